@@ -1,0 +1,1 @@
+"""Jalon: durable workflows and agents."""

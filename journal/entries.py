@@ -1,0 +1,309 @@
+"""Every kind of journal entry. These fields are the stored format: add to them, never rename them.
+
+Times are microseconds since 1970, UTC. A `path` names a machine: `/` is the run itself, `/2` the child
+awaited at its position 2, and `/2.5` branch 5 of a group there.
+"""
+
+import re
+from typing import Final, Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+ROOT: Final = "/"
+NULL: Final = Raw(b"null")
+
+State = Literal["pending", "running", "waiting", "done", "error"]
+Reason = Literal[
+    "failed",
+    "rejected",
+    "expired",
+    "stopped",
+    "cancelled",
+    "timeout",
+    "budget",
+    "diverged",
+    "crashing",
+    "interrupted",
+]
+Effect = Literal["none", "idempotent", "once"]
+RequestKind = Literal["approval", "question", "doubt"]
+Verdict = Literal["approved", "denied", "replied", "applied", "retry", "fail"]
+
+# No resume undoes a person's refusal, a missed deadline or a cancellation.
+FINAL_REASONS: Final = frozenset({"rejected", "expired", "cancelled"})
+
+
+class Target(Struct, frozen=True, omit_defaults=True):
+    """Where another process finds a run's code."""
+
+    kind: str
+    name: str
+    file: str = ""
+    module: str = ""
+    root: str = ""
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    """An error as data, so that reading it needs none of the classes that were raised."""
+
+    reason: Reason
+    message: str
+    type: str = ""
+    classes: tuple[str, ...] = ()
+    step: str = ""
+    note: str = ""
+    trace: tuple[str, ...] = ()
+    by: str = ""
+    at: int = 0
+    comment: str | None = None
+
+    def describe(self) -> str:
+        text = ": ".join(part for part in (self.type, self.message) if part)
+        if self.step:
+            text = f"{self.step} failed: {text}"
+        if self.trace:
+            text += f" ({self.trace[-1].splitlines()[0]})"
+        return f"{text}. {self.note}" if self.note else text
+
+
+class Cause(Struct, frozen=True, omit_defaults=True):
+    """The operation whose failure ended a machine."""
+
+    position: int
+    branch: int | None = None
+    # True when a handler raised something else, without `from`: its own bug, perhaps.
+    handled: bool = False
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
+class Entry(Struct, tag=_snake_case, kw_only=True, omit_defaults=True, gc=False):
+    at: int = 0
+
+
+class RunCreated(Entry):
+    workflow: str
+    target: Target
+    cwd: str
+    input: Raw
+    digest: str
+    nonce: str
+    source: str
+    name: str | None = None
+    limits: dict[str, int] = {}
+    timeout_us: int | None = None
+    parent: str | None = None
+
+
+class RunClaimed(Entry):
+    """A process is about to run the code. `lifts` marks a `resume`, which overrides a stop."""
+
+    epoch: int
+    pid: int
+    source: str
+    source_changed: bool = False
+    alone: bool = False
+    lifts: bool = False
+    limits: dict[str, int] = {}
+    deadline: int | None = None
+
+
+class RunParked(Entry):
+    wake_at: int | None = None
+
+
+class MachineStarted(Entry):
+    """A child machine went from `pending` to `running`."""
+
+    path: str
+    name: str
+    digest: str = ""
+    input: Raw = NULL
+
+
+class Transitioned(Entry):
+    path: str
+    trigger: str
+    state: State
+    result: Raw = NULL
+    failure: Failure | None = None
+    cause: Cause | None = None
+
+
+class FailureLifted(Entry):
+    """A resume reopened a machine. With a `position`, that operation is retried and later ones are void."""
+
+    path: str
+    position: int | None = None
+
+
+class Placed(Entry):
+    """An entry about the operation at one position of one machine."""
+
+    path: str
+    position: int
+
+
+class StepStarted(Placed):
+    """The intent: on disk before the step's code runs."""
+
+    name: str
+    effect: Effect
+    key: str
+    digest: str
+    input: Raw
+    attempt: int = 1
+
+
+class StepFinished(Placed):
+    result: Raw
+    reconciled: bool = False
+
+
+class AttemptFailed(Placed):
+    """With no `retry_at`, the step has failed."""
+
+    failure: Failure
+    retry_at: int | None = None
+
+
+class AttemptVoided(Placed):
+    """The attempt is known to have had no effect, and uses up no retry."""
+
+    why: str
+
+
+class RequestOpened(Placed):
+    id: str
+    kind: RequestKind
+    subject: Raw
+    digest: str
+    schema: Raw = NULL
+    deadline: int | None = None
+    note: str = ""
+
+
+class RequestAnswered(Entry):
+    """`by` is the name that was claimed and `user` the system account that claimed it."""
+
+    id: str
+    digest: str
+    verdict: Verdict
+    by: str
+    user: str
+    value: Raw = NULL
+    comment: str | None = None
+
+
+class RequestClosed(Entry):
+    id: str
+    how: Literal["expired", "withdrawn"]
+
+
+class SignalSent(Entry):
+    name: str
+    value: Raw
+    by: str
+
+
+class SignalAwaited(Placed):
+    name: str
+    schema: Raw = NULL
+    deadline: int | None = None
+
+
+class SignalReceived(Placed):
+    """`number` counts the run's signals from 0."""
+
+    number: int
+
+
+class SignalDiscarded(Placed):
+    number: int
+    why: str
+
+
+class TimerSet(Placed):
+    deadline: int
+
+
+class DeadlinePassed(Placed):
+    """A sleep is over, or the wait for a signal has expired."""
+
+
+class ValueRecorded(Placed):
+    name: str
+    value: Raw
+
+
+class PatchApplied(Placed):
+    name: str
+
+
+class MessageLogged(Placed):
+    message: str
+    in_step: bool = False
+
+
+class GroupOpened(Placed):
+    """`names` has one name per branch, or a single one that they all share."""
+
+    kind: Literal["parallel", "gather", "race"]
+    size: int
+    names: tuple[str, ...]
+
+
+class GroupDecided(Placed):
+    """The branch that won a race, or whose error ended a group."""
+
+    branch: int
+
+
+class StopRequested(Entry):
+    by: str
+
+
+class CancelRequested(Entry):
+    by: str
+
+
+class CancelDelivered(Placed):
+    pass
+
+
+# What others may send to a run that they don't own.
+Message = RequestAnswered | SignalSent | StopRequested | CancelRequested
+
+_AnyEntry = (
+    Message
+    | RunCreated
+    | RunClaimed
+    | RunParked
+    | MachineStarted
+    | Transitioned
+    | FailureLifted
+    | StepStarted
+    | StepFinished
+    | AttemptFailed
+    | AttemptVoided
+    | RequestOpened
+    | RequestClosed
+    | SignalAwaited
+    | SignalReceived
+    | SignalDiscarded
+    | TimerSet
+    | DeadlinePassed
+    | ValueRecorded
+    | PatchApplied
+    | MessageLogged
+    | GroupOpened
+    | GroupDecided
+    | CancelDelivered
+)
+
+encode_entry = msgspec.json.Encoder().encode
+decode_entry = msgspec.json.Decoder(_AnyEntry).decode
+decode_message = msgspec.json.Decoder(Message).decode

@@ -1,0 +1,21 @@
+"""The root of Jalon's errors, and what can go wrong with a journal or a value."""
+
+
+class JalonError(Exception):
+    """An error whose message names its cause and the next step."""
+
+
+class JournalError(JalonError):
+    """The journal can't be read or written. What was committed before stays."""
+
+
+class InvalidJournal(JournalError):
+    """The file is damaged, is not a journal, or has a later format."""
+
+
+class OwnershipLost(JournalError):
+    """Another owner has taken the run, so this one may append nothing more."""
+
+
+class Unstorable(JalonError, ValueError):
+    """A value would not come back from the journal as it went in."""

@@ -1,0 +1,63 @@
+"""The `runs` and `requests` tables, as a function of the entries: feeding them in again rebuilds both."""
+
+from sqlite3 import Connection
+
+from jalon.journal import entries as e
+from jalon.journal.rows import Link
+
+INDEXED = frozenset(
+    {
+        e.RunClaimed,
+        e.RunParked,
+        e.Transitioned,
+        e.RequestOpened,
+        e.RequestAnswered,
+        e.RequestClosed,
+        e.SignalSent,
+        e.CancelRequested,
+    }
+)
+
+
+def index_entry(db: Connection, run_id: str, link: Link) -> None:
+    match link.entry:
+        case e.Transitioned(path=e.ROOT) as moved:
+            _index_state(db, run_id, moved)
+        case e.RunClaimed():
+            db.execute("UPDATE runs SET wake_at = NULL WHERE id = ?", (run_id,))
+        case e.RunParked(wake_at=wake_at):
+            db.execute("UPDATE runs SET wake_at = ? WHERE id = ?", (wake_at, run_id))
+        case e.RequestOpened(id=request_id):
+            db.execute("INSERT INTO requests VALUES (?, ?, ?, 'open', NULL)", (run_id, request_id, link.seq))
+        case e.RequestClosed(id=request_id, how=how):
+            db.execute("UPDATE requests SET state = ? WHERE run_id = ? AND id = ?", (how, run_id, request_id))
+        case e.RequestAnswered() | e.SignalSent() | e.CancelRequested() as message:
+            index_answer(db, run_id, message)
+            db.execute(
+                "UPDATE runs SET wake_at = min(coalesce(wake_at, ?1), ?1) WHERE id = ?2", (message.at, run_id)
+            )
+
+
+def index_answer(db: Connection, run_id: str, message: e.Message) -> None:
+    """Close a request as soon as its answer is accepted, so that no second one can be."""
+    if isinstance(message, e.RequestAnswered):
+        db.execute(
+            "UPDATE requests SET state = 'answered', answer = CAST(? AS TEXT)"
+            " WHERE run_id = ? AND id = ? AND state = 'open'",
+            (e.encode_entry(message), run_id, message.id),
+        )
+
+
+def _index_state(db: Connection, run_id: str, moved: e.Transitioned) -> None:
+    failure = moved.failure
+    db.execute(
+        "UPDATE runs SET state = ?, reason = ?, error = ?, final = ? WHERE id = ?",
+        (moved.state, failure and failure.reason, failure and failure.describe(), is_final(moved), run_id),
+    )
+
+
+def is_final(moved: e.Transitioned) -> bool:
+    """Whether nothing can follow this transition."""
+    if moved.failure is None:
+        return moved.state == "done"
+    return moved.trigger != "halt" and moved.failure.reason in e.FINAL_REASONS

@@ -1,0 +1,139 @@
+"""Queries on a SQLite journal."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+import msgspec
+from sqlite_utils import Database
+
+from jalon.journal.chain import first_break
+from jalon.journal.database import damaged, explaining_errors, transaction
+from jalon.journal.entries import (
+    Entry,
+    RequestAnswered,
+    RequestOpened,
+    RunCreated,
+    decode_entry,
+    decode_message,
+)
+from jalon.journal.locks import Locks
+from jalon.journal.rows import Letter, RequestRow, RunRow, Snapshot
+
+T = TypeVar("T")
+
+_RUN_COLUMNS: Final = (
+    "id, name, workflow, state, reason, error, final, created_at, updated_at, wake_at, seq, head, owner,"
+    " epoch, (SELECT count(*) FROM requests WHERE run_id = runs.id AND state = 'open')"
+)
+
+
+class Reader:
+    def __init__(self, path: Path, db: Database, locks: Locks) -> None:
+        self.path = path
+        self.db = db
+        self.locks = locks
+        self._dead_owners: set[str] = set()
+
+    def at_one_instant(self, query: Callable[["Reader"], T]) -> T:
+        """Run `query` on one snapshot of the file."""
+        with explaining_errors(self.path):
+            while True:
+                known_dead = len(self._dead_owners)
+                with transaction(self.db, "BEGIN"):
+                    result = query(self)
+                # An owner may have ended its run and exited since the snapshot began: that is no crash.
+                if len(self._dead_owners) == known_dead:
+                    return result
+
+    def _runs(self, clause: str, *values: object) -> list[RunRow]:
+        rows = [RunRow(*row) for row in self.db.execute(f"SELECT {_RUN_COLUMNS} FROM runs {clause}", values)]
+        alive = {owner: self.locks.is_alive(owner) for owner in {row.owner for row in rows}}
+        self._dead_owners.update(owner for owner, lives in alive.items() if owner and not lives)
+        for row in rows:
+            row.is_owned = alive[row.owner]
+        return rows
+
+    def run(self, run_id: str) -> RunRow | None:
+        return next(iter(self._runs("WHERE id = ?", run_id)), None)
+
+    def runs(self, *, include_ended: bool) -> list[RunRow]:
+        unended = "WHERE state IN ('pending', 'running', 'waiting') OR reason = 'interrupted'"
+        return self._runs(f"{'' if include_ended else unended} ORDER BY number DESC")
+
+    def _ids(self, where: str | None, *values: str, limit: int = 1) -> list[str]:
+        runs = self.db.table("runs")
+        rows = runs.rows_where(where, values, order_by="number DESC", select="id", limit=limit)
+        return [row["id"] for row in rows]
+
+    def matching_ids(self, reference: str, *, limit: int) -> list[str]:
+        """The runs that `reference` may mean: an id, else `last`, else a name, else a piece of an id."""
+        if reference == "last":
+            return self._ids(None)
+        return (
+            self._ids("id = ?", reference)
+            or self._ids("name = ?", reference)
+            or self._ids("instr(id, ?)", reference, limit=limit)
+        )
+
+    def _bodies(self, run_id: str, after: int, limit: int = -1) -> list[tuple[bytes, bytes]]:
+        return self.db.execute(
+            "SELECT CAST(body AS BLOB), hash FROM entries WHERE run_id = ? AND seq > ? ORDER BY seq LIMIT ?",
+            (run_id, after, limit),
+        ).fetchall()
+
+    def entries(self, run_id: str, *, after: int = 0) -> list[Entry]:
+        """Unchecked, so that a damaged run can still be looked into."""
+        return [decode_entry(body) for body, _ in self._bodies(run_id, after)]
+
+    def creation(self, run_id: str) -> RunCreated:
+        for body, _ in self._bodies(run_id, 0, limit=1):
+            if isinstance(entry := decode_entry(body), RunCreated):
+                return entry
+        raise damaged(self.path, f"run {run_id} has lost its first entry")
+
+    def snapshot(self, row: RunRow) -> Snapshot:
+        """A run's entries, checked against their chain, and its unread letters."""
+        bodies = self._bodies(row.id, 0)
+        if (seq := first_break(row.id, bodies, row.head)) is not None:
+            raise damaged(self.path, f"entry {seq} of run {row.id} is missing or doesn't match its hash")
+        return Snapshot(row, [decode_entry(body) for body, _ in bodies], self.letters(row.id))
+
+    def _letters(self, where: str, value: str) -> list[Letter]:
+        # CROSS JOIN keeps the inbox, which is nearly always empty, as the outer loop.
+        rows = self.db.execute(
+            "SELECT inbox.number, run_id, epoch, body FROM inbox CROSS JOIN runs ON runs.id = run_id"
+            f" WHERE {where} ORDER BY inbox.number",
+            (value,),
+        )
+        return [Letter(number, run_id, epoch, decode_message(body)) for number, run_id, epoch, body in rows]
+
+    def letters(self, run_id: str) -> list[Letter]:
+        return self._letters("run_id = ?", run_id)
+
+    def letters_for(self, owner: str) -> list[Letter]:
+        return self._letters("owner = ?", owner)
+
+    def _requests(self, where: str, values: Sequence[Any]) -> list[RequestRow]:
+        rows = self.db.query(
+            "SELECT run_id, state, answer, body FROM requests JOIN entries USING (run_id, seq)"
+            f" WHERE {where} ORDER BY entries.rowid",
+            values,
+        )
+        return [
+            RequestRow(
+                row["run_id"],
+                msgspec.json.decode(row["body"], type=RequestOpened),
+                row["state"],
+                row["answer"] and msgspec.json.decode(row["answer"], type=RequestAnswered),
+            )
+            for row in rows
+        ]
+
+    def request(self, run_id: str, request_id: str) -> RequestRow | None:
+        return next(iter(self._requests("run_id = ? AND id = ?", (run_id, request_id))), None)
+
+    def open_requests(self, run_id: str | None = None) -> list[RequestRow]:
+        if run_id is None:
+            return self._requests("state = 'open'", ())
+        return self._requests("state = 'open' AND run_id = ?", (run_id,))

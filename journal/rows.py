@@ -1,0 +1,98 @@
+"""What a store takes and gives, whatever database is behind it."""
+
+from msgspec import Struct
+
+from jalon.journal.chain import next_link
+from jalon.journal.entries import (
+    Entry,
+    Message,
+    Reason,
+    RequestAnswered,
+    RequestOpened,
+    State,
+    encode_entry,
+)
+
+
+class RunRow(Struct):
+    """A run as the index has it. `state` is that of its root machine."""
+
+    id: str
+    name: str | None
+    workflow: str
+    state: State
+    reason: Reason | None
+    error: str | None
+    final: bool
+    created_at: int
+    updated_at: int
+    wake_at: int | None
+    seq: int
+    head: bytes
+    owner: str | None
+    epoch: int
+    open_requests: int
+    is_owned: bool = False
+
+
+class RequestRow(Struct):
+    run_id: str
+    opened: RequestOpened
+    state: str
+    answer: RequestAnswered | None
+
+
+class Letter(Struct):
+    """A message in the inbox, with the epoch of its run when it was read."""
+
+    number: int
+    run_id: str
+    epoch: int
+    message: Message
+
+
+class Snapshot(Struct):
+    """A run at one instant."""
+
+    row: RunRow
+    entries: list[Entry]
+    letters: list[Letter]
+
+
+class Link(Struct, gc=False):
+    seq: int
+    body: bytes
+    hash: bytes
+    entry: Entry
+
+
+class Lease:
+    """The right to append to one run while its epoch stands, and the entries not yet committed."""
+
+    def __init__(self, run_id: str, epoch: int, seq: int, head: bytes) -> None:
+        self.run_id = run_id
+        self.epoch = epoch
+        self.seq = seq
+        self.head = head
+        self._links: list[Link] = []
+        self._letters: list[int] = []
+
+    def add(self, entry: Entry, letter: int | None = None) -> None:
+        """Chain an entry. The inbox `letter` that it came from is removed by the same commit."""
+        body = encode_entry(entry)
+        self.seq += 1
+        self.head = next_link(self.head, body)
+        self._links.append(Link(self.seq, body, self.head, entry))
+        if letter is not None:
+            self._letters.append(letter)
+
+    def take(self) -> "Append":
+        append = Append(self, self._links, self._letters)
+        self._links, self._letters = [], []
+        return append
+
+
+class Append(Struct):
+    lease: Lease
+    links: list[Link]
+    letters: list[int]

@@ -1,0 +1,109 @@
+"""Writes to a SQLite journal."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from jalon.journal.chain import first_link
+from jalon.journal.database import explaining_errors, transaction
+from jalon.journal.entries import Message, RunCreated, encode_entry
+from jalon.journal.index import INDEXED, index_answer, index_entry
+from jalon.journal.reader import Reader
+from jalon.journal.rows import Append, Lease, Letter, RunRow
+
+# Stands for an owner that gave a run up without recording how it ended. It is never alive.
+_GONE = "gone"
+
+
+class Store(Reader):
+    """Every method but `writing` is called inside `writing`."""
+
+    owner: str | None = None
+
+    @contextmanager
+    def writing(self, *, wait: bool = True) -> Iterator[None]:
+        """One durable transaction. Unless `wait`, raises BlockingIOError if another process is writing."""
+        with explaining_errors(self.path), self.locks.writing(wait=wait), transaction(self.db):
+            yield
+
+    def _own_name(self) -> str:
+        self.owner = self.owner or self.locks.take_owner()
+        return self.owner
+
+    def append(self, appends: Sequence[Append]) -> list[Lease]:
+        """Store each run's entries. Gives the leases that have lapsed, whose entries are left out."""
+        db = self.db.conn
+        lapsed, rows = [], []
+        for append in appends:
+            lease, links = append.lease, append.links
+            last = links[-1]
+            # The write checks its own right to happen, and that no earlier one was lost.
+            moved = db.execute(
+                "UPDATE runs SET seq = ?, head = ?, updated_at = ? WHERE id = ? AND epoch = ? AND seq = ?",
+                (last.seq, last.hash, last.entry.at, lease.run_id, lease.epoch, links[0].seq - 1),
+            )
+            if not moved.rowcount:
+                lapsed.append(lease)
+                continue
+            for link in links:
+                rows.append((lease.run_id, link.seq, link.body, link.hash))
+                if type(link.entry) in INDEXED:
+                    index_entry(db, lease.run_id, link)
+            for number in append.letters:
+                db.execute("DELETE FROM inbox WHERE number = ?", (number,))
+        db.executemany("INSERT INTO entries VALUES (?, ?, CAST(? AS TEXT), ?)", rows)
+        return lapsed
+
+    def create(self, run_id: str, created: RunCreated, *, own: bool) -> Lease | None:
+        """Record a pending run; None if the id is taken."""
+        lease = Lease(run_id, int(own), 0, first_link(run_id))
+        owner = self._own_name() if own else None
+        inserted = self.db.conn.execute(
+            "INSERT INTO runs (id, name, workflow, state, final, created_at, seq, head, owner, epoch)"
+            " VALUES (?, ?, ?, 'pending', 0, ?, 0, ?, ?, ?) ON CONFLICT (id) DO NOTHING",
+            (run_id, created.name, created.workflow, created.at, lease.head, owner, lease.epoch),
+        )
+        if not inserted.rowcount:
+            return None
+        lease.add(created)
+        self.append([lease.take()])
+        return lease
+
+    def claim(self, row: RunRow) -> Lease:
+        """Become the run's owner. Whoever had it can append no more."""
+        self.db.execute(
+            "UPDATE runs SET owner = ?, epoch = epoch + 1 WHERE id = ?", (self._own_name(), row.id)
+        )
+        return Lease(row.id, row.epoch + 1, row.seq, row.head)
+
+    def release(self, lease: Lease) -> list[Letter]:
+        """Let go of a run, unless it has letters: then give those, and keep it."""
+        letters = self.letters(lease.run_id)
+        if not letters:
+            self._set_owner(lease, None)
+        return letters
+
+    def abandon(self, lease: Lease) -> None:
+        """Leave a run as this process's death would."""
+        self._set_owner(lease, _GONE)
+
+    def _set_owner(self, lease: Lease, owner: str | None) -> None:
+        self.db.conn.execute(
+            "UPDATE runs SET owner = ? WHERE id = ? AND epoch = ?", (owner, lease.run_id, lease.epoch)
+        )
+
+    def post(self, row: RunRow, messages: Sequence[Message]) -> None:
+        """Accept messages: into the inbox of a live owner, or else straight into the journal."""
+        if row.is_owned:
+            for message in messages:
+                self.db.execute(
+                    "INSERT INTO inbox (run_id, body) VALUES (?, CAST(? AS TEXT))",
+                    (row.id, encode_entry(message)),
+                )
+                index_answer(self.db.conn, row.id, message)
+        elif messages:
+            lease = Lease(row.id, row.epoch, row.seq, row.head)
+            for letter in self.letters(row.id):
+                lease.add(letter.message, letter.number)
+            for message in messages:
+                lease.add(message)
+            self.append([lease.take()])

@@ -1,0 +1,1 @@
+"""The one engine under every kind of run."""
