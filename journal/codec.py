@@ -57,6 +57,13 @@ class Codec:
         except (ValueError, msgspec.MsgspecError, RecursionError) as error:
             raise explain(error) from None
 
+    def parse(self, data: bytes | msgspec.Raw) -> Any:
+        """Load what a person typed, where a field that the annotation lacks is a slip."""
+        kept = self.load(data)
+        if unknown := _find_unknown_key(JSON.load(data), plain(kept), "$"):
+            raise Unstorable(f"`{unknown}` is not one of its fields")
+        return kept
+
     def store(self, value: object) -> tuple[msgspec.Raw, Any]:
         """The JSON to record, and the value that every reader of it will get."""
         data = _encode(value)
@@ -67,7 +74,7 @@ class Codec:
 
     def copy(self, value: object) -> Any:
         """A checked copy of an argument. Replay computes arguments again, so they need not survive JSON."""
-        if type(value) is self._annotation and isinstance(value, int | str):
+        if type(value) in (int, str, bool) and self._annotation in (type(value), Any):
             return value
         kept = self._load_back(_encode(value), value)
         return copy.deepcopy(value) if _find_loss(value, kept, "$", strict=True) else kept
@@ -117,9 +124,7 @@ def _find_loss(given: Any, kept: Any, where: str, *, strict: bool = False) -> st
     name = type(given).__qualname__
     if type(given) is type(kept):
         return f"the {name} at `{where}` would come back with another value"
-    return (
-        f"the {name} at `{where}` would come back as {type(kept).__qualname__}. Name {name} in the annotation"
-    )
+    return f"the {name} at `{where}` would come back as {type(kept).__qualname__}. Name {name} in the annotation"
 
 
 def _pair_parts(given: Any, kept: Any, strict: bool) -> list[tuple[str, Any, Any]] | None:

@@ -122,6 +122,7 @@ class MachineStarted(Entry):
     name: str
     digest: str = ""
     input: Raw = NULL
+    counts_toward: str = ""
 
 
 class Transitioned(Entry):
@@ -156,11 +157,14 @@ class StepStarted(Placed):
     digest: str
     input: Raw
     attempt: int = 1
+    # A limit that it uses a unit of, beside max_steps.
+    counts_toward: str = ""
 
 
 class StepFinished(Placed):
     result: Raw
     reconciled: bool = False
+    tokens: int = 0
 
 
 class AttemptFailed(Placed):

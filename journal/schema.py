@@ -60,8 +60,7 @@ def _create_tables(db: Database) -> None:
     requests.create_index(["state", "run_id"])
     # AUTOINCREMENT: an owner knows a message by its number, so none may be used twice.
     db.execute(
-        "CREATE TABLE inbox"
-        " (number INTEGER PRIMARY KEY AUTOINCREMENT, run_id TEXT NOT NULL, body TEXT NOT NULL)"
+        "CREATE TABLE inbox (number INTEGER PRIMARY KEY AUTOINCREMENT, run_id TEXT NOT NULL, body TEXT NOT NULL)"
     )
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from jalon.journal.chain import first_link
 from jalon.journal.database import explaining_errors, transaction
-from jalon.journal.entries import Message, RunCreated, encode_entry
+from jalon.journal.entries import Entry, Message, RunCreated, encode_entry
 from jalon.journal.index import INDEXED, index_answer, index_entry
 from jalon.journal.reader import Reader
 from jalon.journal.rows import Append, Lease, Letter, RunRow
@@ -70,9 +70,7 @@ class Store(Reader):
 
     def claim(self, row: RunRow) -> Lease:
         """Become the run's owner. Whoever had it can append no more."""
-        self.db.execute(
-            "UPDATE runs SET owner = ?, epoch = epoch + 1 WHERE id = ?", (self._own_name(), row.id)
-        )
+        self.db.execute("UPDATE runs SET owner = ?, epoch = epoch + 1 WHERE id = ?", (self._own_name(), row.id))
         return Lease(row.id, row.epoch + 1, row.seq, row.head)
 
     def release(self, lease: Lease) -> list[Letter]:
@@ -87,9 +85,7 @@ class Store(Reader):
         self._set_owner(lease, _GONE)
 
     def _set_owner(self, lease: Lease, owner: str | None) -> None:
-        self.db.conn.execute(
-            "UPDATE runs SET owner = ? WHERE id = ? AND epoch = ?", (owner, lease.run_id, lease.epoch)
-        )
+        self.db.conn.execute("UPDATE runs SET owner = ? WHERE id = ? AND epoch = ?", (owner, lease.run_id, lease.epoch))
 
     def post(self, row: RunRow, messages: Sequence[Message]) -> None:
         """Accept messages: into the inbox of a live owner, or else straight into the journal."""
@@ -101,9 +97,13 @@ class Store(Reader):
                 )
                 index_answer(self.db.conn, row.id, message)
         elif messages:
-            lease = Lease(row.id, row.epoch, row.seq, row.head)
-            for letter in self.letters(row.id):
-                lease.add(letter.message, letter.number)
-            for message in messages:
-                lease.add(message)
-            self.append([lease.take()])
+            self.record(row, messages)
+
+    def record(self, row: RunRow, entries: Sequence[Entry]) -> None:
+        """Append to a run that has no owner, after the letters that its last one left unread."""
+        lease = Lease(row.id, row.epoch, row.seq, row.head)
+        for letter in self.letters(row.id):
+            lease.add(letter.message, letter.number)
+        for entry in entries:
+            lease.add(entry)
+        self.append([lease.take()])

@@ -1,0 +1,188 @@
+"""Accepting what others send to a run. Each is checked, timed and stored in one transaction."""
+
+import os
+import pwd
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Final
+
+from msgspec import Raw
+
+from jalon.journal import entries as e
+from jalon.journal.canonical import plain, to_json
+from jalon.journal.codec import JSON
+from jalon.journal.errors import Unstorable
+from jalon.journal.rows import RequestRow, RunRow
+from jalon.statemachine.core.clock import Clock, to_datetime
+from jalon.statemachine.core.errors import InvalidInput, Refused, UnknownRun
+from jalon.statemachine.core.failures import storable_text
+from jalon.statemachine.core.history import History
+from jalon.statemachine.core.records import SignalRecord, excerpt, walk
+from jalon.statemachine.core.runs import is_answerable, label_of
+
+if TYPE_CHECKING:
+    from jalon.journal.reader import Reader
+    from jalon.journal.store import Store
+
+_KIND_OF: Final[dict[e.Verdict, e.RequestKind]] = {
+    "approved": "approval",
+    "denied": "approval",
+    "replied": "question",
+    "applied": "doubt",
+    "retry": "doubt",
+    "fail": "doubt",
+}
+_HOW_TO_ANSWER: Final = {
+    "approval": "an approval: answer it with `jalon approve`",
+    "question": "a question: answer it with `jalon reply`",
+    "doubt": "a doubt: answer it with `jalon resolve`",
+}
+_MAX_RANGE: Final = 100_000
+
+
+class TypedText(str):
+    """A reply from a keyboard: read as JSON if the question wants other than text and it then fits."""
+
+
+def system_user() -> str:
+    """The account that this process runs as, which no environment variable can change."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"uid {os.getuid()}"
+
+
+def require_run(reader: "Reader", run_id: str) -> RunRow:
+    if row := reader.run(storable_text(run_id)):
+        return row
+    raise UnknownRun(f"There is no run {run_id!r} in {reader.path}. List them with: jalon workflows --all")
+
+
+def require_unended(reader: "Reader", run_id: str) -> RunRow:
+    row = require_run(reader, run_id)
+    if row.final:
+        raise Refused(f"Run {run_id} is over: it is {label_of(row.state, row.reason)}.")
+    return row
+
+
+def expand(references: Sequence[str]) -> list[str]:
+    """Request ids from ids and ranges, such as `r1` and `r4-r9`."""
+    ids: list[str] = []
+    for reference in (part for text in references for part in text.split(",") if part):
+        match = re.fullmatch(r"r([0-9]{1,9})(?:-r?([0-9]{1,9}))?", reference.strip().lower())
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
+        if not 0 <= last - first < _MAX_RANGE:
+            raise Refused(f"{reference!r} is not a request. Name each one, as in r1, or a range, as in r4-r9.")
+        ids += [f"r{number}" for number in range(first, last + 1)]
+    if not ids:
+        raise Refused("Name the requests to answer, as in r1, or a range, as in r4-r9.")
+    return list(dict.fromkeys(ids))
+
+
+def encode(value: object) -> Raw:
+    try:
+        return value if isinstance(value, Raw) else Raw(to_json(plain(value), sort_keys=False))
+    except Unstorable as error:
+        raise InvalidInput(f"That value can't be stored: {error}.") from None
+
+
+def answer(
+    store: "Store",
+    clock: Clock,
+    run_id: str,
+    request_ids: Sequence[str],
+    verdict: e.Verdict,
+    value: object = None,
+    *,
+    by: str | None,
+    comment: str | None,
+) -> list[str]:
+    """Answer all of the requests or, if one refuses, none. Giving an answer again changes nothing."""
+    row, now, user = require_run(store, run_id), clock.now(), system_user()
+    name = storable_text(by or user, 200)
+    comment = comment and storable_text(comment, 65536)
+    answers = []
+    for request_id in request_ids:
+        request = _require_request(store, row, request_id, _KIND_OF[verdict])
+        data = _fit(value, request.opened) if verdict in ("replied", "applied") else e.NULL
+        if _is_new(request, verdict, data, now):
+            digest = request.opened.digest
+            answers.append(e.RequestAnswered(request_id, digest, verdict, name, user, data, comment, at=now))
+    store.post(row, answers)
+    return [given.id for given in answers]
+
+
+def _require_request(store: "Store", row: RunRow, request_id: str, kind: e.RequestKind) -> RequestRow:
+    request = store.request(row.id, request_id)
+    if request is None:
+        ids = [other.opened.id for other in store.open_requests(row.id)]
+        listed = ", ".join(ids[:20]) + (", …" if len(ids) > 20 else "")
+        raise Refused(f"Run {row.id} has no request {request_id}. Its open requests: {listed or 'none'}.")
+    if request.opened.kind != kind:
+        raise Refused(f"{request_id} is {_HOW_TO_ANSWER[request.opened.kind]}.")
+    return request
+
+
+def _is_new(request: RequestRow, verdict: e.Verdict, value: Raw, now: int) -> bool:
+    opened, earlier = request.opened, request.answer
+    if earlier:
+        if earlier.verdict == verdict and to_json(JSON.load(earlier.value)) == to_json(JSON.load(value)):
+            return False
+        given = earlier.verdict + (f" {excerpt(earlier.value, 80)}" if earlier.value != e.NULL else "")
+        raise Refused(
+            f"{opened.id} was already answered by {earlier.by} at {_time(earlier.at)} ({given}), "
+            "and a request is answered once."
+        )
+    if request.state == "withdrawn":
+        raise Refused(f"{opened.id} was withdrawn: the run no longer waits for it.")
+    if request.state == "expired" or not is_answerable(opened, now):
+        raise Refused(f"{opened.id} expired at {_time(opened.deadline or 0)}, so it is too late to answer it.")
+    return True
+
+
+def _time(at: int) -> str:
+    return f"{to_datetime(at):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _fit(value: object, opened: e.RequestOpened) -> Raw:
+    schema = JSON.load(opened.schema)
+    readings = [encode(str(value) if isinstance(value, TypedText) else value)]
+    if isinstance(value, TypedText) and schema.get("type") != "string":
+        with suppress(Unstorable, UnicodeEncodeError):
+            JSON.load(value.encode())
+            readings.insert(0, Raw(value.strip().encode()))
+    problems = [_problem(JSON.load(reading), schema) for reading in readings]
+    if all(problems):
+        raise Refused(f"That doesn't fit {opened.id}: {problems[0]}. Its schema is {excerpt(opened.schema)}.")
+    return readings[problems.index(None)]
+
+
+def _problem(value: object, schema: Any) -> str | None:
+    if not schema:
+        return None
+    import jsonschema
+    import referencing
+
+    # An empty registry: a reference in a stored schema must never be fetched.
+    validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
+    error = jsonschema.exceptions.best_match(validator.iter_errors(value))
+    if error is None:
+        return None
+    return storable_text(error.message, 300) + (f" (at {error.json_path})" if error.absolute_path else "")
+
+
+def check_signal(history: History, name: str, value: Raw) -> None:
+    """Refuse a signal that every wait for it would have to discard."""
+    waits = [
+        wait.awaited
+        for wait in walk(history.root)
+        if isinstance(wait, SignalRecord)
+        and wait.awaited.name == name
+        and wait.number is None
+        and not wait.expired
+        and history.machines[wait.awaited.path].state in ("running", "waiting")
+    ]
+    problems = [_problem(JSON.load(value), JSON.load(wait.schema)) for wait in waits]
+    if problems and all(problems):
+        raise Refused(f"That doesn't fit the signal {name!r}: {problems[0]}. Its schema is {excerpt(waits[0].schema)}.")

@@ -1,0 +1,228 @@
+"""Seeing one step through: its attempts, its retries, and what follows an intent left with no outcome."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any, Final
+
+from jalon.journal import entries as e
+from jalon.journal.errors import Unstorable
+from jalon.statemachine.core import doubts
+from jalon.statemachine.core.clock import SECOND
+from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown
+from jalon.statemachine.core.failures import StepFailed, capture
+from jalon.statemachine.core.flights import Flight, Landing, StepContext
+from jalon.statemachine.core.machine import Freeze, Machine
+from jalon.statemachine.core.records import StepRecord
+
+if TYPE_CHECKING:
+    from jalon.statemachine.core.steps import StepCall
+
+_STRICTNESS: Final = ("none", "idempotent", "once")
+_NOT_REPEATED: Final = (
+    'It was not retried, since it may have taken effect: a step with effect="once" is repeated only after '
+    "jalon.NotApplied, from it or its reconcile"
+)
+_UNSET: Final = object()
+
+
+class Attempts:
+    def __init__(self, machine: Machine, position: int, call: "StepCall[Any]") -> None:
+        self._machine = machine
+        self._run = machine.run
+        self._position = position
+        self._call = call
+        self._step = call.step
+        self._effect = call.step.effect
+        self._has_flown = False
+        self._value: object = _UNSET
+
+    @property
+    def _record(self) -> StepRecord:
+        record = self._machine.record.operations[self._position]
+        assert isinstance(record, StepRecord)
+        return record
+
+    async def see_through(self) -> object:
+        """The step's result, or StepFailed. Each turn acts on what is recorded, so a resume joins anywhere."""
+        machine = self._machine
+        if self._position not in machine.record.operations:
+            machine.check_may_go_on()
+            await self._in_turn(self._attempt, None)
+        while (record := self._record).status != "done":
+            if record.status == "failed":
+                assert record.failure
+                raise StepFailed(record.failure)
+            await self._advance(record)
+        if self._value is _UNSET:
+            return machine.load(self._position, self._step.signature.result, record.result)
+        return self._value
+
+    async def _advance(self, record: StepRecord) -> None:
+        machine = self._machine
+        if machine.frozen is Freeze.HALT:
+            raise machine.unwind()
+        # Relabelling a step doesn't make what it may have done any safer to repeat.
+        self._effect = max(record.intent.effect, self._step.effect, key=_STRICTNESS.index)
+        if record.doubt:
+            await doubts.await_resolution(machine, record, self._step.signature.result)
+        elif record.status == "open" and self._effect == "once":
+            await self._in_turn(self._find_out, record)
+        elif record.status == "open" and self._effect == "idempotent":
+            # Not new work but the settling of old, so even a frozen or cancelled machine does it.
+            await self._in_turn(self._attempt, record)
+        else:
+            if record.retry_at is not None:
+                await machine.rest(None, record.retry_at)
+            machine.check_may_go_on()
+            may_have_applied = record.status == "lifted" and self._effect == "once" and self._step.reconciler
+            await self._in_turn(self._find_out if may_have_applied else self._attempt, record)
+
+    async def _in_turn(self, work: Callable[[Any], Any], record: StepRecord | None) -> None:
+        """The lock comes first, so that steps queued behind it don't use up the outside calls."""
+        lock = None if self._step.lock is None else self._run.locks[self._step.lock]
+        if lock:
+            await lock.enter(self._machine)
+        try:
+            await self._run.calls.enter(self._machine)
+            try:
+                if self._machine.frozen is Freeze.HALT:
+                    raise self._machine.unwind()
+                await work(record)
+            finally:
+                self._run.calls.leave()
+        finally:
+            if lock:
+                lock.leave()
+
+    async def _attempt(self, earlier: StepRecord | None) -> None:
+        machine, step = self._machine, self._step
+        settles = earlier is not None and earlier.status == "open" and self._effect != "none"
+        if earlier is None:
+            machine.begin(*(("max_steps", step.counts_toward) if step.counts_toward else ("max_steps",)))
+        elif not settles:
+            machine.begin()
+        elif not machine.frozen:
+            machine.wake()
+        self._run.append(self._intent(earlier))
+        with self._run.outside:
+            await self._run.flush()
+        if machine.frozen is Freeze.HALT and settles:
+            raise machine.unwind()
+        if not settles and (machine.frozen >= Freeze.ABANDON or machine.must_cancel):
+            self._void("it was not started")
+            return
+        landing = await self._fly(step.fn, is_async=step.is_async)
+        if landing.how == "returned":
+            self._finish(landing.value)
+        elif landing.how == "interrupted":
+            if self._effect == "none":
+                self._void("it was interrupted")
+        elif landing.how == "timed out":
+            await self._after_time_out()
+        else:
+            await self._after_error(landing.value)
+
+    def _intent(self, earlier: StepRecord | None) -> e.StepStarted:
+        path, arguments, step = self._machine.path, self._call.arguments, self._step
+        if earlier:
+            key, attempt = earlier.intent.key, earlier.intent.attempt + 1
+        else:
+            place = f"{self._run.history.created.nonce}:{path}:{self._position}"
+            key, attempt = sha256(place.encode()).hexdigest()[:32], 1
+        return e.StepStarted(
+            path,
+            self._position,
+            step.name,
+            self._effect,
+            key,
+            arguments.digest,
+            arguments.shown,
+            attempt,
+            step.counts_toward,
+        )
+
+    async def _fly(self, fn: Callable[..., Any], *, is_async: bool) -> Landing:
+        step, record = self._step, self._record
+        # Fresh copies each time: an attempt may have changed the ones it got.
+        arguments = step.signature.prepare(self._call.given) if self._has_flown else self._call.arguments
+        self._has_flown = True
+        context = StepContext(self._machine, self._position, step.name, record.intent.key, record.intent.attempt)
+        flight = Flight(context, self._effect, step.timeout_us, hurried=record.failures >= step.retry.retries)
+        return await flight.fly(functools.partial(step.signature.invoke, fn, arguments.values), is_async=is_async)
+
+    def _finish(self, value: object, *, reconciled: bool = False) -> None:
+        step = self._step
+        try:
+            data, self._value = step.signature.result.store(value)
+        except Unstorable as error:
+            unstorable = Unstorable(f"the result of {step.name} can't be stored: {error}")
+            if self._effect == "once":
+                self._doubt(f"It ran, but {unstorable}.")
+            else:
+                self._fail(unstorable, may_retry=False)
+            return
+        tokens = step.tokens(self._value) if step.tokens else 0
+        for _, budget in self._machine.budgets:
+            budget.spent["max_tokens"] += tokens
+        self._run.append(e.StepFinished(self._machine.path, self._position, data, reconciled, tokens))
+
+    async def _after_error(self, error: BaseException) -> None:
+        step = self._step
+        is_once = self._effect == "once"
+        if isinstance(error, OutcomeUnknown) and self._effect != "none":
+            if is_once or self._record.failures >= step.retry.retries:
+                self._doubt(f"It raised {capture(error).describe()}")
+                return
+        elif is_once and step.retry.retries and not isinstance(error, NotApplied):
+            if step.reconciler is None:
+                self._fail(error, may_retry=False, note=_NOT_REPEATED)
+                return
+            if not await self._is_known_unapplied(f"It raised {capture(error).describe()}"):
+                return
+        self._fail(error)
+
+    async def _after_time_out(self) -> None:
+        error = TimeoutError(f"it took more than {(self._step.timeout_us or 0) / SECOND:g} s")
+        if self._effect != "once" or await self._is_known_unapplied("It timed out"):
+            self._fail(error)
+
+    async def _find_out(self, record: StepRecord) -> None:
+        if not self._machine.frozen:
+            self._machine.wake()
+        why = "It failed, and is to be retried" if record.status == "lifted" else doubts.CUT_SHORT
+        if await self._is_known_unapplied(why):
+            self._void("its reconcile found that it had not been applied")
+
+    async def _is_known_unapplied(self, why: str) -> bool:
+        """Ask the step's reconcile. On any answer but NotApplied, record a result or open a doubt."""
+        reconcile = self._step.reconciler
+        if self._machine.frozen is Freeze.HALT:
+            raise self._machine.unwind()
+        if reconcile is None:
+            self._doubt(f"{why}, and it has no reconcile.")
+            return False
+        landing = await self._fly(reconcile, is_async=inspect.iscoroutinefunction(reconcile))
+        if landing.how == "returned":
+            self._finish(landing.value, reconciled=True)
+        elif landing.how == "timed out":
+            self._doubt(f"{why}, and its reconcile timed out.")
+        elif landing.how == "raised" and not isinstance(landing.value, NotApplied):
+            self._doubt(f"{why}, and its reconcile raised {capture(landing.value).describe()}")
+        return landing.how == "raised" and isinstance(landing.value, NotApplied)
+
+    def _fail(self, error: BaseException, *, may_retry: bool = True, note: str = "") -> None:
+        step = self._step
+        wait_us = step.retry.wait_after(self._record.failures + 1, error) if may_retry else None
+        retry_at = None if wait_us is None else self._run.clock.now() + wait_us
+        failure = capture(error, step=step.name, note=note)
+        self._run.append(e.AttemptFailed(self._machine.path, self._position, failure, retry_at))
+
+    def _void(self, why: str) -> None:
+        self._run.append(e.AttemptVoided(self._machine.path, self._position, why))
+
+    def _doubt(self, why: str) -> None:
+        signature = self._step.signature
+        arguments = signature.to_json(signature.prepare(self._call.given).values, whole=True)
+        doubts.open_doubt(self._run, self._record, why, arguments, signature.result)

@@ -1,0 +1,171 @@
+"""A group at work: it admits branches as seats come free, and records which one decided it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from jalon.journal import entries as e
+from jalon.statemachine.core import endings
+from jalon.statemachine.core.budgets import exceeded
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.errors import Cancelled, Unwind
+from jalon.statemachine.core.failures import OperationFailed, capture, to_exception
+from jalon.statemachine.core.machine import Freeze, Machine
+from jalon.statemachine.core.outcomes import conclude
+from jalon.statemachine.core.records import GroupRecord, MachineRecord, child_path
+from jalon.statemachine.core.strands import Seats, Wait, count_in, count_out
+from jalon.statemachine.core.workflows import WorkflowCall
+
+
+class Branches:
+    def __init__(
+        self, parent: Machine, record: GroupRecord, calls: Sequence[Call[Any]], width: int, *, collects: bool
+    ) -> None:
+        self._parent = parent
+        self._run = parent.run
+        self._record = record
+        self._position = record.opened.position
+        self._is_race = record.opened.kind == "race"
+        self._calls = calls
+        self._width = width
+        self._collects = collects
+        self._seats = Seats(width, self._admit)
+        self._next = 0
+        self._live: dict[int, Machine] = {}
+        self._outcomes: dict[int, object] = {}
+        self._wait: Wait | None = None
+
+    async def run(self) -> Any:
+        """The results in order or, for a race, the winner's index and value."""
+        if self._record.decided is None:
+            self._admit()
+        else:
+            self._start(self._record.decided)
+            self._settle_left_behind()
+        if not self._is_over():
+            self._wait = Wait(self._parent)
+            self._run.count_group(self._width, +1)
+            try:
+                await self._wait.rest()
+            finally:
+                self._run.count_group(self._width, -1)
+        return self._result()
+
+    def _is_over(self) -> bool:
+        return not self._live or (self._is_race and self._record.decided in self._outcomes)
+
+    def _result(self) -> Any:
+        decided = self._record.decided
+        if decided in self._outcomes:
+            outcome = self._outcomes[decided]
+            if not isinstance(outcome, OperationFailed):
+                return decided, outcome
+            self._run.extend(endings.suspend(self._record))
+            raise outcome
+        if len(self._outcomes) == len(self._calls) and not self._is_race:
+            return [self._outcomes[index] for index in range(len(self._calls))]
+        self._parent.check_may_go_on()
+        raise self._parent.unwind()
+
+    def _admit(self) -> None:
+        parent = self._parent
+        while self._seats.free and self._next < len(self._calls):
+            if self._record.decided is not None or parent.frozen is Freeze.HALT:
+                return
+            index = self._next
+            self._next += 1
+            if index in self._record.branches or not (parent.frozen or parent.must_cancel):
+                self._start(index)
+
+    def _start(self, index: int, frozen: Freeze = Freeze.NO) -> None:
+        parent, call = self._parent, self._calls[index]
+        try:
+            record = self._record.branches.get(index) or self._record_start(index, call)
+            if isinstance(call, WorkflowCall):
+                call.check(parent, record)
+                if not record.is_entered(frozen=bool(frozen or parent.frozen)):
+                    self._settle(index, call.outcome(parent, record))
+                    return
+            elif record.digest or record.name != call.name:
+                raise parent.diverge_from(
+                    f"At {record.path} the journal has {record.name}, but the code now asks for {call.describe()}"
+                )
+        except (OperationFailed, Unwind, Cancelled) as ending:
+            self._settle(index, ending)
+            return
+        branch = self._live[index] = Machine(self._run, parent, record)
+        branch.frozen = max(branch.frozen, frozen)
+        branch.racing |= self._is_race and self._record.decided is None
+        if not frozen:
+            branch.seats = self._seats
+            self._seats.take(branch)
+        count_in(branch)
+        self._run.spawn(self._strand(index, branch))
+
+    def _record_start(self, index: int, call: Call[Any]) -> MachineRecord:
+        run, path = self._run, child_path(self._parent.path, self._position, index)
+        if run.live_branches >= (limit := run.host_limit("max_branches")):
+            run.root.end_with(exceeded(run.root.record, "max_branches", limit), Freeze.DRAIN)
+        if isinstance(call, WorkflowCall):
+            return call.start(self._parent, path)
+        self._parent.begin()
+        run.append(e.MachineStarted(path, call.name))
+        return run.history.machines[path]
+
+    async def _strand(self, index: int, branch: Machine) -> None:
+        call = self._calls[index]
+        ending: object = Unwind()
+        try:
+            if isinstance(call, WorkflowCall):
+                await call.enter(branch)
+                if self._record.decided in (None, index):
+                    ending = call.outcome(self._parent, branch.record)
+            else:
+                ending = await conclude(branch, functools.partial(branch.perform, call), None)
+        except (OperationFailed, Unwind, Cancelled) as error:
+            ending = error
+        except BaseException as crash:
+            self._run.give_up(crash)
+        del self._live[index]
+        self._settle(index, ending)
+        branch.close()
+        # Others are counted in before this strand is counted out, so that the run never looks idle.
+        if branch.seats:
+            branch.seats = None
+            self._seats.give_back(branch)
+        if self._wait and self._is_over():
+            self._wait.interrupt()
+        count_out(branch)
+
+    def _settle(self, index: int, ending: object) -> None:
+        if isinstance(ending, Unwind | Cancelled):
+            return
+        record = self._record
+        if isinstance(ending, BaseException):
+            ending = ending if isinstance(ending, OperationFailed) else to_exception(capture(ending))
+            ending.origin = (self._parent.path, e.Cause(self._position, index))
+        self._outcomes[index] = ending
+        has_failed = isinstance(ending, OperationFailed)
+        if has_failed and self._collects:
+            self._run.extend(endings.withdraw(record.branches[index]))
+        elif (has_failed or self._is_race) and record.decided is None and not self._parent.must_cancel:
+            self._decide(index)
+
+    def _decide(self, index: int) -> None:
+        self._run.append(e.GroupDecided(self._parent.path, self._position, index))
+        for branch in list(self._live.values()):
+            branch.freeze(Freeze.ABANDON if self._is_race else Freeze.DRAIN)
+        if self._is_race:
+            for rival, record in self._record.branches.items():
+                if rival != index:
+                    self._run.extend(endings.abandon(record, "It lost the race."))
+        self._settle_left_behind()
+
+    def _settle_left_behind(self) -> None:
+        """Enter, frozen, the other branches that a crash left with an open intent: only they can reconcile it."""
+        paths = [f"{step.intent.path}/" for step in self._run.history.unsettled.values() if not step.doubt]
+        for index, record in self._record.branches.items() if paths else ():
+            is_idle = index != self._record.decided and index not in self._live and index >= self._next
+            has_intent = is_idle and any(path.startswith(f"{record.path}/") for path in paths)
+            if has_intent and record.is_entered(frozen=True):
+                self._start(index, Freeze.DRAIN)

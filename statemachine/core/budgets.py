@@ -1,0 +1,85 @@
+"""Limits, and what a machine's subtree has spent of them."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+from typing import Final
+
+from jalon.journal.entries import Failure
+from jalon.statemachine.core.clock import earliest
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.records import MachineRecord, StepRecord, walk
+
+HOST_LIMITS: Final = {"max_branches": 1024, "max_external_calls": 16}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Bounds on a workflow and all that it calls. The last two are for whoever starts the run."""
+
+    max_steps: int | None = None
+    max_tool_calls: int | None = None
+    max_agent_invocations: int | None = None
+    max_provider_calls: int | None = None
+    max_tokens: int | None = None
+    max_run_ms: int | None = None
+    max_branches: int | None = None
+    max_external_calls: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self.as_dict().items():
+            least = int(name in HOST_LIMITS)
+            if type(value) is not int or not least <= value < 2**53:
+                raise InvalidInput(f"The limit {name} must be a whole number from {least}, not {value!r}.")
+
+    def as_dict(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+class Budget:
+    """What one machine may spend. It is counted from the journal, so a restart refunds nothing."""
+
+    def __init__(self, record: MachineRecord, limits: Mapping[str, int], deadline: int | None) -> None:
+        self._record = record
+        self._limits = limits
+        self.deadline = deadline
+        self.is_timed = deadline is not None or "max_run_ms" in limits
+        self.spent: Counter[str] = Counter()
+        for operation in walk(record):
+            if isinstance(operation, StepRecord):
+                self.spent["max_steps"] += 1
+                self.spent[operation.intent.counts_toward] += 1
+                self.spent["max_tokens"] += operation.tokens
+            elif isinstance(operation, MachineRecord):
+                self.spent[operation.counts_toward] += 1
+
+    def refusal(self, names: tuple[str, ...]) -> Failure | None:
+        """Why one more unit of each of `names` can't be had, if it can't."""
+        # Tokens are known only afterwards: a call to a model is refused once they are all spent.
+        for name in (*names, "max_tokens") if "max_provider_calls" in names else names:
+            if name in self._limits and self.spent[name] >= self._limits[name]:
+                return exceeded(self._record, name, self._limits[name])
+        return None
+
+    def runs_out_at(self, now: int) -> int | None:
+        if "max_run_ms" not in self._limits or self._record.state != "running":
+            return self.deadline
+        left = self._limits["max_run_ms"] * 1000 - self._record.running_time(now)
+        return earliest(self.deadline, now + left)
+
+    def time_failure(self, now: int) -> Failure:
+        if self.deadline is None or now < self.deadline:
+            return exceeded(self._record, "max_run_ms", self._limits["max_run_ms"])
+        return Failure(
+            "timeout",
+            f"{self._record.name} ran past its time-out",
+            type="TimeoutError",
+            classes=("builtins:TimeoutError", "builtins:Exception"),
+            note="Give it more time with: resume --timeout 30m" if self._record.path == "/" else "",
+        )
+
+
+def exceeded(machine: MachineRecord, name: str, limit: int) -> Failure:
+    advice = f"with: resume --limit {name}=N" if machine.path == "/" else "where it is declared, then resume"
+    message = f"{machine.name} reached its limit {name}={limit}"
+    return Failure("budget", message, type="BudgetExceeded", note=f"Raise it {advice}")

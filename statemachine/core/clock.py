@@ -1,0 +1,60 @@
+"""Time, in microseconds since 1970. The engine is handed a clock, so that tests can move it."""
+
+import asyncio
+import math
+import re
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import Final, Protocol
+
+from jalon.statemachine.core.errors import InvalidInput
+
+Duration = float | timedelta | str
+
+SECOND: Final = 1_000_000
+_EPOCH: Final = datetime.fromtimestamp(0, UTC)
+_UNIT_SECONDS: Final = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_NUMBER: Final = r"\d+(?:\.\d+)?"
+_PART: Final = rf"({_NUMBER}) ?(ms|s|m|h|d|w) ?"
+_MAX_SECONDS: Final = 1000 * 365 * 86400
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Clock:
+    def now(self) -> int:
+        return time.time_ns() // 1000
+
+    def call_at(self, when: int, callback: Callable[[], None]) -> Timer:
+        return asyncio.get_running_loop().call_later((when - self.now()) / SECOND, callback)
+
+
+def to_datetime(at: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=at)
+
+
+def to_microseconds(duration: Duration) -> int:
+    """Seconds, a timedelta, or text such as `90s` or `1h30m`. A duration in the past counts as none."""
+    seconds: object = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if isinstance(duration, str):
+        text = duration.strip().lower()
+        if re.fullmatch(_NUMBER, text):
+            seconds = float(text)
+        elif re.fullmatch(f"(?:{_PART})+", text):
+            seconds = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(_PART, text))
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or math.isnan(seconds):
+        raise InvalidInput(f"{duration!r} is not a duration. Write it like 500ms, 90s, 30m, 1h30m or 2d.")
+    if seconds > _MAX_SECONDS:
+        raise InvalidInput(f"The duration {duration!r} is over the limit of 1,000 years.")
+    return round(max(seconds, 0) * SECOND)
+
+
+def optional_microseconds(duration: Duration | None) -> int | None:
+    return None if duration is None else to_microseconds(duration)
+
+
+def earliest(*times: int | None) -> int | None:
+    return min((at for at in times if at is not None), default=None)

@@ -1,0 +1,91 @@
+"""A new run's first entry, and `jalon.start`, which makes one from inside another run."""
+
+import os
+import secrets
+from typing import Any, Final
+
+from jalon.journal.entries import RunCreated
+from jalon.statemachine.core.budgets import Limits
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.clock import Duration, optional_microseconds, to_datetime
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.flights import current
+from jalon.statemachine.core.steps import Step
+from jalon.statemachine.core.targets import source_digest, target_of
+from jalon.statemachine.core.tenure import Terms
+from jalon.statemachine.core.workflows import WorkflowCall
+
+_MAX_NAME_CHARACTERS: Final = 200
+
+
+def new_id(now: int, suffix: str | None = None) -> str:
+    return f"wf_{to_datetime(now):%Y%m%d_%H%M%S}_{suffix or secrets.token_hex(6)}"
+
+
+def check_name(what: str, text: object) -> None:
+    fits = isinstance(text, str) and text.isprintable() and 0 < len(text) <= _MAX_NAME_CHARACTERS
+    if not fits or str(text) != str(text).strip() or str(text).startswith("-") or text == "last":
+        raise InvalidInput(
+            f"{text!r} can't be a run's {what}. Use up to {_MAX_NAME_CHARACTERS} printable characters, with no "
+            "dash first and no space at either end; `last` is taken."
+        )
+
+
+def require_workflow(call: object) -> WorkflowCall[Any]:
+    if isinstance(call, Call):
+        call.close()
+    if not isinstance(call, WorkflowCall):
+        raise InvalidInput(
+            f"A run starts from a call of a workflow, as in engine.run(my_workflow(...)), not from {call!r}."
+        )
+    return call
+
+
+def describe_run(
+    call: WorkflowCall[Any],
+    now: int,
+    *,
+    name: str | None = None,
+    timeout: Duration | None = None,
+    limits: Limits | None = None,
+    parent: str | None = None,
+) -> RunCreated:
+    if name is not None:
+        check_name("name", name)
+    workflow = call.workflow
+    stored = workflow.signature.store(call.given)
+    timeout_us = optional_microseconds(timeout)
+    return RunCreated(
+        call.name,
+        call.target or target_of(workflow),
+        call.cwd or os.getcwd(),
+        stored,
+        workflow.signature.prepare(workflow.signature.load(stored)).digest,
+        secrets.token_hex(16),
+        source_digest(workflow),
+        name,
+        limits.as_dict() if limits else {},
+        call.timeout_us if timeout_us is None else timeout_us,
+        parent,
+        at=now,
+    )
+
+
+def start(call: Call[Any], *, id: str | None = None, name: str | None = None) -> Call[str]:
+    """Start an independent run, once, and give its id. It has its own budgets, and outlives this one."""
+    other = require_workflow(call)
+    other.prepare()
+    if id is not None:
+        check_name("id", id)
+
+    async def start_run(workflow: str, digest: str, id: str | None) -> str:
+        step = current()
+        run = step.machine.run
+        # Made from what is recorded, so that a second attempt finds the run that the first one made.
+        run_id = id or new_id(run.history.created.at, step.key[:12])
+        created = describe_run(other, run.clock.now(), name=name, parent=run.id)
+        await run.host.create(run_id, created, other.workflow, Terms("run"))
+        return run_id
+
+    starter: Step[..., str] = Step(start_run, effect="idempotent", name="jalon.start")
+    return starter(other.name, other.arguments.digest, id)

@@ -1,0 +1,66 @@
+"""Doubts: requests that ask a person whether a step took effect."""
+
+from typing import TYPE_CHECKING, Final
+
+import msgspec
+from msgspec import Raw
+
+from jalon.journal import entries as e
+from jalon.journal.codec import JSON, Codec
+from jalon.journal.errors import Unstorable
+from jalon.statemachine.core.failures import storable_text
+from jalon.statemachine.core.machine import Machine
+from jalon.statemachine.core.records import StepRecord
+from jalon.statemachine.core.requests import await_answer, open_request
+
+if TYPE_CHECKING:
+    from jalon.statemachine.core.live import LiveRun
+
+CUT_SHORT: Final = "It was cut short before its outcome was recorded"
+
+
+def open_doubt(run: "LiveRun", step: StepRecord, why: str, arguments: bytes | Raw, result: Codec) -> None:
+    intent = step.intent
+    subject = {
+        "step": intent.name,
+        "input": Raw(arguments),
+        "key": intent.key,
+        "attempt": intent.attempt,
+        "why": storable_text(why),
+    }
+    data = Raw(msgspec.json.encode(subject))
+    open_request(run, intent.path, intent.position, "doubt", data, schema=result.schema)
+
+
+async def await_resolution(machine: Machine, step: StepRecord, result: Codec) -> None:
+    """Wait for the step's doubt to be answered, and record what the answer means for the step."""
+    doubt, intent, run = step.doubt, step.intent, machine.run
+    assert doubt
+    await await_answer(machine, doubt)
+    answer = doubt.answer
+    assert answer
+    if answer.verdict == "retry":
+        run.append(e.AttemptVoided(intent.path, intent.position, f"{answer.by} resolved it as not applied"))
+    elif answer.verdict == "fail":
+        message = f"{answer.by} resolved {doubt.opened.id} as failed"
+        failure = e.Failure("failed", message, type="ResolvedAsFailed", step=intent.name)
+        run.append(e.AttemptFailed(intent.path, intent.position, failure))
+    else:
+        try:
+            data, _ = result.store(result.parse(answer.value))
+        except Unstorable as error:
+            why = f"The result given for {doubt.opened.id} doesn't fit: {error}."
+            open_doubt(run, step, why, intent.input, result)
+        else:
+            run.append(e.StepFinished(intent.path, intent.position, data, reconciled=True))
+
+
+async def settle_leftovers(root: Machine) -> None:
+    """Before a run ends: ask about each effect that a race's loser or a frozen sibling left unknown."""
+    unsettled = root.run.history.unsettled
+    for step in list(unsettled.values()):
+        if step.doubt is None:
+            why = f"{CUT_SHORT}, in a branch that the run has left behind."
+            open_doubt(root.run, step, why, step.intent.input, JSON)
+    while unsettled:
+        await await_resolution(root, next(iter(unsettled.values())), JSON)

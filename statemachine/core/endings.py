@@ -1,0 +1,88 @@
+"""The entries that close what a machine leaves unfinished. They need the history alone, and no code."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from msgspec import Raw
+
+from jalon.journal import entries as e
+from jalon.statemachine.core.history import History
+from jalon.statemachine.core.lifecycle import next_state
+from jalon.statemachine.core.records import MachineRecord, Operation, RequestRecord, walk
+
+INTERRUPTED: Final = e.Failure("interrupted", "Its process ended while it was running.")
+
+
+def move(
+    machine: MachineRecord,
+    trigger: str,
+    failure: e.Failure | None = None,
+    *,
+    result: Raw = e.NULL,
+    cause: e.Cause | None = None,
+) -> e.Transitioned:
+    state = next_state(machine.state, trigger)
+    assert state, f"{machine.path} can't {trigger} from {machine.state}"
+    return e.Transitioned(machine.path, trigger, state, result, failure, cause)
+
+
+def _machines(top: Operation, *states: e.State) -> list[MachineRecord]:
+    """Children first, so that no parent ends before them."""
+    found = [m for m in walk(top) if isinstance(m, MachineRecord) and m.state in states and not m.has_outcome]
+    return found[::-1]
+
+
+def suspend(top: Operation) -> list[e.Entry]:
+    """Nothing under `top` runs any more, though all of it may go on later."""
+    return [move(machine, "wait") for machine in _machines(top, "running")]
+
+
+def halt(top: Operation, failure: e.Failure, *, spare_top: bool = False) -> list[e.Entry]:
+    """End the machines under `top` for now. Their requests stay open."""
+    brief = e.Failure(failure.reason, "")
+    entries: list[e.Entry] = [move(m, "halt", brief) for m in _machines(top, "running", "waiting") if m is not top]
+    if isinstance(top, MachineRecord) and not spare_top:
+        entries.append(move(top, "halt", failure))
+    return entries
+
+
+def _withdraw_requests(top: Operation) -> Iterator[e.Entry]:
+    for operation in walk(top):
+        if isinstance(operation, RequestRecord) and operation.is_open:
+            yield e.RequestClosed(operation.opened.id, "withdrawn")
+
+
+def withdraw(top: Operation) -> list[e.Entry]:
+    """The workflow has moved past `top`. Doubts stay open: an effect is no less doubtful for that."""
+    return [*_withdraw_requests(top), *halt(top, e.Failure("cancelled", ""), spare_top=True)]
+
+
+def abandon(top: Operation, why: str) -> list[e.Entry]:
+    """Like `withdraw`, and for good."""
+    failure = e.Failure("cancelled", why)
+    unfinished = _machines(top, "pending", "running", "waiting", "error")
+    return [*_withdraw_requests(top), *(move(machine, "cancel", failure) for machine in unfinished)]
+
+
+def record_crash(history: History) -> list[e.Entry]:
+    """What a new owner says of machines that it finds running."""
+    if history.root.state != "running":
+        return []
+    return [move(machine, "halt", INTERRUPTED) for machine in _machines(history.root, "running")]
+
+
+def stopped(stop: e.StopRequested) -> e.Failure:
+    return e.Failure("stopped", f"Stopped by {stop.by}", by=stop.by, at=stop.at)
+
+
+def cancel_run(history: History, note: str = "") -> list[e.Entry]:
+    """End a cancelled run, naming the effects whose outcome will now stay unknown."""
+    assert history.cancel
+    if doubtful := [f"{step.intent.name} (key {key})" for key, step in history.unsettled.items()]:
+        note = f"{note} Check whether these took effect: {', '.join(doubtful)}".strip()
+    by, at = history.cancel.by, history.cancel.at
+    return [
+        *(e.RequestClosed(request.opened.id, "withdrawn") for request in history.open_requests()),
+        *halt(history.root, e.Failure("cancelled", ""), spare_top=True),
+        move(history.root, "cancel", e.Failure("cancelled", f"Cancelled by {by}", note=note, by=by, at=at)),
+    ]

@@ -1,0 +1,287 @@
+"""The engine: all that can be done to runs, from Python as from the command line."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
+
+from jalon.journal import entries as e
+from jalon.journal.errors import JalonError
+from jalon.journal.journal import Journal, locate
+from jalon.statemachine.core import answers, control, creation
+from jalon.statemachine.core.budgets import Limits
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.clock import Clock, Duration, optional_microseconds
+from jalon.statemachine.core.errors import InvalidInput, UnknownRun
+from jalon.statemachine.core.failures import storable_text
+from jalon.statemachine.core.feed import Feed
+from jalon.statemachine.core.host import Host
+from jalon.statemachine.core.runs import Request, Run, RunSummary, history_of, is_answerable
+from jalon.statemachine.core.targets import IMPORTING
+from jalon.statemachine.core.tenure import Purpose, Tenure, Terms
+
+if TYPE_CHECKING:
+    from jalon.journal.store import Store
+
+T = TypeVar("T")
+
+_NOT_GIVEN: Final = object()
+_MAX_CANDIDATES: Final = 5
+
+
+class Engine:
+    """Runs workflows on one journal: `db`, else $JALON_DB, else `journal.db` in $JALON_HOME.
+
+    Use it with `async with`. Steps find `resources` in `jalon.current()`; they are never recorded.
+    """
+
+    def __init__(
+        self, db: str | os.PathLike[str] | None = None, *, resources: Any = None, clock: Clock | None = None
+    ) -> None:
+        self.path: Path = locate(db)
+        self._resources = {} if resources is None else resources
+        self._clock = clock or Clock()
+        self._open_host: Host | None = None
+
+    async def __aenter__(self) -> Self:
+        _refuse_while_importing()
+        if self._open_host:
+            raise InvalidInput("This engine is already open. Enter it once, and share it.")
+        self._open_host = Host(await Journal.open(self.path), self._clock, self._resources)
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error:
+            self.drain()
+        try:
+            await self._host.close()
+        finally:
+            self._open_host = None
+
+    @property
+    def _host(self) -> Host:
+        if self._open_host is None:
+            raise InvalidInput("The engine is not open. Use it as `async with jalon.Engine(...) as engine:`.")
+        return self._open_host
+
+    def _terms(self, purpose: Purpose, wait: bool, timeout: Duration | None, limits: Limits | None) -> Terms:
+        alone = not self._host.tenures
+        return Terms(purpose, wait, alone, optional_microseconds(timeout), limits.as_dict() if limits else {})
+
+    async def run(
+        self,
+        call: Call[T],
+        *,
+        id: str | None = None,
+        name: str | None = None,
+        timeout: Duration | None = None,
+        limits: Limits | None = None,
+        wait: bool = False,
+    ) -> Run[T]:
+        """Run a workflow until it ends or parks; with `wait`, stay through its waits instead of parking.
+
+        A known `id` with the same input continues or returns that run. Cancelling this call stops the run.
+        """
+        host, root = self._host, creation.require_workflow(call)
+        created = creation.describe_run(root, self._clock.now(), name=name, timeout=timeout, limits=limits)
+        run_id = self._id(id)
+        terms = self._terms("run", wait, None, None)
+
+        async def begin() -> Tenure | None:
+            tenure = await host.create(run_id, created, root.workflow, terms)
+            return tenure or await host.take_up(run_id, terms, root.workflow)
+
+        return await host.see_out(run_id, begin)
+
+    async def start(
+        self,
+        call: Call[T],
+        *,
+        id: str | None = None,
+        name: str | None = None,
+        timeout: Duration | None = None,
+        limits: Limits | None = None,
+    ) -> Run[T]:
+        """Only record a `pending` run, for `resume` to run. A known `id` with the same input gives that run."""
+        root = creation.require_workflow(call)
+        created = creation.describe_run(root, self._clock.now(), name=name, timeout=timeout, limits=limits)
+        run_id = self._id(id)
+        await self._host.create(run_id, created, root.workflow, None)
+        return await self.inspect(run_id)
+
+    def _id(self, given: str | None) -> str:
+        if given is None:
+            return creation.new_id(self._clock.now())
+        creation.check_name("id", given)
+        return given
+
+    async def resume(
+        self,
+        id: str,
+        *,
+        timeout: Duration | None = None,
+        limits: Limits | None = None,
+        wait: bool = False,
+        lift: bool = True,
+    ) -> Run[Any]:
+        """Go on with a run: take new limits and, unless `lift` is false, lift its stop and retry its failures."""
+        host, terms = self._host, self._terms("resume" if lift else "run", wait, timeout, limits)
+        return await host.see_out(id, lambda: host.take_up(id, terms))
+
+    async def resumable(self) -> list[str]:
+        """The ids of the runs that are interrupted or ready, oldest first."""
+        return await control.recoverable(self._host)
+
+    async def resume_all(
+        self, ids: Sequence[str] | None = None, *, wait: bool = False
+    ) -> dict[str, Run[Any] | JalonError]:
+        """Continue the runs (among `ids`) that are interrupted or ready. Retries no failure, lifts no stop.
+
+        Gives each by its id or, if its code or its entries can't be loaded, the error that says why.
+        """
+        wanted = None if ids is None else set(ids)
+        chosen = [id for id in await self.resumable() if wanted is None or id in wanted]
+        return await control.recover(self._host, chosen, stays=wait)
+
+    def drain(self) -> None:
+        """Start nothing more: each run finishes its steps in flight and is left ready for its next owner."""
+        self._host.drain()
+
+    async def stop(self, id: str) -> Run[Any]:
+        """Halt a run until it is resumed. A second stop doesn't wait for the steps in flight."""
+        return await control.stop(self._host, id)
+
+    async def cancel(self, id: str, *, clean_up: bool = True) -> Run[Any]:
+        """End a run for good. If nobody owns it, its clean-up steps run here, unless `clean_up` is false."""
+        return await control.cancel(self._host, id, clean_up=clean_up)
+
+    async def approve(
+        self, id: str, *requests: str, deny: bool = False, comment: str | None = None, by: str | None = None
+    ) -> list[str]:
+        """Approve or deny requests, given as ids or ranges: all of them, or none if one refuses.
+
+        Like `reply` and `resolve`, it gives the ids of those that did not have this answer already.
+        """
+        return await self._answer(id, requests, "denied" if deny else "approved", None, by, comment)
+
+    async def reply(
+        self, id: str, request: str, value: object, *, comment: str | None = None, by: str | None = None
+    ) -> list[str]:
+        """Answer a question. The value must fit the type that it asked for."""
+        return await self._answer(id, [request], "replied", value, by, comment)
+
+    async def resolve(
+        self,
+        id: str,
+        *requests: str,
+        applied: object = _NOT_GIVEN,
+        retry: bool = False,
+        fail: bool = False,
+        comment: str | None = None,
+        by: str | None = None,
+    ) -> list[str]:
+        """Settle a doubt: the step was `applied` with this result, may `retry`, or is to `fail`."""
+        if (applied is not _NOT_GIVEN) + retry + fail != 1:
+            raise InvalidInput("Resolve a doubt in exactly one way: applied (with its result), retry or fail.")
+        return await self._answer(
+            id, requests, "retry" if retry else "fail" if fail else "applied", applied, by, comment
+        )
+
+    async def _answer(
+        self,
+        id: str,
+        requests: Sequence[str],
+        verdict: e.Verdict,
+        value: object,
+        by: str | None,
+        comment: str | None,
+    ) -> list[str]:
+        ids = answers.expand(requests)
+        answered = await self._host.journal.writer.transact(
+            lambda store: answers.answer(store, self._clock, id, ids, verdict, value, by=by, comment=comment)
+        )
+        await self._host.read_inbox()
+        return answered
+
+    async def signal(self, id: str, name: str, value: object = None) -> None:
+        """Send an event to a run. It is kept until the run waits for it."""
+        if not name or not name.isprintable():
+            raise InvalidInput(f"A signal's name is a line of text, not {name!r}.")
+        data = answers.encode(value)
+        answers.check_signal(history_of(await self.inspect(id)), name, data)
+
+        def send(store: "Store") -> None:
+            sent = e.SignalSent(name, data, answers.system_user(), at=self._clock.now())
+            store.post(answers.require_unended(store, id), [sent])
+
+        await self._host.journal.writer.transact(send)
+        await self._host.read_inbox()
+
+    async def find(self, reference: str) -> str:
+        """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""
+        text = storable_text(reference)
+        ids = await self._host.journal.read(lambda r: r.matching_ids(text, limit=_MAX_CANDIDATES) if text else [])
+        if len(ids) > 1:
+            raise UnknownRun(f"{reference!r} fits several runs, such as {', '.join(ids)}. Give more of the id.")
+        if not ids:
+            raise UnknownRun(f"There is no run {reference!r} in {self.path}. List them with: jalon workflows --all")
+        return ids[0]
+
+    async def inspect(self, id: str) -> Run[Any]:
+        """Where a run stands. Runs none of its code."""
+        return await self._host.inspect(id)
+
+    async def runs(self, *, all: bool = False) -> list[RunSummary]:
+        """The runs that are not over, or `all`, newest first."""
+        rows = await self._host.journal.read(lambda reader: reader.runs(include_ended=all))
+        now = self._clock.now()
+        return [RunSummary(row, now) for row in rows]
+
+    async def requests(self, id: str | None = None) -> list[Request]:
+        """The open requests of one run, or of all, oldest first."""
+        rows = await self._host.journal.read(lambda reader: reader.open_requests(id))
+        now = self._clock.now()
+        return [Request.of(row.run_id, row.opened) for row in rows if is_answerable(row.opened, now)]
+
+    def logs(self, id: str, agent: str | None = None) -> Feed:
+        """What happened in a run, or in the machines with that name or under that path.
+
+        Await it for the events so far, or iterate with `async for` until the run is `done` or in `error`.
+        """
+        return Feed(self._host, id, agent)
+
+
+def _refuse_while_importing() -> None:
+    if IMPORTING.get():
+        raise InvalidInput('A run was started on import. Put that line under `if __name__ == "__main__":`.')
+
+
+def run(
+    call: Call[T],
+    *,
+    db: str | os.PathLike[str] | None = None,
+    id: str | None = None,
+    name: str | None = None,
+    timeout: Duration | None = None,
+    limits: Limits | None = None,
+    wait: bool = False,
+    resources: Any = None,
+) -> Run[T]:
+    """The blocking form of `Engine.run`, for scripts."""
+    _refuse_while_importing()
+
+    async def main() -> Run[T]:
+        async with Engine(db, resources=resources) as engine:
+            return await engine.run(call, id=id, name=name, timeout=timeout, limits=limits, wait=wait)
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        raise InvalidInput("jalon.run blocks, so it can't be used in async code. Await engine.run(...) there.")
+    return asyncio.run(main())

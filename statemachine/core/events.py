@@ -1,0 +1,151 @@
+"""A run's entries, put in words."""
+
+import dataclasses
+from datetime import datetime
+from typing import Any, Final
+
+from jalon.journal import entries as e
+from jalon.journal.codec import JSON
+from jalon.statemachine.core.clock import SECOND, to_datetime
+from jalon.statemachine.core.history import History
+from jalon.statemachine.core.records import StepRecord, describe_group, excerpt
+from jalon.statemachine.core.runs import label_of
+
+_EXCERPT_BYTES: Final = 160
+_DATA_FIELDS: Final = ("input", "result", "subject", "value")
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """One entry. `agent` names the machine at `path`; `what` happened, and `detail` has the data involved."""
+
+    seq: int
+    at: datetime
+    path: str
+    agent: str
+    what: str
+    detail: str
+    entry: e.Entry
+
+    @property
+    def text(self) -> str:
+        return f"{self.what}: {self.detail}" if self.detail else self.what
+
+    def to_json(self) -> dict[str, Any]:
+        stored: dict[str, Any] = JSON.load(e.encode_entry(self.entry))
+        shown = {"seq": self.seq, "at": self.at.isoformat(), "path": self.path, "agent": self.agent}
+        return shown | {"type": stored["type"], "text": self.text, "entry": stored}
+
+    def concerns(self, agent: str) -> bool:
+        """`agent` is a machine's name, or a path, which takes in the machines under it."""
+        return agent in (self.agent, self.path) or self.path.startswith(f"{agent.rstrip('/')}/")
+
+
+class Narrator:
+    """Is told a run's entries in order, from the first."""
+
+    history: History
+
+    def __init__(self) -> None:
+        self.seq = 0
+
+    def tell(self, entry: e.Entry) -> Event:
+        self.seq += 1
+        if isinstance(entry, e.RunCreated):
+            self.history = History(entry)
+        else:
+            self.history.apply(entry)
+        path: str = getattr(entry, "path", e.ROOT)
+        if isinstance(entry, e.RequestAnswered | e.RequestClosed):
+            path = self.history.requests[entry.id].opened.path
+        machine = self.history.machines.get(path, self.history.root)
+        what = self._of_run(entry) or self._of_step(entry) or _of_wait(entry) or _of_code(entry)
+        data = next((getattr(entry, field) for field in _DATA_FIELDS if hasattr(entry, field)), e.NULL)
+        detail = "" if data == e.NULL else excerpt(data, _EXCERPT_BYTES)
+        return Event(self.seq, to_datetime(entry.at), path, machine.name, what, detail, entry)
+
+    def _of_run(self, entry: e.Entry) -> str | None:
+        match entry:
+            case e.RunCreated():
+                return "created"
+            case e.RunClaimed():
+                changed = "; the source differs from the last time" if entry.source_changed else ""
+                return f"taken up by process {entry.pid}{changed}"
+            case e.RunParked():
+                return "parked" + (f" until {_time(entry.wake_at)}" if entry.wake_at else "")
+            case e.MachineStarted():
+                return "running"
+            case e.Transitioned(failure=e.Failure() as failure):
+                return ": ".join(filter(None, (label_of("error", failure.reason), failure.describe())))
+            case e.Transitioned():
+                return entry.state
+            case e.FailureLifted():
+                return "failure lifted, to be tried again"
+            case e.StopRequested():
+                return f"stop requested by {entry.by}"
+            case e.CancelRequested():
+                return f"cancellation requested by {entry.by}"
+        return None
+
+    def _of_step(self, entry: e.Entry) -> str | None:
+        if not isinstance(entry, e.StepStarted | e.StepFinished | e.AttemptFailed | e.AttemptVoided):
+            return None
+        step = self.history.machines[entry.path].operations[entry.position]
+        assert isinstance(step, StepRecord)
+        intent = step.intent
+        match entry:
+            case e.StepStarted():
+                again = f" (attempt {entry.attempt})" if entry.attempt > 1 else ""
+                return f"{intent.name} started{again}"
+            case e.StepFinished(reconciled=True):
+                return f"{intent.name} was found to have taken effect"
+            case e.StepFinished():
+                return f"{intent.name} done in {(entry.at - intent.at) / SECOND:.2f} s"
+            case e.AttemptFailed():
+                retry = f"; retry at {_time(entry.retry_at)}" if entry.retry_at else ""
+                return entry.failure.describe() + retry
+        return f"{intent.name} had no effect: {entry.why}"
+
+
+def _of_wait(entry: e.Entry) -> str | None:
+    match entry:
+        case e.RequestOpened():
+            return f"{entry.id} opened ({entry.kind})"
+        case e.RequestAnswered():
+            comment = f" ({entry.comment})" if entry.comment else ""
+            return f"{entry.id} answered by {entry.by}: {entry.verdict}{comment}"
+        case e.RequestClosed():
+            return f"{entry.id} {entry.how}"
+        case e.SignalSent():
+            return f"signal {entry.name} sent by {entry.by}"
+        case e.SignalAwaited():
+            return f"waits for the signal {entry.name}"
+        case e.SignalReceived():
+            return "signal received"
+        case e.SignalDiscarded():
+            return f"signal discarded: {entry.why}"
+        case e.TimerSet():
+            return f"sleeps until {_time(entry.deadline)}"
+        case e.DeadlinePassed():
+            return "deadline passed"
+    return None
+
+
+def _of_code(entry: e.Entry) -> str:
+    match entry:
+        case e.MessageLogged():
+            return entry.message
+        case e.ValueRecorded():
+            return f"jalon.{entry.name}()"
+        case e.PatchApplied():
+            return f"patch {entry.name} applies"
+        case e.GroupOpened():
+            return describe_group(entry.kind, entry.size, entry.names)
+        case e.GroupDecided():
+            return f"branch {entry.branch} ended the group"
+    assert isinstance(entry, e.CancelDelivered)
+    return "cancellation raised"
+
+
+def _time(at: int) -> str:
+    return f"{to_datetime(at).astimezone():%Y-%m-%d %H:%M:%S}"

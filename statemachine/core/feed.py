@@ -1,0 +1,40 @@
+"""Reading a run's events as they are committed, from any process."""
+
+import asyncio
+from collections.abc import AsyncIterator, Generator
+from typing import Any
+
+from jalon.statemachine.core.answers import require_run
+from jalon.statemachine.core.events import Event, Narrator
+from jalon.statemachine.core.host import POLL_SECONDS, Host
+from jalon.statemachine.core.runs import RunSummary
+
+
+class Feed:
+    """Each `await` gives the events since the one before."""
+
+    def __init__(self, host: Host, run_id: str, agent: str | None) -> None:
+        self.narrator = Narrator()
+        self._host = host
+        self._run_id = run_id
+        self._agent = agent
+        self._has_ended = False
+
+    def __await__(self) -> Generator[Any, Any, list[Event]]:
+        return self._news().__await__()
+
+    async def _news(self) -> list[Event]:
+        row, entries = await self._host.journal.read(
+            lambda reader: (require_run(reader, self._run_id), reader.entries(self._run_id, after=self.narrator.seq))
+        )
+        self._has_ended = not row.is_owned and RunSummary(row, self._host.clock.now()).state in ("done", "error")
+        events = [self.narrator.tell(entry) for entry in entries]
+        return [event for event in events if self._agent is None or event.concerns(self._agent)]
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        while True:
+            for event in await self:
+                yield event
+            if self._has_ended:
+                return
+            await asyncio.sleep(POLL_SECONDS * 2)

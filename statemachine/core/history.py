@@ -1,0 +1,266 @@
+"""A run's state as a fold over its entries. Live runs, resumes and readers all take this one path."""
+
+from bisect import insort
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, Final, TypeVar
+
+from jalon.journal import entries as e
+from jalon.journal.index import is_final
+from jalon.statemachine.core.records import (
+    GroupRecord,
+    MachineRecord,
+    RequestRecord,
+    SignalRecord,
+    StepRecord,
+    TimerRecord,
+    walk,
+)
+
+R = TypeVar("R")
+
+
+class History:
+    def __init__(self, created: e.RunCreated, entries: Iterable[e.Entry] = ()) -> None:
+        self.created = created
+        self.root = MachineRecord(e.ROOT, created.workflow, created.digest, created.input)
+        self.root.started_at = self.root.changed_at = created.at
+        self.machines = {e.ROOT: self.root}
+        self.requests: dict[str, RequestRecord] = {}
+        self.signals: list[e.SignalSent] = []
+        self.unread_signals: defaultdict[str, list[int]] = defaultdict(list)
+        # Effectful intents with no outcome, by key.
+        self.unsettled: dict[str, StepRecord] = {}
+        self.limits = dict(created.limits)
+        self.deadline: int | None = None
+        self.claim: e.RunClaimed | None = None
+        self.source_changed = False
+        self.stop: e.StopRequested | None = None
+        self.cancel: e.CancelRequested | None = None
+        self.is_final = False
+        self.wake_at: int | None = None
+        # Crashes since the last outcome, and those of them with no other run to blame.
+        self.deaths = 0
+        self.lone_deaths = 0
+        # When an owner last wrote: the best guess at when a dead one died.
+        self.worked_at = created.at
+        for entry in entries:
+            self.apply(entry)
+
+    def apply(self, entry: e.Entry) -> None:
+        _FOLD[type(entry)](self, entry)
+
+    def open_requests(self) -> list[RequestRecord]:
+        return [request for request in self.requests.values() if request.is_open]
+
+    def _operation(self, entry: e.Placed, kind: type[R]) -> R:
+        self.worked_at = entry.at
+        operation = self.machines[entry.path].operations[entry.position]
+        assert isinstance(operation, kind)
+        return operation
+
+    def _claimed(self, entry: e.RunClaimed) -> None:
+        self.claim = entry
+        self.wake_at = None
+        self.source_changed |= entry.source_changed
+        self.limits |= entry.limits
+        self.deadline = entry.deadline or self.deadline
+        if entry.lifts:
+            self.stop = None
+            self.deaths = self.lone_deaths = 0
+
+    def _parked(self, entry: e.RunParked) -> None:
+        self.wake_at = entry.wake_at
+
+    def _machine_started(self, entry: e.MachineStarted) -> None:
+        machine = MachineRecord(entry.path, entry.name, entry.digest, entry.input, entry.counts_toward)
+        machine.state = "running"
+        machine.started_at = machine.changed_at = self.worked_at = entry.at
+        machine.cleans_up = self.cancel is not None
+        self.machines[entry.path] = machine
+        parent_path, _, place = entry.path.rpartition("/")
+        position, _, branch = place.partition(".")
+        operations = self.machines[parent_path or e.ROOT].operations
+        if branch:
+            group = operations[int(position)]
+            assert isinstance(group, GroupRecord)
+            group.branches[int(branch)] = machine
+        else:
+            operations[int(position)] = machine
+
+    def _transitioned(self, entry: e.Transitioned) -> None:
+        machine = self.machines[entry.path]
+        died = entry.failure is not None and entry.failure.reason == "interrupted"
+        if not died:
+            self.worked_at = entry.at
+        machine.running_us = machine.running_time(max(self.worked_at, machine.changed_at))
+        machine.changed_at = self.worked_at
+        machine.state, machine.result = entry.state, entry.result
+        machine.failure, machine.cause = entry.failure, entry.cause
+        machine.has_outcome = entry.trigger in ("finish", "fail", "cancel")
+        if machine is self.root:
+            self.is_final = is_final(entry)
+            if entry.trigger == "start":
+                machine.started_at = entry.at
+            if died:
+                self.deaths += 1
+                self.lone_deaths += bool(self.claim and self.claim.alone)
+
+    def _failure_lifted(self, entry: e.FailureLifted) -> None:
+        machine = self.machines[entry.path]
+        machine.has_outcome = False
+        if machine.failure and machine.failure.reason == "timeout" and machine is not self.root:
+            machine.started_at = entry.at
+        if entry.position is None:
+            return
+        while machine.last_position > entry.position:
+            for voided in walk(machine.operations.popitem()[1]):
+                if isinstance(voided, MachineRecord):
+                    del self.machines[voided.path]
+                elif isinstance(voided, SignalRecord) and voided.number is not None:
+                    insort(self.unread_signals[voided.awaited.name], voided.number)
+        match machine.operations[entry.position]:
+            case StepRecord() as step:
+                step.status, step.failures = "lifted", 0
+            case GroupRecord() as group if group.opened.kind != "race":
+                group.decided = None
+
+    def _step_started(self, entry: e.StepStarted) -> None:
+        self.worked_at = entry.at
+        operations = self.machines[entry.path].operations
+        step = operations.get(entry.position)
+        if isinstance(step, StepRecord):
+            step.intent, step.status, step.retry_at, step.doubt = entry, "open", None, None
+        else:
+            step = operations[entry.position] = StepRecord(entry)
+        if entry.effect != "none":
+            self.unsettled[entry.key] = step
+
+    def _settle(self, entry: e.Placed) -> StepRecord:
+        step = self._operation(entry, StepRecord)
+        step.doubt = None
+        self.unsettled.pop(step.intent.key, None)
+        return step
+
+    def _step_finished(self, entry: e.StepFinished) -> None:
+        step = self._settle(entry)
+        step.status, step.result, step.tokens = "done", entry.result, entry.tokens
+        self.deaths = self.lone_deaths = 0
+
+    def _attempt_failed(self, entry: e.AttemptFailed) -> None:
+        step = self._settle(entry)
+        step.status = "failed" if entry.retry_at is None else "ready"
+        step.failure, step.retry_at = entry.failure, entry.retry_at
+        step.failures += 1
+        self.deaths = self.lone_deaths = 0
+
+    def _attempt_voided(self, entry: e.AttemptVoided) -> None:
+        self._settle(entry).status = "ready"
+
+    def _request_opened(self, entry: e.RequestOpened) -> None:
+        request = self.requests[entry.id] = RequestRecord(entry)
+        if entry.kind == "doubt":
+            step = self._operation(entry, StepRecord)
+            step.status, step.doubt = "open", request
+            self.unsettled[step.intent.key] = step
+        else:
+            self.machines[entry.path].operations[entry.position] = request
+
+    def _request_answered(self, entry: e.RequestAnswered) -> None:
+        self.requests[entry.id].answer = entry
+        self._stir(entry)
+
+    def _request_closed(self, entry: e.RequestClosed) -> None:
+        self.requests[entry.id].closed = entry
+
+    def _stir(self, message: e.Message) -> None:
+        self.wake_at = min(self.wake_at or message.at, message.at)
+
+    def _signal_sent(self, entry: e.SignalSent) -> None:
+        self.unread_signals[entry.name].append(len(self.signals))
+        self.signals.append(entry)
+        self._stir(entry)
+
+    def _signal_awaited(self, entry: e.SignalAwaited) -> None:
+        self.machines[entry.path].operations[entry.position] = SignalRecord(entry)
+
+    def _signal_received(self, entry: e.SignalReceived) -> None:
+        self._operation(entry, SignalRecord).number = entry.number
+        self._signal_read(entry)
+
+    def _signal_read(self, entry: e.SignalReceived | e.SignalDiscarded) -> None:
+        self.unread_signals[self.signals[entry.number].name].remove(entry.number)
+
+    def _timer_set(self, entry: e.TimerSet) -> None:
+        self.machines[entry.path].operations[entry.position] = TimerRecord(entry.deadline)
+
+    def _deadline_passed(self, entry: e.DeadlinePassed) -> None:
+        wait = self.machines[entry.path].operations[entry.position]
+        assert isinstance(wait, TimerRecord | SignalRecord)
+        wait.expired = True
+
+    def _value_recorded(self, entry: e.ValueRecorded) -> None:
+        self.machines[entry.path].operations[entry.position] = entry
+
+    def _patch_applied(self, entry: e.PatchApplied) -> None:
+        self.machines[entry.path].patches.add(entry.name)
+
+    def _message_logged(self, entry: e.MessageLogged) -> None:
+        if not entry.in_step:
+            machine = self.machines[entry.path]
+            machine.logged = machine.logged or Counter()
+            machine.logged[entry.position, entry.message] += 1
+
+    def _group_opened(self, entry: e.GroupOpened) -> None:
+        self.machines[entry.path].operations[entry.position] = GroupRecord(entry)
+
+    def _group_decided(self, entry: e.GroupDecided) -> None:
+        self._operation(entry, GroupRecord).decided = entry.branch
+
+    def _stop_requested(self, entry: e.StopRequested) -> None:
+        self.stop = entry
+
+    def _cancel_requested(self, entry: e.CancelRequested) -> None:
+        self.cancel = self.cancel or entry
+        # Its clean-up must run, even in a run that was stopped.
+        self.stop = None
+        self._stir(entry)
+
+    def _cancel_delivered(self, entry: e.CancelDelivered) -> None:
+        self.machines[entry.path].cancelled_at = entry.position
+
+
+_FOLD: Final[dict[type, Callable[[History, Any], None]]] = {
+    e.RunClaimed: History._claimed,
+    e.RunParked: History._parked,
+    e.MachineStarted: History._machine_started,
+    e.Transitioned: History._transitioned,
+    e.FailureLifted: History._failure_lifted,
+    e.StepStarted: History._step_started,
+    e.StepFinished: History._step_finished,
+    e.AttemptFailed: History._attempt_failed,
+    e.AttemptVoided: History._attempt_voided,
+    e.RequestOpened: History._request_opened,
+    e.RequestAnswered: History._request_answered,
+    e.RequestClosed: History._request_closed,
+    e.SignalSent: History._signal_sent,
+    e.SignalAwaited: History._signal_awaited,
+    e.SignalReceived: History._signal_received,
+    e.SignalDiscarded: History._signal_read,
+    e.TimerSet: History._timer_set,
+    e.DeadlinePassed: History._deadline_passed,
+    e.ValueRecorded: History._value_recorded,
+    e.PatchApplied: History._patch_applied,
+    e.MessageLogged: History._message_logged,
+    e.GroupOpened: History._group_opened,
+    e.GroupDecided: History._group_decided,
+    e.StopRequested: History._stop_requested,
+    e.CancelRequested: History._cancel_requested,
+    e.CancelDelivered: History._cancel_delivered,
+}
+
+
+def fold(entries: list[e.Entry]) -> History:
+    created, *rest = entries
+    assert isinstance(created, e.RunCreated)
+    return History(created, rest)

@@ -1,0 +1,194 @@
+"""The runs that one engine owns, and what they share: a journal, a clock, threads and an inbox."""
+
+import asyncio
+import functools
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Final
+
+from jalon.journal.codec import JSON
+from jalon.journal.entries import RunCreated
+from jalon.journal.errors import JournalError
+from jalon.journal.journal import Journal
+from jalon.journal.locks import pid_of
+from jalon.journal.rows import Lease, Letter, RunRow, Snapshot
+from jalon.statemachine.core import targets
+from jalon.statemachine.core.answers import require_run, system_user
+from jalon.statemachine.core.clock import Clock
+from jalon.statemachine.core.errors import InvalidInput, RunOwned
+from jalon.statemachine.core.history import History, fold
+from jalon.statemachine.core.runs import Run
+from jalon.statemachine.core.targets import AnyWorkflow
+from jalon.statemachine.core.tenure import Tenure, Terms
+
+if TYPE_CHECKING:
+    from jalon.journal.store import Store
+
+POLL_SECONDS: Final = 0.05
+_MAX_THREADS: Final = 1024
+STEP_THREADS: Final = "jalon-step"
+
+
+def fold_snapshot(snapshot: Snapshot) -> History:
+    """With the letters too: an answer counts from the moment that it is accepted."""
+    return fold([*snapshot.entries, *(letter.message for letter in snapshot.letters)])
+
+
+class Host:
+    def __init__(self, journal: Journal, clock: Clock, resources: Any) -> None:
+        self.journal = journal
+        self.clock = clock
+        self.resources = resources
+        self.threads = ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix=STEP_THREADS)
+        self.threads_by_key: dict[str, Future[Any]] = {}
+        self.tenures: dict[str, Tenure] = {}
+        self.is_draining = False
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        # Workflows defined inside a function, which their name alone doesn't tell apart.
+        self._closures: dict[str, AnyWorkflow] = {}
+        self._polling: asyncio.Task[None] | None = None
+
+    def forget_thread(self, key: str, thread: Future[Any]) -> None:
+        if self.threads_by_key.get(key) is thread:
+            self.threads_by_key.pop(key, None)
+
+    async def inspect(self, run_id: str) -> Run[Any]:
+        snapshot = await self.journal.read(lambda reader: reader.snapshot(require_run(reader, run_id)))
+        history, row = fold_snapshot(snapshot), snapshot.row
+        codec = JSON
+        if row.state == "done" and (known := self._closures.get(run_id) or targets.loaded(history.created.target)):
+            with suppress(InvalidInput):
+                codec = known.signature.result
+        return Run(run_id, history, row.head, is_owned=row.is_owned, now=self.clock.now(), codec=codec)
+
+    async def create(
+        self, run_id: str, created: RunCreated, workflow: AnyWorkflow, terms: Terms | None
+    ) -> Tenure | None:
+        """Record a run and, given `terms`, start it. A known id must have the same input, and is left alone."""
+
+        def job(store: "Store") -> Lease | None:
+            lease = store.create(run_id, created, own=terms is not None)
+            known = created if lease else store.creation(run_id)
+            if (known.workflow, known.digest) != (created.workflow, created.digest):
+                other = "other input" if known.workflow == created.workflow else f"the workflow {known.workflow}"
+                raise InvalidInput(f"Run {run_id} already exists, with {other}. Give this one another id.")
+            return lease
+
+        async with self._turn(run_id):
+            lease = await self.journal.writer.transact(job)
+            if "<locals>" in created.target.name:
+                self._closures[run_id] = workflow
+            return self._begin(lease, History(created), [], workflow, terms) if lease and terms else None
+
+    async def take_up(self, run_id: str, terms: Terms, workflow: AnyWorkflow | None = None) -> Tenure | None:
+        """Become the owner of a recorded run; None if it is over. Gives the tenure under way, if it is ours."""
+        async with self._turn(run_id):
+            if tenure := self.tenures.get(run_id):
+                if not tenure.outcome.done():
+                    return tenure
+                await asyncio.wait([self._tasks[run_id]])
+            row, created = await self.journal.read(lambda r: (require_run(r, run_id), r.creation(run_id)))
+            if row.final:
+                return None
+            _refuse_if_owned(row)
+            workflow = workflow or self._closures.get(run_id) or targets.load(created.target)
+            lease, snapshot = await self.journal.writer.transact(functools.partial(_claim, run_id))
+            return self._begin(lease, fold(snapshot.entries), snapshot.letters, workflow, terms)
+
+    def _turn(self, run_id: str) -> asyncio.Lock:
+        return self._turns.setdefault(run_id, asyncio.Lock())
+
+    def _begin(
+        self, lease: Lease, history: History, letters: list[Letter], workflow: AnyWorkflow, terms: Terms
+    ) -> Tenure:
+        run_id = lease.run_id
+        tenure = self.tenures[run_id] = Tenure(self, lease, history, workflow, terms)
+        tenure.deliver(letters)
+        if self.is_draining:
+            tenure.drain()
+        self._tasks[run_id] = asyncio.create_task(self._serve(run_id, tenure))
+        if self._polling is None:
+            self._polling = asyncio.create_task(self._poll())
+        return tenure
+
+    async def _serve(self, run_id: str, tenure: Tenure) -> None:
+        try:
+            await tenure.serve()
+        finally:
+            del self.tenures[run_id], self._tasks[run_id]
+
+    async def see_out(self, run_id: str, begin: Callable[[], Any]) -> Run[Any]:
+        """Take a run up with `begin`, and wait until it ends or parks. Being cancelled stops the run."""
+        # Shielded, or a cancellation between the claim and the tenure would leave a run owned by nobody.
+        beginning: asyncio.Task[Tenure | None] = asyncio.ensure_future(begin())
+        try:
+            tenure = await asyncio.shield(beginning)
+            return await (asyncio.shield(tenure.outcome) if tenure else self.inspect(run_id))
+        except asyncio.CancelledError:
+            await asyncio.wait([beginning])
+            if not beginning.cancelled() and not beginning.exception() and (tenure := beginning.result()):
+                await self._stop_and_wait(tenure)
+            raise
+
+    async def _stop_and_wait(self, tenure: Tenure) -> None:
+        while not tenure.outcome.done():
+            tenure.stop(system_user())
+            # Each further cancellation is a further stop.
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([tenure.outcome])
+
+    async def _poll(self) -> None:
+        try:
+            while self.tenures:
+                await asyncio.sleep(POLL_SECONDS)
+                # A journal that can't be read will soon fail a write too, and that ends its runs.
+                with suppress(JournalError):
+                    await self.read_inbox()
+        finally:
+            self._polling = None
+
+    async def read_inbox(self) -> None:
+        if self.tenures and (owner := self.journal.owner):
+            for letter in await self.journal.read(lambda reader: reader.letters_for(owner)):
+                if tenure := self.tenures.get(letter.run_id):
+                    tenure.deliver([letter])
+
+    def drain(self) -> None:
+        self.is_draining = True
+        for tenure in self.tenures.values():
+            tenure.drain()
+
+    async def close(self) -> None:
+        """Wait for the runs still owned to end or park."""
+        try:
+            while self._tasks:
+                for tenure in self.tenures.values():
+                    tenure.park_when_idle()
+                await asyncio.wait(list(self._tasks.values()))
+        finally:
+            for task in (*self._tasks.values(), self._polling):
+                if task:
+                    task.cancel()
+            self.threads.shutdown(wait=False)
+            await self.journal.close()
+
+
+def _refuse_if_owned(row: RunRow) -> None:
+    if row.is_owned and row.owner:
+        raise RunOwned(
+            f"Run {row.id} already has an owner: process {pid_of(row.owner)} is running it. "
+            f"Follow it with: jalon workflow {row.id} --watch"
+        )
+
+
+def _claim(run_id: str, store: "Store") -> tuple[Lease, Snapshot]:
+    row = require_run(store, run_id)
+    _refuse_if_owned(row)
+    snapshot = store.snapshot(row)
+    lease = store.claim(row)
+    for letter in snapshot.letters:
+        letter.epoch = lease.epoch
+    return lease, snapshot

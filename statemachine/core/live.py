@@ -1,0 +1,85 @@
+"""One pass through a run's code: what its machines share."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
+
+from jalon.statemachine.core.agenda import Agenda
+from jalon.statemachine.core.budgets import HOST_LIMITS, Budget
+from jalon.statemachine.core.machine import Freeze, Machine
+from jalon.statemachine.core.recorder import Recorder
+from jalon.statemachine.core.strands import Gate
+
+if TYPE_CHECKING:
+    from jalon.statemachine.core.host import Host
+
+
+class _Outside:
+    """Counts the strands that await the disk or a step. Every other busy strand is running workflow code."""
+
+    def __init__(self, run: "LiveRun") -> None:
+        self.count = 0
+        self._run = run
+
+    def __enter__(self) -> None:
+        self.count += 1
+        if self._run.wants_quiet:
+            self._run.note_progress()
+
+    def __exit__(self, *_: object) -> None:
+        self.count -= 1
+
+
+class LiveRun:
+    def __init__(self, host: "Host", recorder: Recorder) -> None:
+        self.host = host
+        self.id = recorder.lease.run_id
+        self.history = recorder.history
+        self.append = recorder.append
+        self.extend = recorder.extend
+        self.flush = recorder.flush
+        self.clock = host.clock
+        self.loop = asyncio.get_running_loop()
+        self.agenda = Agenda()
+        self.outside = _Outside(self)
+        self.changed = asyncio.Event()
+        self.wants_quiet = False
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.timed: dict[Machine, Budget] = {}
+        self.live_branches = 0
+        self.threads = 0
+        self.crash: BaseException | None = None
+        self.calls = Gate(self.host_limit("max_external_calls"))
+        self.locks: defaultdict[str, Gate] = defaultdict(lambda: Gate(1))
+        self._group_widths: Counter[int] = Counter()
+        self.root = Machine(self, None, self.history.root)
+
+    def host_limit(self, name: str) -> int:
+        return self.history.limits.get(name, HOST_LIMITS[name])
+
+    def count_group(self, width: int, change: int) -> None:
+        """A group wider than the default limit on outside calls widens it, unless the host has set one."""
+        default = HOST_LIMITS["max_external_calls"]
+        if width > default and "max_external_calls" not in self.history.limits:
+            self._group_widths[width] += change
+            self.calls.resize(max(+self._group_widths, default=default))
+
+    @property
+    def is_quiet(self) -> bool:
+        """No workflow code can run until something outside it happens."""
+        return self.root.busy == self.outside.count
+
+    def note_progress(self) -> None:
+        if not self.root.busy or self.root.forced or (self.wants_quiet and self.is_quiet):
+            self.changed.set()
+
+    def spawn(self, strand: Coroutine[Any, Any, None]) -> None:
+        task = self.loop.create_task(strand)
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+
+    def give_up(self, error: BaseException) -> None:
+        """End as a crash would, since nothing more can be recorded."""
+        self.crash = self.crash or error
+        self.root.freeze(Freeze.HALT)

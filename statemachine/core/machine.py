@@ -1,0 +1,279 @@
+"""A live machine: it numbers its operations, checks each against the journal, and can be frozen."""
+
+import asyncio
+from collections import Counter
+from enum import IntEnum
+from typing import TYPE_CHECKING, Final, TypeVar
+
+from msgspec import Raw
+
+from jalon.journal import entries as e
+from jalon.journal.codec import Codec
+from jalon.journal.errors import Unstorable
+from jalon.statemachine.core import endings
+from jalon.statemachine.core.budgets import Budget
+from jalon.statemachine.core.errors import Cancelled, InvalidInput, Unwind
+from jalon.statemachine.core.failures import OperationFailed
+from jalon.statemachine.core.lifecycle import trigger_to_run
+from jalon.statemachine.core.records import MachineRecord, describe, excerpt
+from jalon.statemachine.core.strands import Seats, Wait
+
+if TYPE_CHECKING:
+    from jalon.statemachine.core.calls import Call
+    from jalon.statemachine.core.flights import Flight
+    from jalon.statemachine.core.live import LiveRun
+
+T = TypeVar("T")
+
+# How long an effectful step may go on after a stop or a time-out. Cutting it short leaves a doubt.
+GRACE_SECONDS: Final = 3.0
+_POSITIONS_PER_TURN: Final = 256
+_FOREIGN_CANCEL: Final = e.Failure(
+    "failed",
+    "asyncio cancelled a durable call, which no replay could repeat",
+    type="InvalidInput",
+    note="Use the call's own timeout=, or jalon.race with jalon.sleep, in place of asyncio's time-outs",
+)
+
+
+class Freeze(IntEnum):
+    NO = 0
+    # Nothing new starts and waits unwind; steps in flight finish, and open intents are settled.
+    DRAIN = 1
+    # Also, steps with no effect are interrupted.
+    ABANDON = 2
+    # Also, nothing is settled, and effectful steps are interrupted after the grace.
+    HALT = 3
+
+
+class Machine:
+    def __init__(self, run: "LiveRun", parent: "Machine | None", record: MachineRecord) -> None:
+        self.run = run
+        self.parent = parent
+        self.record = record
+        self.path = record.path
+        self.children: dict[Machine, None] = {}
+        self.depth: int = parent.depth if parent else 0
+        self.frozen: Freeze = parent.frozen if parent else Freeze.NO
+        # Under an undecided race, even answers that are already in must come in the order of their times.
+        self.racing: bool = parent.racing if parent else False
+        # The machines, from the root down to this one, whose limits hold here.
+        self.budgets: tuple[tuple[Machine, Budget], ...] = parent.budgets if parent else ()
+        self.task: asyncio.Task[object] | None = None
+        self.position = 0
+        self.busy = self.active = 0
+        self.seats: Seats | None = None
+        self.seated = self.closed = self.unwinding = self.forced = False
+        # Why it must end, whatever its code does.
+        self.fault: e.Failure | None = None
+        self.mistake: Exception | None = None
+        self.unrun: dict[int, str] = {}
+        self.wait: Wait | None = None
+        self.queued: asyncio.Future[bool] | None = None
+        self.flight: Flight | None = None
+        self.patches: dict[str, bool] = {}
+        self.logged: Counter[tuple[int, str]] | None = None
+        self._failed_at: int | None = None
+        if parent:
+            parent.children[self] = None
+
+    async def perform(self, call: "Call[T]") -> T:
+        """Run or replay `call` at the next position."""
+        if self.unwinding or self.frozen is Freeze.HALT:
+            raise self.unwind()
+        if self.mistake:
+            raise self.mistake
+        call.prepare()
+        position = self.position
+        self.position += 1
+        self.withdraw_leftovers()
+        if position == self.record.cancelled_at:
+            raise Cancelled
+        try:
+            if not self.position % _POSITIONS_PER_TURN:
+                # A long replay must not starve the other runs on the loop.
+                await asyncio.sleep(0)
+            result = await call.perform(self, position)
+        except OperationFailed as error:
+            error.origin = (self.path, e.Cause(position, error.origin[1].branch if error.origin else None))
+            self._failed_at = position
+            self._after(position)
+            raise
+        except Cancelled:
+            self._after(position)
+            raise
+        except asyncio.CancelledError:
+            self.run.root.end_with(_FOREIGN_CANCEL, Freeze.HALT)
+            raise self.unwind() from None
+        self._after(position)
+        return result
+
+    def _after(self, position: int) -> None:
+        if self.frozen is Freeze.HALT:
+            raise self.unwind()
+        if self.must_cancel and position >= self.record.last_position:
+            if position in self.record.operations:
+                self.run.extend(endings.withdraw(self.record.operations[position]))
+            self.run.append(e.CancelDelivered(self.path, position))
+            raise Cancelled from None
+
+    @property
+    def must_cancel(self) -> bool:
+        record = self.record
+        is_spared = record.cleans_up or record.has_outcome or record.cancelled_at is not None
+        return self.run.history.cancel is not None and not is_spared
+
+    def is_racing_at(self, position: int) -> bool:
+        """Whether the outcome at `position`, though known, must wait for its turn among a race's rivals."""
+        return self.racing and not self.frozen and position >= self.record.last_position
+
+    def withdraw_leftovers(self) -> None:
+        """The workflow has caught an error and gone on, so what that error left waiting is of no more use."""
+        if self._failed_at is not None:
+            self.run.extend(endings.withdraw(self.record.operations[self._failed_at]))
+            self._failed_at = None
+
+    def unwind(self) -> Unwind:
+        self.unwinding = True
+        return Unwind()
+
+    def check_may_go_on(self) -> None:
+        if self.frozen:
+            raise self.unwind()
+        if self.must_cancel:
+            raise Cancelled
+
+    def begin(self, *limits: str) -> None:
+        """Before anything new is recorded: check that it may start, and reserve a unit of each of `limits`."""
+        self.check_may_go_on()
+        for owner, budget in self.budgets:
+            if failure := budget.refusal(limits):
+                owner.end_with(failure, Freeze.DRAIN)
+                raise self.unwind()
+        for _, budget in self.budgets:
+            budget.spent.update(limits)
+        self.wake()
+
+    def keep_within(self, budget: Budget) -> None:
+        self.budgets = (*self.budgets, (self, budget))
+        if budget.is_timed:
+            self.run.timed[self] = budget
+            self.run.changed.set()
+            self.check_time(budget)
+
+    def check_time(self, budget: Budget) -> int | None:
+        """Halt the machine if its time has run out, or else give the moment at which it will."""
+        now = self.run.clock.now()
+        end = None if self.frozen is Freeze.HALT else budget.runs_out_at(now)
+        if end is None or end > now:
+            return end
+        self.end_with(budget.time_failure(now), Freeze.HALT)
+        return None
+
+    def wake(self) -> None:
+        """Record that the machine runs. A resume that only finds it still waiting records nothing."""
+        record = self.record
+        if record.state != "running" and not record.has_outcome:
+            if self.parent:
+                self.parent.wake()
+            self.run.append(endings.move(record, trigger_to_run(record.state)))
+            if self in self.run.timed:
+                self.run.changed.set()
+
+    def recorded(self, position: int, kind: type[T], call: "Call[object]") -> T | None:
+        """What the journal has at `position`, which must be of this kind."""
+        operation = self.record.operations.get(position)
+        if operation is None or isinstance(operation, kind):
+            return operation
+        raise self.mismatch(position, call)
+
+    def mismatch(self, position: int, call: "Call[object]") -> Unwind:
+        return self.diverge(position, f"now asks for {call.describe()}")
+
+    def diverge(self, position: int, now: str) -> Unwind:
+        recorded = describe(self.record.operations[position])
+        return self.diverge_from(
+            f"At position {position} of {self.record.name} ({self.path}) the journal has {recorded}, but the code {now}"
+        )
+
+    def diverge_from(self, message: str) -> Unwind:
+        # A frozen machine is only tidying up: its open intents become doubts if its code no longer fits.
+        if not self.frozen:
+            note = "Restore the code, or guard the change with jalon.patched, then resume"
+            self.run.root.end_with(e.Failure("diverged", message, note=note), Freeze.DRAIN)
+        return self.unwind()
+
+    def load(self, position: int, codec: Codec, data: Raw) -> object:
+        try:
+            return codec.load(data)
+        except Unstorable as error:
+            raise self.diverge(position, f"can no longer read its result, {excerpt(data)}: {error}") from None
+
+    def refuse(self, message: str) -> InvalidInput:
+        """A mistake in the workflow's code, which fails it even if the error is swallowed."""
+        error = InvalidInput(message)
+        self.mistake = self.mistake or error
+        return error
+
+    async def rest(self, topic: tuple[str, str] | None, deadline: int | None, due: int | None = None) -> bool:
+        """Wait for news of `topic`, which is `due` if some is in already. True if the deadline came first."""
+        self.check_may_go_on()
+        agenda = self.run.agenda
+        wait = self.wait = Wait(self, keeps_seat=topic is None)
+        if topic is not None:
+            agenda.listeners[topic][wait] = None
+        elif deadline is not None:
+            agenda.sleepers[wait] = deadline
+        for at, is_deadline in ((due, False), (deadline, True)):
+            if at is not None:
+                agenda.add(wait, at, is_deadline=is_deadline)
+                self.run.changed.set()
+        try:
+            await wait.rest()
+        finally:
+            agenda.forget(wait, topic)
+            self.wait = None
+        self.check_may_go_on()
+        return wait.timed_out
+
+    def subtree(self) -> list["Machine"]:
+        found = [self]
+        for machine in found:
+            found.extend(machine.children)
+        return found
+
+    def end_with(self, fault: e.Failure, how: Freeze) -> None:
+        if self.fault is None or how > self.frozen:
+            self.fault = fault
+        self.freeze(how)
+
+    def freeze(self, how: Freeze) -> None:
+        if how is Freeze.HALT and self.frozen < how and self.busy:
+            self.run.loop.call_later(GRACE_SECONDS, self.force)
+        machines = self.subtree()
+        for machine in machines:
+            machine.frozen = max(machine.frozen, how)
+        for machine in machines:
+            if machine.wait:
+                machine.wait.interrupt()
+            if machine.queued and not machine.queued.done():
+                machine.queued.set_result(False)
+            if machine.flight and how >= Freeze.ABANDON and machine.flight.effect == "none":
+                machine.flight.interrupt()
+
+    def force(self) -> None:
+        """Interrupt every step under a halted machine, whatever its effect."""
+        self.forced = True
+        for machine in self.subtree():
+            if machine.flight:
+                machine.flight.interrupt()
+        self.run.changed.set()
+
+    def close(self) -> None:
+        """It stays in its parent while a race's loser under it is still in flight, to be reached by a stop."""
+        self.closed = True
+        self.run.timed.pop(self, None)
+        machine = self
+        while machine.parent and machine.closed and not machine.children:
+            del machine.parent.children[machine]
+            machine = machine.parent

@@ -1,0 +1,112 @@
+"""Small things that could differ next time, and so are recorded: the hour, ids, patches and messages."""
+
+import logging
+import threading
+import uuid as uuids
+from collections import Counter
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, Final, TypeVar, cast
+
+from jalon.journal import entries as e
+from jalon.journal.codec import Codec
+from jalon.statemachine.core.calls import RUNNING, Call
+from jalon.statemachine.core.clock import to_datetime
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.failures import storable_text
+from jalon.statemachine.core.flights import StepContext
+from jalon.statemachine.core.machine import Freeze, Machine
+
+T = TypeVar("T")
+
+_MAX_LOG_CHARACTERS: Final = 65536
+_DATETIME: Final = Codec(datetime)
+_UUID: Final = Codec(uuids.UUID)
+
+
+class _ValueCall(Call[T]):
+    def __init__(self, name: str, codec: Codec, make: Callable[[Machine], T]) -> None:
+        super().__init__(name)
+        self._codec = codec
+        self._make = make
+
+    async def perform(self, machine: Machine, position: int) -> T:
+        if position not in machine.record.operations:
+            machine.begin()
+            data, _ = self._codec.store(self._make(machine))
+            machine.run.append(e.ValueRecorded(machine.path, position, self.name, data))
+        record = machine.recorded(position, e.ValueRecorded, self)
+        if record is None or record.name != self.name:
+            raise machine.mismatch(position, self)
+        return cast(T, machine.load(position, self._codec, record.value))
+
+
+def now() -> Call[datetime]:
+    """The time, in UTC, at which the run first got here."""
+    return _ValueCall("now", _DATETIME, lambda machine: to_datetime(machine.run.clock.now()))
+
+
+def uuid() -> Call[uuids.UUID]:
+    """A random UUID, the same on every replay."""
+    return _ValueCall("uuid", _UUID, lambda _: uuids.uuid4())
+
+
+class _Patched:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __await__(self) -> Generator[Any, Any, bool]:
+        yield from ()
+        machine, name = RUNNING.get(), self._name
+        if not isinstance(machine, Machine):
+            raise InvalidInput("jalon.patched can only be awaited in a workflow.")
+        if name not in machine.patches:
+            record = machine.record
+            if name not in record.patches and machine.position > record.last_position:
+                if machine.frozen:
+                    raise machine.unwind()
+                machine.run.append(e.PatchApplied(machine.path, machine.position, name))
+            machine.patches[name] = name in record.patches
+        return machine.patches[name]
+
+    def __bool__(self) -> bool:
+        raise InvalidInput("jalon.patched must be awaited: `if await jalon.patched(...)`.")
+
+
+def patched(name: str) -> _Patched:
+    """False in a machine that had already gone past this line, and True in any other. Takes no position."""
+    return _Patched(storable_text(name))
+
+
+class _Logged:
+    """Lets `await jalon.log(...)` work too, since everything around it is awaited."""
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        yield from ()
+
+
+def log(message: object) -> _Logged:
+    """Record a line for `jalon logs`, once however often it is replayed. Takes no position."""
+    text = storable_text(str(message), _MAX_LOG_CHARACTERS)
+    running = RUNNING.get()
+    if isinstance(running, StepContext) and running.thread == threading.get_ident():
+        _log_from_step(running, text)
+    elif isinstance(running, StepContext):
+        # The loop is gone if this is a thread that was left behind.
+        with suppress(RuntimeError):
+            running.machine.run.loop.call_soon_threadsafe(_log_from_step, running, text)
+    elif running is None:
+        logging.getLogger("jalon").info("%s", text)
+    elif not running.unwinding and running.frozen is not Freeze.HALT:
+        place = (running.position, text)
+        running.logged = running.logged or Counter()
+        running.logged[place] += 1
+        if running.logged[place] > (running.record.logged or Counter())[place]:
+            running.run.append(e.MessageLogged(running.path, running.position, text))
+    return _Logged()
+
+
+def _log_from_step(step: StepContext, text: str) -> None:
+    if not step.machine.closed:
+        step.machine.run.append(e.MessageLogged(step.machine.path, step.position, text, in_step=True))

@@ -1,0 +1,37 @@
+"""An owner's pen: each entry goes into the run's history and, in the same breath, to the writer."""
+
+from collections.abc import Iterable
+
+from jalon.journal.entries import Entry
+from jalon.journal.rows import Lease, Letter
+from jalon.journal.writer import Writer
+from jalon.statemachine.core.clock import Clock
+from jalon.statemachine.core.history import History
+
+
+class Recorder:
+    def __init__(self, writer: Writer, lease: Lease, history: History, clock: Clock) -> None:
+        self.lease = lease
+        self.history = history
+        self.flush = writer.flush
+        self._writer = writer
+        self._now = clock.now
+        self._last_letter = 0
+
+    def append(self, entry: Entry) -> None:
+        entry.at = self._now()
+        self.history.apply(entry)
+        self._writer.append(self.lease, entry)
+
+    def extend(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self.append(entry)
+
+    def receive(self, letter: Letter) -> bool:
+        """Journal a message, with the time at which it was accepted. False if it was seen before."""
+        if letter.number <= self._last_letter or letter.epoch != self.lease.epoch:
+            return False
+        self._last_letter = letter.number
+        self.history.apply(letter.message)
+        self._writer.append(self.lease, letter.message, letter.number)
+        return True

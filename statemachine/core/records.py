@@ -1,0 +1,130 @@
+"""What the journal says of each machine and of the operation at each of its positions."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+from jalon.journal import entries as e
+
+
+class RequestRecord(Struct, eq=False):
+    opened: e.RequestOpened
+    answer: e.RequestAnswered | None = None
+    closed: e.RequestClosed | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.answer is None and self.closed is None
+
+
+class StepRecord(Struct, eq=False):
+    """`open`: an intent with no outcome. `ready`: free to be tried, after `retry_at` if that is set.
+    `lifted`: it failed, and a resume wants it tried again."""
+
+    intent: e.StepStarted
+    status: Literal["open", "ready", "lifted", "done", "failed"] = "open"
+    result: Raw = e.NULL
+    tokens: int = 0
+    failure: e.Failure | None = None
+    failures: int = 0
+    retry_at: int | None = None
+    doubt: RequestRecord | None = None
+
+
+class SignalRecord(Struct, eq=False):
+    awaited: e.SignalAwaited
+    number: int | None = None
+    expired: bool = False
+
+
+class TimerRecord(Struct, eq=False):
+    deadline: int
+    expired: bool = False
+
+
+class GroupRecord(Struct, eq=False):
+    opened: e.GroupOpened
+    branches: dict[int, "MachineRecord"] = {}
+    decided: int | None = None
+
+
+class MachineRecord(Struct, eq=False):
+    """`has_outcome`: it finished, failed or was cancelled, so its code is not entered again."""
+
+    path: str
+    name: str
+    digest: str = ""
+    input: Raw = e.NULL
+    counts_toward: str = ""
+    state: e.State = "pending"
+    has_outcome: bool = False
+    result: Raw = e.NULL
+    failure: e.Failure | None = None
+    cause: e.Cause | None = None
+    operations: dict[int, "Operation"] = {}
+    patches: set[str] = set()
+    logged: Counter[tuple[int, str]] | None = None
+    # Started after a cancellation, to clean up: that cancellation is not for it.
+    cleans_up: bool = False
+    cancelled_at: int | None = None
+    started_at: int = 0
+    changed_at: int = 0
+    running_us: int = 0
+
+    def running_time(self, now: int) -> int:
+        return self.running_us + (now - self.changed_at if self.state == "running" else 0)
+
+    def is_entered(self, *, frozen: bool) -> bool:
+        """An abandoned machine is entered again only frozen, to settle the intents that it left open."""
+        return not self.has_outcome or (frozen and self.failure is not None and self.failure.reason == "cancelled")
+
+    @property
+    def last_position(self) -> int:
+        return next(reversed(self.operations), -1)
+
+
+Operation = StepRecord | RequestRecord | SignalRecord | TimerRecord | e.ValueRecorded | GroupRecord | MachineRecord
+
+
+def walk(operation: Operation) -> Iterator[Operation]:
+    """An operation and all that is under it, parents first and in order."""
+    stack = [operation]
+    while stack:
+        yield (top := stack.pop())
+        if isinstance(top, MachineRecord):
+            stack.extend(reversed(top.operations.values()))
+        elif isinstance(top, GroupRecord):
+            stack.extend(reversed(top.branches.values()))
+
+
+def child_path(parent: str, position: int, branch: int | None = None) -> str:
+    place = position if branch is None else f"{position}.{branch}"
+    return f"/{place}" if parent == e.ROOT else f"{parent}/{place}"
+
+
+def describe(operation: Operation) -> str:
+    match operation:
+        case StepRecord(intent=intent):
+            return f"step {intent.name}({excerpt(intent.input)})"
+        case MachineRecord():
+            return f"workflow {operation.name}({excerpt(operation.input)})"
+        case RequestRecord(opened=opened):
+            return f"{opened.kind} of {excerpt(opened.subject)}"
+        case SignalRecord(awaited=awaited):
+            return f"signal {awaited.name!r}"
+        case GroupRecord(opened=opened):
+            return describe_group(opened.kind, opened.size, opened.names)
+        case e.ValueRecorded(name=name):
+            return f"jalon.{name}()"
+    return "jalon.sleep()"
+
+
+def describe_group(kind: str, size: int, names: tuple[str, ...]) -> str:
+    return f"jalon.{kind} of {size} ({', '.join(names[:8])}{', …' if len(names) > 8 else ''})"
+
+
+def excerpt(data: Raw | bytes, limit: int = 512) -> str:
+    text = bytes(memoryview(data)[:limit]).decode(errors="ignore")
+    return text if len(data) <= limit else f"{text}…"

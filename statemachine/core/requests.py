@@ -1,0 +1,170 @@
+"""Approvals and questions. Each is one occurrence, bound to the digest of all that it shows."""
+
+import dataclasses
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+
+from msgspec import Raw
+
+from jalon.journal import entries as e
+from jalon.journal.canonical import digest, only_adds_defaults, plain, to_json
+from jalon.journal.codec import JSON, Codec
+from jalon.journal.errors import Unstorable
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.clock import Duration, optional_microseconds, to_datetime
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.failures import Expired, Rejected
+from jalon.statemachine.core.machine import Machine
+from jalon.statemachine.core.records import RequestRecord, excerpt
+
+if TYPE_CHECKING:
+    from jalon.statemachine.core.live import LiveRun
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Approval:
+    by: str
+    at: datetime
+    comment: str | None = None
+
+
+def open_request(
+    run: "LiveRun",
+    path: str,
+    position: int,
+    kind: e.RequestKind,
+    subject: Raw,
+    *,
+    schema: Raw = e.NULL,
+    deadline: int | None = None,
+    note: str = "",
+) -> RequestRecord:
+    request_id = f"r{len(run.history.requests) + 1}"
+    shown = digest(to_json(JSON.load(subject)) if kind != "doubt" else bytes(subject))
+    run.append(e.RequestOpened(path, position, request_id, kind, subject, shown, schema, deadline, note))
+    return run.history.requests[request_id]
+
+
+async def await_answer(machine: Machine, request: RequestRecord) -> None:
+    """Return once the request is answered or has expired."""
+    topic = ("request", request.opened.id)
+    if request.is_open:
+        await machine.rest(topic, request.opened.deadline)
+        if request.is_open:
+            machine.run.append(e.RequestClosed(request.opened.id, "expired"))
+    elif request.answer and machine.is_racing_at(request.opened.position):
+        await machine.rest(topic, None, due=request.answer.at)
+
+
+def answer_codec(annotation: Any) -> Codec:
+    try:
+        return Codec(annotation)
+    except Unstorable as error:
+        raise InvalidInput(f"type={annotation!r} can't be used: {error}") from None
+
+
+class _RequestCall(Call[T]):
+    kind: e.RequestKind
+
+    def __init__(self, name: str, subject: object, timeout: Duration | None) -> None:
+        self._timeout_us = optional_microseconds(timeout)
+        self._subject = subject
+        self._data: Raw | None = None
+        self._schema = e.NULL
+        super().__init__(name)
+
+    def prepare(self) -> None:
+        if self._data is not None:
+            return
+        try:
+            self._whole = plain(self._subject)
+            self._data = Raw(to_json(self._whole, sort_keys=False))
+        except Unstorable as error:
+            raise InvalidInput(f"What jalon.{self.name} shows can't be stored: {error}.") from None
+
+    def describe(self) -> str:
+        return f"{self.kind} of {excerpt(self._data or b'')}"
+
+    def _is_what_was_shown(self, opened: e.RequestOpened) -> bool:
+        if opened.kind != self.kind:
+            return False
+        return opened.digest == digest(to_json(self._whole)) or only_adds_defaults(
+            JSON.load(opened.subject), self._whole, plain(self._subject, defaults=False)
+        )
+
+    def _open(self, machine: Machine, position: int, deadline: int | None, note: str = "") -> RequestRecord:
+        assert self._data is not None
+        machine.begin()
+        return open_request(
+            machine.run,
+            machine.path,
+            position,
+            self.kind,
+            self._data,
+            schema=self._schema,
+            deadline=deadline,
+            note=note,
+        )
+
+    async def _answered(self, machine: Machine, position: int) -> tuple[RequestRecord, e.RequestAnswered]:
+        request = machine.recorded(position, RequestRecord, self)
+        if request and not self._is_what_was_shown(request.opened):
+            raise machine.mismatch(position, self)
+        was_withdrawn = request and request.closed and request.closed.how == "withdrawn" and not request.answer
+        if request is None or was_withdrawn:
+            deadline = None if self._timeout_us is None else machine.run.clock.now() + self._timeout_us
+            request = self._open(machine, position, deadline)
+        await await_answer(machine, request)
+        if request.answer is None:
+            raise Expired(f"Nobody answered {request.opened.id} in time")
+        return request, request.answer
+
+
+class _ApproveCall(_RequestCall[Approval]):
+    kind = "approval"
+
+    async def perform(self, machine: Machine, position: int) -> Approval:
+        request, answer = await self._answered(machine, position)
+        if answer.verdict == "approved":
+            return Approval(answer.by, to_datetime(answer.at), answer.comment)
+        message = f"{answer.by} denied {request.opened.id}" + (f": {answer.comment}" if answer.comment else "")
+        raise Rejected(e.Failure("rejected", message, by=answer.by, at=answer.at, comment=answer.comment))
+
+
+class _AskCall(_RequestCall[T]):
+    kind = "question"
+
+    def __init__(self, prompt: object, codec: Codec, timeout: Duration | None) -> None:
+        schema = codec.schema
+        super().__init__("ask", prompt, timeout)
+        self._codec = codec
+        self._schema = schema
+
+    async def perform(self, machine: Machine, position: int) -> T:
+        while True:
+            request, answer = await self._answered(machine, position)
+            if position < machine.record.last_position:
+                return cast(T, machine.load(position, self._codec, answer.value))
+            try:
+                return cast(T, self._codec.parse(answer.value))
+            except Unstorable as error:
+                note = f"The answer to {request.opened.id} could not be used: {error}."
+                self._open(machine, position, request.opened.deadline, note)
+
+
+def approve(subject: object, timeout: Duration | None = None) -> Call[Approval]:
+    """Wait for a person to approve exactly `subject`. Raises `Rejected`, or `Expired` after `timeout`."""
+    return _ApproveCall("approve", subject, timeout)
+
+
+@overload
+def ask(prompt: object, *, timeout: Duration | None = None) -> Call[str]: ...
+@overload
+def ask(prompt: object, type: type[T], timeout: Duration | None = None) -> Call[T]: ...
+@overload
+def ask(prompt: object, type: Any, timeout: Duration | None = None) -> Call[Any]: ...
+def ask(prompt: object, type: Any = str, timeout: Duration | None = None) -> Call[Any]:
+    """Wait for a person's answer, of the given type. Raises `Expired` after `timeout`."""
+    return _AskCall(prompt, answer_codec(type), timeout)

@@ -1,0 +1,139 @@
+"""Steps: the only code of a run that touches the outside world."""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, get_args, overload
+
+from jalon.journal.entries import Effect
+from jalon.statemachine.core.attempts import Attempts
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.clock import Duration, optional_microseconds
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.machine import Machine
+from jalon.statemachine.core.records import StepRecord, excerpt
+from jalon.statemachine.core.retry import Retry
+from jalon.statemachine.core.signature import Arguments, Signature
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Step(Generic[P, T]):
+    """Calling it builds a durable call; `fn` is the plain function.
+
+    For front ends: `counts_toward` names a limit that each call uses a unit of, and `tokens` reads from a
+    result how many it spent.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[P, Any],
+        *,
+        effect: Effect = "once",
+        retries: int | Retry = 0,
+        timeout: Duration | None = None,
+        lock: str | None = None,
+        name: str | None = None,
+        counts_toward: str = "",
+        tokens: Callable[[T], int] | None = None,
+    ) -> None:
+        if not inspect.isroutine(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise InvalidInput(
+                f"@jalon.step takes a function that returns its result, not {fn!r}. "
+                'Options go by name, as in @jalon.step(effect="none").'
+            )
+        if effect not in get_args(Effect):
+            raise InvalidInput(f'effect must be "none", "idempotent" or "once", not {effect!r}.')
+        functools.update_wrapper(self, fn, updated=())
+        self.fn = fn
+        self.name = name or fn.__name__
+        self.effect = effect
+        self.retry = retries if isinstance(retries, Retry) else Retry(retries)
+        self.timeout_us = optional_microseconds(timeout)
+        self.lock = lock
+        self.counts_toward = counts_toward
+        self.tokens = tokens
+        self.is_async = inspect.iscoroutinefunction(fn)
+        self.signature = Signature(fn, self.name)
+        self.reconciler: Callable[..., Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"<step {self.name}>"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> "StepCall[T]":
+        return StepCall(self, self.signature.bind(args, kwargs))
+
+    def reconcile(self, fn: F) -> F:
+        """Register what finds out whether a doubtful attempt took effect.
+
+        It takes the step's arguments, and returns the step's result or raises `jalon.NotApplied`.
+        """
+        self.signature.check_same_arguments(fn)
+        self.reconciler = fn
+        return fn
+
+
+class StepCall(Call[T]):
+    def __init__(self, step: Step[Any, T], given: dict[str, Any]) -> None:
+        super().__init__(step.name)
+        self.step = step
+        self.given = given
+
+    @functools.cached_property
+    def arguments(self) -> Arguments:
+        return self.step.signature.prepare(self.given)
+
+    def prepare(self) -> None:
+        _ = self.arguments
+
+    def describe(self) -> str:
+        return f"step {self.name}({excerpt(self.arguments.shown)})"
+
+    async def perform(self, machine: Machine, position: int) -> T:
+        record = machine.recorded(position, StepRecord, self)
+        if record and (record.intent.digest != self.arguments.digest or record.intent.name != self.name):
+            raise machine.mismatch(position, self)
+        if record and record.status == "done":
+            return cast(T, machine.load(position, self.step.signature.result, record.result))
+        return cast(T, await Attempts(machine, position, self).see_through())
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, T]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T], /) -> Step[P, T]: ...
+
+
+@overload
+def step(fn: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, T]: ...
+@overload
+def step(fn: Callable[P, T], /) -> Step[P, T]: ...
+@overload
+def step(
+    *,
+    effect: Effect = "once",
+    retries: int | Retry = 0,
+    timeout: Duration | None = None,
+    lock: str | None = None,
+    name: str | None = None,
+) -> _Decorator: ...
+def step(
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    effect: Effect = "once",
+    retries: int | Retry = 0,
+    timeout: Duration | None = None,
+    lock: str | None = None,
+    name: str | None = None,
+) -> Any:
+    """Make a function a step. Its intent is on disk before it runs, and once recorded it never runs again.
+
+    `effect` says what may be done when a crash leaves its outcome unknown: `"none"` runs again,
+    `"idempotent"` runs again with the same key, and `"once"` asks its `reconcile`, or else a person.
+    """
+    make = functools.partial(Step, effect=effect, retries=retries, timeout=timeout, lock=lock, name=name)
+    return make if fn is None else make(fn)

@@ -1,0 +1,223 @@
+"""One spell as a run's owner: from claiming it, through its code, to letting go with an empty inbox."""
+
+import asyncio
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Final, Literal
+
+from msgspec import Struct
+
+from jalon.journal import entries as e
+from jalon.journal.errors import JournalError
+from jalon.journal.rows import Lease, Letter
+from jalon.statemachine.core import endings
+from jalon.statemachine.core.errors import InvalidInput, Refused
+from jalon.statemachine.core.history import History
+from jalon.statemachine.core.live import LiveRun
+from jalon.statemachine.core.recorder import Recorder
+from jalon.statemachine.core.recovery import lift_failures
+from jalon.statemachine.core.runs import Run
+from jalon.statemachine.core.supervisor import Supervisor
+from jalon.statemachine.core.targets import AnyWorkflow, source_digest
+from jalon.statemachine.core.workflows import WorkflowCall
+
+if TYPE_CHECKING:
+    from jalon.statemachine.core.host import Host
+
+MAX_LONE_DEATHS: Final = 3
+_CRASHING: Final = e.Failure(
+    "crashing",
+    f"Its process died {MAX_LONE_DEATHS} times while running it alone, with no progress",
+    note="Find what kills it, then resume it by its id",
+)
+
+# `resume` lifts stops and failures. `run` lifts nothing, and `recover` also sets a crashing run aside.
+Purpose = Literal["run", "resume", "recover"]
+
+
+class Terms(Struct, frozen=True):
+    purpose: Purpose
+    stays: bool = False
+    alone: bool = False
+    timeout_us: int | None = None
+    limits: dict[str, int] = {}
+
+
+class Tenure:
+    def __init__(self, host: "Host", lease: Lease, history: History, workflow: AnyWorkflow, terms: Terms) -> None:
+        self._host = host
+        self._writer = host.journal.writer
+        self._lease = lease
+        self._history = history
+        self._recorder = Recorder(self._writer, lease, history, host.clock)
+        self._workflow = workflow
+        self._terms = terms
+        self._stays = terms.stays
+        self._supervisor: Supervisor | None = None
+        self._crash: BaseException | None = None
+        self._has_news = self._is_releasing = self._is_draining = False
+        # Set before the tenure ends if a stop has only a step's thread left to wait for.
+        self.outcome: asyncio.Future[Run[Any]] = asyncio.get_running_loop().create_future()
+        self._writer.hold(lease, self._lose)
+
+    async def serve(self) -> None:
+        try:
+            refusal = await self._work_until_released()
+        except BaseException as crash:
+            self._lose(crash)
+            if isinstance(crash, asyncio.CancelledError):
+                self.outcome.cancel()
+                raise
+            refusal = crash
+            with suppress(JournalError):
+                await self._writer.transact(lambda store: store.abandon(self._lease))
+        finally:
+            self._writer.drop(self._lease)
+        if refusal and not self.outcome.done():
+            self.outcome.set_exception(refusal)
+        self._announce(is_owned=False)
+
+    async def _work_until_released(self) -> BaseException | None:
+        refusal = None
+        try:
+            await self._work(self._terms)
+        except Refused as error:
+            refusal = error
+        while self._has_news or not await self._release():
+            await self._work(Terms("recover", alone=self._terms.alone))
+        return refusal
+
+    async def _work(self, terms: Terms) -> None:
+        self._has_news = False
+        if not self._may_run(terms.purpose):
+            return
+        history, workflow = self._history, self._workflow
+        source = source_digest(workflow)
+        has_changed = source != (history.claim or history.created).source
+        lifted = []
+        if history.root.has_outcome:
+            lifted = lift_failures(history.root, source_changed=has_changed)
+        self._recorder.extend([self._claim(terms, source, has_changed), *lifted])
+        try:
+            call = workflow.call(workflow.signature.load(history.created.input))
+            call.prepare()
+        except InvalidInput as error:
+            message = f"The run's recorded input no longer fits its workflow. {error}"
+            failure = e.Failure("diverged", message.rstrip("."), note="Restore the code, then resume")
+            self._recorder.extend(endings.halt(history.root, failure))
+        else:
+            await self._run_code(call)
+
+    def _may_run(self, purpose: Purpose) -> bool:
+        """Record what needs no code, and say whether the code is to run."""
+        history, root, record = self._history, self._history.root, self._recorder.extend
+        if history.is_final:
+            return False
+        record(endings.record_crash(history))
+        reason = root.failure.reason if root.failure else None
+        if history.cancel and (root.has_outcome or root.state == "pending"):
+            record(endings.cancel_run(history))
+            return False
+        if purpose == "resume":
+            return True
+        is_held = reason not in (None, "interrupted", "diverged" if purpose == "run" else None)
+        if is_held and not (history.cancel and not history.stop and reason != "diverged"):
+            return False
+        if history.stop:
+            record(endings.halt(root, endings.stopped(history.stop)))
+        elif purpose == "recover" and history.lone_deaths >= MAX_LONE_DEATHS:
+            record(endings.halt(root, _CRASHING))
+        else:
+            return not self._is_draining
+        return False
+
+    def _claim(self, terms: Terms, source: str, has_changed: bool) -> e.RunClaimed:
+        timeout_us = terms.timeout_us
+        if timeout_us is None and self._history.claim is None:
+            timeout_us = self._history.created.timeout_us
+        return e.RunClaimed(
+            self._lease.epoch,
+            os.getpid(),
+            source,
+            source_changed=has_changed,
+            alone=terms.alone,
+            lifts=terms.purpose == "resume",
+            limits=terms.limits,
+            deadline=None if timeout_us is None else self._host.clock.now() + timeout_us,
+        )
+
+    async def _run_code(self, call: WorkflowCall[Any]) -> None:
+        run = LiveRun(self._host, self._recorder)
+        supervisor = self._supervisor = Supervisor(run, self._read_inbox, stays=self._stays)
+        supervisor.start(call)
+        await supervisor.watch(but_for_threads=True)
+        supervisor.record_ending()
+        if run.root.busy:
+            # The run stays ours while the thread lives, so that nobody doubts a step that may yet succeed.
+            await self._recorder.flush()
+            if not run.crash:
+                self._announce(is_owned=True)
+            await supervisor.watch(but_for_threads=False)
+        self._supervisor = None
+        if run.crash:
+            raise run.crash
+
+    async def _read_inbox(self) -> None:
+        try:
+            letters = await self._writer.transact(lambda store: store.letters(self._lease.run_id))
+        except JournalError as error:
+            self._lose(error)
+        else:
+            self.deliver(letters)
+
+    async def _release(self) -> bool:
+        self._is_releasing = True
+        letters = await self._writer.transact(lambda store: store.release(self._lease))
+        if self._crash:
+            raise self._crash
+        if not letters:
+            return True
+        self._is_releasing = False
+        self.deliver(letters)
+        return False
+
+    def deliver(self, letters: list[Letter]) -> None:
+        for letter in letters:
+            if not self._is_releasing and self._recorder.receive(letter):
+                self._act_on(letter.message)
+
+    def _act_on(self, message: e.Message) -> None:
+        supervisor = self._supervisor
+        # What comes as the run is parking must not be left for a resume that nobody was told to run.
+        self._has_news |= supervisor is None or supervisor.is_parking or isinstance(message, e.CancelRequested)
+        if supervisor:
+            supervisor.receive(message)
+
+    def stop(self, by: str) -> None:
+        if not self._is_releasing:
+            self._recorder.append(message := e.StopRequested(by))
+            self._act_on(message)
+
+    def park_when_idle(self) -> None:
+        self._stays = False
+        if self._supervisor:
+            self._supervisor.stays = False
+            self._supervisor.run.changed.set()
+
+    def drain(self) -> None:
+        self._is_draining = True
+        if self._supervisor:
+            self._supervisor.drain()
+
+    def _lose(self, error: BaseException) -> None:
+        self._crash = self._crash or error
+        self._writer.drop(self._lease)
+        if self._supervisor:
+            self._supervisor.run.give_up(error)
+
+    def _announce(self, *, is_owned: bool) -> None:
+        if not self.outcome.done():
+            lease, now, codec = self._lease, self._host.clock.now(), self._workflow.signature.result
+            self.outcome.set_result(
+                Run(lease.run_id, self._history, lease.head, is_owned=is_owned, now=now, codec=codec)
+            )

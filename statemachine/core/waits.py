@@ -1,0 +1,99 @@
+"""Signals and timers. A restart moves no deadline and loses no signal."""
+
+from typing import Any, TypeVar, cast, overload
+
+from jalon.journal import entries as e
+from jalon.journal.codec import Codec
+from jalon.journal.errors import Unstorable
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.clock import Duration, optional_microseconds, to_microseconds
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.failures import Expired, storable_text
+from jalon.statemachine.core.machine import Machine
+from jalon.statemachine.core.records import SignalRecord, TimerRecord
+from jalon.statemachine.core.requests import answer_codec
+
+T = TypeVar("T")
+
+
+class _SignalCall(Call[T]):
+    def __init__(self, signal: str, codec: Codec, timeout_us: int | None) -> None:
+        self._signal = signal
+        self._codec = codec
+        self._timeout_us = timeout_us
+        super().__init__("signal")
+
+    def describe(self) -> str:
+        return f"signal {self._signal!r}"
+
+    async def perform(self, machine: Machine, position: int) -> T:
+        run = machine.run
+        if position not in machine.record.operations:
+            machine.begin()
+            deadline = None if self._timeout_us is None else run.clock.now() + self._timeout_us
+            run.append(e.SignalAwaited(machine.path, position, self._signal, self._codec.schema, deadline))
+        record = machine.recorded(position, SignalRecord, self)
+        if record is None or record.awaited.name != self._signal:
+            raise machine.mismatch(position, self)
+        while record.number is None and not record.expired:
+            await self._receive(machine, position, record.awaited.deadline)
+        if record.number is None:
+            raise Expired(f"The signal {self._signal!r} did not come in time")
+        return cast(T, machine.load(position, self._codec, run.history.signals[record.number].value))
+
+    def _first_unread(self, machine: Machine, deadline: int | None) -> tuple[int, e.SignalSent] | None:
+        history = machine.run.history
+        for number in history.unread_signals.get(self._signal, [])[:1]:
+            if deadline is None or history.signals[number].at <= deadline:
+                return number, history.signals[number]
+        return None
+
+    async def _receive(self, machine: Machine, position: int, deadline: int | None) -> None:
+        machine.check_may_go_on()
+        unread, timed_out = self._first_unread(machine, deadline), False
+        if unread is None or machine.is_racing_at(position):
+            timed_out = await machine.rest(("signal", self._signal), deadline, unread[1].at if unread else None)
+            # Another branch may have taken it meanwhile.
+            unread = self._first_unread(machine, deadline)
+        if unread:
+            number, sent = unread
+            try:
+                self._codec.load(sent.value)
+            except Unstorable as error:
+                machine.run.append(e.SignalDiscarded(machine.path, position, number, storable_text(str(error))))
+            else:
+                machine.run.append(e.SignalReceived(machine.path, position, number))
+        elif timed_out:
+            machine.run.append(e.DeadlinePassed(machine.path, position))
+
+
+class _SleepCall(Call[None]):
+    def __init__(self, duration_us: int) -> None:
+        self._duration_us = duration_us
+        super().__init__("sleep")
+
+    async def perform(self, machine: Machine, position: int) -> None:
+        run = machine.run
+        if position not in machine.record.operations:
+            machine.begin()
+            run.append(e.TimerSet(machine.path, position, run.clock.now() + self._duration_us))
+        timer = machine.recorded(position, TimerRecord, self)
+        if timer and not timer.expired:
+            await machine.rest(None, timer.deadline)
+            run.append(e.DeadlinePassed(machine.path, position))
+
+
+@overload
+def signal(name: str, type: type[T], timeout: Duration | None = None) -> Call[T]: ...
+@overload
+def signal(name: str, type: Any = Any, timeout: Duration | None = None) -> Call[Any]: ...
+def signal(name: str, type: Any = Any, timeout: Duration | None = None) -> Call[Any]:
+    """Wait for an outside event; one that was sent early is kept. Raises `Expired` after `timeout`."""
+    if not isinstance(name, str) or not name.isprintable() or not name:
+        raise InvalidInput(f"A signal's name is a line of text, not {name!r}.")
+    return _SignalCall(name, answer_codec(type), optional_microseconds(timeout))
+
+
+def sleep(duration: Duration) -> Call[None]:
+    """Wait for some seconds, a timedelta, or text such as `30m`, counting the time that no process runs."""
+    return _SleepCall(to_microseconds(duration))

@@ -1,0 +1,147 @@
+"""Workflows: deterministic code between steps. Awaiting one starts a child machine in the same run."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Coroutine
+from typing import Any, Final, Generic, ParamSpec, TypeVar, cast, overload
+
+from jalon.journal.entries import MachineStarted, Target
+from jalon.statemachine.core.budgets import HOST_LIMITS, Budget, Limits
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.machine import Machine
+from jalon.statemachine.core.outcomes import conclude, outcome_of
+from jalon.statemachine.core.records import MachineRecord, child_path, excerpt
+from jalon.statemachine.core.signature import Arguments, Signature
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_NESTING: Final = 64
+# By file and qualified name, so that a resume finds a workflow that is loaded, however it was.
+DEFINED: Final[dict[tuple[str, str], "Workflow[..., Any]"]] = {}
+
+
+class Workflow(Generic[P, T]):
+    """Calling it builds a durable call; `fn` is the plain function."""
+
+    def __init__(
+        self,
+        fn: Callable[P, Coroutine[Any, Any, T]],
+        *,
+        limits: Limits | None = None,
+        name: str | None = None,
+    ) -> None:
+        if not inspect.iscoroutinefunction(fn):
+            what = getattr(fn, "__name__", repr(fn))
+            raise InvalidInput(f"@jalon.workflow takes an `async def` function, and {what} is not one.")
+        self.limits = limits.as_dict() if limits else {}
+        for limit in HOST_LIMITS.keys() & self.limits.keys():
+            raise InvalidInput(f"{limit} is for whoever starts the run: give it to engine.run or --limit.")
+        functools.update_wrapper(self, fn, updated=())
+        self.fn: Callable[P, Coroutine[Any, Any, T]] = fn
+        self.name = name or fn.__name__
+        self.signature = Signature(fn, self.name)
+        self.namespace: dict[str, Any] = inspect.unwrap(fn).__globals__
+        file = self.namespace.get("__file__")
+        DEFINED[os.path.abspath(file) if file else "", fn.__qualname__] = self
+
+    def __repr__(self) -> str:
+        return f"<workflow {self.name}>"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> "WorkflowCall[T]":
+        return self.call(self.signature.bind(args, kwargs))
+
+    def call(self, given: dict[str, Any]) -> "WorkflowCall[T]":
+        return WorkflowCall(self, given)
+
+
+class WorkflowCall(Call[T]):
+    """A front end may give a call its own `name`, `timeout_us`, and a limit that it `counts_toward`;
+    and, for when it starts a run, the `target` and `cwd` to record."""
+
+    target: Target | None = None
+    cwd: str | None = None
+    timeout_us: int | None = None
+    counts_toward = ""
+
+    def __init__(self, workflow: Workflow[..., T], given: dict[str, Any]) -> None:
+        super().__init__(workflow.name)
+        self.workflow = workflow
+        self.given = given
+
+    @functools.cached_property
+    def arguments(self) -> Arguments:
+        return self.workflow.signature.prepare(self.given)
+
+    def prepare(self) -> None:
+        _ = self.arguments
+
+    def describe(self) -> str:
+        return f"workflow {self.name}({excerpt(self.arguments.shown)})"
+
+    async def perform(self, machine: Machine, position: int) -> T:
+        path = child_path(machine.path, position)
+        record = machine.recorded(position, MachineRecord, self) or self.start(machine, path)
+        self.check(machine, record)
+        if record.is_entered(frozen=bool(machine.frozen)):
+            child = Machine(machine.run, machine, record)
+            # It runs on its parent's strand, which the machines above already count.
+            child.busy = child.active = 1
+            try:
+                await self.enter(child)
+            except BaseException:
+                machine.unwinding = True
+                raise
+            finally:
+                child.busy -= 1
+                child.active -= 1
+                child.close()
+        return self.outcome(machine, record)
+
+    def start(self, parent: Machine, path: str) -> MachineRecord:
+        if parent.depth >= MAX_NESTING:
+            raise InvalidInput(
+                f"{self.name} can't start: machines nest at most {MAX_NESTING} deep. Use a loop, not recursion."
+            )
+        parent.begin(*((self.counts_toward,) if self.counts_toward else ()))
+        arguments = self.arguments
+        parent.run.append(MachineStarted(path, self.name, arguments.digest, arguments.shown, self.counts_toward))
+        return parent.run.history.machines[path]
+
+    def check(self, parent: Machine, record: MachineRecord) -> None:
+        if (record.name, record.digest) != (self.name, self.arguments.digest):
+            raise parent.diverge_from(
+                f"At {record.path} the journal has workflow {record.name}({excerpt(record.input)}), "
+                f"but the code now asks for {self.describe()}"
+            )
+
+    async def enter(self, machine: Machine) -> None:
+        """Run the workflow's code as `machine`, up to a recorded outcome or an Unwind."""
+        run, workflow, record = machine.run, self.workflow, machine.record
+        machine.depth += 1
+        if machine is run.root:
+            limits, deadline = workflow.limits | run.history.limits, run.history.deadline
+        else:
+            limits = workflow.limits
+            deadline = None if self.timeout_us is None else record.started_at + self.timeout_us
+        if limits or deadline is not None:
+            machine.keep_within(Budget(record, limits, deadline))
+        body = functools.partial(workflow.signature.invoke, workflow.fn, self.arguments.values)
+        await conclude(machine, body, workflow.signature.result)
+
+    def outcome(self, parent: Machine, record: MachineRecord) -> T:
+        return cast(T, outcome_of(parent, record, self.workflow.signature.result))
+
+
+@overload
+def workflow(fn: Callable[P, Coroutine[Any, Any, T]], /) -> Workflow[P, T]: ...
+@overload
+def workflow(
+    *, limits: Limits | None = None, name: str | None = None
+) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Workflow[P, T]]: ...
+def workflow(fn: Any = None, /, *, limits: Limits | None = None, name: str | None = None) -> Any:
+    """Make an async function a workflow. A resume replays it, so it leaves all that may vary to steps."""
+    make = functools.partial(Workflow, limits=limits, name=name)
+    return make if fn is None else make(fn)
