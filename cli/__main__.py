@@ -1,0 +1,3 @@
+from jalon.cli.main import main
+
+main()

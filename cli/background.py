@@ -1,0 +1,54 @@
+"""Running `jalon resume` in another process: detached, or once for each project."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from jalon.cli.context import context, with_engine
+from jalon.cli.terminal import note, print_json, safe
+from jalon.statemachine.core.engine import Engine
+from jalon.statemachine.core.host import POLL_SECONDS
+
+
+def resume_command(arguments: Sequence[str]) -> list[str]:
+    # -P: a user's own `jalon.py` or `typer.py` in the working directory must not be taken for ours.
+    return [sys.executable, "-P", "-m", "jalon.cli", "resume", "--db", str(context.journal), *arguments]
+
+
+def detach(run_id: str | None, arguments: Sequence[str], *, as_json: bool) -> NoReturn:
+    """Return once the other process has the run, or with its complaint if it couldn't take it."""
+    log_file = context.log_file(run_id or "resume --all")
+    log_file.parent.mkdir(mode=0o700, exist_ok=True)
+
+    async def launch(engine: Engine) -> tuple[subprocess.Popen[bytes], bool]:
+        before = (await engine.inspect(run_id)).head if run_id else None
+        process = subprocess.Popen(
+            resume_command(arguments), stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+        while run_id:
+            has_exited = process.poll() is not None
+            run = await engine.inspect(run_id)
+            if run.head != before or has_exited:
+                return process, run.head == before and process.returncode in (1, 2)
+            await asyncio.sleep(POLL_SECONDS)
+        return process, False
+
+    with open(log_file, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
+        start = log.tell()
+        process, has_failed = with_engine(launch)
+        if has_failed:
+            log.seek(start)
+            sys.stderr.write(safe(log.read().decode(errors="replace")))
+            raise typer.Exit(process.returncode)
+    if as_json:
+        print_json({"id": run_id, "pid": process.pid})
+    else:
+        print(run_id or process.pid)
+        follow = f"Follow it with: {context.command('logs', run_id, '-f')}" if run_id else f"Output: {log_file}"
+        note(f"Detached as process {process.pid}. {follow}")
+    raise typer.Exit

@@ -1,0 +1,92 @@
+"""What every command shares: the journal that it works on, its common options, and the exit codes."""
+
+import asyncio
+import shlex
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, Any, Final, TypeVar
+from urllib.parse import quote
+
+import typer
+
+from jalon.journal.errors import InvalidJournal, JalonError
+from jalon.journal.journal import locate
+from jalon.statemachine.core.engine import Engine
+from jalon.statemachine.core.errors import InvalidInput, UnknownRun
+from jalon.statemachine.core.runs import Run
+
+T = TypeVar("T")
+
+PARKED: Final = 3
+STOPPED: Final = 130
+
+
+class _Context:
+    """Paths are fixed on first use, since a resume then moves to its run's working directory."""
+
+    def __init__(self) -> None:
+        self._journal: Path | None = None
+        self._flag = ""
+
+    def choose(self, db: str | None) -> str | None:
+        if db is not None:
+            self._journal = locate(db)
+            self._flag = f" --db {shlex.quote(str(self._journal))}"
+        return db
+
+    @property
+    def journal(self) -> Path:
+        self._journal = self._journal or locate()
+        return self._journal
+
+    def command(self, verb: str, run_id: str, rest: str = "") -> str:
+        """A line that works as it is, pasted into a shell like this one."""
+        return f"jalon {verb} {shlex.quote(run_id)}{f' {rest}' if rest else ''}{self._flag}"
+
+    def log_file(self, run_id: str) -> Path:
+        return Path(f"{self.journal}.logs") / f"{quote(run_id, safe='')[:200]}.log"
+
+
+context: Final = _Context()
+
+Db = Annotated[
+    str | None,
+    typer.Option(
+        "--db",
+        metavar="FILE",
+        callback=context.choose,
+        help="The journal. Default: $JALON_DB, else journal.db in $JALON_HOME (~/.jalon).",
+    ),
+]
+Id = Annotated[str, typer.Argument(metavar="ID", help="A run's id, a unique piece of it, its name, or `last`.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def with_engine(work: Callable[[Engine], Awaitable[T]]) -> T:
+    async def main() -> T:
+        async with Engine(context.journal) as engine:
+            return await work(engine)
+
+    return asyncio.run(main())
+
+
+def with_run(reference: str, work: Callable[[Engine, str], Awaitable[T]]) -> T:
+    async def found(engine: Engine) -> T:
+        return await work(engine, await engine.find(reference))
+
+    if not context.journal.exists():
+        raise UnknownRun(f"There is no run {reference!r}: the journal {context.journal} doesn't exist yet.")
+    return with_engine(found)
+
+
+def listing(work: Callable[[Engine], Awaitable[list[T]]]) -> list[T]:
+    """Looking at a journal that isn't there doesn't create one."""
+    return with_engine(work) if context.journal.exists() else []
+
+
+def exit_code_of(ending: Run[Any] | JalonError) -> int:
+    if isinstance(ending, JalonError):
+        return 2 if isinstance(ending, InvalidInput | InvalidJournal) else 1
+    if ending.state == "error":
+        return STOPPED if ending.reason in ("stopped", "cancelled") else 1
+    return 0 if ending.state == "done" else PARKED

@@ -1,0 +1,182 @@
+"""A run in lines for people: where it stands, its tree of machines, and what to type next."""
+
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any, Final
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from jalon.cli.context import context
+from jalon.cli.terminal import as_text, line
+from jalon.journal.entries import ROOT
+from jalon.statemachine.core.clock import to_datetime
+from jalon.statemachine.core.events import Event
+from jalon.statemachine.core.records import SignalRecord, TimerRecord, excerpt
+from jalon.statemachine.core.runs import Child, Request, Run, RunSummary, history_of, label_of
+
+STYLES: Final = {"pending": "dim", "running": "cyan", "waiting": "yellow", "done": "green", "error": "red"}
+_MAX_SUBJECT_CHARACTERS: Final = 20_000
+_MAX_WAITS: Final = 10
+
+
+def span(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
+
+
+def local_time(at: datetime) -> str:
+    return f"{at.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def table(rows: Sequence[Sequence[Text]]) -> Iterator[Text]:
+    """Aligned columns that are never cut or wrapped, since ids get copied from them."""
+    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        text = Text()
+        for cell, width in zip(row, widths, strict=True):
+            text.append_text(cell).append(" " * (width - cell_len(cell.plain) + 2))
+        text.rstrip()
+        yield text
+
+
+def quoted(text: str, indent: str = "    ") -> Iterator[Text]:
+    """Behind a bar, so that a run's text can't pass for a command of ours."""
+    return (line((f"{indent}│ ", "dim"), part) for part in text.split("\n"))
+
+
+def event_line(event: Event, *, whole: bool = False) -> Text:
+    time = local_time(event.at) if whole else f"{event.at.astimezone():%H:%M:%S}"
+    place = "" if event.path == ROOT else f" {event.path}"
+    return line((f"{time} ", "dim"), (event.agent, "bold"), (f"{place}: ", "dim"), event.text if whole else event.what)
+
+
+def run_table(runs: Sequence[RunSummary]) -> Iterator[Text]:
+    header = [line((title, "bold")) for title in ("ID", "NAME", "WORKFLOW", "STATE", "STARTED")]
+    rows = [
+        [line(run.id), line(run.name or "-"), line(run.workflow), _state(run), line(local_time(run.created_at))]
+        for run in runs
+    ]
+    return table([header, *rows])
+
+
+def _state(run: Run[Any] | RunSummary) -> Text:
+    return line((f"error: {run.label}" if run.state == "error" else run.label, STYLES[run.state]))
+
+
+def headline(run: Run[Any]) -> Text:
+    return line("Run ", (run.id, "bold"), f" ({run.name})" if run.name else "", ": ") + _state(run)
+
+
+def details(run: Run[Any]) -> Iterator[Text]:
+    history = history_of(run)
+    created = history.created
+    facts = {
+        "Workflow": f"{created.target.file}:{created.target.name}",
+        "Input": excerpt(created.input, 300),
+        "Folder": created.cwd,
+        "Started": local_time(run.created_at),
+        "Started by": created.parent,
+        "Limits": ", ".join(f"{name}={value}" for name, value in history.limits.items()),
+        "Time-out": local_time(to_datetime(history.deadline)) if history.deadline else None,
+        "Source": "differs from what the run started with" if history.source_changed else None,
+        "Process": str(history.claim.pid) if history.claim and run.is_owned else None,
+        "Output": str(context.log_file(run.id)) if context.log_file(run.id).exists() else None,
+    }
+    return table([[line((f"  {name}", "dim")), line(value)] for name, value in facts.items() if value])
+
+
+def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
+    """At most `most` children of each machine, those that need attention first."""
+    children: defaultdict[str, list[Child]] = defaultdict(list)
+    for child in run.agents:
+        children[child.path.rpartition("/")[0] or ROOT].append(child)
+    rows = [[line((run.workflow, "bold")), line(""), _state(run), line((span(run.seconds), "dim"))]]
+
+    def add(path: str, indent: str) -> None:
+        ranked = sorted(children[path], key=lambda child: child.state in ("done", "pending"))
+        hidden = Counter(child.state for child in ranked[most:])
+        kept = {child.path for child in ranked[:most]}
+        shown = [child for child in children[path] if child.path in kept]
+        for child in shown:
+            is_last = child is shown[-1] and not hidden
+            name = line((indent + ("└─ " if is_last else "├─ "), "dim"), child.name)
+            state = line((label_of(child.state, child.reason), STYLES[child.state]))
+            time = "" if child.state == "pending" else span(child.seconds)
+            rows.append([name, line((child.path, "dim")), state, line((time, "dim"))])
+            add(child.path, indent + ("   " if is_last else "│  "))
+        if hidden:
+            counts = ", ".join(f"{count:,} {state}" for state, count in hidden.items())
+            rows.append([line((f"{indent}└─ and {counts}", "dim")), line(""), line(""), line("")])
+
+    add(ROOT, "")
+    return table(rows)
+
+
+def answer_commands(request: Request) -> list[str]:
+    verb, ways = {
+        "approval": ("approve", ["", " --deny"]),
+        "question": ("reply", [" TEXT"]),
+        "doubt": ("resolve", [" --applied JSON", " --retry", " --fail"]),
+    }[request.kind]
+    return [context.command(verb, request.run, f"{request.id}{way}") for way in ways]
+
+
+def request_lines(request: Request, asker: str = "") -> Iterator[Text]:
+    expiry = f", expires {local_time(request.expires_at)}" if request.expires_at else ""
+    yield line(
+        (f"  {request.id}", "bold yellow"), f" {request.kind} from {asker or request.run} {request.path}{expiry}"
+    )
+    if request.note:
+        yield line("    ", request.note)
+    subject = as_text(request.subject)
+    yield from quoted(subject[:_MAX_SUBJECT_CHARACTERS])
+    if len(subject) > _MAX_SUBJECT_CHARACTERS:
+        whole = context.command("requests", request.run, "--json")
+        yield line((f"    Cut short, of {len(subject):,} characters. Read it all first: {whole}", "bold red"))
+    if request.kind != "approval" and request.schema and request.schema != {"type": "string"}:
+        yield line(("    The value must fit: ", "dim"), " ".join(as_text(request.schema).split()))
+    for command in answer_commands(request):
+        yield line("    ", (command, "cyan"))
+
+
+def waits(run: Run[Any], *, most: int) -> Iterator[Text]:
+    history = history_of(run)
+    if run.requests:
+        yield line(("Open requests:", "bold"))
+    for request in run.requests[:most]:
+        yield from request_lines(request, history.machines.get(request.path, history.root).name)
+    if len(run.requests) > most:
+        yield line(f"  and {len(run.requests) - most:,} more: ", (context.command("requests", run.id), "cyan"))
+    others = []
+    for machine in history.machines.values() if run.state in ("running", "waiting") else ():
+        match machine.operations.get(machine.last_position) if machine.state == "waiting" else None:
+            case SignalRecord(number=None, expired=False, awaited=awaited):
+                command = context.command("signal", run.id, f"{shlex.quote(awaited.name)} [JSON]")
+                others.append(line(f"{machine.name} waits for a signal: ", (command, "cyan")))
+            case TimerRecord(expired=False, deadline=deadline):
+                others.append(line(f"{machine.name} sleeps until {local_time(to_datetime(deadline))}"))
+    yield from others[:_MAX_WAITS]
+
+
+def failure(run: Run[Any]) -> Iterator[Text]:
+    if run.error:
+        first, *rest = run.error.split("\n")
+        yield line(("Error: ", "bold red"), first)
+        yield from (text for more in rest for text in quoted(more, "  "))
+        recorded = history_of(run).root.failure
+        for frame in recorded.trace if recorded else ():
+            place, _, code = frame.partition("\n")
+            yield line(("  at ", "dim"), place)
+            if code:
+                yield line("       ", (code, "bold"))
+
+
+def next_step(run: Run[Any]) -> Iterator[Text]:
+    if not run.is_owned and not history_of(run).is_final:
+        when = "Once it is answered, go on with" if run.requests and run.state == "waiting" else "Go on with"
+        yield line(f"{when}: ", (context.command("resume", run.id), "cyan"))

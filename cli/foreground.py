@@ -1,0 +1,128 @@
+"""Holding runs in this process: signals, progress, and the report when they end."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Final, NamedTuple, NoReturn, TypeVar
+
+import typer
+
+from jalon.cli import display
+from jalon.cli.context import exit_code_of, with_engine
+from jalon.cli.progress import Progress
+from jalon.cli.terminal import line, print_json, print_result, show
+from jalon.statemachine.core.engine import Engine
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.host import STEP_THREADS
+from jalon.statemachine.core.runs import Run
+
+T = TypeVar("T")
+
+_REPORT_KEYS: Final = ("id", "state", "label", "reason", "exitCode", "result", "error", "requests")
+
+
+class Manner(NamedTuple):
+    stays: bool = True
+    as_json: bool = False
+    quiet: bool = False
+
+
+@contextmanager
+def stdout_kept_clean(wanted: bool) -> Iterator[None]:
+    """Send what steps and their commands print to stderr, so that stdout holds our JSON alone."""
+    if not wanted:
+        yield
+        return
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def enter_folder(run_id: str, folder: str) -> None:
+    try:
+        os.chdir(folder)
+    except OSError as error:
+        raise InvalidInput(
+            f"Run {run_id} works in {folder}, which can't be entered: {error.strerror}. Put it back, then resume."
+        ) from None
+
+
+def under_signals(engine: Engine, work: Awaitable[T]) -> "asyncio.Future[T]":
+    """Ctrl-C stops the runs that `work` holds, and SIGTERM drains them."""
+    task = asyncio.ensure_future(work)
+    loop = asyncio.get_running_loop()
+
+    def interrupt() -> None:
+        if not task.cancel():
+            engine.drain()
+
+    loop.add_signal_handler(signal.SIGINT, interrupt)
+    loop.add_signal_handler(signal.SIGTERM, engine.drain)
+    return task
+
+
+def hold(run_id: str, work: Callable[[Engine], Awaitable[Run[Any]]], manner: Manner) -> NoReturn:
+    """Run `work`, report how the run ended, and exit with its code."""
+
+    async def main(engine: Engine) -> int:
+        progress = None if manner.quiet else Progress(engine, run_id, stays=manner.stays)
+        if progress:
+            await progress.skip_the_past()
+        with stdout_kept_clean(manner.as_json):
+            task: asyncio.Future[Any] = under_signals(engine, work(engine))
+            await (progress.show_until(task) if progress else asyncio.wait([task]))
+        if task.cancelled():
+            engine.drain()
+        run = await engine.inspect(run_id) if task.cancelled() else task.result()
+        report(run, manner)
+        if run.is_owned:
+            leave_now(exit_code_of(run))
+        if manner.as_json:
+            # Runs that this one started may still print.
+            os.dup2(2, 1)
+        return exit_code_of(run)
+
+    leave(with_engine(main))
+
+
+def summary(run: Run[Any]) -> dict[str, Any]:
+    whole = run.to_json() | {"exitCode": exit_code_of(run)}
+    return {key: whole[key] for key in _REPORT_KEYS}
+
+
+def report(run: Run[Any], manner: Manner) -> None:
+    lines = [] if manner.quiet else [line(""), display.headline(run), *display.tree(run, most=12)]
+    if not (manner.quiet and manner.as_json):
+        lines += [*display.failure(run), *display.waits(run, most=20), *display.next_step(run)]
+    with suppress(OSError):
+        show(lines, stderr=True)
+    if manner.as_json:
+        print_json(summary(run))
+    elif run.state == "done":
+        print_result(summary(run)["result"])
+
+
+def leave(code: int) -> NoReturn:
+    for thread in threading.enumerate():
+        if thread.name.startswith(STEP_THREADS):
+            thread.join(0.2)
+            if thread.is_alive():
+                leave_now(code)
+    raise typer.Exit(code)
+
+
+def leave_now(code: int) -> NoReturn:
+    """Only the end of the process ends a step's thread. The journal already says all there is to say."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

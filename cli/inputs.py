@@ -1,0 +1,76 @@
+"""What people type after a flag: JSON, a file of it, or limits."""
+
+import dataclasses
+import json
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from jalon.journal.canonical import MAX_BYTES, TOO_DEEP
+from jalon.statemachine.core.budgets import Limits
+from jalon.statemachine.core.errors import InvalidInput
+
+
+def read_json(given: str, what: str) -> msgspec.Raw:
+    """JSON from the command line, from `@FILE`, or from `@-`, as it was written: no number is rounded."""
+    text, source = (_read_file(given[1:]), given[1:]) if given.startswith("@") else (given, what)
+    try:
+        json.loads(text, object_pairs_hook=_refuse_repeats)
+        return msgspec.Raw(msgspec.json.format(text.encode(), indent=-1))
+    except json.JSONDecodeError as error:
+        hint = ""
+        if source == what:
+            hint = f" For a file, write @{given}." if _is_file(given) else " Text needs double quotes."
+        raise InvalidInput(
+            f"{source} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}.{hint}"
+        ) from None
+    except RecursionError:
+        raise InvalidInput(f"{source} can't be stored: {TOO_DEEP}.") from None
+    except (ValueError, msgspec.DecodeError) as error:
+        raise InvalidInput(f"{source} is not valid JSON: {error}.") from None
+
+
+def _is_file(text: str) -> bool:
+    return len(text) < 255 and "\0" not in text and Path(text).is_file()
+
+
+def _read_file(name: str) -> str:
+    try:
+        with open(sys.stdin.fileno() if name == "-" else Path(name).expanduser(), "rb", closefd=name != "-") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise InvalidInput(f"{name} is over the limit of {MAX_BYTES // 2**20} MiB. Pass its path to a step.")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise InvalidInput(f"Can't read {name}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError as error:
+        raise InvalidInput(f"{name} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} is given {count} times; keep one")
+
+
+def read_arguments(given: str | None) -> msgspec.Raw:
+    data = read_json("{}" if given is None else given, "--input")
+    if not bytes(data).startswith(b"{"):
+        raise InvalidInput("""--input is a JSON object of arguments by name, as in '{"count": 3}'.""")
+    return data
+
+
+def read_limits(settings: Sequence[str] | None) -> Limits | None:
+    names = [field.name for field in dataclasses.fields(Limits)]
+    limits = {}
+    for setting in settings or ():
+        name, _, value = setting.partition("=")
+        name = name.strip().replace("-", "_")
+        if name not in names or not value.strip().isdecimal() or len(value) > 15:
+            raise InvalidInput(f"--limit {setting} is not NAME=N, with a whole number and one of: {', '.join(names)}.")
+        limits[name] = int(value)
+    return Limits(**limits) if limits else None

@@ -1,0 +1,105 @@
+"""Live progress of a run in the foreground, read from its journal like anyone else's view of it."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import Final
+
+from rich.text import Text
+
+from jalon.cli import display
+from jalon.cli.context import context
+from jalon.cli.terminal import console, line, show
+from jalon.journal import entries as e
+from jalon.journal.errors import JalonError
+from jalon.statemachine.core.engine import Engine
+from jalon.statemachine.core.events import Event
+from jalon.statemachine.core.records import StepRecord
+from jalon.statemachine.core.runs import Request
+
+_REFRESH_SECONDS: Final = 0.1
+_MOST_ROUTINE_LINES: Final = 30
+_ROUTINE: Final = (e.StepStarted, e.StepFinished, e.MachineStarted, e.Transitioned)
+_SILENT: Final = (e.RunCreated, e.RunParked, e.ValueRecorded, e.GroupDecided, e.DeadlinePassed, e.PatchApplied)
+
+
+class Progress:
+    """With `stays`, the run won't park, so each request is shown with its command as soon as it is seen."""
+
+    def __init__(self, engine: Engine, run_id: str, *, stays: bool) -> None:
+        self._run_id = run_id
+        self._feed = engine.logs(run_id)
+        self._stays = stays
+        self._shown_requests: set[str] = set()
+        self._has_begun = False
+        self._steps = 0
+        self._started = time.monotonic()
+
+    async def skip_the_past(self) -> None:
+        await self._news()
+
+    async def _news(self) -> list[Event]:
+        # The run may not exist yet, and whatever else is wrong is for the run itself to report.
+        with suppress(JalonError):
+            return await self._feed
+        return []
+
+    async def show_until(self, ended: "asyncio.Future[object]") -> None:
+        output = console(stderr=True)
+        with ExitStack() as stack:
+            status = stack.enter_context(output.status("")) if output.is_terminal and not output.no_color else None
+            while True:
+                await asyncio.wait([ended], timeout=_REFRESH_SECONDS)
+                is_last = ended.done()
+                events = await self._news()
+                # A reader that has gone away is no reason to end the run.
+                with suppress(OSError):
+                    show(list(self._lines(events, is_last)), stderr=True)
+                if is_last:
+                    return
+                if status and self._has_begun:
+                    status.update(self._status())
+
+    def _lines(self, events: list[Event], is_last: bool) -> Iterator[Text]:
+        if not events:
+            return
+        if not self._has_begun:
+            self._has_begun = True
+            yield line("Run ", (self._run_id, "bold"), "  ", (context.command("workflow", self._run_id), "dim"))
+        self._steps += sum(isinstance(event.entry, e.StepFinished) for event in events)
+        routine = 0
+        for event in filter(self._is_worth_a_line, events):
+            is_routine = isinstance(event.entry, _ROUTINE) and not getattr(event.entry, "failure", None)
+            routine += is_routine
+            if not is_routine or routine <= _MOST_ROUTINE_LINES:
+                yield display.event_line(event)
+        if routine > _MOST_ROUTINE_LINES:
+            yield line((f"… and {routine - _MOST_ROUTINE_LINES:,} more; {self._steps:,} steps so far", "dim"))
+        history = self._feed.narrator.history
+        for request in history.open_requests() if self._stays and not is_last else ():
+            if (opened := request.opened).id not in self._shown_requests:
+                self._shown_requests.add(opened.id)
+                asker = history.machines.get(opened.path, history.root).name
+                yield from display.request_lines(Request.of(self._run_id, opened), asker)
+
+    def _is_worth_a_line(self, event: Event) -> bool:
+        machine = self._feed.narrator.history.machines.get(event.path)
+        match event.entry:
+            case e.RunClaimed(source_changed=source_changed):
+                return source_changed
+            case e.StepStarted(position=position):
+                step = machine.operations.get(position) if machine else None
+                return isinstance(step, StepRecord) and step.status == "open"
+            case e.MachineStarted() | e.Transitioned(trigger="finish" | "fail"):
+                # A branch around a single call says nothing that the call doesn't.
+                return event.path != e.ROOT and machine is not None and bool(machine.digest)
+            case e.Transitioned():
+                return False
+        return not isinstance(event.entry, _SILENT)
+
+    def _status(self) -> Text:
+        history = self._feed.narrator.history
+        asked = len(history.open_requests())
+        parts = [history.root.state, f"{self._steps:,} steps", display.span(time.monotonic() - self._started)]
+        return line(" · ".join(parts + ([f"{asked} to answer"] if asked else [])), ("  Ctrl-C stops it", "dim"))

@@ -1,0 +1,149 @@
+"""`run` and `resume`."""
+
+import sys
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from jalon.cli import background, foreground, inputs, recovering
+from jalon.cli.context import Db, Json, context, with_engine, with_run
+from jalon.cli.foreground import Manner
+from jalon.statemachine.core import creation, targets
+from jalon.statemachine.core.budgets import Limits
+from jalon.statemachine.core.clock import Clock, optional_microseconds
+from jalon.statemachine.core.engine import Engine
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.runs import Run, history_of
+from jalon.statemachine.core.workflows import WorkflowCall
+
+commands = typer.Typer()
+
+Timeout = Annotated[
+    str | None, typer.Option(metavar="30m", help="End the run in error this long from now, waits included.")
+]
+Limit = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A limit, such as max_steps=100. Repeatable.")]
+Detach = Annotated[bool, typer.Option("--detach", "-d", help="Go on in the background, and print the id.")]
+NoWait = Annotated[bool, typer.Option("--no-wait", help="Park the run and exit 3 when all that is left is to wait.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+
+
+def _workflow_call(target: str, given: str | None) -> WorkflowCall[Any]:
+    arguments = inputs.read_arguments(given)
+    workflow, place = targets.resolve(target)
+    call = workflow.call(workflow.signature.load(arguments, typed=True))
+    call.target = place
+    return call
+
+
+@commands.command()
+def run(
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="flow.py:name or package.module:name.")],
+    input: Annotated[
+        str | None, typer.Option(metavar="JSON|@FILE", help="The workflow's arguments, as an object by name.")
+    ] = None,
+    id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="A known id continues or returns that run.")
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="A name to use in place of the id.")
+    ] = None,
+    timeout: Timeout = None,
+    limit: Limit = None,
+    detach: Detach = False,
+    no_wait: NoWait = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+    db: Db = None,
+) -> None:
+    """Start a run.
+
+    Example: jalon run flow.py:sweep --input '{"file": "incidents.json"}'
+    """
+    # The journal is found first, since the user's module may change directory as it is imported.
+    _ = context.journal
+    limits = inputs.read_limits(limit)
+    optional_microseconds(timeout)
+    with foreground.stdout_kept_clean(as_json):
+        call = _workflow_call(target, input)
+    run_id = creation.new_id(Clock().now()) if id is None else id
+    manner = Manner(not no_wait, as_json, quiet)
+    if detach:
+        with_engine(lambda engine: engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits))
+        background.detach(run_id, [run_id, "--lift-nothing", *["--no-wait"] * no_wait], as_json=as_json)
+
+    async def work(engine: Engine) -> Run[Any]:
+        known = await engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits)
+        _enter_folder_of(known)
+        return await engine.resume(run_id, wait=manner.stays, lift=False)
+
+    foreground.hold(run_id, work, manner)
+
+
+@commands.command()
+def resume(
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The run: an id, a name, or `last`.")] = None,
+    all: Annotated[
+        bool, typer.Option("--all", help="Every run that is interrupted or ready. Retries no failure, lifts no stop.")
+    ] = False,
+    timeout: Timeout = None,
+    limit: Limit = None,
+    detach: Detach = False,
+    no_wait: NoWait = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+    lift_nothing: Annotated[bool, typer.Option("--lift-nothing", hidden=True)] = False,
+    ids_from_stdin: Annotated[bool, typer.Option("--ids-from-stdin", hidden=True)] = False,
+    db: Db = None,
+) -> None:
+    """Go on with a run: after a crash, an answer, a stop or a failure.
+
+    Example: jalon resume last
+    """
+    if all == (id is not None):
+        raise InvalidInput("Name one run, as in `jalon resume last`, or give --all.")
+    limits = inputs.read_limits(limit)
+    optional_microseconds(timeout)
+    manner = Manner(not no_wait, as_json, quiet)
+    flags = [*["--no-wait"] * no_wait, *(f"--limit={setting}" for setting in limit or ())]
+    flags += [f"--timeout={timeout}"] if timeout else []
+    if id is None:
+        if timeout or limits:
+            raise InvalidInput("--timeout and --limit are for one run. Resume it by its id.")
+        if detach:
+            background.detach(None, ["--all", *flags], as_json=as_json)
+        recovering.resume_all(sys.stdin.read().splitlines() if ids_from_stdin else None, manner)
+    run_id = with_run(id, _found)
+    if detach:
+        background.detach(run_id, [run_id, *flags], as_json=as_json)
+    resume_here(run_id, manner, timeout=timeout, limits=limits, lift=not lift_nothing)
+
+
+async def _found(engine: Engine, run_id: str) -> str:
+    return run_id
+
+
+def _enter_folder_of(run: Run[Any]) -> None:
+    history = history_of(run)
+    if not history.is_final:
+        foreground.enter_folder(run.id, history.created.cwd)
+
+
+def resume_here(
+    run_id: str, manner: Manner, *, timeout: str | None = None, limits: Limits | None = None, lift: bool = True
+) -> NoReturn:
+    known = with_engine(lambda engine: engine.inspect(run_id))
+    with foreground.stdout_kept_clean(manner.as_json):
+        prepare_to_run(known)
+    foreground.hold(
+        run_id,
+        lambda engine: engine.resume(run_id, timeout=timeout, limits=limits, wait=manner.stays, lift=lift),
+        manner,
+    )
+
+
+def prepare_to_run(run: Run[Any]) -> None:
+    """Go to the run's folder and import its code, outside any event loop, as `jalon run` did."""
+    history = history_of(run)
+    if not history.is_final and not run.is_owned:
+        _enter_folder_of(run)
+        targets.load(history.created.target)

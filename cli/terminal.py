@@ -1,0 +1,74 @@
+"""Writing to the terminal. Whatever comes from a run is shown as text, never obeyed."""
+
+import functools
+import io
+import json
+import re
+import sys
+from collections.abc import Iterable
+from typing import Final
+
+from rich.console import Console
+from rich.text import Text
+
+# Control characters but for newline and tab, and those that reorder text or can't be seen.
+_UNSAFE: Final = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
+)
+
+
+def prepare_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def safe(text: str) -> str:
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r\n", "\n"))
+
+
+def line(*parts: str | tuple[str, str]) -> Text:
+    """One line, from texts and (text, style) pairs. A newline in them can't start a line that looks like ours."""
+    styled = ((part, "") if isinstance(part, str) else part for part in parts)
+    return Text.assemble(*((safe(text).replace("\n", "\\n"), style) for text, style in styled))
+
+
+@functools.cache
+def console(*, stderr: bool) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def show(lines: Iterable[Text], *, stderr: bool = False) -> None:
+    output = console(stderr=stderr)
+    if output.is_terminal and not output.no_color:
+        for text in lines:
+            output.print(text)
+    else:
+        output.file.write("".join(f"{text.plain}\n" for text in lines))
+        output.file.flush()
+
+
+def note(text: str) -> None:
+    show([line(text)], stderr=True)
+
+
+def complain(message: str) -> None:
+    first, *rest = message.split("\n")
+    show([line(("error: ", "bold red"), first), *(line("  ", more) for more in rest)], stderr=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value), flush=True)
+
+
+def as_text(value: object) -> str:
+    """Text bare, and anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    compact = json.dumps(value, ensure_ascii=False)
+    return compact if len(compact) <= 100 else json.dumps(value, ensure_ascii=False, indent=2)
+
+
+def print_result(value: object) -> None:
+    if value is not None:
+        print(safe(as_text(value)), flush=True)
