@@ -1,0 +1,102 @@
+"""The workloads on Jalon, through its public API, with default `once` steps."""
+
+import asyncio
+import time
+from pathlib import Path
+from typing import Any
+
+import harness
+
+import jalon
+
+
+@jalon.step
+async def work(number: int) -> dict[str, Any]:
+    return harness.result(number)
+
+
+@jalon.step
+def work_in_thread(number: int) -> dict[str, Any]:
+    return harness.result(number)
+
+
+@jalon.step
+async def turn(history: list[dict[str, str]]) -> dict[str, str]:
+    return harness.message(len(history))
+
+
+@jalon.workflow
+async def chain(size: int, threads: bool = False, gate: bool = False) -> int:
+    results = [await (work_in_thread if threads else work)(number) for number in range(size)]
+    if gate:
+        await jalon.approve("go on")
+        results.append(await work(size))
+    return len(results)
+
+
+@jalon.workflow
+async def fan(size: int) -> int:
+    return len(await jalon.parallel(work, range(size), max_concurrency=harness.CONCURRENCY))
+
+
+@jalon.workflow
+async def talk(turns: int) -> int:
+    history: list[dict[str, str]] = []
+    for _ in range(turns):
+        history.append(await turn(history))
+    return len(history)
+
+
+def timed(db: Path, calls: list[jalon.Call[int]], steps: int) -> harness.Measures:
+    async def main() -> harness.Measures:
+        async with jalon.Engine(db) as engine:
+            started = time.perf_counter()
+            runs = await asyncio.gather(*map(engine.run, calls))
+            measures = harness.rate(steps, started)
+        assert sum(run.result for run in runs) == steps
+        return measures
+
+    return asyncio.run(main())
+
+
+def sequence(db: Path, size: int) -> harness.Measures:
+    return timed(db, [chain(size)], size)
+
+
+def sync_sequence(db: Path, size: int) -> harness.Measures:
+    return timed(db, [chain(size, threads=True)], size)
+
+
+def many_runs(db: Path, size: int) -> harness.Measures:
+    return timed(db, [chain(harness.STEPS_PER_RUN) for _ in range(size)], size * harness.STEPS_PER_RUN)
+
+
+def fan_out(db: Path, size: int) -> harness.Measures:
+    return timed(db, [fan(size)], size)
+
+
+def park(db: Path, size: int) -> harness.Measures:
+    assert jalon.run(chain(size, gate=True), db=db, id="parked").state == "waiting"
+    return {}
+
+
+def replay(db: Path, size: int) -> harness.Measures:
+    """Resume what `park` left, in a new process."""
+
+    async def main() -> harness.Measures:
+        async with jalon.Engine(db) as engine:
+            await engine.approve("parked", "r1")
+            started = time.perf_counter()
+            assert (await engine.resume("parked")).result == size + 1
+            return harness.rate(size, started)
+
+    return asyncio.run(main())
+
+
+def conversation(db: Path, size: int) -> harness.Measures:
+    assert jalon.run(talk(size), db=db).result == size
+    return harness.disk_bytes(db)
+
+
+if __name__ == "__main__":
+    harness.main(sequence, sync_sequence, many_runs, fan_out, park, replay, conversation)
