@@ -118,7 +118,8 @@ def _find_loss(given: Any, kept: Any, where: str, *, strict: bool = False) -> st
             if loss := _find_loss(given_part, kept_part, where + step, strict=strict):
                 return loss
         return None
-    if type(given) in _JSON_TYPES:
+    # Plain data may stand for what the annotation names, but a number must not turn into text, as a key does.
+    if type(given) in _JSON_TYPES and type(kept) is not str:
         unknown = _find_unknown_key(given, plain(kept), where)
         return unknown and f"`{unknown}` is not a field of its annotation, and would be dropped"
     name = type(given).__qualname__

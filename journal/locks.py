@@ -9,6 +9,18 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from weakref import WeakSet
+
+_OWNERS: "WeakSet[Locks]" = WeakSet()
+
+
+def _disown_in_child() -> None:
+    """Or a pool's orphaned workers would keep a dead owner's runs for ever."""
+    for locks in _OWNERS:
+        locks.disown()
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
 
 
 class Locks:
@@ -46,6 +58,7 @@ class Locks:
         owner = f"owner-{os.getpid()}-{secrets.token_hex(8)}"
         self._held[owner] = self._create(str(self._folder / owner))
         fcntl.flock(self._held[owner], fcntl.LOCK_EX)
+        _OWNERS.add(self)
         return owner
 
     def is_alive(self, owner: str | None) -> bool:
@@ -67,11 +80,14 @@ class Locks:
         return False
 
     def close(self) -> None:
-        for owner, descriptor in self._held.items():
+        for owner in self._held:
             with suppress(OSError):
                 (self._folder / owner).unlink()
-            os.close(descriptor)
-        self._held.clear()
+        self.disown()
+
+    def disown(self) -> None:
+        while self._held:
+            os.close(self._held.popitem()[1])
 
 
 def pid_of(owner: str) -> int:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
+_PACKAGE: Final = __name__.rpartition(".")[0]
 # The machine whose code is running, or the step.
 RUNNING: Final[ContextVar["Machine | StepContext | None"]] = ContextVar("jalon", default=None)
 
@@ -102,6 +103,6 @@ def never_run(call: str) -> str:
 
 def _user_line() -> str:
     frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(__name__.rpartition(".")[0]):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PACKAGE):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

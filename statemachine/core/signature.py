@@ -35,6 +35,9 @@ class Signature:
         self._signature = inspect.signature(fn)
         self._parameters = self._signature.parameters
         self._takes_names = all(parameter.kind in _BY_NAME for parameter in self._parameters.values())
+        is_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in self._parameters.values())
+        # Signature.bind is a fifth of the cost of replaying a step, and the commonest call doesn't need it.
+        self._arity = len(self._parameters) if is_plain else None
 
     @functools.cached_property
     def _codecs(self) -> dict[str, Codec]:
@@ -65,6 +68,8 @@ class Signature:
         return self._codecs["return"]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if self._arity == len(args) and not kwargs:
+            return dict(zip(self._parameters, args, strict=True))
         try:
             return self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:

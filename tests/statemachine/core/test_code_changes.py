@@ -1,0 +1,144 @@
+import pytest
+
+import jalon
+
+PAUSED = """
+    @dataclasses.dataclass
+    class Order:
+        tags: set[str]
+
+    @jalon.step
+    def first(order: Order) -> int:
+        probe.mark("first")
+        return 1
+
+    @jalon.step
+    def other(order: Order) -> int:
+        probe.mark("other")
+        return 2
+
+    @jalon.workflow
+    async def main():
+        order = Order({"a", "b", "c", "d", "e"})
+        await first(order)
+        await jalon.approve(order)
+        return "end"
+"""
+
+
+@pytest.fixture
+def paused(project):
+    project.write(PAUSED)
+    project.run(code=3, env={"PYTHONHASHSEED": "1"})
+    project.jalon("approve", "run", "r1")
+    return project
+
+
+def test_a_comment_and_a_later_step_change_nothing_but_are_noted(paused):
+    paused.edit('    return "end"', "    # Added since.\n    return await other(order)")
+    assert paused.resume()["result"] == 2
+    assert paused.effects == ["first", "other"]
+    assert "differs from what the run started with" in paused.jalon("workflow", "run").stdout
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "now"),
+    [
+        ("await first(order)", "await other(order); await first(order)", "step other"),
+        ("@jalon.step\ndef first", '@jalon.step(name="renamed")\ndef first', "step renamed"),
+        ("await first(order)", "pass  # dropped", "approval"),
+        ("def first(order: Order) -> int", "def first(order: Order) -> list[int]", "no longer read"),
+        ("await first(order)", "return  # early", "returns"),
+    ],
+)
+def test_a_changed_past_diverges_and_resumes_once_restored(paused, old, new, now):
+    paused.edit(old, new)
+    report = paused.resume(code=1)
+    assert report["reason"] == "diverged"
+    assert "has step first" in report["error"] and now in report["error"]
+    paused.edit(new, old)
+    assert paused.resume()["result"] == "end"
+    assert paused.effects == ["first"]
+
+
+def test_a_new_default_a_log_line_and_another_hash_seed_change_nothing(paused):
+    paused.edit("tags: set[str]", "tags: set[str]\n    note: str = ''")
+    paused.edit("def first(order: Order)", "def first(order: Order, extra: int = 3)")
+    paused.edit("await first(order)", "jalon.log('new line'); await first(order, extra=3)")
+    assert paused.resume(env={"PYTHONHASHSEED": "2"})["result"] == "end"
+    assert paused.effects == ["first"]
+
+
+async def test_patched_keeps_old_runs_on_the_old_path(world):
+    @jalon.step
+    def do(what: str):
+        world.mark(what)
+
+    def version(is_new):
+        @jalon.workflow
+        async def main():
+            if is_new and await jalon.patched("check first"):
+                await do("check")
+            await do("work")
+            await jalon.approve("x")
+
+        return main()
+
+    async with world.engine() as engine:
+        await engine.run(version(False), id="old")
+        await engine.run(version(True), id="new")
+        for run_id in ("old", "new"):
+            await engine.approve(run_id, "r1")
+            assert (await engine.run(version(True), id=run_id)).state == "done"
+    assert world.effects == ["work", "check", "work"]
+
+
+async def test_workflow_code_cannot_catch_a_divergence_and_finished_children_change_freely(world):
+    @jalon.step
+    def do(what: str):
+        world.mark(what)
+
+    def version(inside, outside):
+        @jalon.workflow
+        async def child():
+            await do(inside)
+
+        @jalon.workflow
+        async def main():
+            await child()
+            try:
+                await do(outside)
+                await jalon.signal("end")
+            except BaseException:
+                return "swallowed"
+            finally:
+                await do("finally")
+            return "ended"
+
+        return main()
+
+    assert (await world.run(version("a", "b"))).state == "waiting"
+    await world.signal("end")
+    assert (await world.run(version("a", "changed"))).reason == "diverged"
+    assert world.effects == ["a", "b"]
+    assert (await world.run(version("changed", "b"))).result == "ended"
+
+
+def test_a_handlers_own_bug_can_be_fixed_and_the_handled_failure_stands(project):
+    project.write("""
+        @jalon.step
+        def charge():
+            probe.mark("charge")
+            raise ValueError
+
+        @jalon.workflow
+        async def main():
+            try:
+                await charge()
+            except jalon.StepFailed:
+                return typo
+    """)
+    assert "NameError" in project.run(code=1)["error"]
+    project.edit("typo", "'handled'")
+    assert project.resume()["result"] == "handled"
+    assert project.effects == ["charge"]

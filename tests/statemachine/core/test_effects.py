@@ -1,0 +1,416 @@
+import asyncio
+import json
+import random
+import sys
+import threading
+
+import pytest
+from support.liveness import wait_for
+from support.project import KILLED
+from support.world import until
+
+import jalon
+
+DIES_AFTER_WRITING = """
+    @jalon.step(effect="{effect}")
+    def write(what: str) -> int:
+        probe.mark(jalon.current().key)
+        probe.die_once()
+        return jalon.current().attempt
+
+    @jalon.workflow
+    async def main() -> int:
+        return await write("x")
+"""
+
+
+@pytest.mark.parametrize(
+    ("resolution", "code", "writes", "result"),
+    [(["--applied", "7"], 0, 1, 7), (["--retry"], 0, 2, 2), (["--fail"], 1, 1, None)],
+)
+def test_a_kill_after_a_once_steps_write_opens_a_doubt(project, resolution, code, writes, result):
+    project.write(DIES_AFTER_WRITING.format(effect="once"))
+    project.run(code=KILLED)
+    assert project.json("workflow", "run")["reason"] == "interrupted"
+    [doubt] = project.resume(code=3)["requests"]
+    assert (doubt["kind"], doubt["subject"]["step"], doubt["subject"]["input"]) == ("doubt", "write", {"what": "x"})
+    assert project.effects == [doubt["subject"]["key"]]
+    for _ in range(2):
+        project.jalon("resolve", "run", "r1", *resolution, "--resume", code=code)
+    assert len(project.effects) == writes
+    assert project.json("workflow", "run")["result"] == result
+
+
+def test_an_idempotent_step_that_was_killed_runs_again_with_the_same_key(project):
+    project.write(DIES_AFTER_WRITING.format(effect="idempotent"))
+    project.run(code=KILLED)
+    assert project.resume()["result"] == 2
+    first, second = project.effects
+    assert first == second
+
+
+def test_relabelling_a_step_does_not_make_its_doubt_go_away(project):
+    project.write(DIES_AFTER_WRITING.format(effect="once"))
+    project.run(code=KILLED)
+    project.edit('effect="once"', 'effect="none"')
+    assert project.resume(code=3)["requests"][0]["kind"] == "doubt"
+
+
+async def test_five_rounds_of_draft_and_review_make_five_drafts(world):
+    @jalon.step
+    def draft() -> None:
+        world.mark("draft")
+
+    @jalon.workflow
+    async def main():
+        while True:
+            await draft()
+            if await jalon.ask("Good?", bool):
+                return
+
+    await world.run(main())
+    for round in range(1, 6):
+        await world.reply(f"r{round}", round == 5)
+        run = await world.resume()
+    assert (run.state, world.effects) == ("done", ["draft"] * 5)
+
+
+def test_a_kill_between_retries_keeps_the_count_and_the_wake_time(project):
+    project.write("""
+        @jalon.step(effect="none", retries=jalon.Retry(2, wait=2, factor=0.01))
+        def flaky():
+            probe.mark(f"{jalon.current().attempt} {time.time_ns() // 1000}")
+            raise OSError("down")
+
+        @jalon.workflow
+        async def main(): await flaky()
+    """)
+    process = project.start()
+    wait_for(lambda: project.effects and "attempt_failed" in project.jalon("logs", "run", "--json").stdout)
+    process.kill()
+    project.finish(process, KILLED)
+    assert "OSError: down" in project.resume(code=1)["error"]
+    attempts, times = zip(*(map(int, effect.split()) for effect in project.effects), strict=True)
+    entries = [json.loads(line)["entry"] for line in project.jalon("logs", "run", "--json").stdout.splitlines()]
+    wake_times = [entry["retry_at"] for entry in entries if "retry_at" in entry]
+    assert attempts == (1, 2, 3)
+    assert len(wake_times) == 2 and times[1] >= wake_times[0]
+
+
+async def test_a_far_retry_parks_the_run_until_its_time(world):
+    @jalon.step(effect="none", retries=jalon.Retry(1, wait="1h"))
+    def flaky() -> int:
+        world.mark("try")
+        return 1 // (jalon.current().attempt - 1)
+
+    @jalon.workflow
+    async def main():
+        return await flaky()
+
+    await world.run(main())
+    world.clock.advance("50m")
+    assert ((await world.resume()).state, len(world.effects)) == ("waiting", 1)
+    world.clock.advance("10m")
+    assert (await world.resume()).result == 1
+
+
+@pytest.mark.parametrize("nested", [False, True])
+async def test_a_resume_after_a_compensation_is_refused(world, nested):
+    @jalon.step
+    def do(what: str):
+        world.mark(what)
+
+    @jalon.step(name="release")
+    def release():
+        world.mark("release")
+
+    @jalon.step
+    def charge():
+        world.mark("charge")
+        raise ValueError("declined")
+
+    @jalon.workflow
+    async def charging():
+        await charge()
+
+    @jalon.workflow
+    async def main():
+        await do("reserve")
+        try:
+            await (jalon.gather(charging()) if nested else charge())
+        except jalon.StepFailed:
+            await release()
+            raise
+
+    failed = await world.run(main())
+    with pytest.raises(jalon.Refused, match="The step release ran after the failure"):
+        await world.resume()
+    assert world.effects == ["reserve", "charge", "release"]
+    assert (await world.inspect()).head == failed.head
+
+
+async def test_a_once_step_that_raises_is_not_retried_and_the_error_says_why(world):
+    @jalon.step(retries=3)
+    def write():
+        world.mark("write")
+        raise TimeoutError("no reply")
+
+    @jalon.workflow
+    async def main():
+        await write()
+
+    run = await world.run(main())
+    assert (run.reason, world.effects) == ("failed", ["write"])
+    assert "NotApplied" in run.error
+
+
+@pytest.mark.parametrize("said_by", ["step", "reconcile"])
+async def test_a_once_step_is_retried_after_not_applied(world, said_by):
+    @jalon.step(retries=jalon.Retry(3, wait=0))
+    def write() -> int:
+        if jalon.current().attempt < 3:
+            raise jalon.NotApplied if said_by == "step" else OSError
+        world.mark("write")
+        return jalon.current().attempt
+
+    @write.reconcile
+    def written() -> int:
+        world.mark("asked")
+        raise jalon.NotApplied
+
+    @jalon.workflow
+    async def main():
+        return await write()
+
+    assert (await world.run(main())).result == 3
+    assert world.effects == ["asked"] * 2 * (said_by == "reconcile") + ["write"]
+
+
+async def test_a_thread_that_outlives_its_time_out_has_its_result_recorded(world):
+    release = threading.Event()
+
+    @jalon.step(timeout="1m", retries=2)
+    def slow() -> str:
+        world.mark("start")
+        release.wait()
+        return "late"
+
+    @jalon.workflow
+    async def main():
+        return await slow()
+
+    running = asyncio.create_task(world.run(main()))
+    await until(lambda: world.effects)
+    world.clock.advance("2m")
+
+    async def has_outlived():
+        return any("outlived" in event.text for event in await world.logs())
+
+    await until(has_outlived)
+    assert (await world.inspect()).requests == []
+    release.set()
+    assert ((await running).result, world.effects) == ("late", ["start"])
+
+
+@pytest.mark.parametrize(
+    ("effect", "attempts", "reason"), [("none", 2, "failed"), ("idempotent", 2, "failed"), ("once", 1, None)]
+)
+async def test_an_async_step_that_times_out_follows_its_effect(world, effect, attempts, reason):
+    @jalon.step(effect=effect, timeout=0.01, retries=jalon.Retry(1, wait=0))
+    async def hang():
+        world.mark("start")
+        await asyncio.Event().wait()
+
+    @jalon.workflow
+    async def main():
+        await hang()
+
+    run = await world.run(main())
+    assert (len(world.effects), run.reason) == (attempts, reason)
+    assert [request.kind for request in run.requests] == ["doubt"] * (effect == "once")
+
+
+@pytest.mark.parametrize("reconciles", [False, True])
+def test_a_race_losers_doubt_surfaces_before_the_run_is_done(project, reconciles):
+    project.write(f"""
+        @jalon.step
+        def slow() -> str:
+            probe.mark("slow")
+            probe.block_until("never")
+
+        if {reconciles}:
+            @slow.reconcile
+            def found() -> str:
+                probe.mark("reconciled")
+                return "slow"
+
+        @jalon.step(effect="none")
+        async def quick() -> str:
+            while not open("effects").read():
+                await asyncio.sleep(0.005)
+            return "quick"
+
+        @jalon.step(effect="none")
+        def after(): probe.die_once()
+
+        @jalon.workflow
+        async def loser():
+            await slow()
+            await slow()
+
+        @jalon.workflow
+        async def main():
+            winner = await jalon.race(loser(), quick())
+            await after()
+            return winner
+    """)
+    project.run(code=KILLED)
+    if not reconciles:
+        assert [request["kind"] for request in project.resume(code=3)["requests"]] == ["doubt"]
+        project.jalon("resolve", "run", "r1", "--retry")
+    assert project.resume()["result"] == [1, "quick"]
+    assert project.effects == ["slow"] + ["reconciled"] * reconciles
+
+
+@pytest.mark.parametrize(
+    ("answer", "writes", "result"), [("found", 1, "found"), (jalon.NotApplied, 2, "written"), (OSError, 1, None)]
+)
+async def test_after_a_crash_reconcile_decides(world, answer, writes, result):
+    @jalon.step
+    def write(items: list[int]) -> str:
+        items.clear()
+        world.crash_once("write")
+        return "written"
+
+    @write.reconcile
+    async def check(items: list[int]) -> str:
+        assert items == [1]
+        if isinstance(answer, str):
+            return answer
+        raise answer
+
+    @jalon.workflow
+    async def main():
+        return await write([1])
+
+    await world.crash(main())
+    run = await world.resume()
+    assert len(world.effects) == writes
+    assert run.result == result if result else "OSError" in run.requests[0].subject["why"]
+
+
+async def test_outcome_unknown_opens_a_doubt_whose_result_must_fit(world):
+    @jalon.step(retries=2)
+    def write() -> int:
+        world.mark("write")
+        raise jalon.OutcomeUnknown("the line dropped")
+
+    @jalon.workflow
+    async def main():
+        return await write()
+
+    assert "the line dropped" in (await world.run(main())).requests[0].subject["why"]
+    with pytest.raises(jalon.Refused, match="integer"):
+        await world.resolve("r1", applied="five")
+    await world.resolve("r1", applied=5)
+    assert ((await world.resume()).result, world.effects) == (5, ["write"])
+
+
+async def test_a_resume_asks_reconcile_before_it_retries_a_failure(world):
+    @jalon.step
+    def write() -> str:
+        world.mark("write")
+        raise OSError("reset after sending")
+
+    @write.reconcile
+    def check() -> str:
+        return "it had landed"
+
+    @jalon.workflow
+    async def main():
+        return await write()
+
+    assert (await world.run(main())).reason == "failed"
+    assert ((await world.resume()).result, world.effects) == ("it had landed", ["write"])
+
+
+async def test_steps_that_share_a_lock_take_turns(world):
+    @jalon.step(lock="ledger")
+    async def write(number: int):
+        world.mark(f"in {number}")
+        await asyncio.sleep(0)
+        world.mark(f"out {number}")
+
+    @jalon.workflow
+    async def main():
+        await jalon.parallel(write, range(5))
+
+    await world.run(main())
+    assert world.effects == [f"{way} {number}" for number in range(5) for way in ("in", "out")]
+
+
+async def test_keys_differ_by_place_and_by_run_and_resources_stay_unrecorded(world):
+    @jalon.step
+    def key() -> str:
+        assert jalon.current().resources == {"token": "s3cret-token"}
+        return jalon.current().key
+
+    @jalon.workflow
+    async def main() -> list[str]:
+        return [await key(), *await jalon.gather(key(), key())]
+
+    async with world.engine(resources={"token": "s3cret-token"}) as engine:
+        keys = [*(await engine.run(main())).result, *(await engine.run(main())).result]
+    assert len(set(keys)) == 6
+    assert b"s3cret-token" not in world.db.read_bytes()
+
+
+def test_thirty_random_kills_repeat_nothing_and_lose_nothing(project):
+    project.write("""
+        @jalon.step
+        def append(number: int) -> int:
+            time.sleep(random.random() / 200)
+            probe.mark(number)
+            time.sleep(random.random() / 200)
+            return number
+
+        @jalon.workflow
+        async def row(start: int) -> list[int]:
+            return [await append(number) for number in range(start, start + 10)]
+
+        @jalon.workflow
+        async def main() -> list[list[int]]:
+            rows = await jalon.parallel(row, range(0, 1000, 10), max_concurrency=3)
+            await jalon.signal("finish")
+            return rows
+    """)
+    project.write(
+        """
+        async def main():
+            import flow
+            async with jalon.Engine() as engine:
+                await engine.start(flow.main(), id="run")
+                running = asyncio.create_task(engine.resume("run", wait=True))
+                while not running.done():
+                    for doubt in await engine.requests():
+                        number = doubt.subject["input"]["number"]
+                        was_written = str(number) in open("effects").read().split()
+                        await engine.resolve("run", doubt.id, **{"applied": number} if was_written else {"retry": True})
+                    await asyncio.wait([running], timeout=0.01)
+        asyncio.run(main())
+        """,
+        "operator_.py",
+    )
+    seed = random.randrange(2**32)
+    chance = random.Random(seed)
+    for _ in range(30):
+        enough = len(project.effects) + chance.randint(1, 12)
+        process = project.spawn("operator_.py", program=(sys.executable,))
+        wait_for(lambda enough=enough: len(project.effects) >= enough)
+        process.kill()
+        project.finish(process, KILLED)
+    project.jalon("signal", "run", "finish")
+    project.python("operator_.py")
+    assert sorted(map(int, project.effects)) == list(range(1000)), f"seed {seed}"
+    assert project.json("result", "run") == [list(range(start, start + 10)) for start in range(0, 1000, 10)]
+    assert "(doubt)" in project.jalon("logs", "run").stdout
