@@ -57,9 +57,18 @@ class Codec:
         except (ValueError, msgspec.MsgspecError, RecursionError) as error:
             raise explain(error) from None
 
+    def read(self, data: bytes | msgspec.Raw) -> Any:
+        """Load what came from outside, where `3.0` and `"3"` may stand for 3."""
+        try:
+            kept = msgspec.json.decode(data, type=self._annotation, dec_hook=_decode_foreign, strict=False)
+        except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+            raise explain(error) from None
+        plain(kept)  # "nan" must not.
+        return kept
+
     def parse(self, data: bytes | msgspec.Raw) -> Any:
-        """Load what a person typed, where a field that the annotation lacks is a slip."""
-        kept = self.load(data)
+        """Read what a person typed, where a field that the annotation lacks is a slip."""
+        kept = self.read(data)
         if unknown := _find_unknown_key(JSON.load(data), plain(kept), "$"):
             raise Unstorable(f"`{unknown}` is not one of its fields")
         return kept

@@ -56,7 +56,7 @@ class Attempts:
                 raise StepFailed(record.failure)
             await self._advance(record)
         if self._value is _UNSET:
-            return machine.load(self._position, self._step.signature.result, record.result)
+            return machine.load(self._position, self._step.signature.result.load, record.result)
         return self._value
 
     async def _advance(self, record: StepRecord) -> None:

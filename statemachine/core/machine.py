@@ -2,13 +2,13 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from enum import IntEnum
 from typing import TYPE_CHECKING, Final, TypeVar
 
 from msgspec import Raw
 
 from jalon.journal import entries as e
-from jalon.journal.codec import Codec
 from jalon.journal.errors import Unstorable
 from jalon.statemachine.core import endings
 from jalon.statemachine.core.budgets import Budget
@@ -203,9 +203,9 @@ class Machine:
             self.run.root.end_with(e.Failure("diverged", message, note=note), Freeze.DRAIN)
         return self.unwind()
 
-    def load(self, position: int, codec: Codec, data: Raw) -> object:
+    def load(self, position: int, decode: Callable[[Raw], object], data: Raw) -> object:
         try:
-            return codec.load(data)
+            return decode(data)
         except Unstorable as error:
             raise self.diverge(position, f"can no longer read its result, {excerpt(data)}: {error}") from None
 

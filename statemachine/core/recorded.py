@@ -39,7 +39,7 @@ class _ValueCall(Call[T]):
         record = machine.recorded(position, e.ValueRecorded, self)
         if record is None or record.name != self.name:
             raise machine.mismatch(position, self)
-        return cast(T, machine.load(position, self._codec, record.value))
+        return cast(T, machine.load(position, self._codec.load, record.value))
 
 
 def now() -> Call[datetime]:

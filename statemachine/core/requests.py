@@ -146,7 +146,7 @@ class _AskCall(_RequestCall[T]):
         while True:
             request, answer = await self._answered(machine, position)
             if position < machine.record.last_position:
-                return cast(T, machine.load(position, self._codec, answer.value))
+                return cast(T, machine.load(position, self._codec.read, answer.value))
             try:
                 return cast(T, self._codec.parse(answer.value))
             except Unstorable as error:

@@ -96,7 +96,7 @@ class StepCall(Call[T]):
         if record and (record.intent.digest != self.arguments.digest or record.intent.name != self.name):
             raise machine.mismatch(position, self)
         if record and record.status == "done":
-            return cast(T, machine.load(position, self.step.signature.result, record.result))
+            return cast(T, machine.load(position, self.step.signature.result.load, record.result))
         return cast(T, await Attempts(machine, position, self).see_through())
 
 

@@ -122,9 +122,9 @@ def test_bad_input_gets_one_message_and_records_nothing(flow, arguments, says):
 
 
 def test_an_input_file_saved_on_windows_keeps_every_digit(project):
-    project.write("from decimal import Decimal\n@jalon.workflow\nasync def main(x: Decimal) -> Decimal: return x")
-    (project.folder / "in.json").write_bytes(b'\xef\xbb\xbf{\r\n "x": 0.12345678901234567890123\r\n}\r\n')
-    assert project.run("--input", "@in.json")["result"] == "0.12345678901234567890123"
+    project.write("from decimal import Decimal\n@jalon.workflow\nasync def main(x: Decimal, n: int): return f'{x} {n}'")
+    (project.folder / "in.json").write_bytes(b'\xef\xbb\xbf{\r\n "x": 0.12345678901234567890123, "n": 3.0\r\n}\r\n')
+    assert project.run("--input", "@in.json")["result"] == "0.12345678901234567890123 3"
 
 
 def test_an_unknown_or_ambiguous_id_is_named(flow):
