@@ -1,0 +1,1 @@
+"""Language models: what is said to them, and the two ways to get a reply."""

@@ -1,0 +1,132 @@
+"""A client for servers that speak the OpenAI chat-completions protocol."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+import msgspec
+
+from jalon.providers.models import failures, wire
+from jalon.providers.models.choice import choose_model
+from jalon.providers.models.errors import InvalidEndpoint, ModelError, Retryable
+from jalon.providers.models.messages import Message, Reply, ToolDefinition
+from jalon.providers.redaction import Secrets
+
+if TYPE_CHECKING:
+    import httpx2
+
+# An unstreamed reply is silent until it is whole, which takes minutes with a reasoning or local model.
+REPLY_SECONDS = 600.0
+CONNECT_SECONDS = 10.0
+LISTING_SECONDS = 30.0
+
+# 403 is a key that may call models but not list them.
+_NO_LISTING = (403, 404, 405, 501)
+
+
+class _Listed(msgspec.Struct):
+    id: str
+
+
+class _Listing(msgspec.Struct):
+    data: list[_Listed]
+
+
+class ChatModel:
+    """Makes one attempt per call, on one event loop. Nothing that it returns or raises holds the key."""
+
+    def __init__(
+        self, url: str, api_key: str | None = None, *, timeout_seconds: float = REPLY_SECONDS
+    ) -> None:
+        import httpx2
+
+        self._key = (api_key or "").strip()
+        if not re.fullmatch(r"[ -~]*", self._key):
+            raise InvalidEndpoint("The API key holds a line break or a non-ASCII character. Copy it again.")
+        self._secrets = Secrets([self._key])
+        self.address = _api_root(url)
+        self._timeout_seconds = timeout_seconds
+        self._listed: list[str] | None = None
+        self._http = httpx2.AsyncClient(
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
+            follow_redirects=False,
+        )
+
+    def __repr__(self) -> str:
+        return f"ChatModel({self.address!r})"
+
+    async def choose(self, name: str | None) -> str:
+        if self._listed is None:
+            self._listed = await self._list_models()
+        return choose_model(name, self._listed)
+
+    async def reply(
+        self, *, agent: str, model: str, messages: Sequence[Message], tools: Sequence[ToolDefinition] = ()
+    ) -> Reply:
+        request = wire.write_request(model, messages, tools)
+        response = await self._send("chat/completions", request, self._timeout_seconds)
+        completion = wire.read_completion(response.text, self._secrets) if response.is_success else None
+        if completion is None:
+            raise self._explain(response)
+        return wire.read_reply(completion, messages)
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def _list_models(self) -> list[str]:
+        response = await self._send("models", None, min(self._timeout_seconds, LISTING_SECONDS))
+        if response.status_code in _NO_LISTING:
+            return []
+        if not response.is_success:
+            raise self._explain(response)
+        try:
+            listing = msgspec.json.decode(response.text, type=_Listing)
+        except msgspec.DecodeError:
+            return []
+        return [self._secrets.redact(model.id) for model in listing.data]
+
+    async def _send(self, path: str, body: bytes | None, seconds: float) -> "httpx2.Response":
+        import httpx2
+
+        url = f"{self.address}/{path}"
+        try:
+            # One deadline for the whole exchange: a time-out per read never ends a trickle.
+            async with asyncio.timeout(seconds):
+                if body is None:
+                    return await self._http.get(url)
+                return await self._http.post(url, content=body, headers={"Content-Type": "application/json"})
+        except TimeoutError:
+            cause = f"no reply within {seconds:g} s."
+        except httpx2.RequestError as error:
+            cause = f"{type(error).__name__} {failures.excerpt(str(error), self._key)}"
+        # Raised out here so that it doesn't drag along the first error, whose request holds the key.
+        raise Retryable(
+            f"The call to {self.address} failed: {cause} Check that the server is up at that address."
+        )
+
+    def _explain(self, response: "httpx2.Response") -> ModelError:
+        return failures.explain(
+            response.status_code, response.headers, response.text, address=self.address, key=self._key
+        )
+
+
+def _api_root(url: str) -> str:
+    """The address that `/models` and `/chat/completions` hang from."""
+    try:
+        parts = urlsplit(url.strip())
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    # The address appears in errors and logs, so it may not carry credentials, and a bad one isn't quoted.
+    if not usable or parts.username or parts.password or parts.query:
+        raise InvalidEndpoint(
+            "The model server's address is not usable. "
+            "Write it like http://localhost:4000, with no password or query, and give the key apart."
+        )
+    path = parts.path.rstrip("/")
+    root = path.removesuffix("/chat/completions")
+    is_complete = root != path or re.search(r"/v\d", path)
+    return f"{parts.scheme}://{parts.netloc}{root}{'' if is_complete else '/v1'}"

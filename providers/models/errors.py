@@ -1,0 +1,49 @@
+"""Why a model gave no answer. Only `Retryable` is worth another attempt as things stand."""
+
+from jalon.providers.models.messages import Usage
+
+
+class ModelError(Exception):
+    """Its message names the cause and the next step. `usage` is what the failed call still cost."""
+
+    usage = Usage()
+
+
+class Retryable(ModelError):
+    """`retry_after` is the wait in seconds that the server asked for, if it asked."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class EmptyReply(Retryable):
+    """Neither text nor a tool call. Some models repeat this until a new message prompts them."""
+
+
+class AccessDenied(ModelError):
+    """The key is missing, wrong or out of credit."""
+
+
+class UnknownModel(ModelError):
+    pass
+
+
+class ContextTooLong(ModelError):
+    pass
+
+
+class ReplyTooLong(ModelError):
+    """The text stopped at the server's limit on output."""
+
+
+class RequestRefused(ModelError):
+    """The server, its content filter or the model turned the request down."""
+
+
+class InvalidEndpoint(ModelError):
+    """The address or the key can't be used as written."""
+
+
+class ScriptExhausted(ModelError):
+    pass

@@ -1,0 +1,81 @@
+"""A conversation with a model, as values that the journal can store."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Protocol
+
+import msgspec
+
+
+class ToolDefinition(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a model is told of a tool. `parameters` is a JSON schema."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Its id is unique in its conversation."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = {}
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True):
+    role: Literal["system", "user", "assistant", "tool"]
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+
+
+class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A whole answer: it has text, tool calls or both."""
+
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    usage: Usage = msgspec.field(default=Usage())
+
+    @property
+    def message(self) -> Message:
+        return Message("assistant", self.text, self.tool_calls)
+
+
+class Model(Protocol):
+    async def choose(self, name: str | None) -> str:
+        """The exact name of the model that `name` means, or of the first model when it is None."""
+
+    async def reply(
+        self, *, agent: str, model: str, messages: Sequence[Message], tools: Sequence[ToolDefinition] = ()
+    ) -> Reply:
+        """One attempt at the next assistant message. Anything short of a whole one raises ModelError."""
+
+    async def aclose(self) -> None: ...
+
+
+def count_replies(messages: Sequence[Message]) -> int:
+    return sum(message.role == "assistant" for message in messages)
+
+
+def with_unique_ids(calls: Iterable[ToolCall], messages: Sequence[Message]) -> tuple[ToolCall, ...]:
+    """The calls, where an id that is missing or already used is replaced, the same way each time."""
+    taken = {"", *(call.id for message in messages for call in message.tool_calls)}
+    unique = []
+    for call in calls:
+        number = len(taken)
+        while call.id in taken:
+            # Nine letters and digits, the one form that every server accepts.
+            call = msgspec.structs.replace(call, id=f"call{number:05}")
+            number += 1
+        taken.add(call.id)
+        unique.append(call)
+    return tuple(unique)

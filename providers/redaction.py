@@ -1,0 +1,41 @@
+"""Keeping secrets out of output and out of the environment of commands."""
+
+import os
+from collections.abc import Iterable
+
+REDACTED = "[redacted]"
+
+# Local servers take placeholder keys such as "x" or "ollama": hiding those would garble ordinary text.
+SHORTEST_SECRET = 7
+
+
+class Secrets:
+    """Values to hide, and the names of variables whose values are hidden too. Its repr shows none."""
+
+    def __init__(self, values: Iterable[str] = (), names: Iterable[str] = ()) -> None:
+        self._names = frozenset(names)
+        given = {value.strip() for value in (*values, *(os.environ.get(name, "") for name in self._names))}
+        # Longest first, or a secret that contains another would be left half shown.
+        self._values = sorted((v for v in given if len(v) >= SHORTEST_SECRET), key=len, reverse=True)
+
+    def adding(self, values: Iterable[str]) -> "Secrets":
+        return Secrets([*self._values, *values], self._names)
+
+    def redact(self, text: str) -> str:
+        for value in self._values:
+            text = text.replace(value, REDACTED)
+        return text
+
+    def redact_around_gap(self, head: str, tail: str) -> tuple[str, str]:
+        """Redact the two ends of a text whose middle is lost, where a secret may have been cut in two."""
+        head, tail = self.redact(head), self.redact(tail)
+        margin = len(self._values[0]) if self._values else 0
+        return head[: max(len(head) - margin, 0)], tail[margin:]
+
+    def environment(self) -> dict[str, str]:
+        """This process's environment, less each variable that is named or that holds a secret."""
+        return {
+            name: value
+            for name, value in os.environ.items()
+            if name not in self._names and not any(secret in value for secret in self._values)
+        }
