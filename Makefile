@@ -7,7 +7,7 @@ SOURCE := api cli journal providers specs statemachine
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
-.PHONY: install demo test lint format bench clean
+.PHONY: install demo test test-model lint format bench clean
 
 install: $(INSTALLED)
 
@@ -25,6 +25,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q -n auto
+
+# Downloads a small model and two servers into .real-model the first time; needs micromamba.
+test-model: install
+	$(BIN)/pytest -q --timeout 1200 tests/real_model
 
 lint: install
 	$(BIN)/ruff check .
