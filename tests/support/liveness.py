@@ -16,7 +16,9 @@ def wait_for(condition: Callable[[], object], seconds: float = 30) -> None:
 
 def is_alive(pid: int) -> bool:
     """A zombie is not: where nothing reaps orphans, one stays listed for ever."""
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    state = subprocess.run(
+        ["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True
+    ).stdout.strip()
     return bool(state) and not state.startswith("Z")
 
 
