@@ -1,0 +1,1 @@
+"""What a line of bash would run and open, found without running it."""
