@@ -1,0 +1,115 @@
+"""Permission rules: their syntax, and reading them from a file's `permissions` block."""
+
+import re
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from jalon.specs.errors import InvalidFile
+from jalon.specs.permissions.paths import check_pattern
+from jalon.specs.tools import BUILT_IN_TOOLS, names_tool, split_entries, tool_of
+
+PATH_TOOLS = ("Edit", "Glob", "Grep", "Read", "Write")
+_TAKE_PATTERNS = (*PATH_TOOLS, "Agent", "Bash", "Skill")
+_SPELLINGS = {name.lower(): name for name in (*BUILT_IN_TOOLS, "Task")}
+_RULE = re.compile(r"([\w.*-]+)\s*(?:\((.*)\))?", re.DOTALL)
+
+
+class Rules(Struct, frozen=True):
+    """Rules as their files wrote them."""
+
+    allow: tuple[str, ...] = ()
+    ask: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    tools: tuple[str, ...] | None = None
+    """An agent's `tools`: a call that none of them covers is denied. None is no restriction."""
+    withheld: tuple[str, ...] = ()
+    """Tools that the agent doesn't have. Unlike a deny, `Edit` here says nothing of Write."""
+
+    def offers(self, tool: str) -> bool:
+        """Whether the model should be shown this tool."""
+        if any(names_tool(name.lower(), tool.lower()) for name in self.withheld):
+            return False
+        return self.tools is None or any(names_tool(tool_of(entry), tool) for entry in self.tools)
+
+
+class Rule(NamedTuple):
+    text: str
+    tool: str
+    pattern: str | None
+    """None covers every call."""
+
+
+@lru_cache(maxsize=4096)
+def parse_rule(text: str) -> Rule:
+    """Raises ValueError, with the cause, for a rule that could never match what it seems to."""
+    match = _RULE.fullmatch(text.strip())
+    if not match or (len(split_entries(text)) > 1 and re.search(r"\)\s*,\s*\w+\(", text)):
+        raise ValueError("write one rule, as Tool or Tool(pattern), such as Bash or Bash(git push *)")
+    tool = tool_of(_SPELLINGS.get(match[1].lower(), match[1]))
+    pattern = None if match[2] is None else match[2].strip()
+    if pattern == "":
+        raise ValueError(f"its pattern is empty; write {tool} to cover every call")
+    if pattern and tool in PATH_TOOLS:
+        check_pattern(pattern)
+    return Rule(text, tool, None if pattern in ("*", ":*") else pattern)
+
+
+def fits(pattern: str, text: str) -> bool:
+    """`*` is any text, nothing else is special, and a final ` *` or `:*` also stands for no arguments."""
+    if pattern.endswith((" *", ":*")):
+        start = pattern[:-2].rstrip()
+        return _fits_whole(start, text) or _fits_whole(f"{start} *", text)
+    return _fits_whole(pattern, text)
+
+
+def _fits_whole(pattern: str, text: str) -> bool:
+    return fnmatchcase(text, re.sub(r"[\[?]", r"[\g<0>]", pattern))
+
+
+def read_rules(block: object, path: str, warnings: list[str]) -> Rules:
+    """The rules of a `permissions` block. A bad `allow` is a warning; a bad `deny` or `ask` is an error."""
+    if block is None:
+        return Rules()
+    if not isinstance(block, dict):
+        raise InvalidFile(f"{path}: `permissions` must hold the lists `allow`, `ask` and `deny`.")
+    for key in block.keys() - {"allow", "ask", "deny"}:
+        if meant := get_close_matches(key.lower(), ["ask", "deny", "denied", "disallow"], n=1, cutoff=0.7):
+            kind = "ask" if meant == ["ask"] else "deny"
+            raise InvalidFile(f"{path}: the rules in `permissions.{key}` would be lost. Name it `{kind}`.")
+    warnings += [
+        f"{path}: `permissions.{key}` is ignored; only `allow`, `ask` and `deny` are read."
+        for key in block
+        if key not in ("allow", "ask", "deny")
+    ]
+    allow, ask, deny = (
+        _read_list(block.get(kind), kind, path, warnings) for kind in ("allow", "ask", "deny")
+    )
+    return Rules(allow, ask, deny)
+
+
+def _read_list(value: object, kind: str, path: str, warnings: list[str]) -> tuple[str, ...]:
+    entries = split_entries(value) if isinstance(value, str) else [] if value is None else value
+    if not isinstance(entries, list):
+        raise InvalidFile(f'{path}: `permissions.{kind}` must be a list, such as ["Bash(git push *)"].')
+    kept = []
+    for entry in entries:
+        try:
+            if not isinstance(entry, str):
+                raise ValueError("a rule is text; put it in quotes")
+            rule = parse_rule(entry)
+        except ValueError as error:
+            if kind != "allow":
+                raise InvalidFile(f"{path}: the {kind} rule {entry!r} can't be read: {error}.") from None
+            warnings.append(f"{path}: the allow rule {entry!r} is ignored: {error}.")
+            continue
+        kept.append(entry.strip())
+        if rule.pattern is not None and rule.tool not in _TAKE_PATTERNS:
+            effect = "allows nothing" if kind == "allow" else "covers every call of it"
+            warnings.append(f"{path}: {rule.tool} is not a tool that takes a pattern, so {entry!r} {effect}.")
+        elif kind != "allow" and rule.tool not in BUILT_IN_TOOLS and not re.match(r"mcp__|.*\*", rule.tool):
+            warnings.append(f"{path}: the {kind} rule {entry!r} names no built-in tool. Check its spelling.")
+    return tuple(kept)

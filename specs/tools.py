@@ -1,0 +1,31 @@
+"""The names of tools, as agent files and permission rules write them."""
+
+from fnmatch import fnmatchcase
+
+BUILT_IN_TOOLS = ("Agent", "Bash", "Edit", "Glob", "Grep", "Read", "RequestIntervention", "Skill", "Write")
+
+
+def tool_of(entry: str) -> str:
+    """`Bash` for `Bash(git *)`, and `Agent` for its older name `Task`."""
+    name = entry.partition("(")[0].strip()
+    return "Agent" if name == "Task" else name
+
+
+def names_tool(name: str, tool: str) -> bool:
+    """Whether `name` is that tool, its MCP server, or a pattern such as `mcp__docs__*` that fits it."""
+    if name.startswith("mcp__") and name.count("__") == 1 and tool.startswith(f"{name}__"):
+        return True
+    return fnmatchcase(tool, name)
+
+
+def split_entries(text: str) -> list[str]:
+    """`Read, Agent(a, b)` has two entries: commas and line ends separate only outside parentheses."""
+    entries: list[list[str]] = [[]]
+    depth = 0
+    for character in text:
+        depth += (character == "(") - (character == ")")
+        if character in ",\n" and depth <= 0:
+            entries.append([])
+        else:
+            entries[-1].append(character)
+    return [entry for characters in entries if (entry := "".join(characters).strip())]
