@@ -25,7 +25,7 @@ _CLOSING = re.compile(r"^-{3,}[ \t]*$", re.MULTILINE)
 # Other tools' fields. Knowing them keeps them out of a description that runs on.
 _FOREIGN = (
     *("allowed-tools", "allowedTools", "argument-hint", "category", "color", "hooks", "mcpServers"),
-    *("memory", "version"),
+    *("memory", "tools", "version"),
 )
 _LIMITS = re.compile(
     r"^[ \t]*(tools|disallowed.?tools|permissions|permission.?mode|max.?turns)[ \t]*:", re.I | re.MULTILINE
@@ -155,7 +155,7 @@ def _recover(header: str, first_line: int, path: Path, known: Collection[str]) -
         try:
             fields += _parse(chunk, line, path)
         except _NotYaml as error:
-            if key == "description" or key in _FOREIGN:
+            if key == "description" or (key in _FOREIGN and key not in known):
                 fields.append(_Field(key, _free_text(key, value, line, path), line))
             elif key in known and re.fullmatch(r"\s*(\*|\[\s*\*\s*\]|- \*)\s*(#.*\s*)?", value):
                 fields.append(_Field(key, "*", line))

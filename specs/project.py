@@ -66,13 +66,16 @@ class Project(Struct, frozen=True, kw_only=True):
 
     def where(self, journal: str | None = None, agent: Agent | None = None) -> Where:
         """For `decide`. `journal` is the path of the SQLite file, and `agent` the run's parent."""
-        files = [each.path for each in (*self.agents, *([agent] if agent else []))]
+        config_folders = (*self.config_folders, self.global_folder)
+        inside = tuple(os.path.realpath(folder) + "/" for folder in config_folders)
+        files = [*(each.path for each in self.agents), *([agent.path] if agent else []), *self.tool_files]
+        outside = [path for path in files if not os.path.realpath(path).startswith(inside)]
         return Where(
             project_root=self.root,
             working_directory=self.working_directory,
             home=str(Path.home()),
-            config_folders=(*self.config_folders, self.global_folder),
-            config_files=(os.path.join(self.root, ".mcp.json"), *files, *self.tool_files),
+            config_folders=config_folders,
+            config_files=(os.path.join(self.root, ".mcp.json"), *outside),
             journal=str(folders.absolute(journal)) if journal else None,
         )
 

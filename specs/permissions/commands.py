@@ -13,6 +13,8 @@ HARMLESS_VARIABLES = frozenset(
     {"CI", "COLUMNS", "DEBUG", "FORCE_COLOR", "LANG", "LC_ALL", "NODE_ENV", "NO_COLOR", "TERM", "TZ"}
     | {"PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED", "RUST_BACKTRACE", "RUST_LOG"}
 )
+_OPERATOR = re.compile(r"[|&;<>]")
+_UNDER_A_VARIABLE = re.compile(r"\$\{[A-Za-z]\w*\}/[^$]+")
 
 # Arguments with which each filter opens no file. They are joined by NULs, which no word holds.
 _COUNTS = r"(?:(?:-[qv]|-\d+|(?:-[nc]\0?|--(?:lines|bytes)[=\0])[+-]?\d+[kKMG]?)\0)*"
@@ -37,10 +39,10 @@ def restricts_command(pattern: str, command: Command) -> bool:
 
 def might_restrict_command(pattern: str, command: Command) -> bool:
     """Whether it could fit once the shell has filled in what we don't know, as in `git $ACTION`."""
-    if command.is_guess or not command.words:
+    if command.is_guess or not command.words or _OPERATOR.search(pattern):
         return False
     program, *arguments = command.words
-    if program.is_glob or "\0" in program.shape.rpartition("/")[2]:
+    if program.is_glob or not (program.is_known or _UNDER_A_VARIABLE.fullmatch(program.text)):
         return True
     fixed = pattern.removesuffix(":*").partition("*")[0]
     known = program.program
@@ -56,7 +58,7 @@ def might_restrict_command(pattern: str, command: Command) -> bool:
 
 def restricts_line(pattern: str, line: str) -> bool:
     """For a pattern that has operators in it, such as `curl * | sh`, which no single command could fit."""
-    if not re.search(r"[|&;<>]", pattern):
+    if not _OPERATOR.search(pattern):
         return False
     text = f";{_tighten(line)};"
     whole = _tighten(re.sub(r"[ :]\*$", "", pattern))

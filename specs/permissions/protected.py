@@ -144,7 +144,7 @@ def _only_reads(words: Words) -> bool:
     if program == "sed":
         return not any(re.match(r"-[a-zA-Z]*i|--i|.*\b[wW] ", text) for text in texts)
     if program == "git":
-        *_, last = [(), *after_options(words[1:], WRAPPERS["git"])]
+        *_, last = [(), *after_options(words[1:32], WRAPPERS["git"])]
         return (
             bool(last) and last[0].text in _GIT_READERS and not any(t.startswith("--output") for t in texts)
         )

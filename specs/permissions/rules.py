@@ -4,6 +4,7 @@ import re
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -47,8 +48,10 @@ class Rule(NamedTuple):
 def parse_rule(text: str) -> Rule:
     """Raises ValueError, with the cause, for a rule that could never match what it seems to."""
     match = _RULE.fullmatch(text.strip())
-    if not match or (len(split_entries(text)) > 1 and re.search(r"\)\s*,\s*\w+\(", text)):
+    if not match or _closes_early(match[2] or ""):
         raise ValueError("write one rule, as Tool or Tool(pattern), such as Bash or Bash(git push *)")
+    if not "".join(text.split()).isprintable():
+        raise ValueError("it holds an invisible character; type it again")
     tool = tool_of(_SPELLINGS.get(match[1].lower(), match[1]))
     pattern = None if match[2] is None else match[2].strip()
     if pattern == "":
@@ -56,6 +59,12 @@ def parse_rule(text: str) -> Rule:
     if pattern and tool in PATH_TOOLS:
         check_pattern(pattern)
     return Rule(text, tool, None if pattern in ("*", ":*") else pattern)
+
+
+def _closes_early(pattern: str) -> bool:
+    """As in `Bash(rm *) Bash(mv *)`, which would otherwise be one rule that matches nothing."""
+    bare = re.sub(r"""\\.|'[^']*'|"[^"]*\"""", "", pattern)
+    return any(depth < 0 for depth in accumulate((mark == "(") - (mark == ")") for mark in bare))
 
 
 def fits(pattern: str, text: str) -> bool:

@@ -39,6 +39,7 @@ _BLOCKS = ("program", "compound_statement", "do_group", "if_statement", "elif_cl
 _PUNCTUATION = KEYWORDS | {";", "&", "(", ")", "$(", "<(", ">(", "`"}
 _OPERATORS = ("&&", "||", "|", "|&", ";")
 _WRITING = (">", ">>", ">|", "&>", "&>>", ">&")
+_WORD_END = re.compile(rb"(?:\\\n)*(?:[ \t\n;&|)]|[<>](?!\()|\Z)")
 
 
 @cache
@@ -71,6 +72,7 @@ class _Reader:
         # A `cd` can fail or be skipped. Only after `&&` is the shell known to be `_here`.
         self._here = self._anywhere = routes
         self._loops = 0
+        self._closing_backtick = -1
         self._is_guessing = False
 
     def read(self) -> Line:
@@ -249,7 +251,7 @@ class _Reader:
 
     def _word(self, node: "Node") -> Word:
         # A word that touches the next one was split where bash wouldn't.
-        self._expect(self._source[node.end_byte : node.end_byte + 1] in b" \t\n;&|<>)`\\")
+        self._expect(node.end_byte == self._closing_backtick or _WORD_END.match(self._source, node.end_byte))
         return self._tokens.word(node)
 
     def _argument(self, node: "Node") -> list[Word]:
@@ -264,6 +266,8 @@ class _Reader:
         self._expect(not (text.startswith("`") and re.search(r"[`\\]", text[1:-1])))
         self._expect(not text.startswith("$(("))
         commands, redirects = len(self.line.commands), len(self.line.redirects)
+        if text.startswith("`"):
+            self._closing_backtick = node.end_byte - 1
         self._subshell(node)
         match self.line.commands[commands:]:
             case [Command((), (Word("cat", _),), _, _, str(body))] if (

@@ -15,11 +15,12 @@ def reach(line: Line) -> Line:
     for inner in lines:
         whole.is_garbled |= inner.is_garbled
         whole.redirects += inner.redirects
+        said = _said_in(inner)
         for command in inner.commands:
             found = [command._replace(words=words) for words in layers(command.words)]
             whole.commands += found or [command]
             for layer in found:
-                for text, is_script in _shell_input(layer, inner):
+                for text, is_script in _shell_input(layer, said):
                     if (text, layer.routes) in read:
                         continue
                     if len(read) == MAX_SCRIPTS:
@@ -30,7 +31,7 @@ def reach(line: Line) -> Line:
     return whole
 
 
-def _shell_input(command: Command, line: Line) -> list[tuple[str, bool]]:
+def _shell_input(command: Command, said: str) -> list[tuple[str, bool]]:
     """Each text that a shell may read here, and whether it is surely a whole script."""
     if texts := scripts(command.words):
         return [(text, not command.is_guess) for text in texts]
@@ -39,11 +40,14 @@ def _shell_input(command: Command, line: Line) -> list[tuple[str, bool]]:
     if command.stdin is not None:
         return [(command.stdin, True)]
     if command.reads_pipe or not all(word.is_known for word in command.words):
-        # As in `echo 'rm x' | sh`: the script may be among the line's other words.
-        said = (
-            " ".join(word.text for word in other.words[1:] if not word.text.startswith("-"))
-            + f"\n{other.stdin or ''}"
-            for other in line.commands
-        )
-        return [("\n".join(said).replace("\\n", "\n"), False)]
+        return [(said, False)]
     return []
+
+
+def _said_in(line: Line) -> str:
+    """Its arguments and here-documents, which hold the script of `echo 'rm x' | sh`."""
+    texts = []
+    for command in line.commands:
+        texts.append(" ".join(word.text for word in command.words[1:] if not word.text.startswith("-")))
+        texts.append(command.stdin or "")
+    return "\n".join(texts).replace("\\n", "\n")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from jalon.specs.shell.line import ANY_WORD, Word, Words, unknown
@@ -72,9 +72,10 @@ def layers(words: Words) -> list[Words]:
     """The command and every command that it may run through wrappers, erring towards too many."""
     found = [words] if words else []
     for layer in found:
-        if len(found) > MAX_LAYERS:
+        inners = list(islice(_wrapped(layer), MAX_LAYERS))
+        if len(found) + len(inners) > MAX_LAYERS:
             return [*found, (ANY_WORD,)]
-        found += [inner for inner in _wrapped(layer) if inner and inner not in found]
+        found += [inner for inner in inners if inner and inner not in found]
     return found
 
 
@@ -127,7 +128,8 @@ def scripts(words: Words) -> list[str]:
     if program == "eval":
         return [" ".join(texts).removeprefix("-- ")]
     if program == "watch":
-        return [" ".join(word.text for word in tail) for tail in after_options(words[1:], WRAPPERS[program])]
+        tails = islice(after_options(words[1:], WRAPPERS[program]), MAX_LAYERS)
+        return [" ".join(word.text for word in tail) for tail in tails]
     if program in ("trap", "alias"):
         return [re.sub(r"^[\w-]+=", "", text) for text in texts]
     if program in SHELLS or program in ("su", "runuser", "flock", "script", "env"):

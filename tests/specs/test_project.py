@@ -105,7 +105,7 @@ def test_an_agent_gets_the_skills_that_it_lists(agent, write):
     write("home/.jalon/skills/pdf/SKILL.md", "---\nname: pdf\ndescription: global\n---\nOld.")
     write(
         "proj/.jalon/skills/pdf/SKILL.md",
-        "---\ndescription: Use for: PDFs\nargument-hint: [a] [b]\n---\nNew.",
+        "---\ndescription: Use for: PDFs\ntools: Read\nargument-hint: [a] [b]\n---\nNew.",
     )
     write("proj/.jalon/skills/ship/SKILL.md", "---\ndisable-model-invocation: true\n---\n# Ship it")
     agent("proj/.jalon/agents/free.md", "free")

@@ -69,10 +69,11 @@ def test_a_broken_link_to_settings_is_an_error(tmp_path):
             "",
             None,
             "Bash(rm *), Bash(mv *)",
+            "Bash(rm *) Bash(mv *)",
             "Read(!a)",
             "Read([a)",
         ),
-        *("Read($HOME/.ssh)", "Read(*.{pem,key})", "Read(secrets\\key)"),
+        *("Read($HOME/.ssh)", "Read(*.{pem,key})", "Read(secrets\\key)", "Bash(\u200brm *)"),
     ],
 )
 def test_a_bad_rule_stops_a_deny_and_only_drops_an_allow(project, rule):

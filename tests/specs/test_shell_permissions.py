@@ -164,6 +164,9 @@ def test_a_command_is_seen_wherever_it_stands(place):
         "./git status",
         "/tmp/ls",
         "$LS",
+        "ls''`echo of`",
+        "ls >&1`echo x`",
+        "ls<(ls)",
         "l? a",
         "echo 'open",
         "echo ${x:-y}",
@@ -301,6 +304,7 @@ def test_a_deny_sees_through_disguises(command):
     "command",
     [
         "$GIT push",
+        "rm${IFS}/tmp/x",
         "git $ACTION",
         "git $(echo push)",
         "git pu${S}h",
@@ -368,6 +372,7 @@ def test_an_allow_pattern_means_what_it_spells(pattern, command, expected):
         ("Bash(*>.env*)", "echo a > .env.local"),
         ("Bash(sudo *)", "time sudo ls"),
         ("bash(rm:*)", "rm x"),
+        ("Bash(rm\u00a0*)", "rm x"),
         ("Bash(rm -rf '/')", 'rm -rf "/"'),
         ("Bash(./deploy.sh *)", "nohup ./deploy.sh"),
         ("Bash(head *)", "ls | head"),
@@ -452,6 +457,10 @@ def test_an_agent_does_not_approve_itself(command):
 )
 def test_reading_configuration_and_other_work_need_no_person(command):
     assert bash(OPEN, command).decision == "allow"
+
+
+def test_a_rule_about_redirects_does_not_hold_up_every_variable():
+    assert bash(Rules(allow=("Bash",), deny=("Bash(*>.env*)",)), "ls $HOME").decision == "allow"
 
 
 def test_a_deny_wins_over_waiting_for_a_person():
