@@ -130,9 +130,7 @@ class McpServers:
         what = f"{tool.name} on MCP server {tool.server!r}"
         cause = _explain(connection, failure, self._call_seconds)
         if verdict == "unknown":
-            raise McpOutcomeUnknown(
-                f"{what} gave no result: {cause}. Check whether it acted before repeating it."
-            )
+            raise McpOutcomeUnknown(f"{what} gave no result: {cause}. Check whether it acted before repeating it.")
         raise McpNotSent(f"{what} was not run: {cause}. Check the server and its headers, then try again.")
 
     async def _connect(self, name: str) -> tuple["Connection", "Client"]:

@@ -55,9 +55,7 @@ class Finished:
     stderr: Output
 
 
-def supervised(
-    argv: Sequence[str], *, cwd: Path, env: Mapping[str, str], lock_path: Path | None
-) -> list[str]:
+def supervised(argv: Sequence[str], *, cwd: Path, env: Mapping[str, str], lock_path: Path | None) -> list[str]:
     """The command line that runs `argv` under a supervisor. Start it from this process, in a new session."""
     if not cwd.is_dir():
         raise NotStarted(f"The working directory {cwd} doesn't exist. Create it, or choose another.")
@@ -104,9 +102,7 @@ async def run_process(
         raise NotStarted(f"{argv[0]} could not be started: {error}. Shorten or fix its arguments.") from None
     # A thread of its own: it can't be cancelled half-way, and waits for no place in a shared pool.
     thread = ThreadPoolExecutor(1, "jalon-process")
-    watching = asyncio.get_running_loop().run_in_executor(
-        thread, _watch, process, timeout_seconds, kept_bytes
-    )
+    watching = asyncio.get_running_loop().run_in_executor(thread, _watch, process, timeout_seconds, kept_bytes)
     thread.shutdown(wait=False)
     try:
         return await asyncio.shield(watching)

@@ -82,9 +82,7 @@ class _Command:
         while self.reap():
             waited = time.monotonic() - began
             if waited > GIVE_UP_SECONDS:
-                print(
-                    "Some of the command's processes could not be killed. End them by hand.", file=sys.stderr
-                )
+                print("Some of the command's processes could not be killed. End them by hand.", file=sys.stderr)
                 return
             if waited > GRACE_SECONDS:
                 _send(-self._pid, signal.SIGKILL)

@@ -37,9 +37,7 @@ class _Listing(msgspec.Struct):
 class ChatModel:
     """Makes one attempt per call, on one event loop. Nothing that it returns or raises holds the key."""
 
-    def __init__(
-        self, url: str, api_key: str | None = None, *, timeout_seconds: float = REPLY_SECONDS
-    ) -> None:
+    def __init__(self, url: str, api_key: str | None = None, *, timeout_seconds: float = REPLY_SECONDS) -> None:
         import httpx2
 
         self._key = (api_key or "").strip()
@@ -103,9 +101,7 @@ class ChatModel:
         except httpx2.RequestError as error:
             cause = f"{type(error).__name__} {failures.excerpt(str(error), self._key)}"
         # Raised out here so that it doesn't drag along the first error, whose request holds the key.
-        raise Retryable(
-            f"The call to {self.address} failed: {cause} Check that the server is up at that address."
-        )
+        raise Retryable(f"The call to {self.address} failed: {cause} Check that the server is up at that address.")
 
     def _explain(self, response: "httpx2.Response") -> ModelError:
         return failures.explain(

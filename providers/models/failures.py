@@ -26,9 +26,7 @@ _TOO_LONG = re.compile(
     r"|prompt is too long|exceeds the (available )?context",
     re.IGNORECASE,
 )
-_NO_MODEL = re.compile(
-    r"model_not_found|invalid model|model.{0,200}(not found|does not exist)", re.IGNORECASE
-)
+_NO_MODEL = re.compile(r"model_not_found|invalid model|model.{0,200}(not found|does not exist)", re.IGNORECASE)
 # LiteLLM without a database reports a wrong key as a 400 about the database.
 _BAD_KEY = re.compile(r"no_db_connection|No connected db|invalid_api_key|API key not valid", re.IGNORECASE)
 
@@ -37,9 +35,7 @@ def explain(status: int, headers: Mapping[str, str], body: str, *, address: str,
     said = f"{address} answered {status}: {excerpt(body, key)}"
     if 300 <= status < 400:
         target = excerpt(headers.get("location", ""), key)
-        return RequestRefused(
-            f"{address} redirects to {target} The key is never sent on: configure the final address."
-        )
+        return RequestRefused(f"{address} redirects to {target} The key is never sent on: configure the final address.")
     if "insufficient_quota" in body:
         return AccessDenied(f"The account is out of credit. {said} Add credit, or use another key.")
     if status == 429:

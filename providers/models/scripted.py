@@ -55,9 +55,7 @@ class ScriptedModel:
             objects = [{"text": line} if isinstance(line, str) else line for line in listed]
             return msgspec.convert(objects, list[_Line], strict=False)
         except (ValueError, msgspec.ValidationError) as error:
-            raise InvalidFile(
-                f"{self._path}: replies of {agent!r}: {error}. Write it like {_EXAMPLE}"
-            ) from None
+            raise InvalidFile(f"{self._path}: replies of {agent!r}: {error}. Write it like {_EXAMPLE}") from None
 
     async def choose(self, name: str | None) -> str:
         return "scripted"

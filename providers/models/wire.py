@@ -110,9 +110,7 @@ def _check_ending(choice: _Choice) -> None:
         raise Retryable("The server failed part-way through the model's reply. Try again.")
     # Arguments that parse prove nothing here: a server may have closed the braces, or lost a later call.
     if ending == "length" and choice.message.tool_calls:
-        raise Retryable(
-            "The model's tool call was cut off at the output limit. Try again, or raise the limit."
-        )
+        raise Retryable("The model's tool call was cut off at the output limit. Try again, or raise the limit.")
     if ending == "length":
         raise ReplyTooLong(
             "The model's answer was cut off at the output limit. "
@@ -136,7 +134,5 @@ def _read_call(call: _Call) -> ToolCall:
             arguments = json.loads(arguments.strip() or "{}", strict=False)
         checked = msgspec.convert(storable_json({} if arguments is None else arguments), dict[str, Any])
     except (ValueError, msgspec.ValidationError, RecursionError):
-        raise Retryable(
-            f"The model's arguments for {name} are cut off or are not a JSON object. Try again."
-        ) from None
+        raise Retryable(f"The model's arguments for {name} are cut off or are not a JSON object. Try again.") from None
     return ToolCall(str(call.id or ""), name, checked)

@@ -21,12 +21,8 @@ class Bash(Arguments, frozen=True):
     For files, prefer Read, Edit, Write, Glob and Grep."""
 
     command: Annotated[str, Meta(description="The command line.")]
-    timeout: Annotated[int, Meta(ge=1, description=f"In milliseconds, {MAX_TIMEOUT_MS} at most.")] = (
-        DEFAULT_TIMEOUT_MS
-    )
-    description: Annotated[
-        str, Meta(description="What it does, in a few words, for whoever approves it.")
-    ] = ""
+    timeout: Annotated[int, Meta(ge=1, description=f"In milliseconds, {MAX_TIMEOUT_MS} at most.")] = DEFAULT_TIMEOUT_MS
+    description: Annotated[str, Meta(description="What it does, in a few words, for whoever approves it.")] = ""
 
 
 async def bash(arguments: Bash, workspace: Workspace, *, lock_path: Path | None = None) -> ToolResult:
@@ -60,8 +56,6 @@ async def bash(arguments: Bash, workspace: Workspace, *, lock_path: Path | None 
 def _as_text(output: Output, secrets: Secrets) -> str:
     if not output.dropped_bytes:
         return (output.head + output.tail).decode(errors="replace")
-    head, tail = secrets.redact_around_gap(
-        output.head.decode(errors="replace"), output.tail.decode(errors="replace")
-    )
+    head, tail = secrets.redact_around_gap(output.head.decode(errors="replace"), output.tail.decode(errors="replace"))
     note = f"[Output cut: about {output.dropped_bytes} bytes left out. Filter it, or send it to a file.]"
     return f"{head}\n{note}\n{tail}"

@@ -55,6 +55,4 @@ def check_arguments(tool: type[_S], arguments: Mapping[str, Any]) -> _S | ToolRe
         return msgspec.convert(given, tool, strict=False)
     except msgspec.ValidationError as error:
         takes = ", ".join(field.encode_name + ("" if field.required else " (optional)") for field in fields)
-        return ToolResult(
-            f"{tool.__name__} was not run: {str(error)[:500]}. It takes {takes}.", is_error=True
-        )
+        return ToolResult(f"{tool.__name__} was not run: {str(error)[:500]}. It takes {takes}.", is_error=True)

@@ -56,9 +56,7 @@ def apply_edit(arguments: Edit, plan: EditPlan, workspace: Workspace) -> ToolRes
     return plan.result
 
 
-def check_edit(
-    arguments: Edit, plan: EditPlan, workspace: Workspace
-) -> Literal["applied", "not_applied", "unknown"]:
+def check_edit(arguments: Edit, plan: EditPlan, workspace: Workspace) -> Literal["applied", "not_applied", "unknown"]:
     """Whether the edit happened. It is unknown when something else has changed the file since."""
     try:
         current = digest(_load(workspace.locate(arguments.file_path)))

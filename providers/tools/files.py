@@ -58,9 +58,7 @@ def replace_file(path: Path, data: bytes) -> None:
     draft = target.with_name(f".jalon-{digest(os.fsencode(target.name) + data)[:16]}.tmp")
     draft.unlink(missing_ok=True)
     try:
-        with open(
-            draft, "xb", opener=lambda n, flags: os.open(n, flags, 0o600 if previous else 0o666)
-        ) as file:
+        with open(draft, "xb", opener=lambda n, flags: os.open(n, flags, 0o600 if previous else 0o666)) as file:
             file.write(data)
             file.flush()
             if previous:

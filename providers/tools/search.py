@@ -29,9 +29,7 @@ class Glob(Arguments, frozen=True):
 
     pattern: Annotated[
         str,
-        Meta(
-            min_length=1, description="Such as src/**/*.{js,ts}. * stays in one folder; ** goes to any depth."
-        ),
+        Meta(min_length=1, description="Such as src/**/*.{js,ts}. * stays in one folder; ** goes to any depth."),
     ]
     path: Annotated[str, Meta(description="The folder to search.")] = "."
 
@@ -45,9 +43,7 @@ class Grep(Arguments, frozen=True):
         Meta(description="RE2 syntax: no look-around or back-references. Start with (?i) to ignore case."),
     ]
     path: Annotated[str, Meta(description="The file or folder to search.")] = "."
-    glob: Annotated[
-        str, Meta(description="Only files like this, such as *.py; with a leading !, all others.")
-    ] = ""
+    glob: Annotated[str, Meta(description="Only files like this, such as *.py; with a leading !, all others.")] = ""
     output_mode: Annotated[
         Literal["files_with_matches", "content", "count"],
         Meta(description="Give the files' paths, the lines as path:number:text, or path:count."),
@@ -137,9 +133,7 @@ def _matching_lines(path: Path, search: _Search, listing: Listing) -> Iterator[t
         first = 1
         while block := file.read(_BLOCK_BYTES):
             listing.check_time()
-            block = (
-                (block + file.readline(_LONGEST_LINE_BYTES)).removeprefix(BOM_UTF8).replace(b"\r\n", b"\n")
-            )
+            block = (block + file.readline(_LONGEST_LINE_BYTES)).removeprefix(BOM_UTF8).replace(b"\r\n", b"\n")
             # Most blocks hold no match, and one search of the whole says so far sooner than one per line.
             if search(block):
                 for number, line in enumerate(block.removesuffix(b"\n").split(b"\n"), start=first):

@@ -42,12 +42,8 @@ def test_the_model_is_told_exactly_the_documented_parameters():
     for definition in map(define, BUILT_IN.values()):
         schema = definition.parameters
         jsonschema.Draft202012Validator.check_schema(schema)
-        assert definition.description and all(
-            p["description"] and p["type"] for p in schema["properties"].values()
-        )
-        described[definition.name] = " ".join(
-            p + "?" * (p not in schema["required"]) for p in schema["properties"]
-        )
+        assert definition.description and all(p["description"] and p["type"] for p in schema["properties"].values())
+        described[definition.name] = " ".join(p + "?" * (p not in schema["required"]) for p in schema["properties"])
     assert described == {
         "Read": "file_path offset? limit?",
         "Write": "file_path content",

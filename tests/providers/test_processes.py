@@ -33,9 +33,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
 def run(command, directory, **options):
-    return asyncio.run(
-        bash(Bash(command, **options), Workspace(directory, secrets=Secrets([KEY], ["NAMED"])))
-    )
+    return asyncio.run(bash(Bash(command, **options), Workspace(directory, secrets=Secrets([KEY], ["NAMED"]))))
 
 
 def test_a_command_gives_its_output_and_its_exit_code(tmp_path):
@@ -79,9 +77,7 @@ def test_endless_output_takes_bounded_memory_and_the_longest_timeout_holds(tmp_p
 def test_a_program_gets_its_input_and_exactly_its_environment(tmp_path):
     async def scenario():
         options = {"cwd": tmp_path, "env": {"ONLY": "this"}, "timeout_seconds": 30, "stdin": b"x" * 300_000}
-        return await asyncio.gather(
-            run_process(["env"], **options), run_process(["sh", "-c", "wc -c >&2"], **options)
-        )
+        return await asyncio.gather(run_process(["env"], **options), run_process(["sh", "-c", "wc -c >&2"], **options))
 
     environment, count = asyncio.run(scenario())
     assert environment.stdout.head == b"ONLY=this\n"

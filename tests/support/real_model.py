@@ -84,9 +84,7 @@ def _serving(command: list[str | Path], health_path: str, log: Path) -> Iterator
 
     with (
         log.open("wb") as output,
-        subprocess.Popen(
-            argv, cwd=log.parent, env=env, stdout=output, stderr=output, start_new_session=True
-        ) as server,
+        subprocess.Popen(argv, cwd=log.parent, env=env, stdout=output, stderr=output, start_new_session=True) as server,
     ):
         try:
             wait_for(is_up, START_SECONDS)
