@@ -12,10 +12,11 @@ from rich.text import Text
 from jalon.cli.context import context
 from jalon.cli.terminal import as_text, line
 from jalon.journal.entries import ROOT
+from jalon.statemachine.core.census import Child
 from jalon.statemachine.core.clock import to_datetime
 from jalon.statemachine.core.events import Event
 from jalon.statemachine.core.records import SignalRecord, TimerRecord, excerpt
-from jalon.statemachine.core.runs import Child, Request, Run, RunSummary, history_of, label_of
+from jalon.statemachine.core.runs import Request, Run, RunSummary, history_of, label_of
 
 STYLES: Final = {"pending": "dim", "running": "cyan", "waiting": "yellow", "done": "green", "error": "red"}
 _MAX_SUBJECT_CHARACTERS: Final = 20_000
@@ -84,18 +85,23 @@ def details(run: Run[Any]) -> Iterator[Text]:
         "Limits": ", ".join(f"{name}={value}" for name, value in history.limits.items()),
         "Time-out": local_time(to_datetime(history.deadline)) if history.deadline else None,
         "Source": "differs from what the run started with" if history.source_changed else None,
+        "Tokens": f"{run.tokens:,}" if run.tokens else None,
         "Process": str(history.claim.pid) if history.claim and run.is_owned else None,
         "Output": str(context.log_file(run.id)) if context.log_file(run.id).exists() else None,
     }
     return table([[line((f"  {name}", "dim")), line(value)] for name, value in facts.items() if value])
 
 
+def _cost(seconds: float, tokens: int) -> str:
+    return span(seconds) + (f", {tokens:,} tokens" if tokens else "")
+
+
 def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
     """At most `most` children of each machine, those that need attention first."""
     children: defaultdict[str, list[Child]] = defaultdict(list)
     for child in run.agents:
-        children[child.path.rpartition("/")[0] or ROOT].append(child)
-    rows = [[line((run.workflow, "bold")), line(""), _state(run), line((span(run.seconds), "dim"))]]
+        children[child.parent].append(child)
+    rows = [[line((run.workflow, "bold")), line(""), _state(run), line((_cost(run.seconds, run.own_tokens), "dim"))]]
 
     def add(path: str, indent: str) -> None:
         ranked = sorted(children[path], key=lambda child: child.state in ("done", "pending"))
@@ -106,7 +112,7 @@ def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
             is_last = child is shown[-1] and not hidden
             name = line((indent + ("└─ " if is_last else "├─ "), "dim"), child.name)
             state = line((label_of(child.state, child.reason), STYLES[child.state]))
-            time = "" if child.state == "pending" else span(child.seconds)
+            time = "" if child.state == "pending" else _cost(child.seconds, child.tokens)
             rows.append([name, line((child.path, "dim")), state, line((time, "dim"))])
             add(child.path, indent + ("   " if is_last else "│  "))
         if hidden:
@@ -149,7 +155,7 @@ def waits(run: Run[Any], *, most: int) -> Iterator[Text]:
     if run.requests:
         yield line(("Open requests:", "bold"))
     for request in run.requests[:most]:
-        yield from request_lines(request, history.machines.get(request.path, history.root).name)
+        yield from request_lines(request, history.machines.get(request.path, history.root).shown_name)
     if len(run.requests) > most:
         yield line(f"  and {len(run.requests) - most:,} more: ", (context.command("requests", run.id), "cyan"))
     others = []

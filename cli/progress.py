@@ -21,7 +21,7 @@ from jalon.statemachine.core.runs import Request
 _REFRESH_SECONDS: Final = 0.1
 _MOST_ROUTINE_LINES: Final = 30
 _ROUTINE: Final = (e.StepStarted, e.StepFinished, e.MachineStarted, e.Transitioned)
-_SILENT: Final = (e.RunCreated, e.RunParked, e.ValueRecorded, e.GroupDecided, e.DeadlinePassed, e.PatchApplied)
+_SILENT: Final = (e.RunCreated, e.RunParked, e.GroupDecided, e.DeadlinePassed, e.PatchApplied)
 
 
 class Progress:
@@ -80,7 +80,7 @@ class Progress:
         for request in history.open_requests() if self._stays and not is_last else ():
             if (opened := request.opened).id not in self._shown_requests:
                 self._shown_requests.add(opened.id)
-                asker = history.machines.get(opened.path, history.root).name
+                asker = history.machines.get(opened.path, history.root).shown_name
                 yield from display.request_lines(Request.of(self._run_id, opened), asker)
 
     def _is_worth_a_line(self, event: Event) -> bool:
@@ -88,6 +88,8 @@ class Progress:
         match event.entry:
             case e.RunClaimed(source_changed=source_changed):
                 return source_changed
+            case e.ValueRecorded(note=note):
+                return bool(note)
             case e.StepStarted(position=position):
                 step = machine.operations.get(position) if machine else None
                 return isinstance(step, StepRecord) and step.status == "open"

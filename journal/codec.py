@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import PurePath
 from typing import Any, Final
@@ -45,7 +46,7 @@ class Codec:
     """Stores and loads the values of one annotation."""
 
     def __init__(self, annotation: Any = Any) -> None:
-        self._annotation = annotation
+        self.annotation = annotation
         try:
             self._decoder = msgspec.json.Decoder(annotation, dec_hook=_decode_foreign)
         except (TypeError, NameError) as error:
@@ -60,7 +61,7 @@ class Codec:
     def read(self, data: bytes | msgspec.Raw) -> Any:
         """Load what came from outside, where `3.0` and `"3"` may stand for 3."""
         try:
-            kept = msgspec.json.decode(data, type=self._annotation, dec_hook=_decode_foreign, strict=False)
+            kept = msgspec.json.decode(data, type=self.annotation, dec_hook=_decode_foreign, strict=False)
         except (ValueError, msgspec.MsgspecError, RecursionError) as error:
             raise explain(error) from None
         plain(kept)  # "nan" must not.
@@ -83,7 +84,7 @@ class Codec:
 
     def copy(self, value: object) -> Any:
         """A checked copy of an argument. Replay computes arguments again, so they need not survive JSON."""
-        if type(value) in (int, str, bool) and self._annotation in (type(value), Any):
+        if type(value) in (int, str, bool) and self.annotation in (type(value), Any):
             return value
         kept = self._load_back(_encode(value), value)
         return copy.deepcopy(value) if _find_loss(value, kept, "$", strict=True) else kept
@@ -98,8 +99,15 @@ class Codec:
     @functools.cached_property
     def schema(self) -> msgspec.Raw:
         """JSON Schema, with which a process that lacks the code can check an answer."""
-        schema = msgspec.json.schema(self._annotation, schema_hook=_foreign_schema)
+        schema = msgspec.json.schema(self.annotation, schema_hook=_foreign_schema)
         return msgspec.Raw(msgspec.json.encode(schema))
+
+
+def object_schema(fields: Mapping[str, Codec]) -> dict[str, Any]:
+    annotations = [codec.annotation for codec in fields.values()]
+    schemas, definitions = msgspec.json.schema_components(annotations, schema_hook=_foreign_schema)
+    schema = {"type": "object", "properties": dict(zip(fields, schemas, strict=True))}
+    return schema | {"$defs": definitions} if definitions else schema
 
 
 def _encode(value: object) -> bytes:

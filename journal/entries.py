@@ -28,6 +28,7 @@ Reason = Literal[
 ]
 Effect = Literal["none", "idempotent", "once"]
 RequestKind = Literal["approval", "question", "doubt"]
+GroupKind = Literal["parallel", "gather", "race", "errands"]
 Verdict = Literal["approved", "denied", "replied", "applied", "retry", "fail"]
 
 # No resume undoes a person's refusal, a missed deadline or a cancellation.
@@ -161,6 +162,16 @@ class StepStarted(Placed):
     counts_toward: str = ""
 
 
+class StepRefused(Placed):
+    """The step was due an attempt, and no longer had the authority for one."""
+
+    name: str
+    key: str
+    digest: str
+    input: Raw
+    failure: Failure
+
+
 class StepFinished(Placed):
     result: Raw
     reconciled: bool = False
@@ -241,6 +252,7 @@ class DeadlinePassed(Placed):
 class ValueRecorded(Placed):
     name: str
     value: Raw
+    note: str = ""
 
 
 class PatchApplied(Placed):
@@ -255,7 +267,7 @@ class MessageLogged(Placed):
 class GroupOpened(Placed):
     """`names` has one name per branch, or a single one that they all share."""
 
-    kind: Literal["parallel", "gather", "race"]
+    kind: GroupKind
     size: int
     names: tuple[str, ...]
 
@@ -290,6 +302,7 @@ _AnyEntry = (
     | Transitioned
     | FailureLifted
     | StepStarted
+    | StepRefused
     | StepFinished
     | AttemptFailed
     | AttemptVoided

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Final
 
@@ -11,7 +11,7 @@ from jalon.journal.errors import Unstorable
 from jalon.statemachine.core import doubts
 from jalon.statemachine.core.clock import SECOND
 from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown
-from jalon.statemachine.core.failures import StepFailed, capture
+from jalon.statemachine.core.failures import StepFailed, capture, storable_text
 from jalon.statemachine.core.flights import Flight, Landing, StepContext
 from jalon.statemachine.core.machine import Freeze, Machine
 from jalon.statemachine.core.records import StepRecord
@@ -19,6 +19,7 @@ from jalon.statemachine.core.records import StepRecord
 if TYPE_CHECKING:
     from jalon.statemachine.core.steps import StepCall
 
+NOT_AUTHORIZED: Final = "NotAuthorized"
 _STRICTNESS: Final = ("none", "idempotent", "once")
 _NOT_REPEATED: Final = (
     'It was not retried, since it may have taken effect: a step with effect="once" is repeated only after '
@@ -76,7 +77,8 @@ class Attempts:
             if record.retry_at is not None:
                 await machine.rest(None, record.retry_at)
             machine.check_may_go_on()
-            may_have_applied = record.status == "lifted" and self._effect == "once" and self._step.reconciler
+            was_tried = record.status == "lifted" and record.intent.attempt
+            may_have_applied = was_tried and self._effect == "once" and self._step.reconciler
             await self._in_turn(self._find_out if may_have_applied else self._attempt, record)
 
     async def _in_turn(self, work: Callable[[Any], Any], record: StepRecord | None) -> None:
@@ -99,7 +101,9 @@ class Attempts:
     async def _attempt(self, earlier: StepRecord | None) -> None:
         machine, step = self._machine, self._step
         settles = earlier is not None and earlier.status == "open" and self._effect != "none"
-        if earlier is None:
+        if self._call.authority and await self._is_refused(self._call.authority, earlier):
+            return
+        if earlier is None or not earlier.intent.attempt:
             machine.begin(*(("max_steps", step.counts_toward) if step.counts_toward else ("max_steps",)))
         elif not settles:
             machine.begin()
@@ -123,6 +127,23 @@ class Attempts:
             await self._after_time_out()
         else:
             await self._after_error(landing.value)
+
+    async def _is_refused(self, authority: Callable[[], Awaitable[str | None]], earlier: StepRecord | None) -> bool:
+        machine = self._machine
+        with self._run.outside:
+            refusal = await authority()
+        if machine.frozen is Freeze.HALT:
+            raise machine.unwind()
+        if refusal is not None:
+            machine.wake()
+            intent = self._intent(earlier)
+            failure = e.Failure("failed", storable_text(refusal), type=NOT_AUTHORIZED, step=intent.name)
+            self._run.append(
+                e.StepRefused(
+                    intent.path, intent.position, intent.name, intent.key, intent.digest, intent.input, failure
+                )
+            )
+        return refusal is not None
 
     def _intent(self, earlier: StepRecord | None) -> e.StepStarted:
         path, arguments, step = self._machine.path, self._call.arguments, self._step
@@ -208,6 +229,8 @@ class Attempts:
             self._finish(landing.value, reconciled=True)
         elif landing.how == "timed out":
             self._doubt(f"{why}, and its reconcile timed out.")
+        elif landing.how == "raised" and isinstance(landing.value, OutcomeUnknown):
+            self._doubt(f"{why}. {capture(landing.value).message}".strip())
         elif landing.how == "raised" and not isinstance(landing.value, NotApplied):
             self._doubt(f"{why}, and its reconcile raised {capture(landing.value).describe()}")
         return landing.how == "raised" and isinstance(landing.value, NotApplied)

@@ -1,7 +1,7 @@
 """A group at work: it admits branches as seats come free, and records which one decided it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from jalon.journal import entries as e
@@ -15,6 +15,14 @@ from jalon.statemachine.core.outcomes import conclude
 from jalon.statemachine.core.records import GroupRecord, MachineRecord, child_path
 from jalon.statemachine.core.strands import Seats, Wait, count_in, count_out
 from jalon.statemachine.core.workflows import WorkflowCall
+
+
+class Errand(Call[Any]):
+    """A branch that is a few calls in a row. Like one around a single call, it records no result of its own."""
+
+    def __init__(self, name: str, body: Callable[[], Awaitable[object]]) -> None:
+        super().__init__(name)
+        self.body = body
 
 
 class Branches:
@@ -121,7 +129,8 @@ class Branches:
                 if self._record.decided in (None, index):
                     ending = call.outcome(self._parent, branch.record)
             else:
-                ending = await conclude(branch, functools.partial(branch.perform, call), None)
+                body = call.body if isinstance(call, Errand) else functools.partial(branch.perform, call)
+                ending = await conclude(branch, body, None)
         except (OperationFailed, Unwind, Cancelled) as error:
             ending = error
         except BaseException as crash:

@@ -46,7 +46,7 @@ class Budget:
         self.is_timed = deadline is not None or "max_run_ms" in limits
         self.spent: Counter[str] = Counter()
         for operation in walk(record):
-            if isinstance(operation, StepRecord):
+            if isinstance(operation, StepRecord) and operation.intent.attempt:
                 self.spent["max_steps"] += 1
                 self.spent[operation.intent.counts_toward] += 1
                 self.spent["max_tokens"] += operation.tokens

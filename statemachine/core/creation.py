@@ -54,7 +54,6 @@ def describe_run(
         check_name("name", name)
     workflow = call.workflow
     stored = workflow.signature.store(call.given)
-    timeout_us = optional_microseconds(timeout)
     return RunCreated(
         call.name,
         call.target or target_of(workflow),
@@ -65,7 +64,7 @@ def describe_run(
         source_digest(workflow),
         name,
         limits.as_dict() if limits else {},
-        call.timeout_us if timeout_us is None else timeout_us,
+        optional_microseconds(timeout),
         parent,
         at=now,
     )

@@ -60,9 +60,11 @@ class Narrator:
             path = self.history.requests[entry.id].opened.path
         machine = self.history.machines.get(path, self.history.root)
         what = self._of_run(entry) or self._of_step(entry) or _of_wait(entry) or _of_code(entry)
+        if machine.errand_of and isinstance(entry, e.MachineStarted | e.Transitioned):
+            what = f"{machine.name} call {what}"
         data = next((getattr(entry, field) for field in _DATA_FIELDS if hasattr(entry, field)), e.NULL)
         detail = "" if data == e.NULL else excerpt(data, _EXCERPT_BYTES)
-        return Event(self.seq, to_datetime(entry.at), path, machine.name, what, detail, entry)
+        return Event(self.seq, to_datetime(entry.at), path, machine.shown_name, what, detail, entry)
 
     def _of_run(self, entry: e.Entry) -> str | None:
         match entry:
@@ -79,6 +81,8 @@ class Narrator:
                 return ": ".join(filter(None, (label_of("error", failure.reason), failure.describe())))
             case e.Transitioned():
                 return entry.state
+            case e.StepRefused():
+                return f"{entry.name} was refused: {entry.failure.message}"
             case e.FailureLifted():
                 return "failure lifted, to be tried again"
             case e.StopRequested():
@@ -136,7 +140,7 @@ def _of_code(entry: e.Entry) -> str:
         case e.MessageLogged():
             return entry.message
         case e.ValueRecorded():
-            return f"jalon.{entry.name}()"
+            return entry.note or entry.name
         case e.PatchApplied():
             return f"patch {entry.name} applies"
         case e.GroupOpened():

@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, TypeVar, cast, overload
+from typing import Any, Final, Literal, TypeVar, cast, overload
 
-from jalon.journal.entries import GroupOpened
+from jalon.journal.entries import GroupKind, GroupOpened
 from jalon.statemachine.core.branches import Branches
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.errors import InvalidInput
@@ -15,11 +15,12 @@ from jalon.statemachine.core.workflows import MAX_NESTING, WorkflowCall
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-Kind = Literal["parallel", "gather", "race"]
+
+DEFAULT_CONCURRENCY: Final = 16
 
 
 class GroupCall(Call[T]):
-    def __init__(self, kind: Kind, calls: Sequence[Call[Any]], width: int, *, collects: bool = False) -> None:
+    def __init__(self, kind: GroupKind, calls: Sequence[Call[Any]], width: int, *, collects: bool = False) -> None:
         self._kind = kind
         self._calls = _take(kind, calls)
         self._width = min(width, len(calls))
@@ -53,7 +54,7 @@ class GroupCall(Call[T]):
 
     def _check_limits(self, machine: Machine) -> None:
         limit = machine.run.host_limit("max_branches")
-        if self._width > limit and self._kind != "parallel":
+        if self._width > limit and self._kind in ("gather", "race"):
             raise InvalidInput(
                 f"jalon.{self._kind} of {self._width:,} calls is past the limit of {limit:,} live branches. "
                 "Use jalon.parallel, or raise the limit with --limit max_branches=N."
@@ -78,7 +79,7 @@ def _take(kind: str, calls: Sequence[object]) -> list[Call[Any]]:
 def parallel(
     fn: Callable[[Item], Call[T]],
     items: Iterable[Item],
-    max_concurrency: int = 16,
+    max_concurrency: int = DEFAULT_CONCURRENCY,
     max_items: int | None = None,
     errors: Literal["raise"] = "raise",
 ) -> Call[list[T]]: ...
@@ -86,7 +87,7 @@ def parallel(
 def parallel(
     fn: Callable[[Item], Call[T]],
     items: Iterable[Item],
-    max_concurrency: int = 16,
+    max_concurrency: int = DEFAULT_CONCURRENCY,
     max_items: int | None = None,
     *,
     errors: Literal["collect"],
@@ -94,7 +95,7 @@ def parallel(
 def parallel(
     fn: Callable[[Item], Call[Any]],
     items: Iterable[Item],
-    max_concurrency: int = 16,
+    max_concurrency: int = DEFAULT_CONCURRENCY,
     max_items: int | None = None,
     errors: Literal["raise", "collect"] = "raise",
 ) -> Call[list[Any]]:

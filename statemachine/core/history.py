@@ -80,11 +80,13 @@ class History:
         self.machines[entry.path] = machine
         parent_path, _, place = entry.path.rpartition("/")
         position, _, branch = place.partition(".")
-        operations = self.machines[parent_path or e.ROOT].operations
+        parent = self.machines[parent_path or e.ROOT]
+        operations = parent.operations
         if branch:
             group = operations[int(position)]
             assert isinstance(group, GroupRecord)
             group.branches[int(branch)] = machine
+            machine.errand_of = parent.shown_name if group.opened.kind == "errands" else None
         else:
             operations[int(position)] = machine
 
@@ -135,6 +137,12 @@ class History:
             step = operations[entry.position] = StepRecord(entry)
         if entry.effect != "none":
             self.unsettled[entry.key] = step
+
+    def _step_refused(self, entry: e.StepRefused) -> None:
+        never = e.StepStarted(entry.path, entry.position, entry.name, "none", entry.key, entry.digest, entry.input, 0)
+        self.machines[entry.path].operations.setdefault(entry.position, StepRecord(never))
+        step = self._settle(entry)
+        step.status, step.failure = "failed", entry.failure
 
     def _settle(self, entry: e.Placed) -> StepRecord:
         step = self._operation(entry, StepRecord)
@@ -237,6 +245,7 @@ _FOLD: Final[dict[type, Callable[[History, Any], None]]] = {
     e.Transitioned: History._transitioned,
     e.FailureLifted: History._failure_lifted,
     e.StepStarted: History._step_started,
+    e.StepRefused: History._step_refused,
     e.StepFinished: History._step_finished,
     e.AttemptFailed: History._attempt_failed,
     e.AttemptVoided: History._attempt_voided,

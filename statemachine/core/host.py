@@ -16,6 +16,7 @@ from jalon.journal.locks import pid_of
 from jalon.journal.rows import Lease, Letter, RunRow, Snapshot
 from jalon.statemachine.core import targets
 from jalon.statemachine.core.answers import require_run, system_user
+from jalon.statemachine.core.attachments import Attachments
 from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
 from jalon.statemachine.core.history import History, fold
@@ -41,6 +42,7 @@ class Host:
         self.journal = journal
         self.clock = clock
         self.resources = resources
+        self.attachments = Attachments()
         self.threads = ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix=STEP_THREADS)
         self.threads_by_key: dict[str, Future[Any]] = {}
         self.tenures: dict[str, Tenure] = {}
@@ -79,7 +81,7 @@ class Host:
 
         async with self._turn(run_id):
             lease = await self.journal.writer.transact(job)
-            if "<locals>" in created.target.name:
+            if "<locals>" in workflow.fn.__qualname__:
                 self._closures[run_id] = workflow
             return self._begin(lease, History(created), [], workflow, terms) if lease and terms else None
 
@@ -173,6 +175,7 @@ class Host:
                 if task:
                     task.cancel()
             self.threads.shutdown(wait=False)
+            await self.attachments.aclose()
             await self.journal.close()
 
 

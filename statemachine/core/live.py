@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
 from jalon.statemachine.core.agenda import Agenda
+from jalon.statemachine.core.attachments import Attachments
 from jalon.statemachine.core.budgets import HOST_LIMITS, Budget
 from jalon.statemachine.core.machine import Freeze, Machine
 from jalon.statemachine.core.recorder import Recorder
@@ -42,11 +43,12 @@ class LiveRun:
         self.clock = host.clock
         self.loop = asyncio.get_running_loop()
         self.agenda = Agenda()
+        self.attachments = Attachments()
         self.outside = _Outside(self)
         self.changed = asyncio.Event()
         self.wants_quiet = False
         self.tasks: set[asyncio.Task[None]] = set()
-        self.timed: dict[Machine, Budget] = {}
+        self.timed: dict[Budget, Machine] = {}
         self.live_branches = 0
         self.threads = 0
         self.crash: BaseException | None = None

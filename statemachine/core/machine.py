@@ -157,7 +157,7 @@ class Machine:
     def keep_within(self, budget: Budget) -> None:
         self.budgets = (*self.budgets, (self, budget))
         if budget.is_timed:
-            self.run.timed[self] = budget
+            self.run.timed[budget] = self
             self.run.changed.set()
             self.check_time(budget)
 
@@ -177,7 +177,7 @@ class Machine:
             if self.parent:
                 self.parent.wake()
             self.run.append(endings.move(record, trigger_to_run(record.state)))
-            if self in self.run.timed:
+            if self.run.timed:
                 self.run.changed.set()
 
     def recorded(self, position: int, kind: type[T], call: "Call[object]") -> T | None:
@@ -272,7 +272,9 @@ class Machine:
     def close(self) -> None:
         """It stays in its parent while a race's loser under it is still in flight, to be reached by a stop."""
         self.closed = True
-        self.run.timed.pop(self, None)
+        for owner, budget in self.budgets:
+            if owner is self:
+                self.run.timed.pop(budget, None)
         machine = self
         while machine.parent and machine.closed and not machine.children:
             del machine.parent.children[machine]

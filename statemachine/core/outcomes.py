@@ -17,7 +17,7 @@ from jalon.statemachine.core.records import MachineRecord, excerpt
 async def conclude(machine: Machine, body: Callable[[], Awaitable[object]], result: Codec | None) -> object:
     """Run `body` as `machine` and record its outcome, or raise Unwind. Gives what it returned or raised.
 
-    With no `result` codec the machine is a branch around a single call, whose own entries hold its value.
+    With no `result` codec the machine is a branch whose calls' own entries hold its value.
     """
     machine.task = asyncio.current_task()
     if machine.record.state != "waiting" and not machine.frozen:

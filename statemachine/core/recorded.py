@@ -25,8 +25,10 @@ _DATETIME: Final = Codec(datetime)
 _UUID: Final = Codec(uuids.UUID)
 
 
-class _ValueCall(Call[T]):
-    def __init__(self, name: str, codec: Codec, make: Callable[[Machine], T]) -> None:
+class ValueCall(Call[T]):
+    """`make` gives the value, and a line about it for the logs."""
+
+    def __init__(self, name: str, codec: Codec, make: Callable[[Machine], tuple[T, str]]) -> None:
         super().__init__(name)
         self._codec = codec
         self._make = make
@@ -34,8 +36,9 @@ class _ValueCall(Call[T]):
     async def perform(self, machine: Machine, position: int) -> T:
         if position not in machine.record.operations:
             machine.begin()
-            data, _ = self._codec.store(self._make(machine))
-            machine.run.append(e.ValueRecorded(machine.path, position, self.name, data))
+            value, note = self._make(machine)
+            data, _ = self._codec.store(value)
+            machine.run.append(e.ValueRecorded(machine.path, position, self.name, data, note))
         record = machine.recorded(position, e.ValueRecorded, self)
         if record is None or record.name != self.name:
             raise machine.mismatch(position, self)
@@ -44,12 +47,12 @@ class _ValueCall(Call[T]):
 
 def now() -> Call[datetime]:
     """The time, in UTC, at which the run first got here."""
-    return _ValueCall("now", _DATETIME, lambda machine: to_datetime(machine.run.clock.now()))
+    return ValueCall("now", _DATETIME, lambda machine: (to_datetime(machine.run.clock.now()), ""))
 
 
 def uuid() -> Call[uuids.UUID]:
     """A random UUID, the same on every replay."""
-    return _ValueCall("uuid", _UUID, lambda _: uuids.uuid4())
+    return ValueCall("uuid", _UUID, lambda _: (uuids.uuid4(), ""))
 
 
 class _Patched:

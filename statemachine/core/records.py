@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal
+from typing import Final, Literal
 
 from msgspec import Raw, Struct
 
 from jalon.journal import entries as e
+
+# The recorded value that lists the child workflows that a machine means to start.
+EXPECTED: Final = "expected"
 
 
 class RequestRecord(Struct, eq=False):
@@ -68,6 +71,8 @@ class MachineRecord(Struct, eq=False):
     logged: Counter[tuple[int, str]] | None = None
     # Started after a cancellation, to clean up: that cancellation is not for it.
     cleans_up: bool = False
+    # The name of the machine whose work this is a part of.
+    errand_of: str | None = None
     cancelled_at: int | None = None
     started_at: int = 0
     changed_at: int = 0
@@ -79,6 +84,10 @@ class MachineRecord(Struct, eq=False):
     def is_entered(self, *, frozen: bool) -> bool:
         """An abandoned machine is entered again only frozen, to settle the intents that it left open."""
         return not self.has_outcome or (frozen and self.failure is not None and self.failure.reason == "cancelled")
+
+    @property
+    def shown_name(self) -> str:
+        return self.errand_of or self.name
 
     @property
     def last_position(self) -> int:
@@ -122,7 +131,8 @@ def describe(operation: Operation) -> str:
 
 
 def describe_group(kind: str, size: int, names: tuple[str, ...]) -> str:
-    return f"jalon.{kind} of {size} ({', '.join(names[:8])}{', …' if len(names) > 8 else ''})"
+    what = f"{size} calls" if kind == "errands" else f"jalon.{kind} of {size}"
+    return f"{what} ({', '.join(names[:8])}{', …' if len(names) > 8 else ''})"
 
 
 def excerpt(data: Raw | bytes, limit: int = 512) -> str:

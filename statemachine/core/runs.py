@@ -9,11 +9,11 @@ from jalon.journal import entries as e
 from jalon.journal.codec import JSON, Codec
 from jalon.journal.errors import Unstorable
 from jalon.journal.rows import RunRow
-from jalon.statemachine.core.clock import SECOND, to_datetime
+from jalon.statemachine.core.census import Census, Child, shown_state
+from jalon.statemachine.core.clock import to_datetime
 from jalon.statemachine.core.endings import INTERRUPTED
 from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.history import History
-from jalon.statemachine.core.records import GroupRecord, MachineRecord, child_path
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -63,25 +63,6 @@ def is_answerable(opened: e.RequestOpened, now: int) -> bool:
     return opened.deadline is None or now < opened.deadline
 
 
-@dataclasses.dataclass(frozen=True)
-class Child:
-    """A machine in a run: a child workflow, an agent, or a branch of a group."""
-
-    path: str
-    name: str
-    state: e.State
-    reason: e.Reason | None = None
-    seconds: float = 0
-    error: str | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return {"path": self.path, "name": self.name, "state": self.state}
-
-
-def _shown(state: e.State, reason: e.Reason | None, is_owned: bool) -> tuple[e.State, e.Reason | None]:
-    return ("error", "interrupted") if state == "running" and not is_owned else (state, reason)
-
-
 def label_of(state: e.State, reason: e.Reason | None) -> str:
     return _REASON_LABELS.get(reason, reason) if reason else state
 
@@ -100,7 +81,7 @@ class _Standing:
         wake_at: int | None,
         now: int,
     ) -> None:
-        self.state, self.reason = _shown(state, reason, is_owned)
+        self.state, self.reason = shown_state(state, reason, is_owned)
         if self.state == "running" and asks:
             self.state = "waiting"
         self.is_owned = is_owned
@@ -181,42 +162,27 @@ class Run(_Standing, Generic[T_co]):
                 f"Read it as JSON with: jalon result {self.id}"
             ) from None
 
+    @functools.cached_property
+    def _machines(self) -> list[Child]:
+        clock = self._now if self.state in ("running", "waiting") else None
+        return Census(self._history, is_owned=self.is_owned, now=clock).take()
+
+    @property
+    def agents(self) -> list[Child]:
+        """The run's child machines, parents first. One that has yet to start is `pending`."""
+        return self._machines[1:]
+
     @property
     def seconds(self) -> float:
-        return self._child(self._history.root).seconds
+        return self._machines[0].seconds
 
-    @functools.cached_property
-    def agents(self) -> list[Child]:
-        """The run's child machines, parents first. A branch that has yet to start is `pending`."""
-        found: list[Child] = []
-        self._collect(self._history.root, found)
-        return found
+    @property
+    def own_tokens(self) -> int:
+        return self._machines[0].tokens
 
-    def _collect(self, machine: MachineRecord, found: list[Child]) -> None:
-        for position, operation in machine.operations.items():
-            if isinstance(operation, MachineRecord):
-                found.append(self._child(operation))
-                self._collect(operation, found)
-            elif isinstance(operation, GroupRecord):
-                names = operation.opened.names
-                for index in range(operation.opened.size):
-                    if branch := operation.branches.get(index):
-                        found.append(self._child(branch))
-                        self._collect(branch, found)
-                    else:
-                        path = child_path(machine.path, position, index)
-                        found.append(Child(path, names[index % len(names)], "pending"))
-
-    def _child(self, machine: MachineRecord) -> Child:
-        failure = machine.failure
-        state, reason = _shown(machine.state, failure.reason if failure else None, self.is_owned)
-        end = machine.changed_at
-        if state in ("running", "waiting") and self.state in ("running", "waiting"):
-            end = self._now
-        elif state != machine.state:
-            end = self._history.worked_at
-        seconds = max(end - machine.started_at, 0) / SECOND
-        return Child(machine.path, machine.name, state, reason, seconds, failure.describe() if failure else None)
+    @property
+    def tokens(self) -> int:
+        return sum(machine.tokens for machine in self._machines)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -230,6 +196,7 @@ class Run(_Standing, Generic[T_co]):
             "error": self.error,
             "requests": [request.to_json() for request in self.requests],
             "agents": [child.to_json() for child in self.agents],
+            "tokens": self.tokens,
             "head": self.head,
         }
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from jalon.journal.canonical import digest, is_default, plain, to_json
-from jalon.journal.codec import Codec
+from jalon.journal.codec import Codec, object_schema
 from jalon.journal.errors import Unstorable
 from jalon.statemachine.core.errors import InvalidInput
 
@@ -26,6 +26,11 @@ class Arguments(NamedTuple):
     values: dict[str, Any]
     digest: str
     shown: Raw
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    return parameter.default is parameter.empty and not is_variadic
 
 
 class Signature:
@@ -66,6 +71,12 @@ class Signature:
     @functools.cached_property
     def result(self) -> Codec:
         return self._codecs["return"]
+
+    def schema(self) -> dict[str, Any]:
+        """JSON Schema of the arguments, as an object by name."""
+        codecs = {name: self._codecs[name] for name in self._parameters}
+        required = [name for name, parameter in self._parameters.items() if _is_required(parameter)]
+        return object_schema(codecs) | {"required": required}
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if self._arity == len(args) and not kwargs:
@@ -134,8 +145,7 @@ class Signature:
             if name not in self._parameters:
                 raise InvalidInput(f"{self._name} has no argument `{name}`. Its arguments are: {names}.")
         for name, parameter in self._parameters.items():
-            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if name not in given and parameter.default is parameter.empty and not is_variadic:
+            if name not in given and _is_required(parameter):
                 raise InvalidInput(
                     f'{self._name} needs the argument `{name}`. Give it in the input, as {{"{name}": ...}}.'
                 )

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, get_args, overload
 
 from jalon.journal.entries import Effect
@@ -76,6 +76,10 @@ class Step(Generic[P, T]):
 
 
 class StepCall(Call[T]):
+    """A front end may give a call an `authority`, which is asked before each intent and may say why not."""
+
+    authority: Callable[[], Awaitable[str | None]] | None = None
+
     def __init__(self, step: Step[Any, T], given: dict[str, Any]) -> None:
         super().__init__(step.name)
         self.step = step

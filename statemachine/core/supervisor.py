@@ -53,7 +53,7 @@ class Supervisor:
                 return
             run.changed.clear()
             now = run.clock.now()
-            alarm = earliest(*(machine.check_time(budget) for machine, budget in list(run.timed.items())))
+            alarm = earliest(*(machine.check_time(budget) for budget, machine in list(run.timed.items())))
             first = run.agenda.first()
             run.wants_quiet = first is not None and (first.at <= now or not first.is_deadline)
             if first and run.wants_quiet and run.is_quiet:
@@ -113,7 +113,7 @@ class Supervisor:
         if not self.run.root.frozen:
             now = self.run.clock.now()
             first = self.run.agenda.first()
-            deadlines = (budget.runs_out_at(now) for budget in self.run.timed.values())
+            deadlines = (budget.runs_out_at(now) for budget in self.run.timed)
             self._wake_at = now if self.run.root.busy else earliest(first.at if first else None, *deadlines)
             self.run.root.freeze(Freeze.DRAIN)
 

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from hashlib import sha256
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any, Final, TypeVar
+from typing import Any, Final, TypeVar, cast
 
 from jalon.journal.entries import Target
 from jalon.statemachine.core.errors import InvalidInput
@@ -108,6 +108,9 @@ def loaded(target: Target) -> AnyWorkflow | None:
 
 def load(target: Target) -> AnyWorkflow:
     if (workflow := loaded(target)) is None:
+        if not target.file and target.module:
+            # A front end's own workflow, wherever Jalon is installed by now.
+            return cast(AnyWorkflow, getattr(importlib.import_module(target.module), target.name))
         if not target.file:
             raise InvalidInput(
                 f"The workflow {target.name} was not defined in a file. Resume it from a program that defines it."
@@ -159,7 +162,18 @@ def _import(target: Target) -> ModuleType:
     if target.module != Path(target.file).stem:
         return _guarded(target.file, lambda: importlib.import_module(target.module))
     is_taken = target.module in sys.modules or target.module in sys.stdlib_module_names
-    name = _private_name(target) if is_taken else target.module
+    return _execute(target, _private_name(target) if is_taken else target.module)
+
+
+def import_plug_in(file: str) -> ModuleType:
+    """Load a file that only adds to a run, without letting it or its neighbours shadow any module."""
+    target = Target("python", "", os.path.abspath(file))
+    if (folder := os.path.dirname(target.file)) not in sys.path:
+        sys.path.append(folder)
+    return _loaded_module(target) or _execute(target, _private_name(target))
+
+
+def _execute(target: Target, name: str) -> ModuleType:
     loader = _FromSource(name, target.file)
     spec = importlib.util.spec_from_file_location(name, target.file, loader=loader)
     assert spec

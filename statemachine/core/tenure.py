@@ -159,6 +159,7 @@ class Tenure:
                 self._announce(is_owned=True)
             await supervisor.watch(but_for_threads=False)
         self._supervisor = None
+        await run.attachments.aclose()
         if run.crash:
             raise run.crash
 

@@ -58,12 +58,11 @@ class Workflow(Generic[P, T]):
 
 
 class WorkflowCall(Call[T]):
-    """A front end may give a call its own `name`, `timeout_us`, and a limit that it `counts_toward`;
+    """A front end may give a call its own `name` and a limit that it `counts_toward`;
     and, for when it starts a run, the `target` and `cwd` to record."""
 
     target: Target | None = None
     cwd: str | None = None
-    timeout_us: int | None = None
     counts_toward = ""
 
     def __init__(self, workflow: Workflow[..., T], given: dict[str, Any]) -> None:
@@ -124,8 +123,7 @@ class WorkflowCall(Call[T]):
         if machine is run.root:
             limits, deadline = workflow.limits | run.history.limits, run.history.deadline
         else:
-            limits = workflow.limits
-            deadline = None if self.timeout_us is None else record.started_at + self.timeout_us
+            limits, deadline = workflow.limits, None
         if limits or deadline is not None:
             machine.keep_within(Budget(record, limits, deadline))
         body = functools.partial(workflow.signature.invoke, workflow.fn, self.arguments.values)
