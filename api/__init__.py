@@ -4,7 +4,7 @@ from jalon.journal.errors import JalonError, JournalError
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.creation import start
-from jalon.statemachine.core.engine import Engine, run
+from jalon.statemachine.core.engine import run
 from jalon.statemachine.core.errors import Cancelled, InvalidInput, NotApplied, OutcomeUnknown, Refused
 from jalon.statemachine.core.failures import Expired, Rejected, StepFailed
 from jalon.statemachine.core.flights import current
@@ -16,6 +16,7 @@ from jalon.statemachine.core.runs import Request, Run
 from jalon.statemachine.core.steps import step
 from jalon.statemachine.core.waits import signal, sleep
 from jalon.statemachine.core.workflows import workflow
+from jalon.statemachine.engine import Engine
 
 __all__ = [
     "Approval",

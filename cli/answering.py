@@ -11,9 +11,9 @@ from jalon.cli.context import Db, Id, context, with_engine, with_run
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import note, show
 from jalon.statemachine.core.answers import TypedText
-from jalon.statemachine.core.engine import Engine
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
 from jalon.statemachine.core.runs import Run, history_of
+from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
 

@@ -11,8 +11,8 @@ import typer
 
 from jalon.cli.context import context, with_engine
 from jalon.cli.terminal import note, print_json, safe
-from jalon.statemachine.core.engine import Engine
 from jalon.statemachine.core.host import POLL_SECONDS
+from jalon.statemachine.engine import Engine
 
 
 def resume_command(arguments: Sequence[str]) -> list[str]:

@@ -11,9 +11,9 @@ import typer
 
 from jalon.journal.errors import InvalidJournal, JalonError
 from jalon.journal.journal import locate
-from jalon.statemachine.core.engine import Engine
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.runs import Run
+from jalon.statemachine.engine import Engine
 
 T = TypeVar("T")
 

@@ -15,10 +15,10 @@ from jalon.cli import display
 from jalon.cli.context import exit_code_of, with_engine
 from jalon.cli.progress import Progress
 from jalon.cli.terminal import line, print_json, print_result, show
-from jalon.statemachine.core.engine import Engine
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.host import STEP_THREADS
 from jalon.statemachine.core.runs import Run
+from jalon.statemachine.engine import Engine
 
 T = TypeVar("T")
 

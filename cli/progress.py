@@ -13,10 +13,10 @@ from jalon.cli.context import context
 from jalon.cli.terminal import console, line, show
 from jalon.journal import entries as e
 from jalon.journal.errors import JalonError
-from jalon.statemachine.core.engine import Engine
 from jalon.statemachine.core.events import Event
 from jalon.statemachine.core.records import StepRecord
 from jalon.statemachine.core.runs import Request
+from jalon.statemachine.engine import Engine
 
 _REFRESH_SECONDS: Final = 0.1
 _MOST_ROUTINE_LINES: Final = 30

@@ -14,8 +14,8 @@ from jalon.cli.context import PARKED, STOPPED, context, exit_code_of, with_engin
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import complain, note, print_json
 from jalon.journal.errors import JalonError
-from jalon.statemachine.core.engine import Engine
 from jalon.statemachine.core.runs import Run, history_of
+from jalon.statemachine.engine import Engine
 
 Endings = dict[str, Run[Any] | JalonError]
 

@@ -11,10 +11,10 @@ from jalon.cli.foreground import Manner
 from jalon.statemachine.core import creation, targets
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.clock import Clock, optional_microseconds
-from jalon.statemachine.core.engine import Engine
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runs import Run, history_of
 from jalon.statemachine.core.workflows import WorkflowCall
+from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
 

@@ -12,10 +12,10 @@ from rich.text import Text
 from jalon.cli import display
 from jalon.cli.context import Db, Id, Json, listing, with_run
 from jalon.cli.terminal import as_text, console, line, note, print_json, print_result, show
-from jalon.statemachine.core.engine import Engine
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.events import Event
 from jalon.statemachine.core.runs import Request, Run
+from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
 

@@ -1,23 +1,48 @@
-"""The hash chain: each link is SHA-256 over the link before it and the entry's stored JSON."""
+"""The hash chain: each link is SHA-256, or its HMAC, over the link before it and the entry's stored JSON."""
 
+import hmac
+import os
 from collections.abc import Iterable
 from hashlib import sha256
+from typing import Final
+
+from jalon.journal.errors import KeyNeeded
+
+KEY_VARIABLE: Final = "JALON_AUDIT_KEY"
 
 
-def first_link(run_id: str) -> bytes:
-    """The chain starts from the id, so that one run's entries can't pass for another's."""
-    return sha256(run_id.encode()).digest()
+class Chain:
+    """`key_id` names the key without giving it away, so that a wrong key isn't taken for damage."""
+
+    def __init__(self, key: bytes = b"") -> None:
+        self._key = key
+        self.key_id = hmac.digest(key, b"jalon key id", "sha256")[:8].hex() if key else ""
+
+    def first_link(self, run_id: str) -> bytes:
+        """The chain starts from the id, so that one run's entries can't pass for another's."""
+        return self.next_link(b"", run_id.encode())
+
+    def next_link(self, head: bytes, body: bytes) -> bytes:
+        return hmac.digest(self._key, head + body, "sha256") if self._key else sha256(head + body).digest()
+
+    def first_break(self, link: bytes, rows: Iterable[tuple[bytes, bytes]], head: bytes) -> int | None:
+        """How many entries after `link` the first wrong or missing one is, given each one's body and hash."""
+        count = 0
+        for count, (body, stored) in enumerate(rows, 1):
+            link = self.next_link(link, body)
+            if link != stored:
+                return count
+        return None if link == head else count + 1
 
 
-def next_link(head: bytes, body: bytes) -> bytes:
-    return sha256(head + body).digest()
+def chain_for_new_runs() -> Chain:
+    return Chain(os.fsencode(os.environ.get(KEY_VARIABLE, "")))
 
 
-def first_break(run_id: str, rows: Iterable[tuple[bytes, bytes]], head: bytes) -> int | None:
-    """The number of the first entry that is wrong or missing, given each entry's body and hash."""
-    link, seq = first_link(run_id), 0
-    for seq, (body, stored) in enumerate(rows, 1):
-        link = next_link(link, body)
-        if link != stored:
-            return seq
-    return None if link == head else seq + 1
+def chain_of(run_id: str, key_id: str) -> Chain:
+    """A run keeps the kind of chain that it began with."""
+    chain = chain_for_new_runs() if key_id else Chain()
+    if chain.key_id != key_id:
+        problem = "is another key" if chain.key_id else "is not set"
+        raise KeyNeeded(f"Run {run_id} has a keyed chain, and {KEY_VARIABLE} {problem}. Set it to the run's key.")
+    return chain

@@ -97,6 +97,7 @@ class RunCreated(Entry):
     limits: dict[str, int] = {}
     timeout_us: int | None = None
     parent: str | None = None
+    key_id: str = ""
 
 
 class RunClaimed(Entry):

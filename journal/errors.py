@@ -13,6 +13,10 @@ class InvalidJournal(JournalError):
     """The file is damaged, is not a journal, or has a later format."""
 
 
+class KeyNeeded(JournalError):
+    """The run's chain is keyed, and this process lacks the key."""
+
+
 class OwnershipLost(JournalError):
     """Another owner has taken the run, so this one may append nothing more."""
 

@@ -1,13 +1,14 @@
 """Queries on a SQLite journal."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
 import msgspec
 from sqlite_utils import Database
 
-from jalon.journal.chain import first_break
+from jalon.journal.chain import chain_of
 from jalon.journal.database import damaged, explaining_errors, transaction
 from jalon.journal.entries import (
     Entry,
@@ -17,6 +18,7 @@ from jalon.journal.entries import (
     decode_entry,
     decode_message,
 )
+from jalon.journal.errors import KeyNeeded
 from jalon.journal.locks import Locks
 from jalon.journal.rows import Letter, RequestRow, RunRow, Snapshot
 
@@ -24,7 +26,7 @@ T = TypeVar("T")
 
 _RUN_COLUMNS: Final = (
     "id, name, workflow, state, reason, error, final, created_at, updated_at, wake_at, seq, head, owner,"
-    " epoch, (SELECT count(*) FROM requests WHERE run_id = runs.id AND state = 'open')"
+    " epoch, key_id, (SELECT count(*) FROM requests WHERE run_id = runs.id AND state = 'open')"
 )
 
 
@@ -95,8 +97,11 @@ class Reader:
     def snapshot(self, row: RunRow) -> Snapshot:
         """A run's entries, checked against their chain, and its unread letters."""
         bodies = self._bodies(row.id, 0)
-        if (seq := first_break(row.id, bodies, row.head)) is not None:
-            raise damaged(self.path, f"entry {seq} of run {row.id} is missing or doesn't match its hash")
+        # Without its key a run can be read, unchecked, but not added to.
+        with suppress(KeyNeeded):
+            chain = chain_of(row.id, row.key_id)
+            if (seq := chain.first_break(chain.first_link(row.id), bodies, row.head)) is not None:
+                raise damaged(self.path, f"entry {seq} of run {row.id} is missing or doesn't match its hash")
         return Snapshot(row, [decode_entry(body) for body, _ in bodies], self.letters(row.id))
 
     def _letters(self, where: str, value: str) -> list[Letter]:

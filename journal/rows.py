@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from jalon.journal.chain import next_link
+from jalon.journal.chain import Chain, chain_of
 from jalon.journal.entries import (
     Entry,
     Message,
@@ -31,8 +31,12 @@ class RunRow(Struct):
     head: bytes
     owner: str | None
     epoch: int
+    key_id: str
     open_requests: int
     is_owned: bool = False
+
+    def lease(self, epoch: int) -> "Lease":
+        return Lease(self.id, epoch, self.seq, self.head, chain_of(self.id, self.key_id))
 
 
 class RequestRow(Struct):
@@ -69,7 +73,8 @@ class Link(Struct, gc=False):
 class Lease:
     """The right to append to one run while its epoch stands, and the entries not yet committed."""
 
-    def __init__(self, run_id: str, epoch: int, seq: int, head: bytes) -> None:
+    def __init__(self, run_id: str, epoch: int, seq: int, head: bytes, chain: Chain) -> None:
+        self._chain = chain
         self.run_id = run_id
         self.epoch = epoch
         self.seq = seq
@@ -81,7 +86,7 @@ class Lease:
         """Chain an entry. The inbox `letter` that it came from is removed by the same commit."""
         body = encode_entry(entry)
         self.seq += 1
-        self.head = next_link(self.head, body)
+        self.head = self._chain.next_link(self.head, body)
         self._links.append(Link(self.seq, body, self.head, entry))
         if letter is not None:
             self._letters.append(letter)

@@ -46,9 +46,10 @@ def _create_tables(db: Database) -> None:
             "head": bytes,
             "owner": str,
             "epoch": int,
+            "key_id": str,
         },
         pk="number",
-        not_null={"id", "workflow", "state", "final", "created_at", "seq", "head", "epoch"},
+        not_null={"id", "workflow", "state", "final", "created_at", "seq", "head", "epoch", "key_id"},
     )
     runs.create_index(["id"], unique=True)
     runs.create_index(["state"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from jalon.journal.chain import first_link
+from jalon.journal.chain import chain_for_new_runs, chain_of
 from jalon.journal.database import explaining_errors, transaction
 from jalon.journal.entries import Entry, Message, RunCreated, encode_entry
 from jalon.journal.index import INDEXED, index_answer, index_entry
@@ -55,12 +55,14 @@ class Store(Reader):
 
     def create(self, run_id: str, created: RunCreated, *, own: bool) -> Lease | None:
         """Record a pending run; None if the id is taken."""
-        lease = Lease(run_id, int(own), 0, first_link(run_id))
+        chain = chain_for_new_runs()
+        created.key_id = chain.key_id
+        lease = Lease(run_id, int(own), 0, chain.first_link(run_id), chain)
         owner = self._own_name() if own else None
         inserted = self.db.conn.execute(
-            "INSERT INTO runs (id, name, workflow, state, final, created_at, seq, head, owner, epoch)"
-            " VALUES (?, ?, ?, 'pending', 0, ?, 0, ?, ?, ?) ON CONFLICT (id) DO NOTHING",
-            (run_id, created.name, created.workflow, created.at, lease.head, owner, lease.epoch),
+            "INSERT INTO runs (id, name, workflow, state, final, created_at, seq, head, owner, epoch, key_id)"
+            " VALUES (?, ?, ?, 'pending', 0, ?, 0, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING",
+            (run_id, created.name, created.workflow, created.at, lease.head, owner, lease.epoch, chain.key_id),
         )
         if not inserted.rowcount:
             return None
@@ -70,8 +72,9 @@ class Store(Reader):
 
     def claim(self, row: RunRow) -> Lease:
         """Become the run's owner. Whoever had it can append no more."""
+        lease = row.lease(row.epoch + 1)
         self.db.execute("UPDATE runs SET owner = ?, epoch = epoch + 1 WHERE id = ?", (self._own_name(), row.id))
-        return Lease(row.id, row.epoch + 1, row.seq, row.head)
+        return lease
 
     def release(self, lease: Lease) -> list[Letter]:
         """Let go of a run, unless it has letters: then give those, and keep it."""
@@ -90,6 +93,8 @@ class Store(Reader):
     def post(self, row: RunRow, messages: Sequence[Message]) -> None:
         """Accept messages: into the inbox of a live owner, or else straight into the journal."""
         if row.is_owned:
+            # The owner will sign what it finds in the inbox, so the sender must hold the key as well.
+            chain_of(row.id, row.key_id)
             for message in messages:
                 self.db.execute(
                     "INSERT INTO inbox (run_id, body) VALUES (?, CAST(? AS TEXT))",
@@ -101,7 +106,7 @@ class Store(Reader):
 
     def record(self, row: RunRow, entries: Sequence[Entry]) -> None:
         """Append to a run that has no owner, after the letters that its last one left unread."""
-        lease = Lease(row.id, row.epoch, row.seq, row.head)
+        lease = row.lease(row.epoch)
         for letter in self.letters(row.id):
             lease.add(letter.message, letter.number)
         for entry in entries:
