@@ -1,6 +1,7 @@
 """Jalon: workflows and agents that can be killed anywhere and picked up where they stood."""
 
 from jalon.journal.errors import JalonError, JournalError
+from jalon.statemachine.agents.entry import agent
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.creation import start
@@ -36,6 +37,7 @@ __all__ = [
     "Retry",
     "Run",
     "StepFailed",
+    "agent",
     "approve",
     "ask",
     "current",

@@ -1,6 +1,7 @@
 """What every command shares: the journal that it works on, its common options, and the exit codes."""
 
 import asyncio
+import os
 import shlex
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -36,6 +37,8 @@ class _Context:
 
     @property
     def journal(self) -> Path:
+        if home := os.environ.get("JALON_HOME"):
+            os.environ["JALON_HOME"] = os.path.abspath(os.path.expanduser(home))
         self._journal = self._journal or locate()
         return self._journal
 

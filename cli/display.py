@@ -11,6 +11,7 @@ from rich.text import Text
 
 from jalon.cli.context import context
 from jalon.cli.terminal import as_text, line
+from jalon.journal.codec import JSON
 from jalon.journal.entries import ROOT
 from jalon.statemachine.core.census import Child
 from jalon.statemachine.core.clock import to_datetime
@@ -76,9 +77,14 @@ def headline(run: Run[Any]) -> Text:
 def details(run: Run[Any]) -> Iterator[Text]:
     history = history_of(run)
     created = history.created
-    facts = {
-        "Workflow": f"{created.target.file}:{created.target.name}",
-        "Input": excerpt(created.input, 300),
+    what: dict[str, str | None]
+    if created.target.kind == "agent":
+        given = JSON.load(created.input)
+        what = {"Agent": given["file"], "Task": given["task"][:300], "Model": given.get("model")}
+        what["Permissions"] = given.get("permission_mode")
+    else:
+        what = {"Workflow": f"{created.target.file}:{created.target.name}", "Input": excerpt(created.input, 300)}
+    facts = what | {
         "Folder": created.cwd,
         "Started": local_time(run.created_at),
         "Started by": created.parent,

@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from jalon.cli import answering, running, watching
+from jalon.cli import agents, answering, running, watching
 from jalon.cli.context import Db, exit_code_of
 from jalon.cli.terminal import complain, prepare_streams
 from jalon.journal.errors import JalonError
+from jalon.specs.errors import InvalidFile
 
 app = typer.Typer(
     add_completion=False,
@@ -18,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for commands in (running.commands, watching.commands, answering.commands):
+for commands in (running.commands, watching.commands, answering.commands, agents.commands):
     app.add_typer(commands)
 
 
@@ -48,3 +49,6 @@ def main() -> None:
     except JalonError as error:
         complain(str(error))
         sys.exit(exit_code_of(error))
+    except InvalidFile as error:
+        complain(str(error))
+        sys.exit(2)

@@ -1,6 +1,7 @@
 """`run` and `resume`."""
 
 import sys
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -35,9 +36,22 @@ def _workflow_call(target: str, given: str | None) -> WorkflowCall[Any]:
     return call
 
 
+def _is_agent(target: str) -> bool:
+    return target.lower().endswith(".md") or Path(target, "AGENT.md").is_file()
+
+
+def _agent_call(target: str, tasks: list[str], model: str | None, mode: str | None) -> WorkflowCall[Any]:
+    from jalon.statemachine.agents.launch import from_command_line
+
+    if len(tasks) > 1:
+        raise InvalidInput("Give the task once, in quotes: after the file, or with --task.")
+    return from_command_line(target, next(iter(tasks), None), model, mode)
+
+
 @commands.command()
 def run(
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="flow.py:name or package.module:name.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="flow.py:name, module:name, or an agent's .md file.")],
+    words: Annotated[str | None, typer.Argument(metavar="[TASK]", help="An agent's task, like --task.")] = None,
     input: Annotated[
         str | None, typer.Option(metavar="JSON|@FILE", help="The workflow's arguments, as an object by name.")
     ] = None,
@@ -46,6 +60,13 @@ def run(
     ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="A name to use in place of the id.")
+    ] = None,
+    task: Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="An agent's model: a name, a piece of one, or scripted:FILE.")
+    ] = None,
+    permission_mode: Annotated[
+        str | None, typer.Option(metavar="wait|deny|allow", help="What becomes of an agent's calls that need approval.")
     ] = None,
     timeout: Timeout = None,
     limit: Limit = None,
@@ -58,13 +79,25 @@ def run(
     """Start a run.
 
     Example: jalon run flow.py:sweep --input '{"file": "incidents.json"}'
+
+    Example: jalon run .jalon/agents/Main/AGENT.md --task "Check the release branch"
     """
     # The journal is found first, since the user's module may change directory as it is imported.
     _ = context.journal
     limits = inputs.read_limits(limit)
     optional_microseconds(timeout)
-    with foreground.stdout_kept_clean(as_json):
-        call = _workflow_call(target, input)
+    tasks = [text for text in (words, task) if text is not None]
+    if _is_agent(target):
+        if input is not None:
+            raise InvalidInput("An agent takes --task, not --input.")
+        call = _agent_call(target, tasks, model, permission_mode)
+    elif tasks or model or permission_mode:
+        raise InvalidInput(
+            "A task, --model and --permission-mode are for an agent's .md file. A workflow takes --input."
+        )
+    else:
+        with foreground.stdout_kept_clean(as_json):
+            call = _workflow_call(target, input)
     run_id = creation.new_id(Clock().now()) if id is None else id
     manner = Manner(not no_wait, as_json, quiet)
     if detach:

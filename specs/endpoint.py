@@ -10,7 +10,7 @@ from jalon.specs.settings import settings_files, text_setting
 KEY_VARIABLES = ("LITELLM_API_KEY", "OPENAI_API_KEY")
 
 
-class NoEndpoint(Exception):
+class NoEndpoint(InvalidFile):
     """No usable address is set. The message says how to set one."""
 
 

@@ -152,13 +152,13 @@ def _fit(value: object, opened: e.RequestOpened) -> Raw:
         with suppress(Unstorable, UnicodeEncodeError):
             JSON.load(value.encode())
             readings.insert(0, Raw(value.strip().encode()))
-    problems = [_problem(JSON.load(reading), schema) for reading in readings]
+    problems = [schema_problem(JSON.load(reading), schema) for reading in readings]
     if all(problems):
         raise Refused(f"That doesn't fit {opened.id}: {problems[0]}. Its schema is {excerpt(opened.schema)}.")
     return readings[problems.index(None)]
 
 
-def _problem(value: object, schema: Any) -> str | None:
+def schema_problem(value: object, schema: Any) -> str | None:
     if not schema:
         return None
     import jsonschema
@@ -183,6 +183,6 @@ def check_signal(history: History, name: str, value: Raw) -> None:
         and not wait.expired
         and history.machines[wait.awaited.path].state in ("running", "waiting")
     ]
-    problems = [_problem(JSON.load(value), JSON.load(wait.schema)) for wait in waits]
+    problems = [schema_problem(JSON.load(value), JSON.load(wait.schema)) for wait in waits]
     if problems and all(problems):
         raise Refused(f"That doesn't fit the signal {name!r}: {problems[0]}. Its schema is {excerpt(waits[0].schema)}.")

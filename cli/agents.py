@@ -1,0 +1,121 @@
+"""The commands about agent files: `check`, `permit`, `agent new` and `agent list`.
+
+They import what they need themselves, so that the other commands start without it.
+"""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jalon.cli import display, inputs
+from jalon.cli.context import Db, Json, context
+from jalon.cli.terminal import complain, line, note, print_json, show
+from jalon.statemachine.core.errors import InvalidInput
+
+commands = typer.Typer()
+agent = typer.Typer(no_args_is_help=True, help="Create and list agents.\n\nExample: jalon agent new reviewer")
+commands.add_typer(agent, name="agent")
+
+
+def _warn(warnings: list[str] | tuple[str, ...]) -> None:
+    show((line(("warning: ", "yellow"), warning) for warning in warnings), stderr=True)
+
+
+@commands.command()
+def check(file: Annotated[str, typer.Argument(metavar="FILE", help="An agent's file.")], as_json: Json = False) -> None:
+    """Validate an agent, with its settings and its neighbours, without a model.
+
+    Example: jalon check .jalon/agents/Main/AGENT.md
+    """
+    from jalon.statemachine.agents.checks import check_agent
+
+    found = check_agent(file)
+    if as_json:
+        print_json(dataclasses.asdict(found))
+    else:
+        _warn(found.warnings)
+        for error in found.errors:
+            complain(error)
+        tools = "all" if found.tools is None else ", ".join(found.tools) or "none"
+        show([line(f"{found.name} is valid. Tools: {tools}.")] if found.ok else [])
+    raise typer.Exit(0 if found.ok else 2)
+
+
+@commands.command()
+def permit(
+    tool: Annotated[str, typer.Argument(metavar="TOOL", help="Such as Bash, Read or mcp__server__tool.")],
+    input: Annotated[str, typer.Argument(metavar="INPUT_JSON", help="The call's arguments.")],
+    agent: Annotated[str | None, typer.Option(metavar="FILE", help="Add this agent's rules and tools.")] = None,
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """Say whether the rules allow, ask for or deny a tool call. Runs nothing.
+
+    Example: jalon permit Bash '{"command": "git push"}'
+    """
+    from jalon.statemachine.agents import checks
+
+    arguments = json.loads(bytes(inputs.read_json(input, "INPUT_JSON")))
+    if not isinstance(arguments, dict):
+        raise InvalidInput("""INPUT_JSON is an object of the tool's arguments, as in '{"command": "ls"}'.""")
+    found = checks.permit(tool, arguments, agent, context.journal)
+    if as_json:
+        print_json({"decision": found.decision, "rule": found.rule})
+    else:
+        why = "; ".join(filter(None, (found.rule, found.reason)))
+        show([line((found.decision, "bold"), f": {why}" if why else "")])
+
+
+@agent.command()
+def new(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Also the name of its folder.")],
+    everywhere: Annotated[bool, typer.Option("--global", help="In $JALON_HOME, for every project.")] = False,
+) -> None:
+    """Write a commented agent to fill in.
+
+    Example: jalon agent new reviewer
+    """
+    from jalon.specs import folders
+    from jalon.specs.agent import AGENT_FILE
+    from jalon.specs.template import agent_template
+
+    try:
+        text = agent_template(name)
+    except ValueError as error:
+        raise InvalidInput(str(error)) from None
+    root = folders.find_root(Path.cwd())
+    own = [folder for folder in folders.config_folders_in(root) if (folder / "agents").is_dir()]
+    home = folders.global_folder() if everywhere else next(iter(own), root / ".jalon")
+    file = home / "agents" / name / AGENT_FILE
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("x", encoding="utf-8") as written:
+            written.write(text)
+    except OSError as error:
+        raise InvalidInput(f"Can't create {file}: {error.strerror}. Choose another name, or edit that file.") from None
+    show([line(str(file))])
+    note("Fill in its description and sections, then check it with `jalon check`.")
+
+
+@agent.command("list")
+def list_agents(as_json: Json = False) -> None:
+    """List the agents of this project, and the global ones.
+
+    Example: jalon agent list
+    """
+    from jalon.specs.project import find_project
+
+    project = find_project()
+    _warn(project.warnings)
+    if as_json:
+        print_json([{"name": a.name, "description": a.description, "path": a.path} for a in project.agents])
+    elif project.agents:
+        rows = [
+            [line((a.name, "bold")), line(a.path), line(" ".join(a.description.split())[:80])] for a in project.agents
+        ]
+        show(display.table(rows))
+    else:
+        note("No agents here. Write one with: jalon agent new NAME")

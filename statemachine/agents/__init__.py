@@ -1,0 +1,1 @@
+"""Agents written in Markdown, as workflows on the core."""

@@ -1,0 +1,105 @@
+"""Whether an agent may make a tool call, by the rules as they are on disk at this moment."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+from typing import Final, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jalon.journal.codec import Codec
+from jalon.providers.models.messages import ToolCall
+from jalon.providers.tools.catalog import check_arguments
+from jalon.providers.tools.results import ToolResult
+from jalon.providers.tools.workspace import Workspace
+from jalon.specs.agent import Agent, read_agent
+from jalon.specs.errors import InvalidFile
+from jalon.specs.permissions import Rules, decide, hider
+from jalon.specs.project import rules_for
+from jalon.statemachine.agents import outside
+from jalon.statemachine.agents.role import ARGUMENTS, Role
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.toolkit import find_out
+
+_NO_RULE: Final = "no rule covers it"
+
+
+class Ruling(Struct, frozen=True, omit_defaults=True):
+    """`invalid` is a call that couldn't be made whatever the rules said."""
+
+    decision: Literal["allow", "ask", "deny", "invalid"]
+    why: str = ""
+
+    def as_refusal(self, tool: str) -> str:
+        if self.decision == "invalid":
+            return self.why
+        return f"Permission denied for this {tool} call: {self.why}. Don't try it another way; go on without it."
+
+
+_RULING: Final = Codec(Ruling)
+
+
+class Authority:
+    def __init__(self, role: Role, journal: Path) -> None:
+        self._role = role
+        self._project = role.setup.project
+        self._where = self._project.where(str(journal), role.setup.agent)
+
+    def _rules(self) -> Rules:
+        parents = [_tightened(parent) for parent in self._role.parents]
+        return rules_for(self._project.read_settings(), _tightened(self._role.agent), parents)
+
+    def workspace(self) -> Workspace:
+        hides = hider(self._rules(), self._where)
+        return Workspace(Path(self._project.working_directory), lambda path: hides(str(path)), outside.secrets())
+
+    def ruling(self, call: ToolCall) -> Call[Ruling]:
+        """The decision on a call, as an entry."""
+
+        async def look() -> tuple[Ruling, str]:
+            # In a thread, since a long shell line can take seconds to judge.
+            ruling = await asyncio.to_thread(self._rule_on, call)
+            return ruling, f"{call.name} {ruling.decision}: {ruling.why}"
+
+        return find_out("permission", _RULING, look)
+
+    async def refusal(self, call: ToolCall, *, is_approved: bool) -> str | None:
+        """Why a call that was allowed or approved earlier may not start now, if so."""
+        ruling = await asyncio.to_thread(self._rule_on, call)
+        if ruling.decision == "ask" and not is_approved:
+            return f"This {call.name} call now needs approval ({ruling.why}). Make it again to ask for that."
+        return None if ruling.decision in ("allow", "ask") else ruling.as_refusal(call.name)
+
+    def _rule_on(self, call: ToolCall) -> Ruling:
+        if fault := self._fault_of(call):
+            return Ruling("invalid", fault)
+        found = decide(self._rules(), call.name, call.arguments, self._where)
+        why = "; ".join(filter(None, (found.rule and f"the rule {found.rule}", found.reason)))
+        if found.decision != "ask":
+            return Ruling(found.decision, why or "it needs no rule")
+        mode = self._role.mode
+        if mode == "deny" or (mode == "allow" and not found.needs_person):
+            return Ruling(mode, f"{why or _NO_RULE}, and the permission mode is {mode}")
+        return Ruling("ask", why or _NO_RULE)
+
+    def _fault_of(self, call: ToolCall) -> str | None:
+        role = self._role
+        if call.name not in role.tools:
+            return f"You have no tool {call.name}. Your tools: {', '.join(role.tools) or 'none'}."
+        checked = check_arguments(ARGUMENTS[call.name], call.arguments) if call.name in ARGUMENTS else None
+        if isinstance(checked, ToolResult):
+            return checked.text
+        for tool, key, names in (("Agent", "subagent_type", role.sub_agents), ("Skill", "skill", role.skills)):
+            if call.name == tool and call.arguments[key] not in names:
+                return f"There is no {tool.lower()} {call.arguments[key]!r}. Available: {', '.join(names) or 'none'}."
+        return None
+
+
+def _tightened(recorded: Agent) -> Agent:
+    """An edit to an agent's file can add denies and asks to a run under way, and nothing else."""
+    with suppress(InvalidFile):
+        was, now = recorded.permissions, read_agent(recorded.path).permissions
+        if now != was:
+            return replace(recorded, permissions=Rules(was.allow, was.ask + now.ask, was.deny + now.deny))
+    return recorded

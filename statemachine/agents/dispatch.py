@@ -1,0 +1,119 @@
+"""The tool calls of one reply: each is ruled on, approved if need be, and run in its turn."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from jalon.journal.codec import Codec
+from jalon.providers.models.errors import InvalidEndpoint
+from jalon.providers.models.messages import Message, ToolCall
+from jalon.specs.errors import InvalidFile
+from jalon.statemachine.agents.authority import Authority
+from jalon.statemachine.agents.role import Role
+from jalon.statemachine.agents.tools import PLANNED, Planned, Tools, as_text, checked
+from jalon.statemachine.core import toolkit
+from jalon.statemachine.core.attempts import NOT_AUTHORIZED
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.failures import Rejected, StepFailed
+from jalon.statemachine.core.requests import approve, ask
+
+MESSAGE: Final = "message"
+_MESSAGE: Final = Codec(Message)
+# Faults of this process's set-up. They fail the run, so that a resume finds each sub-agent where it stood.
+_NOT_THE_SUB_AGENTS_FAULT: Final = (InvalidEndpoint, InvalidFile)
+
+
+def say(message: Message) -> Call[Message]:
+    """Record a message that is no step's result, so that the journal holds the whole conversation."""
+    return toolkit.remember(MESSAGE, _MESSAGE, message)
+
+
+class Dispatcher:
+    def __init__(self, role: Role, delegate: Callable[[Role, str], Call[str]]) -> None:
+        self._role = role
+        self._delegate = delegate
+        self._authority = Authority(role, toolkit.running_machine().run.host.journal.path)
+        self._tools = Tools(role, self._authority)
+
+    async def answer(self, calls: Sequence[ToolCall]) -> list[Message]:
+        """Every approval opens at once. A write waits for the calls before it, and the others for earlier writes."""
+        if len(calls) == 1:
+            return [await self._answer(calls[0], [])]
+        errands = []
+        last_write: list[toolkit.Latch] = []
+        reads: list[toolkit.Latch] = []
+        for call in calls:
+            done, after = toolkit.Latch(), [] if call.name == "RequestIntervention" else last_write
+            if self._tools.effect_of(call.name) != "none":
+                after, last_write, reads = [*last_write, *reads], [done], []
+            elif call.name not in ("Agent", "RequestIntervention"):
+                reads.append(done)
+            errands.append((call.name, functools.partial(self._answer_in_turn, call, after, done)))
+        return await toolkit.errands(errands)
+
+    async def _answer_in_turn(self, call: ToolCall, after: list[toolkit.Latch], done: toolkit.Latch) -> Message:
+        message = await self._answer(call, after)
+        # A refused write still holds its place, or the next would pass the one before.
+        await _pass(after)
+        done.open()
+        return message
+
+    async def _answer(self, call: ToolCall, after: list[toolkit.Latch]) -> Message:
+        ruling = await self._authority.ruling(call)
+        if ruling.decision in ("deny", "invalid"):
+            return await _tell(call, ruling.as_refusal(call.name))
+        if is_approved := ruling.decision == "ask":
+            shown = {"agent": self._role.agent.name, "tool": call.name, "input": call.arguments, "why": ruling.why}
+            try:
+                await approve(shown)
+            except Rejected as denial:
+                comment = f" They said: {denial.comment}" if denial.comment else ""
+                return await _tell(call, f"Permission denied: a person refused this {call.name} call.{comment}")
+        await _pass(after)
+        if call.name not in ("Agent", "RequestIntervention"):
+            return await self._use_tool(call, is_approved=is_approved)
+        # These two have no intent for the core to check, so the rules are read once more after any wait.
+        if (is_approved or after) and (again := await self._authority.ruling(call)).decision == "deny":
+            return await _tell(call, again.as_refusal(call.name))
+        return await _tell(call, await (self._launch(call) if call.name == "Agent" else _ask_a_person(call)))
+
+    async def _use_tool(self, call: ToolCall, *, is_approved: bool) -> Message:
+        if call.name == "Edit":
+            planned = await toolkit.find_out("edit", PLANNED, functools.partial(self._plan_edit, call))
+            if planned.plan is None:
+                return await _tell(call, planned.failure)
+            use = self._tools.edit_step(planned.plan)(call.arguments)
+        else:
+            use = self._tools.step(call.name)(call.arguments)
+        use.authority = functools.partial(self._authority.refusal, call, is_approved=is_approved)
+        try:
+            return Message("tool", as_text(await use), tool_call_id=call.id)
+        except StepFailed as failure:
+            return await _tell(call, failure.message if failure.type == NOT_AUTHORIZED else f"Error: {failure}")
+
+    async def _plan_edit(self, call: ToolCall) -> tuple[Planned, str]:
+        return await asyncio.to_thread(self._tools.plan_edit, call.arguments), ""
+
+    async def _launch(self, call: ToolCall) -> str:
+        given = checked("Agent", call.arguments)
+        try:
+            return await self._delegate(self._role.delegate(self._role.sub_agents[given.subagent_type]), given.prompt)
+        except StepFailed as failure:
+            if failure.matches(_NOT_THE_SUB_AGENTS_FAULT):
+                raise
+            return f"Error: the sub-agent {failure}"
+
+
+async def _pass(latches: list[toolkit.Latch]) -> None:
+    for latch in latches:
+        await latch.passed()
+
+
+async def _ask_a_person(call: ToolCall) -> str:
+    given = checked("RequestIntervention", call.arguments)
+    return await ask(f"For {given.who}: {given.question}" if given.who else given.question)
+
+
+async def _tell(call: ToolCall, text: str) -> Message:
+    return await say(Message("tool", text, tool_call_id=call.id))

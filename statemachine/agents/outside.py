@@ -1,0 +1,99 @@
+"""What agents hold open outside the journal: model clients, MCP servers, and the secrets to keep from both."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Final
+
+from jalon.journal.chain import KEY_VARIABLE
+from jalon.providers.mcp import McpServers
+from jalon.providers.models.chat import ChatModel
+from jalon.providers.models.messages import Model
+from jalon.providers.models.scripted import ScriptedModel
+from jalon.providers.processes import wait_until_gone
+from jalon.providers.redaction import Secrets
+from jalon.providers.tools.workspace import Workspace
+from jalon.specs.endpoint import KEY_VARIABLES, NoEndpoint, find_endpoint
+from jalon.specs.errors import InvalidFile
+from jalon.specs.mcp import McpServer, read_mcp_servers
+from jalon.specs.project import Project
+from jalon.statemachine.core.live import LiveRun
+
+SCRIPTED: Final = "scripted:"
+
+
+def secrets() -> Secrets:
+    keys = []
+    with suppress(NoEndpoint):
+        keys.append(find_endpoint().api_key or "")
+    return Secrets(keys, (*KEY_VARIABLES, KEY_VARIABLE))
+
+
+def anchored(model: str | None, folder: str) -> str | None:
+    """A script's path is made absolute, since a resume may come from anywhere."""
+    if model and model.startswith(SCRIPTED):
+        return SCRIPTED + os.path.abspath(Path(folder) / os.path.expanduser(model.removeprefix(SCRIPTED)))
+    return model
+
+
+def check_model(model: str | None) -> None:
+    """Raise now what the first call would: there is no address, or the script can't be read."""
+    if model and model.startswith(SCRIPTED):
+        ScriptedModel(Path(model.removeprefix(SCRIPTED)))
+    else:
+        find_endpoint()
+
+
+def model_client(run: LiveRun, model: str | None) -> Model:
+    if model and model.startswith(SCRIPTED):
+        script = Path(model.removeprefix(SCRIPTED))
+        return run.attachments.get(script, lambda: ScriptedModel(script))
+    endpoint = find_endpoint()
+    return run.host.attachments.get((endpoint.url, endpoint.api_key), lambda: ChatModel(endpoint.url, endpoint.api_key))
+
+
+def process_lock(run: LiveRun, name: str) -> Path:
+    """Held by a step's processes while they live, so that the run's next owner can wait for their end."""
+    return Path(f"{run.host.journal.path}.locks") / f"processes-{name}"
+
+
+def declared_servers(files: Sequence[str], warnings: list[str]) -> dict[str, McpServer]:
+    servers: dict[str, McpServer] = {}
+    for file in files:
+        try:
+            servers |= read_mcp_servers(Path(file))
+        except InvalidFile as error:
+            warnings.append(str(error))
+    return servers
+
+
+class _McpHub:
+    """A run's MCP servers, shared by its agents until it ends or parks."""
+
+    def __init__(self, lock: Path) -> None:
+        self._lock = lock
+        self._first = asyncio.Lock()
+        self._servers: dict[tuple[str, ...], McpServers] = {}
+
+    async def servers(self, project: Project) -> McpServers:
+        async with self._first:
+            if not self._servers:
+                # A killed engine's servers may still be acting on its last calls.
+                await wait_until_gone(self._lock)
+        key = (project.working_directory, *project.mcp_files)
+        if key not in self._servers:
+            workspace = Workspace(Path(project.working_directory), secrets=secrets())
+            self._servers[key] = McpServers(declared_servers(project.mcp_files, []), workspace, lock_path=self._lock)
+        return self._servers[key]
+
+    async def aclose(self) -> None:
+        for servers in self._servers.values():
+            await servers.aclose()
+        self._lock.unlink(missing_ok=True)
+
+
+async def mcp_servers(run: LiveRun, project: Project) -> McpServers:
+    hub = run.attachments.get(_McpHub, lambda: _McpHub(process_lock(run, run.history.created.nonce)))
+    return await hub.servers(project)

@@ -1,0 +1,213 @@
+"""Each tool as a step with its effect. A step takes the model's arguments, and gives the text for the model."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Final
+
+import msgspec
+
+from jalon.journal.canonical import plain
+from jalon.journal.codec import Codec
+from jalon.journal.entries import Effect
+from jalon.providers.mcp import McpNotSent, McpOutcomeUnknown, McpTool
+from jalon.providers.processes import wait_until_gone
+from jalon.providers.tools import bash, catalog, edit, read, search, write
+from jalon.providers.tools.results import ToolResult, present
+from jalon.statemachine.agents import custom, outside
+from jalon.statemachine.agents.authority import Authority
+from jalon.statemachine.agents.role import ARGUMENTS, Role
+from jalon.statemachine.agents.setup import CustomTool
+from jalon.statemachine.core.errors import InvalidInput, NotApplied, OutcomeUnknown
+from jalon.statemachine.core.flights import current
+from jalon.statemachine.core.retry import Retry
+from jalon.statemachine.core.steps import Step
+
+TOOL_CALLS: Final = "max_tool_calls"
+Given = dict[str, Any]
+# Any, so that whoever resolves a doubt may give any JSON as its result.
+ToolStep = Step[[Given], Any]
+
+_FILE_TOOLS: Final[dict[str, Callable[..., ToolResult]]] = {
+    "Read": read.read,
+    "Write": write.write,
+    "Glob": search.glob,
+    "Grep": search.grep,
+}
+_MCP_RETRY: Final = Retry(2, on=OutcomeUnknown)
+
+
+class Planned(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An edit's digests, or why it can't be done."""
+
+    plan: edit.EditPlan | None = None
+    failure: str = ""
+
+
+PLANNED: Final = Codec(Planned)
+
+
+def as_text(result: object) -> str:
+    if isinstance(result, ToolResult):
+        return f"Error: {result.text}" if result.is_error else result.text
+    if result is None:
+        return "Done."
+    return result if isinstance(result, str) else json.dumps(plain(result), ensure_ascii=False)
+
+
+def checked(tool: str, arguments: Given) -> Any:
+    """A built-in tool's arguments as their Struct. They were found to fit before the call was allowed."""
+    return catalog.check_arguments(ARGUMENTS[tool], arguments)
+
+
+def _step(name: str, fn: Callable[[Given], Any], effect: Effect, **options: Any) -> ToolStep:
+    return Step(fn, name=name, effect=effect, counts_toward=TOOL_CALLS, **options)
+
+
+class Tools:
+    def __init__(self, role: Role, authority: Authority) -> None:
+        self._role = role
+        self._workspace = authority.workspace
+        self._project = role.setup.project
+        self._added: dict[str, CustomTool | McpTool] = {tool.definition.name: tool for tool in role.setup.custom_tools}
+        self._added |= {tool.definition.name: tool for tool in role.setup.mcp_tools}
+        self.step = functools.cache(self._make_step)
+
+    def effect_of(self, name: str) -> Effect:
+        if name in catalog.BUILT_IN:
+            return catalog.EFFECTS[catalog.BUILT_IN[name]]
+        return self._added[name].effect if name in self._added else "none"
+
+    def _make_step(self, name: str) -> ToolStep:
+        match self._added.get(name):
+            case McpTool() as tool:
+                return self._mcp_step(tool)
+            case CustomTool() as tool:
+                return self._custom_step(tool)
+        return self._bash_step() if name == "Bash" else _step(name, self._plain_tool(name), self.effect_of(name))
+
+    def _plain_tool(self, name: str) -> Callable[[Given], Any]:
+        def use(arguments: Given) -> Any:
+            return as_text(_FILE_TOOLS[name](checked(name, arguments), self._workspace()))
+
+        def load_skill(arguments: Given) -> Any:
+            skill, args = self._role.skills[arguments["skill"]], arguments.get("args") or ""
+            text = skill.body.replace("$ARGUMENTS", args)
+            if args and "$ARGUMENTS" not in skill.body:
+                text += f"\n\nApply it to: {args}"
+            return self._workspace().result(f"The skill {skill.name}, from {skill.path}:\n\n{text}").text
+
+        return load_skill if name == "Skill" else use
+
+    def _bash_step(self) -> ToolStep:
+        async def run_command(arguments: Given) -> Any:
+            lock = outside.process_lock(current().machine.run, current().key)
+            try:
+                return as_text(await bash.bash(checked("Bash", arguments), self._workspace(), lock_path=lock))
+            finally:
+                lock.unlink(missing_ok=True)
+
+        async def outlast_command(arguments: Given) -> Any:
+            lock = outside.process_lock(current().machine.run, current().key)
+            await wait_until_gone(lock)
+            lock.unlink(missing_ok=True)
+            raise OutcomeUnknown("Its processes have ended, and it may have done all, part or none of its work.")
+
+        made = _step("Bash", run_command, "once")
+        made.reconcile(outlast_command)
+        return made
+
+    def plan_edit(self, arguments: Given) -> Planned:
+        plan = edit.plan_edit(checked("Edit", arguments), self._workspace())
+        return Planned(failure=as_text(plan)) if isinstance(plan, ToolResult) else Planned(plan)
+
+    def edit_step(self, plan: edit.EditPlan) -> ToolStep:
+        def apply(arguments: Given) -> Any:
+            return as_text(edit.apply_edit(checked("Edit", arguments), plan, self._workspace()))
+
+        def check(arguments: Given) -> Any:
+            state = edit.check_edit(checked("Edit", arguments), plan, self._workspace())
+            if state == "unknown":
+                raise OutcomeUnknown("The file is neither as it was before the edit nor as the edit would leave it.")
+            if state == "not_applied":
+                raise NotApplied
+            return as_text(plan.result)
+
+        made = _step("Edit", apply, "once")
+        made.reconcile(check)
+        return made
+
+    def _mcp_step(self, tool: McpTool) -> ToolStep:
+        async def call(arguments: Given) -> Any:
+            servers = await outside.mcp_servers(current().machine.run, self._project)
+            try:
+                return as_text(await servers.call(tool, arguments))
+            except McpNotSent as error:
+                return f"Error: {error}"
+            except McpOutcomeUnknown as error:
+                raise OutcomeUnknown(str(error)) from None
+
+        async def outlast_server(arguments: Given) -> Any:
+            await outside.mcp_servers(current().machine.run, self._project)
+            raise OutcomeUnknown("The call may have reached the server.")
+
+        made = _step(tool.definition.name, call, tool.effect, retries=0 if tool.effect == "once" else _MCP_RETRY)
+        made.reconcile(outlast_server)
+        return made
+
+    def _custom_step(self, tool: CustomTool) -> ToolStep:
+        name = tool.definition.name
+        own = custom.custom_tools(self._project.tool_files, []).get(name)
+        if own is None:
+
+            def gone(arguments: Given) -> Any:
+                return f"Error: the tool {name} no longer exists, or can't be loaded."
+
+            return _step(name, gone, tool.effect)
+        made = _step(name, _adapted(own, own.fn), own.effect, retries=own.retry, lock=own.lock)
+        made.timeout_us = own.timeout_us
+        if own.reconciler:
+            made.reconcile(_adapted(own, own.reconciler))
+        return made
+
+
+def _adapted(own: custom.AnyStep, fn: Callable[..., Any]) -> Callable[[Given], Any]:
+    """A user's function, between the model's arguments and text that is capped and holds no key."""
+
+    def load(arguments: Given) -> Given | str:
+        try:
+            return own.signature.load(msgspec.json.encode(arguments), typed=True)
+        except InvalidInput as error:
+            return f"Error: {own.name} was not run. {error}"
+
+    def finish(result: object) -> str:
+        return present(as_text(result), outside.secrets()).text
+
+    def in_thread(arguments: Given) -> Any:
+        if isinstance(values := load(arguments), str):
+            return values
+        with _redacting_errors():
+            result = own.signature.invoke(fn, values)
+        return finish(result)
+
+    async def on_loop(arguments: Given) -> Any:
+        if isinstance(values := load(arguments), str):
+            return values
+        with _redacting_errors():
+            result = await own.signature.invoke(fn, values)
+        return finish(result)
+
+    return on_loop if inspect.iscoroutinefunction(inspect.unwrap(fn)) else in_thread
+
+
+@contextmanager
+def _redacting_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (safe := outside.secrets().redact(str(error))) == str(error):
+            raise
+        kind = type(error) if type(error) in (NotApplied, OutcomeUnknown) else RuntimeError
+        raise kind(safe) from None
