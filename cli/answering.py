@@ -1,5 +1,7 @@
 """The commands that tell a run something: answers, signals, stops and cancellations."""
 
+import re
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Annotated, Any
@@ -23,8 +25,8 @@ Comment = Annotated[str | None, typer.Option(metavar="TEXT", help="Recorded with
 Resume = Annotated[
     bool, typer.Option("--resume", help="If no process is running the run, resume it here until it ends or parks.")
 ]
-# So that a reply or a signal may be a negative number.
-_DASHES_ARE_TEXT = {"ignore_unknown_options": True}
+# So that a reply may be a negative number or a list. With `-h`, any such text with an h in it would print the help.
+_DASHES_ARE_TEXT = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 
 
 def _tell(reference: str, give: Callable[[Engine, str], Awaitable[list[str]]], done: str, *, resume: bool) -> None:
@@ -80,6 +82,8 @@ def reply(
 
     Example: jalon reply last r2 "Ship it on Monday"
     """
+    if re.fullmatch(r"--?[a-z][\w=-]*", text) and "--" not in sys.argv:
+        raise InvalidInput(f"`reply` has no option {text}. If that is your answer, put -- before it.")
     _tell(id, lambda engine, run_id: engine.reply(run_id, request, TypedText(text), by=by), "Answered", resume=resume)
 
 

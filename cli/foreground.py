@@ -22,7 +22,7 @@ from jalon.statemachine.engine import Engine
 
 T = TypeVar("T")
 
-_REPORT_KEYS: Final = ("id", "state", "label", "reason", "exitCode", "result", "error", "requests")
+REPORT_KEYS: Final = ("id", "state", "label", "reason", "exitCode", "result", "error", "requests")
 
 
 class Manner(NamedTuple):
@@ -97,7 +97,7 @@ def hold(run_id: str, work: Callable[[Engine], Awaitable[Run[Any]]], manner: Man
 
 def summary(run: Run[Any]) -> dict[str, Any]:
     whole = run.to_json() | {"exitCode": exit_code_of(run)}
-    return {key: whole[key] for key in _REPORT_KEYS}
+    return {key: whole[key] for key in REPORT_KEYS}
 
 
 def report(run: Run[Any], manner: Manner) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -40,7 +41,7 @@ def _is_file(text: str) -> bool:
 
 def _read_file(name: str) -> str:
     try:
-        with open(sys.stdin.fileno() if name == "-" else Path(name).expanduser(), "rb", closefd=name != "-") as file:
+        with open(sys.stdin.fileno() if name == "-" else os.path.expanduser(name), "rb", closefd=name != "-") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InvalidInput(f"{name} is over the limit of {MAX_BYTES // 2**20} MiB. Pass its path to a step.")

@@ -72,7 +72,8 @@ async def _here(engine: Engine, folder: str, run_ids: list[str], manner: Manner)
 def _report(run_id: str, ending: Run[Any] | JalonError, manner: Manner) -> dict[str, Any]:
     if isinstance(ending, JalonError):
         complain(f"{run_id}: {ending}")
-        return {"id": run_id, "exitCode": exit_code_of(ending), "error": str(ending)}
+        known = {"id": run_id, "exitCode": exit_code_of(ending), "error": str(ending), "requests": []}
+        return dict.fromkeys(foreground.REPORT_KEYS) | known
     if ending.error or not manner.quiet:
         note(f"{run_id}: {ending.label}" + (f": {ending.error}" if ending.error else ""))
     return foreground.summary(ending)

@@ -107,7 +107,7 @@ def run(
     async def work(engine: Engine) -> Run[Any]:
         known = await engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits)
         _enter_folder_of(known)
-        return await engine.resume(run_id, wait=manner.stays, lift=False)
+        return await engine.resume(run_id, limits=limits, wait=manner.stays, lift=False)
 
     foreground.hold(run_id, work, manner)
 

@@ -133,7 +133,10 @@ def explain(error: Exception) -> Unstorable:
     """Put what an encoder raised in the user's terms."""
     if isinstance(error, UnicodeEncodeError):
         return Unstorable("its text holds a lone surrogate, which is not valid Unicode")
-    return Unstorable(TOO_DEEP if isinstance(error, RecursionError) else str(error))
+    if isinstance(error, RecursionError):
+        return Unstorable(TOO_DEEP)
+    is_plain = isinstance(error, ValueError | TypeError | msgspec.MsgspecError)
+    return Unstorable(str(error) if is_plain else f"its validation raised {error!r}")
 
 
 def check_size(data: bytes) -> bytes:

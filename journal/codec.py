@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import PurePath
 from typing import Any, Final
@@ -55,14 +56,14 @@ class Codec:
     def load(self, data: bytes | msgspec.Raw) -> Any:
         try:
             return self._decoder.decode(data)
-        except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        except Exception as error:  # A user's validator may raise anything.
             raise explain(error) from None
 
     def read(self, data: bytes | msgspec.Raw) -> Any:
         """Load what came from outside, where `3.0` and `"3"` may stand for 3."""
         try:
             kept = msgspec.json.decode(data, type=self.annotation, dec_hook=_decode_foreign, strict=False)
-        except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        except Exception as error:
             raise explain(error) from None
         plain(kept)  # "nan" must not.
         return kept
@@ -80,7 +81,15 @@ class Codec:
         kept = self._load_back(data, value)
         if loss := _find_loss(value, kept, "$"):
             raise Unstorable(loss)
-        return msgspec.Raw(data), kept
+        return (kept != value and self.completed(data, kept)) or msgspec.Raw(data), kept
+
+    def completed(self, data: bytes | msgspec.Raw, kept: object) -> msgspec.Raw | None:
+        """`kept` as JSON, if decoding `data` filled something in: a default may be a new id each time."""
+        with suppress(Unstorable):
+            whole = _encode(kept)
+            if JSON.load(whole) != JSON.load(data) and not _find_loss(kept, self.load(whole), "$"):
+                return msgspec.Raw(whole)
+        return None
 
     def copy(self, value: object) -> Any:
         """A checked copy of an argument. Replay computes arguments again, so they need not survive JSON."""
@@ -135,14 +144,20 @@ def _find_loss(given: Any, kept: Any, where: str, *, strict: bool = False) -> st
             if loss := _find_loss(given_part, kept_part, where + step, strict=strict):
                 return loss
         return None
-    # Plain data may stand for what the annotation names, but a number must not turn into text, as a key does.
-    if type(given) in _JSON_TYPES and type(kept) is not str:
-        unknown = _find_unknown_key(given, plain(kept), where)
-        return unknown and f"`{unknown}` is not a field of its annotation, and would be dropped"
+    # Plain data may stand for a record, a date or a Decimal. It must not turn into other plain data.
+    if type(given) in _JSON_TYPES and type(kept) not in (str, bytes, int, float, list, dict):
+        return _dropped_field(given, kept, where)
+    if type(given) is dict and (dropped := _dropped_field(given, kept, where)):
+        return dropped
     name = type(given).__qualname__
     if type(given) is type(kept):
         return f"the {name} at `{where}` would come back with another value"
     return f"the {name} at `{where}` would come back as {type(kept).__qualname__}. Name {name} in the annotation"
+
+
+def _dropped_field(given: Any, kept: Any, where: str) -> str | None:
+    unknown = _find_unknown_key(given, plain(kept), where)
+    return unknown and f"`{unknown}` is not a field of its annotation, and would be dropped"
 
 
 def _pair_parts(given: Any, kept: Any, strict: bool) -> list[tuple[str, Any, Any]] | None:

@@ -73,7 +73,7 @@ class Cause(Struct, frozen=True, omit_defaults=True):
 
     position: int
     branch: int | None = None
-    # True when a handler raised something else, without `from`: its own bug, perhaps.
+    # True when a handler of that failure had a slip of its own.
     handled: bool = False
 
 
@@ -242,6 +242,12 @@ class SignalDiscarded(Placed):
     why: str
 
 
+class ValueCompleted(Placed):
+    """An answer or a signal as the workflow got it, where its type filled in defaults."""
+
+    value: Raw
+
+
 class TimerSet(Placed):
     deadline: int
 
@@ -312,6 +318,7 @@ _AnyEntry = (
     | SignalAwaited
     | SignalReceived
     | SignalDiscarded
+    | ValueCompleted
     | TimerSet
     | DeadlinePassed
     | ValueRecorded

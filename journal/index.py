@@ -33,7 +33,9 @@ def index_entry(db: Connection, run_id: str, link: Link) -> None:
             db.execute("UPDATE requests SET state = ? WHERE run_id = ? AND id = ?", (how, run_id, request_id))
         case e.RequestAnswered() | e.SignalSent() | e.CancelRequested() as message:
             index_answer(db, run_id, message)
-            db.execute("UPDATE runs SET wake_at = min(coalesce(wake_at, ?1), ?1) WHERE id = ?2", (message.at, run_id))
+            db.execute(
+                "UPDATE runs SET wake_at = min(coalesce(wake_at, ?), ?) WHERE id = ?", (message.at, message.at, run_id)
+            )
 
 
 def index_answer(db: Connection, run_id: str, message: e.Message) -> None:

@@ -26,7 +26,7 @@ def locate(db: str | os.PathLike[str] | None = None) -> Path:
         # The text is not repeated: a URL may hold a password.
         raise InvalidJournal("This version of Jalon keeps its journal in a SQLite file. Give a file's path.")
     # Resolved, so that every name of one file leads to the same locks.
-    return Path(location).expanduser().resolve()
+    return Path(os.path.expanduser(location)).resolve()
 
 
 class Journal:

@@ -61,6 +61,7 @@ class Reader:
 
     def runs(self, *, include_ended: bool) -> list[RunRow]:
         unended = "WHERE state IN ('pending', 'running', 'waiting') OR reason = 'interrupted'"
+        unended += " OR id IN (SELECT run_id FROM requests WHERE state = 'open')"
         return self._runs(f"{'' if include_ended else unended} ORDER BY number DESC")
 
     def _ids(self, where: str | None, *values: str, limit: int = 1) -> list[str]:

@@ -90,6 +90,9 @@ def answers_a_request(line: Line) -> bool:
             continue
         for index, word in enumerate(words):
             is_named = _JALON.fullmatch(word.program)
+            # A run that it starts in `allow` mode would do what this one must ask for.
+            if is_named and any(later.text.startswith("--permission-mode") for later in words[index:]):
+                return True
             if is_named or (index == 0 and not word.is_literal):
                 for first, *rest in after_options(words[index + 1 : index + 32], Wrapper()):
                     if (

@@ -192,6 +192,9 @@ class Attempts:
     async def _after_error(self, error: BaseException) -> None:
         step = self._step
         is_once = self._effect == "once"
+        if self._machine.frozen is Freeze.HALT and not isinstance(error, NotApplied):
+            # The stop may be what made it raise: Ctrl-C reaches a step's subprocess too. The intent stays open.
+            return
         if isinstance(error, OutcomeUnknown) and self._effect != "none":
             if is_once or self._record.failures >= step.retry.retries:
                 self._doubt(f"It raised {capture(error).describe()}")
@@ -206,7 +209,9 @@ class Attempts:
 
     async def _after_time_out(self) -> None:
         error = TimeoutError(f"it took more than {(self._step.timeout_us or 0) / SECOND:g} s")
-        if self._effect != "once" or await self._is_known_unapplied("It timed out"):
+        if self._effect == "idempotent" and self._record.failures >= self._step.retry.retries:
+            self._doubt("It timed out, and has no retry left. Running it again is safe.")
+        elif self._effect != "once" or await self._is_known_unapplied("It timed out"):
             self._fail(error)
 
     async def _find_out(self, record: StepRecord) -> None:

@@ -1,6 +1,7 @@
 """A group at work: it admits branches as seats come free, and records which one decided it."""
 
 import functools
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jalon.statemachine.core.errors import Cancelled, Unwind
 from jalon.statemachine.core.failures import OperationFailed, capture, to_exception
 from jalon.statemachine.core.machine import Freeze, Machine
 from jalon.statemachine.core.outcomes import conclude
-from jalon.statemachine.core.records import GroupRecord, MachineRecord, child_path
+from jalon.statemachine.core.records import GroupRecord, MachineRecord, child_path, holds_a_seat
 from jalon.statemachine.core.strands import Seats, Wait, count_in, count_out
 from jalon.statemachine.core.workflows import WorkflowCall
 
@@ -38,7 +39,9 @@ class Branches:
         self._width = width
         self._collects = collects
         self._seats = Seats(width, self._admit)
-        self._next = 0
+        # Those that had a seat when the run was left get it back before any other is admitted.
+        seated = [index for index, branch in record.branches.items() if holds_a_seat(branch)]
+        self._unadmitted = deque(dict.fromkeys([*seated, *range(len(calls))]))
         self._live: dict[int, Machine] = {}
         self._outcomes: dict[int, object] = {}
         self._wait: Wait | None = None
@@ -77,11 +80,10 @@ class Branches:
 
     def _admit(self) -> None:
         parent = self._parent
-        while self._seats.free and self._next < len(self._calls):
+        while self._seats.free and self._unadmitted:
             if self._record.decided is not None or parent.frozen is Freeze.HALT:
                 return
-            index = self._next
-            self._next += 1
+            index = self._unadmitted.popleft()
             if index in self._record.branches or not (parent.frozen or parent.must_cancel):
                 self._start(index)
 
@@ -173,8 +175,9 @@ class Branches:
     def _settle_left_behind(self) -> None:
         """Enter, frozen, the other branches that a crash left with an open intent: only they can reconcile it."""
         paths = [f"{step.intent.path}/" for step in self._run.history.unsettled.values() if not step.doubt]
+        unadmitted = set(self._unadmitted)
         for index, record in self._record.branches.items() if paths else ():
-            is_idle = index != self._record.decided and index not in self._live and index >= self._next
+            is_idle = index != self._record.decided and index not in self._live and index in unadmitted
             has_intent = is_idle and any(path.startswith(f"{record.path}/") for path in paths)
             if has_intent and record.is_entered(frozen=True):
                 self._start(index, Freeze.DRAIN)

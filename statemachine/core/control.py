@@ -45,7 +45,7 @@ async def stop(host: Host, run_id: str) -> Run[Any]:
         message = e.StopRequested(system_user(), at=now)
         if row.is_owned:
             store.post(row, [message])
-        elif row.state not in ("done", "error"):
+        elif row.state not in ("done", "error") or row.reason == "interrupted":
             draft = _Draft(fold_snapshot(store.snapshot(row)), now)
             draft.add([*endings.record_crash(draft.history), message])
             draft.add(endings.halt(draft.history.root, endings.stopped(message)))

@@ -8,9 +8,10 @@ from msgspec import Raw
 from jalon.journal import entries as e
 from jalon.statemachine.core.history import History
 from jalon.statemachine.core.lifecycle import next_state
-from jalon.statemachine.core.records import MachineRecord, Operation, RequestRecord, walk
+from jalon.statemachine.core.records import MachineRecord, Operation, RequestRecord, StepRecord, walk
 
 INTERRUPTED: Final = e.Failure("interrupted", "Its process ended while it was running.")
+_LEFT_BEHIND: Final = e.Failure("cancelled", "")
 
 
 def move(
@@ -54,7 +55,9 @@ def _withdraw_requests(top: Operation) -> Iterator[e.Entry]:
 
 def withdraw(top: Operation) -> list[e.Entry]:
     """The workflow has moved past `top`. Doubts stay open: an effect is no less doubtful for that."""
-    return [*_withdraw_requests(top), *halt(top, e.Failure("cancelled", ""), spare_top=True)]
+    left = [m for m in _machines(top, "running", "waiting", "error") if m is not top]
+    moves = (move(m, "halt", _LEFT_BEHIND) for m in left if m.failure != _LEFT_BEHIND)
+    return [*_withdraw_requests(top), *moves]
 
 
 def abandon(top: Operation, why: str) -> list[e.Entry]:
@@ -75,11 +78,21 @@ def stopped(stop: e.StopRequested) -> e.Failure:
     return e.Failure("stopped", f"Stopped by {stop.by}", by=stop.by, at=stop.at)
 
 
-def cancel_run(history: History, note: str = "") -> list[e.Entry]:
-    """End a cancelled run, naming the effects whose outcome will now stay unknown."""
-    assert history.cancel
+def _loose_ends(history: History) -> Iterator[str]:
     if doubtful := [f"{step.intent.name} (key {key})" for key, step in history.unsettled.items()]:
-        note = f"{note} Check whether these took effect: {', '.join(doubtful)}".strip()
+        yield f"Check whether these took effect: {', '.join(doubtful)}."
+    if history.root.has_outcome and _machines(history.root, "waiting"):
+        yield "It had already failed, so its unfinished branches ran no clean-up."
+    for machine in history.machines.values():
+        step = None if machine.cancelled_at is None else machine.operations.get(machine.cancelled_at)
+        if isinstance(step, StepRecord) and step.status == "done" and step.intent.effect != "none":
+            yield f"{step.intent.name} took effect, and Cancelled was raised in place of its result."
+
+
+def cancel_run(history: History, note: str = "") -> list[e.Entry]:
+    """End a cancelled run, naming what its clean-up could not have known of."""
+    assert history.cancel
+    note = " ".join(filter(None, (note, *_loose_ends(history))))
     by, at = history.cancel.by, history.cancel.at
     return [
         *(e.RequestClosed(request.opened.id, "withdrawn") for request in history.open_requests()),

@@ -89,7 +89,7 @@ class Engine:
         host, root = self._host, creation.require_workflow(call)
         created = creation.describe_run(root, self._clock.now(), name=name, timeout=timeout, limits=limits)
         run_id = self._id(id)
-        terms = self._terms("run", wait, None, None)
+        terms = self._terms("run", wait, None, limits)
 
         async def begin() -> Tenure | None:
             tenure = await host.create(run_id, created, root.workflow, terms)

@@ -128,6 +128,8 @@ def _of_wait(entry: e.Entry) -> str | None:
             return "signal received"
         case e.SignalDiscarded():
             return f"signal discarded: {entry.why}"
+        case e.ValueCompleted():
+            return "defaults filled in"
         case e.TimerSet():
             return f"sleeps until {_time(entry.deadline)}"
         case e.DeadlinePassed():

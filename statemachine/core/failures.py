@@ -1,6 +1,7 @@
 """Exceptions turned into recorded failures and back, so that the first run sees what a replay will."""
 
 import builtins
+import dis
 import linecache
 import sys
 import sysconfig
@@ -106,9 +107,19 @@ def cause_of(error: BaseException, path: str) -> Cause | None:
         if isinstance(link, OperationFailed) and link.origin and link.origin[0] == path:
             return replace(link.origin[1], handled=handled)
         seen.add(id(link))
-        handled = handled or link.__cause__ is None
+        handled = handled or (link.__cause__ is None and not _was_raised_on_purpose(link))
         link = link.__cause__ or link.__context__
     return None
+
+
+def _was_raised_on_purpose(error: BaseException) -> bool:
+    """By a `raise` statement in the user's code, as when a handler wraps an error, rather than by a slip."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if trace is None or isinstance(error, JalonError):
+        return False
+    return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
 
 
 def storable_text(text: str, limit: int = _MAX_MESSAGE_CHARACTERS) -> str:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Generator
 from typing import Any
 
+from jalon.journal.errors import InvalidJournal
 from jalon.statemachine.core.answers import require_run
 from jalon.statemachine.core.events import Event, Narrator
 from jalon.statemachine.core.host import POLL_SECONDS, Host
@@ -28,7 +29,13 @@ class Feed:
             lambda reader: (require_run(reader, self._run_id), reader.entries(self._run_id, after=self.narrator.seq))
         )
         self._has_ended = not row.is_owned and RunSummary(row, self._host.clock.now()).state in ("done", "error")
-        events = [self.narrator.tell(entry) for entry in entries]
+        try:
+            events = [self.narrator.tell(entry) for entry in entries]
+        except (LookupError, AssertionError, AttributeError, ValueError):
+            raise InvalidJournal(
+                f"The journal {self._host.journal.path} is damaged: entry {self.narrator.seq} of run {self._run_id} "
+                "doesn't follow from those before it. Restore the journal from a backup."
+            ) from None
         return [event for event in events if self._agent is None or event.concerns(self._agent)]
 
     async def __aiter__(self) -> AsyncIterator[Event]:

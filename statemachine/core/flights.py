@@ -27,6 +27,7 @@ class StepContext:
         self.name = name
         self.machine = machine
         self.position = position
+        self.offloaded: set[asyncio.Future[Any]] = set()
         self.thread = threading.get_ident()
 
 
@@ -56,6 +57,19 @@ class Flight:
         self._in_thread = False
 
     async def fly(self, invoke: Callable[[], Any], *, is_async: bool) -> Landing:
+        landing = await self._fly(invoke, is_async)
+        if landing.how != "returned" and self.effect != "none" and self._context.offloaded:
+            run = self._machine.run
+            run.threads += 1
+            try:
+                with run.outside:
+                    run.note_progress()
+                    await asyncio.wait(self._context.offloaded)
+            finally:
+                run.threads -= 1
+        return landing
+
+    async def _fly(self, invoke: Callable[[], Any], is_async: bool) -> Landing:
         machine, run = self._machine, self._machine.run
         assert machine.task
         timer = None

@@ -199,6 +199,11 @@ class History:
     def _signal_read(self, entry: e.SignalReceived | e.SignalDiscarded) -> None:
         self.unread_signals[self.signals[entry.number].name].remove(entry.number)
 
+    def _value_completed(self, entry: e.ValueCompleted) -> None:
+        wait = self.machines[entry.path].operations[entry.position]
+        assert isinstance(wait, RequestRecord | SignalRecord)
+        wait.completed = entry.value
+
     def _timer_set(self, entry: e.TimerSet) -> None:
         self.machines[entry.path].operations[entry.position] = TimerRecord(entry.deadline)
 
@@ -256,6 +261,7 @@ _FOLD: Final[dict[type, Callable[[History, Any], None]]] = {
     e.SignalAwaited: History._signal_awaited,
     e.SignalReceived: History._signal_received,
     e.SignalDiscarded: History._signal_read,
+    e.ValueCompleted: History._value_completed,
     e.TimerSet: History._timer_set,
     e.DeadlinePassed: History._deadline_passed,
     e.ValueRecorded: History._value_recorded,

@@ -19,6 +19,7 @@ from jalon.statemachine.core.answers import require_run, system_user
 from jalon.statemachine.core.attachments import Attachments
 from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
+from jalon.statemachine.core.executors import watch_executors
 from jalon.statemachine.core.history import History, fold
 from jalon.statemachine.core.runs import Run
 from jalon.statemachine.core.targets import AnyWorkflow
@@ -39,6 +40,7 @@ def fold_snapshot(snapshot: Snapshot) -> History:
 
 class Host:
     def __init__(self, journal: Journal, clock: Clock, resources: Any) -> None:
+        watch_executors()
         self.journal = journal
         self.clock = clock
         self.resources = resources

@@ -28,6 +28,13 @@ T = TypeVar("T")
 # How long an effectful step may go on after a stop or a time-out. Cutting it short leaves a doubt.
 GRACE_SECONDS: Final = 3.0
 _POSITIONS_PER_TURN: Final = 256
+_MAX_UNWINDS: Final = 10_000
+_SWALLOWS_UNWIND: Final = e.Failure(
+    "failed",
+    "The workflow catches BaseException and goes on, so it can neither park nor stop",
+    type="InvalidInput",
+    note="Write `except Exception:`, then resume",
+)
 _FOREIGN_CANCEL: Final = e.Failure(
     "failed",
     "asyncio cancelled a durable call, which no replay could repeat",
@@ -63,6 +70,9 @@ class Machine:
         self.position = 0
         self.busy = self.active = 0
         self.seats: Seats | None = None
+        self.returning: tuple[Wait, ...] = ()
+        self.is_in_own_code = self.forced_out = False
+        self._unwinds = 0
         self.seated = self.closed = self.unwinding = self.forced = False
         # Why it must end, whatever its code does.
         self.fault: e.Failure | None = None
@@ -79,8 +89,25 @@ class Machine:
 
     async def perform(self, call: "Call[T]") -> T:
         """Run or replay `call` at the next position."""
-        if self.unwinding or self.frozen is Freeze.HALT:
-            raise self.unwind()
+        self.is_in_own_code = False
+        try:
+            if self.unwinding or self.frozen is Freeze.HALT:
+                await self._check_it_lets_go()
+                raise self.unwind()
+            return await self._perform(call)
+        finally:
+            self.is_in_own_code = True
+
+    async def _check_it_lets_go(self) -> None:
+        """Code that swallows every Unwind would hold the event loop for ever. It is left as a stuck thread is."""
+        self._unwinds += 1
+        if self._unwinds > _MAX_UNWINDS:
+            self.run.root.end_with(_SWALLOWS_UNWIND, Freeze.HALT)
+            self.run.threads += 1
+            self.run.root.force()
+            await self.run.loop.create_future()
+
+    async def _perform(self, call: "Call[T]") -> T:
         if self.mistake:
             raise self.mistake
         call.prepare()
@@ -146,7 +173,8 @@ class Machine:
     def begin(self, *limits: str) -> None:
         """Before anything new is recorded: check that it may start, and reserve a unit of each of `limits`."""
         self.check_may_go_on()
-        for owner, budget in self.budgets:
+        # A spent budget must not keep a cancelled run from cleaning up.
+        for owner, budget in () if self.run.history.cancel else self.budgets:
             if failure := budget.refusal(limits):
                 owner.end_with(failure, Freeze.DRAIN)
                 raise self.unwind()
@@ -164,7 +192,7 @@ class Machine:
     def check_time(self, budget: Budget) -> int | None:
         """Halt the machine if its time has run out, or else give the moment at which it will."""
         now = self.run.clock.now()
-        end = None if self.frozen is Freeze.HALT else budget.runs_out_at(now)
+        end = None if self.frozen is Freeze.HALT or self.run.history.cancel else budget.runs_out_at(now)
         if end is None or end > now:
             return end
         self.end_with(budget.time_failure(now), Freeze.HALT)
@@ -267,6 +295,9 @@ class Machine:
         for machine in self.subtree():
             if machine.flight:
                 machine.flight.interrupt()
+            elif machine.is_in_own_code and machine.task and not machine.forced_out:
+                # It awaits something of asyncio's, which knows nothing of stops.
+                machine.forced_out = machine.task.cancel()
         self.run.changed.set()
 
     def close(self) -> None:

@@ -24,13 +24,21 @@ async def conclude(machine: Machine, body: Callable[[], Awaitable[object]], resu
         machine.wake()
     token = RUNNING.set(machine)
     ending: object
+    machine.is_in_own_code = True
     try:
         ending = await body()
         if machine.mistake or machine.unrun:
             raise machine.mistake or machine.refuse(never_run(next(iter(machine.unrun.values()))))
     except (Exception, SystemExit, Cancelled, Unwind) as error:
         ending = error
+    except asyncio.CancelledError as error:
+        if machine.task and machine.task.cancelling() and not machine.forced_out:
+            raise
+        ending = error
     finally:
+        machine.is_in_own_code = False
+        if machine.task and machine.forced_out:
+            machine.task.uncancel()
         RUNNING.reset(token)
     _check_replay_is_complete(machine, ending)
     # Even if the code swallowed the Unwind: what it went on to return rests on nothing.

@@ -16,6 +16,7 @@ class RequestRecord(Struct, eq=False):
     opened: e.RequestOpened
     answer: e.RequestAnswered | None = None
     closed: e.RequestClosed | None = None
+    completed: Raw | None = None
 
     @property
     def is_open(self) -> bool:
@@ -39,6 +40,7 @@ class StepRecord(Struct, eq=False):
 class SignalRecord(Struct, eq=False):
     awaited: e.SignalAwaited
     number: int | None = None
+    completed: Raw | None = None
     expired: bool = False
 
 
@@ -106,6 +108,27 @@ def walk(operation: Operation) -> Iterator[Operation]:
             stack.extend(reversed(top.operations.values()))
         elif isinstance(top, GroupRecord):
             stack.extend(reversed(top.branches.values()))
+
+
+def holds_a_seat(operation: Operation) -> bool:
+    """Whether it was left at work or asleep, rather than ended or waiting for news."""
+    match operation:
+        case MachineRecord(operations=operations):
+            last = operations.get(operation.last_position)
+            return not operation.has_outcome and (last is None or _has_ended(last) or holds_a_seat(last))
+        case GroupRecord(branches=branches):
+            return any(map(holds_a_seat, branches.values()))
+        case StepRecord():
+            return operation.doubt is None
+        case SignalRecord():
+            return operation.number is not None or operation.expired
+    return not isinstance(operation, RequestRecord)
+
+
+def _has_ended(operation: Operation) -> bool:
+    if isinstance(operation, GroupRecord):
+        return all(branch.has_outcome for branch in operation.branches.values())
+    return isinstance(operation, MachineRecord) and operation.has_outcome
 
 
 def child_path(parent: str, position: int, branch: int | None = None) -> str:

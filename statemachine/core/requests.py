@@ -145,13 +145,17 @@ class _AskCall(_RequestCall[T]):
     async def perform(self, machine: Machine, position: int) -> T:
         while True:
             request, answer = await self._answered(machine, position)
-            if position < machine.record.last_position:
-                return cast(T, machine.load(position, self._codec.read, answer.value))
+            if request.completed or position < machine.record.last_position:
+                return cast(T, machine.load(position, self._codec.read, request.completed or answer.value))
             try:
-                return cast(T, self._codec.parse(answer.value))
+                value = self._codec.parse(answer.value)
             except Unstorable as error:
                 note = f"The answer to {request.opened.id} could not be used: {error}."
                 self._open(machine, position, request.opened.deadline, note)
+            else:
+                if whole := self._codec.completed(answer.value, value):
+                    machine.run.append(e.ValueCompleted(machine.path, position, whole))
+                return cast(T, value)
 
 
 def approve(subject: object, timeout: Duration | None = None) -> Call[Approval]:

@@ -89,12 +89,18 @@ class Wait:
             if above.seats and not above.seated:
                 if not above.seats.free:
                     above.seats.returning.append(self)
+                    above.returning += (self,)
                     return
                 needed.append((above.seats, above))
             above = above.parent
         for seats, branch in needed:
             seats.take(branch)
         self.interrupt()
+        for _, branch in needed:
+            # One seat serves every strand of a branch.
+            others, branch.returning = branch.returning, ()
+            for other in others:
+                other.end()
 
     def interrupt(self) -> None:
         """Wake the strand now, seats or not."""

@@ -54,15 +54,24 @@ def _place(file: Path, name: str, module: str) -> Target:
 
 @functools.lru_cache(maxsize=256)
 def source_digest(workflow: AnyWorkflow) -> str:
-    file = Path(workflow.namespace.get("__file__") or "")
-    return sha256(file.read_bytes()).hexdigest() if file.is_file() else ""
+    """Of its file, and of the files under the same folder that it imports modules, steps or workflows from."""
+    file = Path(workflow.namespace.get("__file__") or "").absolute()
+    if not file.is_file():
+        return ""
+    files = {file}
+    for value in list(workflow.namespace.values()):
+        module = sys.modules.get(value.fn.__module__) if isinstance(value, Step | Workflow) else value
+        other = Path(getattr(module, "__file__", None) or "") if isinstance(module, ModuleType) else file
+        if other.is_relative_to(file.parent) and "site-packages" not in other.parts and other.is_file():
+            files.add(other)
+    return sha256(b"".join(each.read_bytes() for each in sorted(files))).hexdigest()
 
 
 def resolve(reference: str) -> tuple[AnyWorkflow, Target]:
     """Load `flow.py:name` or `package.module:name`. The name may be left out if there is only one."""
     place, _, name = reference.rpartition(":") if ":" in reference else (reference, "", "")
     if place.endswith(".py") or os.sep in place or Path(place).is_file():
-        file = Path(place).expanduser()
+        file = Path(os.path.expanduser(place))
         if not file.is_file():
             raise InvalidInput(f"There is no file {file.absolute()}. A target is flow.py:name or module:name.")
         if file.suffix != ".py":
@@ -72,7 +81,9 @@ def resolve(reference: str) -> tuple[AnyWorkflow, Target]:
     else:
         _add_to_path(os.getcwd())
         module = _guarded(place, lambda: _import_by_name(place))
-        target = _place(Path(module.__file__ or "."), name, module.__name__)
+        if not getattr(module, "__file__", None):
+            raise InvalidInput(f"{place} is not a module with a file. A target is flow.py:name or module:name.")
+        target = _place(Path(str(module.__file__)), name, module.__name__)
     workflows = [key for key, value in vars(module).items() if isinstance(value, Workflow)]
     name = name or (workflows[0] if len(workflows) == 1 else "")
     found = _attribute(module, name)

@@ -89,7 +89,8 @@ class Tenure:
 
     async def _work(self, terms: Terms) -> None:
         self._has_news = False
-        if not self._may_run(terms.purpose):
+        is_raised = any(self._history.limits.get(name) != value for name, value in terms.limits.items())
+        if not self._may_run(terms.purpose, has_new_limits=is_raised):
             return
         history, workflow = self._history, self._workflow
         source = source_digest(workflow)
@@ -108,7 +109,7 @@ class Tenure:
         else:
             await self._run_code(call)
 
-    def _may_run(self, purpose: Purpose) -> bool:
+    def _may_run(self, purpose: Purpose, *, has_new_limits: bool) -> bool:
         """Record what needs no code, and say whether the code is to run."""
         history, root, record = self._history, self._history.root, self._recorder.extend
         if history.is_final:
@@ -118,7 +119,7 @@ class Tenure:
         if history.cancel and (root.has_outcome or root.state == "pending"):
             record(endings.cancel_run(history))
             return False
-        if purpose == "resume":
+        if purpose == "resume" or (reason == "budget" and has_new_limits):
             return True
         is_held = reason not in (None, "interrupted", "diverged" if purpose == "run" else None)
         if is_held and not (history.cancel and not history.stop and reason != "diverged"):

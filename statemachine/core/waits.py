@@ -39,7 +39,9 @@ class _SignalCall(Call[T]):
             await self._receive(machine, position, record.awaited.deadline)
         if record.number is None:
             raise Expired(f"The signal {self._signal!r} did not come in time")
-        return cast(T, machine.load(position, self._codec.read, run.history.signals[record.number].value))
+        return cast(
+            T, machine.load(position, self._codec.read, record.completed or run.history.signals[record.number].value)
+        )
 
     def _first_unread(self, machine: Machine, deadline: int | None) -> tuple[int, e.SignalSent] | None:
         history = machine.run.history
@@ -58,11 +60,13 @@ class _SignalCall(Call[T]):
         if unread:
             number, sent = unread
             try:
-                self._codec.read(sent.value)
+                value = self._codec.read(sent.value)
             except Unstorable as error:
                 machine.run.append(e.SignalDiscarded(machine.path, position, number, storable_text(str(error))))
             else:
                 machine.run.append(e.SignalReceived(machine.path, position, number))
+                if whole := self._codec.completed(sent.value, value):
+                    machine.run.append(e.ValueCompleted(machine.path, position, whole))
         elif timed_out:
             machine.run.append(e.DeadlinePassed(machine.path, position))
 

@@ -144,9 +144,10 @@ def test_replies_are_read_by_the_type_that_was_asked_for(project):
     """)
     project.run(code=3)
     assert "integer" in project.jalon("reply", "run", "r2", "four", code=1).stderr
-    for request, text in (("r1", "42"), ("r2", "-4"), ("r3", "plain words")):
+    assert "no option --json" in project.jalon("reply", "run", "r1", "--json", code=2).stderr
+    for request, text in (("r1", "42"), ("r2", "-4"), ("r3", "- ship the patch")):
         project.jalon("reply", "run", request, text)
-    assert project.resume()["result"] == ["42", -4, "plain words"]
+    assert project.resume()["result"] == ["42", -4, "- ship the patch"]
 
 
 def test_a_run_whose_code_is_gone_says_so_and_can_still_be_cancelled(flow):

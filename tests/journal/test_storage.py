@@ -64,6 +64,9 @@ def test_an_edited_entry_is_noticed_and_the_run_can_still_be_looked_into(used):
     query(used.db, "UPDATE entries SET body = replace(body, 'xxx', 'yyy') WHERE seq = 5")
     assert "entry 5 of run run" in used.jalon("workflow", "run", code=2).stderr
     assert "yyy" in used.jalon("logs", "run").stdout
+    query(used.db, "DROP TRIGGER entries_refuse_delete")
+    query(used.db, "DELETE FROM entries WHERE seq = 4")
+    assert "is damaged" in used.jalon("logs", "run", code=2).stderr
 
 
 async def test_a_step_starts_only_once_its_intent_and_all_before_it_are_committed(world):

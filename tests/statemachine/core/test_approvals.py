@@ -164,14 +164,33 @@ async def test_an_answer_given_as_the_owner_parks_is_never_lost(world, gated):
             resuming = asyncio.create_task(owner.resume(run_id))
             await asyncio.sleep(number / 20_000)  # Sweeps the moment of the answer across the owner's stay.
             await other.approve(run_id, "r1", by="me")
-            was_owned = (await other.inspect(run_id)).is_owned
             run = await resuming
             if run.state != "done":
                 # The answering side then sees no owner, and says to resume, or an owner that came after it.
-                assert (await other.inspect(run_id)).is_ready, was_owned
+                assert (await other.inspect(run_id)).is_ready
                 run = await other.resume(run_id)
             assert run.result == f"{run_id} by me"
     assert len(world.effects) == 60
+
+
+def test_an_owner_that_is_already_parking_carries_on_with_an_answer(project):
+    project.write("""
+        import subprocess, sys
+
+        @jalon.workflow
+        async def main():
+            try:
+                return (await jalon.approve("x")).by
+            except BaseException:
+                # Parking has begun, and nothing of the owner's runs until this returns.
+                subprocess.run([sys.executable, "-m", "jalon.cli", "approve", "run", "r1", "--as", "late"], check=True)
+                raise
+
+        @jalon.workflow
+        async def outer():
+            return await jalon.gather(main(), jalon.sleep(0.05))
+    """)
+    assert project.json("run", "flow.py:outer", "--id", "run", "--no-wait")["result"] == ["late", None]
 
 
 async def test_a_live_owner_takes_an_answer_from_another_engine(world, gated):

@@ -142,3 +142,21 @@ def test_a_handlers_own_bug_can_be_fixed_and_the_handled_failure_stands(project)
     project.edit("typo", "'handled'")
     assert project.resume()["result"] == "handled"
     assert project.effects == ["charge"]
+
+
+def test_a_failure_that_a_handler_only_wrapped_is_retried_after_a_fix_in_another_file(project):
+    project.write("@jalon.step\ndef charge(): return 1 // 0", "steps.py")
+    project.write("""
+        from steps import charge
+
+        @jalon.workflow
+        async def main():
+            try:
+                return await charge()
+            except jalon.StepFailed as error:
+                raise RuntimeError(f"no payment: {error}")
+    """)
+    project.run(code=1)
+    project.edit("1 // 0", "1000", "steps.py")
+    assert project.resume()["result"] == 1000
+    assert "source differs" in project.jalon("logs", "run").stdout

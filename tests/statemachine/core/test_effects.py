@@ -1,6 +1,8 @@
 import asyncio
 import json
+import os
 import random
+import signal
 import sys
 import threading
 
@@ -213,7 +215,7 @@ async def test_a_thread_that_outlives_its_time_out_has_its_result_recorded(world
 
 
 @pytest.mark.parametrize(
-    ("effect", "attempts", "reason"), [("none", 2, "failed"), ("idempotent", 2, "failed"), ("once", 1, None)]
+    ("effect", "attempts", "reason"), [("none", 2, "failed"), ("idempotent", 2, None), ("once", 1, None)]
 )
 async def test_an_async_step_that_times_out_follows_its_effect(world, effect, attempts, reason):
     @jalon.step(effect=effect, timeout=0.01, retries=jalon.Retry(1, wait=0))
@@ -227,7 +229,7 @@ async def test_an_async_step_that_times_out_follows_its_effect(world, effect, at
 
     run = await world.run(main())
     assert (len(world.effects), run.reason) == (attempts, reason)
-    assert [request.kind for request in run.requests] == ["doubt"] * (effect == "once")
+    assert [request.kind for request in run.requests] == ["doubt"] * (effect != "none")
 
 
 @pytest.mark.parametrize("reconciles", [False, True])
@@ -414,3 +416,49 @@ def test_thirty_random_kills_repeat_nothing_and_lose_nothing(project):
     assert sorted(map(int, project.effects)) == list(range(1000)), f"seed {seed}"
     assert project.json("result", "run") == [list(range(start, start + 10)) for start in range(0, 1000, 10)]
     assert "(doubt)" in project.jalon("logs", "run").stdout
+
+
+async def test_reconcile_waits_for_a_thread_that_a_timed_out_async_step_started(world):
+    release = threading.Event()
+
+    @jalon.step(timeout="1m", retries=1)
+    async def write():
+        try:
+            await asyncio.to_thread(lambda: (world.mark("began"), release.wait(), world.mark("written")))
+        finally:
+            world.mark("cancelled")
+
+    @write.reconcile
+    def written():
+        if "written" not in world.effects:
+            raise jalon.NotApplied
+
+    @jalon.workflow
+    async def main():
+        await write()
+
+    running = asyncio.create_task(world.run(main()))
+    await until(lambda: world.effects)
+    world.clock.advance("2m")
+    await until(lambda: "cancelled" in world.effects)
+    await world.signal("a round trip, for a retry to show itself")
+    release.set()
+    assert ((await running).state, world.effects) == ("done", ["began", "cancelled", "written"])
+
+
+def test_ctrl_c_that_also_kills_a_steps_command_leaves_a_doubt(project):
+    project.write("""
+        import subprocess
+
+        @jalon.step
+        def deploy():
+            subprocess.run("echo deployed >> effects; exec sleep 60", shell=True, check=True)
+
+        @jalon.workflow
+        async def main(): await deploy()
+    """)
+    process = project.start(start_new_session=True)
+    project.wait_for_effect("deployed")
+    os.killpg(process.pid, signal.SIGINT)
+    project.finish(process, 130)
+    assert project.resume(code=3)["requests"][0]["kind"] == "doubt"

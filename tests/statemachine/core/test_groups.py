@@ -338,3 +338,24 @@ async def test_thousands_of_branches_can_wait_at_once(world):
     assert len((await world.run(main())).requests) == 2000
     await world.approve("r1-r2000")
     assert (await world.resume()).result == 2000
+
+
+async def test_a_sleeping_branch_keeps_its_seat_across_a_restart(world, echo):
+    @jalon.workflow
+    async def restart(host: str):
+        await jalon.approve(host)
+        await echo(f"down {host}")
+        await jalon.sleep("1h")
+        await echo(f"up {host}")
+
+    @jalon.workflow
+    async def main():
+        await jalon.parallel(restart, "ab", max_concurrency=1)
+
+    await world.run(main())
+    for request in ("r2", "r1"):
+        await world.approve(request)
+        await world.resume()
+    world.clock.advance("1h")
+    await world.resume()
+    assert world.effects == ["down b", "up b", "down a"]

@@ -212,3 +212,58 @@ async def test_cancelling_the_callers_task_stops_the_run(world, tidy):
         await asyncio.wait([running])
     assert running.cancelled()
     assert ((await world.inspect()).reason, world.effects) == ("stopped", [])
+
+
+@pytest.mark.parametrize("spent", [{"timeout": "1h"}, {"limits": jalon.Limits(max_steps=0)}])
+async def test_a_spent_limit_does_not_keep_a_cancelled_run_from_cleaning_up(world, tidy, spent):
+    await world.run(tidy(), **spent)
+    world.clock.advance("2h")
+    await world.approve("r1")
+    assert (await world.resume()).reason in ("timeout", "budget")
+    assert (await world.cancel()).reason == "cancelled"
+    assert {"tidy b", "tidy main"} <= set(world.effects)
+
+
+async def test_a_cancelled_run_names_a_result_that_its_workflow_never_got(world):
+    async def is_cancelled():
+        return any("cancellation requested" in event.text for event in await world.logs())
+
+    @jalon.step
+    async def create_vm():
+        world.mark("creating")
+        await until(is_cancelled)
+
+    @jalon.workflow
+    async def main():
+        await create_vm()
+
+    running = asyncio.create_task(world.run(main()))
+    await until(lambda: world.effects)
+    await world.cancel()
+    assert "create_vm took effect" in (await running).error
+
+
+async def test_a_second_stop_ends_a_workflow_stuck_in_its_own_await(world):
+    @jalon.workflow
+    async def main():
+        await jalon.now()
+        world.mark("stuck")
+        await asyncio.Event().wait()
+
+    running = asyncio.create_task(world.run(main()))
+    await until(lambda: world.effects)
+    await asyncio.gather(world.stop(), world.stop())
+    assert (await running).reason == "stopped"
+
+
+def test_a_workflow_that_swallows_every_unwind_fails_instead_of_hanging(project):
+    project.write("""
+        @jalon.workflow
+        async def main():
+            while True:
+                try:
+                    return await jalon.approve("x")
+                except BaseException:
+                    continue
+    """)
+    assert "except Exception" in project.run(code=1)["error"]

@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
-from uuid import UUID
+from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -77,6 +77,8 @@ REFUSED = [
     (int, "seven", "Expected `int`"),
     (Any, Decimal(1), "Decimal"),
     (Any, {1: "a"}, "key"),
+    (bytes, "password", "bytes"),
+    (float, 2**53 + 1, "float"),
     (Any, object(), "object"),
     (Any, nested(201), "200 levels"),
     (Row, {"when": date(2026, 1, 1), "extra": 1}, "extra"),
@@ -203,3 +205,60 @@ async def test_the_journal_grows_with_what_is_new_not_with_the_history_passed_al
         sizes.append(db.stat().st_size)
     assert 1.8 < sizes[1] / sizes[0] < 2.2
     assert sizes[0] < 3_000_000
+
+
+class InCents(pydantic.BaseModel):
+    amount: int
+
+    @pydantic.field_validator("amount")
+    @classmethod
+    def convert(cls, amount):
+        return amount * 100
+
+
+async def test_a_validator_that_converts_is_not_applied_again_behind_an_approval(world):
+    @jalon.step
+    def pay(payment: InCents):
+        world.mark(payment.amount)
+
+    give = giving(world, InCents, InCents(amount=5), "none")
+
+    @jalon.workflow
+    async def main():
+        await jalon.approve(payment := InCents(amount=5))
+        await pay(payment)
+        await give()
+
+    assert (await world.run(main())).requests[0].subject == {"amount": 500}
+    await world.approve("r1")
+    assert "another value" in (await world.resume()).error
+    assert world.effects == ["500", "gave"]
+
+
+@dataclasses.dataclass
+class Ticket:
+    count: int
+    id: UUID = dataclasses.field(default_factory=uuid4)
+
+    def __post_init__(self):
+        assert self.count > 0
+
+
+async def test_defaults_that_a_type_fills_in_are_the_same_on_replay_and_its_checks_only_refuse(world):
+    seen, give = [], giving(world, Ticket, {"count": 1})
+
+    @jalon.workflow
+    async def main():
+        seen.append([await give(), await jalon.signal("ticket", Ticket), await jalon.ask("Which?", Ticket)])
+        await jalon.signal("end")
+
+    await world.run(main())
+    for count in (0, 2):
+        await world.signal("ticket", {"count": count})
+    for request, count in (("r1", 0), ("r2", 3)):
+        await world.resume()
+        await world.reply(request, {"count": count})
+    for _ in range(2):
+        await world.resume()
+    assert seen[0] == seen[1]
+    assert [ticket.count for ticket in seen[0]] == [1, 2, 3]
