@@ -7,7 +7,7 @@ SOURCE := api cli journal providers specs statemachine
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
-.PHONY: install demo test test-model lint format bench clean
+.PHONY: install demo demo-agents test test-model lint format bench clean
 
 install: $(INSTALLED)
 
@@ -22,6 +22,9 @@ $(INSTALLED): pyproject.toml | $(BIN)/python
 
 demo: install
 	@$(BIN)/python examples/incidents/demo.py
+
+demo-agents: install
+	@$(BIN)/python examples/release_check/demo.py
 
 test: install
 	$(BIN)/pytest -q -n auto

@@ -3,7 +3,10 @@ import inspect
 
 import pytest
 from support.project import Project
+from support.team import KEY, Team
 from support.world import World
+
+from jalon.specs.endpoint import KEY_VARIABLES
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -18,7 +21,8 @@ def pytest_pyfunc_call(pyfuncitem):
 @pytest.fixture(autouse=True)
 def _keep_out_of_the_real_home(tmp_path, monkeypatch):
     monkeypatch.setenv("JALON_HOME", str(tmp_path / "jalon-home"))
-    monkeypatch.delenv("JALON_DB", raising=False)
+    for name in ("JALON_DB", "JALON_AUDIT_KEY", "LITELLM_BASE_URL", "OPENAI_BASE_URL", *KEY_VARIABLES):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture
@@ -31,3 +35,12 @@ def project(tmp_path):
     made = Project(tmp_path / "project")
     yield made
     made.end_processes()
+
+
+@pytest.fixture
+def team(project, monkeypatch):
+    made = Team(project.folder)
+    with made.server:
+        monkeypatch.setenv("OPENAI_BASE_URL", made.server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        yield made

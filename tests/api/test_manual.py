@@ -1,5 +1,6 @@
 """The manual's code runs, and says what the product does."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -27,6 +28,20 @@ def test_the_code_of_the_workflows_page_runs(project):
     (project.folder / "page.py").write_text("\n".join(blocks("docs/workflows.md", "python")))
     project.python("page.py")
     assert project.json("result", "sweep-1") == ["restart search"]
+
+
+def test_the_code_of_the_agents_page_runs(project):
+    tool, flow = blocks("docs/agents.md", "python")
+    project.jalon("agent", "new", "Main")
+    (project.folder / ".jalon/tools").mkdir()
+    (project.folder / ".jalon/tools/shop.py").write_text(tool)
+    (project.folder / "flow.py").write_text(flow)
+    settings = {"DefaultModel": "scripted:replies.json", "permissions": {"allow": ["stock"]}}
+    replies = [{"tool_calls": [{"name": "stock", "arguments": {"item": "tea"}}]}, '{"go": true, "risks": []}']
+    (project.folder / ".jalon/settings.json").write_text(json.dumps(settings))
+    (project.folder / "replies.json").write_text(json.dumps({"Main": replies}))
+    assert project.json("run", "flow.py", "--input", '{"branches": ["a", "b"]}')["result"] == ["a", "b"]
+    assert project.jalon("logs", "last").stdout.count("stock done") == 2
 
 
 def test_every_command_is_in_the_manual_and_has_an_example():
