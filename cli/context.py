@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, Final, TypeVar
-from urllib.parse import quote
 
 import typer
 
 from jalon.journal.errors import InvalidJournal, JalonError
+from jalon.journal.files import log_file
 from jalon.journal.journal import locate
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.runs import Run
@@ -44,7 +44,7 @@ class _Context:
         return f"jalon {verb} {shlex.quote(run_id)}{f' {rest}' if rest else ''}{self._flag}"
 
     def log_file(self, run_id: str) -> Path:
-        return Path(f"{self.journal}.logs") / f"{quote(run_id, safe='')[:200]}.log"
+        return log_file(self.journal, run_id)
 
 
 context: Final = _Context()

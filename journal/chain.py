@@ -25,6 +25,10 @@ class Chain:
     def next_link(self, head: bytes, body: bytes) -> bytes:
         return hmac.digest(self._key, head + body, "sha256") if self._key else sha256(head + body).digest()
 
+    def seal(self, purpose: str, data: bytes) -> bytes:
+        """A hash of something other than an entry. No id holds a NUL, so it can't pass for a run's link."""
+        return self.next_link(self.first_link(f"\0{purpose}"), data)
+
     def first_break(self, link: bytes, rows: Iterable[tuple[bytes, bytes]], head: bytes) -> int | None:
         """How many entries after `link` the first wrong or missing one is, given each one's body and hash."""
         count = 0
@@ -43,6 +47,11 @@ def chain_of(run_id: str, key_id: str) -> Chain:
     """A run keeps the kind of chain that it began with."""
     chain = chain_for_new_runs() if key_id else Chain()
     if chain.key_id != key_id:
-        problem = "is another key" if chain.key_id else "is not set"
-        raise KeyNeeded(f"Run {run_id} has a keyed chain, and {KEY_VARIABLE} {problem}. Set it to the run's key.")
+        raise KeyNeeded(ask_for_key(f"Run {run_id}", key_id))
     return chain
+
+
+def ask_for_key(what: str, key_id: str) -> str:
+    present = chain_for_new_runs().key_id
+    problem = f"holds another key (id {present})" if present else "is not set"
+    return f"{what} is keyed, and {KEY_VARIABLE} {problem}. Set it to the key whose id is {key_id}."

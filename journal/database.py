@@ -110,6 +110,8 @@ def _create(path: Path, locks: Locks) -> None:
             raise damaged(path, "it is empty, but its write-ahead log is not")
         path.chmod(0o600)
         with connect(path) as db:
+            # Only an empty file takes this. It lets `prune` shrink the file a little at a time, with no VACUUM.
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
             db.execute("PRAGMA journal_mode = WAL")
 
 

@@ -19,6 +19,18 @@ INDEXED = frozenset(
 )
 
 
+def index_creation(
+    db: Connection, run_id: str, created: e.RunCreated, head: bytes, owner: str | None = None, epoch: int = 0
+) -> bool:
+    """Give a run its row, before its first entry. False if the id is taken."""
+    inserted = db.execute(
+        "INSERT INTO runs (id, name, workflow, state, final, created_at, seq, head, owner, epoch, key_id)"
+        " VALUES (?, ?, ?, 'pending', 0, ?, 0, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING",
+        (run_id, created.name, created.workflow, created.at, head, owner, epoch, created.key_id),
+    )
+    return bool(inserted.rowcount)
+
+
 def index_entry(db: Connection, run_id: str, link: Link) -> None:
     match link.entry:
         case e.Transitioned(path=e.ROOT) as moved:
@@ -37,11 +49,14 @@ def index_entry(db: Connection, run_id: str, link: Link) -> None:
 
 
 def index_answer(db: Connection, run_id: str, message: e.Message) -> None:
-    """Close a request as soon as its answer is accepted, so that no second one can be."""
+    """Close a request as soon as its answer is accepted, so that no second one can be.
+
+    The owner may close the request before it journals that answer. The row is the same in either order.
+    """
     if isinstance(message, e.RequestAnswered):
         db.execute(
-            "UPDATE requests SET state = 'answered', answer = CAST(? AS TEXT)"
-            " WHERE run_id = ? AND id = ? AND state = 'open'",
+            "UPDATE requests SET state = CASE state WHEN 'open' THEN 'answered' ELSE state END,"
+            " answer = CAST(? AS TEXT) WHERE run_id = ? AND id = ? AND answer IS NULL",
             (e.encode_entry(message), run_id, message.id),
         )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from jalon.journal.errors import InvalidJournal
 from jalon.journal.locks import Locks
+from jalon.journal.pruned import PrunedRun
 from jalon.journal.writer import Writer
 
 if TYPE_CHECKING:
+    from jalon.journal.keeper import Keeper
     from jalon.journal.reader import Reader
     from jalon.journal.store import Store
 
@@ -48,6 +51,22 @@ class Journal:
 
     async def read(self, query: Callable[["Reader"], T]) -> T:
         return await asyncio.wrap_future(self._reading.submit(self._reader.at_one_instant, query))
+
+    async def keep(self, work: Callable[["Keeper"], T]) -> T:
+        """Do long work on a thread and a connection of its own, so that no live run waits behind it.
+
+        If this is cancelled, the work ends before its next transaction.
+        """
+        from jalon.journal.keeper import run_keeper
+
+        given_up = threading.Event()
+        try:
+            return await asyncio.to_thread(run_keeper, self.path, self._store.locks, given_up, work)
+        finally:
+            given_up.set()
+
+    async def pruned_run(self, run_id: str) -> PrunedRun | None:
+        return await self.keep(lambda keeper: keeper.pruned_run(run_id))
 
     async def close(self) -> None:
         await self.writer.close()

@@ -17,18 +17,13 @@ def _create_tables(db: Database) -> None:
         pk=("run_id", "seq"),
         not_null={"run_id", "seq", "body", "hash"},
     )
-    for action in ("UPDATE", "DELETE"):
-        db.execute(
-            f"CREATE TRIGGER entries_refuse_{action.lower()} BEFORE {action} ON entries"
-            " BEGIN SELECT RAISE(ABORT, 'journal entries are append-only'); END"
-        )
-    # INSERT OR REPLACE skips delete triggers in any client that leaves recursive_triggers off.
-    db.execute(
-        "CREATE TRIGGER entries_refuse_replace BEFORE INSERT ON entries"
-        " WHEN EXISTS (SELECT 1 FROM entries WHERE run_id = NEW.run_id AND seq = NEW.seq)"
-        " OR EXISTS (SELECT 1 FROM entries WHERE rowid = NEW.rowid)"
-        " BEGIN SELECT RAISE(ABORT, 'journal entries are append-only'); END"
-    )
+    db.table("pruned").create(
+        {"seq": int, "run_id": str, "body": str, "hash": bytes}, pk="seq", not_null={"run_id", "body", "hash"}
+    ).create_index(["run_id"], unique=True)
+    # The only way past the trigger is to leave a record, so no process ever has to switch it off.
+    is_kept = "NOT EXISTS (SELECT 1 FROM pruned WHERE run_id = OLD.run_id)"
+    _make_append_only(db, "entries", same="run_id = NEW.run_id AND seq = NEW.seq", is_kept=is_kept)
+    _make_append_only(db, "pruned", same="run_id = NEW.run_id", is_kept="1")
     runs = db.table("runs").create(
         {
             "number": int,
@@ -63,6 +58,17 @@ def _create_tables(db: Database) -> None:
     db.execute(
         "CREATE TABLE inbox (number INTEGER PRIMARY KEY AUTOINCREMENT, run_id TEXT NOT NULL, body TEXT NOT NULL)"
     )
+
+
+def _make_append_only(db: Database, table: str, *, same: str, is_kept: str) -> None:
+    # INSERT OR REPLACE skips delete triggers in any client that leaves recursive_triggers off.
+    replaces = f"EXISTS (SELECT 1 FROM {table} WHERE {same}) OR EXISTS (SELECT 1 FROM {table} WHERE rowid = NEW.rowid)"
+    refusals = (("update", "UPDATE", "1"), ("delete", "DELETE", is_kept), ("replace", "INSERT", replaces))
+    for name, action, condition in refusals:
+        db.execute(
+            f"CREATE TRIGGER {table}_refuse_{name} BEFORE {action} ON {table} WHEN {condition}"
+            " BEGIN SELECT RAISE(ABORT, 'journal entries are append-only'); END"
+        )
 
 
 def migrate(db: Database) -> None:

@@ -6,16 +6,17 @@ from contextlib import contextmanager
 from jalon.journal.chain import chain_for_new_runs, chain_of
 from jalon.journal.database import explaining_errors, transaction
 from jalon.journal.entries import Entry, Message, RunCreated, encode_entry
-from jalon.journal.index import INDEXED, index_answer, index_entry
+from jalon.journal.index import INDEXED, index_answer, index_creation, index_entry
+from jalon.journal.pruned import PrunedRun, RunPruned, decode_pruned
 from jalon.journal.reader import Reader
 from jalon.journal.rows import Append, Lease, Letter, RunRow
 
 # Stands for an owner that gave a run up without recording how it ended. It is never alive.
-_GONE = "gone"
+GONE = "gone"
 
 
 class Store(Reader):
-    """Every method but `writing` is called inside `writing`."""
+    """Every method that writes is called inside `writing`."""
 
     owner: str | None = None
 
@@ -53,18 +54,19 @@ class Store(Reader):
         db.executemany("INSERT INTO entries VALUES (?, ?, CAST(? AS TEXT), ?)", rows)
         return lapsed
 
+    def pruned_run(self, run_id: str) -> PrunedRun | None:
+        found = self.db.conn.execute("SELECT body FROM pruned WHERE run_id = ?", (run_id,)).fetchone()
+        return decode_pruned(found[0]) if found else None
+
     def create(self, run_id: str, created: RunCreated, *, own: bool) -> Lease | None:
         """Record a pending run; None if the id is taken."""
+        if pruned := self.pruned_run(run_id):
+            raise RunPruned(f"{pruned.describe()} An id never runs twice: if this is new work, give it another id.")
         chain = chain_for_new_runs()
         created.key_id = chain.key_id
         lease = Lease(run_id, int(own), 0, chain.first_link(run_id), chain)
         owner = self._own_name() if own else None
-        inserted = self.db.conn.execute(
-            "INSERT INTO runs (id, name, workflow, state, final, created_at, seq, head, owner, epoch, key_id)"
-            " VALUES (?, ?, ?, 'pending', 0, ?, 0, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING",
-            (run_id, created.name, created.workflow, created.at, lease.head, owner, lease.epoch, chain.key_id),
-        )
-        if not inserted.rowcount:
+        if not index_creation(self.db.conn, run_id, created, lease.head, owner, lease.epoch):
             return None
         lease.add(created)
         self.append([lease.take()])
@@ -85,7 +87,7 @@ class Store(Reader):
 
     def abandon(self, lease: Lease) -> None:
         """Leave a run as this process's death would."""
-        self._set_owner(lease, _GONE)
+        self._set_owner(lease, GONE)
 
     def _set_owner(self, lease: Lease, owner: str | None) -> None:
         self.db.conn.execute("UPDATE runs SET owner = ? WHERE id = ? AND epoch = ?", (owner, lease.run_id, lease.epoch))

@@ -1,0 +1,81 @@
+"""What a journal's schema and indexes should be, worked out in a scratch database by the code that writes them."""
+
+from collections.abc import Sequence
+from sqlite3 import Connection
+from typing import Any, Final
+
+from jalon.journal import entries as e
+from jalon.journal.breaks import Finding
+from jalon.journal.index import index_answer, index_creation, index_entry
+from jalon.journal.rows import Letter, Link
+
+Row = dict[str, Any]
+
+# They say who has the run and where it comes in the list, which its entries don't.
+_NOT_DERIVED: Final = ("number", "owner", "epoch")
+_IRREPLACEABLE: Final = ("entries", "pruned")
+
+
+class Rows:
+    """A run's part of the indexes, as `db` has it."""
+
+    def __init__(self, db: Connection, run_id: str) -> None:
+        self.run = next(iter(_select(db, "SELECT * FROM runs WHERE id = ?", run_id)), {})
+        for column in _NOT_DERIVED:
+            self.run.pop(column, None)
+        self.requests = {row["id"]: row for row in _select(db, "SELECT * FROM requests WHERE run_id = ?", run_id)}
+
+    def differ_from(self, due: "Rows") -> str | None:
+        """The first difference, in words."""
+        pairs = [("its row in `runs`", self.run, due.run)]
+        for id in due.requests | self.requests:
+            pairs.append((f"the row of {id} in `requests`", self.requests.get(id, {}), due.requests.get(id, {})))
+        for what, found, expected in pairs:
+            if bool(found) != bool(expected):
+                return f"{what} is {'extra' if found else 'missing'}"
+            for column, value in expected.items():
+                if found.get(column) != value:
+                    return f"{what} has {column} {_show(found.get(column))}, and the entries give {_show(value)}"
+        return None
+
+
+def derive_rows(scratch: Connection, run_id: str, links: Sequence[Link], letters: Sequence[Letter]) -> Rows:
+    """With the letters too, since an answer closes its request from the moment that it is accepted."""
+    scratch.execute("BEGIN")
+    try:
+        if links:
+            created, last = links[0].entry, links[-1]
+            assert isinstance(created, e.RunCreated)
+            index_creation(scratch, run_id, created, last.hash)
+            scratch.execute("UPDATE runs SET seq = ?, updated_at = ?", (last.seq, last.entry.at))
+        for link in links:
+            index_entry(scratch, run_id, link)
+        for letter in letters:
+            index_answer(scratch, run_id, letter.message)
+        return Rows(scratch, run_id)
+    finally:
+        scratch.execute("ROLLBACK")
+
+
+def schema_faults(db: Connection, scratch: Connection) -> list[tuple[Finding, list[str]]]:
+    """Each table, index or trigger that is missing or changed, with the statements that mend it, if any can."""
+    query = "SELECT type, name, sql FROM sqlite_master WHERE sql NOT NULL AND name NOT LIKE 'sqlite%' ORDER BY rowid"
+    present = {(kind, name): sql for kind, name, sql in db.execute(query)}
+    faults = []
+    for kind, name, sql in scratch.execute(query).fetchall():
+        if (kind, name) not in present:
+            finding = Finding("schema", f"The {kind} {name} is missing from the journal.")
+            faults.append((finding, [] if name in _IRREPLACEABLE else [sql]))
+        elif kind == "trigger" and present[kind, name] != sql:
+            faults.append((Finding("schema", f"The trigger {name} was changed."), [f"DROP TRIGGER {name}", sql]))
+    return faults
+
+
+def _select(db: Connection, sql: str, run_id: str) -> list[Row]:
+    cursor = db.execute(sql, (run_id,))
+    columns = [column[0] for column in cursor.description]
+    return [dict(zip(columns, row, strict=True)) for row in cursor]
+
+
+def _show(value: object) -> str:
+    return "none" if value is None else value.hex() if isinstance(value, bytes) else f"{value!r:.200}"

@@ -1,0 +1,31 @@
+"""Naming and syncing the files that are made from a journal or kept beside it."""
+
+import os
+from hashlib import sha256
+from pathlib import Path
+from typing import Final
+from urllib.parse import quote
+
+_MAX_STEM_CHARACTERS: Final = 200
+
+
+def file_name(text: str, suffix: str) -> str:
+    """A name for one file in one folder, whatever `text` holds. Different texts give different names."""
+    stem = quote(text, safe="", errors="backslashreplace")
+    if len(stem) > _MAX_STEM_CHARACTERS:
+        stem = f"{stem[:_MAX_STEM_CHARACTERS]}+{sha256(stem.encode()).hexdigest()[:16]}"
+    return stem + suffix
+
+
+def log_file(journal: Path, run_id: str) -> Path:
+    """Where a detached run's output goes."""
+    return Path(f"{journal}.logs") / file_name(run_id, ".log")
+
+
+def sync(path: Path) -> None:
+    """Put a file's content, or a folder's list of names, on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
