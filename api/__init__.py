@@ -1,6 +1,7 @@
 """Jalon: workflows and agents that can be killed anywhere and picked up where they stood."""
 
 from jalon.journal.errors import JalonError, JournalError
+from jalon.journal.pruned import RunPruned
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.creation import start
@@ -35,6 +36,7 @@ __all__ = [
     "Request",
     "Retry",
     "Run",
+    "RunPruned",
     "StepFailed",
     "approve",
     "ask",

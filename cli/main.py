@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from jalon.cli import answering, running, watching
+from jalon.cli import answering, keeping, running, watching
 from jalon.cli.context import Db, exit_code_of
 from jalon.cli.terminal import complain, prepare_streams
 from jalon.journal.errors import JalonError
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for commands in (running.commands, watching.commands, answering.commands):
     app.add_typer(commands)
+app.add_typer(keeping.commands)
 
 
 def _print_version(wanted: bool) -> None:

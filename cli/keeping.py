@@ -1,0 +1,188 @@
+"""The commands that look after the journal: `verify`, `export`, `prune` and `backup`."""
+
+import asyncio
+import shlex
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Final, TypeVar
+
+import typer
+from rich.filesize import decimal
+from rich.text import Text
+
+from jalon.cli import display
+from jalon.cli.context import Db, Id, Json, context, listing, with_engine, with_run
+from jalon.cli.terminal import line, note, print_json, show
+from jalon.journal.pruned import PrunedRun
+from jalon.statemachine.audit.prune import Pruning, parse_age
+from jalon.statemachine.audit.verify_bundle import is_bundle
+from jalon.statemachine.audit.verify_entries import Verification
+from jalon.statemachine.core.clock import to_datetime
+from jalon.statemachine.core.errors import InvalidInput, UnknownRun
+from jalon.statemachine.engine import Engine
+
+T = TypeVar("T")
+
+commands = typer.Typer()
+
+_VERDICTS: Final = {"intact": (0, "green"), "broken": (1, "bold red"), "unchecked": (2, "yellow")}
+_MOST_LINES: Final = 20
+
+
+def _on_existing_journal(work: Callable[[Engine], Awaitable[T]]) -> T:
+    """A mistyped path must not pass for an intact journal, or give an empty backup."""
+    if not context.journal.exists() or not context.journal.stat().st_size:
+        raise InvalidInput(f"There is no journal at {context.journal}. Name one with --db or JALON_DB.")
+    return with_engine(work)
+
+
+def _count(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or f'{one}s'}"
+
+
+def _first_of(messages: list[str]) -> Iterator[Text]:
+    yield from (line("  ", message) for message in messages[:_MOST_LINES])
+    if len(messages) > _MOST_LINES:
+        yield line(f"  … and {len(messages) - _MOST_LINES:,} more, which --json lists.")
+
+
+@commands.command()
+def verify(
+    target: Annotated[
+        str | None, typer.Argument(metavar="[ID|DIR]", help="A run, or an exported folder. Default: the whole journal.")
+    ] = None,
+    head: Annotated[
+        str | None, typer.Option("--head", metavar="HASH", help="A head or seal kept earlier, which must be there.")
+    ] = None,
+    reindex: Annotated[bool, typer.Option("--reindex", help="Rebuild the indexes and triggers that differ.")] = False,
+    allow_plain: Annotated[
+        bool, typer.Option("--allow-plain", help="With JALON_AUDIT_KEY set, accept runs that are not keyed.")
+    ] = False,
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """Check that nothing recorded was changed. Exits 0 if intact, 1 if broken, 2 if it can't tell.
+
+    Example: jalon verify last
+    """
+
+    def check_bundle(folder: str) -> Verification:
+        if reindex:
+            raise InvalidInput(f"{folder} is a folder, which has no index. Leave --reindex out.")
+        return asyncio.run(Engine.verify_bundle(folder, head=head, allow_plain=allow_plain))
+
+    if target and (is_bundle(Path(target)) or (target.startswith(("/", "./", "../")) and not context.journal.exists())):
+        outcome = check_bundle(target)
+    else:
+        try:
+            outcome = _on_existing_journal(
+                lambda engine: engine.verify(target, head=head, reindex=reindex, allow_plain=allow_plain)
+            )
+        except UnknownRun:
+            if not (target and Path(target[:255]).exists()):
+                raise
+            outcome = check_bundle(target)
+    print_json(outcome.to_json()) if as_json else show(_verification_lines(outcome))
+    raise typer.Exit(_VERDICTS[outcome.verdict][0])
+
+
+def _verification_lines(outcome: Verification) -> Iterator[Text]:
+    counts = [_count(outcome.runs, "run"), _count(outcome.entries, "entry", "entries")]
+    counts += [_count(outcome.pruned, "pruned run")] * bool(outcome.pruned)
+    checked = f" ({', '.join(counts)})" if outcome.ok else ""
+    yield line(f"{outcome.subject}: ", (outcome.verdict, _VERDICTS[outcome.verdict][1]), checked)
+    yield from _first_of([finding.message for finding in outcome.findings])
+    yield from _first_of([f"Repaired: {finding.message}" for finding in outcome.repaired])
+    yield from _first_of(outcome.notes)
+    if outcome.ok and outcome.head:
+        yield line(f"  Head{' of the record of prunes' * outcome.subject.startswith('Journal')}: {outcome.head}")
+    kinds = {finding.kind for finding in outcome.findings}
+    if kinds - {"index", "schema", "key", "plain"}:
+        yield line("Keep it as it is, and compare it with a backup or an earlier export.")
+    elif kinds & {"index", "schema"}:
+        yield line("Find out who changed the file. Then --reindex rebuilds the indexes and triggers.")
+
+
+@commands.command()
+def export(
+    id: Id,
+    out: Annotated[str, typer.Option("--out", metavar="DIR", help="A new or empty folder, or an earlier export.")],
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """Write a run into a folder that verifies alone, with a report for people.
+
+    Example: jalon export last --out audit/refund-17
+    """
+    bundle = with_run(id, lambda engine, run_id: engine.export(run_id, out))
+    if as_json:
+        print_json(bundle.to_json())
+    else:
+        show([line(str(bundle.folder))])
+        note(f"Exported run {bundle.id}: start with report.md. To check it later, keep this line elsewhere:")
+        note(f"jalon verify {shlex.quote(str(bundle.folder))} --head {bundle.seal}")
+
+
+@commands.command()
+def prune(
+    older_than: Annotated[
+        str | None, typer.Option("--older-than", metavar="AGE", help="How long since a run's last entry, as in 30d.")
+    ] = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Also failed runs, which could be resumed.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    list_pruned: Annotated[bool, typer.Option("--list", help="List the runs pruned so far instead.")] = False,
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """Remove finished runs for good, keeping a record of each. Their ids can't be used again.
+
+    Example: jalon prune --older-than 30d --dry-run
+    """
+    if list_pruned == (older_than is not None):
+        raise InvalidInput("Give an age, as in `jalon prune --older-than 30d`, or else --list.")
+    if older_than is None:
+        runs = listing(Engine.pruned)
+        if as_json:
+            print_json([run.to_json() for run in runs])
+        else:
+            show(_pruned_table(runs)) if runs else note("No run has been pruned.")
+        return
+    parse_age(older_than)
+    outcome = Pruning(dry_run)
+    if context.journal.exists():
+        outcome = with_engine(lambda engine: engine.prune(older_than, failed=failed, dry_run=dry_run))
+    print_json(outcome.to_json()) if as_json else _show_pruning(outcome)
+
+
+def _pruned_table(runs: list[PrunedRun]) -> Iterator[Text]:
+    rows = [[line((title, "bold")) for title in ("ID", "WORKFLOW", "OUTCOME", "ENDED", "PRUNED", "BY", "HEAD")]]
+    for run in runs:
+        times = [display.local_time(to_datetime(at)) for at in (run.ended_at, run.at)]
+        rows.append([line(cell) for cell in (run.id, run.workflow, run.outcome, *times, run.by, run.head)])
+    return display.table(rows)
+
+
+def _show_pruning(outcome: Pruning) -> None:
+    show(display.table([[line(run.id), line(run.workflow), line(run.outcome)] for run in outcome.removed]))
+    runs = _count(len(outcome.removed), "run")
+    note(f"Would remove {runs}." if outcome.dry_run else f"Removed {runs}, and freed {decimal(outcome.freed_bytes)}.")
+    show(_first_of([f"Kept {id}: {why}" for id, why in outcome.kept.items()]), stderr=True)
+
+
+@commands.command()
+def backup(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Where to put the copy.")],
+    replace: Annotated[bool, typer.Option("--replace", help="Replace an earlier backup at FILE.")] = False,
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """Copy the journal as it is at one instant, even while runs are live.
+
+    Example: jalon backup backups/monday.db
+    """
+    copy = _on_existing_journal(lambda engine: engine.backup(file, replace=replace))
+    if as_json:
+        print_json(copy.to_json())
+    else:
+        show([line(str(copy.file))])
+        note(f"Copied {_count(copy.runs, 'run')} ({decimal(copy.size_bytes)}). Use the copy with --db.")

@@ -1,0 +1,122 @@
+"""Removing whole finished runs, on record."""
+
+import dataclasses
+import re
+from typing import TYPE_CHECKING, Any, Final
+
+from jalon.journal.files import log_file
+from jalon.journal.pruned import PrunedRun, decode_pruned
+from jalon.journal.rows import RunRow
+from jalon.statemachine.audit.verify import check_records, check_run
+from jalon.statemachine.core.answers import system_user
+from jalon.statemachine.core.clock import Duration, to_microseconds
+from jalon.statemachine.core.errors import InvalidInput, Refused
+from jalon.statemachine.core.history import fold
+from jalon.statemachine.core.runs import label_of
+
+if TYPE_CHECKING:
+    from jalon.journal.keeper import Keeper
+
+_BATCH_RUNS: Final = 100
+# A run that was stopped, interrupted or has diverged was never given its chance to end.
+_FAILED_REASONS: Final = frozenset({"failed", "timeout", "budget"})
+
+
+@dataclasses.dataclass
+class Pruning:
+    """`kept` says, by id, why a run that had ended and was old enough is still there."""
+
+    dry_run: bool
+    removed: list[PrunedRun] = dataclasses.field(default_factory=list)
+    kept: dict[str, str] = dataclasses.field(default_factory=dict)
+    freed_bytes: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "dryRun": self.dry_run,
+            "removed": [run.to_json() for run in self.removed],
+            "kept": [{"id": id, "why": why} for id, why in self.kept.items()],
+            "freedBytes": self.freed_bytes,
+        }
+
+
+def parse_age(older_than: Duration) -> int:
+    """Stricter than other durations: `30` read as seconds, or a negative age as none, would remove everything."""
+    age_us = to_microseconds(older_than)
+    if isinstance(older_than, str):
+        if age_us and re.fullmatch(r"[\d.]+", older_than.strip()):
+            raise InvalidInput(f"The age {older_than!r} has no unit. Write it like 30d or 12h.")
+    elif to_microseconds(-older_than):
+        raise InvalidInput(f"The age {older_than!r} is negative. Give how long ago, as in '30d'.")
+    return age_us
+
+
+def list_pruned(keeper: "Keeper") -> list[PrunedRun]:
+    with keeper.reading():
+        return [decode_pruned(stored.body) for stored in keeper.stored_records()]
+
+
+def prune(keeper: "Keeper", *, age_us: int, now: int, failed: bool, dry_run: bool) -> Pruning:
+    outcome = Pruning(dry_run)
+    with keeper.reading():
+        for finding in check_records(keeper.stored_records(), allow_plain=True):
+            if finding.kind != "key":
+                raise Refused(f"{finding.message} Nothing was pruned. Look into it with: jalon verify")
+        rows = keeper.runs(include_ended=True)
+    old = [row for row in reversed(rows) if row.state in ("done", "error") and row.updated_at <= now - age_us]
+    for start in range(0, len(old), _BATCH_RUNS):
+        chosen = _choose(keeper, old[start : start + _BATCH_RUNS], outcome, failed=failed)
+        if dry_run:
+            outcome.removed += [_record_of(row, now) for row in chosen]
+        elif chosen:
+            _record(keeper, chosen, outcome, now)
+    if not dry_run:
+        with keeper.reading():
+            # With those that an earlier prune recorded and didn't live to delete.
+            run_ids = keeper.half_pruned_ids()
+        for run_id in run_ids:
+            log_file(keeper.path, run_id).unlink(missing_ok=True)
+        keeper.delete_entries(run_ids)
+        outcome.freed_bytes = keeper.shrink()
+    return outcome
+
+
+def _choose(keeper: "Keeper", rows: list[RunRow], outcome: Pruning, *, failed: bool) -> list[RunRow]:
+    for row in rows:
+        with keeper.reading():
+            if why := _why_keep(keeper, row, failed=failed):
+                outcome.kept[row.id] = why
+    return [row for row in rows if row.id not in outcome.kept]
+
+
+def _why_keep(keeper: "Keeper", row: RunRow, *, failed: bool) -> str | None:
+    if row.is_owned:
+        return "A process still has it."
+    if row.open_requests:
+        return "It has an open request."
+    if not row.final and not (failed and row.reason in _FAILED_REASONS):
+        how = "Prune with --failed" if row.reason in _FAILED_REASONS else "Cancel it"
+        return f"It can be resumed ({label_of(row.state, row.reason)}). {how} to give it up."
+    # The index alone must not condemn a run, and removing a broken one would remove the evidence.
+    links, finding = check_run(keeper, row.id, allow_plain=True)
+    if finding:
+        return finding.message
+    if links and not row.final and fold([link.entry for link in links]).unsettled:
+        return "One of its effects has no known outcome. Resume it or cancel it."
+    return None
+
+
+def _record(keeper: "Keeper", rows: list[RunRow], outcome: Pruning, now: int) -> None:
+    with keeper.writing():
+        for row in rows:
+            present = keeper.run(row.id)
+            if present == row:
+                keeper.record_pruned(record := _record_of(row, now))
+                outcome.removed.append(record)
+            elif present:
+                outcome.kept[row.id] = "It was taken up again meanwhile."
+
+
+def _record_of(row: RunRow, now: int) -> PrunedRun:
+    outcome, head = row.reason or row.state, row.head.hex()
+    return PrunedRun(row.id, row.workflow, outcome, head, row.seq, row.updated_at, now, system_user(), row.key_id)
