@@ -1,6 +1,7 @@
 """The commands that look after the journal: `verify`, `export`, `prune` and `backup`."""
 
 import asyncio
+import os
 import shlex
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
@@ -79,7 +80,7 @@ def verify(
                 lambda engine: engine.verify(target, head=head, reindex=reindex, allow_plain=allow_plain)
             )
         except UnknownRun:
-            if not (target and Path(target[:255]).exists()):
+            if not (target and os.path.exists(target)):
                 raise
             outcome = check_bundle(target)
     print_json(outcome.to_json()) if as_json else show(_verification_lines(outcome))

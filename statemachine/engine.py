@@ -3,17 +3,20 @@
 import asyncio
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jalon.journal.pruned import PrunedRun
-from jalon.statemachine.audit import backup, bundle, prune, verify, verify_bundle
-from jalon.statemachine.audit.backup import Backup
-from jalon.statemachine.audit.bundle import Bundle
-from jalon.statemachine.audit.prune import Pruning
-from jalon.statemachine.audit.verify_entries import Verification
 from jalon.statemachine.core import engine as core
 from jalon.statemachine.core.clock import Duration
 from jalon.statemachine.core.errors import UnknownRun
 from jalon.statemachine.core.failures import storable_text
+
+# Each method imports its own module, so that `import jalon` doesn't pay for them.
+if TYPE_CHECKING:
+    from jalon.statemachine.audit.backup import Backup
+    from jalon.statemachine.audit.bundle import Bundle
+    from jalon.statemachine.audit.prune import Pruning
+    from jalon.statemachine.audit.verify_entries import Verification
 
 
 class Engine(core.Engine):
@@ -28,8 +31,10 @@ class Engine(core.Engine):
 
     async def verify(
         self, id: str | None = None, *, head: str | None = None, reindex: bool = False, allow_plain: bool = False
-    ) -> Verification:
+    ) -> "Verification":
         """Check one run, given as to `find`, or the whole journal. It writes nothing unless `reindex` is set."""
+        from jalon.statemachine.audit import verify
+
         verifier = verify.Verifier(head=head, reindex=reindex, allow_plain=allow_plain, now=self._clock.now())
         journal, run_id = self._host.journal, id and storable_text(id)
         if id is not None and not await journal.keep(lambda keeper: verify.is_exact(keeper, run_id or "")):
@@ -39,17 +44,23 @@ class Engine(core.Engine):
     @staticmethod
     async def verify_bundle(
         folder: str | os.PathLike[str], *, head: str | None = None, allow_plain: bool = False
-    ) -> Verification:
+    ) -> "Verification":
         """Check a folder made by `export`. It needs no journal, so call it on the class if you have none."""
+        from jalon.statemachine.audit import verify_bundle
+
         return await asyncio.to_thread(verify_bundle.verify_bundle, _path(folder), head=head, allow_plain=allow_plain)
 
-    async def export(self, id: str, out: str | os.PathLike[str]) -> Bundle:
+    async def export(self, id: str, out: str | os.PathLike[str]) -> "Bundle":
         """Write a run as it stands into a folder that is new, empty, or holds an earlier export of it."""
+        from jalon.statemachine.audit import bundle
+
         folder, now = _path(out), self._clock.now()
         return await self._host.journal.keep(lambda keeper: bundle.export(keeper, id, folder, now))
 
-    async def prune(self, older_than: Duration, *, failed: bool = False, dry_run: bool = False) -> Pruning:
+    async def prune(self, older_than: Duration, *, failed: bool = False, dry_run: bool = False) -> "Pruning":
         """Remove the runs that have been over for this long; with `failed`, also those that a resume could retry."""
+        from jalon.statemachine.audit import prune
+
         age_us, now = prune.parse_age(older_than), self._clock.now()
         return await self._host.journal.keep(
             lambda keeper: prune.prune(keeper, age_us=age_us, now=now, failed=failed, dry_run=dry_run)
@@ -57,10 +68,14 @@ class Engine(core.Engine):
 
     async def pruned(self) -> list[PrunedRun]:
         """The record of every run that was pruned, in the order of their removal."""
+        from jalon.statemachine.audit import prune
+
         return await self._host.journal.keep(prune.list_pruned)
 
-    async def backup(self, file: str | os.PathLike[str], *, replace: bool = False) -> Backup:
+    async def backup(self, file: str | os.PathLike[str], *, replace: bool = False) -> "Backup":
         """Copy the journal as it is at one instant. `replace` allows an earlier copy to be replaced."""
+        from jalon.statemachine.audit import backup
+
         path = _path(file)
         return await self._host.journal.keep(lambda keeper: backup.back_up(keeper, path, replace=replace))
 

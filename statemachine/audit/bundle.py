@@ -40,9 +40,10 @@ class Bundle:
 
 def export(keeper: "Keeper", run_id: str, folder: Path, now: int) -> Bundle:
     """Export a run as it stands. One that doesn't verify is refused, since a fresh seal would vouch for it."""
-    with keeper.reading():
-        row = require_run(keeper, run_id)
-        links, finding = check_run(keeper, run_id, allow_plain=True)
+    # Not `reading`: an owner that exits just after the snapshot began would go into the report as a crash.
+    row, (links, finding) = keeper.at_one_instant(
+        lambda _: (require_run(keeper, run_id), check_run(keeper, run_id, allow_plain=True))
+    )
     if finding and finding.kind == "key":
         raise KeyNeeded(finding.message)
     if finding:

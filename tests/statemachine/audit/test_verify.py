@@ -121,7 +121,7 @@ async def test_a_kept_head_passes_while_the_chain_contains_it_and_shows_a_rewrit
     await world.resume()
     outcome = await world.verify(head=early)
     assert outcome.ok and "added since" in outcome.notes[0]
-    rechain(world.db, [body.replace("120", "999") if "input" in body else body for body, _ in rows_of(world.db)])
+    rechain(world.db, [body.replace('"amount":120', '"amount":999') for body, _ in rows_of(world.db)])
     assert (await world.verify()).ok
     assert first(await world.verify(head=early)) == ("head", None)
     with pytest.raises(jalon.InvalidInput, match="64 hexadecimal"):
