@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from jalon.cli import agents, answering, running, watching
+from jalon.cli import agents, answering, keeping, running, watching
 from jalon.cli.context import Db, exit_code_of
 from jalon.cli.terminal import complain, prepare_streams
 from jalon.journal.errors import JalonError
@@ -19,8 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for commands in (running.commands, watching.commands, answering.commands, agents.commands):
-    app.add_typer(commands)
+for module in (running, watching, answering, agents, keeping):
+    app.add_typer(module.commands)
 
 
 def _print_version(wanted: bool) -> None:
