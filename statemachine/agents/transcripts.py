@@ -1,19 +1,18 @@
 """Agents' conversations, rebuilt from a run's history with none of its code."""
 
 from collections import deque
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
 
 from jalon.journal.codec import JSON
-from jalon.journal.entries import ValueRecorded
+from jalon.journal.entries import Entry, ValueRecorded
 from jalon.providers.models.messages import Message, Reply, ToolCall, Usage
 from jalon.statemachine.agents.conversation import MODEL_CALLS
 from jalon.statemachine.agents.dispatch import MESSAGE
 from jalon.statemachine.agents.tools import TOOL_CALLS, as_text
 from jalon.statemachine.core.history import History
-from jalon.statemachine.core.records import GroupRecord, MachineRecord, Operation, StepRecord, walk
+from jalon.statemachine.core.records import GroupRecord, MachineRecord, Operation, StepRecord
 
 
 class Transcript(NamedTuple):
@@ -23,11 +22,21 @@ class Transcript(NamedTuple):
     usage: Usage
 
 
-def transcripts(history: History) -> Iterator[Transcript]:
-    """One for each launch of an agent, parents first."""
-    for machine in walk(history.root):
-        if isinstance(machine, MachineRecord) and not machine.errand_of and (found := _transcript(machine)).messages:
-            yield found
+class Scribe:
+    """Is told each entry once the history has it, since a history lets go of machines that have ended."""
+
+    def __init__(self) -> None:
+        self._agents: dict[str, MachineRecord] = {}
+
+    def note(self, entry: Entry, history: History) -> None:
+        if isinstance(entry, ValueRecorded) and entry.name == MESSAGE:
+            machine = history.machines[entry.path]
+            if not machine.errand_of:
+                self._agents[entry.path] = machine
+
+    def transcripts(self) -> list[Transcript]:
+        """One for each launch of an agent, in the order of their starts."""
+        return [_transcript(machine) for machine in self._agents.values()]
 
 
 def _transcript(machine: MachineRecord) -> Transcript:

@@ -1,6 +1,7 @@
 """What a bundle holds: a mapping of relative names to contents. Whatever is in it gets sealed and verified."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
@@ -9,6 +10,7 @@ import msgspec
 from jalon.journal import entries as e
 from jalon.journal.files import file_name
 from jalon.journal.rows import Link
+from jalon.statemachine.agents.transcripts import Scribe, Transcript
 from jalon.statemachine.audit.report import write_report
 from jalon.statemachine.audit.report_text import block
 from jalon.statemachine.core.census import Child
@@ -32,11 +34,12 @@ class EntryLine(msgspec.Struct):
 
 def bundle_files(run_id: str, links: Sequence[Link], *, is_owned: bool, now: int) -> Files:
     """Every file but the manifest. Pass any name that comes from a run through `file_name`."""
-    narrator, roll = Narrator(), _Roll()
+    narrator, roll, scribe = Narrator(), _Roll(), Scribe()
     events = []
     for link in links:
         events.append(event := narrator.tell(link.entry))
         roll.note(event, narrator)
+        scribe.note(link.entry, narrator.history)
     run: Run[Any] = Run(run_id, narrator.history, links[-1].hash, is_owned=is_owned, now=now)
     return {
         ENTRIES: _as_lines(EntryLine(link.seq, link.hash.hex(), link.body.decode()) for link in links),
@@ -45,7 +48,20 @@ def bundle_files(run_id: str, links: Sequence[Link], *, is_owned: bool, now: int
         "events.jsonl": _as_lines(event.to_json() for event in events),
         "report.md": write_report(run, events, now).encode(),
         **fact_files(run_id, links),
+        **_traces(scribe.transcripts()),
     }
+
+
+def _traces(transcripts: Iterable[Transcript]) -> Files:
+    """`reviewer.json`, then `reviewer-2.json` for its second launch."""
+    files: Files = {}
+    # Folded, for disks that ignore case.
+    taken: set[str] = set()
+    for transcript in transcripts:
+        names = (file_name(transcript.agent + (f"-{n}" if n > 1 else ""), ".json") for n in itertools.count(1))
+        taken.add((name := next(name for name in names if name.casefold() not in taken)).casefold())
+        files[f"traces/{name}"] = as_json(transcript._asdict())
+    return files
 
 
 def fact_files(run_id: str, links: Sequence[Link]) -> Files:

@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import json
 import sqlite3
 from contextlib import closing
 
@@ -190,3 +191,21 @@ async def test_a_hundred_turns_of_a_kilobyte_take_under_500_kb_and_growth_is_lin
             connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         sizes.append(db.stat().st_size)
     assert sizes[0] < 500_000 and sizes[1] < 2.05 * sizes[0]
+
+
+async def test_an_export_holds_each_conversation_as_the_model_saw_it(world, team, tmp_path):
+    team.agent("worker")
+    team.permissions(allow=["Agent", "Glob"], deny=["Bash"])
+    mixed = reply(call("Glob", {"pattern": "*.py"}), call("Bash", {"command": "ls"}), launch("worker", "First."))
+    team.script = {"Main": [mixed, reply(launch("worker", "Second.")), "End."]}
+    team.script["worker"] = [use("Glob", pattern="*.py"), "Worked."]
+    await world.run(team.call())
+    await world.export(out := tmp_path / "bundle")
+    traces = {file.name: json.loads(file.read_text()) for file in (out / "traces").iterdir()}
+    assert traces.keys() == {"Main.json", "worker.json", "worker-2.json"}
+    for name, agent in (("Main.json", "Main"), ("worker-2.json", "worker")):
+        *kept, _ = [(m["role"], m.get("text"), m.get("tool_call_id")) for m in traces[name]["messages"]]
+        sent = team.requests(agent)[-1].messages
+        assert kept == [(m["role"], m.get("content") or None, m.get("tool_call_id")) for m in sent]
+    assert traces["Main.json"]["usage"] == {"input_tokens": 30, "output_tokens": 15}
+    assert (await jalon.Engine.verify_bundle(out)).verdict == "intact"
