@@ -80,6 +80,7 @@ def new(
     """
     from jalon.specs import folders
     from jalon.specs.agent import AGENT_FILE
+    from jalon.specs.project import find_project
     from jalon.specs.template import agent_template
 
     try:
@@ -90,6 +91,9 @@ def new(
     own = [folder for folder in folders.config_folders_in(root) if (folder / "agents").is_dir()]
     home = folders.global_folder() if everywhere else next(iter(own), root / ".jalon")
     file = home / "agents" / name / AGENT_FILE
+    for other in find_project().agents:
+        if other.name == name and Path(other.path) != file and Path(other.path).is_relative_to(home):
+            raise InvalidInput(f"{other.path} is already named {name}. Choose another name, or edit that file.")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as written:

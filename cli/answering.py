@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
-from jalon.cli import display, foreground, inputs, running
+from jalon.cli import bulk, display, foreground, inputs, running
 from jalon.cli.context import Db, Id, context, with_engine, with_run
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import note, show
+from jalon.journal.entries import Verdict
 from jalon.statemachine.core.answers import TypedText
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
 from jalon.statemachine.core.runs import Run, history_of
@@ -19,7 +20,12 @@ from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
 
-Requests = Annotated[list[str], typer.Argument(metavar="rN...", help="Requests and ranges, as in r1 r4-r9.")]
+OptionalId = Annotated[str | None, typer.Argument(metavar="ID", help="The run: an id, a name, or `last`.")]
+Requests = Annotated[list[str] | None, typer.Argument(metavar="rN...", help="Requests and ranges, as in r1 r4-r9.")]
+From = Annotated[
+    str | None,
+    typer.Option("--from", metavar="FILE", help="In place of ID and rN: a list saved from `requests --json`."),
+]
 By = Annotated[str | None, typer.Option("--as", metavar="NAME", help="Who answers. Your account is recorded too.")]
 Comment = Annotated[str | None, typer.Option(metavar="TEXT", help="Recorded with the answer.")]
 Resume = Annotated[
@@ -29,11 +35,17 @@ Resume = Annotated[
 _DASHES_ARE_TEXT = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 
 
-def _tell(reference: str, give: Callable[[Engine, str], Awaitable[list[str]]], done: str, *, resume: bool) -> None:
-    async def work(engine: Engine, run_id: str) -> tuple[list[str], Run[Any]]:
-        return await give(engine, run_id), await engine.inspect(run_id)
+def _addressed(id: str | None, requests: list[str] | None, listed: str | None) -> tuple[str, list[str]]:
+    if id is None or not requests or listed is not None:
+        raise InvalidInput("Name a run and its requests, as in `last r1 r4-r9`, or else give --from FILE.")
+    return id, requests
 
-    changed, run = with_run(reference, work)
+
+def _tell(reference: str, give: Callable[[Engine, str], Awaitable[list[str]]], done: str, *, resume: bool) -> None:
+    async def work(engine: Engine, run_id: str) -> tuple[list[str], Run[Any], list[str]]:
+        return await give(engine, run_id), await engine.inspect(run_id), await engine.resumable([run_id])
+
+    changed, run, ready = with_run(reference, work)
     note(f"{done} {', '.join(changed)} of {run.id}." if changed else "That answer was already given. Nothing changed.")
     if run.is_owned:
         note("The process that is running it will carry on.")
@@ -43,14 +55,17 @@ def _tell(reference: str, give: Callable[[Engine, str], Awaitable[list[str]]], d
             running.resume_here(run.id, Manner(stays=False), lift=bool(changed))
         except RunOwned:
             note("Another process has just resumed it, and will carry on.")
+    elif history_of(run).created.batch and not ready:
+        note("It goes on with its batch: at once if a pass is running, or else at the next.")
     elif not history_of(run).is_final:
         note(f"No process is running it. Go on with: {context.command('resume', run.id)}")
 
 
 @commands.command()
 def approve(
-    id: Id,
-    requests: Requests,
+    id: OptionalId = None,
+    requests: Requests = None,
+    listed: From = None,
     deny: Annotated[bool, typer.Option("--deny", help="Refuse them instead.")] = False,
     comment: Comment = None,
     by: By = None,
@@ -61,12 +76,11 @@ def approve(
 
     Example: jalon approve last r1 r4-r9 --comment "checked with finance"
     """
-    _tell(
-        id,
-        lambda engine, run_id: engine.approve(run_id, *requests, deny=deny, comment=comment, by=by),
-        "Denied" if deny else "Approved",
-        resume=resume,
-    )
+    done = "Denied" if deny else "Approved"
+    if listed is not None and id is None:
+        bulk.answer_listed(listed, "denied" if deny else "approved", None, done, comment=comment, by=by, resume=resume)
+    run, named = _addressed(id, requests, listed)
+    _tell(run, lambda engine, id: engine.approve(id, *named, deny=deny, comment=comment, by=by), done, resume=resume)
 
 
 @commands.command(context_settings=_DASHES_ARE_TEXT)
@@ -89,8 +103,9 @@ def reply(
 
 @commands.command()
 def resolve(
-    id: Id,
-    requests: Requests,
+    id: OptionalId = None,
+    requests: Requests = None,
+    listed: From = None,
     applied: Annotated[
         str | None, typer.Option(metavar="JSON", help="It took effect, and this is its result (null for none).")
     ] = None,
@@ -110,12 +125,11 @@ def resolve(
     way: dict[str, Any] = {"retry": retry, "fail": fail}
     if applied is not None:
         way = {"applied": inputs.read_json(applied, "--applied")}
-    _tell(
-        id,
-        lambda engine, run_id: engine.resolve(run_id, *requests, comment=comment, by=by, **way),
-        "Resolved",
-        resume=resume,
-    )
+    if listed is not None and id is None:
+        verdict: Verdict = "retry" if retry else "fail" if fail else "applied"
+        bulk.answer_listed(listed, verdict, way.get("applied"), "Resolved", comment=comment, by=by, resume=resume)
+    run, named = _addressed(id, requests, listed)
+    _tell(run, lambda engine, id: engine.resolve(id, *named, comment=comment, by=by, **way), "Resolved", resume=resume)
 
 
 @commands.command(context_settings=_DASHES_ARE_TEXT)

@@ -92,4 +92,6 @@ def exit_code_of(ending: Run[Any] | JalonError) -> int:
         return 2 if isinstance(ending, InvalidInput | InvalidJournal) else 1
     if ending.state == "error":
         return STOPPED if ending.reason in ("stopped", "cancelled") else 1
-    return 0 if ending.state == "done" else PARKED
+    if ending.state == "done":
+        return 0
+    return 1 if ending.counts and ending.counts["error"] else PARKED

@@ -80,8 +80,11 @@ def details(run: Run[Any]) -> Iterator[Text]:
     what: dict[str, str | None]
     if created.target.kind == "agent":
         given = JSON.load(created.input)
-        what = {"Agent": given["file"], "Task": given["task"][:300], "Model": given.get("model")}
-        what["Permissions"] = given.get("permission_mode")
+        what = {"Agent": given["file"], "Task": given["task"][:300], "Model": run.root.about.get("model")}
+        what["Permissions"] = run.root.about.get("permissionMode")
+    elif created.target.kind == "batch":
+        spec = JSON.load(created.input)["spec"]
+        what = {"Each row": spec["job"]["name"], "File": spec["file"], "Key": spec.get("key"), "Out": spec.get("out")}
     else:
         what = {"Workflow": f"{created.target.file}:{created.target.name}", "Input": excerpt(created.input, 300)}
     facts = what | {
@@ -98,8 +101,10 @@ def details(run: Run[Any]) -> Iterator[Text]:
     return table([[line((f"  {name}", "dim")), line(value)] for name, value in facts.items() if value])
 
 
-def _cost(seconds: float, tokens: int) -> str:
-    return span(seconds) + (f", {tokens:,} tokens" if tokens else "")
+def _cost(machine: Child) -> str:
+    tokens = f"{machine.tokens:,} tokens" if machine.tokens else None
+    model = machine.about.get("model", "")
+    return ", ".join(filter(None, (span(machine.seconds), tokens, "scripted" if "scripted:" in model else model)))
 
 
 def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
@@ -107,7 +112,7 @@ def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
     children: defaultdict[str, list[Child]] = defaultdict(list)
     for child in run.agents:
         children[child.parent].append(child)
-    rows = [[line((run.workflow, "bold")), line(""), _state(run), line((_cost(run.seconds, run.own_tokens), "dim"))]]
+    rows = [[line((run.workflow, "bold")), line(""), _state(run), line((_cost(run.root), "dim"))]]
 
     def add(path: str, indent: str) -> None:
         ranked = sorted(children[path], key=lambda child: child.state in ("done", "pending"))
@@ -118,7 +123,7 @@ def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
             is_last = child is shown[-1] and not hidden
             name = line((indent + ("└─ " if is_last else "├─ "), "dim"), child.name)
             state = line((label_of(child.state, child.reason), STYLES[child.state]))
-            time = "" if child.state == "pending" else _cost(child.seconds, child.tokens)
+            time = "" if child.state == "pending" else _cost(child)
             rows.append([name, line((child.path, "dim")), state, line((time, "dim"))])
             add(child.path, indent + ("   " if is_last else "│  "))
         if hidden:
@@ -190,5 +195,8 @@ def failure(run: Run[Any]) -> Iterator[Text]:
 
 def next_step(run: Run[Any]) -> Iterator[Text]:
     if not run.is_owned and not history_of(run).is_final:
+        if run.counts and run.counts["error"]:
+            yield line("Retry the failed rows with --retry-failed, or: ", (context.command("resume", run.id), "cyan"))
+            return
         when = "Once it is answered, go on with" if run.requests and run.state == "waiting" else "Go on with"
         yield line(f"{when}: ", (context.command("resume", run.id), "cyan"))

@@ -11,13 +11,13 @@ from typing import Any, Final, NamedTuple, NoReturn, TypeVar
 
 import typer
 
-from jalon.cli import display
-from jalon.cli.context import exit_code_of, with_engine
+from jalon.cli import display, tallies
+from jalon.cli.context import STOPPED, exit_code_of, with_engine
 from jalon.cli.progress import Progress
 from jalon.cli.terminal import line, print_json, print_result, show
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.host import STEP_THREADS
-from jalon.statemachine.core.runs import Run
+from jalon.statemachine.core.runs import Run, history_of
 from jalon.statemachine.engine import Engine
 
 T = TypeVar("T")
@@ -29,6 +29,7 @@ class Manner(NamedTuple):
     stays: bool = True
     as_json: bool = False
     quiet: bool = False
+    json_keys: tuple[str, ...] | None = None
 
 
 @contextmanager
@@ -63,23 +64,27 @@ def under_signals(engine: Engine, work: Awaitable[T]) -> "asyncio.Future[T]":
     loop = asyncio.get_running_loop()
 
     def interrupt() -> None:
+        # With nothing left to stop, only steps' threads can be keeping the process.
         if not task.cancel():
-            engine.drain()
+            leave_now(STOPPED)
 
     loop.add_signal_handler(signal.SIGINT, interrupt)
     loop.add_signal_handler(signal.SIGTERM, engine.drain)
     return task
 
 
-def hold(run_id: str, work: Callable[[Engine], Awaitable[Run[Any]]], manner: Manner) -> NoReturn:
-    """Run `work`, report how the run ended, and exit with its code."""
+def hold(
+    which: str | Callable[[Engine], Awaitable[str]], work: Callable[[Engine, str], Awaitable[Run[Any]]], manner: Manner
+) -> NoReturn:
+    """Do `work` on a run, given by its id or by what records it. Report how it ended, and exit with its code."""
 
     async def main(engine: Engine) -> int:
+        run_id = which if isinstance(which, str) else await which(engine)
         progress = None if manner.quiet else Progress(engine, run_id, stays=manner.stays)
         if progress:
             await progress.skip_the_past()
         with stdout_kept_clean(manner.as_json):
-            task: asyncio.Future[Any] = under_signals(engine, work(engine))
+            task: asyncio.Future[Any] = under_signals(engine, work(engine, run_id))
             await (progress.show_until(task) if progress else asyncio.wait([task]))
         if task.cancelled():
             engine.drain()
@@ -97,18 +102,19 @@ def hold(run_id: str, work: Callable[[Engine], Awaitable[Run[Any]]], manner: Man
 
 def summary(run: Run[Any]) -> dict[str, Any]:
     whole = run.to_json() | {"exitCode": exit_code_of(run)}
-    return {key: whole[key] for key in REPORT_KEYS}
+    return {key: whole[key] for key in (*REPORT_KEYS, "counts") if key in whole}
 
 
 def report(run: Run[Any], manner: Manner) -> None:
     lines = [] if manner.quiet else [line(""), display.headline(run), *display.tree(run, most=12)]
     if not (manner.quiet and manner.as_json):
+        lines += tallies.summary(run.id, history_of(run))
         lines += [*display.failure(run), *display.waits(run, most=20), *display.next_step(run)]
     with suppress(OSError):
         show(lines, stderr=True)
     if manner.as_json:
-        print_json(summary(run))
-    elif run.state == "done":
+        print_json({key: value for key, value in summary(run).items() if key in (manner.json_keys or [key])})
+    elif run.state == "done" and run.counts is None:
         print_result(summary(run)["result"])
 
 

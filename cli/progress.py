@@ -8,10 +8,11 @@ from typing import Final
 
 from rich.text import Text
 
-from jalon.cli import display
+from jalon.cli import display, tallies
 from jalon.cli.context import context
 from jalon.cli.terminal import console, line, show
 from jalon.journal import entries as e
+from jalon.journal.codec import JSON
 from jalon.journal.errors import JalonError
 from jalon.statemachine.core.events import Event
 from jalon.statemachine.core.records import StepRecord
@@ -19,9 +20,11 @@ from jalon.statemachine.core.runs import Request
 from jalon.statemachine.engine import Engine
 
 _REFRESH_SECONDS: Final = 0.1
+# Between two bars where there is no terminal to redraw one.
+_BAR_SECONDS: Final = 2.0
 _MOST_ROUTINE_LINES: Final = 30
 _ROUTINE: Final = (e.StepStarted, e.StepFinished, e.MachineStarted, e.Transitioned)
-_SILENT: Final = (e.RunCreated, e.RunParked, e.GroupDecided, e.DeadlinePassed, e.PatchApplied)
+_SILENT: Final = (e.RunCreated, e.ProgressReported, e.RunParked, e.GroupDecided, e.DeadlinePassed, e.PatchApplied)
 
 
 class Progress:
@@ -34,6 +37,8 @@ class Progress:
         self._shown_requests: set[str] = set()
         self._has_begun = False
         self._steps = 0
+        self._is_live = self._has_told_of_waits = False
+        self._bar_due = 0.0
         self._started = time.monotonic()
 
     async def skip_the_past(self) -> None:
@@ -49,6 +54,7 @@ class Progress:
         output = console(stderr=True)
         with ExitStack() as stack:
             status = stack.enter_context(output.status("")) if output.is_terminal and not output.no_color else None
+            self._is_live = status is not None
             while True:
                 await asyncio.wait([ended], timeout=_REFRESH_SECONDS)
                 is_last = ended.done()
@@ -77,13 +83,26 @@ class Progress:
         if routine > _MOST_ROUTINE_LINES:
             yield line((f"… and {routine - _MOST_ROUTINE_LINES:,} more; {self._steps:,} steps so far", "dim"))
         history = self._feed.narrator.history
+        if not is_last and any(isinstance(event.entry, e.ProgressReported) for event in events):
+            yield from self._batch_lines()
         for request in history.open_requests() if self._stays and not is_last else ():
             if (opened := request.opened).id not in self._shown_requests:
                 self._shown_requests.add(opened.id)
                 asker = history.machines.get(opened.path, history.root).shown_name
                 yield from display.request_lines(Request.of(self._run_id, opened), asker)
 
+    def _batch_lines(self) -> Iterator[Text]:
+        history = self._feed.narrator.history
+        if not self._is_live and time.monotonic() >= self._bar_due and (bar := tallies.bar(history)):
+            self._bar_due = time.monotonic() + _BAR_SECONDS
+            yield bar
+        if self._stays and not self._has_told_of_waits and JSON.load(history.progress)["counts"]["waiting"]:
+            self._has_told_of_waits = True
+            yield line("Some rows wait. See what they ask with: ", (context.command("requests", self._run_id), "cyan"))
+
     def _is_worth_a_line(self, event: Event) -> bool:
+        if self._feed.narrator.history.created.pass_of:
+            return isinstance(event.entry, e.MessageLogged)
         machine = self._feed.narrator.history.machines.get(event.path)
         match event.entry:
             case e.RunClaimed(source_changed=source_changed):
@@ -102,6 +121,8 @@ class Progress:
 
     def _status(self) -> Text:
         history = self._feed.narrator.history
+        if bar := tallies.bar(history):
+            return bar
         asked = len(history.open_requests())
         parts = [history.root.state, f"{self._steps:,} steps", display.span(time.monotonic() - self._started)]
         return line(" · ".join(parts + ([f"{asked} to answer"] if asked else [])), ("  Ctrl-C stops it", "dim"))

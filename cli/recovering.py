@@ -42,14 +42,12 @@ async def _by_project(
     engine: Engine, only: Sequence[str] | None
 ) -> tuple[dict[tuple[str, str], list[str]], list[dict[str, Any]]]:
     projects, unreadable = defaultdict(list), []
-    chosen = None if only is None else set(only)
-    for run_id in await engine.resumable():
-        if chosen is None or run_id in chosen:
-            try:
-                created = history_of(await engine.inspect(run_id)).created
-                projects[created.cwd, created.target.root].append(run_id)
-            except JalonError as error:
-                unreadable.append(_report(run_id, error, Manner()))
+    for run_id in await engine.resumable(only):
+        try:
+            created = history_of(await engine.inspect(run_id)).created
+            projects[created.cwd, created.target.root].append(run_id)
+        except JalonError as error:
+            unreadable.append(_report(run_id, error, Manner()))
     return projects, unreadable
 
 

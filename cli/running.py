@@ -1,6 +1,7 @@
 """`run` and `resume`."""
 
 import sys
+from collections.abc import Awaitable
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -9,6 +10,8 @@ import typer
 from jalon.cli import background, foreground, inputs, recovering
 from jalon.cli.context import Db, Json, context, with_engine, with_run
 from jalon.cli.foreground import Manner
+from jalon.cli.terminal import print_json
+from jalon.journal.codec import Codec
 from jalon.statemachine.core import creation, targets
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.clock import Clock, optional_microseconds
@@ -25,22 +28,28 @@ Timeout = Annotated[
 Limit = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A limit, such as max_steps=100. Repeatable.")]
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Go on in the background, and print the id.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Park the run and exit 3 when all that is left is to wait.")]
+Model = Annotated[
+    str | None, typer.Option(metavar="NAME", help="An agent's model: a name, a piece of one, or scripted:FILE.")
+]
+PermissionMode = Annotated[
+    str | None, typer.Option(metavar="wait|deny|allow", help="What becomes of an agent's calls that need approval.")
+]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 
 
 def _workflow_call(target: str, given: str | None) -> WorkflowCall[Any]:
     arguments = inputs.read_arguments(given)
     workflow, place = targets.resolve(target)
-    call = workflow.call(workflow.signature.load(arguments, typed=True))
+    call = workflow.call(workflow.signature.load(arguments, Codec.parse))
     call.target = place
     return call
 
 
-def _is_agent(target: str) -> bool:
+def is_agent(target: str) -> bool:
     return target.lower().endswith(".md") or Path(target, "AGENT.md").is_file()
 
 
-def _agent_call(target: str, tasks: list[str], model: str | None, mode: str | None) -> WorkflowCall[Any]:
+def agent_call(target: str, tasks: list[str], model: str | None, mode: str | None) -> WorkflowCall[Any]:
     from jalon.statemachine.agents.launch import from_command_line
 
     if len(tasks) > 1:
@@ -62,14 +71,11 @@ def run(
         str | None, typer.Option("--name", metavar="NAME", help="A name to use in place of the id.")
     ] = None,
     task: Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task.")] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="An agent's model: a name, a piece of one, or scripted:FILE.")
-    ] = None,
-    permission_mode: Annotated[
-        str | None, typer.Option(metavar="wait|deny|allow", help="What becomes of an agent's calls that need approval.")
-    ] = None,
+    model: Model = None,
+    permission_mode: PermissionMode = None,
     timeout: Timeout = None,
     limit: Limit = None,
+    queue: Annotated[bool, typer.Option("--queue", help="Only record the run, for a worker.")] = False,
     detach: Detach = False,
     no_wait: NoWait = False,
     as_json: Json = False,
@@ -87,10 +93,10 @@ def run(
     limits = inputs.read_limits(limit)
     optional_microseconds(timeout)
     tasks = [text for text in (words, task) if text is not None]
-    if _is_agent(target):
+    if is_agent(target):
         if input is not None:
             raise InvalidInput("An agent takes --task, not --input.")
-        call = _agent_call(target, tasks, model, permission_mode)
+        call = agent_call(target, tasks, model, permission_mode)
     elif tasks or model or permission_mode:
         raise InvalidInput(
             "A task, --model and --permission-mode are for an agent's .md file. A workflow takes --input."
@@ -100,16 +106,25 @@ def run(
             call = _workflow_call(target, input)
     run_id = creation.new_id(Clock().now()) if id is None else id
     manner = Manner(not no_wait, as_json, quiet)
+    if queue and detach:
+        raise InvalidInput("--queue leaves the run to a worker, and --detach runs it now. Give one of them.")
+
+    def record(engine: Engine) -> Awaitable[Run[Any]]:
+        return engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits)
+
+    if queue:
+        recorded = with_engine(record)
+        print_json(foreground.summary(recorded) | {"exitCode": 0}) if as_json else print(run_id)
+        raise typer.Exit
     if detach:
-        with_engine(lambda engine: engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits))
+        with_engine(record)
         background.detach(run_id, [run_id, "--lift-nothing", *["--no-wait"] * no_wait], as_json=as_json)
 
-    async def work(engine: Engine) -> Run[Any]:
-        known = await engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits)
-        _enter_folder_of(known)
-        return await engine.resume(run_id, limits=limits, wait=manner.stays, lift=False)
+    async def begin(engine: Engine) -> str:
+        enter_folder_of(await record(engine))
+        return run_id
 
-    foreground.hold(run_id, work, manner)
+    foreground.hold(begin, lambda engine, id: engine.resume(id, limits=limits, wait=manner.stays, lift=False), manner)
 
 
 @commands.command()
@@ -155,7 +170,7 @@ async def _found(engine: Engine, run_id: str) -> str:
     return run_id
 
 
-def _enter_folder_of(run: Run[Any]) -> None:
+def enter_folder_of(run: Run[Any]) -> None:
     history = history_of(run)
     if not history.is_final:
         foreground.enter_folder(run.id, history.created.cwd)
@@ -169,7 +184,7 @@ def resume_here(
         prepare_to_run(known)
     foreground.hold(
         run_id,
-        lambda engine: engine.resume(run_id, timeout=timeout, limits=limits, wait=manner.stays, lift=lift),
+        lambda engine, id: engine.resume(id, timeout=timeout, limits=limits, wait=manner.stays, lift=lift),
         manner,
     )
 
@@ -178,5 +193,5 @@ def prepare_to_run(run: Run[Any]) -> None:
     """Go to the run's folder and import its code, outside any event loop, as `jalon run` did."""
     history = history_of(run)
     if not history.is_final and not run.is_owned:
-        _enter_folder_of(run)
+        enter_folder_of(run)
         targets.load(history.created.target)

@@ -9,16 +9,17 @@ import typer
 from rich.live import Live
 from rich.text import Text
 
-from jalon.cli import display
+from jalon.cli import display, tallies
 from jalon.cli.context import Db, Id, Json, listing, with_run
 from jalon.cli.terminal import as_text, console, line, note, print_json, print_result, show
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.events import Event
-from jalon.statemachine.core.runs import Request, Run
+from jalon.statemachine.core.runs import Request, Run, history_of
 from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
 
+_MOST_RUNS: Final = 200
 _WATCH_SECONDS: Final = 0.5
 _RESULT_CHARACTERS: Final = 2000
 
@@ -33,11 +34,13 @@ def workflows(
 
     Example: jalon workflows --all
     """
-    runs = listing(lambda engine: engine.runs(all=all))
+    runs = listing(lambda engine: engine.runs(all=all, limit=None if as_json else _MOST_RUNS + 1))
     if as_json:
         print_json([run.to_json() for run in runs])
     elif runs:
-        show(display.run_table(runs))
+        show(display.run_table(runs[:_MOST_RUNS]))
+        if len(runs) > _MOST_RUNS:
+            note(f"These are the newest {_MOST_RUNS}. --json lists them all.")
     else:
         note("No runs yet. Start one with: jalon run flow.py:name" if all else "No run is under way. Try --all.")
 
@@ -47,7 +50,12 @@ def _page(run: Run[Any]) -> Iterator[Text]:
     yield from display.details(run)
     yield line("")
     yield from display.tree(run, most=50)
-    rest = [*display.failure(run), *display.waits(run, most=100), *display.next_step(run)]
+    rest = [
+        *tallies.summary(run.id, history_of(run)),
+        *display.failure(run),
+        *display.waits(run, most=100),
+        *display.next_step(run),
+    ]
     if run.state == "done":
         text = as_text(run.to_json()["result"])
         cut = text if len(text) <= _RESULT_CHARACTERS else f"{text[:_RESULT_CHARACTERS]}… (`jalon result` has it all)"
@@ -113,7 +121,8 @@ def logs(
             async for event in feed:
                 put([event])
         elif not events:
-            names = list(dict.fromkeys(child.name for child in (await engine.inspect(run_id)).agents))
+            run = await engine.inspect(run_id)
+            names = list(dict.fromkeys(machine.name for machine in (run.root, *run.agents)))
             if agent not in names:
                 raise InvalidInput(f"Run {run_id} has no machine {agent!r}. It has: {', '.join(names[:30]) or 'none'}.")
 

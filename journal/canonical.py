@@ -27,6 +27,7 @@ class Field(NamedTuple):
     attribute: str
     key: str
     default: object
+    required: bool
 
 
 def is_model(kind: object) -> bool:
@@ -45,17 +46,21 @@ def _default(value: object, factory: Any, missing: object) -> object:
     return factory() if is_pure else _NO_DEFAULT
 
 
+def _has_no_default(field: "dataclasses.Field[Any]") -> bool:
+    return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+
+
 @functools.cache
 def fields_of(kind: type) -> tuple[Field, ...] | None:
     """The fields of a Struct or dataclass; None for any other type."""
     if issubclass(kind, msgspec.Struct):
         return tuple(
-            Field(f.name, f.encode_name, _default(f.default, f.default_factory, msgspec.NODEFAULT))
+            Field(f.name, f.encode_name, _default(f.default, f.default_factory, msgspec.NODEFAULT), f.required)
             for f in msgspec.structs.fields(kind)
         )
     if dataclasses.is_dataclass(kind):
         return tuple(
-            Field(f.name, f.name, _default(f.default, f.default_factory, dataclasses.MISSING))
+            Field(f.name, f.name, _default(f.default, f.default_factory, dataclasses.MISSING), _has_no_default(f))
             for f in dataclasses.fields(kind)
         )
     return None

@@ -98,6 +98,9 @@ class RunCreated(Entry):
     timeout_us: int | None = None
     parent: str | None = None
     key_id: str = ""
+    # The batch that it is a row of, or a pass over.
+    batch: str | None = None
+    pass_of: str | None = None
 
 
 class RunClaimed(Entry):
@@ -184,6 +187,7 @@ class AttemptFailed(Placed):
 
     failure: Failure
     retry_at: int | None = None
+    tokens: int = 0
 
 
 class AttemptVoided(Placed):
@@ -271,6 +275,12 @@ class MessageLogged(Placed):
     in_step: bool = False
 
 
+class ProgressReported(Entry):
+    """How far a long step has got. Only the latest counts, and no replay reads it."""
+
+    value: Raw
+
+
 class GroupOpened(Placed):
     """`names` has one name per branch, or a single one that they all share."""
 
@@ -324,6 +334,7 @@ _AnyEntry = (
     | ValueRecorded
     | PatchApplied
     | MessageLogged
+    | ProgressReported
     | GroupOpened
     | GroupDecided
     | CancelDelivered

@@ -23,10 +23,11 @@ def index_creation(
     db: Connection, run_id: str, created: e.RunCreated, head: bytes, owner: str | None = None, epoch: int = 0
 ) -> bool:
     """Give a run its row, before its first entry. False if the id is taken."""
+    given = (run_id, created.name, created.workflow, created.at, created.key_id, created.batch, created.pass_of)
     inserted = db.execute(
-        "INSERT INTO runs (id, name, workflow, state, final, created_at, seq, head, owner, epoch, key_id)"
-        " VALUES (?, ?, ?, 'pending', 0, ?, 0, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING",
-        (run_id, created.name, created.workflow, created.at, head, owner, epoch, created.key_id),
+        "INSERT INTO runs (id, name, workflow, created_at, key_id, batch, pass_of, head, owner, epoch,"
+        " state, final, seq) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'pending', 0, 0) ON CONFLICT (id) DO NOTHING",
+        (*given, head, owner, epoch),
     )
     return bool(inserted.rowcount)
 
@@ -34,9 +35,9 @@ def index_creation(
 def index_entry(db: Connection, run_id: str, link: Link) -> None:
     match link.entry:
         case e.Transitioned(path=e.ROOT) as moved:
-            _index_state(db, run_id, moved)
+            _index_state(db, run_id, moved, link.seq)
         case e.RunClaimed():
-            db.execute("UPDATE runs SET wake_at = NULL WHERE id = ?", (run_id,))
+            db.execute("UPDATE runs SET wake_at = NULL WHERE id = ? AND wake_at IS NOT NULL", (run_id,))
         case e.RunParked(wake_at=wake_at):
             db.execute("UPDATE runs SET wake_at = ? WHERE id = ?", (wake_at, run_id))
         case e.RequestOpened(id=request_id):
@@ -63,11 +64,12 @@ def index_answer(db: Connection, run_id: str, message: e.Message) -> None:
         )
 
 
-def _index_state(db: Connection, run_id: str, moved: e.Transitioned) -> None:
+def _index_state(db: Connection, run_id: str, moved: e.Transitioned, seq: int) -> None:
     failure = moved.failure
+    reason, error = (failure.reason, failure.describe()) if failure else (None, None)
     db.execute(
-        "UPDATE runs SET state = ?, reason = ?, error = ?, final = ? WHERE id = ?",
-        (moved.state, failure and failure.reason, failure and failure.describe(), is_final(moved), run_id),
+        "UPDATE runs SET state = ?, reason = ?, error = ?, final = ?, result_seq = ? WHERE id = ?",
+        (moved.state, reason, error, is_final(moved), seq if moved.state == "done" else None, run_id),
     )
 
 

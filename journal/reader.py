@@ -48,7 +48,7 @@ class Reader:
                 if len(self._dead_owners) == known_dead:
                     return result
 
-    def _runs(self, clause: str, *values: object) -> list[RunRow]:
+    def select_runs(self, clause: str, values: Sequence[Any] | dict[str, Any] = ()) -> list[RunRow]:
         rows = [RunRow(*row) for row in self.db.execute(f"SELECT {_RUN_COLUMNS} FROM runs {clause}", values)]
         alive = {owner: self.locks.is_alive(owner) for owner in {row.owner for row in rows}}
         self._dead_owners.update(owner for owner, lives in alive.items() if owner and not lives)
@@ -57,12 +57,12 @@ class Reader:
         return rows
 
     def run(self, run_id: str) -> RunRow | None:
-        return next(iter(self._runs("WHERE id = ?", run_id)), None)
+        return next(iter(self.select_runs("WHERE id = ?", (run_id,))), None)
 
-    def runs(self, *, include_ended: bool) -> list[RunRow]:
+    def runs(self, *, include_ended: bool, limit: int = -1) -> list[RunRow]:
         unended = "WHERE state IN ('pending', 'running', 'waiting') OR reason = 'interrupted'"
         unended += " OR id IN (SELECT run_id FROM requests WHERE state = 'open')"
-        return self._runs(f"{'' if include_ended else unended} ORDER BY number DESC")
+        return self.select_runs(f"{'' if include_ended else unended} ORDER BY number DESC LIMIT ?", (limit,))
 
     def _ids(self, where: str | None, *values: str, limit: int = 1) -> list[str]:
         runs = self.db.table("runs")
@@ -142,4 +142,6 @@ class Reader:
     def open_requests(self, run_id: str | None = None) -> list[RequestRow]:
         if run_id is None:
             return self._requests("state = 'open'", ())
-        return self._requests("state = 'open' AND run_id = ?", (run_id,))
+        # A pass asks nothing itself, and stands for its batch's rows.
+        rows = "SELECT id FROM runs WHERE batch = (SELECT pass_of FROM runs WHERE id = ?)"
+        return self._requests(f"state = 'open' AND run_id IN (SELECT ? UNION ALL {rows})", (run_id, run_id))

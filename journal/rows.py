@@ -14,7 +14,7 @@ from jalon.journal.entries import (
 )
 
 
-class RunRow(Struct):
+class RunRow(Struct, gc=False):
     """A run as the index has it. `state` is that of its root machine."""
 
     id: str

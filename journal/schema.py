@@ -42,12 +42,17 @@ def _create_tables(db: Database) -> None:
             "owner": str,
             "epoch": int,
             "key_id": str,
+            "batch": str,
+            "pass_of": str,
+            "result_seq": int,
         },
         pk="number",
         not_null={"id", "workflow", "state", "final", "created_at", "seq", "head", "epoch", "key_id"},
     )
     runs.create_index(["id"], unique=True)
-    runs.create_index(["state"])
+    runs.create_index(["batch", "state", "wake_at"])
+    db.execute("CREATE INDEX runs_owned ON runs (batch) WHERE owner IS NOT NULL")
+    db.execute("CREATE INDEX runs_passes ON runs (pass_of) WHERE pass_of IS NOT NULL")
     requests = db.table("requests").create(
         {"run_id": str, "id": str, "seq": int, "state": str, "answer": str},
         pk=("run_id", "id"),

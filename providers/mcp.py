@@ -66,7 +66,7 @@ class McpServers:
         connect_seconds: float = CONNECT_SECONDS,
         call_seconds: float = CALL_SECONDS,
     ) -> None:
-        _check_prefixes(servers)
+        check_prefixes(servers)
         self._servers = servers
         self._workspace = workspace
         self._lock_path = lock_path
@@ -235,7 +235,7 @@ def _prefix(server: str) -> str:
     return f"mcp__{re.sub('_+', '_', _plain(server)).strip('_')}__"
 
 
-def _check_prefixes(servers: Mapping[str, McpServer]) -> None:
+def check_prefixes(servers: Mapping[str, McpServer]) -> None:
     owners: dict[str, str] = {}
     for name, server in servers.items():
         if (owner := owners.setdefault(_prefix(name), name)) != name:

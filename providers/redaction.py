@@ -7,6 +7,11 @@ REDACTED = "[redacted]"
 
 # Local servers take placeholder keys such as "x" or "ollama": hiding those would garble ordinary text.
 SHORTEST_SECRET = 7
+LONGEST_WORD = 10
+
+
+def _is_placeholder(key: str) -> bool:
+    return len(key) < SHORTEST_SECRET or (key.isalpha() and key.islower() and len(key) <= LONGEST_WORD)
 
 
 class Secrets:
@@ -16,7 +21,7 @@ class Secrets:
         self._names = frozenset(names)
         given = {value.strip() for value in (*values, *(os.environ.get(name, "") for name in self._names))}
         # Longest first, or a secret that contains another would be left half shown.
-        self._values = sorted((v for v in given if len(v) >= SHORTEST_SECRET), key=len, reverse=True)
+        self._values = sorted((v for v in given if not _is_placeholder(v)), key=len, reverse=True)
 
     def adding(self, values: Iterable[str]) -> "Secrets":
         return Secrets([*self._values, *values], self._names)

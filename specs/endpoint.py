@@ -56,5 +56,11 @@ def find_endpoint() -> Endpoint:
     )
 
 
+def keys_in_settings() -> list[str]:
+    """Whether or not they are in use."""
+    blocks = (values.get("LiteLLM") for _, values in settings_files(global_folder()))
+    return [key for block in blocks if isinstance(block, dict) and isinstance(key := block.get("apiKey"), str)]
+
+
 def _variable(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None

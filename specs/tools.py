@@ -1,5 +1,6 @@
 """The names of tools, as agent files and permission rules write them."""
 
+import re
 from fnmatch import fnmatchcase
 
 BUILT_IN_TOOLS = ("Agent", "Bash", "Edit", "Glob", "Grep", "Read", "RequestIntervention", "Skill", "Write")
@@ -13,6 +14,9 @@ def tool_of(entry: str) -> str:
 
 def names_tool(name: str, tool: str) -> bool:
     """Whether `name` is that tool, its MCP server, or a pattern such as `mcp__docs__*` that fits it."""
+    if name.startswith("mcp__"):
+        # A rule may spell a server or a tool as its author does, where models are given `_` for a dot.
+        name = re.sub(r"[^A-Za-z0-9_*-]", "_", name)
     if name.startswith("mcp__") and name.count("__") == 1 and tool.startswith(f"{name}__"):
         return True
     return fnmatchcase(tool, name)

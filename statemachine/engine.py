@@ -2,14 +2,16 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jalon.journal.pruned import PrunedRun
 from jalon.statemachine.core import engine as core
 from jalon.statemachine.core.clock import Duration
 from jalon.statemachine.core.errors import UnknownRun
 from jalon.statemachine.core.failures import storable_text
+from jalon.statemachine.core.runs import Run
 
 # Each method imports its own module, so that `import jalon` doesn't pay for them.
 if TYPE_CHECKING:
@@ -28,6 +30,60 @@ class Engine(core.Engine):
         if pruned := await self._host.journal.pruned_run(storable_text(reference)):
             raise UnknownRun(f"{pruned.describe()} Look for it in an export or a backup.")
         return await super().find(reference)
+
+    async def batch(
+        self,
+        target: Any,
+        file: str | os.PathLike[str],
+        *,
+        task: str | None = None,
+        key: str | None = None,
+        name: str | None = None,
+        concurrency: int = 16,
+        rate: str | float | None = None,
+        out: str | os.PathLike[str] | None = None,
+        encoding: str | None = None,
+        max_failures: int | None = None,
+        retry_failed: bool = False,
+        rerun_changed: bool = False,
+        skip_invalid: bool = False,
+        wait: bool = False,
+        queue: bool = False,
+    ) -> Run[Any]:
+        """Make a pass over a file, with a run of `target` for each row that no earlier pass has finished.
+
+        `target` is a workflow, or a `jalon.agent` with a `task` that names `{column}`s. Gives the pass, whose
+        `counts` has the rows by state. With `queue` it is only checked and recorded, as by `start`.
+        """
+        from jalon.statemachine.batches import passes, spec
+
+        job = passes.job_of(target, task)
+        name = passes.name_of(job, _path(file), name)
+        asked = spec.PassSpec(
+            spec.batch_id(name),
+            job,
+            str(_path(file)),
+            key=key,
+            encoding=encoding,
+            out=None if out is None else str(_path(out)),
+            concurrency=concurrency,
+            gap_us=spec.gap_between_rows(rate),
+            max_failures=max_failures,
+            retry_failed=retry_failed,
+            rerun_changed=rerun_changed,
+            skip_invalid=skip_invalid,
+        )
+        run_id = await passes.record_pass(self._host, asked, name)
+        return await (self.inspect(run_id) if queue else self.resume(run_id, wait=wait, lift=False))
+
+    async def work(self, *, concurrency: int = 16, tell: Callable[[str, str], None] = lambda id, news: None) -> None:
+        """Take up whatever is pending, ready or interrupted, until `drain`. `tell` gets each run's id and news.
+
+        Each project's runs go to a process of their own, so they don't get this engine's `resources`.
+        """
+        from jalon.statemachine.workers.worker import Worker
+
+        await Worker(self._host, concurrency, tell).work()
 
     async def verify(
         self, id: str | None = None, *, head: str | None = None, reindex: bool = False, allow_plain: bool = False

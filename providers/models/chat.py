@@ -44,7 +44,7 @@ class ChatModel:
         if not re.fullmatch(r"[ -~]*", self._key):
             raise InvalidEndpoint("The API key holds a line break or a non-ASCII character. Copy it again.")
         self._secrets = Secrets([self._key])
-        self.address = _api_root(url)
+        self.address = api_root(url)
         self._timeout_seconds = timeout_seconds
         self._listed: list[str] | None = None
         self._http = httpx2.AsyncClient(
@@ -70,6 +70,13 @@ class ChatModel:
         if completion is None:
             raise self._explain(response)
         return wire.read_reply(completion, messages)
+
+    async def is_reachable(self) -> bool:
+        try:
+            await self._list_models()
+        except ModelError:
+            return False
+        return True
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -109,7 +116,7 @@ class ChatModel:
         )
 
 
-def _api_root(url: str) -> str:
+def api_root(url: str) -> str:
     """The address that `/models` and `/chat/completions` hang from."""
     try:
         parts = urlsplit(url.strip())

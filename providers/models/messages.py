@@ -59,6 +59,9 @@ class Model(Protocol):
     ) -> Reply:
         """One attempt at the next assistant message. Anything short of a whole one raises ModelError."""
 
+    async def is_reachable(self) -> bool:
+        """Whether the server answers, and takes the key. It costs no tokens."""
+
     async def aclose(self) -> None: ...
 
 

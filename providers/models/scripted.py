@@ -77,5 +77,8 @@ class ScriptedModel:
         usage = Usage(line.usage.input_tokens, line.usage.output_tokens)
         return Reply(line.text or "", with_unique_ids(calls, messages), usage)
 
+    async def is_reachable(self) -> bool:
+        return True
+
     async def aclose(self) -> None:
         """Nothing is held open."""

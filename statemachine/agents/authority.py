@@ -1,7 +1,8 @@
 """Whether an agent may make a tool call, by the rules as they are on disk at this moment."""
 
 import asyncio
-from contextlib import suppress
+import os
+import re
 from pathlib import Path
 from typing import Final, Literal
 
@@ -17,11 +18,13 @@ from jalon.specs.agent import Agent, read_agent
 from jalon.specs.errors import InvalidFile
 from jalon.specs.permissions import Rules, decide, hider
 from jalon.specs.project import rules_for
+from jalon.specs.text import read_text
 from jalon.statemachine.agents import outside
 from jalon.statemachine.agents.role import ARGUMENTS, Role
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.toolkit import find_out
 
+_RESTRICTS: Final = re.compile(r"\b(deny|ask|disallowed.?tools)\W*:", re.IGNORECASE)
 _NO_RULE: Final = "no rule covers it"
 
 
@@ -43,6 +46,8 @@ _RULING: Final = Codec(Ruling)
 class Authority:
     def __init__(self, role: Role, journal: Path) -> None:
         self._role = role
+        # So that requests are numbered as the calls were made.
+        self._in_order = asyncio.Lock()
         self._project = role.setup.project
         self._where = self._project.where(str(journal), role.setup.agent)
 
@@ -59,7 +64,8 @@ class Authority:
 
         async def look() -> tuple[Ruling, str]:
             # In a thread, since a long shell line can take seconds to judge.
-            ruling = await asyncio.to_thread(self._rule_on, call)
+            async with self._in_order:
+                ruling = await asyncio.to_thread(self._rule_on, call)
             return ruling, f"{call.name} {ruling.decision}: {ruling.why}"
 
         return find_out("permission", _RULING, look)
@@ -97,9 +103,14 @@ class Authority:
 
 
 def _tightened(recorded: Agent) -> Agent:
-    """An edit to an agent's file can add denies and asks to a run under way, and nothing else."""
-    with suppress(InvalidFile):
-        was, now = recorded.permissions, read_agent(recorded.path).permissions
-        if now != was:
-            return replace(recorded, permissions=Rules(was.allow, was.ask + now.ask, was.deny + now.deny))
-    return recorded
+    """An edit to an agent's file can restrict a run under way, and change nothing else in it."""
+    try:
+        now = read_agent(recorded.path)
+    except InvalidFile:
+        # A file that is gone or rewritten disturbs nothing, unless it may hold a restriction that we can't read.
+        if os.path.isfile(recorded.path) and _RESTRICTS.search(read_text(Path(recorded.path))):
+            raise
+        return recorded
+    was = recorded.permissions
+    rules = Rules(was.allow, was.ask + now.permissions.ask, was.deny + now.permissions.deny)
+    return replace(recorded, permissions=rules, disallowed_tools=recorded.disallowed_tools + now.disallowed_tools)

@@ -34,6 +34,11 @@ def check_agent(file: str) -> Check:
         check.errors = str(error).splitlines()
         return check
     declared_servers(project.mcp_files, check.warnings)
+    for tool_file in project.tool_files:
+        try:
+            compile(Path(tool_file).read_bytes(), tool_file, "exec")
+        except (OSError, SyntaxError) as error:
+            check.warnings.append(f"{tool_file} can't be loaded: {error}")
     for other in project.agents:
         try:
             timeout_of(other)

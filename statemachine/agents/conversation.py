@@ -1,12 +1,13 @@
 """The agent loop: a model call, then its tool calls, until it answers or runs out of steps."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 from jalon.journal.codec import Codec
 from jalon.journal.errors import JalonError, Unstorable
-from jalon.providers.models.errors import Retryable
+from jalon.providers.models.errors import ModelError, RequestRefused, Retryable
 from jalon.providers.models.messages import Message, Reply
 from jalon.specs.agent import DEFAULT_STEPS
 from jalon.statemachine.agents import outside, prompts
@@ -23,7 +24,7 @@ from jalon.statemachine.core.workflows import Workflow
 
 MODEL_CALLS: Final = "max_provider_calls"
 LAUNCHES: Final = "max_agent_invocations"
-MAX_MISFITS: Final = 3
+MAX_MISFITS: Final = 2
 
 _RETRY: Final = Retry(6, wait=0.5, jitter=0.25, on=Retryable)
 _PROBLEM: Final = Codec(str | None)
@@ -54,19 +55,19 @@ class Conversation:
         self._model = model
         self._output = output
         self._messages: list[Message] = []
-        self._turns = 0
+        self._turns = self._misfits = 0
         self._ask: Step[[int, bool], Reply] = Step(
             self._call_model,
             effect="none",
             retries=_RETRY,
             name="model",
             counts_toward=MODEL_CALLS,
-            tokens=lambda reply: reply.usage.total_tokens,
+            tokens=lambda outcome: outcome.usage.total_tokens if isinstance(outcome, Reply | ModelError) else 0,
         )
 
     async def hold(self, task: str) -> Any:
         role = self._role
-        log(f"uses the model {self._model}")
+        await toolkit.about(model=self._model, **{} if role.parents else {"permissionMode": role.mode})
         await self._say("system", prompts.system_prompt(role, self._output.schema if self._output else None))
         await self._say("user", task)
         dispatcher = Dispatcher(role, self._delegate)
@@ -91,27 +92,39 @@ class Conversation:
 
     async def _call_model(self, turn: int, tools: bool) -> Reply:
         client = outside.model_client(current().machine.run, self._model)
-        offered = list(self._role.tools.values()) if tools else []
-        return await client.reply(
-            agent=self._role.agent.name, model=self._model, messages=self._messages, tools=offered
-        )
+        ask = functools.partial(client.reply, agent=self._role.agent.name, model=self._model, messages=self._messages)
+        offered = list(self._role.tools.values())
+        try:
+            reply = await ask(tools=offered if tools else ())
+        except RequestRefused:
+            # Some services refuse a conversation that has tool calls unless the tools come with it.
+            if tools or not any(message.tool_calls for message in self._messages):
+                raise
+            reply = await ask(tools=offered)
+        # Raised in the step, so that a resume asks the model once more.
+        if self._misfits == MAX_MISFITS and (problem := self._problem_with(reply.text)):
+            raise OutputDoesNotFit(f"{self._role.agent.name}'s answer still doesn't fit its output: {problem}")
+        return reply
+
+    def _problem_with(self, text: str) -> str | None:
+        assert self._output
+        try:
+            self._output.read(_json_in(text))
+        except Unstorable as error:
+            return str(error)
+        return None
 
     async def _result(self, text: str) -> Any:
         if self._output is None:
             return text
-        for misfits in range(1, MAX_MISFITS + 1):
-            try:
-                value, problem = self._output.read(_json_in(text)), None
-            except Unstorable as error:
-                value, problem = None, str(error)
-            # Recorded, since a resume from the command line judges by the schema, not by the type.
-            if (recorded := await toolkit.remember("misfit", _PROBLEM, problem)) is None and problem is None:
-                return value
-            if recorded is None or misfits == MAX_MISFITS:
-                break
-            await self._say("user", prompts.misfit(recorded))
+        # Recorded, since a resume from the command line judges by the schema, not by the type.
+        while self._misfits < MAX_MISFITS and (
+            problem := await toolkit.remember("misfit", _PROBLEM, self._problem_with(text))
+        ):
+            self._misfits += 1
+            await self._say("user", prompts.misfit(problem))
             text = (await self._next_reply(with_tools=False)).text
-        raise OutputDoesNotFit(f"{self._role.agent.name}'s answer still doesn't fit its output: {recorded or problem}")
+        return self._output.read(_json_in(text))
 
     def _delegate(self, role: Role, task: str) -> Call[str]:
         async def sub_agent(task: str) -> str:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from jalon.journal.codec import Codec
-from jalon.providers.models.errors import InvalidEndpoint
+from jalon.providers.models.errors import AccessDenied, InvalidEndpoint, Retryable
 from jalon.providers.models.messages import Message, ToolCall
 from jalon.specs.errors import InvalidFile
+from jalon.statemachine.agents import outside
 from jalon.statemachine.agents.authority import Authority
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.tools import PLANNED, Planned, Tools, as_text, checked
@@ -20,6 +21,7 @@ from jalon.statemachine.core.requests import approve, ask
 
 MESSAGE: Final = "message"
 _MESSAGE: Final = Codec(Message)
+_YES_OR_NO: Final = Codec(bool)
 # Faults of this process's set-up. They fail the run, so that a resume finds each sub-agent where it stood.
 _NOT_THE_SUB_AGENTS_FAULT: Final = (InvalidEndpoint, InvalidFile)
 
@@ -100,9 +102,19 @@ class Dispatcher:
         try:
             return await self._delegate(self._role.delegate(self._role.sub_agents[given.subagent_type]), given.prompt)
         except StepFailed as failure:
-            if failure.matches(_NOT_THE_SUB_AGENTS_FAULT):
+            if failure.matches(_NOT_THE_SUB_AGENTS_FAULT) or (
+                failure.matches((Retryable, AccessDenied)) and not await self._is_server_up()
+            ):
                 raise
             return f"Error: the sub-agent {failure}"
+
+    def _is_server_up(self) -> Call[bool]:
+        run = toolkit.running_machine().run
+
+        async def look() -> tuple[bool, str]:
+            return await outside.model_client(run, None).is_reachable(), ""
+
+        return toolkit.find_out("server is up", _YES_OR_NO, look)
 
 
 async def _pass(latches: list[toolkit.Latch]) -> None:

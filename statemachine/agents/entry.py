@@ -1,7 +1,8 @@
 """`jalon.agent`. The rest of the package is imported only when it is called."""
 
 import os
-from typing import Any, Literal, Protocol, TypeVar, overload
+from collections.abc import Callable
+from typing import Any, Generic, Literal, TypeVar, overload
 
 from jalon.statemachine.core.calls import Call
 
@@ -10,18 +11,22 @@ T_co = TypeVar("T_co", covariant=True)
 Mode = Literal["wait", "deny", "allow"]
 
 
-class Agent(Protocol[T_co]):
-    def __call__(self, task: str = ...) -> Call[T_co]: ...
+class Launcher(Generic[T_co]):
+    def __init__(self, build: Callable[[str | None], Call[T_co]]) -> None:
+        self._build = build
+
+    def __call__(self, task: str | None = None) -> Call[T_co]:
+        return self._build(task)
 
 
 @overload
 def agent(
     path: str | os.PathLike[str], *, model: str | None = None, permission_mode: Mode | None = None
-) -> Agent[str]: ...
+) -> Launcher[str]: ...
 @overload
 def agent(
     path: str | os.PathLike[str], *, output: type[T], model: str | None = None, permission_mode: Mode | None = None
-) -> Agent[T]: ...
+) -> Launcher[T]: ...
 def agent(
     path: str | os.PathLike[str], *, output: Any = str, model: str | None = None, permission_mode: Mode | None = None
 ) -> Any:
@@ -31,4 +36,4 @@ def agent(
     """
     from jalon.statemachine.agents.launch import from_python
 
-    return from_python(path, output, model, permission_mode)
+    return Launcher(from_python(path, output, model, permission_mode))

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from jalon.journal.codec import JSON, Codec
 from jalon.journal.entries import Target
 from jalon.journal.errors import Unstorable
+from jalon.providers.text import storable
 from jalon.specs.agent import AGENT_FILE, PermissionMode
 from jalon.specs.project import load_agent
 from jalon.statemachine.agents import outside
@@ -47,7 +48,9 @@ def _workflow(codec: Codec | None) -> Workflow[..., Any]:
         permission_mode: PermissionMode | None = None,
         schema: dict[str, Any] | None = None,
     ) -> Any:
-        output = None if schema is None else Output(schema, codec.read if codec else functools.partial(_read, schema))
+        output = None if schema is None else Output(schema, functools.partial(_read, schema))
+        if codec:
+            output = Output(JSON.load(codec.schema), codec.read)
         return await _lead(file, task, model, permission_mode, output)
 
     lead.__annotations__["return"] = codec.annotation if codec else Any
@@ -56,7 +59,7 @@ def _workflow(codec: Codec | None) -> Workflow[..., Any]:
 
 def _read(schema: dict[str, Any], data: bytes) -> object:
     value = JSON.load(data)
-    if problem := schema_problem(value, schema):
+    if problem := schema_problem(value, schema, formats=True):
         raise Unstorable(problem)
     return value
 
@@ -85,12 +88,14 @@ def from_python(
     # From the path, not the file: workflow code must build the same call after the file has changed.
     name = file.parent.name or file.stem if file.name == AGENT_FILE else file.name.removesuffix(".md")
     codec = None if output is str else answer_codec(output)
-    workflow, schema = (_workflow(codec), JSON.load(codec.schema)) if codec else (lead, None)
+    workflow = _workflow(codec) if codec else lead
 
-    def call(task: str = DEFAULT_TASK) -> WorkflowCall[Any]:
-        return _call(
-            workflow, name, file=os.fspath(path), task=task, model=model, permission_mode=permission_mode, schema=schema
-        )
+    def call(task: str | None) -> WorkflowCall[Any]:
+        task = DEFAULT_TASK if task is None else task
+        made = _call(workflow, name, file=os.fspath(path), task=task, model=model, permission_mode=permission_mode)
+        # Only a run needs it, to be resumed without the type. In a child's digest, a new docstring would diverge.
+        made.more_input = {"schema": JSON.load(codec.schema)} if codec else {}
+        return made
 
     return call
 
@@ -101,10 +106,9 @@ def from_command_line(file: str, task: str | None, model: str | None, permission
     agent, project = load_agent(file)
     timeout_of(agent)
     project.read_settings()
+    task = outside.secrets().redact(storable(task or DEFAULT_TASK))
     model = outside.anchored(model, os.getcwd())
     outside.check_model(named_model(agent, project, model))
-    call = _call(
-        lead, agent.name, file=agent.path, task=task or DEFAULT_TASK, model=model, permission_mode=permission_mode
-    )
+    call = _call(lead, agent.name, file=agent.path, task=task, model=model, permission_mode=permission_mode)
     call.cwd = project.working_directory
     return call

@@ -3,19 +3,19 @@
 import asyncio
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
 from jalon.journal.chain import KEY_VARIABLE
-from jalon.providers.mcp import McpServers
-from jalon.providers.models.chat import ChatModel
+from jalon.providers.mcp import McpServers, check_prefixes
+from jalon.providers.models.chat import ChatModel, api_root
+from jalon.providers.models.errors import InvalidEndpoint
 from jalon.providers.models.messages import Model
 from jalon.providers.models.scripted import ScriptedModel
 from jalon.providers.processes import wait_until_gone
 from jalon.providers.redaction import Secrets
 from jalon.providers.tools.workspace import Workspace
-from jalon.specs.endpoint import KEY_VARIABLES, NoEndpoint, find_endpoint
+from jalon.specs.endpoint import KEY_VARIABLES, NoEndpoint, find_endpoint, keys_in_settings
 from jalon.specs.errors import InvalidFile
 from jalon.specs.mcp import McpServer, read_mcp_servers
 from jalon.specs.project import Project
@@ -25,10 +25,7 @@ SCRIPTED: Final = "scripted:"
 
 
 def secrets() -> Secrets:
-    keys = []
-    with suppress(NoEndpoint):
-        keys.append(find_endpoint().api_key or "")
-    return Secrets(keys, (*KEY_VARIABLES, KEY_VARIABLE))
+    return Secrets(keys_in_settings(), (*KEY_VARIABLES, KEY_VARIABLE))
 
 
 def anchored(model: str | None, folder: str) -> str | None:
@@ -42,8 +39,11 @@ def check_model(model: str | None) -> None:
     """Raise now what the first call would: there is no address, or the script can't be read."""
     if model and model.startswith(SCRIPTED):
         ScriptedModel(Path(model.removeprefix(SCRIPTED)))
-    else:
-        find_endpoint()
+        return
+    try:
+        api_root(find_endpoint().url)
+    except InvalidEndpoint as error:
+        raise NoEndpoint(str(error)) from None
 
 
 def model_client(run: LiveRun, model: str | None) -> Model:
@@ -63,7 +63,8 @@ def declared_servers(files: Sequence[str], warnings: list[str]) -> dict[str, Mcp
     servers: dict[str, McpServer] = {}
     for file in files:
         try:
-            servers |= read_mcp_servers(Path(file))
+            check_prefixes(merged := servers | read_mcp_servers(Path(file)))
+            servers = merged
         except InvalidFile as error:
             warnings.append(str(error))
     return servers

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Final
 
+import msgspec
 from msgspec import Struct
 
 from jalon.journal.entries import Effect
@@ -57,7 +58,7 @@ async def read_setup(file: str, model: str | None = None) -> Setup:
     listed = await asyncio.gather(
         *(_list_tools(project, name, warnings) for name in outside.declared_servers(project.mcp_files, warnings))
     )
-    return Setup(
+    found = Setup(
         agent,
         project,
         named_model(agent, project, outside.anchored(model, launched_from)),
@@ -65,6 +66,8 @@ async def read_setup(file: str, model: str | None = None) -> Setup:
         tuple(tool for server in listed for tool in server),
         tuple(dict.fromkeys(warnings)),
     )
+    # A context file or a tool's import error may quote a key.
+    return msgspec.json.decode(outside.secrets().redact(msgspec.json.encode(found).decode()), type=Setup)
 
 
 async def _list_tools(project: Project, server: str, warnings: list[str]) -> tuple[McpTool, ...]:

@@ -1,5 +1,6 @@
 """Each tool as a step with its effect. A step takes the model's arguments, and gives the text for the model."""
 
+import asyncio
 import functools
 import inspect
 import json
@@ -22,6 +23,7 @@ from jalon.statemachine.agents.role import ARGUMENTS, Role
 from jalon.statemachine.agents.setup import CustomTool
 from jalon.statemachine.core.errors import InvalidInput, NotApplied, OutcomeUnknown
 from jalon.statemachine.core.flights import current
+from jalon.statemachine.core.machine import Freeze
 from jalon.statemachine.core.retry import Retry
 from jalon.statemachine.core.steps import Step
 
@@ -106,6 +108,12 @@ class Tools:
             lock = outside.process_lock(current().machine.run, current().key)
             try:
                 return as_text(await bash.bash(checked("Bash", arguments), self._workspace(), lock_path=lock))
+            except asyncio.CancelledError:
+                machine = current().machine
+                if machine.frozen is not Freeze.HALT or machine.run.root.frozen is Freeze.HALT:
+                    raise
+                # Only this agent's time is up. As with a command's own time-out, we saw how it ended.
+                return "Error: killed at the agent's time-out. It may have done part of its work."
             finally:
                 lock.unlink(missing_ok=True)
 
@@ -178,7 +186,7 @@ def _adapted(own: custom.AnyStep, fn: Callable[..., Any]) -> Callable[[Given], A
 
     def load(arguments: Given) -> Given | str:
         try:
-            return own.signature.load(msgspec.json.encode(arguments), typed=True)
+            return own.signature.load(msgspec.json.encode(arguments), Codec.parse)
         except InvalidInput as error:
             return f"Error: {own.name} was not run. {error}"
 

@@ -3,7 +3,7 @@
 import os
 import pwd
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final
 
@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from jalon.journal import entries as e
 from jalon.journal.canonical import plain, to_json
+from jalon.journal.chain import chain_of
 from jalon.journal.codec import JSON
 from jalon.journal.errors import Unstorable
 from jalon.journal.rows import RequestRow, RunRow
@@ -19,13 +20,13 @@ from jalon.statemachine.core.errors import InvalidInput, Refused, UnknownRun
 from jalon.statemachine.core.failures import storable_text
 from jalon.statemachine.core.history import History
 from jalon.statemachine.core.records import SignalRecord, excerpt, walk
-from jalon.statemachine.core.runs import is_answerable, label_of
+from jalon.statemachine.core.runs import Request, is_answerable, label_of
 
 if TYPE_CHECKING:
     from jalon.journal.reader import Reader
     from jalon.journal.store import Store
 
-_KIND_OF: Final[dict[e.Verdict, e.RequestKind]] = {
+KIND_OF: Final[dict[e.Verdict, e.RequestKind]] = {
     "approved": "approval",
     "denied": "approval",
     "replied": "question",
@@ -90,27 +91,45 @@ def encode(value: object) -> Raw:
 def answer(
     store: "Store",
     clock: Clock,
-    run_id: str,
-    request_ids: Sequence[str],
+    addressed: Mapping[str, Sequence[str]],
     verdict: e.Verdict,
     value: object = None,
     *,
     by: str | None,
     comment: str | None,
-) -> list[str]:
-    """Answer all of the requests or, if one refuses, none. Giving an answer again changes nothing."""
-    row, now, user = require_run(store, run_id), clock.now(), system_user()
+) -> dict[str, list[str]]:
+    """Answer all of each run's requests or, if one refuses, none. Gives those that lacked this answer."""
+    now, user = clock.now(), system_user()
     name = storable_text(by or user, 200)
     comment = comment and storable_text(comment, 65536)
-    answers = []
-    for request_id in request_ids:
-        request = _require_request(store, row, request_id, _KIND_OF[verdict])
-        data = _fit(value, request.opened) if verdict in ("replied", "applied") else e.NULL
-        if _is_new(request, verdict, data, now):
-            digest = request.opened.digest
-            answers.append(e.RequestAnswered(request_id, digest, verdict, name, user, data, comment, at=now))
-    store.post(row, answers)
-    return [given.id for given in answers]
+    accepted = []
+    for run_id, request_ids in addressed.items():
+        row, answers = require_run(store, run_id), []
+        chain_of(row.id, row.key_id)
+        try:
+            for request_id in dict.fromkeys(request_ids):
+                request = _require_request(store, row, request_id, KIND_OF[verdict])
+                data = _fit(value, request.opened) if verdict in ("replied", "applied") else e.NULL
+                if _is_new(request, verdict, data, now):
+                    digest = request.opened.digest
+                    answers.append(e.RequestAnswered(request_id, digest, verdict, name, user, data, comment, at=now))
+        except Refused as refusal:
+            raise refusal if len(addressed) == 1 else Refused(f"Nothing was answered. In {run_id}: {refusal}") from None
+        accepted.append((row, answers))
+    for row, answers in accepted:
+        store.post(row, answers)
+    return {row.id: [given.id for given in answers] for row, answers in accepted}
+
+
+def as_seen(reader: "Reader", seen: Sequence[Request]) -> dict[str, list[str]]:
+    """Requests' ids by run, provided that each shows in the journal what it showed when it was listed."""
+    addressed: dict[str, list[str]] = {}
+    for listed in seen:
+        known = reader.request(require_run(reader, listed.run).id, storable_text(listed.id))
+        if not known or (listed.digest, listed.subject) != (known.opened.digest, JSON.load(known.opened.subject)):
+            raise Refused(f"Nothing was answered: {listed.id} of {listed.run} is not what was listed. List them again.")
+        addressed.setdefault(listed.run, []).append(listed.id)
+    return addressed
 
 
 def _require_request(store: "Store", row: RunRow, request_id: str, kind: e.RequestKind) -> RequestRow:
@@ -158,14 +177,15 @@ def _fit(value: object, opened: e.RequestOpened) -> Raw:
     return readings[problems.index(None)]
 
 
-def schema_problem(value: object, schema: Any) -> str | None:
+def schema_problem(value: object, schema: Any, *, formats: bool = False) -> str | None:
     if not schema:
         return None
     import jsonschema
     import referencing
 
     # An empty registry: a reference in a stored schema must never be fetched.
-    validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
+    checker = jsonschema.FormatChecker() if formats else None
+    validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry(), format_checker=checker)
     error = jsonschema.exceptions.best_match(validator.iter_errors(value))
     if error is None:
         return None

@@ -184,10 +184,13 @@ class Attempts:
             else:
                 self._fail(unstorable, may_retry=False)
             return
-        tokens = step.tokens(self._value) if step.tokens else 0
+        self._run.append(e.StepFinished(self._machine.path, self._position, data, reconciled, self._spend(self._value)))
+
+    def _spend(self, outcome: object) -> int:
+        tokens = self._step.tokens(outcome) if self._step.tokens else 0
         for _, budget in self._machine.budgets:
             budget.spent["max_tokens"] += tokens
-        self._run.append(e.StepFinished(self._machine.path, self._position, data, reconciled, tokens))
+        return tokens
 
     async def _after_error(self, error: BaseException) -> None:
         step = self._step
@@ -245,7 +248,7 @@ class Attempts:
         wait_us = step.retry.wait_after(self._record.failures + 1, error) if may_retry else None
         retry_at = None if wait_us is None else self._run.clock.now() + wait_us
         failure = capture(error, step=step.name, note=note)
-        self._run.append(e.AttemptFailed(self._machine.path, self._position, failure, retry_at))
+        self._run.append(e.AttemptFailed(self._machine.path, self._position, failure, retry_at, self._spend(error)))
 
     def _void(self, why: str) -> None:
         self._run.append(e.AttemptVoided(self._machine.path, self._position, why))

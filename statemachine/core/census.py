@@ -8,7 +8,15 @@ from jalon.journal import entries as e
 from jalon.journal.codec import JSON
 from jalon.statemachine.core.clock import SECOND
 from jalon.statemachine.core.history import History
-from jalon.statemachine.core.records import EXPECTED, GroupRecord, MachineRecord, Operation, StepRecord, child_path
+from jalon.statemachine.core.records import (
+    ABOUT,
+    EXPECTED,
+    GroupRecord,
+    MachineRecord,
+    Operation,
+    StepRecord,
+    child_path,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +31,10 @@ class Child:
     seconds: float = 0
     tokens: int = 0
     error: str | None = None
+    about: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        shown = {"path": self.path, "name": self.name, "state": self.state}
+        shown = {"path": self.path, "name": self.name, "state": self.state, **self.about}
         return {**shown, "tokens": self.tokens} if self.tokens else shown
 
 
@@ -58,7 +67,7 @@ class Census:
     def _family(self, machine: MachineRecord, parent: str) -> list[Child]:
         below: list[Child] = []
         expected: list[str] = []
-        tokens = 0
+        tokens, about = 0, {}
         for operation in own_operations(machine):
             match operation:
                 case StepRecord():
@@ -69,11 +78,13 @@ class Census:
                     below += self._branches(operation, machine.path)
                 case e.ValueRecorded() if operation.name == EXPECTED:
                     expected += JSON.load(operation.value)
+                case e.ValueRecorded() if operation.name == ABOUT:
+                    about = JSON.load(operation.value)
         started = {child.name for child in below if child.parent == machine.path}
         for number, name in enumerate(expected):
             if name not in started:
                 below.append(Child(f"{machine.path.rstrip('/')}/?{number}", machine.path, name, "pending"))
-        return [self._describe(machine, parent, tokens), *below]
+        return [dataclasses.replace(self._describe(machine, parent, tokens), about=about), *below]
 
     def _branches(self, group: GroupRecord, parent: str) -> Iterator[Child]:
         opened = group.opened

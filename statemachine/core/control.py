@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 from jalon.journal import entries as e
+from jalon.journal import queue
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.rows import RunRow
 from jalon.statemachine.core import endings
@@ -15,10 +16,11 @@ from jalon.statemachine.core.errors import InvalidInput, Refused, RunOwned
 from jalon.statemachine.core.history import History
 from jalon.statemachine.core.host import POLL_SECONDS, Host, fold_snapshot
 from jalon.statemachine.core.machine import GRACE_SECONDS
-from jalon.statemachine.core.runs import Run, RunSummary, history_of
+from jalon.statemachine.core.runs import Run, history_of
 from jalon.statemachine.core.tenure import Terms
 
 if TYPE_CHECKING:
+    from jalon.journal.reader import Reader
     from jalon.journal.store import Store
 
 _PATIENCE_SECONDS: Final = GRACE_SECONDS + 2
@@ -57,7 +59,7 @@ async def stop(host: Host, run_id: str) -> Run[Any]:
     return await host.inspect(run_id)
 
 
-async def request_cancel(host: Host, run_id: str, *, clean_up: bool) -> bool:
+async def request_cancel(host: Host, run_id: str, *, clean_up: bool, note: str = "Its clean-up was skipped.") -> bool:
     """Record a cancellation. True if the run's code must now be run, by the caller, to clean up."""
 
     def job(store: "Store") -> RunRow | None:
@@ -73,7 +75,7 @@ async def request_cancel(host: Host, run_id: str, *, clean_up: bool) -> bool:
         root = draft.history.root
         is_unfinished = not root.has_outcome and root.state != "pending"
         if not (clean_up and is_unfinished):
-            draft.add(endings.cancel_run(draft.history, "Its clean-up was skipped." if is_unfinished else ""))
+            draft.add(endings.cancel_run(draft.history, note if is_unfinished else ""))
         store.record(row, draft.entries)
         return None if draft.history.is_final else row
 
@@ -117,12 +119,16 @@ async def _has_letters(host: Host, run_id: str) -> bool:
     return bool(await host.journal.read(lambda reader: reader.letters(run_id)))
 
 
-async def recoverable(host: Host) -> list[str]:
-    """The runs that are interrupted or ready, oldest first."""
+async def recoverable(host: Host, among: Sequence[str] | None) -> list[str]:
+    """The runs that are interrupted, then those that are ready."""
     now = host.clock.now()
-    rows = await host.journal.read(lambda reader: reader.runs(include_ended=False))
-    # An owner that died while its run waited left no word of when to wake it.
-    return [row.id for row in reversed(rows) if RunSummary(row, now).is_ready or (row.owner and not row.is_owned)]
+
+    def query(reader: "Reader") -> list[str]:
+        ready = [row.id for row in queue.ready(reader, now)]
+        wanted = set(ready) if among is None else {*among, *queue.passes_over(reader, among)}
+        return [run_id for run_id in ready if run_id in wanted]
+
+    return await host.journal.read(query)
 
 
 async def recover(host: Host, run_ids: Sequence[str], *, stays: bool) -> dict[str, Run[Any] | JalonError]:
@@ -137,7 +143,7 @@ async def recover(host: Host, run_ids: Sequence[str], *, stays: bool) -> dict[st
         except (InvalidInput, JournalError) as error:
             outcomes[run_id] = error
 
-    deaths = {run_id: await _deaths(host, run_id) for run_id in run_ids}
+    deaths = {run_id: await deaths_of(host, run_id) for run_id in run_ids}
     suspects = sorted((run_id for run_id in run_ids if deaths[run_id]), key=deaths.__getitem__)
     others = [run_id for run_id in run_ids if not deaths[run_id]]
     together = Terms("recover", stays=stays and not suspects, alone=len(others) == 1)
@@ -150,7 +156,7 @@ async def recover(host: Host, run_ids: Sequence[str], *, stays: bool) -> dict[st
     return {run_id: outcomes[run_id] for run_id in run_ids if run_id in outcomes}
 
 
-async def _deaths(host: Host, run_id: str) -> int:
+async def deaths_of(host: Host, run_id: str) -> int:
     try:
         run = await host.inspect(run_id)
     except JournalError:

@@ -53,13 +53,13 @@ def describe_run(
     if name is not None:
         check_name("name", name)
     workflow = call.workflow
-    stored = workflow.signature.store(call.given)
+    stored = workflow.signature.store({**call.given, **call.more_input})
     return RunCreated(
         call.name,
         call.target or target_of(workflow),
         call.cwd or os.getcwd(),
         stored,
-        workflow.signature.prepare(workflow.signature.load(stored)).digest,
+        workflow.signature.digest(workflow.signature.load(stored)),
         secrets.token_hex(16),
         source_digest(workflow),
         name,

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Self, TypeVar, get_args
 
 from jalon.journal import entries as e
 from jalon.journal.errors import JalonError
@@ -132,9 +132,9 @@ class Engine:
         host, terms = self._host, self._terms("resume" if lift else "run", wait, timeout, limits)
         return await host.see_out(id, lambda: host.take_up(id, terms))
 
-    async def resumable(self) -> list[str]:
-        """The ids of the runs that are interrupted or ready, oldest first."""
-        return await control.recoverable(self._host)
+    async def resumable(self, ids: Sequence[str] | None = None) -> list[str]:
+        """The ids of the runs (among `ids`) that are interrupted or ready. A batch's pass stands for its rows."""
+        return await control.recoverable(self._host, ids)
 
     async def resume_all(
         self, ids: Sequence[str] | None = None, *, wait: bool = False
@@ -143,9 +143,7 @@ class Engine:
 
         Gives each by its id or, if its code or its entries can't be loaded, the error that says why.
         """
-        wanted = None if ids is None else set(ids)
-        chosen = [id for id in await self.resumable() if wanted is None or id in wanted]
-        return await control.recover(self._host, chosen, stays=wait)
+        return await control.recover(self._host, await self.resumable(ids), stays=wait)
 
     def drain(self) -> None:
         """Start nothing more: each run finishes its steps in flight and is left ready for its next owner."""
@@ -202,8 +200,32 @@ class Engine:
     ) -> list[str]:
         ids = answers.expand(requests)
         answered = await self._host.journal.writer.transact(
-            lambda store: answers.answer(store, self._clock, id, ids, verdict, value, by=by, comment=comment)
+            lambda store: answers.answer(store, self._clock, {id: ids}, verdict, value, by=by, comment=comment)
         )
+        await self._host.read_inbox()
+        return answered[id]
+
+    async def answer_all(
+        self,
+        requests: Sequence[Request],
+        verdict: e.Verdict,
+        value: object = None,
+        *,
+        comment: str | None = None,
+        by: str | None = None,
+    ) -> dict[str, list[str]]:
+        """Give listed requests of any runs one verdict, if each still shows what was listed: all, or none.
+
+        The verdict is `approved`, `denied`, `replied` or `applied` (with `value`), `retry` or `fail`.
+        """
+        if verdict not in get_args(e.Verdict):
+            raise InvalidInput(f"The verdict is one of {', '.join(get_args(e.Verdict))}, not {verdict!r}.")
+
+        def job(store: "Store") -> dict[str, list[str]]:
+            addressed = answers.as_seen(store, requests)
+            return answers.answer(store, self._clock, addressed, verdict, value, by=by, comment=comment)
+
+        answered = await self._host.journal.writer.transact(job)
         await self._host.read_inbox()
         return answered
 
@@ -235,11 +257,13 @@ class Engine:
         """Where a run stands. Runs none of its code."""
         return await self._host.inspect(id)
 
-    async def runs(self, *, all: bool = False) -> list[RunSummary]:
+    async def runs(self, *, all: bool = False, limit: int | None = None) -> list[RunSummary]:
         """The runs that are not over, or `all`, newest first."""
-        rows = await self._host.journal.read(lambda reader: reader.runs(include_ended=all))
+        rows = await self._host.journal.read(
+            lambda reader: reader.runs(include_ended=all, limit=-1 if limit is None else limit)
+        )
         now = self._clock.now()
-        return [RunSummary(row, now) for row in rows]
+        return [RunSummary.of(row, now) for row in rows]
 
     async def requests(self, id: str | None = None) -> list[Request]:
         """The open requests of one run, or of all, oldest first."""

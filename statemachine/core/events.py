@@ -143,6 +143,8 @@ def _of_code(entry: e.Entry) -> str:
             return entry.message
         case e.ValueRecorded():
             return entry.note or entry.name
+        case e.ProgressReported():
+            return "progress"
         case e.PatchApplied():
             return f"patch {entry.name} applies"
         case e.GroupOpened():

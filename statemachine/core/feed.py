@@ -28,7 +28,7 @@ class Feed:
         row, entries = await self._host.journal.read(
             lambda reader: (require_run(reader, self._run_id), reader.entries(self._run_id, after=self.narrator.seq))
         )
-        self._has_ended = not row.is_owned and RunSummary(row, self._host.clock.now()).state in ("done", "error")
+        self._has_ended = not row.is_owned and RunSummary.of(row, self._host.clock.now()).state in ("done", "error")
         try:
             events = [self.narrator.tell(entry) for entry in entries]
         except (LookupError, AssertionError, AttributeError, ValueError):

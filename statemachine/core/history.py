@@ -38,6 +38,7 @@ class History:
         self.stop: e.StopRequested | None = None
         self.cancel: e.CancelRequested | None = None
         self.is_final = False
+        self.progress = e.NULL
         self.wake_at: int | None = None
         # Crashes since the last outcome, and those of them with no other run to blame.
         self.deaths = 0
@@ -152,7 +153,8 @@ class History:
 
     def _step_finished(self, entry: e.StepFinished) -> None:
         step = self._settle(entry)
-        step.status, step.result, step.tokens = "done", entry.result, entry.tokens
+        step.status, step.result = "done", entry.result
+        step.tokens += entry.tokens
         self.deaths = self.lone_deaths = 0
 
     def _attempt_failed(self, entry: e.AttemptFailed) -> None:
@@ -160,6 +162,7 @@ class History:
         step.status = "failed" if entry.retry_at is None else "ready"
         step.failure, step.retry_at = entry.failure, entry.retry_at
         step.failures += 1
+        step.tokens += entry.tokens
         self.deaths = self.lone_deaths = 0
 
     def _attempt_voided(self, entry: e.AttemptVoided) -> None:
@@ -224,6 +227,11 @@ class History:
             machine.logged = machine.logged or Counter()
             machine.logged[entry.position, entry.message] += 1
 
+    def _progress_reported(self, entry: e.ProgressReported) -> None:
+        self.progress = entry.value
+        self.worked_at = entry.at
+        self.deaths = self.lone_deaths = 0
+
     def _group_opened(self, entry: e.GroupOpened) -> None:
         self.machines[entry.path].operations[entry.position] = GroupRecord(entry)
 
@@ -267,6 +275,7 @@ _FOLD: Final[dict[type, Callable[[History, Any], None]]] = {
     e.ValueRecorded: History._value_recorded,
     e.PatchApplied: History._patch_applied,
     e.MessageLogged: History._message_logged,
+    e.ProgressReported: History._progress_reported,
     e.GroupOpened: History._group_opened,
     e.GroupDecided: History._group_decided,
     e.StopRequested: History._stop_requested,

@@ -83,7 +83,7 @@ class Host:
 
         async with self._turn(run_id):
             lease = await self.journal.writer.transact(job)
-            if "<locals>" in workflow.fn.__qualname__:
+            if "<locals>" in workflow.fn.__qualname__ and created.batch is None:
                 self._closures[run_id] = workflow
             return self._begin(lease, History(created), [], workflow, terms) if lease and terms else None
 

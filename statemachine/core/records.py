@@ -10,6 +10,8 @@ from jalon.journal import entries as e
 
 # The recorded value that lists the child workflows that a machine means to start.
 EXPECTED: Final = "expected"
+# And the one that has facts to show beside it.
+ABOUT: Final = "about"
 
 
 class RequestRecord(Struct, eq=False):

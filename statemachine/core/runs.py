@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 from datetime import datetime
-from typing import Any, Final, Generic, Self, TypeVar, cast
+from typing import Any, Final, Generic, Self, TypeVar, cast, get_args
+
+from msgspec import Struct
 
 from jalon.journal import entries as e
 from jalon.journal.codec import JSON, Codec
 from jalon.journal.errors import Unstorable
 from jalon.journal.rows import RunRow
 from jalon.statemachine.core.census import Census, Child, shown_state
-from jalon.statemachine.core.clock import to_datetime
+from jalon.statemachine.core.clock import SECOND, to_datetime
 from jalon.statemachine.core.endings import INTERRUPTED
 from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.history import History
@@ -67,57 +69,66 @@ def label_of(state: e.State, reason: e.Reason | None) -> str:
     return _REASON_LABELS.get(reason, reason) if reason else state
 
 
-class _Standing:
-    state: e.State
-    reason: e.Reason | None
-
-    def __init__(
-        self,
-        state: e.State,
-        reason: e.Reason | None,
-        *,
-        is_owned: bool,
-        asks: int,
-        wake_at: int | None,
-        now: int,
-    ) -> None:
-        self.state, self.reason = shown_state(state, reason, is_owned)
-        if self.state == "running" and asks:
-            self.state = "waiting"
-        self.is_owned = is_owned
-        # Nobody is running it, and it has something to do.
-        self.is_ready = not is_owned and (
-            self.state == "pending"
-            or self.reason == "interrupted"
-            or (self.state == "waiting" and wake_at is not None and wake_at <= now)
-        )
-        self.label = label_of(self.state, self.reason)
-        if self.state == "waiting" and self.is_ready:
-            self.label = "waiting to be resumed"
-        elif self.state == "waiting" and asks:
-            self.label = "waiting for an answer" if asks == 1 else f"waiting for {asks} answers"
+@functools.lru_cache(maxsize=1024)
+def _standing(
+    state: e.State, reason: e.Reason | None, is_owned: bool, asks: int, is_due: bool
+) -> tuple[e.State, e.Reason | None, str, bool]:
+    """The state, reason and label to show, and whether the run is ready: it has work to do, and no owner."""
+    state, reason = shown_state(state, reason, is_owned)
+    if state == "running" and asks:
+        state = "waiting"
+    is_ready = not is_owned and (state == "pending" or reason == "interrupted" or (state == "waiting" and is_due))
+    label = label_of(state, reason)
+    if state == "waiting" and is_ready:
+        label = "waiting to be resumed"
+    elif state == "waiting" and asks:
+        label = "waiting for an answer" if asks == 1 else f"waiting for {asks} answers"
+    return state, reason, label, is_ready
 
 
-class RunSummary(_Standing):
+class RunSummary(Struct, gc=False):
     """A line of the list of runs, read without going through the run's entries."""
 
-    def __init__(self, row: RunRow, now: int) -> None:
-        asks = row.open_requests
-        super().__init__(row.state, row.reason, is_owned=row.is_owned, asks=asks, wake_at=row.wake_at, now=now)
-        self.id = row.id
-        self.name = row.name
-        self.workflow = row.workflow
-        self.error = INTERRUPTED.message if self.reason == "interrupted" else row.error
-        self.created_at = to_datetime(row.created_at)
-        self.updated_at = to_datetime(row.updated_at)
+    id: str
+    name: str | None
+    workflow: str
+    state: e.State
+    reason: e.Reason | None
+    label: str
+    is_ready: bool
+    error: str | None
+    created_us: int
+
+    @classmethod
+    def of(cls, row: RunRow, now: int) -> Self:
+        is_due = row.wake_at is not None and row.wake_at <= now
+        state, reason, label, is_ready = _standing(row.state, row.reason, row.is_owned, row.open_requests, is_due)
+        error = INTERRUPTED.message if reason == "interrupted" else row.error
+        return cls(row.id, row.name, row.workflow, state, reason, label, is_ready, error, row.created_at)
+
+    @property
+    def created_at(self) -> datetime:
+        return to_datetime(self.created_us)
 
     def to_json(self) -> dict[str, Any]:
-        keys = ("id", "name", "workflow", "state", "label", "reason", "error")
-        times = {"createdAt": self.created_at.isoformat(), "updatedAt": self.updated_at.isoformat()}
-        return {key: getattr(self, key) for key in keys} | times
+        return {
+            "id": self.id,
+            "name": self.name,
+            "workflow": self.workflow,
+            "state": self.state,
+            "label": self.label,
+            "reason": self.reason,
+            "error": self.error,
+            "createdAt": _iso_time(self.created_us // SECOND),
+        }
 
 
-class Run(_Standing, Generic[T_co]):
+@functools.lru_cache(maxsize=64)
+def _iso_time(second: int) -> str:
+    return to_datetime(second * SECOND).isoformat()
+
+
+class Run(Generic[T_co]):
     """`state` is one of the five, `reason` says why it is `error`, and `label` puts both in words."""
 
     def __init__(
@@ -135,8 +146,11 @@ class Run(_Standing, Generic[T_co]):
             if is_answerable(request.opened, now)
         ]
         reason = root.failure.reason if root.failure else None
-        asks = len(self.requests)
-        super().__init__(root.state, reason, is_owned=is_owned, asks=asks, wake_at=history.wake_at, now=now)
+        is_due = history.wake_at is not None and history.wake_at <= now
+        self.is_owned = is_owned
+        self.state, self.reason, self.label, self.is_ready = _standing(
+            root.state, reason, is_owned, len(self.requests), is_due
+        )
         self.error = root.failure.describe() if root.failure else None
         if self.reason == "interrupted":
             self.error = INTERRUPTED.message
@@ -173,12 +187,21 @@ class Run(_Standing, Generic[T_co]):
         return self._machines[1:]
 
     @property
+    def counts(self) -> dict[str, int] | None:
+        """For a pass over a batch: how many of its rows were in each state when it last said."""
+        if self._history.created.pass_of is None:
+            return None
+        progress = JSON.load(self._history.progress)
+        return dict(progress["counts"]) if progress else dict.fromkeys(get_args(e.State), 0)
+
+    @property
     def seconds(self) -> float:
         return self._machines[0].seconds
 
     @property
-    def own_tokens(self) -> int:
-        return self._machines[0].tokens
+    def root(self) -> Child:
+        """The run's own machine."""
+        return self._machines[0]
 
     @property
     def tokens(self) -> int:
@@ -198,7 +221,8 @@ class Run(_Standing, Generic[T_co]):
             "agents": [child.to_json() for child in self.agents],
             "tokens": self.tokens,
             "head": self.head,
-        }
+            **self.root.about,
+        } | ({} if self.counts is None else {"counts": self.counts})
 
 
 def history_of(run: Run[Any]) -> History:

@@ -78,6 +78,14 @@ class Signature:
         required = [name for name, parameter in self._parameters.items() if _is_required(parameter)]
         return object_schema(codecs) | {"required": required}
 
+    def parameters(self) -> dict[str, tuple[Any, bool]]:
+        """Each one's annotation, and whether it is required."""
+        return {name: (self._codecs[name].annotation, _is_required(p)) for name, p in self._parameters.items()}
+
+    def digest(self, values: Mapping[str, Any]) -> str:
+        """Of arguments that were just loaded, and so need no copy."""
+        return digest(self.to_json(self._without_defaults(values), whole=False))
+
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if self._arity == len(args) and not kwargs:
             return dict(zip(self._parameters, args, strict=True))
@@ -137,16 +145,16 @@ class Signature:
         stored = self._convert(given, lambda codec, value: codec.store(value)[0])
         return Raw(msgspec.json.encode(stored))
 
-    def load(self, data: bytes | Raw, *, typed: bool = False) -> dict[str, Any]:
-        """Arguments from a JSON object of them by name. `typed` marks one that a person wrote."""
+    def load(self, data: bytes | Raw, decode: Callable[[Codec, Raw], Any] = Codec.load) -> dict[str, Any]:
+        """Arguments from a JSON object of them by name."""
         given = _split(data)
-        names = ", ".join(self._parameters) or "none"
         for name in given:
             if name not in self._parameters:
+                names = ", ".join(self._parameters) or "none"
                 raise InvalidInput(f"{self._name} has no argument `{name}`. Its arguments are: {names}.")
         for name, parameter in self._parameters.items():
             if name not in given and _is_required(parameter):
                 raise InvalidInput(
                     f'{self._name} needs the argument `{name}`. Give it in the input, as {{"{name}": ...}}.'
                 )
-        return self._convert(given, Codec.parse if typed else Codec.load)
+        return self._convert(given, decode)

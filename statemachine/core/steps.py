@@ -24,7 +24,7 @@ class Step(Generic[P, T]):
     """Calling it builds a durable call; `fn` is the plain function.
 
     For front ends: `counts_toward` names a limit that each call uses a unit of, and `tokens` reads from a
-    result how many it spent.
+    result or an error how many it spent.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Step(Generic[P, T]):
         lock: str | None = None,
         name: str | None = None,
         counts_toward: str = "",
-        tokens: Callable[[T], int] | None = None,
+        tokens: Callable[[T | BaseException], int] | None = None,
     ) -> None:
         if not inspect.isroutine(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise InvalidInput(

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from jalon.journal import entries as e
-from jalon.journal.codec import Codec
+from jalon.journal.codec import JSON, Codec
 from jalon.statemachine.core.branches import Errand
 from jalon.statemachine.core.budgets import Budget
 from jalon.statemachine.core.calls import RUNNING, Call
@@ -12,11 +12,12 @@ from jalon.statemachine.core.failures import storable_text
 from jalon.statemachine.core.groups import DEFAULT_CONCURRENCY, GroupCall
 from jalon.statemachine.core.machine import Machine
 from jalon.statemachine.core.recorded import ValueCall
-from jalon.statemachine.core.records import EXPECTED
+from jalon.statemachine.core.records import ABOUT, EXPECTED
 
 T = TypeVar("T")
 
 _NAMES = Codec(list[str])
+_FACTS = Codec(dict[str, str])
 
 
 def running_machine() -> Machine:
@@ -54,6 +55,11 @@ def expect(names: Sequence[str]) -> Call[list[str]]:
     return remember(EXPECTED, _NAMES, list(names))
 
 
+def about(**facts: str) -> Call[dict[str, str]]:
+    """Facts to show beside this machine, such as an agent's model."""
+    return ValueCall(ABOUT, _FACTS, lambda _: (facts, ", ".join(f"{name} {text}" for name, text in facts.items())))
+
+
 def errands(named: Sequence[tuple[str, Callable[[], Awaitable[T]]]]) -> Call[list[T]]:
     """Run parts of this machine's own work side by side. What they do is shown as this machine's."""
     calls: list[Call[Any]] = [Errand(storable_text(name, 80), body) for name, body in named]
@@ -65,6 +71,37 @@ def limit_time(timeout_us: int) -> None:
     machine = running_machine()
     if machine.path != e.ROOT or machine.run.history.deadline is None:
         machine.keep_within(Budget(machine.record, {}, machine.record.started_at + timeout_us))
+
+
+def until(is_time: Callable[[], Awaitable[bool]], *, every_seconds: float) -> Call[None]:
+    """Wait for something outside the run. It is looked for while the run is live, and at each resume."""
+    return _UntilCall(is_time, every_seconds)
+
+
+class _UntilCall(ValueCall[None]):
+    def __init__(self, is_time: Callable[[], Awaitable[bool]], every_seconds: float) -> None:
+        super().__init__("news", JSON, lambda _: (None, ""))
+        self._is_time = is_time
+        self._every_seconds = every_seconds
+
+    async def perform(self, machine: Machine, position: int) -> None:
+        run, topic = machine.run, ("until", str(id(self)))
+
+        def look_again() -> None:
+            run.agenda.announce(topic, 0)
+            run.changed.set()
+
+        while position not in machine.record.operations:
+            machine.check_may_go_on()
+            with run.outside:
+                if await self._is_time():
+                    break
+            timer = run.loop.call_later(self._every_seconds, look_again)
+            try:
+                await machine.rest(topic, None)
+            finally:
+                timer.cancel()
+        await super().perform(machine, position)
 
 
 class Latch:

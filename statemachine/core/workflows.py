@@ -3,7 +3,8 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
+from types import MappingProxyType
 from typing import Any, Final, Generic, ParamSpec, TypeVar, cast, overload
 
 from jalon.journal.entries import MachineStarted, Target
@@ -59,10 +60,11 @@ class Workflow(Generic[P, T]):
 
 class WorkflowCall(Call[T]):
     """A front end may give a call its own `name` and a limit that it `counts_toward`;
-    and, for when it starts a run, the `target` and `cwd` to record."""
+    and, for when it starts a run, the `target`, `cwd` and `more_input` to record."""
 
     target: Target | None = None
     cwd: str | None = None
+    more_input: Mapping[str, Any] = MappingProxyType({})
     counts_toward = ""
 
     def __init__(self, workflow: Workflow[..., T], given: dict[str, Any]) -> None:

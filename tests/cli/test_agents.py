@@ -26,6 +26,11 @@ def test_a_broken_agent_is_an_error_for_itself_and_a_warning_for_its_neighbours(
     assert not found["ok"] and len(found["errors"]) == 3
 
 
+def test_a_rule_may_spell_an_mcp_server_as_its_file_does(project, team):
+    team.permissions(allow=["mcp__*"], deny=["mcp__my.shop"])
+    assert project.json("permit", "mcp__my_shop__order", "{}")["decision"] == "deny"
+
+
 def test_permit_gives_the_decision_and_its_rule(project, team):
     team.permissions(allow=["Bash(git *)"], deny=["Bash(git push *)"])
     team.agent("Main", permissions={"allow": ["Bash(ls)"]})

@@ -112,7 +112,7 @@ class ModelServer:
         self.requests: list[Request] = []
         self.listings: list[Request] = []
         self._script = script
-        self._models = models
+        self.models = models
         self._arrival = threading.Condition()
         self._held: list[Held] = []
         self._http = _Server(("127.0.0.1", 0), _Handler)
@@ -157,9 +157,9 @@ class ModelServer:
         self.listings.append(request)
         if request.path != "/v1/models":
             return Response("Not Found", 404)
-        if isinstance(self._models, Response):
-            return self._models
-        return Response({"object": "list", "data": [{"id": name} for name in self._models]})
+        if isinstance(self.models, Response):
+            return self.models
+        return Response({"object": "list", "data": [{"id": name} for name in self.models]})
 
 
 class _Server(ThreadingHTTPServer):

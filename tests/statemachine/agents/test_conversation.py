@@ -34,7 +34,7 @@ async def test_a_sub_agent_sees_only_its_task_and_returns_only_its_summary(world
     assert "House rules" in str(parent.body) and "private reading" not in str(parent.body)
     assert team.results("Main") == ["A summary."]
     assert [(a.name, a.state, a.tokens) for a in run.agents] == [("reader", "done", 30), ("spare", "pending", 0)]
-    assert run.tokens == 60
+    assert (run.tokens, run.to_json()["model"], run.agents[0].to_json()["model"]) == (60, "big-sonnet", "small-haiku")
     assert {event.agent for event in await world.logs("reader")} == {"reader"}
 
 
@@ -94,6 +94,7 @@ async def test_a_models_faults_are_retried_and_never_recorded_as_an_answer(world
     await until(lambda: world.clock.advance("1m") or running.done())
     assert (await running).result == "At last."
     assert all(request.turn == 0 for request in team.server.requests)
+    assert (await running).tokens == 30
 
 
 async def test_a_failed_run_resumes_without_paying_again_and_a_missing_address_fails_no_sub_agent(
@@ -134,7 +135,11 @@ async def test_a_typed_answer_that_does_not_fit_goes_back_a_bounded_number_of_ti
     run = await world.run(main())
     assert len(team.server.requests) == 3
     assert "risks" in team.server.requests[0].messages[0]["content"]
-    assert run.result == Verdict(True, []) if misfits == 2 else "still doesn't fit" in run.error
+    if misfits == 3:
+        assert "still doesn't fit" in run.error
+        team.script["Main"][2] = team.script["Main"][3]
+        run = await world.resume()
+    assert run.result == Verdict(True, [])
 
 
 def test_a_typed_agent_started_from_python_resumes_from_the_command_line(project, team):
@@ -209,3 +214,33 @@ async def test_an_export_holds_each_conversation_as_the_model_saw_it(world, team
         assert kept == [(m["role"], m.get("content") or None, m.get("tool_call_id")) for m in sent]
     assert traces["Main.json"]["usage"] == {"input_tokens": 30, "output_tokens": 15}
     assert (await jalon.Engine.verify_bundle(out)).verdict == "intact"
+
+
+async def test_a_stale_key_fails_the_run_and_its_sub_agent_goes_on_where_it_stood(world, team):
+    team.agent("worker")
+    team.permissions(allow=["Agent", "Glob"])
+    team.script = {"Main": [reply(launch("worker"), call("Glob", {"pattern": "*"})), "End."]}
+    team.script["worker"] = [use("Bash", command="true"), [error(401, "bad key"), "Worked."]]
+    await world.run(team.call())
+    await world.approve("r1")
+    team.server.models = error(401, "bad key")
+    assert (await world.resume()).reason == "failed"
+    assert ((await world.resume()).result, team.results("Main")[0]) == ("End.", "Worked.")
+    assert len(team.requests("worker")) == 3
+
+
+async def test_a_docstring_added_to_an_output_type_does_not_disturb_a_paused_run(world, team):
+    team.script = {"Main": [use("RequestIntervention", question="?"), '{"go": true}']}
+
+    def version(doc):
+        output = dataclasses.make_dataclass("Verdict", [("go", bool)], namespace={"__doc__": doc})
+
+        @jalon.workflow
+        async def main() -> bool:
+            return (await jalon.agent(team.main, output=output)("Go?")).go
+
+        return main()
+
+    await world.run(version("One."))
+    await world.reply("r1", "yes")
+    assert (await world.run(version("Another."))).result is True

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import sys
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 from support.model_server import call, reply
 from support.team import KEY, bash, launch, use
+from support.world import until
 
 MCP_SERVER = str(Path(__file__).parents[2] / "support/mcp_server.py")
 
@@ -23,6 +25,26 @@ async def test_all_approvals_of_a_reply_open_at_once_and_its_writes_keep_their_o
     assert (run.result, run.agents, project.effects) == ("End.", [], ["one", "three"])
     _, denied, _, read = team.results("Main")
     assert "not that one" in denied and "three" in read
+
+
+async def test_a_deny_that_cannot_be_read_fails_the_run_rather_than_being_dropped(world, project, team):
+    team.script = {"Main": [reply(bash("echo ran >> effects")), "End."]}
+    await world.run(team.call())
+    await world.approve("r1")
+    team.agent("Main", permissions={"deny": ["Bash(echo *"]})
+    assert "can't be read" in (await world.resume()).error
+    team.agent("Main", disallowedTools=["Bash"])
+    assert ((await world.resume()).result, project.effects) == ("End.", [])
+
+
+async def test_a_sub_agent_that_times_out_in_a_command_leaves_no_doubt_to_hold_up_the_run(world, project, team):
+    team.agent("slow", timeout="1h")
+    team.permissions(allow=["Agent", "Bash"])
+    team.script = {"Main": [reply(launch("slow")), "End."], "slow": [reply(bash("echo ran >> effects; sleep 60"))]}
+    running = asyncio.create_task(world.run(team.call()))
+    await until(lambda: project.effects)
+    world.clock.advance("2h")
+    assert (await running).result == "End."
 
 
 @pytest.mark.parametrize("place", ["settings", "header"])
@@ -86,7 +108,7 @@ async def test_file_tools_work_in_the_project_and_failures_go_back_to_the_model(
 
 
 async def test_custom_tools_are_steps_with_their_own_effects(world, team):
-    team.write(".jalon/tools/broken.py", "import nothing_of_the_kind")
+    team.write(".jalon/tools/broken.py", "import os; raise ImportError(os.environ['OPENAI_API_KEY'])")
     team.write(
         ".jalon/tools/shop.py",
         """

@@ -1,0 +1,113 @@
+"""`batch` and `worker`."""
+
+import asyncio
+import signal
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+
+from jalon.cli import background, display, foreground, running
+from jalon.cli.context import Db, Json, context, with_engine
+from jalon.cli.foreground import Manner
+from jalon.cli.running import Detach, Model, NoWait, PermissionMode, Quiet
+from jalon.cli.terminal import line, note, show
+from jalon.statemachine.core import targets
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.runs import Run
+from jalon.statemachine.engine import Engine
+
+commands = typer.Typer()
+
+
+def _job(target: str, task: str | None, model: str | None, mode: str | None) -> object:
+    from jalon.statemachine.batches.spec import Job
+
+    if running.is_agent(target):
+        return running.agent_call(target, [], model, mode)
+    if task or model or mode:
+        raise InvalidInput("--task, --model and --permission-mode are for an agent. A workflow gets the columns.")
+    workflow, place = targets.resolve(target)
+    return Job(place, workflow.name)
+
+
+@commands.command()
+def batch(
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="What runs on each row, as for `run`.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="CSV, TSV, JSON Lines, a JSON array or xlsx.")],
+    key: Annotated[str | None, typer.Option(metavar="COLUMN", help="What tells rows apart. Default: content.")] = None,
+    concurrency: Annotated[int, typer.Option(metavar="N", help="Rows at a time.")] = 16,
+    rate: Annotated[str | None, typer.Option(metavar="10/s", help="Start rows no faster than this.")] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The batch to continue.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="Write the results, as .csv or .jsonl.")] = None,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try again the rows that failed.")] = False,
+    rerun_changed: Annotated[bool, typer.Option("--rerun-changed", help="Run finished rows that changed.")] = False,
+    skip_invalid: Annotated[bool, typer.Option("--skip-invalid", help="Go on without rows that don't fit.")] = False,
+    max_failures: Annotated[int | None, typer.Option(metavar="N", help="Start no more rows after N fail.")] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of a text file that isn't UTF-8.")] = None,
+    task: Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task, with {column}s in it.")] = None,
+    model: Model = None,
+    permission_mode: PermissionMode = None,
+    detach: Detach = False,
+    no_wait: NoWait = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+    db: Db = None,
+) -> None:
+    """Run TARGET on each row of a file. The same command again goes on, and pays for nothing twice.
+
+    Example: jalon batch flow.py:refund refunds.csv --key order --out results.csv
+    """
+    _ = context.journal
+    with foreground.stdout_kept_clean(as_json):
+        job = _job(target, task, model, permission_mode)
+    options: dict[str, Any] = {"task": task, "key": key, "name": name, "concurrency": concurrency, "rate": rate}
+    options |= {"out": out, "encoding": encoding, "max_failures": max_failures, "retry_failed": retry_failed}
+    options |= {"rerun_changed": rerun_changed, "skip_invalid": skip_invalid}
+
+    async def record(engine: Engine) -> str:
+        recorded = await engine.batch(job, file, queue=True, **options)
+        running.enter_folder_of(recorded)
+        return recorded.id
+
+    if detach:
+        run_id = with_engine(record)
+        background.detach(run_id, [run_id, "--lift-nothing", *["--no-wait"] * no_wait], as_json=as_json)
+
+    async def work(engine: Engine, run_id: str) -> Run[Any]:
+        return await engine.resume(run_id, wait=not no_wait, lift=False)
+
+    foreground.hold(record, work, Manner(not no_wait, as_json, quiet, json_keys=("id", "state", "counts")))
+
+
+@commands.command()
+def worker(
+    concurrency: Annotated[int, typer.Option(metavar="N", help="Runs at a time.")] = 16,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Say nothing of runs that end well or park.")] = False,
+    db: Db = None,
+) -> None:
+    """Take pending runs, wake parked ones and recover interrupted ones, until SIGTERM or Ctrl-C drains it.
+
+    Example: jalon worker --concurrency 8
+    """
+
+    def tell(run_id: str, news: str) -> None:
+        if not (quiet and news.startswith(("done", "waiting"))):
+            show([line((f"{display.local_time(datetime.now())} ", "dim"), (run_id, "bold"), ": ", news)], stderr=True)
+
+    async def work(engine: Engine) -> None:
+        loop = asyncio.get_running_loop()
+
+        def drain() -> None:
+            note("Draining: the steps in flight may end. Ctrl-C again leaves them cut short.")
+            engine.drain()
+            loop.remove_signal_handler(signal.SIGINT)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, drain)
+        if not quiet:
+            note(f"Working on {engine.path}")
+        await engine.work(concurrency=concurrency, tell=tell)
+
+    with_engine(work)

@@ -1,0 +1,97 @@
+"""From a row's cells to a call: by the workflow's annotations, or through an agent's task."""
+
+import re
+from collections.abc import Callable
+from typing import Any, Final, get_origin, get_type_hints, is_typeddict
+
+import msgspec
+
+from jalon.journal.canonical import fields_of, is_model
+from jalon.journal.codec import Codec
+from jalon.specs.tables import Converter, Field, Row, Table, read_table
+from jalon.statemachine.batches.spec import PassSpec
+from jalon.statemachine.core import targets
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.workflows import WorkflowCall
+
+# Other braces stay as they are, so a task may show JSON.
+_PLACEHOLDER: Final = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
+
+
+class RowJob:
+    """`arguments` gives a row's as JSON values by name, or raises BadRow."""
+
+    def __init__(self, spec: PassSpec) -> None:
+        self._job = job = spec.job
+        self.workflow = targets.load(job.target)
+        self.warnings: list[str] = []
+        parameters = {name: Field(*found) for name, found in self.workflow.signature.parameters().items()}
+        record = _record_fields(parameters) if job.task is None else None
+        names = _columns_in(job.task) if job.task is not None else list(record or parameters)
+        self.table = read_table(spec.file, encoding=spec.encoding, expected=[*names, *filter(None, [spec.key])])
+        self.arguments: Callable[[Row], dict[str, Any]]
+        if job.task is not None:
+            self.arguments = self._from_task(job.task)
+        elif record is not None and self.table.column(name := next(iter(parameters))) is None:
+            convert = self._converter(record or dict.fromkeys(self.table.columns, Field(Any, False)))
+            self.arguments = lambda row: {name: convert(row)}
+        else:
+            self.arguments = self._converter(parameters)
+
+    def _converter(self, fields: dict[str, Field]) -> Callable[[Row], dict[str, Any]]:
+        if not any(self.table.column(name) or field.required for name, field in fields.items()):
+            raise InvalidInput(
+                f"No column of {self.table.path} is an argument of {self._job.name}, so every row would be the same. "
+                f"Its arguments: {', '.join(fields) or 'none'}. The columns: {', '.join(self.table.columns)}."
+            )
+        converter = Converter(self.table, fields)
+        self.warnings = converter.warnings
+        return converter.convert
+
+    def _from_task(self, task: str) -> Callable[[Row], dict[str, Any]]:
+        table = self.table
+        columns = {name: require_column(table, name, "The task") for name in _columns_in(task)}
+        if not columns:
+            raise InvalidInput(f"The task must name a column, as in {{{next(iter(table.columns), 'column')}}}.")
+
+        def fill(row: Row) -> dict[str, Any]:
+            text = _PLACEHOLDER.sub(lambda found: table.text(row, columns[found[1]]) if found[1] else found[0][0], task)
+            return {"task": text}
+
+        return fill
+
+    def call(self, arguments: bytes | msgspec.Raw) -> WorkflowCall[Any]:
+        job = self._job
+        if job.fixed:
+            arguments = msgspec.json.encode(job.fixed | msgspec.json.decode(arguments))
+        call = self.workflow.call(self.workflow.signature.load(arguments, Codec.read))
+        call.name, call.target, call.cwd = job.name, job.target, job.cwd
+        return call
+
+
+def require_column(table: Table, name: str, who: str) -> str:
+    if column := table.column(name):
+        return column
+    raise InvalidInput(f"{who} names {name!r}, which {table.path} lacks. Its columns: {', '.join(table.columns)}.")
+
+
+def _columns_in(task: str) -> list[str]:
+    return [name for name in _PLACEHOLDER.findall(task) if name]
+
+
+def _record_fields(parameters: dict[str, Field]) -> dict[str, Field] | None:
+    """The fields of the first argument, if it is a record and the only one needed. A dict has none of its own."""
+    first, *others = parameters.values() or [Field(None, False)]
+    kind = first.annotation
+    if any(other.required for other in others):
+        return None
+    if kind is Any or (get_origin(kind) or kind) is dict:
+        return {}
+    if is_model(kind):
+        return {f.alias or name: Field(f.annotation, f.is_required()) for name, f in kind.model_fields.items()}
+    if is_typeddict(kind):
+        return {name: Field(hint, name in kind.__required_keys__) for name, hint in get_type_hints(kind).items()}
+    if isinstance(kind, type) and (fields := fields_of(kind)) is not None:
+        hints = get_type_hints(kind, include_extras=True)
+        return {field.key: Field(hints[field.attribute], field.required) for field in fields}
+    return None

@@ -1,0 +1,38 @@
+"""A batch's results as a file: the input's rows in their order, each with how its run stands."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final
+
+from jalon.journal import queue
+from jalon.journal.codec import JSON
+from jalon.specs.tables import write_table
+from jalon.statemachine.batches.plan import Item, Plan
+from jalon.statemachine.batches.roster import Roster
+from jalon.statemachine.batches.spec import PassSpec
+
+if TYPE_CHECKING:
+    from jalon.journal.reader import Reader
+
+_ADDED_COLUMNS: Final = ("state", "result", "error", "run")
+_ROWS_A_READ: Final = 100
+_OUTDATED: Final = "The row has changed since this run began. Use --rerun-changed to run it as it is now."
+
+
+def write(reader: "Reader", spec: PassSpec, plan: Plan, roster: Roster) -> None:
+    assert spec.out
+    write_table(Path(spec.out), (*plan.columns, *_ADDED_COLUMNS), _rows(reader, iter(plan), roster))
+
+
+def _rows(reader: "Reader", items: Iterator[Item], roster: Roster) -> Iterator[list[Any]]:
+    while chunk := [(item, roster.entrants.get(item.key)) for item in itertools.islice(items, _ROWS_A_READ)]:
+        results = queue.results(reader, [roster.run_id(entrant) for _, entrant in chunk if entrant])
+        for item, entrant in chunk:
+            if entrant is None:
+                yield [*JSON.load(item.cells), "skipped", None, item.problem, None]
+                continue
+            run_id = roster.run_id(entrant)
+            result = JSON.load(results[run_id]) if run_id in results else None
+            error = _OUTDATED if entrant.is_outdated else entrant.error
+            yield [*JSON.load(item.cells), entrant.state, result, error, run_id if entrant.exists else None]

@@ -1,0 +1,124 @@
+"""Which run stands for each row of a file, and where that run stands."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Final, get_args
+
+from msgspec import Struct
+
+from jalon.journal.entries import Reason, State
+from jalon.journal.queue import KnownRow
+from jalon.statemachine.batches.plan import MOST_LISTED, Item, Plan
+
+# What differs from row to row in errors that have one cause.
+_PARTICULARS: Final = re.compile(r"'[^']*'|\"[^\"]*\"|\S*[\d@/]\S*")
+_MOST_CAUSES: Final = 10
+
+
+class Entrant(Struct, gc=False):
+    """A row's latest run. `generation` counts the runs that its key had before."""
+
+    key: str
+    content: str
+    generation: int = 0
+    state: State = "pending"
+    reason: Reason | None = None
+    error: str | None = None
+    exists: bool = False
+    is_pruned: bool = False
+    # Rows of the file that it stands for: none once removed, several if they are the same.
+    rows: int = 0
+    is_outdated: bool = False
+
+
+class Cause(Struct):
+    """Failures that are alike, with the first of them."""
+
+    count: int
+    error: str
+    line: int
+    run: str
+
+
+class Tally(Struct, omit_defaults=True):
+    """How a pass stands. `ran` counts the rows that this process has worked on since `since`."""
+
+    counts: dict[str, int]
+    ran: int = 0
+    since: int = 0
+    causes: list[Cause] = []
+    outdated: int = 0
+    outdated_lines: list[int] = []
+    repeated: int = 0
+    invalid: int = 0
+    removed_unfinished: int = 0
+
+    @property
+    def is_finished(self) -> bool:
+        return not any(self.counts[state] for state in ("pending", "running", "waiting"))
+
+
+class Roster:
+    def __init__(self, batch: str, known: Iterable[KnownRow], plan: Plan) -> None:
+        self._batch = batch
+        self._plan = plan
+        self.counts: dict[str, int] = dict.fromkeys(get_args(State), 0)
+        self.entrants: dict[str, Entrant] = {}
+        for row in known:
+            entrant = Entrant(*_parts(row.id), row.state, row.reason, row.error, exists=True, is_pruned=row.is_pruned)
+            if entrant.generation >= self.entrants.get(entrant.key, entrant).generation:
+                self.entrants[entrant.key] = entrant
+        for item in plan:
+            if not item.problem:
+                entrant = self.entrants.get(item.key) or Entrant(item.key, item.content)
+                self.entrants[item.key] = entrant
+                entrant.rows += 1
+                entrant.is_outdated = entrant.content != item.content
+                self.counts[entrant.state] += 1
+
+    def run_id(self, entrant: Entrant) -> str:
+        """Made from what identifies the row, so that two passes can't make two runs of it."""
+        return f"{self._batch}_{entrant.key}_{entrant.content}" + (
+            f"_{entrant.generation}" if entrant.generation else ""
+        )
+
+    def find(self, run_id: str) -> Entrant | None:
+        key, content, generation = _parts(run_id)
+        entrant = self.entrants.get(key)
+        return entrant if entrant and (entrant.content, entrant.generation) == (content, generation) else None
+
+    def move(self, entrant: Entrant, state: State, reason: Reason | None = None, error: str | None = None) -> None:
+        self.counts[entrant.state] -= entrant.rows
+        self.counts[state] += entrant.rows
+        entrant.state, entrant.reason, entrant.error = state, reason, error
+
+    def renew(self, entrant: Entrant, item: Item) -> None:
+        """The row has changed, and is to have a new run."""
+        entrant.content, entrant.generation = item.content, entrant.generation + 1
+        entrant.exists = entrant.is_pruned = entrant.is_outdated = False
+
+    def tally(self) -> Tally:
+        """With all that a final report needs, which takes a walk through the rows."""
+        tally = Tally(dict(self.counts), invalid=self._plan.invalid)
+        causes: dict[str, Cause] = {}
+        for item in self._plan:
+            entrant = self.entrants.get(item.key)
+            if entrant and entrant.is_outdated:
+                tally.outdated += 1
+                tally.outdated_lines += [item.line] * (tally.outdated <= MOST_LISTED)
+            if entrant and entrant.state == "error":
+                error = (entrant.error or "")[:500]
+                first = Cause(0, error, item.line, self.run_id(entrant))
+                causes.setdefault(_PARTICULARS.sub("", error), first).count += 1
+        tally.causes = sorted(causes.values(), key=lambda cause: -cause.count)[:_MOST_CAUSES]
+        shares = Counter(entrant.rows for entrant in self.entrants.values() if entrant.rows > 1)
+        tally.repeated = sum((rows - 1) * count for rows, count in shares.items())
+        unfinished = ("running", "waiting")
+        tally.removed_unfinished = sum(not e.rows and e.state in unfinished for e in self.entrants.values())
+        return tally
+
+
+def _parts(run_id: str) -> tuple[str, str, int]:
+    _, _, key, content, *generation = run_id.split("_")
+    return key, content, int(generation[0]) if generation else 0

@@ -1,0 +1,63 @@
+"""What a pass was asked to do. It is the pass's recorded input, so its fields keep their names."""
+
+import re
+from hashlib import sha256
+from typing import Any, Final
+
+from msgspec import Struct
+
+from jalon.journal.entries import Target
+from jalon.statemachine.core.clock import SECOND
+from jalon.statemachine.core.errors import InvalidInput
+
+MAX_CONCURRENCY: Final = 1024
+_SECONDS_IN: Final = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
+
+
+class Job(Struct, frozen=True, omit_defaults=True):
+    """What runs on each row. An agent has a `task` with `{column}`s in it, and arguments that are `fixed`."""
+
+    target: Target
+    name: str
+    cwd: str | None = None
+    fixed: dict[str, Any] = {}
+    task: str | None = None
+
+
+class PassSpec(Struct, frozen=True, omit_defaults=True):
+    batch: str
+    job: Job
+    file: str
+    key: str | None = None
+    encoding: str | None = None
+    out: str | None = None
+    concurrency: int = 16
+    gap_us: int = 0
+    max_failures: int | None = None
+    retry_failed: bool = False
+    rerun_changed: bool = False
+    skip_invalid: bool = False
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.concurrency <= MAX_CONCURRENCY:
+            raise InvalidInput(f"The concurrency must be from 1 to {MAX_CONCURRENCY:,}, not {self.concurrency}.")
+        if self.max_failures is not None and self.max_failures < 1:
+            raise InvalidInput(f"The most failures to stop at must be 1 or more, not {self.max_failures}.")
+
+
+def short_digest(text: str, length: int) -> str:
+    return sha256(text.encode(errors="surrogatepass")).hexdigest()[:length]
+
+
+def batch_id(name: str) -> str:
+    return f"row_{short_digest(name, 10)}"
+
+
+def gap_between_rows(rate: str | float | None) -> int:
+    """Microseconds, from rows a second or from text such as `10/s`."""
+    if rate is None:
+        return 0
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:/\s*([a-z]+))?\s*", str(rate).lower())
+    if not match or not float(match[1]) or (match[2] or "s") not in _SECONDS_IN:
+        raise InvalidInput(f"{rate!r} is not a rate. Write it like 10/s, 600/m or 1000/h.")
+    return round(_SECONDS_IN[match[2] or "s"] * SECOND / float(match[1]))

@@ -1,0 +1,201 @@
+"""Working through a file's rows, so many at a time and no faster than the rate."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Final
+
+import msgspec
+
+from jalon.journal import queue
+from jalon.journal.entries import ProgressReported
+from jalon.journal.rows import RunRow
+from jalon.statemachine.batches import output
+from jalon.statemachine.batches.plan import Item, Plan
+from jalon.statemachine.batches.roster import Entrant, Roster, Tally
+from jalon.statemachine.batches.rows import Licence, Rows
+from jalon.statemachine.batches.spec import PassSpec
+from jalon.statemachine.core import control
+from jalon.statemachine.core.clock import SECOND
+from jalon.statemachine.core.live import LiveRun
+from jalon.statemachine.core.runs import Run, RunSummary
+from jalon.statemachine.core.tenure import Purpose
+
+POLL_SECONDS: Final = 0.25
+_SLOWEST_REPORT_SECONDS: Final = 5.0
+# Another process's entry is timed before its commit, so a look for changes goes back a little.
+_OVERLAP_US: Final = 2 * SECOND
+
+Turn = tuple[Entrant, Item | None, Purpose]
+
+
+class Sweeper:
+    """Lives as long as one process holds the pass."""
+
+    def __init__(self, run: LiveRun, spec: PassSpec, plan: Plan, roster: Roster) -> None:
+        self._run = run
+        self._host = run.host
+        self._spec = spec
+        self._plan = plan
+        self._roster = roster
+        self._rows = Rows(run.host, run.id, spec, plan, roster)
+        self._flying: dict[str, asyncio.Task[None]] = {}
+        self._woken: dict[str, Entrant] = {}
+        self._interrupted: list[str] = []
+        self._changed = asyncio.Event()
+        self._crash: BaseException | None = None
+        self._has_swept = False
+        self._ran = self._failures = self._next_start = 0
+        self._since = self._looked_at = run.clock.now()
+        self._reported: dict[str, int] = {}
+
+    @property
+    def has_given_up(self) -> bool:
+        return self._spec.max_failures is not None and self._failures >= self._spec.max_failures
+
+    async def has_news(self) -> bool:
+        await self._look(for_changes=True)
+        return bool(self._woken or self._interrupted) or self._roster.counts != self._reported
+
+    async def sweep(self, licence: Licence) -> Tally:
+        """Return once every row has ended or waits. Being cancelled stops the rows in flight."""
+        watching = asyncio.create_task(self._watch())
+        try:
+            await self._look(for_changes=False)
+            await self._admit(self._turns(licence))
+        finally:
+            watching.cancel()
+            await self._land()
+            tally = self._report(self._roster.tally())
+            if self._spec.out:
+                await self._host.journal.read(lambda reader: output.write(reader, self._spec, self._plan, self._roster))
+        return tally
+
+    def _turns(self, licence: Licence) -> Iterator[Turn]:
+        """The first sweep goes through the file. All its rows are counted as pending before any starts."""
+        due: dict[str, Purpose] = {}
+        for entrant in () if self._has_swept else self._roster.entrants.values():
+            if entrant.rows and (purpose := self._rows.purpose(entrant, licence)):
+                due[entrant.key] = purpose
+                self._woken.pop(entrant.key, None)
+                self._roster.move(entrant, "pending", entrant.reason, entrant.error)
+        self._interrupted = [id for id in self._interrupted if (e := self._roster.find(id)) and e.key not in due]
+        self._has_swept = True
+        self._report()
+        items = (item for item in self._plan if item.key in due) if due else ()
+        return ((self._roster.entrants[item.key], item, due.pop(item.key)) for item in items)
+
+    async def _admit(self, turns: Iterator[Turn]) -> None:
+        while not (self._host.is_draining or self.has_given_up or self._crash):
+            self._changed.clear()
+            if self._interrupted and not self._flying:
+                await self._recover()
+            elif len(self._flying) >= self._spec.concurrency:
+                await self._changed.wait()
+            elif (early_us := self._next_start - self._run.clock.now()) > 0:
+                await self._pause(early_us)
+            elif turn := self._next_turn(turns):
+                self._start(*turn)
+            elif self._flying:
+                await self._changed.wait()
+            else:
+                await self._look(for_changes=True)
+                if not (self._woken or self._interrupted):
+                    return
+        await asyncio.gather(*map(asyncio.shield, self._flying.values()))
+        if self._crash:
+            raise self._crash
+
+    async def _pause(self, duration_us: int) -> None:
+        timer = self._run.clock.call_at(self._run.clock.now() + duration_us, self._changed.set)
+        try:
+            await self._changed.wait()
+        finally:
+            timer.cancel()
+
+    def _next_turn(self, turns: Iterator[Turn]) -> Turn | None:
+        if self._woken:
+            return self._woken.pop(next(iter(self._woken))), None, "recover"
+        return next(turns, None)
+
+    def _start(self, entrant: Entrant, item: Item | None, purpose: Purpose) -> None:
+        if gap_us := self._spec.gap_us:
+            # A timer that fires a little late must not slow the rate, nor a pause be made up for by a burst.
+            self._next_start = max(self._next_start, self._run.clock.now() - min(gap_us, SECOND // 100)) + gap_us
+        self._flying[entrant.key] = asyncio.create_task(self._fly(entrant, item, purpose))
+
+    async def _fly(self, entrant: Entrant, item: Item | None, purpose: Purpose) -> None:
+        try:
+            await self._rows.work_on(entrant, item, purpose)
+            self._ran += entrant.rows
+            self._failures += entrant.state == "error"
+        except BaseException as crash:
+            self._crash = self._crash or crash
+        finally:
+            del self._flying[entrant.key]
+            self._changed.set()
+
+    async def _recover(self) -> None:
+        """Through the core, which runs alone a row that keeps killing its process, and then sets it aside."""
+        run_ids, self._interrupted = (
+            self._interrupted[: self._spec.concurrency],
+            self._interrupted[self._spec.concurrency :],
+        )
+        for run_id, ending in (await control.recover(self._host, run_ids, stays=False)).items():
+            if entrant := self._roster.find(run_id):
+                self._ran += entrant.rows
+                if isinstance(ending, Run):
+                    self._rows.note(entrant, ending)
+                else:
+                    self._roster.move(entrant, "error", "failed", str(ending))
+
+    async def _land(self) -> None:
+        for key in self._flying:
+            if tenure := self._host.tenures.get(self._roster.run_id(self._roster.entrants[key])):
+                tenure.stop("its batch")
+        while self._flying:
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait(self._flying.values())
+
+    async def _watch(self) -> None:
+        began = reported = time.monotonic()
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            await self._look(for_changes=False)
+            self._changed.set()
+            # Less and less often, so that a pass of many hours adds few entries.
+            if (now := time.monotonic()) - reported >= min((now - began) / 200, _SLOWEST_REPORT_SECONDS):
+                reported = now
+                if self._roster.counts != self._reported:
+                    self._report()
+
+    async def _look(self, *, for_changes: bool) -> None:
+        """Find the rows that were answered, are due or were interrupted, and what other processes did to any."""
+        now, since = self._run.clock.now(), self._looked_at - _OVERLAP_US if for_changes else None
+        flying = set(self._flying)
+        rows = await self._host.journal.read(lambda reader: queue.row_news(reader, self._spec.batch, now, since))
+        self._looked_at = now if for_changes else self._looked_at
+        for row in rows:
+            entrant = self._roster.find(row.id)
+            if entrant and entrant.key not in flying and entrant.key not in self._flying:
+                self._hear(entrant, row, RunSummary.of(row, now))
+
+    def _hear(self, entrant: Entrant, row: RunRow, summary: RunSummary) -> None:
+        is_settled = entrant.state in ("done", "error") and row.state not in ("done", "error")
+        if is_settled or (entrant.state == "pending" and row.state != "pending" and self._has_swept):
+            return
+        if summary.reason == "interrupted":
+            if row.id not in self._interrupted:
+                self._interrupted.append(row.id)
+        elif summary.is_ready or (row.owner and not row.is_owned):
+            self._woken[entrant.key] = entrant
+        else:
+            self._roster.move(entrant, summary.state, summary.reason, summary.error)
+
+    def _report(self, tally: Tally | None = None) -> Tally:
+        tally = tally or Tally(dict(self._roster.counts))
+        tally.ran, tally.since = self._ran, self._since
+        self._reported = tally.counts
+        self._run.append(ProgressReported(msgspec.Raw(msgspec.json.encode(tally))))
+        return tally

@@ -1,0 +1,1 @@
+"""The long-lived process that takes up whatever is ready."""

@@ -1,0 +1,101 @@
+"""A worker's side of one project's process."""
+
+import asyncio
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from jalon.statemachine.workers import hand
+from jalon.statemachine.workers.hand import Order, Report
+
+# After this it ends, which frees its memory and lets the project's next run load today's code.
+_IDLE_SECONDS: Final = 1.0
+_LONGEST_REPORT_BYTES: Final = 1 << 20
+
+
+class Crew:
+    """`on_report` gets each run back once: with its report, or with None if the process died under it."""
+
+    def __init__(self, journal: Path, folder: str, on_report: Callable[[str, Report | None], None]) -> None:
+        self.run_ids: set[str] = set()
+        self.is_hiring = True
+        self._on_report = on_report
+        self._orders: asyncio.Queue[Order] = asyncio.Queue()
+        self._idle: asyncio.TimerHandle | None = None
+        self._process: asyncio.subprocess.Process | None = None
+        self._is_draining = False
+        self.task = asyncio.create_task(self._live(journal, folder))
+
+    def give(self, run_id: str, *, alone: bool) -> None:
+        if self._idle:
+            self._idle.cancel()
+        self.run_ids.add(run_id)
+        self._orders.put_nowait(Order(run_id, alone))
+
+    def dismiss(self) -> None:
+        if self.is_hiring:
+            self.is_hiring = False
+            self._orders.put_nowait(Order())
+
+    def drain(self) -> None:
+        self._is_draining = True
+        self.dismiss()
+        if self._process:
+            with suppress(ProcessLookupError):
+                self._process.send_signal(signal.SIGTERM)
+
+    async def _live(self, journal: Path, folder: str) -> None:
+        ours, theirs = socket.socketpair()
+        try:
+            with theirs:
+                command = [sys.executable, "-P", "-m", hand.__name__, str(journal), str(theirs.fileno())]
+                # In a group of its own, so that Ctrl-C reaches neither it nor its steps' commands.
+                self._process = await asyncio.create_subprocess_exec(
+                    *command, cwd=folder, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0
+                )
+        except OSError as error:
+            ours.close()
+            self._end(f"Its folder {folder} can't be entered: {error.strerror}. Put it back.")
+            return
+        if self._is_draining:
+            self.drain()
+        reader, writer = await asyncio.open_unix_connection(sock=ours, limit=_LONGEST_REPORT_BYTES)
+        sending, hearing = asyncio.create_task(self._send(writer)), asyncio.create_task(self._hear(reader))
+        try:
+            await self._process.wait()
+            # Not for ever: a process that a step forked may hold the socket open.
+            await asyncio.wait([hearing], timeout=0.1)
+        finally:
+            sending.cancel()
+            hearing.cancel()
+            writer.close()
+        self._end(None)
+
+    async def _send(self, writer: asyncio.StreamWriter) -> None:
+        while True:
+            writer.write(msgspec.json.encode(await self._orders.get()) + b"\n")
+
+    async def _hear(self, reader: asyncio.StreamReader) -> None:
+        with suppress(OSError):
+            while (text := await reader.readline()).endswith(b"\n"):
+                report = msgspec.json.decode(text, type=Report)
+                self.run_ids.discard(report.run_id)
+                if report.label is None and report.error:
+                    # What it imported may be what is wrong, and only a new process sees a fix.
+                    self.dismiss()
+                elif not self.run_ids:
+                    self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.dismiss)
+                self._on_report(report.run_id, report)
+
+    def _end(self, error: str | None) -> None:
+        self.is_hiring = False
+        while self.run_ids:
+            run_id = self.run_ids.pop()
+            self._on_report(run_id, Report(run_id, error=error) if error else None)

@@ -1,0 +1,254 @@
+import asyncio
+import csv
+import dataclasses
+import itertools
+import json
+import signal
+from decimal import Decimal
+
+import pytest
+from support.liveness import wait_for
+from support.project import KILLED
+from support.world import until
+
+import jalon
+from jalon.specs.errors import InvalidFile
+
+
+@dataclasses.dataclass
+class Refund:
+    order: str
+    amount: Decimal
+    ask: bool = False
+
+
+class Shop:
+    """A batch of refunds, whose payments are counted in the world's file."""
+
+    def __init__(self, world, folder):
+        self.world, self.file, self.out = world, folder / "refunds.csv", folder / "out.csv"
+        self.declined = set()
+
+        @jalon.step
+        async def pay(order: str, amount: Decimal) -> str:
+            world.mark(f"{order} {amount}")
+            if order in self.declined:
+                raise ValueError(f"card {order} was declined")
+            return f"paid {amount}"
+
+        @jalon.workflow
+        async def refund(refund: Refund) -> str:
+            if refund.ask:
+                await jalon.approve(refund)
+            return await pay(refund.order, refund.amount)
+
+        self.refund = refund
+
+    def write(self, *rows):
+        self.file.write_text("".join(f"{row}\n" for row in ("order,amount,ask", *rows)))
+
+    async def go(self, **options):
+        """A pass, and the payments that it made."""
+        before = len(self.world.effects)
+        async with self.world.engine() as engine:
+            self.last = await engine.batch(self.refund, self.file, out=self.out, **options)
+        return sorted(self.world.effects[before:])
+
+    @property
+    def counts(self):
+        return {state: count for state, count in self.last.counts.items() if count}
+
+    @property
+    def results(self):
+        with self.out.open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file))
+
+
+@pytest.fixture
+def shop(world, tmp_path):
+    return Shop(world, tmp_path)
+
+
+@pytest.mark.parametrize("how", ["--retry-failed", "resume"])
+async def test_when_two_of_102_rows_fail_a_retry_makes_exactly_two_calls(world, shop, how):
+    shop.write(*(f"A{number},5," for number in range(102)))
+    shop.declined = {"A7", "A70"}
+    assert len(await shop.go()) == 102
+    assert (shop.last.state, shop.counts) == ("error", {"done": 100, "error": 2})
+    shop.declined = set()
+    assert await shop.go() == []
+    if how == "resume":
+        async with world.engine() as engine:
+            shop.last = await engine.resume(shop.last.id)
+    else:
+        await shop.go(retry_failed=True)
+    assert sorted(world.effects[102:]) == ["A7 5", "A70 5"]
+    assert (shop.last.state, shop.counts) == ("done", {"done": 102})
+    assert [(row["order"], row["result"]) for row in shop.results] == [(f"A{n}", "paid 5") for n in range(102)]
+
+
+async def test_after_rows_are_inserted_reordered_edited_and_repeated_only_the_new_ones_run(shop):
+    shop.write("a,1,", "b,2,", "c,3,")
+    await shop.go()
+    shop.write("new,9,", "c,3,", "a,1.00,no", "b,20,", "c,3,")
+    assert await shop.go() == ["b 20", "new 9"]
+    assert shop.counts == {"done": 5}
+    assert shop.results[1]["run"] == shop.results[4]["run"]
+
+
+async def test_with_a_key_a_changed_row_runs_again_only_if_it_had_failed_or_is_asked_to(world, shop):
+    shop.write("done,1,", "failed,2,", "asking,3,yes")
+    shop.declined = {"failed"}
+    await shop.go(key="Order")
+    shop.write("done,10,", "failed,20,", "asking,30,yes")
+    shop.declined = set()
+    assert await shop.go(key="order") == ["failed 20"]
+    assert (shop.results[0]["result"], "has changed" in shop.results[0]["error"]) == ("paid 1", True)
+    async with world.engine() as engine:
+        assert [request.subject["amount"] for request in await engine.requests(shop.last.id)] == ["30"]
+    assert await shop.go(key="order", rerun_changed=True) == ["done 10"]
+    assert await shop.go(key="order", rerun_changed=True) == []
+    with pytest.raises(jalon.InvalidInput, match="all would run again"):
+        await shop.go()
+
+
+async def test_every_row_is_checked_before_the_first_effect(world, shop):
+    shop.write("a,1,", "b,lots,", "c,3,", "a,4,")
+    with pytest.raises(InvalidFile, match=r"(?s)line 3.*amount.*lots.*--skip-invalid"):
+        await shop.go()
+    with pytest.raises(InvalidFile, match="line 5, column order: 'a' is on line 2 too"):
+        await shop.go(key="order", skip_invalid=True)
+    assert world.effects == []
+    assert await shop.go(skip_invalid=True) == ["a 1", "a 4", "c 3"]
+    assert [row["state"] for row in shop.results] == ["done", "skipped", "done", "done"]
+
+
+async def test_a_waiting_row_holds_up_no_other_and_a_live_pass_takes_its_answer(world, shop):
+    shop.write("a,1,yes", "b,2,yes", "c,3,")
+    running = asyncio.create_task(shop.go(concurrency=1, wait=True))
+    await until(lambda: world.effects == ["c 3"])
+    async with world.engine() as engine:
+        with pytest.raises(jalon.Refused, match="is being run"):
+            await engine.batch(shop.refund, shop.file)
+        first, second = await engine.requests()
+        await engine.answer_all([second], "approved")
+        await until(lambda: "b 2" in world.effects)
+        await engine.answer_all([first], "denied")
+    assert await running == ["b 2", "c 3"]
+    assert shop.counts == {"done": 2, "error": 1}
+
+
+async def test_a_parked_pass_is_ready_once_a_row_is_and_resume_all_runs_it(world, shop):
+    shop.write("a,1,yes", "b,2,yes")
+    await shop.go()
+    async with world.engine() as engine:
+        assert await engine.resumable() == []
+        first, second = await engine.requests(shop.last.id)
+        await engine.approve(first.run, first.id)
+        assert list(await engine.resume_all()) == [shop.last.id]
+        assert (world.effects, await engine.resumable()) == (["a 1"], [])
+        await engine.approve(second.run, second.id)
+        await engine.resume(second.run)
+        assert (await engine.resume_all())[shop.last.id].state == "done"
+
+
+async def test_max_failures_stops_starting_rows(shop):
+    shop.write(*(f"A{number},5," for number in range(20)))
+    shop.declined = {f"A{number}" for number in range(20)}
+    assert len(await shop.go(max_failures=3, concurrency=1)) == 3
+    assert (shop.last.state, shop.counts) == ("error", {"error": 3, "pending": 17})
+
+
+async def test_rows_start_no_faster_than_the_rate(world, shop):
+    shop.write("a,1,", "b,2,", "c,3,")
+    running = asyncio.create_task(shop.go(rate="1/h"))
+    await until(lambda: (world.effects and world.clock.advance("20m")) or running.done())
+    async with world.engine() as engine:
+        times = [(await engine.inspect(row["run"])).created_at for row in shop.results]
+    assert all((later - earlier).total_seconds() > 3599 for earlier, later in itertools.pairwise(times))
+
+
+async def test_pruned_rows_are_not_paid_again(world, shop):
+    shop.write("a,1,")
+    await shop.go()
+    world.clock.advance("2d")
+    async with world.engine() as engine:
+        await engine.prune("1d")
+    shop.write("a,1,", "b,2,")
+    assert (await shop.go(), shop.counts) == (["b 2"], {"done": 2})
+
+
+SQUARES = """
+    @jalon.step
+    async def write(number: int) -> int:
+        probe.mark(number)
+        if number >= 100:
+            await probe.until("release")
+        return number**2
+
+    @write.reconcile
+    def written(number: int) -> int:
+        if str(number) not in open("effects").read().split():
+            raise jalon.NotApplied
+        return number**2
+
+    @jalon.workflow
+    async def main(number: int) -> int: return await write(number)
+"""
+COMMAND = ("batch", "flow.py:main", "rows.jsonl", "--concurrency", 8, "--name", "squares", "--out", "out.jsonl")
+
+
+@pytest.mark.parametrize(("ending", "code"), [(signal.SIGKILL, KILLED), (signal.SIGINT, 130), (signal.SIGTERM, 3)])
+def test_a_batch_ended_halfway_goes_on_with_the_same_command_and_pays_for_nothing_twice(project, ending, code):
+    project.write(SQUARES)
+    (project.folder / "rows.jsonl").write_text("".join(f'{{"number": {number}}}\n' for number in range(200)))
+    process = project.spawn(*COMMAND)
+    wait_for(lambda: len(project.effects) == 108)
+    process.send_signal(ending)
+    if ending == signal.SIGINT:
+        wait_for(lambda: project.count("entries WHERE body LIKE '%stop_requested%'") == 9)
+    project.touch("release")
+    project.finish(process, code)
+    assert len(project.effects) < 200
+    report = project.json(*COMMAND)
+    assert (list(report), report["state"]) == (["id", "state", "counts"], "done")
+    assert report["counts"] == {"pending": 0, "running": 0, "waiting": 0, "done": 200, "error": 0}
+    assert sorted(map(int, project.effects)) == list(range(200))
+    results = [json.loads(line)["result"] for line in (project.folder / "out.jsonl").read_text().splitlines()]
+    assert results == [number**2 for number in range(200)]
+    assert project.json("workflows") == []
+    project.jalon("verify")
+
+
+def test_people_answer_exactly_the_list_that_they_saw(project):
+    project.write("""
+        @jalon.workflow
+        async def main(number: int):
+            assert number, f"row {number} is no good"
+            await jalon.approve(number)
+    """)
+    (project.folder / "rows.csv").write_text("Number\n1\n2\n0\n")
+    shown = project.jalon("batch", "flow.py", "rows.csv", "--name", "b", "--no-wait", code=1).stderr
+    assert "1 failed, such as line 4: AssertionError: row 0 is no good" in shown and "2 waiting" in shown
+    seen = project.json("requests", "b")
+    (project.folder / "rows.csv").write_text("Number\n1\n2\n3\n")
+    project.jalon("batch", "flow.py", "rows.csv", "--name", "b", "--no-wait", code=3)
+    for listed, code in (([seen[0], seen[1] | {"subject": 200}], 1), (seen, 0)):
+        assert len(project.json("requests")) == 3
+        (project.folder / "seen.json").write_text(json.dumps(listed))
+        project.jalon("approve", "--from", "seen.json", code=code)
+    worker = project.spawn("worker")
+    wait_for(lambda: project.json("workflow", "b")["counts"]["done"] == 2)
+    worker.terminate()
+    project.finish(worker)
+    assert [request["subject"] for request in project.json("requests")] == [3]
+
+
+def test_an_agent_takes_a_task_that_names_columns(project, team):
+    team.script = {"Main": ["=Summary."]}
+    (project.folder / "pages.csv").write_text("Page URL;Zip\nexample.org/{x};00123\n")
+    arguments = ("batch", team.main, "pages.csv", "--out", "out.csv", "--task")
+    assert "'uri'" in project.jalon(*arguments, "Read {uri}", code=2).stderr
+    project.jalon(*arguments, 'Read {page_url} in {zip} as {"a": 1}')
+    assert team.server.requests[0].messages[1]["content"] == 'Read example.org/{x} in 00123 as {"a": 1}'
+    assert "'=Summary." in (project.folder / "out.csv").read_text()
