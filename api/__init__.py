@@ -4,6 +4,7 @@ from jalon.journal.errors import JalonError, JournalError
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.creation import start
+from jalon.statemachine.core.declared import Machine
 from jalon.statemachine.core.engine import run
 from jalon.statemachine.core.errors import Cancelled, InvalidInput, NotApplied, OutcomeUnknown, Refused
 from jalon.statemachine.core.failures import Expired, Rejected, StepFailed
@@ -28,6 +29,7 @@ __all__ = [
     "JalonError",
     "JournalError",
     "Limits",
+    "Machine",
     "NotApplied",
     "OutcomeUnknown",
     "Refused",

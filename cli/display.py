@@ -75,13 +75,15 @@ def headline(run: Run[Any]) -> Text:
 
 def details(run: Run[Any]) -> Iterator[Text]:
     history = history_of(run)
-    created = history.created
+    created, visit = history.created, history.root.visit
     facts = {
         "Workflow": f"{created.target.file}:{created.target.name}",
+        "State": visit and f"{visit.state}, after {visit.number:,} transition{'s' * (visit.number != 1)}",
         "Input": excerpt(created.input, 300),
         "Folder": created.cwd,
         "Started": local_time(run.created_at),
         "Started by": created.parent,
+        "Fork of": created.fork_of and "{}, at entry {}".format(*created.fork_of),
         "Limits": ", ".join(f"{name}={value}" for name, value in history.limits.items()),
         "Time-out": local_time(to_datetime(history.deadline)) if history.deadline else None,
         "Source": "differs from what the run started with" if history.source_changed else None,
@@ -96,12 +98,17 @@ def _cost(seconds: float, tokens: int) -> str:
     return span(seconds) + (f", {tokens:,} tokens" if tokens else "")
 
 
+def _in_state(state: str | None) -> str:
+    return f" [{state}]" if state else ""
+
+
 def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
     """At most `most` children of each machine, those that need attention first."""
     children: defaultdict[str, list[Child]] = defaultdict(list)
     for child in run.agents:
         children[child.parent].append(child)
-    rows = [[line((run.workflow, "bold")), line(""), _state(run), line((_cost(run.seconds, run.own_tokens), "dim"))]]
+    top = line((run.workflow, "bold"), _in_state(run.machine_state))
+    rows = [[top, line(""), _state(run), line((_cost(run.seconds, run.own_tokens), "dim"))]]
 
     def add(path: str, indent: str) -> None:
         ranked = sorted(children[path], key=lambda child: child.state in ("done", "pending"))
@@ -110,7 +117,7 @@ def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
         shown = [child for child in children[path] if child.path in kept]
         for child in shown:
             is_last = child is shown[-1] and not hidden
-            name = line((indent + ("└─ " if is_last else "├─ "), "dim"), child.name)
+            name = line((indent + ("└─ " if is_last else "├─ "), "dim"), child.name, _in_state(child.machine_state))
             state = line((label_of(child.state, child.reason), STYLES[child.state]))
             time = "" if child.state == "pending" else _cost(child.seconds, child.tokens)
             rows.append([name, line((child.path, "dim")), state, line((time, "dim"))])

@@ -20,8 +20,8 @@ from jalon.statemachine.engine import Engine
 
 _REFRESH_SECONDS: Final = 0.1
 _MOST_ROUTINE_LINES: Final = 30
-_ROUTINE: Final = (e.StepStarted, e.StepFinished, e.MachineStarted, e.Transitioned)
-_SILENT: Final = (e.RunCreated, e.RunParked, e.GroupDecided, e.DeadlinePassed, e.PatchApplied)
+_ROUTINE: Final = (e.StepStarted, e.StepFinished, e.MachineStarted, e.Transitioned, e.StateEntered)
+_SILENT: Final = (e.RunCreated, e.RunParked, e.GroupDecided, e.DeadlinePassed, e.PatchApplied, e.HistorySummed)
 
 
 class Progress:
@@ -37,7 +37,8 @@ class Progress:
         self._started = time.monotonic()
 
     async def skip_the_past(self) -> None:
-        await self._news()
+        with suppress(JalonError):
+            await self._feed.skip_the_past()
 
     async def _news(self) -> list[Event]:
         # The run may not exist yet, and whatever else is wrong is for the run itself to report.
@@ -104,4 +105,5 @@ class Progress:
         history = self._feed.narrator.history
         asked = len(history.open_requests())
         parts = [history.root.state, f"{self._steps:,} steps", display.span(time.monotonic() - self._started)]
+        parts += [f"in {history.root.visit.state}"] if history.root.visit else []
         return line(" · ".join(parts + ([f"{asked} to answer"] if asked else [])), ("  Ctrl-C stops it", "dim"))

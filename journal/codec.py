@@ -82,6 +82,15 @@ class Codec:
             raise Unstorable(loss)
         return msgspec.Raw(data), kept
 
+    def is_same(self, recorded: bytes | msgspec.Raw, data: bytes | msgspec.Raw) -> bool:
+        """Whether both load as one value, though a set's order or a field with a default may differ."""
+        if bytes(recorded) == bytes(data):
+            return True
+        try:
+            return _encode(plain(self.load(recorded))) == _encode(plain(self.load(data)))
+        except Unstorable:
+            return False
+
     def copy(self, value: object) -> Any:
         """A checked copy of an argument. Replay computes arguments again, so they need not survive JSON."""
         if type(value) in (int, str, bool) and self.annotation in (type(value), Any):

@@ -98,6 +98,12 @@ class RunCreated(Entry):
     timeout_us: int | None = None
     parent: str | None = None
     key_id: str = ""
+    # The run that this one is a fork of, and the last entry that it has a copy of.
+    fork_of: tuple[str, int] | None = None
+
+
+class RunForked(Entry):
+    """The entries before this one are copies from the run in `fork_of`. Those after it are this run's own."""
 
 
 class RunClaimed(Entry):
@@ -279,6 +285,25 @@ class GroupDecided(Placed):
     branch: int
 
 
+class StateEntered(Placed):
+    """A declared machine's checkpoint. `changes` turn the data of the one before into that of this state.
+
+    Nothing earlier in the machine matters any more, but for the positions in `lingering`.
+    """
+
+    state: str
+    changes: Raw
+    trigger: str = ""
+    lingering: tuple[int, ...] = ()
+
+
+class HistorySummed(Entry):
+    """All that still matters of the earlier entries, so that a reader can start here. It adds nothing to them."""
+
+    nonce: str
+    summary: Raw
+
+
 class StopRequested(Entry):
     by: str
 
@@ -297,6 +322,7 @@ Message = RequestAnswered | SignalSent | StopRequested | CancelRequested
 _AnyEntry = (
     Message
     | RunCreated
+    | RunForked
     | RunClaimed
     | RunParked
     | MachineStarted
@@ -320,6 +346,8 @@ _AnyEntry = (
     | GroupOpened
     | GroupDecided
     | CancelDelivered
+    | StateEntered
+    | HistorySummed
 )
 
 encode_entry = msgspec.json.Encoder().encode

@@ -1,7 +1,7 @@
 """Queries on a SQLite journal."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
@@ -12,6 +12,7 @@ from jalon.journal.chain import chain_of
 from jalon.journal.database import damaged, explaining_errors, transaction
 from jalon.journal.entries import (
     Entry,
+    HistorySummed,
     RequestAnswered,
     RequestOpened,
     RunCreated,
@@ -28,6 +29,8 @@ _RUN_COLUMNS: Final = (
     "id, name, workflow, state, reason, error, final, created_at, updated_at, wake_at, seq, head, owner,"
     " epoch, key_id, (SELECT count(*) FROM requests WHERE run_id = runs.id AND state = 'open')"
 )
+
+_SUMMARY: Final = b'{"type":"history_summed"'
 
 
 class Reader:
@@ -97,12 +100,47 @@ class Reader:
     def snapshot(self, row: RunRow) -> Snapshot:
         """A run's entries, checked against their chain, and its unread letters."""
         bodies = self._bodies(row.id, 0)
+        self._check(row, bodies, row.head)
+        return Snapshot(row, [decode_entry(body) for body, _ in bodies], self.letters(row.id))
+
+    def recent(self, row: RunRow) -> Snapshot:
+        """Like `snapshot`, but with only the first entry of those before the run's last summary."""
+        bodies, before = self._since_summary(row.id)
+        first = self._bodies(row.id, 0, limit=1) if before else []
+        if first:
+            self._check(row, first, first[0][1])
+        self._check(row, bodies, row.head, before)
+        entries: list[Entry] = [decode_entry(body) for body, _ in first + bodies]
+        # The chain ties a summary to its run only when it is followed from the start.
+        if before and not _belong_together(*entries[:2]):
+            raise damaged(self.path, f"entry {before[0] + 1} of run {row.id} sums up another run")
+        unsummed = sum(len(body) for body, _ in bodies[1:])
+        return Snapshot(row, entries, self.letters(row.id), is_whole=False, unsummed_bytes=unsummed)
+
+    def _since_summary(self, run_id: str) -> tuple[list[tuple[bytes, bytes]], tuple[int, bytes] | None]:
+        """The entries from the last summary on, and the number and hash of the one before them."""
+        query = "SELECT seq, CAST(body AS BLOB), hash FROM entries WHERE run_id = ? ORDER BY seq DESC"
+        bodies: list[tuple[bytes, bytes]] = []
+        with closing(self.db.execute(query, (run_id,))) as newest_first:
+            for seq, body, link in newest_first:
+                if bodies and bodies[-1][0].startswith(_SUMMARY):
+                    return bodies[::-1], (seq, link)
+                bodies.append((body, link))
+        return bodies[::-1], None
+
+    def _check(
+        self, row: RunRow, bodies: list[tuple[bytes, bytes]], head: bytes, before: tuple[int, bytes] | None = None
+    ) -> None:
         # Without its key a run can be read, unchecked, but not added to.
         with suppress(KeyNeeded):
             chain = chain_of(row.id, row.key_id)
-            if (seq := chain.first_break(chain.first_link(row.id), bodies, row.head)) is not None:
-                raise damaged(self.path, f"entry {seq} of run {row.id} is missing or doesn't match its hash")
-        return Snapshot(row, [decode_entry(body) for body, _ in bodies], self.letters(row.id))
+            seq, link = before or (0, chain.first_link(row.id))
+            if (count := chain.first_break(link, bodies, head)) is not None:
+                raise damaged(self.path, f"entry {seq + count} of run {row.id} is missing or doesn't match its hash")
+
+    def head_at(self, run_id: str, seq: int) -> bytes:
+        """The chain's hash as it stood at an entry."""
+        return self._bodies(run_id, seq - 1, limit=1)[0][1]
 
     def _letters(self, where: str, value: str) -> list[Letter]:
         # CROSS JOIN keeps the inbox, which is nearly always empty, as the outer loop.
@@ -142,3 +180,7 @@ class Reader:
         if run_id is None:
             return self._requests("state = 'open'", ())
         return self._requests("state = 'open' AND run_id = ?", (run_id,))
+
+
+def _belong_together(created: Entry, summed: Entry) -> bool:
+    return isinstance(created, RunCreated) and isinstance(summed, HistorySummed) and created.nonce == summed.nonce

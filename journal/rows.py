@@ -5,6 +5,7 @@ from msgspec import Struct
 from jalon.journal.chain import Chain, chain_of
 from jalon.journal.entries import (
     Entry,
+    HistorySummed,
     Message,
     Reason,
     RequestAnswered,
@@ -56,11 +57,13 @@ class Letter(Struct):
 
 
 class Snapshot(Struct):
-    """A run at one instant."""
+    """A run at one instant. Unless it `is_whole`, the entries between its first and its last summary are left out."""
 
     row: RunRow
     entries: list[Entry]
     letters: list[Letter]
+    is_whole: bool = True
+    unsummed_bytes: int = 0
 
 
 class Link(Struct, gc=False):
@@ -79,6 +82,8 @@ class Lease:
         self.epoch = epoch
         self.seq = seq
         self.head = head
+        # The size of the entries since the run's history was last summed up.
+        self.unsummed_bytes = 0
         self._links: list[Link] = []
         self._letters: list[int] = []
 
@@ -86,6 +91,7 @@ class Lease:
         """Chain an entry. The inbox `letter` that it came from is removed by the same commit."""
         body = encode_entry(entry)
         self.seq += 1
+        self.unsummed_bytes = 0 if type(entry) is HistorySummed else self.unsummed_bytes + len(body)
         self.head = self._chain.next_link(self.head, body)
         self._links.append(Link(self.seq, body, self.head, entry))
         if letter is not None:

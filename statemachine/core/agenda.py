@@ -19,11 +19,16 @@ class Agenda:
     def __init__(self) -> None:
         self._heap: list[Appointment] = []
         self._order = itertools.count()
+        self._tidy_at = 0
         # By request id or signal name.
         self.listeners: defaultdict[tuple[str, str], dict[Wait, None]] = defaultdict(dict)
         self.sleepers: dict[Wait, int] = {}
 
     def add(self, wait: Wait, at: int, *, is_deadline: bool) -> None:
+        # Behind one long wait, the deadlines of waits that are over would pile up for ever.
+        if len(self._heap) > self._tidy_at:
+            self._heap = sorted(appointment for appointment in self._heap if not appointment.wait.is_over)
+            self._tidy_at = 2 * len(self._heap)
         heapq.heappush(self._heap, Appointment(at, is_deadline, next(self._order), wait))
 
     def announce(self, topic: tuple[str, str], at: int) -> None:

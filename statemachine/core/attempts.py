@@ -62,7 +62,7 @@ class Attempts:
 
     async def _advance(self, record: StepRecord) -> None:
         machine = self._machine
-        if machine.frozen is Freeze.HALT:
+        if machine.frozen is Freeze.HALT or self._run.replay:
             raise machine.unwind()
         # Relabelling a step doesn't make what it may have done any safer to repeat.
         self._effect = max(record.intent.effect, self._step.effect, key=_STRICTNESS.index)
@@ -147,11 +147,9 @@ class Attempts:
 
     def _intent(self, earlier: StepRecord | None) -> e.StepStarted:
         path, arguments, step = self._machine.path, self._call.arguments, self._step
-        if earlier:
-            key, attempt = earlier.intent.key, earlier.intent.attempt + 1
-        else:
-            place = f"{self._run.history.created.nonce}:{path}:{self._position}"
-            key, attempt = sha256(place.encode()).hexdigest()[:32], 1
+        # Not the earlier attempt's key: in a fork, that is the original's.
+        place = f"{self._run.history.created.nonce}:{path}:{self._position}"
+        key, attempt = sha256(place.encode()).hexdigest()[:32], earlier.intent.attempt + 1 if earlier else 1
         return e.StepStarted(
             path,
             self._position,

@@ -91,7 +91,7 @@ class Branches:
             record = self._record.branches.get(index) or self._record_start(index, call)
             if isinstance(call, WorkflowCall):
                 call.check(parent, record)
-                if not record.is_entered(frozen=bool(frozen or parent.frozen)):
+                if not (record.is_entered(frozen=bool(frozen or parent.frozen)) or self._run.enters_all):
                     self._settle(index, call.outcome(parent, record))
                     return
             elif record.digest or record.name != call.name:
@@ -172,6 +172,11 @@ class Branches:
 
     def _settle_left_behind(self) -> None:
         """Enter, frozen, the other branches that a crash left with an open intent: only they can reconcile it."""
+        if self._run.replay:
+            for index in self._record.branches if self._run.enters_all else ():
+                if self._record.decided not in (None, index):
+                    self._start(index)
+            return
         paths = [f"{step.intent.path}/" for step in self._run.history.unsettled.values() if not step.doubt]
         for index, record in self._record.branches.items() if paths else ():
             is_idle = index != self._record.decided and index not in self._live and index >= self._next

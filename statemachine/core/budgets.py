@@ -8,7 +8,7 @@ from typing import Final
 from jalon.journal.entries import Failure
 from jalon.statemachine.core.clock import earliest
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.records import MachineRecord, StepRecord, walk
+from jalon.statemachine.core.records import MachineRecord, Operation, StepRecord, walk
 
 HOST_LIMITS: Final = {"max_branches": 1024, "max_external_calls": 16}
 
@@ -44,14 +44,7 @@ class Budget:
         self._limits = limits
         self.deadline = deadline
         self.is_timed = deadline is not None or "max_run_ms" in limits
-        self.spent: Counter[str] = Counter()
-        for operation in walk(record):
-            if isinstance(operation, StepRecord) and operation.intent.attempt:
-                self.spent["max_steps"] += 1
-                self.spent[operation.intent.counts_toward] += 1
-                self.spent["max_tokens"] += operation.tokens
-            elif isinstance(operation, MachineRecord):
-                self.spent[operation.counts_toward] += 1
+        self.spent = count_spending(record)
 
     def refusal(self, names: tuple[str, ...]) -> Failure | None:
         """Why one more unit of each of `names` can't be had, if it can't."""
@@ -77,6 +70,19 @@ class Budget:
             classes=("builtins:TimeoutError", "builtins:Exception"),
             note="Give it more time with: resume --timeout 30m" if self._record.path == "/" else "",
         )
+
+
+def count_spending(top: Operation) -> Counter[str]:
+    spent: Counter[str] = Counter()
+    for operation in walk(top):
+        if isinstance(operation, StepRecord) and operation.intent.attempt:
+            spent["max_steps"] += 1
+            spent[operation.intent.counts_toward] += 1
+            spent["max_tokens"] += operation.tokens
+        elif isinstance(operation, MachineRecord):
+            spent[operation.counts_toward] += 1
+            spent.update(operation.spent)
+    return spent
 
 
 def exceeded(machine: MachineRecord, name: str, limit: int) -> Failure:

@@ -23,9 +23,12 @@ class Child:
     seconds: float = 0
     tokens: int = 0
     error: str | None = None
+    # The state that it is in, if it is a declared machine.
+    machine_state: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         shown = {"path": self.path, "name": self.name, "state": self.state}
+        shown |= {"machineState": self.machine_state} if self.machine_state else {}
         return {**shown, "tokens": self.tokens} if self.tokens else shown
 
 
@@ -58,7 +61,7 @@ class Census:
     def _family(self, machine: MachineRecord, parent: str) -> list[Child]:
         below: list[Child] = []
         expected: list[str] = []
-        tokens = 0
+        tokens = machine.spent.get("max_tokens", 0)
         for operation in own_operations(machine):
             match operation:
                 case StepRecord():
@@ -94,4 +97,5 @@ class Census:
             end = self._history.worked_at
         seconds = max(end - machine.started_at, 0) / SECOND
         error = failure.describe() if failure else None
-        return Child(machine.path, parent, machine.name, state, reason, seconds, tokens, error)
+        at = machine.visit.state if machine.visit else None
+        return Child(machine.path, parent, machine.name, state, reason, seconds, tokens, error, at)

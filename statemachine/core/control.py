@@ -46,7 +46,7 @@ async def stop(host: Host, run_id: str) -> Run[Any]:
         if row.is_owned:
             store.post(row, [message])
         elif row.state not in ("done", "error"):
-            draft = _Draft(fold_snapshot(store.snapshot(row)), now)
+            draft = _Draft(fold_snapshot(store.recent(row)), now)
             draft.add([*endings.record_crash(draft.history), message])
             draft.add(endings.halt(draft.history.root, endings.stopped(message)))
             store.record(row, draft.entries)
@@ -68,7 +68,7 @@ async def request_cancel(host: Host, run_id: str, *, clean_up: bool) -> bool:
         if row.is_owned:
             store.post(row, [message])
             return row
-        draft = _Draft(fold_snapshot(store.snapshot(row)), now)
+        draft = _Draft(fold_snapshot(store.recent(row)), now)
         draft.add([*endings.record_crash(draft.history), message])
         root = draft.history.root
         is_unfinished = not root.has_outcome and root.state != "pending"

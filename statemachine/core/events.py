@@ -42,24 +42,28 @@ class Event:
 
 
 class Narrator:
-    """Is told a run's entries in order, from the first."""
+    """Is told a run's entries in order, from the first. `forgets` is for its history."""
 
     history: History
 
-    def __init__(self) -> None:
+    def __init__(self, *, forgets: bool = False) -> None:
         self.seq = 0
+        self._forgets = forgets
 
     def tell(self, entry: e.Entry) -> Event:
         self.seq += 1
+        left = self.history.machines[entry.path].visit if isinstance(entry, e.StateEntered) else None
         if isinstance(entry, e.RunCreated):
-            self.history = History(entry)
+            self.history = History(entry, forgets=self._forgets)
         else:
             self.history.apply(entry)
         path: str = getattr(entry, "path", e.ROOT)
-        if isinstance(entry, e.RequestAnswered | e.RequestClosed):
+        if isinstance(entry, e.RequestAnswered | e.RequestClosed) and entry.id in self.history.requests:
             path = self.history.requests[entry.id].opened.path
         machine = self.history.machines.get(path, self.history.root)
         what = self._of_run(entry) or self._of_step(entry) or _of_wait(entry) or _of_code(entry)
+        if left:
+            what = f"{left.state} → {what}"
         if machine.errand_of and isinstance(entry, e.MachineStarted | e.Transitioned):
             what = f"{machine.name} call {what}"
         data = next((getattr(entry, field) for field in _DATA_FIELDS if hasattr(entry, field)), e.NULL)
@@ -69,7 +73,13 @@ class Narrator:
     def _of_run(self, entry: e.Entry) -> str | None:
         match entry:
             case e.RunCreated():
-                return "created"
+                return "created" + (" as a fork of {} at entry {}".format(*entry.fork_of) if entry.fork_of else "")
+            case e.RunForked():
+                return "forked: the entries above are copies"
+            case e.StateEntered():
+                return f"{entry.state} ({entry.trigger})" if entry.trigger else f"starts in {entry.state}"
+            case e.HistorySummed():
+                return "history summed up, for resumes to start from"
             case e.RunClaimed():
                 changed = "; the source differs from the last time" if entry.source_changed else ""
                 return f"taken up by process {entry.pid}{changed}"

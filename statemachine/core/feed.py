@@ -6,6 +6,7 @@ from typing import Any
 
 from jalon.statemachine.core.answers import require_run
 from jalon.statemachine.core.events import Event, Narrator
+from jalon.statemachine.core.history import fold
 from jalon.statemachine.core.host import POLL_SECONDS, Host
 from jalon.statemachine.core.runs import RunSummary
 
@@ -22,6 +23,12 @@ class Feed:
 
     def __await__(self) -> Generator[Any, Any, list[Event]]:
         return self._news().__await__()
+
+    async def skip_the_past(self) -> None:
+        """Give only what happens from now on, at a cost that doesn't grow with a machine's transitions."""
+        self.narrator = Narrator(forgets=True)
+        past = await self._host.journal.read(lambda reader: reader.recent(require_run(reader, self._run_id)))
+        self.narrator.history, self.narrator.seq = fold(past.entries, forgets=True), past.row.seq
 
     async def _news(self) -> list[Event]:
         row, entries = await self._host.journal.read(

@@ -1,17 +1,19 @@
 """A run's state as a fold over its entries. Live runs, resumes and readers all take this one path."""
 
 from bisect import insort
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Final, TypeVar
 
 from jalon.journal import entries as e
 from jalon.journal.index import is_final
+from jalon.statemachine.core import forgetting
 from jalon.statemachine.core.records import (
     GroupRecord,
     MachineRecord,
     RequestRecord,
     SignalRecord,
+    StateRecord,
     StepRecord,
     TimerRecord,
     walk,
@@ -21,13 +23,18 @@ R = TypeVar("R")
 
 
 class History:
-    def __init__(self, created: e.RunCreated, entries: Iterable[e.Entry] = ()) -> None:
+    """One that `forgets` drops the states that declared machines have left, as an owner's must."""
+
+    def __init__(self, created: e.RunCreated, entries: Iterable[e.Entry] = (), *, forgets: bool = False) -> None:
         self.created = created
+        self.forgets = forgets
+        self.summary_bytes = 0
         self.root = MachineRecord(e.ROOT, created.workflow, created.digest, created.input)
         self.root.started_at = self.root.changed_at = created.at
         self.machines = {e.ROOT: self.root}
         self.requests: dict[str, RequestRecord] = {}
-        self.signals: list[e.SignalSent] = []
+        self.signals: dict[int, e.SignalSent] = {}
+        self.request_count = self.signal_count = 0
         self.unread_signals: defaultdict[str, list[int]] = defaultdict(list)
         # Effectful intents with no outcome, by key.
         self.unsettled: dict[str, StepRecord] = {}
@@ -167,6 +174,7 @@ class History:
 
     def _request_opened(self, entry: e.RequestOpened) -> None:
         request = self.requests[entry.id] = RequestRecord(entry)
+        self.request_count += 1
         if entry.kind == "doubt":
             step = self._operation(entry, StepRecord)
             step.status, step.doubt = "open", request
@@ -175,7 +183,9 @@ class History:
             self.machines[entry.path].operations[entry.position] = request
 
     def _request_answered(self, entry: e.RequestAnswered) -> None:
-        self.requests[entry.id].answer = entry
+        # An answer may cross its request's withdrawal, and find it forgotten.
+        if request := self.requests.get(entry.id):
+            request.answer = entry
         self._stir(entry)
 
     def _request_closed(self, entry: e.RequestClosed) -> None:
@@ -185,8 +195,9 @@ class History:
         self.wake_at = min(self.wake_at or message.at, message.at)
 
     def _signal_sent(self, entry: e.SignalSent) -> None:
-        self.unread_signals[entry.name].append(len(self.signals))
-        self.signals.append(entry)
+        self.unread_signals[entry.name].append(self.signal_count)
+        self.signals[self.signal_count] = entry
+        self.signal_count += 1
         self._stir(entry)
 
     def _signal_awaited(self, entry: e.SignalAwaited) -> None:
@@ -211,13 +222,15 @@ class History:
         self.machines[entry.path].operations[entry.position] = entry
 
     def _patch_applied(self, entry: e.PatchApplied) -> None:
-        self.machines[entry.path].patches.add(entry.name)
+        machine = self.machines[entry.path]
+        machine.patches.add(entry.name)
+        if machine.visit:
+            machine.visit.patches.add(entry.name)
 
     def _message_logged(self, entry: e.MessageLogged) -> None:
         if not entry.in_step:
-            machine = self.machines[entry.path]
-            machine.logged = machine.logged or Counter()
-            machine.logged[entry.position, entry.message] += 1
+            logged, place = self.machines[entry.path].logged, f"{entry.position} {entry.message}"
+            logged[place] = logged.get(place, 0) + 1
 
     def _group_opened(self, entry: e.GroupOpened) -> None:
         self.machines[entry.path].operations[entry.position] = GroupRecord(entry)
@@ -236,6 +249,35 @@ class History:
 
     def _cancel_delivered(self, entry: e.CancelDelivered) -> None:
         self.machines[entry.path].cancelled_at = entry.position
+
+    def _state_entered(self, entry: e.StateEntered) -> None:
+        machine = self.machines[entry.path]
+        number = machine.visit.number + 1 if machine.visit else 0
+        if self.forgets:
+            forgetting.forget_left_state(self, entry)
+        machine.operations[entry.position] = StateRecord(entry.position, entry.state, entry.trigger, number)
+        machine.checkpoint, machine.patches, machine.logged = entry.position, set(), {}
+        machine.changes.append(entry.changes)
+        self.worked_at = entry.at
+        self.deaths = self.lone_deaths = 0
+
+    def _summed(self, entry: e.HistorySummed) -> None:
+        self.summary_bytes = len(entry.summary)
+        # No run that has entered a state is pending: the entries before the summary were left out.
+        if self.root.state == "pending":
+            forgetting.restore(self, entry)
+        elif self.forgets:
+            forgetting.sweep(self)
+
+    def _forked(self, entry: e.RunForked) -> None:
+        """The time between the original's entry and the fork counts toward no time-out."""
+        for machine in self.machines.values():
+            if not machine.has_outcome:
+                machine.running_us = machine.running_time(max(self.worked_at, machine.changed_at))
+                machine.started_at = machine.changed_at = entry.at
+        self.stop = self.claim = self.deadline = None
+        self.deaths = self.lone_deaths = 0
+        self.worked_at = entry.at
 
 
 _FOLD: Final[dict[type, Callable[[History, Any], None]]] = {
@@ -266,10 +308,13 @@ _FOLD: Final[dict[type, Callable[[History, Any], None]]] = {
     e.StopRequested: History._stop_requested,
     e.CancelRequested: History._cancel_requested,
     e.CancelDelivered: History._cancel_delivered,
+    e.StateEntered: History._state_entered,
+    e.HistorySummed: History._summed,
+    e.RunForked: History._forked,
 }
 
 
-def fold(entries: list[e.Entry]) -> History:
+def fold(entries: list[e.Entry], *, forgets: bool = False) -> History:
     created, *rest = entries
     assert isinstance(created, e.RunCreated)
-    return History(created, rest)
+    return History(created, rest, forgets=forgets)

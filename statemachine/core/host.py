@@ -34,7 +34,7 @@ STEP_THREADS: Final = "jalon-step"
 
 def fold_snapshot(snapshot: Snapshot) -> History:
     """With the letters too: an answer counts from the moment that it is accepted."""
-    return fold([*snapshot.entries, *(letter.message for letter in snapshot.letters)])
+    return fold([*snapshot.entries, *(letter.message for letter in snapshot.letters)], forgets=not snapshot.is_whole)
 
 
 class Host:
@@ -58,7 +58,7 @@ class Host:
             self.threads_by_key.pop(key, None)
 
     async def inspect(self, run_id: str) -> Run[Any]:
-        snapshot = await self.journal.read(lambda reader: reader.snapshot(require_run(reader, run_id)))
+        snapshot = await self.journal.read(lambda reader: reader.recent(require_run(reader, run_id)))
         history, row = fold_snapshot(snapshot), snapshot.row
         codec = JSON
         if row.state == "done" and (known := self._closures.get(run_id) or targets.loaded(history.created.target)):
@@ -83,7 +83,7 @@ class Host:
             lease = await self.journal.writer.transact(job)
             if "<locals>" in workflow.fn.__qualname__:
                 self._closures[run_id] = workflow
-            return self._begin(lease, History(created), [], workflow, terms) if lease and terms else None
+            return self._begin(lease, History(created, forgets=True), [], workflow, terms) if lease and terms else None
 
     async def take_up(self, run_id: str, terms: Terms, workflow: AnyWorkflow | None = None) -> Tenure | None:
         """Become the owner of a recorded run; None if it is over. Gives the tenure under way, if it is ours."""
@@ -98,7 +98,7 @@ class Host:
             _refuse_if_owned(row)
             workflow = workflow or self._closures.get(run_id) or targets.load(created.target)
             lease, snapshot = await self.journal.writer.transact(functools.partial(_claim, run_id))
-            return self._begin(lease, fold(snapshot.entries), snapshot.letters, workflow, terms)
+            return self._begin(lease, fold(snapshot.entries, forgets=True), snapshot.letters, workflow, terms)
 
     def _turn(self, run_id: str) -> asyncio.Lock:
         return self._turns.setdefault(run_id, asyncio.Lock())
@@ -190,8 +190,9 @@ def _refuse_if_owned(row: RunRow) -> None:
 def _claim(run_id: str, store: "Store") -> tuple[Lease, Snapshot]:
     row = require_run(store, run_id)
     _refuse_if_owned(row)
-    snapshot = store.snapshot(row)
+    snapshot = store.recent(row)
     lease = store.claim(row)
+    lease.unsummed_bytes = snapshot.unsummed_bytes
     for letter in snapshot.letters:
         letter.epoch = lease.epoch
     return lease, snapshot

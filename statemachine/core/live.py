@@ -14,6 +14,7 @@ from jalon.statemachine.core.strands import Gate
 
 if TYPE_CHECKING:
     from jalon.statemachine.core.host import Host
+    from jalon.statemachine.core.replays import Replay
 
 
 class _Outside:
@@ -36,6 +37,9 @@ class LiveRun:
     def __init__(self, host: "Host", recorder: Recorder) -> None:
         self.host = host
         self.id = recorder.lease.run_id
+        self.lease = recorder.lease
+        # Set when the code is only being compared with the history.
+        self.replay: Replay | None = None
         self.history = recorder.history
         self.append = recorder.append
         self.extend = recorder.extend
@@ -66,6 +70,11 @@ class LiveRun:
         if width > default and "max_external_calls" not in self.history.limits:
             self._group_widths[width] += change
             self.calls.resize(max(+self._group_widths, default=default))
+
+    @property
+    def enters_all(self) -> bool:
+        """Whether even the machines that have ended are entered, as in an audit."""
+        return self.replay is not None and self.replay.is_thorough
 
     @property
     def is_quiet(self) -> bool:

@@ -72,7 +72,7 @@ class Machine:
         self.queued: asyncio.Future[bool] | None = None
         self.flight: Flight | None = None
         self.patches: dict[str, bool] = {}
-        self.logged: Counter[tuple[int, str]] | None = None
+        self.logged: Counter[str] | None = None
         self._failed_at: int | None = None
         if parent:
             parent.children[self] = None
@@ -88,7 +88,11 @@ class Machine:
         self.position += 1
         self.withdraw_leftovers()
         if position == self.record.cancelled_at:
+            if self.run.replay:
+                await self.run.replay.look_into(self, call, position)
             raise Cancelled
+        if self.run.replay and position not in self.record.operations:
+            raise self.run.replay.reach_end(self, f"asks for {call.describe()}")
         try:
             if not self.position % _POSITIONS_PER_TURN:
                 # A long replay must not starve the other runs on the loop.
@@ -137,8 +141,8 @@ class Machine:
         self.unwinding = True
         return Unwind()
 
-    def check_may_go_on(self) -> None:
-        if self.frozen:
+    def check_may_go_on(self, *, in_replay: bool = False) -> None:
+        if self.frozen or (self.run.replay and not in_replay):
             raise self.unwind()
         if self.must_cancel:
             raise Cancelled
@@ -217,7 +221,9 @@ class Machine:
 
     async def rest(self, topic: tuple[str, str] | None, deadline: int | None, due: int | None = None) -> bool:
         """Wait for news of `topic`, which is `due` if some is in already. True if the deadline came first."""
-        self.check_may_go_on()
+        # A latch is opened by the run's own code, so it is the one thing that a replay waits for.
+        is_latch = topic is not None and topic[0] == "latch"
+        self.check_may_go_on(in_replay=is_latch)
         agenda = self.run.agenda
         wait = self.wait = Wait(self, keeps_seat=topic is None)
         if topic is not None:
@@ -233,7 +239,7 @@ class Machine:
         finally:
             agenda.forget(wait, topic)
             self.wait = None
-        self.check_may_go_on()
+        self.check_may_go_on(in_replay=is_latch)
         return wait.timed_out
 
     def subtree(self) -> list["Machine"]:

@@ -33,6 +33,8 @@ async def conclude(machine: Machine, body: Callable[[], Awaitable[object]], resu
     finally:
         RUNNING.reset(token)
     _check_replay_is_complete(machine, ending)
+    if machine.run.replay:
+        return machine.run.replay.conclude(machine, ending, result)
     # Even if the code swallowed the Unwind: what it went on to return rests on nothing.
     if machine.unwinding or machine.fault or machine.frozen is Freeze.HALT:
         _record_fault(machine)

@@ -102,10 +102,10 @@ def log(message: object) -> _Logged:
     elif running is None:
         logging.getLogger("jalon").info("%s", text)
     elif not running.unwinding and running.frozen is not Freeze.HALT:
-        place = (running.position, text)
+        place = f"{running.position} {text}"
         running.logged = running.logged or Counter()
         running.logged[place] += 1
-        if running.logged[place] > (running.record.logged or Counter())[place]:
+        if running.logged[place] > running.record.logged.get(place, 0):
             running.run.append(e.MessageLogged(running.path, running.position, text))
     return _Logged()
 

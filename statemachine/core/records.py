@@ -1,6 +1,8 @@
-"""What the journal says of each machine and of the operation at each of its positions."""
+"""What the journal says of each machine and of the operation at each of its positions.
 
-from collections import Counter
+A summary stores these as they are, so their names and fields are part of the journal's format.
+"""
+
 from collections.abc import Iterator
 from typing import Final, Literal
 
@@ -12,7 +14,11 @@ from jalon.journal import entries as e
 EXPECTED: Final = "expected"
 
 
-class RequestRecord(Struct, eq=False):
+class _Record(Struct, eq=False, tag=True, omit_defaults=True):
+    pass
+
+
+class RequestRecord(_Record):
     opened: e.RequestOpened
     answer: e.RequestAnswered | None = None
     closed: e.RequestClosed | None = None
@@ -22,7 +28,7 @@ class RequestRecord(Struct, eq=False):
         return self.answer is None and self.closed is None
 
 
-class StepRecord(Struct, eq=False):
+class StepRecord(_Record):
     """`open`: an intent with no outcome. `ready`: free to be tried, after `retry_at` if that is set.
     `lifted`: it failed, and a resume wants it tried again."""
 
@@ -36,24 +42,34 @@ class StepRecord(Struct, eq=False):
     doubt: RequestRecord | None = None
 
 
-class SignalRecord(Struct, eq=False):
+class SignalRecord(_Record):
     awaited: e.SignalAwaited
     number: int | None = None
     expired: bool = False
 
 
-class TimerRecord(Struct, eq=False):
+class TimerRecord(_Record):
     deadline: int
     expired: bool = False
 
 
-class GroupRecord(Struct, eq=False):
+class StateRecord(_Record):
+    """One visit to a state of a declared machine. `number` counts the transitions that led to it."""
+
+    position: int
+    state: str
+    trigger: str
+    number: int
+    patches: set[str] = set()
+
+
+class GroupRecord(_Record):
     opened: e.GroupOpened
     branches: dict[int, "MachineRecord"] = {}
     decided: int | None = None
 
 
-class MachineRecord(Struct, eq=False):
+class MachineRecord(_Record):
     """`has_outcome`: it finished, failed or was cancelled, so its code is not entered again."""
 
     path: str
@@ -68,7 +84,8 @@ class MachineRecord(Struct, eq=False):
     cause: e.Cause | None = None
     operations: dict[int, "Operation"] = {}
     patches: set[str] = set()
-    logged: Counter[tuple[int, str]] | None = None
+    # How often each line was logged, by position and text.
+    logged: dict[str, int] = {}
     # Started after a cancellation, to clean up: that cancellation is not for it.
     cleans_up: bool = False
     # The name of the machine whose work this is a part of.
@@ -77,6 +94,18 @@ class MachineRecord(Struct, eq=False):
     started_at: int = 0
     changed_at: int = 0
     running_us: int = 0
+    # Of a declared machine: the position of its last checkpoint, and the changes that give its data there.
+    checkpoint: int | None = None
+    changes: list[Raw] = []
+    # Of its forgotten states: what they used of each limit, and the first thing they did that can't be taken back.
+    spent: dict[str, int] = {}
+    irrevocable: str = ""
+
+    @property
+    def visit(self) -> StateRecord | None:
+        """The state that a declared machine is in."""
+        found = None if self.checkpoint is None else self.operations[self.checkpoint]
+        return found if isinstance(found, StateRecord) else None
 
     def running_time(self, now: int) -> int:
         return self.running_us + (now - self.changed_at if self.state == "running" else 0)
@@ -94,7 +123,16 @@ class MachineRecord(Struct, eq=False):
         return next(reversed(self.operations), -1)
 
 
-Operation = StepRecord | RequestRecord | SignalRecord | TimerRecord | e.ValueRecorded | GroupRecord | MachineRecord
+Operation = (
+    StepRecord
+    | RequestRecord
+    | SignalRecord
+    | TimerRecord
+    | e.ValueRecorded
+    | StateRecord
+    | GroupRecord
+    | MachineRecord
+)
 
 
 def walk(operation: Operation) -> Iterator[Operation]:
@@ -127,6 +165,8 @@ def describe(operation: Operation) -> str:
             return describe_group(opened.kind, opened.size, opened.names)
         case e.ValueRecorded(name=name):
             return f"jalon.{name}()"
+        case StateRecord(state=state, trigger=trigger):
+            return f"the state {state!r}" + (f", entered by {trigger!r}" if trigger else "")
     return "jalon.sleep()"
 
 

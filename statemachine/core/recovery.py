@@ -40,10 +40,13 @@ def _failed_children(operation: Operation, branch: int | None) -> list[MachineRe
 def _refuse_if_compensated(machine: MachineRecord, position: int) -> None:
     for later in (operation for at, operation in machine.operations.items() if at > position):
         for step in walk(later):
+            deed = step.irrevocable if isinstance(step, MachineRecord) else ""
             if isinstance(step, StepRecord) and step.intent.effect != "none":
+                deed = f"The step {step.intent.name} ran"
+            if deed:
                 failure = machine.failure.describe() if machine.failure else ""
                 raise Refused(
-                    f"The step {step.intent.name} ran after the failure, in {machine.name}, and may have "
+                    f"{deed} after the failure, in {machine.name}, and may have "
                     "undone what a retry would rely on. So the run is left as it is: start a new one. "
                     f"The failure was: {failure}"
                 )

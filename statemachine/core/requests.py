@@ -41,7 +41,7 @@ def open_request(
     deadline: int | None = None,
     note: str = "",
 ) -> RequestRecord:
-    request_id = f"r{len(run.history.requests) + 1}"
+    request_id = f"r{run.history.request_count + 1}"
     shown = digest(to_json(JSON.load(subject)) if kind != "doubt" else bytes(subject))
     run.append(e.RequestOpened(path, position, request_id, kind, subject, shown, schema, deadline, note))
     return run.history.requests[request_id]

@@ -128,6 +128,8 @@ class Run(_Standing, Generic[T_co]):
         self.name = history.created.name
         self.workflow = history.created.workflow
         self.head = head.hex()
+        # The state that it is in, if it is a declared machine.
+        self.machine_state = root.visit.state if root.visit else None
         self.created_at = to_datetime(history.created.at)
         self.requests = [
             Request.of(run_id, request.opened)
@@ -198,7 +200,7 @@ class Run(_Standing, Generic[T_co]):
             "agents": [child.to_json() for child in self.agents],
             "tokens": self.tokens,
             "head": self.head,
-        }
+        } | ({"machineState": self.machine_state} if self.machine_state else {})
 
 
 def history_of(run: Run[Any]) -> History:

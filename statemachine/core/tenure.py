@@ -99,7 +99,7 @@ class Tenure:
             lifted = lift_failures(history.root, source_changed=has_changed)
         self._recorder.extend([self._claim(terms, source, has_changed), *lifted])
         try:
-            call = workflow.call(workflow.signature.load(history.created.input))
+            call = workflow.recall(history)
             call.prepare()
         except InvalidInput as error:
             message = f"The run's recorded input no longer fits its workflow. {error}"

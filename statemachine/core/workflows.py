@@ -10,6 +10,7 @@ from jalon.journal.entries import MachineStarted, Target
 from jalon.statemachine.core.budgets import HOST_LIMITS, Budget, Limits
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.history import History
 from jalon.statemachine.core.machine import Machine
 from jalon.statemachine.core.outcomes import conclude, outcome_of
 from jalon.statemachine.core.records import MachineRecord, child_path, excerpt
@@ -32,6 +33,7 @@ class Workflow(Generic[P, T]):
         *,
         limits: Limits | None = None,
         name: str | None = None,
+        namespace: dict[str, Any] | None = None,
     ) -> None:
         if not inspect.iscoroutinefunction(fn):
             what = getattr(fn, "__name__", repr(fn))
@@ -43,7 +45,7 @@ class Workflow(Generic[P, T]):
         self.fn: Callable[P, Coroutine[Any, Any, T]] = fn
         self.name = name or fn.__name__
         self.signature = Signature(fn, self.name)
-        self.namespace: dict[str, Any] = inspect.unwrap(fn).__globals__
+        self.namespace: dict[str, Any] = namespace or inspect.unwrap(fn).__globals__
         file = self.namespace.get("__file__")
         DEFINED[os.path.abspath(file) if file else "", fn.__qualname__] = self
 
@@ -55,6 +57,10 @@ class Workflow(Generic[P, T]):
 
     def call(self, given: dict[str, Any]) -> "WorkflowCall[T]":
         return WorkflowCall(self, given)
+
+    def recall(self, history: History) -> "WorkflowCall[T]":
+        """The call that goes on with a recorded run."""
+        return self.call(self.signature.load(history.created.input))
 
 
 class WorkflowCall(Call[T]):
@@ -84,7 +90,7 @@ class WorkflowCall(Call[T]):
         path = child_path(machine.path, position)
         record = machine.recorded(position, MachineRecord, self) or self.start(machine, path)
         self.check(machine, record)
-        if record.is_entered(frozen=bool(machine.frozen)):
+        if record.is_entered(frozen=bool(machine.frozen)) or machine.run.enters_all:
             child = Machine(machine.run, machine, record)
             # It runs on its parent's strand, which the machines above already count.
             child.busy = child.active = 1

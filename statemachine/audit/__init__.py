@@ -1,0 +1,1 @@
+"""Looking into what runs recorded, and keeping it."""

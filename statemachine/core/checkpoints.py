@@ -1,0 +1,138 @@
+"""A declared machine's way from state to state: recording each transition, and starting at the last one."""
+
+from typing import Any, Final
+
+from jalon.journal import changes
+from jalon.journal import entries as e
+from jalon.journal.codec import JSON, Codec
+from jalon.journal.errors import Unstorable
+from jalon.statemachine.core import doubts, forgetting
+from jalon.statemachine.core.calls import never_run
+from jalon.statemachine.core.errors import Unwind
+from jalon.statemachine.core.machine import Machine
+from jalon.statemachine.core.records import StateRecord, StepRecord, excerpt
+
+# The history is summed up once reading it takes this much, and several times what reading a summary would.
+_SUM_AFTER_BYTES: Final = 8192
+_SUM_AFTER_RATIO: Final = 4
+_MOVES_PER_FLUSH: Final = 64
+
+
+class Checkpoints:
+    def __init__(self, machine: Machine, codec: Codec) -> None:
+        self._machine = machine
+        self._run = machine.run
+        self._record = machine.record
+        self._codec = codec
+        self._visit: StateRecord
+        self._data = b""
+
+    def begin(self, initial: str, given: object) -> tuple[str, Any]:
+        """The earliest state that the history has kept, and its data: the last one, unless this is an audit."""
+        machine, record = self._machine, self._record
+        if not record.operations:
+            data = self._store(given, "The data")
+            machine.begin()
+            self._run.append(e.StateEntered(machine.path, 0, initial, changes.whole(data)))
+        visits = [operation for operation in record.operations.values() if isinstance(operation, StateRecord)]
+        if not visits:
+            raise machine.diverge(next(iter(record.operations)), "is now a declared machine")
+        data = self._enter(visits[0], changes.rebuild(record.changes[: len(record.changes) - len(visits) + 1]))
+        if not (machine.frozen or self._run.replay):
+            self._doubt_what_lingers()
+        return visits[0].state, data
+
+    async def move(self, trigger: str, state: str, carried: object) -> Any:
+        """Record a transition or check it against its record, and give the data as a resume would get it."""
+        machine, run = self._machine, self._run
+        if machine.unwinding:
+            raise Unwind
+        if machine.mistake or machine.unrun:
+            raise machine.mistake or machine.refuse(never_run(next(iter(machine.unrun.values()))))
+        data = self._store(carried, f"The data that the state {self._visit.state!r} returned")
+        position = machine.position
+        if position in self._record.operations:
+            return self._follow(position, trigger, state, data)
+        if run.replay:
+            raise run.replay.reach_end(machine, f"goes on to the state {state!r}")
+        machine.withdraw_leftovers()
+        machine.begin()
+        difference = changes.changes_between(self._data, data)
+        run.append(e.StateEntered(machine.path, position, state, difference, trigger, self._lingering()))
+        assert self._record.visit
+        loaded = self._enter(self._record.visit, data)
+        if run.lease.unsummed_bytes > _SUM_AFTER_BYTES + _SUM_AFTER_RATIO * max(run.history.summary_bytes, len(data)):
+            run.append(forgetting.sum_up(run.history))
+        await self._settle_answered_doubts()
+        if not self._visit.number % _MOVES_PER_FLUSH:
+            # States with no steps never wait, and would starve the disk, a stop and the other branches.
+            with run.outside:
+                await run.flush()
+        return loaded
+
+    def diverge(self, now: str) -> Unwind:
+        return self._machine.diverge(self._visit.position, now)
+
+    def _store(self, value: object, what: str) -> bytes:
+        try:
+            return bytes(self._codec.store(value)[0])
+        except Unstorable as error:
+            raise Unstorable(f"{what} can't be stored: {error}") from None
+
+    def _enter(self, visit: StateRecord, data: bytes) -> Any:
+        """Nothing of the state before may count from here on, since a resume would not see it."""
+        machine = self._machine
+        self._visit, self._data = visit, data
+        machine.position, machine.patches, machine.logged = visit.position + 1, {}, None
+        self._record.patches = visit.patches
+        try:
+            return self._codec.load(data)
+        except Unstorable as error:
+            raise self.diverge(f"can no longer read its data, {excerpt(data)}: {error}") from None
+
+    def _follow(self, position: int, trigger: str, state: str, data: bytes) -> Any:
+        visit = self._record.operations[position]
+        if not isinstance(visit, StateRecord) or (visit.trigger, visit.state) != (trigger, state):
+            raise self._machine.diverge(position, f"now goes to the state {state!r} by {trigger!r}")
+        # Only an audit gets here, and its history has the changes of every transition.
+        recorded = changes.rebuild([changes.whole(self._data), self._record.changes[visit.number]])
+        loaded = self._enter(visit, recorded)
+        if not self._codec.is_same(recorded, data):
+            was, now = (excerpt(changes.changes_between(*pair)) for pair in ((data, recorded), (recorded, data)))
+            raise self.diverge(f"now carries other data there. The journal's has {was}, and the code's has {now}")
+        return loaded
+
+    def _place_of(self, path: str) -> int | None:
+        """The position in this machine of the operation that the machine at `path` is under."""
+        prefix = f"{self._machine.path.rstrip('/')}/"
+        below = path.removeprefix(prefix) if path.startswith(prefix) else ""
+        return int(below.split("/")[0].split(".")[0]) if below else None
+
+    def _lingering(self) -> tuple[int, ...]:
+        """The operations that entries may still come for: a race's loser is in flight, or an effect in doubt."""
+        paths = [child.path for child in self._machine.children]
+        paths += [step.intent.path for step in self._run.history.unsettled.values()]
+        return tuple(sorted({place for path in paths if (place := self._place_of(path)) is not None}))
+
+    def _left_behind(self) -> list[StepRecord]:
+        """The steps with no outcome, in states already left, that no strand is seeing through."""
+        live = {self._place_of(child.path) for child in self._machine.children}
+        return [
+            step
+            for step in self._run.history.unsettled.values()
+            if (place := self._place_of(step.intent.path)) is not None
+            and place < self._visit.position
+            and place not in live
+        ]
+
+    def _doubt_what_lingers(self) -> None:
+        """The code that could reconcile these is not run again, and a machine may never end: so ask now."""
+        for step in self._left_behind():
+            if step.doubt is None:
+                why = f"{doubts.CUT_SHORT}, in a state that {self._record.name} has left."
+                doubts.open_doubt(self._run, step, why, step.intent.input, JSON)
+
+    async def _settle_answered_doubts(self) -> None:
+        for step in self._left_behind():
+            if step.doubt and not step.doubt.is_open:
+                await doubts.await_resolution(self._machine, step, JSON)

@@ -1,0 +1,154 @@
+"""A pass through a run's code that only compares it with the history: it starts nothing and records nothing.
+
+The machines are the ordinary ones. Each unwinds where its record ends, and `Replay` judges how it ended.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Final, cast
+
+from jalon.journal import entries as e
+from jalon.journal.codec import Codec
+from jalon.journal.errors import Unstorable
+from jalon.journal.rows import Lease
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.clock import Clock
+from jalon.statemachine.core.errors import Cancelled, InvalidInput, Unwind
+from jalon.statemachine.core.failures import OperationFailed, capture
+from jalon.statemachine.core.history import History
+from jalon.statemachine.core.live import LiveRun
+from jalon.statemachine.core.machine import Freeze, Machine
+from jalon.statemachine.core.recorder import Recorder
+from jalon.statemachine.core.records import MachineRecord, excerpt
+from jalon.statemachine.core.strands import count_in, count_out
+from jalon.statemachine.core.targets import AnyWorkflow
+from jalon.statemachine.core.workflows import WorkflowCall
+
+if TYPE_CHECKING:
+    from jalon.statemachine.core.host import Host
+
+# These end a machine wherever its code has got to.
+_FROM_OUTSIDE: Final = ("budget", "timeout", "cancelled")
+
+
+class _NoRecorder(Recorder):
+    """It has no writer, so that no mistake of ours can reach the journal."""
+
+    def __init__(self, lease: Lease, history: History) -> None:
+        self.lease = lease
+        self.history = history
+        self.flush = cast(Callable[[], Any], None)
+
+    def append(self, entry: e.Entry) -> None:
+        pass
+
+    def extend(self, entries: Iterable[e.Entry]) -> None:
+        pass
+
+
+class _Dawn(Clock):
+    """Before every deadline: those that passed are in the history."""
+
+    def now(self) -> int:
+        return 0
+
+
+class Replay:
+    """A `thorough` replay also enters what a resume skips: finished children, and branches left behind."""
+
+    def __init__(self, host: "Host", lease: Lease, history: History, *, thorough: bool) -> None:
+        self.is_thorough = thorough
+        # Where a cancellation was raised is recorded, and one that is yet to be raised is not history.
+        history.cancel = None
+        self._run = LiveRun(host, _NoRecorder(lease, history))
+        self._run.replay, self._run.clock = self, _Dawn()
+        self._beyond: dict[Machine, str] = {}
+
+    async def find_divergence(self, workflow: AnyWorkflow) -> str | None:
+        """Both sides of the first difference between the code and the history, if there is one."""
+        run, root = self._run, self._run.root
+        try:
+            call = workflow.recall(run.history)
+            call.prepare()
+        except InvalidInput as error:
+            return f"The run's recorded input no longer fits its workflow. {error}".rstrip(".")
+        count_in(root)
+        run.spawn(self._strand(call))
+        try:
+            await self._watch()
+        finally:
+            root.freeze(Freeze.HALT)
+            await run.attachments.aclose()
+        if run.crash:
+            raise run.crash
+        return root.fault.message if root.fault else None
+
+    async def _strand(self, call: WorkflowCall[Any]) -> None:
+        root = self._run.root
+        try:
+            await call.enter(root)
+        except Unwind:
+            pass
+        except BaseException as crash:
+            self._run.give_up(crash)
+        root.close()
+        count_out(root)
+
+    async def _watch(self) -> None:
+        """Only latches are waited for. One that is still shut when all is idle was never opened."""
+        run, root = self._run, self._run.root
+        while root.busy or run.agenda.listeners or not root.closed:
+            run.changed.clear()
+            if root.busy:
+                await run.changed.wait()
+            elif run.agenda.first():
+                run.agenda.keep_first()
+            else:
+                for machine in [machine for machine in root.subtree() if machine.wait]:
+                    machine.freeze(Freeze.DRAIN)
+
+    def reach_end(self, machine: Machine, now: str) -> Unwind:
+        """The code goes on where the machine's record ends, which is a difference only if it had ended."""
+        self._beyond.setdefault(machine, now)
+        return machine.unwind()
+
+    async def look_into(self, machine: Machine, call: Call[Any], position: int) -> None:
+        """Check the call that a cancellation cut short. Its children may have cleaned up."""
+        if self.is_thorough and position in machine.record.operations:
+            with suppress(Unwind, Cancelled, OperationFailed):
+                await call.perform(machine, position)
+            machine.unwinding = False
+
+    def conclude(self, machine: Machine, ending: object, result: Codec | None) -> object:
+        """Compare how a machine's code ended with its recorded outcome. With no outcome, it unwinds."""
+        record, beyond = machine.record, self._beyond.pop(machine, "does not get that far")
+        if not record.has_outcome or machine.frozen:
+            raise Unwind
+        if machine.unwinding:
+            ending = Unwind()
+        if not (record.failure and record.failure.reason in _FROM_OUTSIDE):
+            now = beyond if machine.unwinding else _other_ending(record, ending, result)
+            if now:
+                was = f"the result {excerpt(record.result)}" if result else "the end"
+                was = f"the failure ({record.failure.describe()})" if record.failure else was
+                raise machine.diverge_from(
+                    f"At {record.path} the journal has {was} of {record.name}, but the code now {now}"
+                )
+        return ending
+
+
+def _other_ending(record: MachineRecord, ending: object, result: Codec | None) -> str | None:
+    """How the code ends, if that is not as recorded. An error's wording may hold an address, and is let be."""
+    data = e.NULL
+    if result and not isinstance(ending, BaseException):
+        try:
+            data, _ = result.store(ending)
+        except Unstorable as error:
+            ending = error
+    if isinstance(ending, BaseException):
+        now, was = capture(ending), record.failure
+        is_same = was is not None and (was.reason, was.type, was.step) == (now.reason, now.type, now.step)
+        return None if is_same else f"raises {now.describe()}"
+    if record.failure or (result and not result.is_same(record.result, data)):
+        return f"returns {excerpt(data)}" if result else "returns"
+    return None
