@@ -20,13 +20,15 @@ WORKLOADS = {
     "500 runs of 10 steps, at once": ("many_runs", 500),
     "1,000 branches, 16 at a time": ("fan_out", 1000),
     "Resume by replaying 10,000 steps": ("replay", 10_000),
+    "A machine's 1,000 transitions, with a step each": ("park_machine", 1000),
 }
+PARKED_BY = {"replay": "park", "resume_machine": "park_machine"}
 
 
 def measure(engine: str, workload: str, size: int, *, under: tuple[str, ...] = ()) -> tuple[dict[str, float], str]:
     # Beside the checkout: the system's temporary folder may be in memory, where an fsync costs nothing.
     with tempfile.TemporaryDirectory(dir=HERE) as folder:
-        for name in ("park", workload) if workload == "replay" else (workload,):
+        for name in (PARKED_BY[workload], workload) if workload in PARKED_BY else (workload,):
             command = [*under, sys.executable, str(HERE / f"on_{engine}.py"), name, str(size), folder]
             done = subprocess.run(command, check=True, capture_output=True, text=True)
     return json.loads(done.stdout), done.stderr
@@ -37,6 +39,17 @@ def fsyncs_per_step() -> str:
         return "not measured (needs strace)"
     _, trace = measure("jalon", "sequence", 1000, under=("strace", "-f", "-e", "trace=fsync,fdatasync"))
     return f"{len(re.findall(r'f(?:data)?sync[(]', trace)) / 1000:.2f}"
+
+
+def print_machine_figures() -> None:
+    seconds = defaultdict(list)
+    for _ in range(ROUNDS):
+        for size in (10, 10_000):
+            seconds[size].append(measure("jalon", "resume_machine", size)[0]["seconds"])
+    for size, times in seconds.items():
+        print(f"Resume of a machine after {size:,} transitions: {median(times) * 1000:.1f} ms")
+    size = measure("jalon", "growing_machine", 200)[0]["bytes"]
+    print(f"Journal of a machine whose data grows 1 KB a turn for 200 turns: {size / 1000:,.0f} KB")
 
 
 def main() -> None:
@@ -53,6 +66,7 @@ def main() -> None:
         print(f"| {title} | {median(rates[title]):,.0f} | {median(ratios[title]):.2f} |")
     print(f"\nfsyncs a step, in sequence: {fsyncs_per_step()}")
     print(f"Journal after 200 turns of 1 KB: {measure('jalon', 'conversation', 200)[0]['bytes'] / 1000:,.0f} KB")
+    print_machine_figures()
 
 
 if __name__ == "__main__":

@@ -47,6 +47,39 @@ async def talk(turns: int) -> int:
     return len(history)
 
 
+countdown = jalon.Machine(
+    "countdown",
+    data=int,
+    initial="counting",
+    transitions=[("again", "counting", "counting"), ("stop", "counting", "gate"), ("pass", "gate", "over")],
+)
+dialogue = jalon.Machine(
+    "dialogue",
+    data=tuple[int, list[dict[str, str]]],
+    initial="talking",
+    transitions=[("again", "talking", "talking"), ("stop", "talking", "over")],
+)
+
+
+@countdown.state
+async def counting(left: int) -> tuple[str, int]:
+    await work(left)
+    return "again" if left > 1 else "stop", left - 1
+
+
+@countdown.state
+async def gate(left: int) -> tuple[str, int]:
+    await jalon.approve("go on")
+    return "pass", left
+
+
+@dialogue.state
+async def talking(data: tuple[int, list[dict[str, str]]]) -> tuple[str, tuple[int, list[dict[str, str]]]]:
+    turns, history = data
+    history.append(await turn(history))
+    return "again" if len(history) < turns else "stop", data
+
+
 def timed(db: Path, calls: list[jalon.Call[int]], steps: int) -> harness.Measures:
     async def main() -> harness.Measures:
         async with jalon.Engine(db) as engine:
@@ -98,5 +131,30 @@ def conversation(db: Path, size: int) -> harness.Measures:
     return harness.disk_bytes(db)
 
 
+def park_machine(db: Path, size: int) -> harness.Measures:
+    started = time.perf_counter()
+    assert jalon.run(countdown(size), db=db, id="parked").state == "waiting"
+    return harness.rate(size, started)
+
+
+def resume_machine(db: Path, size: int) -> harness.Measures:
+    """Resume what `park_machine` left, in a new process."""
+
+    async def main() -> harness.Measures:
+        async with jalon.Engine(db) as engine:
+            await engine.approve("parked", "r1")
+            started = time.perf_counter()
+            assert (await engine.resume("parked")).result == 0
+            return {"seconds": time.perf_counter() - started}
+
+    return asyncio.run(main())
+
+
+def growing_machine(db: Path, size: int) -> harness.Measures:
+    assert len(jalon.run(dialogue((size, [])), db=db).result[1]) == size
+    return harness.disk_bytes(db)
+
+
 if __name__ == "__main__":
-    harness.main(sequence, sync_sequence, many_runs, fan_out, park, replay, conversation)
+    machines = (park_machine, resume_machine, growing_machine)
+    harness.main(sequence, sync_sequence, many_runs, fan_out, park, replay, conversation, *machines)

@@ -16,8 +16,12 @@ from jalon.statemachine.engine import Engine
 
 
 def resume_command(arguments: Sequence[str]) -> list[str]:
+    return own_command("resume", arguments)
+
+
+def own_command(verb: str, arguments: Sequence[str]) -> list[str]:
     # -P: a user's own `jalon.py` or `typer.py` in the working directory must not be taken for ours.
-    return [sys.executable, "-P", "-m", "jalon.cli", "resume", "--db", str(context.journal), *arguments]
+    return [sys.executable, "-P", "-m", "jalon.cli", verb, "--db", str(context.journal), *arguments]
 
 
 def detach(run_id: str | None, arguments: Sequence[str], *, as_json: bool) -> NoReturn:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from jalon.cli import agents, answering, running, watching
+from jalon.cli import agents, answering, replaying, running, watching
 from jalon.cli.context import Db, exit_code_of
 from jalon.cli.terminal import complain, prepare_streams
 from jalon.journal.errors import JalonError
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 for commands in (running.commands, watching.commands, answering.commands, agents.commands):
     app.add_typer(commands)
+app.add_typer(replaying.commands)
 
 
 def _print_version(wanted: bool) -> None:

@@ -38,6 +38,8 @@ class Checkpoints:
         if not visits:
             raise machine.diverge(next(iter(record.operations)), "is now a declared machine")
         data = self._enter(visits[0], changes.rebuild(record.changes[: len(record.changes) - len(visits) + 1]))
+        if self._run.enters_all and visits[0].state != initial:
+            raise self.diverge(f"now starts in {initial!r}")
         if not (machine.frozen or self._run.replay):
             self._doubt_what_lingers()
         return visits[0].state, data

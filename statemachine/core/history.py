@@ -5,6 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Final, TypeVar
 
+from msgspec import Raw
+
+from jalon.journal import changes
 from jalon.journal import entries as e
 from jalon.journal.index import is_final
 from jalon.statemachine.core import forgetting
@@ -105,6 +108,9 @@ class History:
         machine.running_us = machine.running_time(max(self.worked_at, machine.changed_at))
         machine.changed_at = self.worked_at
         machine.state, machine.result = entry.state, entry.result
+        if machine.visit and entry.state == "done":
+            # A declared machine's result is its data, which is not stored a second time.
+            machine.result = Raw(changes.rebuild(machine.changes))
         machine.failure, machine.cause = entry.failure, entry.cause
         machine.has_outcome = entry.trigger in ("finish", "fail", "cancel")
         if machine is self.root:

@@ -98,9 +98,16 @@ class Host:
             if row.final:
                 return None
             _refuse_if_owned(row)
-            workflow = workflow or self._closures.get(run_id) or targets.load(created.target)
+            workflow = workflow or self.workflow_of(run_id, created)
             lease, snapshot = await self.journal.writer.transact(functools.partial(_claim, run_id))
             return self._begin(lease, fold(snapshot.entries, forgets=True), snapshot.letters, workflow, terms)
+
+    def workflow_of(self, run_id: str, created: RunCreated) -> AnyWorkflow:
+        return self._closures.get(run_id) or targets.load(created.target)
+
+    def share_workflow(self, run_id: str, fork_id: str) -> None:
+        if closure := self._closures.get(run_id):
+            self._closures[fork_id] = closure
 
     def _turn(self, run_id: str) -> asyncio.Lock:
         return self._turns.setdefault(run_id, asyncio.Lock())

@@ -73,7 +73,7 @@ async def _record_outcome(machine: Machine, ending: object, result: Codec | None
     data, failure, cause = e.NULL, None, None
     if isinstance(ending, BaseException):
         failure, cause = capture(ending), cause_of(ending, machine.path)
-    elif result:
+    elif result and not record.visit:
         try:
             data, _ = result.store(ending)
         except Unstorable as error:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final, cast
 
 from jalon.journal import entries as e
+from jalon.journal.chain import Chain
 from jalon.journal.codec import Codec
 from jalon.journal.errors import Unstorable
 from jalon.journal.rows import Lease
@@ -20,9 +21,8 @@ from jalon.statemachine.core.live import LiveRun
 from jalon.statemachine.core.machine import Freeze, Machine
 from jalon.statemachine.core.recorder import Recorder
 from jalon.statemachine.core.records import MachineRecord, excerpt
-from jalon.statemachine.core.strands import count_in, count_out
+from jalon.statemachine.core.supervisor import Supervisor
 from jalon.statemachine.core.targets import AnyWorkflow
-from jalon.statemachine.core.workflows import WorkflowCall
 
 if TYPE_CHECKING:
     from jalon.statemachine.core.host import Host
@@ -34,8 +34,8 @@ _FROM_OUTSIDE: Final = ("budget", "timeout", "cancelled")
 class _NoRecorder(Recorder):
     """It has no writer, so that no mistake of ours can reach the journal."""
 
-    def __init__(self, lease: Lease, history: History) -> None:
-        self.lease = lease
+    def __init__(self, run_id: str, history: History) -> None:
+        self.lease = Lease(run_id, 0, 0, b"", Chain())
         self.history = history
         self.flush = cast(Callable[[], Any], None)
 
@@ -56,11 +56,11 @@ class _Dawn(Clock):
 class Replay:
     """A `thorough` replay also enters what a resume skips: finished children, and branches left behind."""
 
-    def __init__(self, host: "Host", lease: Lease, history: History, *, thorough: bool) -> None:
+    def __init__(self, host: "Host", run_id: str, history: History, *, thorough: bool) -> None:
         self.is_thorough = thorough
         # Where a cancellation was raised is recorded, and one that is yet to be raised is not history.
         history.cancel = None
-        self._run = LiveRun(host, _NoRecorder(lease, history))
+        self._run = LiveRun(host, _NoRecorder(run_id, history))
         self._run.replay, self._run.clock = self, _Dawn()
         self._beyond: dict[Machine, str] = {}
 
@@ -72,8 +72,8 @@ class Replay:
             call.prepare()
         except InvalidInput as error:
             return f"The run's recorded input no longer fits its workflow. {error}".rstrip(".")
-        count_in(root)
-        run.spawn(self._strand(call))
+        # It only starts the code. The rest of its work is with time and messages, and a replay has neither.
+        Supervisor(run, run.flush, stays=False).start(call)
         try:
             await self._watch()
         finally:
@@ -82,17 +82,6 @@ class Replay:
         if run.crash:
             raise run.crash
         return root.fault.message if root.fault else None
-
-    async def _strand(self, call: WorkflowCall[Any]) -> None:
-        root = self._run.root
-        try:
-            await call.enter(root)
-        except Unwind:
-            pass
-        except BaseException as crash:
-            self._run.give_up(crash)
-        root.close()
-        count_out(root)
 
     async def _watch(self) -> None:
         """Only latches are waited for. One that is still shut when all is idle was never opened."""

@@ -1,0 +1,83 @@
+"""Running today's code against what a run recorded. No effect is performed, and nothing is written."""
+
+import dataclasses
+from typing import Any, Literal
+
+from jalon.journal.errors import JalonError
+from jalon.statemachine.core.answers import require_run
+from jalon.statemachine.core.errors import Refused
+from jalon.statemachine.core.history import History
+from jalon.statemachine.core.host import Host, fold_snapshot
+from jalon.statemachine.core.recovery import lift_failures
+from jalon.statemachine.core.replays import Replay
+from jalon.statemachine.core.targets import AnyWorkflow, source_digest
+
+
+@dataclasses.dataclass(frozen=True)
+class Replayed:
+    """`divergence` gives both sides of the first difference found, up to the entry `seq`.
+
+    A resume skips finished children and the states that a machine has left, so a run may have diverged and
+    still be `resumable`. That is None for a run that is over; when it is false, `obstacle` says why.
+    """
+
+    id: str
+    seq: int
+    divergence: str | None
+    resumable: bool | None
+    obstacle: str | None
+
+    @property
+    def verdict(self) -> Literal["identical", "diverged"]:
+        return "diverged" if self.divergence else "identical"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"id": self.id, "verdict": self.verdict} | dataclasses.asdict(self)
+
+
+async def replay(host: Host, run_id: str, *, as_resume: bool) -> Replayed:
+    recent, whole = await host.journal.read(
+        lambda reader: (
+            reader.recent(row := require_run(reader, run_id)),
+            None if as_resume else reader.snapshot(row),
+        )
+    )
+    history = fold_snapshot(recent)
+    workflow = host.workflow_of(run_id, history.created)
+    divergence = refusal = None
+    if not history.is_final:
+        refusal = _lift(history, workflow)
+        divergence = await Replay(host, run_id, history, thorough=False).find_divergence(workflow)
+    obstacle = refusal or divergence
+    if whole:
+        found = await Replay(host, run_id, fold_snapshot(whole), thorough=True).find_divergence(workflow)
+        divergence = found or divergence
+    return Replayed(run_id, recent.row.seq, divergence, None if history.is_final else not obstacle, obstacle)
+
+
+def _lift(history: History, workflow: AnyWorkflow) -> str | None:
+    """Reopen a failed run's history as a resume would, or say why a resume would refuse."""
+    if history.root.has_outcome:
+        has_changed = source_digest(workflow) != (history.claim or history.created).source
+        try:
+            for lifted in lift_failures(history.root, source_changed=has_changed):
+                history.apply(lifted)
+        except Refused as refusal:
+            return str(refusal)
+    return None
+
+
+async def unfinished(host: Host) -> list[str]:
+    """The runs that a resume could go on with, oldest first."""
+    rows = await host.journal.read(lambda reader: reader.runs(include_ended=True))
+    return [row.id for row in reversed(rows) if not row.final]
+
+
+async def replay_all(host: Host, *, as_resume: bool) -> dict[str, Replayed | JalonError]:
+    reports: dict[str, Replayed | JalonError] = {}
+    for run_id in await unfinished(host):
+        try:
+            reports[run_id] = await replay(host, run_id, as_resume=as_resume)
+        except JalonError as error:
+            reports[run_id] = error
+    return reports
