@@ -84,7 +84,7 @@ class Branches:
             if self._record.decided is not None or parent.frozen is Freeze.HALT:
                 return
             index = self._unadmitted.popleft()
-            if index in self._record.branches or not (parent.frozen or parent.must_cancel):
+            if index in self._record.branches or not (parent.frozen or parent.must_cancel or self._run.replay):
                 self._start(index)
 
     def _start(self, index: int, frozen: Freeze = Freeze.NO) -> None:

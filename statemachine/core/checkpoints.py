@@ -10,7 +10,7 @@ from jalon.statemachine.core import doubts, forgetting
 from jalon.statemachine.core.calls import never_run
 from jalon.statemachine.core.errors import Unwind
 from jalon.statemachine.core.machine import Machine
-from jalon.statemachine.core.records import StateRecord, StepRecord, excerpt
+from jalon.statemachine.core.records import StateRecord, StepRecord, excerpt, excerpts_apart
 
 # The history is summed up once reading it takes this much, and several times what reading a summary would.
 _SUM_AFTER_BYTES: Final = 8192
@@ -56,7 +56,7 @@ class Checkpoints:
         if position in self._record.operations:
             return self._follow(position, trigger, state, data)
         if run.replay:
-            raise run.replay.reach_end(machine, f"goes on to the state {state!r}")
+            run.replay.note_beyond(machine, f"goes on to the state {state!r}")
         machine.withdraw_leftovers()
         machine.begin()
         difference = changes.changes_between(self._data, data)
@@ -100,8 +100,11 @@ class Checkpoints:
         recorded = changes.rebuild([changes.whole(self._data), self._record.changes[visit.number]])
         loaded = self._enter(visit, recorded)
         if not self._codec.is_same(recorded, data):
-            was, now = (excerpt(changes.changes_between(*pair)) for pair in ((data, recorded), (recorded, data)))
-            raise self.diverge(f"now carries other data there. The journal's has {was}, and the code's has {now}")
+            was, now = excerpts_apart(recorded, data)
+            raise self._machine.diverge_from(
+                f"At position {position} of {self._record.name} ({self._machine.path}) the journal has the state "
+                f"{state!r} with the data {was}, but the code now carries {now}"
+            )
         return loaded
 
     def _place_of(self, path: str) -> int | None:

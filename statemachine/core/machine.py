@@ -119,7 +119,7 @@ class Machine:
                 await self.run.replay.look_into(self, call, position)
             raise Cancelled
         if self.run.replay and position not in self.record.operations:
-            raise self.run.replay.reach_end(self, f"asks for {call.describe()}")
+            self.run.replay.note_beyond(self, f"asks for {call.describe()}")
         try:
             if not self.position % _POSITIONS_PER_TURN:
                 # A long replay must not starve the other runs on the loop.
@@ -156,7 +156,7 @@ class Machine:
 
     def is_racing_at(self, position: int) -> bool:
         """Whether the outcome at `position`, though known, must wait for its turn among a race's rivals."""
-        return self.racing and not self.frozen and position >= self.record.last_position
+        return self.racing and not (self.frozen or self.run.replay) and position >= self.record.last_position
 
     def withdraw_leftovers(self) -> None:
         """The workflow has caught an error and gone on, so what that error left waiting is of no more use."""

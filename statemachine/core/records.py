@@ -200,6 +200,14 @@ def describe_group(kind: str, size: int, names: tuple[str, ...]) -> str:
     return f"{what} ({', '.join(names[:8])}{', …' if len(names) > 8 else ''})"
 
 
+def excerpts_apart(one: Raw | bytes, other: Raw | bytes, lead: int = 200) -> tuple[str, str]:
+    """Excerpts of two values, from a little before where they first differ."""
+    same = next((at for at, (a, b) in enumerate(zip(bytes(one), bytes(other), strict=False)) if a != b), 0)
+    start = max(same - lead, 0)
+    cut = "…" if start else ""
+    return cut + excerpt(bytes(one)[start:]), cut + excerpt(bytes(other)[start:])
+
+
 def excerpt(data: Raw | bytes, limit: int = 512) -> str:
     text = bytes(memoryview(data)[:limit]).decode(errors="ignore")
     return text if len(data) <= limit else f"{text}…"

@@ -20,7 +20,7 @@ from jalon.statemachine.core.history import History
 from jalon.statemachine.core.live import LiveRun
 from jalon.statemachine.core.machine import Freeze, Machine
 from jalon.statemachine.core.recorder import Recorder
-from jalon.statemachine.core.records import MachineRecord, excerpt
+from jalon.statemachine.core.records import MachineRecord, excerpt, excerpts_apart
 from jalon.statemachine.core.supervisor import Supervisor
 from jalon.statemachine.core.targets import AnyWorkflow
 
@@ -88,6 +88,9 @@ class Replay:
         run, root = self._run, self._run.root
         while root.busy or run.agenda.listeners or not root.closed:
             run.changed.clear()
+            # Code that swallows every Unwind has been set aside, as a stuck thread is.
+            if root.forced and root.busy == run.threads:
+                return
             if root.busy:
                 await run.changed.wait()
             elif run.agenda.first():
@@ -96,10 +99,9 @@ class Replay:
                 for machine in [machine for machine in root.subtree() if machine.wait]:
                     machine.freeze(Freeze.DRAIN)
 
-    def reach_end(self, machine: Machine, now: str) -> Unwind:
+    def note_beyond(self, machine: Machine, now: str) -> None:
         """The code goes on where the machine's record ends, which is a difference only if it had ended."""
-        self._beyond.setdefault(machine, now)
-        return machine.unwind()
+        self._beyond[machine] = now
 
     async def look_into(self, machine: Machine, call: Call[Any], position: int) -> None:
         """Check the call that a cancellation cut short. Its children may have cleaned up."""
@@ -116,18 +118,22 @@ class Replay:
         if machine.unwinding:
             ending = Unwind()
         if not (record.failure and record.failure.reason in _FROM_OUTSIDE):
-            now = beyond if machine.unwinding else _other_ending(record, ending, result)
-            if now:
-                was = f"the result {excerpt(record.result)}" if result else "the end"
-                was = f"the failure ({record.failure.describe()})" if record.failure else was
+            sides = (_outcome(record), beyond) if machine.unwinding else _compare(record, ending, result)
+            if sides:
                 raise machine.diverge_from(
-                    f"At {record.path} the journal has {was} of {record.name}, but the code now {now}"
+                    f"At {record.path} the journal has {sides[0]} of {record.name}, but the code now {sides[1]}"
                 )
         return ending
 
 
-def _other_ending(record: MachineRecord, ending: object, result: Codec | None) -> str | None:
-    """How the code ends, if that is not as recorded. An error's wording may hold an address, and is let be."""
+def _outcome(record: MachineRecord) -> str:
+    if record.failure:
+        return f"the failure ({record.failure.describe()})"
+    return "the end" if record.result == e.NULL else f"the result {excerpt(record.result)}"
+
+
+def _compare(record: MachineRecord, ending: object, result: Codec | None) -> tuple[str, str] | None:
+    """The recorded ending and the code's, if they differ. An error's wording may hold an address, and is let be."""
     data = e.NULL
     if result and not isinstance(ending, BaseException):
         try:
@@ -137,7 +143,10 @@ def _other_ending(record: MachineRecord, ending: object, result: Codec | None) -
     if isinstance(ending, BaseException):
         now, was = capture(ending), record.failure
         is_same = was is not None and (was.reason, was.type, was.step) == (now.reason, now.type, now.step)
-        return None if is_same else f"raises {now.describe()}"
-    if record.failure or (result and not result.is_same(record.result, data)):
-        return f"returns {excerpt(data)}" if result else "returns"
+        return None if is_same else (_outcome(record), f"raises {now.describe()}")
+    if record.failure:
+        return _outcome(record), f"returns {excerpt(data)}" if result else "returns"
+    if result and not result.is_same(record.result, data):
+        recorded, returned = excerpts_apart(record.result, data)
+        return f"the result {recorded}", f"returns {returned}"
     return None
