@@ -1,6 +1,7 @@
 """Jalon: workflows and agents that can be killed anywhere and picked up where they stood."""
 
 from jalon.journal.errors import JalonError, JournalError
+from jalon.journal.pruned import RunPruned
 from jalon.statemachine.agents.entry import agent
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.calls import Call
@@ -38,6 +39,7 @@ __all__ = [
     "Request",
     "Retry",
     "Run",
+    "RunPruned",
     "StepFailed",
     "agent",
     "approve",

@@ -1,58 +1,142 @@
 """The public engine: the core's, with what is built on it."""
 
-from typing import Any
+import asyncio
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from jalon.journal.errors import JalonError
-from jalon.statemachine.audit import diagram, fork, places, replay
-from jalon.statemachine.audit.fork import Repeat
-from jalon.statemachine.audit.places import Moment, Place
-from jalon.statemachine.audit.replay import Replayed
+from jalon.journal.pruned import PrunedRun
 from jalon.statemachine.core import engine as core
+from jalon.statemachine.core.clock import Duration
 from jalon.statemachine.core.declared import Machine
-from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.history import fold
+from jalon.statemachine.core.errors import UnknownRun
+from jalon.statemachine.core.failures import storable_text
 from jalon.statemachine.core.runs import Run
+
+# Each method imports its own module, so that `import jalon` doesn't pay for them.
+if TYPE_CHECKING:
+    from jalon.statemachine.audit.backup import Backup
+    from jalon.statemachine.audit.bundle import Bundle
+    from jalon.statemachine.audit.fork import Repeat
+    from jalon.statemachine.audit.places import Moment, Place
+    from jalon.statemachine.audit.prune import Pruning
+    from jalon.statemachine.audit.replay import Replayed
+    from jalon.statemachine.audit.verify_entries import Verification
 
 
 class Engine(core.Engine):
     __doc__ = core.Engine.__doc__
 
-    async def checkpoints(self, id: str, *, all: bool = False) -> list[Place]:
+    async def find(self, reference: str) -> str:
+        """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""
+        # Or `order-1`, once pruned, would be taken for a piece of `order-17`.
+        if pruned := await self._host.journal.pruned_run(storable_text(reference)):
+            raise UnknownRun(f"{pruned.describe()} Look for it in an export or a backup.")
+        return await super().find(reference)
+
+    async def verify(
+        self, id: str | None = None, *, head: str | None = None, reindex: bool = False, allow_plain: bool = False
+    ) -> "Verification":
+        """Check one run, given as to `find`, or the whole journal. It writes nothing unless `reindex` is set."""
+        from jalon.statemachine.audit import verify
+
+        verifier = verify.Verifier(head=head, reindex=reindex, allow_plain=allow_plain, now=self._clock.now())
+        journal, run_id = self._host.journal, id and storable_text(id)
+        if id is not None and not await journal.keep(lambda keeper: verify.is_exact(keeper, run_id or "")):
+            run_id = await self.find(id)
+        return await journal.keep(lambda keeper: verifier.verify(keeper, run_id))
+
+    @staticmethod
+    async def verify_bundle(
+        folder: str | os.PathLike[str], *, head: str | None = None, allow_plain: bool = False
+    ) -> "Verification":
+        """Check a folder made by `export`. It needs no journal, so call it on the class if you have none."""
+        from jalon.statemachine.audit import verify_bundle
+
+        return await asyncio.to_thread(verify_bundle.verify_bundle, _path(folder), head=head, allow_plain=allow_plain)
+
+    async def export(self, id: str, out: str | os.PathLike[str]) -> "Bundle":
+        """Write a run as it stands into a folder that is new, empty, or holds an earlier export of it."""
+        from jalon.statemachine.audit import bundle
+
+        folder, now = _path(out), self._clock.now()
+        return await self._host.journal.keep(lambda keeper: bundle.export(keeper, id, folder, now))
+
+    async def prune(self, older_than: Duration, *, failed: bool = False, dry_run: bool = False) -> "Pruning":
+        """Remove the runs that have been over for this long; with `failed`, also those that a resume could retry."""
+        from jalon.statemachine.audit import prune
+
+        age_us, now = prune.parse_age(older_than), self._clock.now()
+        return await self._host.journal.keep(
+            lambda keeper: prune.prune(keeper, age_us=age_us, now=now, failed=failed, dry_run=dry_run)
+        )
+
+    async def pruned(self) -> list[PrunedRun]:
+        """The record of every run that was pruned, in the order of their removal."""
+        from jalon.statemachine.audit import prune
+
+        return await self._host.journal.keep(prune.list_pruned)
+
+    async def backup(self, file: str | os.PathLike[str], *, replace: bool = False) -> "Backup":
+        """Copy the journal as it is at one instant. `replace` allows an earlier copy to be replaced."""
+        from jalon.statemachine.audit import backup
+
+        path = _path(file)
+        return await self._host.journal.keep(lambda keeper: backup.back_up(keeper, path, replace=replace))
+
+    async def checkpoints(self, id: str, *, all: bool = False) -> "list[Place]":
         """The entries of a run that are worth a look or a fork, or `all` of them."""
+        from jalon.statemachine.audit import places
+
         return list(places.list_places((await places.read_whole(self._host, id)).entries, every_entry=all))
 
-    async def inspect_at(self, id: str, seq: int) -> Moment:
+    async def inspect_at(self, id: str, seq: int) -> "Moment":
         """A run's states, data and open requests as they stood at an entry. Runs none of its code."""
+        from jalon.statemachine.audit import places
+
         return await places.moment(self._host, id, seq)
 
-    async def replay(self, id: str, *, as_resume: bool = False) -> Replayed:
+    async def replay(self, id: str, *, as_resume: bool = False) -> "Replayed":
         """Run today's code against a run's journal, with no effect and no write.
 
         It enters finished children and past states too, unless it goes `as_resume` would.
         """
+        from jalon.statemachine.audit import replay
+
         return await replay.replay(self._host, id, as_resume=as_resume)
 
     async def unfinished(self) -> list[str]:
         """The ids of the runs that a resume could go on with, stopped and failed ones included, oldest first."""
+        from jalon.statemachine.audit import replay
+
         return await replay.unfinished(self._host)
 
-    async def replay_all(self, *, as_resume: bool = False) -> dict[str, Replayed | JalonError]:
+    async def replay_all(self, *, as_resume: bool = False) -> "dict[str, Replayed | JalonError]":
         """Replay every unfinished run. One whose code or entries can't be loaded gives the error that says why."""
+        from jalon.statemachine.audit import replay
+
         return await replay.replay_all(self._host, as_resume=as_resume)
 
-    async def fork_effects(self, id: str, *, at: int) -> list[Repeat]:
+    async def fork_effects(self, id: str, *, at: int) -> "list[Repeat]":
         """The effects that a fork at this entry may repeat."""
+        from jalon.statemachine.audit import fork
+
         return await fork.repeats(self._host, id, at)
 
     async def fork(self, id: str, *, at: int, fork_id: str | None = None) -> Run[Any]:
         """Record a new run that is a copy of this one up to an entry. Nothing runs until it is resumed."""
+        from jalon.statemachine.audit import fork
+
         await fork.fork(self._host, id, at, fork_id := self._id(fork_id))
         return await self.inspect(fork_id)
 
     async def diagram(self, subject: str | Machine[Any]) -> str:
         """Mermaid text for a machine's table, or for the way that the run with this id took."""
-        if isinstance(subject, Machine):
-            return diagram.of_table(subject.table)
-        if not isinstance(subject, str):
-            raise InvalidInput(f"A diagram is of a jalon.Machine or of a run's id, not of {subject!r}.")
-        return diagram.of_run(fold((await places.read_whole(self._host, subject)).entries))
+        from jalon.statemachine.audit import diagram
+
+        return await diagram.draw(self._host, subject)
+
+
+def _path(given: str | os.PathLike[str]) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(given)))

@@ -4,10 +4,14 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from jalon.journal.entries import ValueRecorded
-from jalon.statemachine.core.history import History
+from jalon.statemachine.audit.places import read_whole
+from jalon.statemachine.core.declared import Machine
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.history import History, fold
+from jalon.statemachine.core.host import Host
 from jalon.statemachine.core.records import (
     GroupRecord,
     MachineRecord,
@@ -25,6 +29,14 @@ _MAX_LABEL_CHARACTERS: Final = 80
 # Mermaid reads these as its own, at the start of a name too.
 _RESERVED: Final = re.compile(r"(?i)state|note|class|style|click|href|default|direction|scale|hide|acc|root|end|as$|_")
 _STEP_STATUS: Final = {"open": "no outcome yet", "ready": "to be tried", "lifted": "to be tried", "failed": "failed"}
+
+
+async def draw(host: Host, subject: str | Machine[Any]) -> str:
+    if isinstance(subject, Machine):
+        return of_table(subject.table)
+    if not isinstance(subject, str):
+        raise InvalidInput(f"A diagram is of a jalon.Machine or of a run's id, not of {subject!r}.")
+    return of_run(fold((await read_whole(host, subject)).entries))
 
 
 def _text(text: str) -> str:

@@ -45,6 +45,9 @@ async def test_a_fork_keeps_the_past_asks_anew_has_new_keys_and_leaves_the_origi
         await engine.approve(fork.id, request.id)
         keys = (await engine.resume(fork.id)).result
         assert (await engine.replay(fork.id)).verdict == "identical"
+        await engine.export(fork.id, world.db.parent / "bundle")
+    report = (world.db.parent / "bundle/report.md").read_text()
+    assert ("Forked" in report, "Crash" in report.replace("Crashes", "")) == (True, False)
     assert (keys[0] == original.result[0], keys[1] == original.result[1]) == (True, False)
     assert world.effects == ["quote", "pay", "pay"]
     assert (await world.inspect()).head == original.head
@@ -109,6 +112,7 @@ async def test_a_fork_from_any_place_comes_to_the_same_result(world, monkeypatch
             fork = await engine.fork("run", at=place.seq)
             assert (await engine.replay(fork.id)).verdict == "identical", place
             assert (await engine.resume(fork.id)).result == result, place
+        assert (await engine.verify()).findings == []
 
 
 async def test_any_entry_shows_the_run_as_it_stood(world):
