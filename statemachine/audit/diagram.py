@@ -144,9 +144,8 @@ def _shape_of(operation: Operation) -> _Shape | None:
             return _shape_of_machine(operation)
         case GroupRecord(opened=opened, branches=branches):
             alike = Counter(_shape_of_machine(branch) for branch in branches.values())
-            return _Shape(
-                f"{opened.kind} of {opened.size}", side_by_side=tuple(s.repeated(n) for s, n in alike.items())
-            )
+            label = f"{opened.size} calls" if opened.kind == "errands" else f"{opened.kind} of {opened.size}"
+            return _Shape(label, side_by_side=tuple(s.repeated(n) for s, n in alike.items()))
     assert isinstance(operation, ValueRecorded | StateRecord)
     return None
 

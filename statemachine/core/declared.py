@@ -31,7 +31,6 @@ class Machine(Workflow[[D], D]):
             raise InvalidInput(f"A machine's name is a line of text, not {name!r}.")
         self.table = Table(name, initial, transitions)
         self._handlers: dict[str, Handler[D]] = {}
-        annotation = data
 
         async def go(data: Any = None) -> Any:
             return await self._go(data)
@@ -40,7 +39,8 @@ class Machine(Workflow[[D], D]):
         # Under this name a resume finds the machine, whichever variable holds it.
         scope = "" if declaring.f_code.co_name == "<module>" else f"{declaring.f_code.co_qualname}.<locals>."
         go.__name__, go.__qualname__ = name, f"{scope}<machine {name}>"
-        go.__annotations__ = {"data": annotation, "return": annotation}
+        go.__module__ = declaring.f_globals.get("__name__", __name__)
+        go.__annotations__ = {"data": data, "return": data}
         # The default is for `recall` alone: whoever calls the machine must give the data.
         required = inspect.Parameter("data", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         cast(Any, go).__signature__ = inspect.Signature([required])

@@ -381,6 +381,22 @@ async def test_a_damaged_summary_is_refused(world):
         await world.resume()
 
 
+async def test_another_runs_summary_is_refused_though_its_hashes_hold(world, monkeypatch):
+    monkeypatch.setenv("JALON_AUDIT_KEY", "key")
+    async with world.engine() as engine:
+        for run_id in ("run", "other"):
+            await engine.run(gated_at(200)(0), id=run_id)
+    with closing(sqlite3.connect(world.db)) as db, db:
+        db.execute("DROP TRIGGER entries_refuse_update")
+        db.execute(
+            "UPDATE entries SET (body, hash) = (SELECT body, hash FROM entries AS theirs"
+            " WHERE run_id = 'other' AND theirs.seq = entries.seq) WHERE run_id = 'run' AND seq > 1"
+        )
+        db.execute("UPDATE runs SET head = (SELECT head FROM runs WHERE id = 'other') WHERE id = 'run'")
+    with pytest.raises(jalon.JournalError, match="sums up another run"):
+        await world.resume()
+
+
 FLOW = """
 @dataclasses.dataclass
 class Order:
