@@ -6,6 +6,7 @@ from jalon.statemachine.agents.entry import agent
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.creation import start
+from jalon.statemachine.core.declared import Machine
 from jalon.statemachine.core.engine import run
 from jalon.statemachine.core.errors import Cancelled, InvalidInput, NotApplied, OutcomeUnknown, Refused
 from jalon.statemachine.core.failures import Expired, Rejected, StepFailed
@@ -30,6 +31,7 @@ __all__ = [
     "JalonError",
     "JournalError",
     "Limits",
+    "Machine",
     "NotApplied",
     "OutcomeUnknown",
     "Refused",

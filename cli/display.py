@@ -76,7 +76,7 @@ def headline(run: Run[Any]) -> Text:
 
 def details(run: Run[Any]) -> Iterator[Text]:
     history = history_of(run)
-    created = history.created
+    created, visit = history.created, history.root.visit
     what: dict[str, str | None]
     if created.target.kind == "agent":
         given = JSON.load(created.input)
@@ -88,9 +88,11 @@ def details(run: Run[Any]) -> Iterator[Text]:
     else:
         what = {"Workflow": f"{created.target.file}:{created.target.name}", "Input": excerpt(created.input, 300)}
     facts = what | {
+        "State": visit and f"{visit.state}, after {visit.number:,} transition{'s' * (visit.number != 1)}",
         "Folder": created.cwd,
         "Started": local_time(run.created_at),
         "Started by": created.parent,
+        "Fork of": created.fork_of and "{}, at entry {}".format(*created.fork_of),
         "Limits": ", ".join(f"{name}={value}" for name, value in history.limits.items()),
         "Time-out": local_time(to_datetime(history.deadline)) if history.deadline else None,
         "Source": "differs from what the run started with" if history.source_changed else None,
@@ -107,12 +109,17 @@ def _cost(machine: Child) -> str:
     return ", ".join(filter(None, (span(machine.seconds), tokens, "scripted" if "scripted:" in model else model)))
 
 
+def _in_state(state: str | None) -> str:
+    return f" [{state}]" if state else ""
+
+
 def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
     """At most `most` children of each machine, those that need attention first."""
     children: defaultdict[str, list[Child]] = defaultdict(list)
     for child in run.agents:
         children[child.parent].append(child)
-    rows = [[line((run.workflow, "bold")), line(""), _state(run), line((_cost(run.root), "dim"))]]
+    top = line((run.workflow, "bold"), _in_state(run.machine_state))
+    rows = [[top, line(""), _state(run), line((_cost(run.root), "dim"))]]
 
     def add(path: str, indent: str) -> None:
         ranked = sorted(children[path], key=lambda child: child.state in ("done", "pending"))
@@ -121,7 +128,7 @@ def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
         shown = [child for child in children[path] if child.path in kept]
         for child in shown:
             is_last = child is shown[-1] and not hidden
-            name = line((indent + ("└─ " if is_last else "├─ "), "dim"), child.name)
+            name = line((indent + ("└─ " if is_last else "├─ "), "dim"), child.name, _in_state(child.machine_state))
             state = line((label_of(child.state, child.reason), STYLES[child.state]))
             time = "" if child.state == "pending" else _cost(child)
             rows.append([name, line((child.path, "dim")), state, line((time, "dim"))])

@@ -91,6 +91,15 @@ class Codec:
                 return msgspec.Raw(whole)
         return None
 
+    def is_same(self, recorded: bytes | msgspec.Raw, data: bytes | msgspec.Raw) -> bool:
+        """Whether both load as one value, though a set's order or a field with a default may differ."""
+        if bytes(recorded) == bytes(data):
+            return True
+        try:
+            return _encode(plain(self.load(recorded))) == _encode(plain(self.load(data)))
+        except Unstorable:
+            return False
+
     def copy(self, value: object) -> Any:
         """A checked copy of an argument. Replay computes arguments again, so they need not survive JSON."""
         if type(value) in (int, str, bool) and self.annotation in (type(value), Any):

@@ -101,6 +101,12 @@ class RunCreated(Entry):
     # The batch that it is a row of, or a pass over.
     batch: str | None = None
     pass_of: str | None = None
+    # The run that this one is a fork of, and the last entry that it has a copy of.
+    fork_of: tuple[str, int] | None = None
+
+
+class RunForked(Entry):
+    """The entries before this one are copies from the run in `fork_of`. Those after it are this run's own."""
 
 
 class RunClaimed(Entry):
@@ -295,6 +301,25 @@ class GroupDecided(Placed):
     branch: int
 
 
+class StateEntered(Placed):
+    """A declared machine's checkpoint. `changes` turn the data of the one before into that of this state.
+
+    Nothing earlier in the machine matters any more, but for the positions in `lingering`.
+    """
+
+    state: str
+    changes: Raw
+    trigger: str = ""
+    lingering: tuple[int, ...] = ()
+
+
+class HistorySummed(Entry):
+    """All that still matters of the earlier entries, so that a reader can start here. It adds nothing to them."""
+
+    nonce: str
+    summary: Raw
+
+
 class StopRequested(Entry):
     by: str
 
@@ -313,6 +338,7 @@ Message = RequestAnswered | SignalSent | StopRequested | CancelRequested
 _AnyEntry = (
     Message
     | RunCreated
+    | RunForked
     | RunClaimed
     | RunParked
     | MachineStarted
@@ -338,6 +364,8 @@ _AnyEntry = (
     | GroupOpened
     | GroupDecided
     | CancelDelivered
+    | StateEntered
+    | HistorySummed
 )
 
 encode_entry = msgspec.json.Encoder().encode

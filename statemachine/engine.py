@@ -6,9 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jalon.journal.errors import JalonError
 from jalon.journal.pruned import PrunedRun
 from jalon.statemachine.core import engine as core
 from jalon.statemachine.core.clock import Duration
+from jalon.statemachine.core.declared import Machine
 from jalon.statemachine.core.errors import UnknownRun
 from jalon.statemachine.core.failures import storable_text
 from jalon.statemachine.core.runs import Run
@@ -17,7 +19,10 @@ from jalon.statemachine.core.runs import Run
 if TYPE_CHECKING:
     from jalon.statemachine.audit.backup import Backup
     from jalon.statemachine.audit.bundle import Bundle
+    from jalon.statemachine.audit.fork import Repeat
+    from jalon.statemachine.audit.places import Moment, Place
     from jalon.statemachine.audit.prune import Pruning
+    from jalon.statemachine.audit.replay import Replayed
     from jalon.statemachine.audit.verify_entries import Verification
 
 
@@ -134,6 +139,58 @@ class Engine(core.Engine):
 
         path = _path(file)
         return await self._host.journal.keep(lambda keeper: backup.back_up(keeper, path, replace=replace))
+
+    async def checkpoints(self, id: str, *, all: bool = False) -> "list[Place]":
+        """The entries of a run that are worth a look or a fork, or `all` of them."""
+        from jalon.statemachine.audit import places
+
+        return list(places.list_places((await places.read_whole(self._host, id)).entries, every_entry=all))
+
+    async def inspect_at(self, id: str, seq: int) -> "Moment":
+        """A run's states, data and open requests as they stood at an entry. Runs none of its code."""
+        from jalon.statemachine.audit import places
+
+        return await places.moment(self._host, id, seq)
+
+    async def replay(self, id: str, *, as_resume: bool = False) -> "Replayed":
+        """Run today's code against a run's journal, with no effect and no write.
+
+        It enters finished children and past states too, unless it goes `as_resume` would.
+        """
+        from jalon.statemachine.audit import replay
+
+        return await replay.replay(self._host, id, as_resume=as_resume)
+
+    async def unfinished(self) -> list[str]:
+        """The ids of the runs that a resume could go on with, stopped and failed ones included, oldest first."""
+        from jalon.statemachine.audit import replay
+
+        return await replay.unfinished(self._host)
+
+    async def replay_all(self, *, as_resume: bool = False) -> "dict[str, Replayed | JalonError]":
+        """Replay every unfinished run. One whose code or entries can't be loaded gives the error that says why."""
+        from jalon.statemachine.audit import replay
+
+        return await replay.replay_all(self._host, as_resume=as_resume)
+
+    async def fork_effects(self, id: str, *, at: int) -> "list[Repeat]":
+        """The effects that a fork at this entry may repeat."""
+        from jalon.statemachine.audit import fork
+
+        return await fork.repeats(self._host, id, at)
+
+    async def fork(self, id: str, *, at: int, fork_id: str | None = None) -> Run[Any]:
+        """Record a new run that is a copy of this one up to an entry. Nothing runs until it is resumed."""
+        from jalon.statemachine.audit import fork
+
+        await fork.fork(self._host, id, at, fork_id := self._id(fork_id))
+        return await self.inspect(fork_id)
+
+    async def diagram(self, subject: str | Machine[Any]) -> str:
+        """Mermaid text for a machine's table, or for the way that the run with this id took."""
+        from jalon.statemachine.audit import diagram
+
+        return await diagram.draw(self._host, subject)
 
 
 def _path(given: str | os.PathLike[str]) -> Path:

@@ -63,6 +63,7 @@ def _summary(run: Run[Any], events: Sequence[Event], now: int) -> Iterator[str]:
         "Workflow": code(run.workflow),
         "Name": run.name and code(run.name),
         "Started by the run": created.parent and code(created.parent),
+        "Fork of the run": created.fork_of and f"{code(created.fork_of[0])}, up to entry {created.fork_of[1]}",
         "Input": _value(created.input),
         "State": run.label,
         "Error": run.error and code(run.error),
@@ -164,6 +165,8 @@ def _course(run: Run[Any], events: Sequence[Event]) -> Iterator[str]:
                 said, holder = f"Ended as {label_of('error', failure.reason)}: {code(failure.describe())}", None
             case e.Transitioned(path=e.ROOT, state="done"):
                 said, holder = "Done.", None
+            case e.RunForked():
+                said, holder = "**Forked.** All before this happened in the original run, and is copied from it.", None
             case e.RunParked():
                 said, holder = "Parked.", None
             case e.StopRequested():

@@ -89,6 +89,6 @@ class Rows:
             return history.root.state != "done" or self._spec.rerun_changed
         has_failed = history.root.has_outcome and not history.unsettled
         has_acted = any(isinstance(step, StepRecord) and step.intent.effect != "none" for step in walk(history.root))
-        if has_acted and not has_failed and not self._spec.rerun_changed:
+        if (has_acted or history.root.irrevocable) and not has_failed and not self._spec.rerun_changed:
             return False
         return (await control.cancel(self._host, run_id, clean_up=True)).reason == "cancelled"

@@ -32,9 +32,12 @@ class Child:
     tokens: int = 0
     error: str | None = None
     about: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The state that it is in, if it is a declared machine.
+    machine_state: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         shown = {"path": self.path, "name": self.name, "state": self.state, **self.about}
+        shown |= {"machineState": self.machine_state} if self.machine_state else {}
         return {**shown, "tokens": self.tokens} if self.tokens else shown
 
 
@@ -67,7 +70,7 @@ class Census:
     def _family(self, machine: MachineRecord, parent: str) -> list[Child]:
         below: list[Child] = []
         expected: list[str] = []
-        tokens, about = 0, {}
+        tokens, about = machine.spent.get("max_tokens", 0), {}
         for operation in own_operations(machine):
             match operation:
                 case StepRecord():
@@ -105,4 +108,5 @@ class Census:
             end = self._history.worked_at
         seconds = max(end - machine.started_at, 0) / SECOND
         error = failure.describe() if failure else None
-        return Child(machine.path, parent, machine.name, state, reason, seconds, tokens, error)
+        at = machine.visit.state if machine.visit else None
+        return Child(machine.path, parent, machine.name, state, reason, seconds, tokens, error, at)

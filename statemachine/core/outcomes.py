@@ -41,6 +41,8 @@ async def conclude(machine: Machine, body: Callable[[], Awaitable[object]], resu
             machine.task.uncancel()
         RUNNING.reset(token)
     _check_replay_is_complete(machine, ending)
+    if machine.run.replay:
+        return machine.run.replay.conclude(machine, ending, result)
     # Even if the code swallowed the Unwind: what it went on to return rests on nothing.
     if machine.unwinding or machine.fault or machine.frozen is Freeze.HALT:
         _record_fault(machine)
@@ -71,7 +73,7 @@ async def _record_outcome(machine: Machine, ending: object, result: Codec | None
     data, failure, cause = e.NULL, None, None
     if isinstance(ending, BaseException):
         failure, cause = capture(ending), cause_of(ending, machine.path)
-    elif result:
+    elif result and not record.visit:
         try:
             data, _ = result.store(ending)
         except Unstorable as error:

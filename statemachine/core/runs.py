@@ -139,6 +139,8 @@ class Run(Generic[T_co]):
         self.name = history.created.name
         self.workflow = history.created.workflow
         self.head = head.hex()
+        # The state that it is in, if it is a declared machine.
+        self.machine_state = root.visit.state if root.visit else None
         self.created_at = to_datetime(history.created.at)
         self.requests = [
             Request.of(run_id, request.opened)
@@ -222,7 +224,9 @@ class Run(Generic[T_co]):
             "tokens": self.tokens,
             "head": self.head,
             **self.root.about,
-        } | ({} if self.counts is None else {"counts": self.counts})
+            **({} if self.counts is None else {"counts": self.counts}),
+            **({"machineState": self.machine_state} if self.machine_state else {}),
+        }
 
 
 def history_of(run: Run[Any]) -> History:

@@ -30,6 +30,13 @@ def test_the_code_of_the_workflows_page_runs(project):
     assert project.json("result", "sweep-1") == ["restart search"]
 
 
+def test_the_code_of_the_machines_page_runs(project):
+    (project.folder / "flow.py").write_text(blocks("docs/machines.md", "python")[0])
+    for line in blocks("docs/machines.md", "sh")[0].splitlines():
+        output = project.jalon(*shlex.split(line, comments=True)[1:], code=3 if "exits 3" in line else 0).stdout
+    assert json.loads(output) == {"item": "tea", "drafts": ["1 tea"]}
+
+
 def test_the_code_of_the_agents_page_runs(project):
     tool, flow = blocks("docs/agents.md", "python")
     project.jalon("agent", "new", "Main")

@@ -165,7 +165,7 @@ async def test_cancel_is_raised_once_in_each_machine_and_is_final(world, tidy, s
     run = await world.cancel()
     await running
     assert (run.state, run.reason, run.requests) == ("error", "cancelled", [])
-    assert world.effects == ["tidy a", "tidy b", "tidy main"]
+    assert (sorted(world.effects[:2]), world.effects[2:]) == (["tidy a", "tidy b"], ["tidy main"])
     assert (await world.resume()).head == (await world.cancel()).head == run.head
 
 
