@@ -7,7 +7,7 @@ SOURCE := api cli journal providers specs statemachine
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
-.PHONY: install demo demo-agents test test-model lint format bench clean
+.PHONY: install demo demo-agents test test-model lint format bench bench-batches clean
 
 install: $(INSTALLED)
 
@@ -45,6 +45,9 @@ format: install
 
 bench: install
 	$(BIN)/python benchmarks/compare.py
+
+bench-batches: install
+	$(BIN)/python benchmarks/batches.py
 
 clean:
 	rm -rf $(VENV) build *.egg-info

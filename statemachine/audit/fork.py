@@ -43,6 +43,8 @@ async def _read_forkable(host: Host, run_id: str, at: int) -> Snapshot:
     snapshot = await read_whole(host, run_id)
     # Without its key the original is read unchecked, and a fork would put a new chain on whatever it holds.
     chain_of(run_id, snapshot.row.key_id)
+    if getattr(snapshot.entries[0], "pass_of", None):
+        raise Refused(f"Run {run_id} is a pass over a batch, whose work is in its rows' runs. Fork one of those.")
     check_seq(snapshot, at)
     places = list(list_places(snapshot.entries, every_entry=True))
     if obstacle := places[at - 1].obstacle:
@@ -74,7 +76,7 @@ async def fork(host: Host, run_id: str, at: int, fork_id: str) -> None:
     original, *copied = (await _read_forkable(host, run_id, at)).entries[:at]
     assert isinstance(original, e.RunCreated)
     now, nonce = host.clock.now(), secrets.token_hex(16)
-    created = replace(original, at=now, nonce=nonce, name=None, parent=None, fork_of=(run_id, at))
+    created = replace(original, at=now, nonce=nonce, name=None, parent=None, batch=None, fork_of=(run_id, at))
     entries = [replace(entry, nonce=nonce) if isinstance(entry, e.HistorySummed) else entry for entry in copied]
     history = fold([created, *entries], forgets=True)
     for entry in _opening(history, now):

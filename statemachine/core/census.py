@@ -31,9 +31,9 @@ class Child:
     seconds: float = 0
     tokens: int = 0
     error: str | None = None
-    about: dict[str, str] = dataclasses.field(default_factory=dict)
     # The state that it is in, if it is a declared machine.
     machine_state: str | None = None
+    about: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         shown = {"path": self.path, "name": self.name, "state": self.state, **self.about}
