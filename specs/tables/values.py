@@ -1,0 +1,180 @@
+"""From an annotation to the function that turns a cell into its one canonical JSON value."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import PurePath
+from typing import Any, Final
+from uuid import UUID
+
+import msgspec
+from msgspec import inspect as kinds
+
+from jalon.specs.tables.choices import make_chooser, read_bool
+from jalon.specs.tables.dates import read_date, read_datetime, read_duration, read_time
+from jalon.specs.tables.habits import Habits
+from jalon.specs.tables.names import trim
+from jalon.specs.tables.numbers import read_number, spell_decimal, to_whole
+from jalon.specs.tables.objects import decode_json
+from jalon.specs.tables.rows import AmbiguousValue, BadValue
+from jalon.specs.tables.texts import to_text
+
+Parser = Callable[[Any], Any]
+
+_NUMBERS: Final = (kinds.IntType, kinds.FloatType, kinds.DecimalType)
+_RECORDS: Final = (kinds.StructType, kinds.DataclassType, kinds.TypedDictType)
+_TEXTS: Final = (kinds.StrType, kinds.BytesType, kinds.ByteArrayType)
+# In a union the narrowest type is tried first. Text comes last, since it takes anything.
+_TRIED_FIRST: Final = (kinds.LiteralType, kinds.EnumType, *_NUMBERS, kinds.BoolType)
+_CODE: Final = re.compile(r"0\d|\+")
+
+
+def list_members(kind: kinds.Type) -> list[kinds.Type]:
+    """The alternatives of a union, or else the type itself."""
+    if isinstance(kind, kinds.Metadata):
+        return list_members(kind.type)
+    if isinstance(kind, kinds.UnionType):
+        return [member for part in kind.types for member in list_members(part)]
+    return [kind]
+
+
+def is_untyped(kind: kinds.Type) -> bool:
+    return isinstance(kind, kinds.AnyType | kinds.RawType) or (
+        isinstance(kind, kinds.CustomType) and kind.cls is object
+    )
+
+
+def _rank(kind: kinds.Type) -> int:
+    if type(kind) in _TRIED_FIRST:
+        return _TRIED_FIRST.index(type(kind))
+    return len(_TRIED_FIRST) + isinstance(kind, _TEXTS)
+
+
+class Parsers:
+    """The parsers of one column. Each takes a value that isn't empty, with text already trimmed."""
+
+    def __init__(self, habits: Habits) -> None:
+        self._habits = habits
+        self._nested: dict[int, Parser] = {}
+
+    def make(self, kind: kinds.Type) -> Parser:
+        members = sorted((one for one in list_members(kind) if not isinstance(one, kinds.NoneType)), key=_rank)
+        has_fractions = any(isinstance(member, kinds.FloatType | kinds.DecimalType) for member in members)
+        parsers = [self._make_member(member, has_fractions) for member in members] or [to_text]
+        if len(parsers) == 1:
+            return parsers[0]
+        takes_text = isinstance(members[-1], kinds.StrType)
+
+        def parse_union(value: Any) -> Any:
+            if takes_text and isinstance(value, str) and _CODE.match(value):
+                return to_text(value)  # As a number, 007 or +3312 would lose its first character.
+            for parser in parsers[:-1]:
+                try:
+                    return parser(value)
+                except AmbiguousValue:
+                    raise
+                except BadValue:
+                    continue
+            return parsers[-1](value)
+
+        return parse_union
+
+    def read_number(self, value: object) -> Decimal:
+        return read_number(value, lambda: self._habits.find_mark(value))
+
+    def _read_whole(self, value: object) -> int:
+        if isinstance(value, str) and value.isdecimal() and len(value) < 100:
+            return int(value)
+        # Where a whole number is wanted, 1.000 is as likely to be a thousand as to be one.
+        return to_whole(read_number(value, self._habits.find_shown_mark), value)
+
+    def _make_member(self, kind: kinds.Type, has_fractions: bool) -> Parser:
+        find_order = self._habits.find_date_order
+        match kind:
+            case _ if is_untyped(kind):
+                return lambda value: to_text(value) if isinstance(value, str) else value
+            case kinds.StrType() | kinds.BytesType() | kinds.ByteArrayType():
+                return _read_text
+            case kinds.IntType() if has_fractions:
+                return lambda value: to_whole(self.read_number(value), value)
+            case kinds.IntType():
+                return self._read_whole
+            case kinds.FloatType():
+                return lambda value: float(self.read_number(value)) or 0.0
+            case kinds.DecimalType():
+                return lambda value: spell_decimal(self.read_number(value))
+            case kinds.BoolType():
+                return read_bool
+            case kinds.DateType():
+                return lambda value: read_date(to_text(value), find_order).isoformat()
+            case kinds.DateTimeType():
+                return lambda value: msgspec.to_builtins(read_datetime(to_text(value), find_order))
+            case kinds.TimeType():
+                return lambda value: msgspec.to_builtins(read_time(to_text(value)))
+            case kinds.TimeDeltaType():
+                return self._read_duration
+            case kinds.UUIDType():
+                return _read_uuid
+            case kinds.LiteralType():
+                return make_chooser([value for value in kind.values if value is not None], {})
+            case kinds.EnumType():
+                by_name = {name: member.value for name, member in kind.cls.__members__.items()}
+                return make_chooser([member.value for member in kind.cls], by_name)
+            case kinds.CustomType() if issubclass(kind.cls, PurePath):
+                return _read_path
+        return lambda value: self._settle_parts(_read_structure(value), kind)
+
+    def _read_duration(self, value: object) -> Any:
+        return msgspec.to_builtins(read_duration(to_text(value), lambda: float(self.read_number(value))))
+
+    def _settle_parts(self, value: list[Any] | dict[str, Any], kind: kinds.Type) -> Any:
+        """Gives the parts their canonical form. Decoding and encoding again would add defaults, such as a new id."""
+        if isinstance(value, list):
+            if isinstance(kind, kinds.CollectionType):
+                return [self._settle(item, kind.item_type) for item in value]
+            if isinstance(kind, kinds.TupleType) and len(value) == len(kind.item_types):
+                return list(map(self._settle, value, kind.item_types))
+        elif isinstance(kind, kinds.DictType):
+            return {key: self._settle(item, kind.value_type) for key, item in value.items()}
+        elif isinstance(kind, _RECORDS) and not getattr(kind, "tag_field", None):
+            types = {field.encode_name: field.type for field in kind.fields}
+            return {key: self._settle(item, types[key]) if key in types else item for key, item in value.items()}
+        return value
+
+    def _settle(self, value: Any, kind: kinds.Type) -> Any:
+        # JSON has said what is text, so text is left alone. What doesn't fit is left for the decoder to name.
+        if value is None or any(is_untyped(one) or isinstance(one, _TEXTS) for one in list_members(kind)):
+            return value
+        if id(kind) not in self._nested:
+            self._nested[id(kind)] = self.make(kind)
+        with suppress(BadValue):
+            return self._nested[id(kind)](value)
+        return value
+
+
+def _read_text(value: object) -> str:
+    if isinstance(value, list | dict):
+        raise BadValue("is not text. Write it as one JSON string.")
+    return to_text(value)
+
+
+def _read_path(value: object) -> str:
+    # A file's name in another Unicode form is another name.
+    return trim(value) if isinstance(value, str) else _read_text(value)
+
+
+def _read_uuid(value: object) -> str:
+    try:
+        return str(UUID(to_text(value)))
+    except ValueError:
+        raise BadValue("is not a UUID. Write its 32 hexadecimal digits.") from None
+
+
+def _read_structure(value: object) -> list[Any] | dict[str, Any]:
+    if isinstance(value, str):
+        with suppress(msgspec.DecodeError, RecursionError):
+            value = decode_json(value)
+    if not isinstance(value, list | dict):
+        raise BadValue('is not a JSON list or object. Write it like ["a", "b"] or {"a": 1}.')
+    return value

@@ -1,0 +1,103 @@
+"""Writing a batch's results."""
+
+import csv
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Final, TextIO
+
+import msgspec
+
+from jalon.specs.errors import InvalidFile
+from jalon.specs.tables.names import number_repeats
+
+_FORMULA_START: Final = re.compile(r"[\t\r]|[\s\ufeff\u200b]*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_NEGATIVE_NUMBER: Final = re.compile(r"-[.,]?[0-9]+(?:[.,][0-9]+)*(?:[eE][-+]?[0-9]+)?")
+
+_Rows = Iterable[Sequence[Any]]
+
+
+def check_output(path: Path) -> None:
+    """Refuse now, before any work is paid for, what `write_table` would refuse."""
+    _choose_writer(path)
+    with _open_draft(path):
+        pass
+
+
+def write_table(path: Path, columns: Sequence[str], rows: _Rows) -> None:
+    """Replace `path` with CSV or JSON Lines, wholly or not at all. A repeated name becomes `name (2)`."""
+    write = _choose_writer(path)
+    with _open_draft(path) as (draft, target):
+        write(draft, number_repeats(columns), rows)
+        draft.flush()
+        os.fsync(draft.fileno())
+        os.replace(draft.name, target)
+        _sync_folder(target.parent)
+
+
+def _choose_writer(path: Path) -> Callable[[TextIO, Sequence[str], _Rows], None]:
+    match path.suffix.lower():
+        case ".csv":
+            return _write_csv
+        case ".jsonl" | ".ndjson":
+            return _write_json_lines
+    raise InvalidFile(f"{path} can't be written: its extension names no output format. End it in .csv or .jsonl.")
+
+
+@contextmanager
+def _open_draft(path: Path) -> Iterator[tuple[TextIO, Path]]:
+    """A new file, and the one that it is to replace. The draft is removed unless it was renamed."""
+    target = Path(os.path.realpath(path))
+    draft_path = target.with_name(f".jalon-{secrets.token_hex(6)}.tmp")
+    try:
+        if not target.parent.is_dir():
+            raise InvalidFile(f"{path} can't be written: there is no folder {target.parent}. Create it first.")
+        if target.exists() and not target.is_file():
+            raise InvalidFile(f"{path} can't be written: it is not a regular file. Choose another name.")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise InvalidFile(f"{path} can't be written: it is read-only. Change its permissions, or the name.")
+        with draft_path.open("x", encoding="utf-8", errors="backslashreplace", newline="") as draft:
+            with suppress(OSError):
+                shutil.copymode(target, draft_path)
+            yield draft, target
+    except OSError as error:
+        raise InvalidFile(
+            f"{path} can't be written: {error.strerror or error}. Check the folder's permissions and free space."
+        ) from None
+    finally:
+        with suppress(OSError):
+            draft_path.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    # Some file systems refuse this. The file is whole either way.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _write_json_lines(file: TextIO, columns: Sequence[str], rows: _Rows) -> None:
+    for row in rows:
+        file.write(msgspec.json.encode(dict(zip(columns, row, strict=True))).decode() + "\n")
+
+
+def _write_csv(file: TextIO, columns: Sequence[str], rows: _Rows) -> None:
+    writer = csv.writer(file)
+    writer.writerow(map(_to_cell, columns))
+    writer.writerows(map(_to_cell, row) for row in rows)
+
+
+def _to_cell(value: object) -> str:
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    if not isinstance(value, str) and text.startswith('"'):
+        text = msgspec.json.decode(text)  # A date or a Decimal is text in JSON.
+    return "'" + text if _FORMULA_START.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
