@@ -9,7 +9,9 @@ INSTALLED := $(VENV)/installed-$(FILES)
 
 .PHONY: install demo demo-agents test test-model lint format bench bench-batches clean
 
+# Compiled here, since PYTHONDONTWRITEBYTECODE would make each of the tests' commands do it again.
 install: $(INSTALLED)
+	@$(BIN)/python -m compileall -q build/__editable__*
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

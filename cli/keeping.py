@@ -16,7 +16,6 @@ from jalon.cli.context import Db, Id, Json, context, listing, with_engine, with_
 from jalon.cli.terminal import line, note, print_json, show
 from jalon.journal.pruned import PrunedRun
 from jalon.statemachine.audit.prune import Pruning, parse_age
-from jalon.statemachine.audit.verify_bundle import is_bundle
 from jalon.statemachine.audit.verify_entries import Verification
 from jalon.statemachine.core.clock import to_datetime
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
@@ -66,6 +65,7 @@ def verify(
 
     Example: jalon verify last
     """
+    from jalon.statemachine.audit.verify_bundle import is_bundle
 
     def check_bundle(folder: str) -> Verification:
         if reindex:

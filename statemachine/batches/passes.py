@@ -11,6 +11,7 @@ from jalon.journal import queue
 from jalon.journal.entries import Target
 from jalon.journal.errors import JalonError
 from jalon.journal.rows import RunRow
+from jalon.specs.errors import InvalidFile
 from jalon.specs.tables import check_output
 from jalon.statemachine.agents.entry import Launcher
 from jalon.statemachine.batches.plan import Plan
@@ -49,7 +50,12 @@ class _Held:
 
 async def _make_plan(spec: PassSpec) -> Plan:
     targets.load(spec.job.target)
-    return await asyncio.to_thread(Plan, spec)
+    try:
+        if spec.out:
+            check_output(Path(spec.out))
+        return await asyncio.to_thread(Plan, spec)
+    except InvalidFile as error:
+        raise InvalidInput(str(error)) from None
 
 
 def _held(run: LiveRun) -> _Held:
@@ -120,10 +126,8 @@ def name_of(job: Job, file: Path, given: str | None) -> str:
 
 async def record_pass(host: Host, spec: PassSpec, name: str) -> str:
     """Check every row, then record a pending pass in place of any that is unfinished."""
-    if spec.out:
-        if spec.out == spec.file:
-            raise InvalidInput(f"{spec.out} is the input file. Write the results to another.")
-        check_output(Path(spec.out))
+    if spec.out == spec.file:
+        raise InvalidInput(f"{spec.out} is the input file. Write the results to another.")
     earlier = await host.journal.read(lambda reader: _earlier_passes(reader, spec, name))
     run_id = creation.new_id(host.clock.now())
     host.attachments.get((_Held, run_id), _Held).plan = await _make_plan(spec)

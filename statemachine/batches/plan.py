@@ -6,7 +6,6 @@ from typing import Any, Final
 
 import msgspec
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.tables import BadRow, Row
 from jalon.statemachine.batches.jobs import RowJob, require_column
 from jalon.statemachine.batches.spec import PassSpec, short_digest
@@ -59,7 +58,9 @@ class Plan:
                 self.problems += [item.problem] * (len(self.problems) < MOST_LISTED)
             elif self._key and first_lines.setdefault(item.key, row.line) != row.line:
                 key = self.job.table.text(row, self._key)
-                repeats.append(f"line {row.line}, column {self._key}: {key!r} is on line {first_lines[item.key]} too")
+                repeats.append(
+                    f"Line {row.line}, column {self._key!r}: {key!r} is on line {first_lines[item.key]} too."
+                )
             self._spool.write(msgspec.json.encode(item) + b"\n")
         if repeats:
             raise self._refusal(len(repeats), "a repeated key", repeats, "Give each row a key of its own.")
@@ -67,10 +68,10 @@ class Plan:
             advice = "Correct the file, or go on without those rows with --skip-invalid."
             raise self._refusal(self.invalid, "a problem", self.problems, advice)
 
-    def _refusal(self, count: int, what: str, lines: list[str], advice: str) -> InvalidFile:
+    def _refusal(self, count: int, what: str, lines: list[str], advice: str) -> InvalidInput:
         listed = [*lines[:MOST_LISTED], *([f"and {count - MOST_LISTED:,} more"] if count > MOST_LISTED else [])]
         rows = "1 row has" if count == 1 else f"{count:,} rows have"
-        return InvalidFile("\n".join([f"In {self._spec.file}, {rows} {what}, so none was run.", *listed, advice]))
+        return InvalidInput("\n".join([f"In {self._spec.file}, {rows} {what}, so none was run.", *listed, advice]))
 
     def _item(self, row: Row) -> Item:
         cells = _encode([row.cells.get(column) for column in self.columns]) if self._spec.out else _NOTHING
@@ -81,11 +82,11 @@ class Plan:
         except BadRow as error:
             return Item(row.line, "", "", _NOTHING, cells, str(error))
         except InvalidInput as error:
-            return Item(row.line, "", "", _NOTHING, cells, f"line {row.line}: {error}")
+            return Item(row.line, "", "", _NOTHING, cells, f"Line {row.line}: {error}")
         if not self._key:
             return Item(row.line, digest[-KEY_DIGITS:], digest[:CONTENT_DIGITS], arguments, cells)
         if not (key := self.job.table.text(row, self._key)):
-            return Item(row.line, "", "", _NOTHING, cells, f"line {row.line}, column {self._key}: the key is empty")
+            return Item(row.line, "", "", _NOTHING, cells, f"Line {row.line}, column {self._key!r}: the key is empty.")
         return Item(row.line, short_digest(key, KEY_DIGITS), digest[:CONTENT_DIGITS], arguments, cells)
 
     def __iter__(self) -> Iterator[Item]:

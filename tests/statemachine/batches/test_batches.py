@@ -12,7 +12,6 @@ from support.project import KILLED
 from support.world import until
 
 import jalon
-from jalon.specs.errors import InvalidFile
 
 
 @dataclasses.dataclass
@@ -114,9 +113,9 @@ async def test_with_a_key_a_changed_row_runs_again_only_if_it_had_failed_or_is_a
 
 async def test_every_row_is_checked_before_the_first_effect(world, shop):
     shop.write("a,1,", "b,lots,", "c,3,", "a,4,")
-    with pytest.raises(InvalidFile, match=r"(?s)line 3.*amount.*lots.*--skip-invalid"):
+    with pytest.raises(jalon.InvalidInput, match=r"(?s)Line 3.*amount.*lots.*--skip-invalid"):
         await shop.go()
-    with pytest.raises(InvalidFile, match="line 5, column order: 'a' is on line 2 too"):
+    with pytest.raises(jalon.InvalidInput, match="Line 5, column 'order': 'a' is on line 2 too"):
         await shop.go(key="order", skip_invalid=True)
     assert world.effects == []
     assert await shop.go(skip_invalid=True) == ["a 1", "a 4", "c 3"]
