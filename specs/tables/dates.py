@@ -20,6 +20,7 @@ _CERTAIN: Final = [
     re.compile(pattern + _THEN_TIME, re.IGNORECASE)
     for pattern in (
         rf"{_YEAR}[-/.](?P<month>\d\d?)[-/.]{_DAY}",
+        rf"{_YEAR}(?P<month>\d\d)(?P<day>\d\d)",
         rf"{_DAY}\. ?(?P<month>\d\d?)\. ?{_YEAR}",
         rf"{_DAY}\.?[ -](?P<month>[a-z]+)[.,]?[ -]{_YEAR}",
         rf"(?P<month>[a-z]+)\.? {_DAY},? {_YEAR}",
@@ -46,8 +47,10 @@ def list_orders(text: str) -> dict[str, date]:
 
 
 def read_date(text: str, find_order: Callable[[], str | None]) -> date:
-    with suppress(ValueError):
-        return date.fromisoformat(text)
+    # `fromisoformat` alone would take a week, or the first eight digits of a timestamp, for a date.
+    if text[7:8] == "-":
+        with suppress(ValueError):
+            return date.fromisoformat(text)
     moment = read_datetime(text, find_order)
     if moment.time() != time():
         raise BadValue("has a time of day, but only a date is wanted. Remove the time.")

@@ -53,7 +53,7 @@ class Grid(Table):
     def _repeats_header(self, cells: list[Any]) -> bool:
         first = cells[0]
         # In a list of words under `word`, "word" is data.
-        if not isinstance(first, str) or trim(first).casefold() != self._first_name or len(cells) == 1:
+        if not isinstance(first, str) or self._first_name not in first.casefold() or len(cells) == 1:
             return False
         return [fold(to_text(cell)) for cell in cells] == self._folded_names
 
@@ -75,13 +75,13 @@ class DelimitedGrid(Grid):
         columns = self.columns
         plain_width = len(columns) if len(columns) == self._min_width else None
         for line, cells in self._read_body():
-            if not trim("".join(cells)):
+            if not (cells and cells[0].isalnum()) and not trim("".join(cells)):
                 continue
             is_plain = len(cells) == plain_width
             picked = cells if is_plain else self._pick(cells)
             if self._repeats_header(picked):
                 continue
-            named = dict(zip(columns, picked, strict=True))
+            named = dict(zip(columns, picked, strict=False))
             flaw = None if is_plain else self._check_width(cells)
             yield Row(line, FlawedCells(named, [flaw]) if flaw else named)
 

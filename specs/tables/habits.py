@@ -23,9 +23,9 @@ class Habits:
         """The decimal mark, if the column shows one and only one."""
         return next(iter(self._marks)) if len(self._marks) == 1 else None
 
-    def find_mark(self, value: object) -> str | None:
+    def find_mark(self, text: str) -> str | None:
         """The same, except that a point is a decimal point where nothing suggests otherwise."""
-        if not self._marks and "." in str(value) and not self._table.points_may_group:
+        if not self._marks and "." in text and not self._table.points_may_group:
             return "."
         return self.find_shown_mark()
 

@@ -8,7 +8,8 @@ from typing import Final
 from jalon.specs.tables.rows import AmbiguousValue, BadValue
 
 _MAX_MAGNITUDE: Final = 308
-_PLAIN: Final = re.compile(r"-?[0-9]{1,30}(?:\.(?:[0-9]{1,2}|[0-9]{4,30}))?")
+_NOT_A_NUMBER: Final = "is not a number. Write it like 1234.5, without a unit."
+_PLAIN: Final = re.compile(r"-?(?:[1-9]\d{0,2}(?P<unsure>[.,])\d{3}|\d{1,30}(?:[.,]\d{1,30})?)", re.ASCII)
 _TO_ASCII: Final = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
     "\u2212\u2013\u00a0\u202f\u2009\u2019", "--   '"
 )
@@ -47,28 +48,30 @@ def list_readings(text: str) -> dict[str, Decimal]:
     return readings
 
 
-def read_number(value: object, find_mark: Callable[[], str | None]) -> Decimal:
+def read_number(value: object, find_mark: Callable[[str], str | None]) -> Decimal:
     """`find_mark` gives the column's decimal mark. It is asked only when the value has two readings."""
     if isinstance(value, str):
-        if _PLAIN.fullmatch(value):
-            return Decimal(value)
-        number = _choose(list_readings(value), find_mark)
+        plain = _PLAIN.fullmatch(value)
+        if plain and (not plain["unsure"] or plain["unsure"] == find_mark(value)):
+            return Decimal(value.replace(",", "."))
+        number = _choose(value, find_mark)
     elif isinstance(value, int | float) and not isinstance(value, bool):
         number = Decimal(repr(value))
     else:
-        number = _choose({}, find_mark)
+        raise BadValue(_NOT_A_NUMBER)
     if abs(number.adjusted()) >= _MAX_MAGNITUDE:
         raise BadValue(f"is out of range. Keep its exponent under {_MAX_MAGNITUDE}.")
     return number
 
 
-def _choose(readings: dict[str, Decimal], find_mark: Callable[[], str | None]) -> Decimal:
+def _choose(text: str, find_mark: Callable[[str], str | None]) -> Decimal:
+    readings = list_readings(text)
     if not readings:
-        raise BadValue("is not a number. Write it like 1234.5, without a unit.")
+        raise BadValue(_NOT_A_NUMBER)
     numbers = sorted(set(readings.values()))
     if len(numbers) == 1:
         return numbers[0]
-    if mark := find_mark():
+    if mark := find_mark(text):
         return readings[mark]
     small, large = sorted(numbers, key=abs)
     # A fourth decimal is what tells a fraction from a group of thousands.

@@ -37,7 +37,11 @@ decode_json: Final = msgspec.json.Decoder(float_hook=_read_float).decode
 
 def read_objects(file: TextFile, expected: Sequence[str]) -> Table:
     with file.open() as stream:
-        is_array = stream.read(4096).lstrip().startswith("[")
+        start = next(filter(None, map(str.strip, iter(lambda: stream.read(4096), ""))), "")
+    if not start:
+        # More likely a failed export than a batch of nothing.
+        raise InvalidFile(f"{file.path} is empty. Give it a JSON object for each row.")
+    is_array = start.startswith("[")
     return _Objects(file, _index_array(file) if is_array else partial(_read_lines, file), expected)
 
 
@@ -88,14 +92,17 @@ class _Objects(Table):
     def __init__(self, file: TextFile, read_items: _Items, expected: Sequence[str]) -> None:
         self._read_items = read_items
         keys: dict[str, Any] = {}
+        first_problem = None
         for line, text in read_items():
             found = _decode_object(text)
             if not isinstance(found, Flaw):
                 keys.update(dict.fromkeys(found))
-            elif not keys:
-                raise InvalidFile(f"{file.path}, line {line}: {text[:60]!r} {found.problem}")
+            elif not first_problem:
+                first_problem = f"{file.path}, line {line}: {text[:60]!r} {found.problem}"
             if len(keys) > MAX_COLUMNS:
                 raise InvalidFile(f"{file.path} has over {MAX_COLUMNS:,} different keys. Use the same in every row.")
+        if first_problem and not keys:
+            raise InvalidFile(first_problem)
         self._keys = tuple(keys)
         # Without rows there are no keys, and no column should be reported as missing.
         super().__init__(file.path, [trim(key) for key in keys] or list(dict.fromkeys(expected)))

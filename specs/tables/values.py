@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any, Final
 from uuid import UUID
@@ -81,13 +82,13 @@ class Parsers:
         return parse_union
 
     def read_number(self, value: object) -> Decimal:
-        return read_number(value, lambda: self._habits.find_mark(value))
+        return read_number(value, self._habits.find_mark)
 
     def _read_whole(self, value: object) -> int:
         if isinstance(value, str) and value.isdecimal() and len(value) < 100:
             return int(value)
         # Where a whole number is wanted, 1.000 is as likely to be a thousand as to be one.
-        return to_whole(read_number(value, self._habits.find_shown_mark), value)
+        return to_whole(read_number(value, lambda _: self._habits.find_shown_mark()), value)
 
     def _make_member(self, kind: kinds.Type, has_fractions: bool) -> Parser:
         find_order = self._habits.find_date_order
@@ -107,7 +108,9 @@ class Parsers:
             case kinds.BoolType():
                 return read_bool
             case kinds.DateType():
-                return lambda value: read_date(to_text(value), find_order).isoformat()
+                # Dates are slow to read, and a column repeats them.
+                spell_date = lru_cache(maxsize=4096)(lambda text: read_date(text, find_order).isoformat())
+                return lambda value: spell_date(to_text(value))
             case kinds.DateTimeType():
                 return lambda value: msgspec.to_builtins(read_datetime(to_text(value), find_order))
             case kinds.TimeType():
