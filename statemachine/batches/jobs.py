@@ -1,7 +1,7 @@
 """From a row's cells to a call: by the workflow's annotations, or through an agent's task."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Final, get_origin, get_type_hints, is_typeddict
 
 import msgspec
@@ -44,7 +44,10 @@ class RowJob:
                 f"No column of {self.table.path} is an argument of {self._job.name}, so every row would be the same. "
                 f"Its arguments: {', '.join(fields) or 'none'}. The columns: {', '.join(self.table.columns)}."
             )
-        converter = Converter(self.table, fields)
+        try:
+            converter = Converter(self.table, fields)
+        except TypeError as error:
+            raise InvalidInput(f"The arguments of {self._job.name} can't be read from cells: {error}") from None
         self.warnings = converter.warnings
         return converter.convert
 
@@ -54,7 +57,11 @@ class RowJob:
         if not columns:
             raise InvalidInput(f"The task must name a column, as in {{{next(iter(table.columns), 'column')}}}.")
 
+        check = cell_checker(table, columns.values())
+        self.warnings = check.warnings
+
         def fill(row: Row) -> dict[str, Any]:
+            check.convert(row)
             text = _PLACEHOLDER.sub(lambda found: table.text(row, columns[found[1]]) if found[1] else found[0][0], task)
             return {"task": text}
 
@@ -73,6 +80,11 @@ def require_column(table: Table, name: str, who: str) -> str:
     if column := table.column(name):
         return column
     raise InvalidInput(f"{who} names {name!r}, which {table.path} lacks. Its columns: {', '.join(table.columns)}.")
+
+
+def cell_checker(table: Table, columns: Iterable[str]) -> Converter:
+    """For cells that are used as text: it still refuses a shifted row, or a spreadsheet's error."""
+    return Converter(table, dict.fromkeys(columns, Field(Any, False)))
 
 
 def _columns_in(task: str) -> list[str]:

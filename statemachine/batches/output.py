@@ -22,7 +22,9 @@ _OUTDATED: Final = "The row has changed since this run began. Use --rerun-change
 
 def write(reader: "Reader", spec: PassSpec, plan: Plan, roster: Roster) -> None:
     assert spec.out
-    write_table(Path(spec.out), (*plan.columns, *_ADDED_COLUMNS), _rows(reader, iter(plan), roster))
+    # Ours keep their names, since programs read them.
+    columns = (f"{column} (input)" if column in _ADDED_COLUMNS else column for column in plan.columns)
+    write_table(Path(spec.out), (*columns, *_ADDED_COLUMNS), _rows(reader, iter(plan), roster))
 
 
 def _rows(reader: "Reader", items: Iterator[Item], roster: Roster) -> Iterator[list[Any]]:

@@ -7,7 +7,7 @@ from typing import Any, Final
 import msgspec
 
 from jalon.specs.tables import BadRow, Row
-from jalon.statemachine.batches.jobs import RowJob, require_column
+from jalon.statemachine.batches.jobs import RowJob, cell_checker, require_column
 from jalon.statemachine.batches.spec import PassSpec, short_digest
 from jalon.statemachine.core.errors import InvalidInput
 
@@ -41,6 +41,7 @@ class Plan:
         self.problems: list[str] = []
         self._spec = spec
         self._key = spec.key and require_column(self.job.table, spec.key, "The key")
+        self._key_check = cell_checker(self.job.table, [self._key]) if self._key else None
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             self._check_rows()
@@ -77,6 +78,8 @@ class Plan:
         cells = _encode([row.cells.get(column) for column in self.columns]) if self._spec.out else _NOTHING
         try:
             arguments = _encode(self.job.arguments(row))
+            if self._key_check:
+                self._key_check.convert(row)
             call = self.job.call(arguments)
             digest = call.workflow.signature.digest(call.given)
         except BadRow as error:
