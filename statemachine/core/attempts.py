@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import signal
 from collections.abc import Awaitable, Callable
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Final
@@ -193,8 +194,10 @@ class Attempts:
     async def _after_error(self, error: BaseException) -> None:
         step = self._step
         is_once = self._effect == "once"
-        if self._machine.frozen is Freeze.HALT and not isinstance(error, NotApplied):
-            # The stop may be what made it raise: Ctrl-C reaches a step's subprocess too. The intent stays open.
+        # Ctrl-C reaches a step's subprocess too, at times before it reaches us.
+        was_interrupted = is_once and getattr(error, "returncode", None) == -signal.SIGINT
+        if was_interrupted or (self._machine.frozen is Freeze.HALT and not isinstance(error, NotApplied)):
+            # The stop may be what made it raise, so its intent stays open.
             return
         if isinstance(error, OutcomeUnknown) and self._effect != "none":
             if is_once or self._record.failures >= step.retry.retries:
