@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer.main
 
-from jalon.cli.main import app
+from jalon.cli.app import app
 
 ROOT = Path(__file__).resolve().parents[2]
 
