@@ -169,6 +169,7 @@ class Attempts:
         # Fresh copies each time: an attempt may have changed the ones it got.
         arguments = step.signature.prepare(self._call.given) if self._has_flown else self._call.arguments
         self._has_flown = True
+        fn = self._run.host.code_to_run(step, fn)
         context = StepContext(self._machine, self._position, step.name, record.intent.key, record.intent.attempt)
         flight = Flight(context, self._effect, step.timeout_us, hurried=record.failures >= step.retry.retries)
         return await flight.fly(functools.partial(step.signature.invoke, fn, arguments.values), is_async=is_async)

@@ -49,8 +49,11 @@ class Engine:
         _refuse_while_importing()
         if self._open_host:
             raise InvalidInput("This engine is already open. Enter it once, and share it.")
-        self._open_host = Host(await Journal.open(self.path), self._clock, self._resources)
+        self._open_host = await self._make_host()
         return self
+
+    async def _make_host(self) -> Host:
+        return Host(await Journal.open(self.path), self._clock, self._resources)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import uuid
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +18,7 @@ from jalon.journal.rows import Lease, Letter, RunRow, Snapshot
 from jalon.statemachine.core import targets
 from jalon.statemachine.core.answers import require_run, system_user
 from jalon.statemachine.core.attachments import Attachments
-from jalon.statemachine.core.clock import Clock
+from jalon.statemachine.core.clock import SECOND, Clock
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
 from jalon.statemachine.core.history import History, fold
 from jalon.statemachine.core.runs import Run
@@ -26,6 +27,8 @@ from jalon.statemachine.core.tenure import Tenure, Terms
 
 if TYPE_CHECKING:
     from jalon.journal.store import Store
+    from jalon.statemachine.core.machine import Machine
+    from jalon.statemachine.core.steps import Step
 
 POLL_SECONDS: Final = 0.05
 _MAX_THREADS: Final = 1024
@@ -38,6 +41,9 @@ def fold_snapshot(snapshot: Snapshot) -> History:
 
 
 class Host:
+    # A run stays for a timer this near, and parks for a later one.
+    near_us = 60 * SECOND
+
     def __init__(self, journal: Journal, clock: Clock, resources: Any) -> None:
         self.journal = journal
         self.clock = clock
@@ -52,6 +58,13 @@ class Host:
         # Workflows defined inside a function, which their name alone doesn't tell apart.
         self._closures: dict[str, AnyWorkflow] = {}
         self._polling: asyncio.Task[None] | None = None
+
+    def code_to_run(self, step: "Step[Any, Any]", fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` is a step's body or its reconcile. A test's host wraps it, to watch it and crash in it."""
+        return fn
+
+    def new_uuid(self, machine: "Machine") -> uuid.UUID:
+        return uuid.uuid4()
 
     def forget_thread(self, key: str, thread: Future[Any]) -> None:
         if self.threads_by_key.get(key) is thread:

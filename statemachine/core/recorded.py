@@ -52,7 +52,7 @@ def now() -> Call[datetime]:
 
 def uuid() -> Call[uuids.UUID]:
     """A random UUID, the same on every replay."""
-    return ValueCall("uuid", _UUID, lambda _: (uuids.uuid4(), ""))
+    return ValueCall("uuid", _UUID, lambda machine: (machine.run.host.new_uuid(machine), ""))
 
 
 class _Patched:

@@ -12,8 +12,7 @@ from jalon.statemachine.core.machine import Freeze
 from jalon.statemachine.core.strands import count_in, count_out
 from jalon.statemachine.core.workflows import WorkflowCall
 
-# A run stays for a timer this near, and parks for a later one.
-_NEAR_US: Final = 60 * SECOND
+_LONGEST_NAP_US: Final = 60 * SECOND
 
 
 class Supervisor:
@@ -74,12 +73,12 @@ class Supervisor:
             self.run.agenda.keep_first()
 
     def _may_park(self, now: int) -> bool:
-        return all(at > now + _NEAR_US for at in self.run.agenda.sleepers.values())
+        return all(at > now + self.run.host.near_us for at in self.run.agenda.sleepers.values())
 
     async def _nap(self, until: int | None, now: int) -> None:
         run = self.run
         # Never long: the loop's clock stands still while the computer is suspended.
-        timer = None if until is None else run.clock.call_at(min(until, now + _NEAR_US), run.changed.set)
+        timer = None if until is None else run.clock.call_at(min(until, now + _LONGEST_NAP_US), run.changed.set)
         try:
             await run.changed.wait()
         finally:
