@@ -1,0 +1,1 @@
+"""What `jalon.testing` is made of. It needs neither pytest nor hypothesis."""

@@ -1,0 +1,193 @@
+"""The production engine, with a clock that the test advances and a script that answers."""
+
+import asyncio
+import os
+import tempfile
+import uuid
+from collections.abc import Collection
+from contextlib import ExitStack
+from datetime import datetime
+from hashlib import sha256
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Final, TypeVar
+
+from jalon.journal.entries import RunCreated
+from jalon.journal.errors import JalonError
+from jalon.journal.journal import Journal
+from jalon.statemachine import engine as production
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.clock import Duration, earliest, to_datetime, to_microseconds
+from jalon.statemachine.core.errors import InvalidInput, Refused
+from jalon.statemachine.core.host import Host
+from jalon.statemachine.core.machine import Machine
+from jalon.statemachine.core.runs import Request, Run
+from jalon.statemachine.core.targets import AnyWorkflow
+from jalon.statemachine.core.tenure import Tenure, Terms
+from jalon.statemachine.testing.clock import ManualClock
+from jalon.statemachine.testing.script import Player, Resolution, Script, awaited_signals, describe_waits
+
+T = TypeVar("T")
+
+MAX_ROUNDS: Final = 1000
+
+
+class RepeatableHost(Host):
+    """Keys and UUIDs follow from the run's id, and a run parks for any timer, since the clock won't move."""
+
+    near_us = 0
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.started_by_runs: list[str] = []
+
+    def new_uuid(self, machine: Machine) -> uuid.UUID:
+        place = f"{machine.run.id}:{machine.path}:{machine.position}"
+        return uuid.UUID(bytes=sha256(place.encode()).digest()[:16], version=4)
+
+    async def create(
+        self, run_id: str, created: RunCreated, workflow: AnyWorkflow, terms: Terms | None
+    ) -> Tenure | None:
+        created.nonce = sha256(run_id.encode()).hexdigest()[:32]
+        if created.parent:
+            self.started_by_runs.append(run_id)
+        return await super().create(run_id, created, workflow, terms)
+
+    async def see_out_started_runs(self) -> None:
+        """Wait until the runs that `jalon.start` began have ended or parked."""
+        for run_id in self.started_by_runs:
+            if tenure := self.tenures.get(run_id):
+                await asyncio.shield(tenure.outcome)
+
+
+class Engine(production.Engine):
+    """A `jalon.Engine` for tests, on a temporary journal unless given `db`.
+
+    Its clock stands at 2030-01-01 00:00 UTC until `advance` moves it, so a run parks at any timer or wait
+    between retries. `run`, `resume` and `advance` go on for as long as `script` has answers.
+    """
+
+    def __init__(
+        self, db: str | os.PathLike[str] | None = None, *, script: Script | None = None, resources: Any = None
+    ) -> None:
+        self._player = Player(require_script(script))
+        self._folders = ExitStack()
+        if db is None:
+            db = Path(self._folders.enter_context(tempfile.TemporaryDirectory(prefix="jalon-"))) / "journal.db"
+        self._manual_clock = ManualClock()
+        self._answering = asyncio.Lock()
+        self._last_spoken_to: dict[str, int] = {}
+        super().__init__(db, resources=resources, clock=self._manual_clock)
+
+    async def _make_host(self) -> Host:
+        journal = await Journal.open(self.path)
+        # Time must not go back for the runs that an earlier engine left in this journal.
+        for row in await journal.read(lambda reader: reader.runs(include_ended=True)):
+            self._manual_clock.move_to(row.updated_at)
+        return RepeatableHost(journal, self._clock, self._resources)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        with self._folders:
+            await super().__aexit__(kind, error, trace)
+
+    @property
+    def now(self) -> datetime:
+        """What the clock shows."""
+        return to_datetime(self._clock.now())
+
+    async def run(self, call: Call[T], *, wait: bool = False, **options: Any) -> Run[T]:
+        """Like `jalon.Engine.run`, with the script's answers. `wait` advances the clock until the run ends."""
+        return await self._go_on((await super().run(call, **options)).id, wait)
+
+    async def resume(self, id: str, *, wait: bool = False, **options: Any) -> Run[Any]:
+        """Like `jalon.Engine.resume`, with the script's answers. `wait` advances the clock until the run ends."""
+        return await self._go_on((await super().resume(id, **options)).id, wait)
+
+    async def _go_on(self, id: str, wait: bool) -> Run[Any]:
+        self._last_spoken_to.pop(id, None)
+        await self._play_until(None if wait else self._clock.now(), id)
+        run = await self.inspect(id)
+        if wait and run.state == "waiting" and not self._host.is_draining:
+            raise Refused(f"Run {id} would be {describe_waits(run)} for ever. Answer that in script=Script(...).")
+        return run
+
+    async def _answer(self, id: str, *answer: Any, **options: Any) -> list[str]:
+        self._keep_order(id)
+        return await super()._answer(id, *answer, **options)
+
+    async def signal(self, id: str, name: str, value: object = None) -> None:
+        self._keep_order(id)
+        await super().signal(id, name, value)
+
+    def _keep_order(self, id: str) -> None:
+        """A race goes to the earliest answer, so the test's answers to one parked run are a microsecond apart."""
+        if not self._answering.locked():
+            self._manual_clock.move_to(self._last_spoken_to.get(id, 0) + 1)
+            self._last_spoken_to[id] = self._clock.now()
+
+    async def advance(self, duration: Duration | None = None) -> None:
+        """Move the clock by `duration`, or else until no deadline is left. Runs go on at each one on the way."""
+        end = None if duration is None else self._clock.now() + to_microseconds(duration)
+        await self._play_until(end, None)
+        if end is not None:
+            self._manual_clock.move_to(end)
+
+    async def _play_until(self, end: int | None, only: str | None) -> None:
+        rounds = 0
+        while (wake_at := await self._play(only)) is not None and (end is None or wake_at <= end):
+            rounds += 1
+            if end is None and rounds > MAX_ROUNDS:
+                raise Refused(f"After {MAX_ROUNDS:,} deadlines a run still sets new ones. Let its loop come to an end.")
+            self._manual_clock.move_to(wake_at)
+
+    async def _play(self, only: str | None) -> int | None:
+        """Resume and answer until nothing more can happen at this time. Gives the next deadline.
+
+        With `only`, it leaves alone all but that run and those that runs have started.
+        """
+        host = self._host
+        assert isinstance(host, RepeatableHost)
+        for _ in range(MAX_ROUNDS):
+            await host.see_out_started_runs()
+            if host.is_draining:
+                return None
+            ids = None if only is None else [only, *host.started_by_runs]
+            if outcomes := await self.resume_all(ids):
+                for error in (outcome for outcome in outcomes.values() if isinstance(outcome, JalonError)):
+                    raise error
+                continue
+            rows = await host.journal.read(lambda reader: reader.runs(include_ended=False))
+            rows = [row for row in reversed(rows) if row.state == "waiting" and (ids is None or row.id in ids)]
+            if not await self._follow_script([row.id for row in rows]):
+                return earliest(*(row.wake_at for row in rows if not row.is_owned))
+        raise Refused(
+            f"After {MAX_ROUNDS:,} rounds of answers a run still asks for more. Script an answer that ends its loop."
+        )
+
+    async def _follow_script(self, ids: Collection[str]) -> bool:
+        has_spoken = False
+        async with self._answering:
+            for id in ids:
+                run = await self.inspect(id)
+                has_spoken |= await self._player.answer(self, run, self._truth) or await self._send_signals(run)
+        return has_spoken
+
+    async def _send_signals(self, run: Run[Any]) -> bool:
+        if run.is_owned or not awaited_signals(run):
+            return False
+        signals = self._player.next_signals(run, await self._host.journal.read(lambda reader: reader.entries(run.id)))
+        for name, value in signals:
+            await self.signal(run.id, name, value)
+        return bool(signals)
+
+    def _truth(self, doubt: Request) -> Resolution | None:
+        """How to resolve a doubt that the script leaves open. Only a sweep knows."""
+        return None
+
+
+def require_script(script: object) -> Script:
+    if script is None or isinstance(script, Script):
+        return script or Script()
+    raise InvalidInput(f"script is a jalon.testing.Script, as in Script(approve=True), not {script!r}.")

@@ -1,0 +1,139 @@
+"""One journal, and the simulated processes that work on it and die, one after the other."""
+
+import asyncio
+import functools
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Any, ParamSpec, Self, TypeVar
+
+from jalon.journal.database import connect, open_journal
+from jalon.journal.locks import Locks
+from jalon.journal.reader import Reader
+from jalon.statemachine.core.host import STEP_THREADS, Host
+from jalon.statemachine.core.runs import Request
+from jalon.statemachine.core.steps import Step
+from jalon.statemachine.core.targets import AnyWorkflow
+from jalon.statemachine.core.tenure import Tenure
+from jalon.statemachine.testing.clock import ManualClock
+from jalon.statemachine.testing.engine import Engine, RepeatableHost
+from jalon.statemachine.testing.mortal import Dead, MortalJournal
+from jalon.statemachine.testing.points import Killed, Point, Pulse
+from jalon.statemachine.testing.script import Player, Resolution
+from jalon.statemachine.testing.witness import Witness
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@functools.cache
+def _empty_journal() -> bytes:
+    """Copying one is many times quicker than making its tables."""
+    with tempfile.TemporaryDirectory(prefix="jalon-") as folder:
+        path = Path(folder) / "journal.db"
+        open_journal(path, Locks(Path(folder) / "locks")).close()
+        return path.read_bytes()
+
+
+class Stage:
+    """What outlives the crashes of one trial: the journal's file, the time, the people and the outside world."""
+
+    # The loop waits this long for a sync step, so that quick ones end in the same order in every trial.
+    thread_patience_seconds = 0.1
+
+    def __init__(self, player: Player, resources: Any) -> None:
+        self.player = player
+        self.resources = resources
+        self.clock = ManualClock()
+        self.witness = Witness()
+        self.closures: dict[str, AnyWorkflow] = {}
+        player.forget_doubts()
+
+    def __enter__(self) -> Self:
+        self._folder = tempfile.TemporaryDirectory(prefix="jalon-")
+        self.path = Path(self._folder.name).resolve() / "journal.db"
+        self.path.write_bytes(_empty_journal())
+        # While this is open, no dying connection folds the log into the file, which a killed one couldn't.
+        self.reader = Reader(self.path, connect(self.path), Locks(Path(f"{self.path}.locks")))
+        self.reader.db.execute("PRAGMA synchronous = OFF")
+        self.reader.runs(include_ended=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.reader.db.close()
+        self._folder.cleanup()
+
+    @asynccontextmanager
+    async def life(self, is_fatal: Callable[[Point], bool]) -> AsyncIterator["MortalEngine"]:
+        """An engine that dies at the first fatal point, which ends the block."""
+        engine = MortalEngine(self, is_fatal)
+        try:
+            async with engine:
+                yield engine
+        except (Dead, Killed):
+            if not engine.pulse.is_dead:
+                raise
+
+
+class _StepThreads(ThreadPoolExecutor):
+    def __init__(self, patience_seconds: float) -> None:
+        super().__init__(1024, thread_name_prefix=STEP_THREADS)
+        self.slow: list[Future[Any]] = []
+        self._patience_seconds = patience_seconds
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        work = super().submit(fn, *args, **kwargs)
+        self.slow += wait([work], self._patience_seconds).not_done
+        return work
+
+
+class _MortalHost(RepeatableHost):
+    journal: MortalJournal
+    threads: _StepThreads
+
+    def __init__(self, stage: Stage, pulse: Pulse) -> None:
+        super().__init__(MortalJournal(stage.path, pulse), stage.clock, stage.resources)
+        self.threads = _StepThreads(stage.thread_patience_seconds)
+        self._closures = stage.closures
+        self._watch = functools.partial(stage.witness.watch, pulse)
+
+    def code_to_run(self, step: Step[Any, Any], fn: Callable[..., Any]) -> Callable[..., Any]:
+        return self._watch(step, fn)
+
+    async def _serve(self, run_id: str, tenure: Tenure) -> None:
+        await super()._serve(run_id, tenure)
+        # Or asyncio would log the death of each run that nobody was awaiting.
+        tenure.outcome.exception()
+
+    async def _poll(self) -> None:
+        """No other process posts to this journal, and an engine reads its own posts at once."""
+
+
+class MortalEngine(Engine):
+    def __init__(self, stage: Stage, is_fatal: Callable[[Point], bool]) -> None:
+        super().__init__(stage.path, resources=stage.resources)
+        self._stage = stage
+        self._player = stage.player
+        self._clock = self._manual_clock = stage.clock
+        self.pulse = Pulse(is_fatal, functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._die))
+
+    async def _make_host(self) -> Host:
+        self._mortal_host = _MortalHost(self._stage, self.pulse)
+        return self._mortal_host
+
+    def _die(self) -> None:
+        self._mortal_host.journal.die()
+        self._stage.witness.cut_short()
+
+    def _truth(self, doubt: Request) -> Resolution | None:
+        return self._stage.witness.truth(doubt)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await super().__aexit__(kind, error, trace)
+        # A thread can't be killed, and must not go on beside the next process.
+        await asyncio.gather(*map(asyncio.wrap_future, self._mortal_host.threads.slow))

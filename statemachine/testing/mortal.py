@@ -1,0 +1,118 @@
+"""A real SQLite journal whose process can die at any commit, losing what it had queued and its locks."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Final, ParamSpec, TypeVar
+
+from jalon.journal.database import connect, explaining_errors, open_journal
+from jalon.journal.entries import Entry, Placed
+from jalon.journal.errors import JournalError
+from jalon.journal.journal import Journal
+from jalon.journal.locks import Locks
+from jalon.journal.reader import Reader
+from jalon.journal.rows import Append, Lease
+from jalon.journal.store import Store
+from jalon.journal.writer import Writer
+from jalon.statemachine.testing.points import Pulse, name_entry
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_LINGER_TURNS: Final = 16
+
+
+class Dead(JournalError):
+    """What the remains of a dead process get for any write."""
+
+
+class _Inline(ThreadPoolExecutor):
+    """Works at once, since a thread's timing would change what each commit holds from one trial to the next."""
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        done: Future[T] = Future()
+        try:
+            done.set_result(fn(*args, **kwargs))
+        except Exception as error:
+            done.set_exception(error)
+        return done
+
+
+class _MortalStore(Store):
+    pulse: Pulse
+    _written: list[tuple[str, Entry]]
+
+    @contextmanager
+    def writing(self, *, wait: bool = True) -> Iterator[None]:
+        if self.pulse.is_dead:
+            raise Dead
+        self._written, changes = [], self.db.conn.total_changes
+        with super().writing(wait=wait):
+            yield
+            if self.db.conn.total_changes == changes:
+                return
+            self._pass("before")
+        self._pass("after")
+
+    def append(self, appends: Sequence[Append]) -> list[Lease]:
+        self._written += [(append.lease.run_id, link.entry) for append in appends for link in append.links]
+        return super().append(appends)
+
+    def _pass(self, side: str) -> None:
+        # A commit goes by its last name, and an operation of the workflow says more than a change of state.
+        written = sorted(self._written, key=lambda pair: isinstance(pair[1], Placed))
+        names = [name_entry(*pair) for pair in written] or ["a change of owner or inbox"]
+        is_placed = bool(written) and isinstance(written[-1][1], Placed)
+        if not self.pulse.survives([f"{side} committing {name}" for name in names], is_placed=is_placed):
+            raise Dead
+
+
+class _SteadyWriter(Writer):
+    """Entries that nobody awaits linger for some turns of the loop, and not for some time."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._thread = _Inline()
+
+    def append(self, lease: Lease, entry: Entry, letter: int | None = None) -> None:
+        was_lingering = self._linger is not None
+        super().append(lease, entry, letter)
+        if self._linger and not was_lingering:
+            self._linger.cancel()
+            self._count_down(self._linger, _LINGER_TURNS)
+
+    def _count_down(self, linger: asyncio.TimerHandle, turns: int) -> None:
+        if linger is self._linger and turns:
+            self._loop.call_soon(self._count_down, linger, turns - 1)
+        elif linger is self._linger:
+            self._end_linger()
+
+    def lose_all(self) -> None:
+        while self._on_loss:
+            self._on_loss.popitem()[1](Dead())
+
+
+class MortalJournal(Journal):
+    writer: _SteadyWriter
+
+    def __init__(self, path: Path, pulse: Pulse) -> None:
+        locks = Locks(Path(f"{path}.locks"))
+        with explaining_errors(path):
+            store = _MortalStore(path, open_journal(path, locks), locks)
+            # A killed process loses nothing that it has handed to the kernel, so fsync would only cost time.
+            store.db.execute("PRAGMA synchronous = OFF")
+            super().__init__(store, Reader(path, connect(path), locks))
+        store.pulse = pulse
+        self.writer = _SteadyWriter(store)
+
+    async def read(self, query: Callable[[Reader], Any]) -> Any:
+        # Other tasks get their turn, as they do while the reader's thread works.
+        await asyncio.sleep(0)
+        return self._reader.at_one_instant(query)
+
+    def die(self) -> None:
+        """As the kernel does: the locks are dropped, and their files stay."""
+        self._store.locks.disown()
+        self.writer.lose_all()

@@ -1,0 +1,131 @@
+"""Answers written in advance, and the giving of them to a run that waits."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final
+
+from jalon.journal import entries as e
+from jalon.statemachine.core.engine import Engine
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.records import SignalRecord, walk
+from jalon.statemachine.core.runs import Request, Run, history_of
+
+Resolution = Mapping[str, Any]
+
+_BY: Final = "script"
+_RESOLUTIONS: Final = '{"applied": result}, {"retry": True} or {"fail": True}'
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Script:
+    """What people and other systems will say to a run.
+
+    `approve`, `reply` and `resolve` are each a list, used in the order of the requests, or a function of the
+    `jalon.Request`. None, or the end of the list, leaves a request open. `approve` may also be one bool for all.
+    A resolution is `{"applied": result}`, `{"retry": True}` or `{"fail": True}`. `signals` lists the values of
+    each name: the next is sent whenever the run waits for one.
+    """
+
+    approve: bool | Sequence[bool | None] | Callable[[Request], bool | None] = ()
+    reply: Sequence[object] | Callable[[Request], object] = ()
+    resolve: Sequence[Resolution | None] | Callable[[Request], Resolution | None] = ()
+    signals: Mapping[str, Sequence[object]] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        answers = {"approve": () if isinstance(self.approve, bool) else self.approve}
+        for name, given in (answers | {"reply": self.reply, "resolve": self.resolve}).items():
+            if not (callable(given) or isinstance(given, list | tuple)):
+                raise InvalidInput(
+                    f"A script's {name} is a list of answers or a function of the request, not {given!r}. "
+                    f"For one answer, write {name}=[{given!r}]."
+                )
+        lists = self.signals.values() if isinstance(self.signals, Mapping) else [None]
+        if not all(isinstance(values, list | tuple) for values in lists):
+            raise InvalidInput(
+                f"A script's signals list the values of each name, as in {{'paid': [120]}}, not {self.signals!r}."
+            )
+
+
+class Player:
+    """Gives a script's answers. A request keeps the answer first chosen for its place, whatever its id by then."""
+
+    def __init__(self, script: Script) -> None:
+        self._script = script
+        self._chosen: dict[tuple[object, ...], Any] = {}
+        self._used: Counter[e.RequestKind] = Counter()
+
+    def forget_doubts(self) -> None:
+        """What became of an effect depends on the crash, so each trial of a sweep resolves its own."""
+        self._chosen = {place: answer for place, answer in self._chosen.items() if place[0] != "doubt"}
+        self._used["doubt"] = 0
+
+    async def answer(self, engine: Engine, run: Run[Any], truth: Callable[[Request], Resolution | None]) -> bool:
+        """Answer what the script can of the open requests, leaving doubts to `truth`. False if that is none."""
+        given = []
+        for request in run.requests:
+            answer = self._choose(run, request)
+            if answer is None and request.kind == "doubt":
+                answer = truth(request)
+            if answer is not None:
+                given += await _give(engine, request, answer)
+        return bool(given)
+
+    def _choose(self, run: Run[Any], request: Request) -> Any:
+        requests = history_of(run).requests
+        position = requests[request.id].opened.position
+        # A question whose answer won't decode is asked again at the same place.
+        here = [id for id, r in requests.items() if (r.opened.path, r.opened.position) == (request.path, position)]
+        place = (request.kind, run.id, request.path, position, here.index(request.id), request.digest)
+        if place not in self._chosen:
+            self._chosen[place] = self._next(request)
+        return self._chosen[place]
+
+    def _next(self, request: Request) -> object:
+        script = self._script
+        answers: Any = {"approval": script.approve, "question": script.reply, "doubt": script.resolve}[request.kind]
+        if isinstance(answers, bool):
+            return answers
+        if callable(answers):
+            return answers(request)
+        index = self._used[request.kind]
+        self._used[request.kind] += 1
+        return answers[index] if index < len(answers) else None
+
+    def next_signals(self, run: Run[Any], entries: Sequence[e.Entry]) -> list[tuple[str, object]]:
+        """Counted from the run's entries, so that a crash neither loses a signal nor doubles one."""
+        sent = Counter(entry.name for entry in entries if isinstance(entry, e.SignalSent))
+        lists = self._script.signals
+        return [
+            (name, lists[name][sent[name]]) for name in awaited_signals(run) if sent[name] < len(lists.get(name, ()))
+        ]
+
+
+def awaited_signals(run: Run[Any]) -> list[str]:
+    history = history_of(run)
+    names = (
+        wait.awaited.name
+        for wait in walk(history.root)
+        if isinstance(wait, SignalRecord)
+        and wait.number is None
+        and not wait.expired
+        and history.machines[wait.awaited.path].state == "waiting"
+    )
+    return list(dict.fromkeys(names))
+
+
+def describe_waits(run: Run[Any]) -> str:
+    requests = [f"the {request.kind} {request.subject!r:.200}" for request in run.requests]
+    signals = [f"the signal {name!r}" for name in awaited_signals(run)]
+    return f"waiting for {' and '.join([*requests, *signals])}"
+
+
+async def _give(engine: Engine, request: Request, answer: Any) -> list[str]:
+    if request.kind == "question":
+        return await engine.reply(request.run, request.id, answer, by=_BY)
+    if request.kind == "approval" and isinstance(answer, bool):
+        return await engine.approve(request.run, request.id, deny=not answer, by=_BY)
+    if request.kind == "doubt" and isinstance(answer, Mapping) and answer.keys() <= {"applied", "retry", "fail"}:
+        return await engine.resolve(request.run, request.id, **answer, by=_BY)
+    fitting = "True or False" if request.kind == "approval" else _RESOLUTIONS
+    raise InvalidInput(f"The script answers the {request.kind} {request.id} with {answer!r}. Give {fitting}, or None.")

@@ -1,0 +1,82 @@
+"""One run of a workflow from its start to its end, through the crashes planned for it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jalon.journal import entries as e
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.runs import Run
+from jalon.statemachine.testing.lives import Stage
+from jalon.statemachine.testing.points import MAIN_RUN, Point
+
+# A run's id, a machine's path, and a position there.
+Place = tuple[str, str, int]
+
+
+@dataclasses.dataclass
+class Trial:
+    """`points` are those of its last process, which did not die. `in_flight` had no outcome at some crash."""
+
+    runs: dict[str, Run[Any]] = dataclasses.field(default_factory=dict)
+    crashes: int = 0
+    points: list[Point] = dataclasses.field(default_factory=list)
+    faults: list[str] = dataclasses.field(default_factory=list)
+    in_flight: set[Place] = dataclasses.field(default_factory=set)
+    failed: set[Place] = dataclasses.field(default_factory=set)
+    decisions: dict[Place, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def run(self) -> Run[Any]:
+        return self.runs[MAIN_RUN]
+
+    def may_differ_from(self, clean: "Trial") -> bool:
+        """Whether the crash rightly changed the course of things, so that no one result is due."""
+        has_other_winner = any(clean.decisions.get(place, won) != won for place, won in self.decisions.items())
+        # The crash took the place of a failure: the error is lost, and the next attempt may fare otherwise.
+        has_lost_error = bool(self.in_flight & clean.failed)
+        return has_other_winner or has_lost_error
+
+
+async def run_trial(stage: Stage, call: Call[Any], options: Mapping[str, Any], plan: Sequence[str]) -> Trial:
+    """Each process dies at the next point of `plan`, until one sees the run to its end."""
+    trial = Trial(faults=stage.witness.faults)
+
+    def is_fatal(point: Point) -> bool:
+        trial.points.append(point)
+        return trial.crashes < len(plan) and plan[trial.crashes] in point.names
+
+    while True:
+        trial.points = []
+        async with stage.life(is_fatal) as engine:
+            if stage.reader.run(MAIN_RUN) is None:
+                await engine.run(call, id=MAIN_RUN, **options)
+            await engine.advance()
+            trial.runs = {run.id: await engine.inspect(run.id) for run in await engine.runs(all=True)}
+        if not engine.pulse.is_dead:
+            _read_decisions(stage, trial)
+            return trial
+        trial.crashes += 1
+        trial.in_flight |= _open_intents(stage)
+
+
+def _placed_entries(stage: Stage) -> list[tuple[Place, e.Placed]]:
+    return [
+        ((row.id, entry.path, entry.position), entry)
+        for row in stage.reader.runs(include_ended=True)
+        for entry in stage.reader.entries(row.id)
+        if isinstance(entry, e.Placed)
+    ]
+
+
+def _open_intents(stage: Stage) -> set[Place]:
+    last = {place: entry for place, entry in _placed_entries(stage) if not isinstance(entry, e.MessageLogged)}
+    return {place for place, entry in last.items() if isinstance(entry, e.StepStarted)}
+
+
+def _read_decisions(stage: Stage, trial: Trial) -> None:
+    for place, entry in _placed_entries(stage):
+        if isinstance(entry, e.GroupDecided):
+            trial.decisions[place] = entry.branch
+        elif isinstance(entry, e.AttemptFailed):
+            trial.failed.add(place)
