@@ -127,8 +127,11 @@ class Tenure:
             record(endings.halt(root, endings.stopped(history.stop)))
         elif purpose == "recover" and history.lone_deaths >= MAX_LONE_DEATHS:
             record(endings.halt(root, _CRASHING))
-        else:
-            return not self._is_draining
+        elif not self._is_draining:
+            return True
+        elif root.state == "waiting" and history.wake_at is None:
+            # Its last owner may have died in a wait. Letting go would erase the only sign that it needs another.
+            record([e.RunParked(self._host.clock.now())])
         return False
 
     def _claim(self, terms: Terms, source: str, has_changed: bool) -> e.RunClaimed:
