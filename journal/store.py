@@ -78,7 +78,8 @@ class Store(Reader):
 
     def release(self, lease: Lease) -> list[Letter]:
         """Let go of a run, unless it has letters: then give those, and keep it."""
-        letters = self.letters(lease.run_id)
+        # After a takeover they are the new owner's, and the old one would try for ever to empty the inbox.
+        letters = [letter for letter in self.letters(lease.run_id) if letter.epoch == lease.epoch]
         if not letters:
             self._set_owner(lease, None)
         return letters

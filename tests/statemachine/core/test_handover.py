@@ -1,4 +1,5 @@
 import jalon
+from jalon.journal.entries import StopRequested
 from jalon.statemachine.testing.lives import Stage
 from jalon.statemachine.testing.script import Player, Script
 
@@ -18,3 +19,18 @@ async def test_a_run_left_in_a_wait_stays_ready_if_its_next_owner_is_drained_at_
         async with stage.life(lambda point: False) as engine:
             await engine.advance()
             assert (await engine.inspect("run")).state == "done"
+
+
+async def test_an_owner_that_was_replaced_lets_go_and_leaves_the_new_owners_letters(world):
+    @jalon.workflow
+    async def main(): ...
+
+    def replace_and_release(store):
+        replaced = store.claim(store.run("run"))
+        store.claim(store.run("run"))
+        store.post(store.run("run"), [StopRequested("ada")])
+        return store.release(replaced), len(store.letters("run")), store.run("run").is_owned
+
+    async with world.engine() as engine:
+        await engine.start(main(), id="run")
+        assert await engine._host.journal.writer.transact(replace_and_release) == ([], 1, True)
