@@ -30,6 +30,12 @@ test: install
 test-model: install
 	$(BIN)/pytest -q --timeout 1200 tests/real_model
 
+# Options: JOBS=4 processes, SEED=17 to repeat one, CRASHES=5000 for a shorter one.
+.PHONY: soak
+soak: install
+	PYTHONPATH=tests $(BIN)/python -m properties.soak \
+		$(if $(JOBS),--jobs $(JOBS)) $(if $(SEED),--seed $(SEED)) $(if $(CRASHES),--crashes $(CRASHES))
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,0 +1,67 @@
+"""Hypothesis strategies for workflows and for what befalls them."""
+
+from hypothesis import strategies as st
+from properties.nodes import Catch, Child, Finally, Group, Race, Raise, Request, Series, Sleep, Step
+from properties.simulation import Schedule
+
+
+def weighted(*choices):
+    """`one_of` drops repeats, so it can't prefer one choice. Shrinking moves towards the first."""
+    return st.sampled_from([strategy for weight, strategy in choices for _ in range(weight)]).flatmap(lambda it: it)
+
+
+_SELDOM = st.sampled_from([False] * 5 + [True])
+_KINDS = st.sampled_from(["approval", "question", "signal"])
+_SECONDS = st.sampled_from([1, 4, 10, 3600])
+
+STEPS = st.builds(
+    Step,
+    effect=st.sampled_from(["once", "once", "idempotent", "none"]),
+    reconciles=st.booleans(),
+    is_sync=_SELDOM,
+    refusals=st.sampled_from([0, 0, 0, 1, 2]),
+    is_broken=_SELDOM,
+    lock=st.sampled_from([None, None, None, "lock"]),
+    timeout=st.sampled_from([None] * 5 + [3]),
+)
+LEAVES = weighted(
+    (9, STEPS),
+    (3, st.builds(Request, _KINDS, st.sampled_from(["yes", "yes", "no"]), st.none() | _SECONDS)),
+    (1, st.builds(Request, _KINDS, st.none(), _SECONDS)),
+    (2, st.builds(Sleep, _SECONDS)),
+    (1, st.just(Raise())),
+)
+
+
+def branchings(part):
+    """The nodes that hold other nodes, each with its weight. A new kind of node gets a line here."""
+    several = st.lists(part, min_size=2, max_size=3).map(tuple)
+    return weighted(
+        (3, st.builds(Series, several)),
+        (3, st.builds(Group, several, st.sampled_from([None, 1, 2]), st.booleans())),
+        (3, st.builds(Race, several)),
+        (2, st.builds(Catch, st.tuples(part, part))),
+        (1, st.builds(Finally, st.tuples(part, STEPS))),
+        (1, st.builds(Child, st.tuples(part), st.none() | st.integers(0, 3))),
+        # A budget that its steps are sure to strain.
+        (2, st.builds(Child, st.tuples(st.builds(Series, st.tuples(STEPS, STEPS, part))), st.integers(1, 2))),
+    )
+
+
+def _trees(depth):
+    return branchings(weighted((3, LEAVES), (2, _trees(depth - 1))) if depth > 1 else LEAVES)
+
+
+WORKFLOWS = _trees(3)
+
+_BLOWS = st.sampled_from(
+    ["crash"] * 24 + ["answer"] * 5 + ["stop"] * 3 + ["outage", "drain", "takeover"] * 2 + ["cancel"]
+)
+SCHEDULES = st.builds(
+    Schedule,
+    blows=st.lists(st.tuples(st.integers(0, 11), _BLOWS), min_size=4, max_size=16).map(tuple),
+    pauses=st.lists(st.sampled_from([0, 0, 0.5, 1, 2, 7]), min_size=1, max_size=5).map(tuple),
+    picks=st.lists(st.integers(0, 5), min_size=1, max_size=4).map(tuple),
+    stays=st.booleans(),
+    retries_failure=st.booleans(),
+)

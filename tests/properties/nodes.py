@@ -1,0 +1,333 @@
+"""The parts of a generated workflow. Each kind says how it runs, and what the model allows it to give.
+
+An outcome is `("ok", text)` or `("error", kind)`. A node's label is its place in the tree, such as `n.0.2`.
+`context` is a digest of the results before it, so an effect shows which past it was based on.
+"""
+
+import asyncio
+import functools
+import itertools
+import zlib
+from contextvars import ContextVar
+from typing import Literal
+
+import msgspec
+
+import jalon
+
+OUTSIDE = ContextVar("outside")
+KINDS = {}
+
+
+class Node(msgspec.Struct, frozen=True, tag=True, omit_defaults=True, repr_omit_defaults=True):
+    def __init_subclass__(cls):
+        KINDS[cls.__name__] = cls
+
+    @property
+    def parts(self):
+        return getattr(self, "nodes", ())
+
+    def labelled(self, label):
+        return [(node, f"{label}.{index}") for index, node in enumerate(self.parts)]
+
+    def walk(self, label="n"):
+        yield self, label
+        for node, below in self.labelled(label):
+            yield from node.walk(below)
+
+    def models(self, label, healed):
+        return [model(node, below, healed) for node, below in self.labelled(label)]
+
+    def call(self, label, context):
+        """One durable call, to be a branch of a group."""
+        return subtree(dump(self), label, context)
+
+    def text(self, value):
+        """What the value of `call` stands for."""
+        return value
+
+    async def run(self, label, context):
+        return self.text(await self.call(label, context))
+
+
+def dump(node):
+    return msgspec.json.encode(node).decode()
+
+
+@functools.lru_cache(maxsize=4096)
+def load(text):
+    def build(fields):
+        parts = {"nodes": tuple(map(build, fields["nodes"]))} if "nodes" in fields else {}
+        return KINDS[fields.pop("type")](**fields | parts)
+
+    return build(msgspec.json.decode(text))
+
+
+@functools.lru_cache(maxsize=4096)
+def model(node, label="n", healed=False):
+    """Every outcome that the promises allow, whatever the crashes. `healed`: broken steps were mended midway."""
+    return frozenset(node.model(label, healed))
+
+
+def kind_of(error):
+    if isinstance(error, jalon.StepFailed):
+        return "budget" if error.type == "BudgetExceeded" else error.type
+    return type(error).__name__
+
+
+async def evaluate(node, label, context):
+    """Run a node, and show the outside world what the workflow saw: live, and again on every replay."""
+    try:
+        value = await node.run(label, context)
+    except (Exception, jalon.Cancelled) as error:
+        OUTSIDE.get().on_outcome(label, node, ("error", kind_of(error)))
+        raise
+    OUTSIDE.get().on_outcome(label, node, ("ok", value))
+    return value
+
+
+async def _subtree(node: str, label: str, context: str) -> str:
+    return await evaluate(load(node), label, context)
+
+
+subtree = jalon.workflow(_subtree)
+_LIMITED = {most: jalon.workflow(limits=jalon.Limits(max_steps=most))(_subtree) for most in range(5)}
+
+
+@jalon.workflow
+async def main(node: str) -> str:
+    return await evaluate(load(node), "n", "")
+
+
+def after(context, value):
+    return f"{zlib.crc32(f'{context}{value}'.encode()):x}"
+
+
+def values(outcomes):
+    return [value for how, value in outcomes if how == "ok"]
+
+
+def errors(*models):
+    return {outcome for outcomes in models for outcome in outcomes if outcome[0] == "error"}
+
+
+def listed(texts):
+    return f"[{' '.join(texts)}]"
+
+
+class Step(Node):
+    """It raises NotApplied `refusals` times, each of which is retried. One that `is_broken` always raises."""
+
+    effect: Literal["none", "idempotent", "once"] = "once"
+    reconciles: bool = False
+    is_sync: bool = False
+    refusals: int = 0
+    is_broken: bool = False
+    lock: str | None = None
+    timeout: int | None = None
+
+    def call(self, label, context):
+        return _step(self)(label, context)
+
+    def model(self, label, healed):
+        # A time-out uses up a retry, which may leave too few for the refusals.
+        late = ["TimeoutError", *["NotApplied"] * self.refusals] if self.timeout else []
+        kinds = ["ValueError"] * self.is_broken + late
+        return [("error", kind) for kind in kinds] + [("ok", label)] * (healed or not self.is_broken)
+
+
+@functools.cache
+def _step(step):
+    async def awaiting(label: str, context: str) -> str:
+        outside = jalon.current().resources
+        outside.on_start(label)
+        try:
+            await asyncio.sleep(outside.pause())
+            outside.apply(step, label, context)
+            await asyncio.sleep(outside.pause())
+        finally:
+            outside.on_end(label)
+        return label
+
+    def blocking(label: str, context: str) -> str:
+        outside = jalon.current().resources
+        outside.on_start(label)
+        try:
+            outside.apply(step, label, context)
+        finally:
+            outside.on_end(label)
+        return label
+
+    async def look(label: str, context: str) -> str:
+        outside = jalon.current().resources
+        await asyncio.sleep(outside.pause())
+        if not outside.has_applied(label, jalon.current().key):
+            raise jalon.NotApplied
+        return label
+
+    retries = jalon.Retry(step.refusals, wait="5s")
+    make = jalon.step(effect=step.effect, retries=retries, lock=step.lock, timeout=step.timeout, name=step.effect)
+    made = make(blocking if step.is_sync else awaiting)
+    if step.reconciles:
+        made.reconcile(look)
+    return made
+
+
+class Request(Node):
+    """An approval, a question or a signal. With no `answer` it must have a time-out, or the run never ends."""
+
+    kind: Literal["approval", "question", "signal"] = "approval"
+    answer: Literal["yes", "no"] | None = "yes"
+    timeout: int | None = None
+
+    def call(self, label, context):
+        if self.kind == "signal":
+            return jalon.signal(label, str, timeout=self.timeout)
+        wait = jalon.approve if self.kind == "approval" else jalon.ask
+        return wait({"label": label, "context": context}, timeout=self.timeout)
+
+    def text(self, value):
+        return "approved" if self.kind == "approval" else value
+
+    def said(self, label):
+        return f"{self.answer}@{label}"
+
+    def model(self, label, healed):
+        is_denied = (self.kind, self.answer) == ("approval", "no")
+        answered = ("error", "Rejected") if is_denied else ("ok", self.text(self.said(label)))
+        return [answered] * bool(self.answer) + [("error", "Expired")] * bool(self.timeout)
+
+
+class Sleep(Node):
+    seconds: int = 10
+
+    def call(self, label, context):
+        return jalon.sleep(self.seconds)
+
+    def text(self, value):
+        return "slept"
+
+    async def run(self, label, context):
+        before = await jalon.now()
+        await self.call(label, context)
+        return "slept" if (await jalon.now() - before).total_seconds() >= self.seconds else "woke early"
+
+    def model(self, label, healed):
+        return [("ok", "slept")]
+
+
+class Raise(Node):
+    """A bug in the workflow's own code."""
+
+    async def run(self, label, context):
+        raise KeyError(label)
+
+    def model(self, label, healed):
+        return [("error", "KeyError")]
+
+
+class Series(Node):
+    nodes: tuple[Node, ...]
+
+    async def run(self, label, context):
+        results = []
+        for node, below in self.labelled(label):
+            results.append(await evaluate(node, below, context))
+            context = after(context, results[-1])
+        return listed(results)
+
+    def model(self, label, healed):
+        models = self.models(label, healed)
+        reached = models[: next((at + 1 for at, each in enumerate(models) if not values(each)), None)]
+        return errors(*reached) | {("ok", listed(texts)) for texts in itertools.product(*map(values, models))}
+
+
+class Group(Node):
+    """`jalon.gather` or, with a `width`, `jalon.parallel`."""
+
+    nodes: tuple[Node, ...]
+    width: int | None = None
+    collects: bool = False
+
+    async def run(self, label, context):
+        calls = [node.call(below, context) for node, below in self.labelled(label)]
+        if self.width:
+            how = "collect" if self.collects else "raise"
+            results = await jalon.parallel(lambda call: call, calls, self.width, errors=how)
+        else:
+            results = await jalon.gather(*calls)
+        return listed(
+            kind_of(result) if isinstance(result, Exception) else node.text(result)
+            for node, result in zip(self.nodes, results, strict=True)
+        )
+
+    def model(self, label, healed):
+        models = self.models(label, healed)
+        if self.width and self.collects:
+            models = [{("ok", text) for _, text in outcomes} for outcomes in models]
+        return errors(*models) | {("ok", listed(texts)) for texts in itertools.product(*map(values, models))}
+
+
+class Race(Node):
+    nodes: tuple[Node, ...]
+
+    async def run(self, label, context):
+        index, value = await jalon.race(*(node.call(below, context) for node, below in self.labelled(label)))
+        return f"{index}:{self.nodes[index].text(value)}"
+
+    def model(self, label, healed):
+        models = self.models(label, healed)
+        return errors(*models) | {("ok", f"{at}:{text}") for at, each in enumerate(models) for text in values(each)}
+
+
+class Catch(Node):
+    """The second node handles an error of the first."""
+
+    nodes: tuple[Node, Node]
+
+    async def run(self, label, context):
+        body, handler = self.labelled(label)
+        try:
+            return await evaluate(*body, context)
+        except (jalon.StepFailed, jalon.Rejected, jalon.Expired, KeyError) as error:
+            caught = kind_of(error)
+        return f"{caught}>{await evaluate(*handler, after(context, caught))}"
+
+    def model(self, label, healed):
+        body, handler = self.models(label, healed)
+        caught = [kind for _, kind in errors(body)]
+        handled = {("ok", f"{kind}>{text}") for kind in caught for text in values(handler)}
+        return {("ok", text) for text in values(body)} | handled | (errors(handler) if caught else set())
+
+
+class Finally(Node):
+    """The second node cleans up after the first, even after a cancellation."""
+
+    nodes: tuple[Node, Node]
+
+    async def run(self, label, context):
+        body, clean_up = self.labelled(label)
+        try:
+            return await evaluate(*body, context)
+        finally:
+            await clean_up[0].call(clean_up[1], context)
+
+    def model(self, label, healed):
+        body, clean_up = self.models(label, healed)
+        return errors(clean_up) | (body if values(clean_up) else set())
+
+
+class Child(Node):
+    """A child workflow, with a budget if `max_steps` is set."""
+
+    nodes: tuple[Node]
+    max_steps: int | None = None
+
+    async def run(self, label, context):
+        [(node, below)] = self.labelled(label)
+        return await _LIMITED.get(self.max_steps, subtree)(dump(node), below, context)
+
+    def model(self, label, healed):
+        steps = sum(isinstance(node, Step) for node, _ in self.walk())
+        may_run_out = self.max_steps is not None and steps > self.max_steps
+        return self.models(label, healed)[0] | ({("error", "budget")} if may_run_out else set())

@@ -1,0 +1,33 @@
+"""What the people around a generated run can say to it, each as a function to await."""
+
+import functools
+
+from properties.nodes import Request
+
+from jalon.journal.entries import SignalSent
+from jalon.statemachine.testing.points import MAIN_RUN as RUN
+
+
+async def things_to_say(engine, nodes, outside):
+    """Answers to the open requests, and the signals not yet sent. Doubts are resolved by looking outside."""
+    things = []
+    for request in await engine.requests(RUN):
+        if request.kind == "doubt":
+            things.append(functools.partial(_resolve, engine, request, outside))
+        elif (node := nodes[label := request.subject["label"]]).answer and request.kind == "approval":
+            things.append(functools.partial(engine.approve, RUN, request.id, deny=node.answer == "no"))
+        elif node.answer:
+            things.append(functools.partial(engine.reply, RUN, request.id, node.said(label)))
+    entries = await engine._host.journal.read(lambda reader: reader.entries(RUN))
+    sent = {entry.name for entry in entries if isinstance(entry, SignalSent)}
+    for label, node in nodes.items():
+        if isinstance(node, Request) and node.kind == "signal" and node.answer and label not in sent:
+            things.append(functools.partial(engine.signal, RUN, label, node.said(label)))
+    return things
+
+
+async def _resolve(engine, doubt, outside):
+    label = doubt.subject["input"]["label"]
+    if outside.has_applied(label, doubt.subject["key"]):
+        return await engine.resolve(RUN, doubt.id, applied=label)
+    return await engine.resolve(RUN, doubt.id, retry=True)

@@ -1,0 +1,243 @@
+"""What must be true of a run's journal and of its effects. Each message starts with its promise's number.
+
+The journal is read as plain JSON with sqlite3, so that no bug of the engine's own reader can hide another.
+"""
+
+import json
+from collections import Counter
+from hashlib import sha256
+
+from properties.nodes import Catch, Child, Finally, Group, Race, Series, Step, model
+from properties.outside import Broken
+
+_UNENDED = {"pending", "running", "waiting", "error"}
+_LEGAL = {
+    "start": ({"pending"}, "running"),
+    "wait": ({"running"}, "waiting"),
+    "wake": ({"waiting"}, "running"),
+    "finish": ({"running"}, "done"),
+    "fail": ({"running"}, "error"),
+    "resume": ({"error"}, "running"),
+    "halt": (_UNENDED, "error"),
+    "cancel": (_UNENDED, "error"),
+}
+CANCELLED = ("error", "Cancelled")
+_APART = str.maketrans("[]:>", "    ")
+_OUTCOMES = {"step_finished", "attempt_failed", "attempt_voided"}
+
+
+def require(holds, promise, problem):
+    if not holds:
+        raise Broken(f"Promise {promise}: {problem}")
+
+
+def _branches_of(group):
+    """What the paths of a group's branches start with."""
+    path, position = group
+    return f"{path.rstrip('/')}/{position}."
+
+
+class Auditor:
+    """Follows a run's committed entries, and checks each against those before it."""
+
+    def __init__(self, connection, run_id):
+        self.entries = []
+        self.states = {"/": "pending"}
+        self.intents = {}
+        self.open = {}
+        self.finished = set()
+        self.requests = {}
+        self.is_cancelled = self.is_over = False
+        self._connection = connection
+        self._run_id = run_id
+        self._head = sha256(run_id.encode()).digest()
+        self._settled_requests = set()
+        self._once_only = set()
+        self._winners = {}
+        self._is_stopped = False
+
+    def catch_up(self):
+        query = "SELECT seq, body, hash FROM entries WHERE run_id = ? AND seq > ? ORDER BY seq"
+        for seq, body, link in self._connection.execute(query, (self._run_id, len(self.entries))).fetchall():
+            self._head = sha256(self._head + body.encode()).digest()
+            require((seq, link) == (len(self.entries) + 1, self._head), 2, f"the chain breaks at entry {seq}")
+            self.entries.append(entry := json.loads(body))
+            place = (entry.get("path"), entry.get("position"))
+            if entry["type"] in _OUTCOMES:
+                self.open.pop(place, None)
+            getattr(self, f"_{entry['type']}", lambda *_: None)(entry, place)
+
+    def _once(self, entry, place, promise):
+        event = (entry["type"], *place)
+        require(event not in self._once_only, promise, f"{entry['type']} is recorded twice at {place}")
+        self._once_only.add(event)
+
+    def _machine_started(self, entry, place):
+        require(entry["path"] not in self.states, 5, f"{entry['path']} started twice")
+        self._require_not_left_behind(entry["path"])
+        self.states[entry["path"]] = "running"
+
+    def _transitioned(self, entry, place):
+        path, (sources, state) = entry["path"], _LEGAL[entry["trigger"]]
+        require(self.states[path] in sources and entry["state"] == state, 1, f"{self.states[path]} can't take {entry}")
+        require(not self.is_over, 1, f"{entry} comes after the run's end")
+        self.states[path] = state
+        if entry.get("failure", {}).get("message") == "It lost the race.":
+            is_decided = any(path.startswith(_branches_of(race)) for race in self._winners)
+            require(is_decided, 5, f"the race at {path} has no recorded winner")
+        if path == "/" and state == "done":
+            effectful = [intent for intent in self.open.values() if intent["effect"] != "none"]
+            require(not effectful, 4, f"the run is done, but these have no outcome: {effectful}")
+            require(not self.is_cancelled, 11, "the run is done, though it was cancelled")
+        self.is_over = path == "/" and (state == "done" or entry["trigger"] == "cancel")
+
+    def _step_started(self, entry, place):
+        require(not self._is_stopped, 11, f"an intent at {place} comes after a stop")
+        require(place not in self.finished, 4, f"the recorded step at {place} is started again")
+        is_doubtful = place in self.open and entry["effect"] == "once"
+        require(not is_doubtful, 4, f"the open `once` intent at {place} is run again")
+        if place not in self.intents:
+            self._require_not_left_behind(entry["path"])
+        earlier = self.intents.get(place, entry | {"attempt": 0})
+        is_next = (entry["key"], entry.get("attempt", 1)) == (earlier["key"], earlier.get("attempt", 1) + 1)
+        require(is_next, 4, f"{entry} is not the attempt after {earlier}")
+        self.intents[place] = self.open[place] = entry
+        require(len({it["key"] for it in self.intents.values()}) == len(self.intents), 4, "two steps share a key")
+
+    def _require_not_left_behind(self, path):
+        for place, winner in self._winners.items():
+            group = _branches_of(place)
+            has_lost = path.startswith(group) and not f"{path}/".startswith(f"{group}{winner}/")
+            require(not has_lost, 9, f"{path} starts something new, after branch {winner} ended its group")
+
+    def _step_finished(self, entry, place):
+        self.finished.add(place)
+
+    def _failure_lifted(self, entry, place):
+        """A retry voids what came after the failure in its machine, and reopens the group that it ended."""
+        path, position = place
+
+        def is_void(at, at_position=None):
+            if at == path:
+                return at_position is not None and at_position > position
+            prefix = path.rstrip("/") + "/"
+            return at.startswith(prefix) and int(at.removeprefix(prefix).split("/")[0].split(".")[0]) > position
+
+        if position is not None:
+            self.states = {at: state for at, state in self.states.items() if not is_void(at)}
+            self.intents = {at: intent for at, intent in self.intents.items() if not is_void(*at)}
+            self.finished = {at for at in self.finished if not is_void(*at)}
+            self._once_only = {event for event in self._once_only if not is_void(*event[1:])}
+            self._winners = {at: won for at, won in self._winners.items() if at != place and not is_void(*at)}
+
+    def _request_opened(self, entry, place):
+        require(entry["id"] == f"r{len(self.requests) + 1}", 8, f"{entry['id']} is out of turn")
+        self.requests[entry["id"]] = entry
+
+    def _request_answered(self, entry, place):
+        opened = self.requests[entry["id"]]
+        require(entry["id"] not in self._settled_requests or self._was_withdrawn(entry), 8, f"{entry} comes too late")
+        require(entry["digest"] == opened["digest"], 8, f"{entry} is for another subject")
+        self._settled_requests.add(entry["id"])
+
+    def _was_withdrawn(self, answer):
+        """An answer can be accepted into the inbox just as the owner withdraws its request."""
+        earlier = [entry for entry in self.entries[:-1] if entry.get("id") == answer["id"]]
+        return [entry.get("how") for entry in earlier[1:]] == ["withdrawn"]
+
+    def _request_closed(self, entry, place):
+        require(entry["id"] not in self._settled_requests, 8, f"{entry} closes a request twice")
+        self._settled_requests.add(entry["id"])
+
+    def _timer_set(self, entry, place):
+        self._once(entry, place, 5)
+
+    _group_opened = _value_recorded = _signal_awaited = _signal_received = _timer_set
+
+    def _deadline_passed(self, entry, place):
+        self._once(entry, place, 5)
+        wait = [it for it in self.entries[:-1] if "deadline" in it and (it["path"], it["position"]) == place][-1]
+        require(wait["deadline"] <= entry["at"], 5, f"{wait} ended before its deadline")
+        sent = [it for it in self.entries if it["type"] == "signal_sent" and it["name"] == wait.get("name")]
+        require(all(it["at"] > wait["deadline"] for it in sent), 10, f"{wait} expired, though {sent} came in time")
+
+    def _group_decided(self, entry, place):
+        require(place not in self._winners, 5, f"the group at {place} is decided twice")
+        self._winners[place] = entry["branch"]
+
+    def _cancel_delivered(self, entry, place):
+        self._once(entry, (entry["path"], None), 11)
+
+    def _stop_requested(self, entry, place):
+        self._is_stopped = True
+
+    def _cancel_requested(self, entry, place):
+        self._is_stopped = False
+        self.is_cancelled |= not self.is_over
+
+    def _run_claimed(self, entry, place):
+        self._is_stopped &= not entry.get("lifts")
+
+
+def outcome_of(run, auditor):
+    if run.state == "done":
+        return "ok", run.result
+    if run.reason == "failed":
+        ending = [entry for entry in auditor.entries if entry.get("trigger") == "fail" and entry["path"] == "/"][-1]
+        return "error", ending["failure"]["type"]
+    return "error", {"rejected": "Rejected", "expired": "Expired"}.get(run.reason, run.reason or run.state)
+
+
+def check_ending(tree, run, auditor, outside):
+    """Check a run that has ended against the model, and against the effects that the outside world counted."""
+    auditor.catch_up()
+    outcome = outcome_of(run, auditor)
+    require(run.reason != "diverged", 7, f"unchanged code diverged: {run.error}")
+    allowed = {("error", "cancelled")} if auditor.is_cancelled else model(tree, "n", outside.is_healed)
+    require(outcome in allowed, 6, f"the run gave {outcome} ({run.error}), and the model allows {sorted(allowed)}")
+    require(run.reason in ("failed", "budget") or not run.requests, 9, f"it ended with {run.requests} open")
+    for node, label in tree.walk():
+        effects = outside.effects.get(label, ())
+        if isinstance(node, Step) and node.effect != "none":
+            require(len(effects) <= 1, 4, f"the {node.effect} effect {label} happened {len(effects)} times")
+            is_claimed = run.state == "done" and label in run.result.translate(_APART).split()
+            require(effects or not is_claimed, 4, f"the result rests on {label}, whose effect never happened")
+        if isinstance(node, Child) and node.max_steps is not None and not outside.is_healed:
+            spent = [below for _, below in node.walk(label) if outside.effects.get(below)]
+            require(len(spent) <= node.max_steps, 9, f"{label} may take {node.max_steps} steps, and took {spent}")
+    if run.state == "done":
+        _check_none_is_skipped(tree, "n", outside)
+    if run.reason == "cancelled" and not outside.is_healed:
+        _check_clean_ups(tree, "n", outside)
+
+
+def _check_none_is_skipped(node, label, outside):
+    """These steps must have run for `node` to succeed, though its result doesn't name them all."""
+    if isinstance(node, Step):
+        require(outside.effects.get(label), 4, f"the run is done without the effect {label}")
+    elif isinstance(node, Series | Finally | Child) or (isinstance(node, Group) and not node.collects):
+        for part, below in node.labelled(label):
+            _check_none_is_skipped(part, below, outside)
+
+
+def _check_clean_ups(node, label, outside):
+    """Groups and budgets are left out, since either may rightly freeze a branch before it has cleaned up."""
+    parts = node.labelled(label)
+    if isinstance(node, Finally) and outside.seen.get(parts[0][1]) == CANCELLED:
+        clean_up, below = parts[1]
+        may_fail = clean_up.is_broken or clean_up.timeout
+        require(outside.effects.get(below) or may_fail, 11, f"the clean-up {below} never ran")
+    if isinstance(node, Series | Catch | Finally) or (isinstance(node, Child) and node.max_steps is None):
+        for part, below in parts:
+            _check_clean_ups(part, below, outside)
+
+
+def check_concurrency(nodes, running):
+    """`running` has the labels of the steps in flight."""
+    locks = Counter(nodes[label].lock for label in running if nodes[label].lock)
+    require(max(locks.values(), default=0) <= 1, 9, f"{sorted(running)} share a lock")
+    for label, node in nodes.items():
+        if isinstance(node, Group) and node.width and not any(isinstance(it, Race) for it, _ in node.walk()):
+            depth = label.count(".") + 1
+            branches = {step.split(".")[depth] for step in running if step.startswith(f"{label}.")}
+            require(len(branches) <= node.width, 9, f"{label} is {node.width} wide, and runs {sorted(running)}")

@@ -1,0 +1,113 @@
+"""The search must find each of these bugs, or its silence about the real engine would mean nothing."""
+
+import asyncio
+
+import pytest
+from hypothesis import strategies as st
+from properties.generating import STEPS, WORKFLOWS
+from properties.nodes import Child, Group, Race, Series
+from properties.outside import Broken
+from properties.searching import search
+
+from jalon.journal import entries as e
+from jalon.journal.store import Store
+from jalon.journal.writer import Writer
+from jalon.statemachine.core import doubts
+from jalon.statemachine.core.attempts import Attempts
+from jalon.statemachine.core.branches import Branches
+from jalon.statemachine.core.budgets import Budget
+from jalon.statemachine.core.live import LiveRun
+from jalon.statemachine.core.strands import Seats
+from jalon.statemachine.core.supervisor import Supervisor
+
+BUGS = {}
+THREE_STEPS = st.tuples(STEPS, STEPS, STEPS)
+SERIES = st.builds(Series, THREE_STEPS)
+
+
+def planted(owner, name, found, workflows=WORKFLOWS):
+    """The decorated function stands in for `owner.name`, which it gets first. `found` is what the search says.
+
+    A bug that needs one kind of node is looked for in `workflows` of that kind, only to keep the suite quick.
+    """
+
+    def plant(bug):
+        BUGS[bug.__name__] = owner, name, bug, found, workflows
+        return bug
+
+    return plant
+
+
+@planted(LiveRun, "__init__", "Promise 3: .* before its intent was on disk")
+def no_intent_before_the_effect(real, run, *arguments):
+    real(run, *arguments)
+    run.flush = lambda: asyncio.sleep(0)
+
+
+@planted(Store, "append", "Promise 10: an owner appended after another had taken its run")
+def no_epoch_check(real, store, appends):
+    for append in appends:
+        append.lease.epoch = store.run(append.lease.run_id).epoch
+    return real(store, appends)
+
+
+@planted(Branches, "_result", "Promise [56]: .* gave", st.builds(Group, THREE_STEPS))
+def results_in_completion_order(real, branches):
+    result = real(branches)
+    return list(branches._outcomes.values()) if isinstance(result, list) else result
+
+
+@planted(Attempts, "_find_out", "Promise 4: the open `once` intent at .* is run again")
+def an_open_once_intent_is_run_again(real, attempts, record):
+    return attempts._attempt(record)
+
+
+@planted(Attempts, "_is_known_unapplied", "Promise 4: the once effect .* happened [2-9] times")
+async def a_doubt_is_taken_for_no_effect(real, attempts, why):
+    return True
+
+
+@planted(Writer, "append", "Promise 5: the race at .* has no recorded winner")
+def a_races_winner_is_not_recorded(real, writer, lease, entry, letter=None):
+    if not isinstance(entry, e.GroupDecided):
+        real(writer, lease, entry, letter)
+
+
+@planted(Attempts, "_intent", "Promise 4: .* is not the attempt after")
+def each_attempt_has_a_new_key(real, attempts, earlier):
+    intent = real(attempts, earlier)
+    intent.key += "+" * bool(earlier)
+    return intent
+
+
+@planted(
+    doubts, "settle_leftovers", "Promise 4: the run is done, but these have no outcome", st.builds(Race, THREE_STEPS)
+)
+async def a_losers_open_intent_is_forgotten(real, root):
+    pass
+
+
+@planted(Budget, "__init__", "Promise 9: .* may take", st.builds(Child, st.tuples(SERIES), st.just(2)))
+def a_restart_refunds_the_budget(real, budget, *arguments):
+    real(budget, *arguments)
+    budget.spent.clear()
+
+
+@planted(Seats, "__init__", "Promise 9: .* wide", st.builds(Group, THREE_STEPS, st.just(2)))
+def a_group_is_wider_than_asked(real, seats, count, on_vacancy):
+    real(seats, count + 1, on_vacancy)
+
+
+@planted(Supervisor, "receive", "Promise 11: an intent at .* comes after a stop", SERIES)
+def a_stop_is_ignored(real, supervisor, message):
+    if not isinstance(message, e.StopRequested):
+        real(supervisor, message)
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_found(monkeypatch, name):
+    owner, attribute, bug, found, workflows = BUGS[name]
+    real = getattr(owner, attribute)
+    monkeypatch.setattr(owner, attribute, lambda *arguments: bug(real, *arguments))
+    with pytest.raises(Broken, match=found):
+        search(1, 1500, workflows, shrinks=False)

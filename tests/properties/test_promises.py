@@ -1,0 +1,45 @@
+import asyncio
+import os
+
+from hypothesis import given
+from properties import nodes
+from properties.generating import WORKFLOWS
+from properties.outside import Outside
+from properties.searching import search, seeded
+
+from jalon.testing import Script, crash_sweep
+
+SEED = int(os.environ.get("SEED", 1))
+
+
+def test_generated_workflows_keep_the_promises_whatever_befalls_them():
+    counts = search(SEED, 250)
+    # Or a change to the generator could leave the search with nothing to find.
+    assert counts["crash"] > 400
+    for event in ("outage", "stop", "cancel", "drain", "takeover", "answer", "retried"):
+        assert counts[event], event
+    for ending in ("done", "failed", "expired", "cancelled"):
+        assert counts[f"ended {ending}"], ending
+
+
+@seeded(SEED, 8)
+@given(WORKFLOWS)
+def test_the_sweep_raises_no_false_alarm_on_a_sound_workflow(tree):
+    labelled = {label: node for node, label in tree.walk()}
+
+    def setup():
+        nodes.OUTSIDE.set(outside := Outside())
+        return outside
+
+    def check(run, outside):
+        assert run.state != "done" or ("ok", run.result) in nodes.model(tree)
+        assert all(len(seen) == 1 for label, seen in outside.effects.items() if labelled[label].effect != "none")
+
+    def answer(request):
+        node = labelled[label := request.subject["label"]]
+        return node.answer and (node.answer == "yes" if request.kind == "approval" else node.said(label))
+
+    signals = {label: [node.said(label)] for label, node in labelled.items() if getattr(node, "answer", None)}
+    script = Script(approve=answer, reply=answer, signals=signals)
+    call = nodes.main(nodes.dump(tree))
+    assert not asyncio.run(crash_sweep(call, script=script, setup=setup, check=check, crash_recovery=False)).missed
