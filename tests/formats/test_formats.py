@@ -1,0 +1,104 @@
+"""A journal of each released format must open, and each of its runs must go on from where it stood."""
+
+import re
+import shutil
+import sqlite3
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from formats import make
+
+from jalon.journal.schema import FORMAT_VERSION
+from jalon.testing import Engine, Script
+
+HERE = Path(__file__).parent
+
+
+def restore(version, folder):
+    shutil.copy(HERE / f"v{version}/flow.py", folder)
+    with closing(sqlite3.connect(folder / "journal.db")) as connection:
+        connection.executescript((HERE / f"v{version}/journal.sql").read_text())
+    return folder / "journal.db"
+
+
+@pytest.fixture
+def version_1(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Loading a run's code adds to both.
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "flow", raising=False)
+    yield restore(1, tmp_path)
+    sys.modules.pop("flow", None)
+
+
+async def test_version_1_shows_each_run_as_it_was_left(version_1):
+    async with Engine(version_1) as engine:
+        runs = [await engine.inspect(summary.id) for summary in await engine.runs(all=True)]
+    assert {run.id: (run.reason or run.state, *(request.kind for request in run.requests)) for run in runs} == {
+        "done": ("done",),
+        "failed": ("failed",),
+        "doubt": ("waiting", "doubt"),
+        "approval": ("waiting", "approval"),
+        "answered": ("waiting",),
+        "stopped": ("stopped", "approval"),
+        "cancelled": ("cancelled",),
+        "question": ("waiting", "question"),
+        "signal": ("waiting",),
+        "timer": ("waiting",),
+        "retry": ("waiting",),
+        "groups": ("waiting", "approval"),
+        "pending": ("pending",),
+        "interrupted": ("interrupted",),
+        "interrupted-key": ("interrupted",),
+    }
+
+
+async def test_version_1_resumes_each_run_and_repeats_no_step(version_1):
+    script = Script(
+        approve=True,
+        reply=[{"item": "asked", "amount": 7}],
+        resolve=lambda doubt: {"applied": "paid before"} if doubt.run == "doubt" else {"retry": True},
+        signals={"awaited": [2], "go": ["went"]},
+    )
+    effects = []
+    async with Engine(version_1, script=script, resources={"effects": effects, "trouble": {}}) as engine:
+        runs = {run.id: await engine.resume(run.id, wait=True) for run in await engine.runs(all=True)}
+    assert runs.pop("cancelled").reason == "cancelled"
+    recorded = (HERE / "v1/journal.sql").read_text()
+    [token] = re.findall(r'"name":"uuid","value":"(.*?)"', recorded)
+    assert {id: run.result for id, run in runs.items()} == {
+        "done": "paid 40",
+        "failed": "paid 60",
+        "doubt": "paid before",
+        "approval": "paid 80",
+        "answered": "paid 80",
+        "stopped": "paid 70",
+        "question": "paid 7",
+        "signal": [1, 2, 3],
+        "timer": f"{token} after 7 days",
+        "retry": "shipped",
+        "groups": ["winner 1", "paid 10", "Rejected", "paid 30", "went"],
+        "pending": "paid 70",
+        "interrupted": "paid 110",
+        "interrupted-key": "shipped",
+    }
+    charged = ("failed", "approval", "answered", "stopped", "asked", "ccc", "pending", "interrupted")
+    keys = re.findall(r'"name":"ship","effect":"idempotent","key":"(\w+)".*?"item":"(.*?)"', recorded)
+    shipped = [f"ship {item} {key}" for key, item in keys]
+    assert sorted(effects) == sorted(["price pending", *(f"charge {item}" for item in charged), *shipped])
+
+
+def test_version_1_resumes_from_the_command_line(project):
+    restore(1, project.folder).rename(project.db)
+    project.jalon("signal", "signal", "awaited", "2")
+    assert project.json("resume", "signal", "--no-wait")["result"] == [1, 2, 3]
+
+
+def test_every_format_has_a_journal_and_none_tells_where_it_was_made():
+    texts = [(HERE / f"v{version}/journal.sql").read_text() for version in range(1, FORMAT_VERSION + 1)]
+    for version, text in [*enumerate(texts, 1), (FORMAT_VERSION, make.make())]:
+        assert f"PRAGMA user_version = {version};" in text
+        assert not re.search(r"(?<!\w)/[a-zA-Z]", text)
+        assert set(re.findall(r'"(?:by|user)":"(.*?)"', text)) == {"ada"}
