@@ -44,6 +44,7 @@ async def record_runs(db, flow):
         "timer": flow.timer(),
         "retry": flow.delivery("retry"),
         "groups": flow.groups(),
+        "machine": flow.rounds([]),
         "pending": flow.buy("pending"),
         "interrupted": flow.buy("interrupted"),
         "interrupted-key": flow.delivery("interrupted-key"),
@@ -63,6 +64,9 @@ async def record_runs(db, flow):
         await engine.approve("groups", first)
         await engine.approve("groups", second, deny=True)
         await engine.resume("groups")
+        for _ in range(flow.ROUNDS - 1):
+            await engine.approve("machine", (await engine.requests("machine"))[0].id)
+            await engine.resume("machine")
 
 
 def dump(db):
@@ -82,7 +86,7 @@ def make():
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, {KEY_VARIABLE: ""}),
-        mock.patch("pwd.getpwuid", return_value=mock.Mock(pw_name="ada")),
+        mock.patch("pwd.getpwuid", return_value=mock.Mock(pw_name="operator")),
         mock.patch("os.getpid", return_value=1),
         mock.patch("jalon.statemachine.core.failures.user_frames", return_value=(f"{FILE}:1 in step\nraise",)),
         mock.patch("jalon.statemachine.core.targets.loaded", lambda target: getattr(flow, target.name)),

@@ -49,6 +49,7 @@ async def test_version_1_shows_each_run_as_it_was_left(version_1):
         "timer": ("waiting",),
         "retry": ("waiting",),
         "groups": ("waiting", "approval"),
+        "machine": ("waiting", "approval"),
         "pending": ("pending",),
         "interrupted": ("interrupted",),
         "interrupted-key": ("interrupted",),
@@ -80,6 +81,7 @@ async def test_version_1_resumes_each_run_and_repeats_no_step(version_1):
         "timer": f"{token} after 7 days",
         "retry": "shipped",
         "groups": ["winner 1", "paid 10", "Rejected", "paid 30", "went"],
+        "machine": ["round"] * 12,
         "pending": "paid 70",
         "interrupted": "paid 110",
         "interrupted-key": "shipped",
@@ -87,7 +89,9 @@ async def test_version_1_resumes_each_run_and_repeats_no_step(version_1):
     charged = ("failed", "approval", "answered", "stopped", "asked", "ccc", "pending", "interrupted")
     keys = re.findall(r'"name":"ship","effect":"idempotent","key":"(\w+)".*?"item":"(.*?)"', recorded)
     shipped = [f"ship {item} {key}" for key, item in keys]
-    assert sorted(effects) == sorted(["price pending", *(f"charge {item}" for item in charged), *shipped])
+    assert sorted(effects) == sorted(
+        ["price pending", "price round", *(f"charge {item}" for item in charged), *shipped]
+    )
 
 
 def test_version_1_resumes_from_the_command_line(project):
@@ -101,4 +105,4 @@ def test_every_format_has_a_journal_and_none_tells_where_it_was_made():
     for version, text in [*enumerate(texts, 1), (FORMAT_VERSION, make.make())]:
         assert f"PRAGMA user_version = {version};" in text
         assert not re.search(r"(?<!\w)/[a-zA-Z]", text)
-        assert set(re.findall(r'"(?:by|user)":"(.*?)"', text)) == {"ada"}
+        assert set(re.findall(r'"(?:by|user)":"(.*?)"', text)) == {"operator"}

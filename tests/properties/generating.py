@@ -1,7 +1,7 @@
 """Hypothesis strategies for workflows and for what befalls them."""
 
 from hypothesis import strategies as st
-from properties.nodes import Catch, Child, Finally, Group, Race, Raise, Request, Series, Sleep, Step
+from properties.nodes import Catch, Child, Finally, Group, Race, Raise, Request, Series, Sleep, Stages, Step
 from properties.simulation import Schedule
 
 
@@ -39,6 +39,7 @@ def branchings(part):
     return weighted(
         (3, st.builds(Series, several)),
         (3, st.builds(Group, several, st.sampled_from([None, 1, 2]), st.booleans())),
+        (3, st.builds(Stages, several, st.booleans())),
         (3, st.builds(Race, several)),
         (2, st.builds(Catch, st.tuples(part, part))),
         (1, st.builds(Finally, st.tuples(part, STEPS))),

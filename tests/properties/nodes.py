@@ -331,3 +331,42 @@ class Child(Node):
         steps = sum(isinstance(node, Step) for node, _ in self.walk())
         may_run_out = self.max_steps is not None and steps > self.max_steps
         return self.models(label, healed)[0] | ({("error", "budget")} if may_run_out else set())
+
+
+class Stages(Series):
+    """A series as a declared machine, with a state for each node. `is_chatty` makes it sum up its history."""
+
+    is_chatty: bool = False
+
+    def call(self, label, context):
+        return _machine(len(self.nodes))(Journey(dump(self), label, context))
+
+    def text(self, value):
+        return listed(value.results)
+
+    run = Node.run
+
+
+class Journey(msgspec.Struct):
+    node: str
+    label: str
+    context: str
+    results: list[str] = []
+
+
+@functools.cache
+def _machine(count):
+    table = [("next", f"s{at}", f"s{at + 1}") for at in range(count)]
+    machine = jalon.Machine("stages", data=Journey, initial="s0", transitions=table)
+
+    async def stage(data: Journey) -> tuple[str, Journey]:
+        stages = load(data.node)
+        if stages.is_chatty:
+            jalon.log("." * 20_000)
+        data.results.append(await evaluate(*stages.labelled(data.label)[len(data.results)], data.context))
+        data.context = after(data.context, data.results[-1])
+        return "next", data
+
+    for at in range(count):
+        machine.state(name=f"s{at}")(stage)
+    return machine

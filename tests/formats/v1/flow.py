@@ -80,3 +80,16 @@ async def groups() -> list[str]:
         jalon.race(jalon.sleep("30d"), jalon.signal("go", str)),
     )
     return [f"winner {winner}", *(it if isinstance(it, str) else type(it).__name__ for it in outcomes), said[1]]
+
+
+ROUNDS = 12
+rounds = jalon.Machine(
+    "rounds", data=list[str], initial="asking", transitions=[("again", "asking", "asking"), ("end", "asking", "over")]
+)
+
+
+@rounds.state
+async def asking(data: list[str]) -> tuple[str, list[str]]:
+    await jalon.approve(len(data))
+    data.append((await price("round")).item)
+    return "again" if len(data) < ROUNDS else "end", data

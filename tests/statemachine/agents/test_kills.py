@@ -8,6 +8,7 @@ from support.project import KILLED
 from support.team import bash, launch, use
 
 from jalon.providers.tools import edit
+from jalon.testing import Script, crash_sweep
 
 
 def start(project):
@@ -81,3 +82,25 @@ def test_a_person_answers_a_detached_agent_from_another_shell(project, team):
         project.jalon("stop", "night")
     assert json.loads(lines[-1])["entry"]["state"] == "done"
     assert (project.jalon("result", "night").stdout, project.effects) == ("GO\n", ["ran"])
+
+
+async def test_the_crash_sweep_passes_on_a_parent_and_its_sub_agent(team):
+    team.agent("editor")
+    team.permissions(allow=["Agent", "Read"])
+    change = {"name": "Edit", "arguments": {"file_path": "file.txt", "old_string": "a", "new_string": "a+"}}
+    read = {"name": "Read", "arguments": {"file_path": "file.txt"}}
+    start = {"name": "Agent", "arguments": {"subagent_type": "editor", "prompt": "Edit it."}}
+    replies = {"Main": [{"tool_calls": [start]}, "End."], "editor": [{"tool_calls": [change, read]}, "Edited."]}
+    model = f"scripted:{team.write('replies.json', json.dumps(replies))}"
+
+    def edited_once(run, file):
+        assert file.read_text() == "a+"
+
+    report = await crash_sweep(
+        team.call(model=model),
+        script=Script(approve=True),
+        setup=lambda: team.write("file.txt", "a"),
+        check=edited_once,
+        crash_recovery=False,
+    )
+    assert report.run.result == "End." and len(report.points) > 20
