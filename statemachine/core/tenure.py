@@ -131,6 +131,10 @@ class Tenure:
             record(endings.halt(root, _CRASHING))
         elif not self._is_draining:
             return True
+        elif reason == "interrupted":
+            # Whoever looks for work looks among the runs that wait, not those in error.
+            record([endings.move(root, "resume")])
+            record([endings.move(root, "wait"), e.RunParked(self._host.clock.now())])
         elif root.state == "waiting" and history.wake_at is None:
             # Its last owner may have died in a wait. Letting go would erase the only sign that it needs another.
             record([e.RunParked(self._host.clock.now())])

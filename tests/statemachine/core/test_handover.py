@@ -34,3 +34,20 @@ async def test_an_owner_that_was_replaced_lets_go_and_leaves_the_new_owners_lett
     async with world.engine() as engine:
         await engine.start(main(), id="run")
         assert await engine._host.journal.writer.transact(replace_and_release) == ([], 1, True)
+
+
+async def test_an_interrupted_run_stays_ready_if_its_next_owner_is_drained_at_once(world):
+    @jalon.step(effect="none")
+    def work():
+        world.crash_once("work")
+
+    @jalon.workflow
+    async def main():
+        await work()
+
+    await world.crash(main())
+    async with world.engine() as engine:
+        engine.drain()
+        await engine.resume_all()
+    async with world.engine() as engine:
+        assert (await engine.resume_all())["run"].state == "done"
