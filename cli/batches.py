@@ -93,7 +93,17 @@ def worker(
 
     def tell(run_id: str, news: str) -> None:
         if not (quiet and news.startswith(("done", "waiting"))):
-            show([line((f"{display.local_time(datetime.now())} ", "dim"), (run_id, "bold"), ": ", news)], stderr=True)
+            show(
+                [
+                    line(
+                        (f"{display.local_time(datetime.now())} ", "dim"),
+                        (run_id, "bold"),
+                        ": ",
+                        " ".join(news.split()),
+                    )
+                ],
+                stderr=True,
+            )
 
     async def work(engine: Engine) -> None:
         loop = asyncio.get_running_loop()

@@ -46,4 +46,6 @@ def answer_listed(
         recovering.resume_all(ready, Manner(stays=False))
     if ready:
         note(f"With no worker, go on with: {context.command('resume', '--all', '--no-wait')}")
+    elif new:
+        note("They go on if a process is running them. If they were stopped, resume them, or run the batch again.")
     raise typer.Exit

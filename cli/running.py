@@ -106,6 +106,7 @@ def run(
             call = _workflow_call(target, input)
     run_id = creation.new_id(Clock().now()) if id is None else id
     manner = Manner(not no_wait, as_json, quiet)
+    call.is_reserved = not queue
     if queue and detach:
         raise InvalidInput("--queue leaves the run to a worker, and --detach runs it now. Give one of them.")
 

@@ -43,6 +43,8 @@ class Target(Struct, frozen=True, omit_defaults=True):
     file: str = ""
     module: str = ""
     root: str = ""
+    # Code that must load too, before the run is taken up.
+    needs: "Target | None" = None
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -98,6 +100,8 @@ class RunCreated(Entry):
     timeout_us: int | None = None
     parent: str | None = None
     key_id: str = ""
+    # Until then workers leave it to the command that recorded it, which is about to run it.
+    reserved_until: int | None = None
     # The batch that it is a row of, or a pass over.
     batch: str | None = None
     pass_of: str | None = None

@@ -25,9 +25,9 @@ def index_creation(
     """Give a run its row, before its first entry. False if the id is taken."""
     given = (run_id, created.name, created.workflow, created.at, created.key_id, created.batch, created.pass_of)
     inserted = db.execute(
-        "INSERT INTO runs (id, name, workflow, created_at, key_id, batch, pass_of, head, owner, epoch,"
-        " state, final, seq) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'pending', 0, 0) ON CONFLICT (id) DO NOTHING",
-        (*given, head, owner, epoch),
+        "INSERT INTO runs (id, name, workflow, created_at, key_id, batch, pass_of, head, owner, epoch, wake_at,"
+        " state, final, seq) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'pending', 0, 0) ON CONFLICT (id) DO NOTHING",
+        (*given, head, owner, epoch, created.reserved_until),
     )
     return bool(inserted.rowcount)
 

@@ -20,13 +20,21 @@ _UNDER_WAY: Final = """
 """
 _DUE: Final = """
     SELECT number FROM runs WHERE batch IS :batch AND state = 'waiting' AND wake_at <= :now
-    UNION ALL SELECT number FROM runs WHERE batch IS :batch AND state = 'pending'
+    UNION ALL SELECT number FROM runs WHERE batch IS :batch AND state = 'pending' AND coalesce(wake_at, 0) <= :free
 """
 _PASSES_WITH_NEWS: Final = """
     SELECT number FROM runs AS pass INDEXED BY runs_passes WHERE pass_of IS NOT NULL AND state = 'waiting' AND (
         EXISTS (SELECT 1 FROM runs WHERE batch = pass.pass_of AND state = 'waiting' AND wake_at <= :now)
         OR NOT EXISTS (SELECT 1 FROM runs WHERE batch = pass.pass_of AND state IN ('running', 'waiting')))
 """
+_IDLE_BATCHES: Final = """
+    SELECT pass_of, state FROM runs AS pass
+    WHERE number IN (SELECT max(number) FROM runs INDEXED BY runs_passes WHERE pass_of IS NOT NULL GROUP BY pass_of)
+    AND owner IS NULL AND (state IN ('waiting', 'done') OR reason = 'failed') AND (
+        EXISTS (SELECT 1 FROM runs WHERE batch = pass.pass_of AND state = 'running')
+        OR EXISTS (SELECT 1 FROM runs WHERE batch = pass.pass_of AND state = 'waiting' AND wake_at <= :now))
+"""
+_FOR_EVER: Final = 2**62
 
 
 class KnownRow(NamedTuple):
@@ -34,15 +42,23 @@ class KnownRow(NamedTuple):
     state: State
     reason: Reason | None
     error: str | None
+    updated_at: int
     is_pruned: bool = False
 
 
-def ready(reader: "Reader", now: int, *, limit: int = -1) -> list[RunRow]:
-    """The interrupted runs, then at most `limit` that are due. A batch's rows are left to its pass."""
-    values = {"batch": None, "now": now, "limit": limit}
+def ready(reader: "Reader", now: int, *, limit: int = -1, takes_reserved: bool = True) -> list[RunRow]:
+    """The interrupted runs, then at most `limit` that are due. A pass that can go on stands for its rows."""
+    values = {"batch": None, "now": now, "limit": limit, "free": _FOR_EVER if takes_reserved else now}
     under_way = reader.select_runs(f"WHERE number IN ({_UNDER_WAY} UNION {_PASSES_WITH_NEWS}) ORDER BY number", values)
     due = reader.select_runs(f"WHERE number IN ({_DUE} LIMIT :limit) ORDER BY number", values)
-    return list({row.id: row for row in (*under_way, *due) if not row.is_owned}.values())
+    return list({row.id: row for row in (*under_way, *_strays(reader, now), *due) if not row.is_owned}.values())
+
+
+def _strays(reader: "Reader", now: int) -> Iterator[RunRow]:
+    """Rows with work to do that their batch's latest pass, parked or over, will not notice by itself."""
+    for batch, state in reader.db.execute(_IDLE_BATCHES, {"now": now}).fetchall():
+        rows = row_news(reader, batch, now, None)
+        yield from (row for row in rows if state != "waiting" or row.state == "running")
 
 
 def passes(reader: "Reader", batch: str) -> list[RunRow]:
@@ -57,19 +73,28 @@ def passes_over(reader: "Reader", run_ids: Sequence[str]) -> list[str]:
     return [run_id for (run_id,) in reader.db.execute(f"SELECT id FROM runs WHERE pass_of IN ({batches})", (given,))]
 
 
+def a_row_id(reader: "Reader", batch: str) -> str | None:
+    """That of any of a batch's rows, pruned or not."""
+    query = "SELECT id FROM runs WHERE batch = ? UNION ALL SELECT run_id FROM pruned WHERE run_id > ? AND run_id < ?"
+    found = reader.db.execute(f"{query} LIMIT 1", (batch, batch, f"{batch}~")).fetchone()
+    return str(found[0]) if found else None
+
+
 def rows_of(reader: "Reader", batch: str) -> Iterator[KnownRow]:
     """Every run that a batch has made, oldest first. Their ids start with the batch's."""
     pruned = "SELECT body FROM pruned WHERE run_id > ? AND run_id < ? ORDER BY seq"
     for (body,) in reader.db.execute(pruned, (batch, f"{batch}~")):
         run = decode_pruned(body)
-        yield KnownRow(run.id, "done" if run.outcome == "done" else "error", None, run.describe(), is_pruned=True)
-    kept = "SELECT id, state, reason, error FROM runs WHERE batch = ? ORDER BY number"
+        yield KnownRow(
+            run.id, "done" if run.outcome == "done" else "error", None, run.describe(), run.ended_at, is_pruned=True
+        )
+    kept = "SELECT id, state, reason, error, updated_at FROM runs WHERE batch = ? ORDER BY number"
     yield from (KnownRow(*row) for row in reader.db.execute(kept, (batch,)))
 
 
 def row_news(reader: "Reader", batch: str, now: int, since: int | None) -> list[RunRow]:
     """A batch's rows that are under way or due and, unless `since` is None, those that changed after it."""
-    values = {"batch": batch, "now": now, "since": since}
+    values = {"batch": batch, "now": now, "since": since, "free": _FOR_EVER}
     changed = "" if since is None else "UNION SELECT number FROM runs WHERE batch = :batch AND updated_at > :since"
     return reader.select_runs(f"WHERE number IN ({_UNDER_WAY} UNION {_DUE} {changed}) ORDER BY number", values)
 

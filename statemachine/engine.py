@@ -58,7 +58,8 @@ class Engine(core.Engine):
         """Make a pass over a file, with a run of `target` for each row that no earlier pass has finished.
 
         `target` is a workflow, or a `jalon.agent` with a `task` that names `{column}`s. Gives the pass, whose
-        `counts` has the rows by state. With `queue` it is only checked and recorded, as by `start`.
+        `counts` has the rows by state. With `queue` it is only checked and recorded, for `resume` or, ten
+        seconds later, a worker.
         """
         from jalon.statemachine.batches import passes, spec
 
@@ -78,7 +79,7 @@ class Engine(core.Engine):
             rerun_changed=rerun_changed,
             skip_invalid=skip_invalid,
         )
-        run_id = await passes.record_pass(self._host, asked, name)
+        run_id = await passes.record_pass(self._host, asked, name, is_reserved=True)
         return await (self.inspect(run_id) if queue else self.resume(run_id, wait=wait, lift=False))
 
     async def work(self, *, concurrency: int = 16, tell: Callable[[str, str], None] = lambda id, news: None) -> None:

@@ -13,7 +13,7 @@ from jalon.specs.shell.wrappers import FIND_ACTIONS, SHELLS, WRAPPERS, Wrapper, 
 
 ANSWERING_COMMANDS = ("approve", "reply", "resolve", "signal", "tell")
 _CONFIGURING_COMMANDS = (("agent", "new"), ("agent", "set"))
-_JOURNAL_SUFFIXES = ("", "-wal", "-shm", "-journal", ".locks")
+_JOURNAL_SUFFIXES = ("", "-wal", "-shm", "-journal", ".locks", ".batches")
 _JALON = re.compile(r"(?:-[a-z]*m)?jalon(?:\.cli(?:\.\w+)?|[@=].*)?")
 _INTERPRETER = re.compile(r"python[\d.]*|node|deno|bun|perl|ruby|php|[gm]?awk|sqlite3|source|\.")
 _PRINTERS = frozenset({"echo", "printf", "grep", "egrep", "fgrep", "rg", "man", "which"})

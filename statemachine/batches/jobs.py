@@ -9,9 +9,10 @@ import msgspec
 from jalon.journal.canonical import fields_of, is_model
 from jalon.journal.codec import Codec
 from jalon.specs.tables import Converter, Field, Row, Table, read_table
-from jalon.statemachine.batches.spec import PassSpec
+from jalon.statemachine.batches.spec import Job, PassSpec
 from jalon.statemachine.core import targets
 from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.targets import AnyWorkflow
 from jalon.statemachine.core.workflows import WorkflowCall
 
 # Other braces stay as they are, so a task may show JSON.
@@ -25,6 +26,8 @@ class RowJob:
         self._job = job = spec.job
         self.workflow = targets.load(job.target)
         self.warnings: list[str] = []
+        self._record = ""
+        self._field_of: dict[str | None, str] = {}
         parameters = {name: Field(*found) for name, found in self.workflow.signature.parameters().items()}
         record = _record_fields(parameters) if job.task is None else None
         names = _columns_in(job.task) if job.task is not None else list(record or parameters)
@@ -34,6 +37,7 @@ class RowJob:
             self.arguments = self._from_task(job.task)
         elif record is not None and self.table.column(name := next(iter(parameters))) is None:
             convert = self._converter(record or dict.fromkeys(self.table.columns, Field(Any, False)))
+            self._record = name
             self.arguments = lambda row: {name: convert(row)}
         else:
             self.arguments = self._converter(parameters)
@@ -49,6 +53,7 @@ class RowJob:
         except TypeError as error:
             raise InvalidInput(f"The arguments of {self._job.name} can't be read from cells: {error}") from None
         self.warnings = converter.warnings
+        self._field_of = {self.table.column(name): name for name in fields}
         return converter.convert
 
     def _from_task(self, task: str) -> Callable[[Row], dict[str, Any]]:
@@ -67,13 +72,17 @@ class RowJob:
 
         return fill
 
-    def call(self, arguments: bytes | msgspec.Raw) -> WorkflowCall[Any]:
-        job = self._job
-        if job.fixed:
-            arguments = msgspec.json.encode(job.fixed | msgspec.json.decode(arguments))
-        call = self.workflow.call(self.workflow.signature.load(arguments, Codec.read))
-        call.name, call.target, call.cwd = job.name, job.target, job.cwd
-        return call
+    def value_in(self, column: str, arguments: dict[str, Any]) -> object:
+        """What a column's cell became among a row's arguments; None if it is not one of them."""
+        return (arguments[self._record] if self._record else arguments).get(self._field_of.get(column, ""))
+
+
+def call_for(job: Job, workflow: AnyWorkflow, arguments: bytes | msgspec.Raw) -> WorkflowCall[Any]:
+    if job.fixed:
+        arguments = msgspec.json.encode(job.fixed | msgspec.json.decode(arguments))
+    call = workflow.call(workflow.signature.load(arguments, Codec.read))
+    call.name, call.target, call.cwd = job.name, job.target, job.cwd
+    return call
 
 
 def require_column(table: Table, name: str, who: str) -> str:

@@ -11,6 +11,10 @@ from jalon.specs.tables import write_table
 from jalon.statemachine.batches.plan import Item, Plan
 from jalon.statemachine.batches.roster import Roster
 from jalon.statemachine.batches.spec import PassSpec
+from jalon.statemachine.core import targets
+from jalon.statemachine.core.answers import require_run
+from jalon.statemachine.core.declared import Machine
+from jalon.statemachine.core.host import fold_snapshot
 
 if TYPE_CHECKING:
     from jalon.journal.reader import Reader
@@ -23,11 +27,12 @@ _OUTDATED: Final = "The row has changed since this run began. Use --rerun-change
 def write(reader: "Reader", spec: PassSpec, plan: Plan, roster: Roster) -> None:
     assert spec.out
     # Ours keep their names, since programs read them.
-    columns = (f"{column} (input)" if column in _ADDED_COLUMNS else column for column in plan.columns)
-    write_table(Path(spec.out), (*columns, *_ADDED_COLUMNS), _rows(reader, iter(plan), roster))
+    columns = (f"{column} (input)" if column in _ADDED_COLUMNS else column for column in plan.heading.columns)
+    write_table(Path(spec.out), (*columns, *_ADDED_COLUMNS), _rows(reader, iter(plan), roster, spec))
 
 
-def _rows(reader: "Reader", items: Iterator[Item], roster: Roster) -> Iterator[list[Any]]:
+def _rows(reader: "Reader", items: Iterator[Item], roster: Roster, spec: PassSpec) -> Iterator[list[Any]]:
+    is_machine = isinstance(targets.load(spec.job.target), Machine)
     while chunk := [(item, roster.entrants.get(item.key)) for item in itertools.islice(items, _ROWS_A_READ)]:
         results = queue.results(reader, [roster.run_id(entrant) for _, entrant in chunk if entrant])
         for item, entrant in chunk:
@@ -36,5 +41,8 @@ def _rows(reader: "Reader", items: Iterator[Item], roster: Roster) -> Iterator[l
                 continue
             run_id = roster.run_id(entrant)
             result = JSON.load(results[run_id]) if run_id in results else None
+            if is_machine and run_id in results:
+                # Its result is its data, which it recorded change by change.
+                result = JSON.load(fold_snapshot(reader.snapshot(require_run(reader, run_id))).root.result)
             error = _OUTDATED if entrant.is_outdated else entrant.error
             yield [*JSON.load(item.cells), entrant.state, result, error, run_id if entrant.exists else None]

@@ -1,6 +1,7 @@
 """A pass over a file, as a run of its own that can be followed, stopped and resumed like any other."""
 
 import asyncio
+import itertools
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,12 +10,13 @@ import msgspec
 
 from jalon.journal import queue
 from jalon.journal.entries import Target
-from jalon.journal.errors import JalonError
+from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.rows import RunRow
 from jalon.specs.errors import InvalidFile
 from jalon.specs.tables import check_output
 from jalon.statemachine.agents.entry import Launcher
-from jalon.statemachine.batches.plan import Plan
+from jalon.statemachine.batches.checking import Checker
+from jalon.statemachine.batches.plan import MOST_LISTED, Draft, Plan, discard
 from jalon.statemachine.batches.roster import Roster, Tally
 from jalon.statemachine.batches.rows import Licence
 from jalon.statemachine.batches.spec import Job, PassSpec, short_digest
@@ -23,13 +25,13 @@ from jalon.statemachine.core import control, creation, targets, toolkit
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
 from jalon.statemachine.core.flights import current
 from jalon.statemachine.core.host import Host
-from jalon.statemachine.core.live import LiveRun
 from jalon.statemachine.core.recorded import log
 from jalon.statemachine.core.steps import step
 from jalon.statemachine.core.workflows import Workflow, WorkflowCall, workflow
 
 if TYPE_CHECKING:
     from jalon.journal.reader import Reader
+    from jalon.journal.store import Store
 
 
 class RowsFailed(JalonError):
@@ -37,7 +39,7 @@ class RowsFailed(JalonError):
 
 
 class _Held:
-    """What one process holds of a pass. Its plan may come from the check that was made before recording it."""
+    """What one process holds of a pass."""
 
     plan: Plan | None = None
     sweeper: Sweeper | None = None
@@ -45,49 +47,35 @@ class _Held:
     async def aclose(self) -> None:
         if self.plan:
             self.plan.close()
-        self.plan = self.sweeper = None
 
 
-async def _make_plan(spec: PassSpec) -> Plan:
-    targets.load(spec.job.target)
-    try:
-        if spec.out:
-            check_output(Path(spec.out))
-        return await asyncio.to_thread(Plan, spec)
-    except InvalidFile as error:
-        raise InvalidInput(str(error)) from None
-
-
-def _held(run: LiveRun) -> _Held:
-    return run.attachments.get(_Held, lambda: run.host.attachments.take((_Held, run.id)) or _Held())
-
-
-@step(effect="none", name="rows")
+@step(effect="none", name="batch")
 async def _sweep(spec: PassSpec, number: int) -> Tally:
     """It has no effect of its own: each row's are in that row's run."""
     run = current().machine.run
-    held = _held(run)
+    held, history, journal = run.attachments.get(_Held, _Held), run.history, run.host.journal
     if held.sweeper is None:
-        plan = held.plan = held.plan or await _make_plan(spec)
-        for text in (*plan.job.warnings, *(f"skipped {problem}" for problem in plan.problems)):
+        plan = held.plan = Plan(journal.path, spec.batch, run.id)
+        skipped = itertools.islice((f"skipped: {item.problem}" for item in plan if item.problem), MOST_LISTED)
+        for text in (*plan.heading.warnings, *skipped) if number == 0 else ():
             log(f"warning: {text}")
-        roster = await run.host.journal.read(lambda reader: Roster(spec.batch, queue.rows_of(reader, spec.batch), plan))
+        roster = await journal.read(lambda reader: Roster(spec.batch, queue.rows_of(reader, spec.batch), plan))
         held.sweeper = Sweeper(run, spec, plan, roster)
-    is_resumed = bool(run.history.claim and run.history.claim.lifts)
-    is_new = number == 0 and current().attempt == 1
-    tally = await held.sweeper.sweep(Licence(is_resumed or is_new, is_resumed or (is_new and spec.retry_failed)))
+    resumed = history.claim if history.claim and history.claim.lifts else None
+    tally = await held.sweeper.sweep(Licence((resumed or history.created).at, bool(resumed) or spec.retry_failed))
     failed, rows = tally.counts["error"], sum(tally.counts.values())
     if held.sweeper.has_given_up and not tally.is_finished:
-        raise RowsFailed(f"{failed:,} of {rows:,} rows failed, and it stopped at {spec.max_failures} new failures")
+        raise RowsFailed(f"{failed:,} of {rows:,} rows, which reached --max-failures {spec.max_failures}")
     if failed and tally.is_finished:
-        raise RowsFailed(f"{failed:,} of {rows:,} rows failed")
+        raise RowsFailed(f"{failed:,} of {rows:,} rows")
     return tally
 
 
 @workflow(name="batch")
 async def batch_pass(spec: PassSpec) -> dict[str, int]:
     """Stored passes rely on this name, and on these calls."""
-    held = _held(toolkit.running_machine().run)
+    run = toolkit.running_machine().run
+    held = run.attachments.get(_Held, _Held)
 
     async def has_news() -> bool:
         return held.sweeper is None or await held.sweeper.has_news()
@@ -96,6 +84,10 @@ async def batch_pass(spec: PassSpec) -> dict[str, int]:
     while not (tally := await _sweep(spec, number)).is_finished:
         await toolkit.until(has_news, every_seconds=POLL_SECONDS)
         number += 1
+    if held.sweeper:
+        # After the last sweep is on disk, since only another sweep would need the rows.
+        await run.flush()
+        discard(run.host.journal.path, spec.batch)
     return tally.counts
 
 
@@ -124,45 +116,51 @@ def name_of(job: Job, file: Path, given: str | None) -> str:
     return f"{stem}-{short_digest(f'{what} {file}', 8)}"
 
 
-async def record_pass(host: Host, spec: PassSpec, name: str) -> str:
+async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: bool) -> str:
     """Check every row, then record a pending pass in place of any that is unfinished."""
     if spec.out == spec.file:
         raise InvalidInput(f"{spec.out} is the input file. Write the results to another.")
-    earlier = await host.journal.read(lambda reader: _earlier_passes(reader, spec, name))
-    run_id = creation.new_id(host.clock.now())
-    host.attachments.get((_Held, run_id), _Held).plan = await _make_plan(spec)
+    targets.load(spec.job.target)
+    run_id, now = creation.new_id(host.clock.now()), host.clock.now
     call = batch_pass(spec)
-    call.target = Target("batch", "batch_pass", module=__name__, root=spec.job.target.root)
-    call.cwd = spec.job.cwd
-    created = creation.describe_run(call, host.clock.now(), name=name)
-    created.pass_of = spec.batch
+    call.target = Target("batch", "batch_pass", module=__name__, root=spec.job.target.root, needs=spec.job.target)
+    call.cwd, call.is_reserved = spec.job.cwd, is_reserved
+    await host.journal.read(lambda reader: _earlier_passes(reader, spec, name, now()))
+
+    def record(store: "Store") -> list[RunRow]:
+        earlier = _earlier_passes(store, spec, name, now())
+        created = creation.describe_run(call, now(), name=name)
+        created.pass_of = spec.batch
+        draft.adopt()
+        store.create(run_id, created, own=False)
+        return earlier
+
+    try:
+        if spec.out:
+            check_output(Path(spec.out))
+        with Draft(host.journal.path, spec.batch) as draft:
+            await asyncio.to_thread(lambda: Checker(spec).write_plan(draft, run_id))
+            earlier = await host.journal.writer.transact(record)
+    except InvalidFile as error:
+        raise InvalidInput(str(error)) from None
+    except OSError as error:
+        raise JournalError(f"Can't keep the rows beside the journal: {error}. Nothing was run.") from None
     for row in earlier:
         await control.request_cancel(host, row.id, clean_up=False, note=f"The pass {run_id} took over.")
-    await host.create(run_id, created, batch_pass, None)
     return run_id
 
 
-def _earlier_passes(reader: "Reader", spec: PassSpec, name: str) -> list[RunRow]:
+def _earlier_passes(reader: "Reader", spec: PassSpec, name: str, now: int) -> list[RunRow]:
     """Those that would go on. Refuses what would run this batch's rows a second time, or pass them off as run."""
     passes = queue.passes(reader, spec.batch)
     for row in passes:
-        if row.is_owned:
-            raise RunOwned(
-                f"The batch {name} is being run, as {row.id}. Follow it with: jalon workflow {row.id} --watch"
-            )
-    if passes:
-        was = msgspec.json.decode(reader.creation(passes[-1].id).input, type=dict[str, PassSpec])["spec"]
-        if was.job.name != spec.job.name:
-            raise InvalidInput(
-                f"The batch {name} runs {was.job.name}, not {spec.job.name}. Give this one another --name."
-            )
-        if _folded(was.key) != _folded(spec.key):
-            how = f"--key {was.key}" if was.key else "their content, with no --key"
-            raise InvalidInput(
-                f"The batch {name} knows its rows by {how}, so all would run again. Keep to that, or give a new --name."
-            )
+        if row.is_owned or (row.state == "pending" and (row.wake_at or 0) > now):
+            raise RunOwned(f"The batch {name} is being run. Follow it with: jalon workflow {row.id} --watch")
+    known = queue.a_row_id(reader, spec.batch)
+    if known and not known.startswith(f"{spec.batch}_{spec.scheme}"):
+        how = "another workflow or --key"
+        if passes:
+            was = msgspec.json.decode(reader.creation(passes[-1].id).input, type=dict[str, PassSpec])["spec"]
+            how = f"{was.job.name} and {f'--key {was.key}' if was.key else 'no --key'}"
+        raise InvalidInput(f"The batch {name} began with {how}, so all would run again. Keep to that, or rename it.")
     return [row for row in passes if row.state not in ("done", "error")]
-
-
-def _folded(key: str | None) -> str:
-    return "".join(filter(str.isalnum, key or "")).casefold()

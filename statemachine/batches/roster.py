@@ -27,6 +27,7 @@ class Entrant(Struct, gc=False):
     error: str | None = None
     exists: bool = False
     is_pruned: bool = False
+    changed_at: int = 0
     # Rows of the file that it stands for: none once removed, several if they are the same.
     rows: int = 0
     is_outdated: bool = False
@@ -66,7 +67,7 @@ class Roster:
         self.counts: dict[str, int] = dict.fromkeys(get_args(State), 0)
         self.entrants: dict[str, Entrant] = {}
         for row in known:
-            entrant = Entrant(*_parts(row.id), row.state, row.reason, row.error, exists=True, is_pruned=row.is_pruned)
+            entrant = Entrant(*_parts(row.id), row.state, row.reason, row.error, True, row.is_pruned, row.updated_at)
             if entrant.generation >= self.entrants.get(entrant.key, entrant).generation:
                 self.entrants[entrant.key] = entrant
         for item in plan:
@@ -100,10 +101,11 @@ class Roster:
 
     def tally(self) -> Tally:
         """With all that a final report needs, which takes a walk through the rows."""
-        tally = Tally(dict(self.counts), invalid=self._plan.invalid)
+        tally = Tally(dict(self.counts))
         causes: dict[str, Cause] = {}
         for item in self._plan:
             entrant = self.entrants.get(item.key)
+            tally.invalid += entrant is None
             if entrant and entrant.is_outdated:
                 tally.outdated += 1
                 tally.outdated_lines += [item.line] * (tally.outdated <= MOST_LISTED)

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 from jalon.journal.entries import FINAL_REASONS
 from jalon.journal.errors import KeyNeeded
-from jalon.statemachine.batches.plan import Item, Plan
+from jalon.statemachine.batches.jobs import call_for
+from jalon.statemachine.batches.plan import Item
 from jalon.statemachine.batches.roster import Entrant, Roster
 from jalon.statemachine.batches.spec import PassSpec
-from jalon.statemachine.core import control
+from jalon.statemachine.core import control, targets
 from jalon.statemachine.core.creation import describe_run
 from jalon.statemachine.core.errors import InvalidInput, Refused, RunOwned
 from jalon.statemachine.core.host import Host
@@ -17,48 +18,46 @@ from jalon.statemachine.core.tenure import Purpose, Terms
 
 
 class Licence(NamedTuple):
-    """What a person has asked for this time. A worker that wakes a pass lifts nothing and retries nothing."""
+    """A person asked at `at` to go on. What failed or was stopped since is left, so a worker lifts nothing."""
 
-    lifts_stops: bool = False
-    retries: bool = False
+    at: int
+    retries: bool
 
 
 class Rows:
-    def __init__(self, host: Host, pass_id: str, spec: PassSpec, plan: Plan, roster: Roster) -> None:
+    def __init__(self, host: Host, pass_id: str, spec: PassSpec, roster: Roster) -> None:
         self._host = host
         self._pass_id = pass_id
         self._spec = spec
-        self._job = plan.job
+        self._workflow = targets.load(spec.job.target)
         self._roster = roster
 
     def purpose(self, entrant: Entrant, licence: Licence) -> Purpose | None:
         """Why the row needs a turn in this sweep, other than that it has news."""
         is_replaceable = entrant.state != "done" or self._spec.rerun_changed
-        if not entrant.exists or (entrant.is_outdated and is_replaceable):
-            return "run"
-        if entrant.state != "error" or entrant.is_pruned or entrant.reason in FINAL_REASONS:
-            return None
-        if entrant.reason == "stopped":
-            return "resume" if licence.lifts_stops else None
-        if licence.retries:
-            return "resume"
-        return "run" if entrant.reason == "diverged" and licence.lifts_stops else None
+        is_new = not entrant.exists or (entrant.is_outdated and is_replaceable)
+        is_held = entrant.state == "error" and not entrant.is_pruned and entrant.reason not in FINAL_REASONS
+        if is_held and entrant.changed_at <= licence.at:
+            if licence.retries or entrant.reason == "stopped":
+                return "resume"
+            is_new |= entrant.reason == "diverged"
+        return "run" if is_new else None
 
-    async def work_on(self, entrant: Entrant, item: Item | None, purpose: Purpose) -> None:
+    async def work_on(self, entrant: Entrant, item: Item | None, terms: Terms) -> None:
         roster, before = self._roster, (entrant.state, entrant.reason, entrant.error)
         roster.move(entrant, "running")
         try:
             if item and entrant.is_outdated and await self._retire(entrant):
                 roster.renew(entrant, item)
-            run = await self._run(entrant, item, purpose)
+            run = await self._run(entrant, item, terms)
         except RunOwned:
             return
         except (Refused, InvalidInput, KeyNeeded) as error:
             roster.move(entrant, "error", before[1] or "failed", str(error))
         else:
-            self.note(entrant, run)
+            self._note(entrant, run)
 
-    def note(self, entrant: Entrant, run: Run[Any]) -> None:
+    def _note(self, entrant: Entrant, run: Run[Any]) -> None:
         # A row that its pass stopped has not failed: the next pass goes on with it.
         is_put_off = run.reason == "stopped" and self._is_stopping
         self._roster.move(entrant, "pending" if is_put_off else run.state, run.reason, run.error)
@@ -67,15 +66,17 @@ class Rows:
     def _is_stopping(self) -> bool:
         return self._host.tenures[self._pass_id].is_halted
 
-    async def _run(self, entrant: Entrant, item: Item | None, purpose: Purpose) -> Run[Any]:
-        host, run_id, workflow = self._host, self._roster.run_id(entrant), self._job.workflow
+    async def _run(self, entrant: Entrant, item: Item | None, terms: Terms) -> Run[Any]:
+        host, run_id, workflow = self._host, self._roster.run_id(entrant), self._workflow
         tenure = None
         if item and not entrant.exists:
-            created = describe_run(self._job.call(item.arguments), host.clock.now(), parent=self._pass_id)
+            created = describe_run(
+                call_for(self._spec.job, workflow, item.arguments), host.clock.now(), parent=self._pass_id
+            )
             created.batch = self._spec.batch
             tenure = await host.create(run_id, created, workflow, Terms("run"))
             entrant.exists = True
-        tenure = tenure or await host.take_up(run_id, Terms(purpose), workflow)
+        tenure = tenure or await host.take_up(run_id, terms, workflow)
         if tenure and self._is_stopping:
             tenure.stop("its batch")
         return await (tenure.outcome if tenure else host.inspect(run_id))

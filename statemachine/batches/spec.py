@@ -38,11 +38,18 @@ class PassSpec(Struct, frozen=True, omit_defaults=True):
     rerun_changed: bool = False
     skip_invalid: bool = False
 
+    @property
+    def scheme(self) -> str:
+        """Starts every row's key, so that even pruned rows show which workflow and key the batch has."""
+        return short_digest(f"{self.job.name} {''.join(filter(str.isalnum, self.key or '')).casefold()}", 4)
+
     def __post_init__(self) -> None:
-        if not 1 <= self.concurrency <= MAX_CONCURRENCY:
-            raise InvalidInput(f"The concurrency must be from 1 to {MAX_CONCURRENCY:,}, not {self.concurrency}.")
-        if self.max_failures is not None and self.max_failures < 1:
-            raise InvalidInput(f"The most failures to stop at must be 1 or more, not {self.max_failures}.")
+        if not isinstance(self.key, str | None):
+            raise InvalidInput(f"The key is a column's name, not {self.key!r}.")
+        if type(self.concurrency) is not int or not 1 <= self.concurrency <= MAX_CONCURRENCY:
+            raise InvalidInput(f"The concurrency must be from 1 to {MAX_CONCURRENCY:,}, not {self.concurrency!r}.")
+        if self.max_failures is not None and (type(self.max_failures) is not int or self.max_failures < 1):
+            raise InvalidInput(f"The most failures to stop at must be 1 or more, not {self.max_failures!r}.")
 
 
 def short_digest(text: str, length: int) -> str:
@@ -57,7 +64,7 @@ def gap_between_rows(rate: str | float | None) -> int:
     """Microseconds, from rows a second or from text such as `10/s`."""
     if rate is None:
         return 0
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:/\s*([a-z]+))?\s*", str(rate).lower())
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?(?:e-\d\d?)?)\s*(?:/\s*([a-z]+))?\s*", str(rate).lower())
     if not match or not float(match[1]) or (match[2] or "s") not in _SECONDS_IN:
         raise InvalidInput(f"{rate!r} is not a rate. Write it like 10/s, 600/m or 1000/h.")
     return round(_SECONDS_IN[match[2] or "s"] * SECOND / float(match[1]))

@@ -19,8 +19,8 @@ from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core import control
 from jalon.statemachine.core.clock import SECOND
 from jalon.statemachine.core.live import LiveRun
-from jalon.statemachine.core.runs import Run, RunSummary
-from jalon.statemachine.core.tenure import Purpose
+from jalon.statemachine.core.runs import RunSummary
+from jalon.statemachine.core.tenure import Purpose, Terms
 
 POLL_SECONDS: Final = 0.25
 _SLOWEST_REPORT_SECONDS: Final = 5.0
@@ -39,7 +39,7 @@ class Sweeper:
         self._spec = spec
         self._plan = plan
         self._roster = roster
-        self._rows = Rows(run.host, run.id, spec, plan, roster)
+        self._rows = Rows(run.host, run.id, spec, roster)
         self._flying: dict[str, asyncio.Task[None]] = {}
         self._woken: dict[str, Entrant] = {}
         self._interrupted: list[str] = []
@@ -87,16 +87,20 @@ class Sweeper:
         return ((self._roster.entrants[item.key], item, due.pop(item.key)) for item in items)
 
     async def _admit(self, turns: Iterator[Turn]) -> None:
+        coming = next(turns, None)
         while not (self._host.is_draining or self.has_given_up or self._crash):
             self._changed.clear()
             if self._interrupted and not self._flying:
-                await self._recover()
+                await self._recover(self._interrupted.pop(0))
             elif len(self._flying) >= self._spec.concurrency:
                 await self._changed.wait()
-            elif (early_us := self._next_start - self._run.clock.now()) > 0:
+            elif (self._woken or coming) and (early_us := self._next_start - self._run.clock.now()) > 0:
                 await self._pause(early_us)
-            elif turn := self._next_turn(turns):
-                self._start(*turn)
+            elif self._woken:
+                self._start(self._woken.pop(next(iter(self._woken))), None, "recover")
+            elif coming:
+                self._start(*coming)
+                coming = next(turns, None)
             elif self._flying:
                 await self._changed.wait()
             else:
@@ -114,20 +118,15 @@ class Sweeper:
         finally:
             timer.cancel()
 
-    def _next_turn(self, turns: Iterator[Turn]) -> Turn | None:
-        if self._woken:
-            return self._woken.pop(next(iter(self._woken))), None, "recover"
-        return next(turns, None)
-
-    def _start(self, entrant: Entrant, item: Item | None, purpose: Purpose) -> None:
+    def _start(self, entrant: Entrant, item: Item | None, purpose: Purpose, *, alone: bool = False) -> None:
         if gap_us := self._spec.gap_us:
             # A timer that fires a little late must not slow the rate, nor a pause be made up for by a burst.
             self._next_start = max(self._next_start, self._run.clock.now() - min(gap_us, SECOND // 100)) + gap_us
-        self._flying[entrant.key] = asyncio.create_task(self._fly(entrant, item, purpose))
+        self._flying[entrant.key] = asyncio.create_task(self._fly(entrant, item, Terms(purpose, alone=alone)))
 
-    async def _fly(self, entrant: Entrant, item: Item | None, purpose: Purpose) -> None:
+    async def _fly(self, entrant: Entrant, item: Item | None, terms: Terms) -> None:
         try:
-            await self._rows.work_on(entrant, item, purpose)
+            await self._rows.work_on(entrant, item, terms)
             self._ran += entrant.rows
             self._failures += entrant.state == "error"
         except BaseException as crash:
@@ -136,19 +135,15 @@ class Sweeper:
             del self._flying[entrant.key]
             self._changed.set()
 
-    async def _recover(self) -> None:
-        """Through the core, which runs alone a row that keeps killing its process, and then sets it aside."""
-        run_ids, self._interrupted = (
-            self._interrupted[: self._spec.concurrency],
-            self._interrupted[self._spec.concurrency :],
-        )
-        for run_id, ending in (await control.recover(self._host, run_ids, stays=False)).items():
-            if entrant := self._roster.find(run_id):
-                self._ran += entrant.rows
-                if isinstance(ending, Run):
-                    self._rows.note(entrant, ending)
-                else:
-                    self._roster.move(entrant, "error", "failed", str(ending))
+    async def _recover(self, run_id: str) -> None:
+        """A row that has died twice with no progress runs alone, so that it can be blamed and set aside."""
+        entrant = self._roster.find(run_id)
+        if entrant and not await control.deaths_of(self._host, run_id):
+            self._woken[entrant.key] = entrant
+        elif entrant:
+            self._woken.pop(entrant.key, None)
+            self._start(entrant, None, "recover", alone=True)
+            await asyncio.shield(self._flying[entrant.key])
 
     async def _land(self) -> None:
         for key in self._flying:
@@ -186,7 +181,7 @@ class Sweeper:
         if is_settled or (entrant.state == "pending" and row.state != "pending" and self._has_swept):
             return
         if summary.reason == "interrupted":
-            if row.id not in self._interrupted:
+            if row.id not in self._interrupted and entrant.key not in self._woken:
                 self._interrupted.append(row.id)
         elif summary.is_ready or (row.owner and not row.is_owned):
             self._woken[entrant.key] = entrant

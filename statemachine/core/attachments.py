@@ -21,10 +21,6 @@ class Attachments:
             self._made[key] = make()
         return cast(C, self._made[key])
 
-    def take(self, key: Hashable) -> Any:
-        """Hand one over, if it is there, to whoever will close it."""
-        return self._made.pop(key, None)
-
     async def aclose(self) -> None:
         made, self._made = self._made, {}
         if made:

@@ -7,7 +7,7 @@ from typing import Any, Final
 from jalon.journal.entries import RunCreated
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.clock import Duration, optional_microseconds, to_datetime
+from jalon.statemachine.core.clock import SECOND, Duration, optional_microseconds, to_datetime
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.flights import current
 from jalon.statemachine.core.steps import Step
@@ -15,6 +15,7 @@ from jalon.statemachine.core.targets import source_digest, target_of
 from jalon.statemachine.core.tenure import Terms
 from jalon.statemachine.core.workflows import WorkflowCall
 
+_RESERVED_US: Final = 10 * SECOND
 _MAX_NAME_CHARACTERS: Final = 200
 
 
@@ -66,6 +67,7 @@ def describe_run(
         limits.as_dict() if limits else {},
         optional_microseconds(timeout),
         parent,
+        reserved_until=now + _RESERVED_US if call.is_reserved else None,
         at=now,
     )
 

@@ -84,7 +84,7 @@ class Signature:
 
     def digest(self, values: Mapping[str, Any]) -> str:
         """Of arguments that were just loaded, and so need no copy."""
-        return digest(self.to_json(self._without_defaults(values), whole=False))
+        return digest(self.to_json(self.without_defaults(values), whole=False))
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if self._arity == len(args) and not kwargs:
@@ -123,13 +123,13 @@ class Signature:
                 raise InvalidInput(f"The argument `{name}` of {self._name} doesn't fit: {error}.") from None
         return values
 
-    def _without_defaults(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def without_defaults(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {n: value for n, value in values.items() if not is_default(value, self._parameters[n].default)}
 
     def prepare(self, given: Mapping[str, Any]) -> Arguments:
         """Check and copy arguments. Defaults stay out of the digest, so that adding one changes nothing."""
-        values = self._convert(self._without_defaults(given), Codec.copy)
-        data = self.to_json(self._without_defaults(values), whole=False)
+        values = self._convert(self.without_defaults(given), Codec.copy)
+        data = self.to_json(self.without_defaults(values), whole=False)
         if len(data) <= _WHOLE_INPUT_BYTES:
             return Arguments(values, digest(data), Raw(data))
         return Arguments(values, digest(data), Raw(to_json(data[:_PREVIEW_BYTES].decode(errors="ignore") + "…")))

@@ -118,6 +118,8 @@ def loaded(target: Target) -> AnyWorkflow | None:
 
 
 def load(target: Target) -> AnyWorkflow:
+    if target.needs:
+        load(target.needs)
     if (workflow := loaded(target)) is None:
         if not target.file and target.module:
             # A front end's own workflow, wherever Jalon is installed by now.

@@ -66,10 +66,12 @@ class Workflow(Generic[P, T]):
 
 class WorkflowCall(Call[T]):
     """A front end may give a call its own `name` and a limit that it `counts_toward`;
-    and, for when it starts a run, the `target`, `cwd` and `more_input` to record."""
+    and, for when it starts a run, the `target`, `cwd` and `more_input` to record, and whether it `is_reserved`
+    for the command that records it."""
 
     target: Target | None = None
     cwd: str | None = None
+    is_reserved = False
     more_input: Mapping[str, Any] = MappingProxyType({})
     counts_toward = ""
 

@@ -60,7 +60,9 @@ class Worker:
             now, limit = self._host.clock.now(), _READ_AHEAD + len(self._busy) + len(self._resting)
             # Taken before the read: one that ends meanwhile must not be seen as it was.
             skipped = self._busy | {run_id for run_id, (until, _) in self._resting.items() if until > time.monotonic()}
-            rows = await self._host.journal.read(lambda reader: queue.ready(reader, now, limit=limit))
+            rows = await self._host.journal.read(
+                lambda reader: queue.ready(reader, now, limit=limit, takes_reserved=False)
+            )
             self._ready.extend(row for row in rows if row.id not in skipped)
         while self._ready and len(self._busy) < self._concurrency and not self._host.is_draining:
             await self._hand_over(self._ready.popleft())

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import signal
+import uuid
 from decimal import Decimal
 
 import pytest
@@ -19,6 +20,7 @@ class Refund:
     order: str
     amount: Decimal
     ask: bool = False
+    token: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)
 
 
 class Shop:
@@ -143,12 +145,50 @@ async def test_a_parked_pass_is_ready_once_a_row_is_and_resume_all_runs_it(world
     async with world.engine() as engine:
         assert await engine.resumable() == []
         first, second = await engine.requests(shop.last.id)
+        shop.write("a,999,yes", "nobody asked for this,5,")
         await engine.approve(first.run, first.id)
         assert list(await engine.resume_all()) == [shop.last.id]
         assert (world.effects, await engine.resumable()) == (["a 1"], [])
         await engine.approve(second.run, second.id)
         await engine.resume(second.run)
         assert (await engine.resume_all())[shop.last.id].state == "done"
+
+
+async def test_an_answered_row_goes_on_after_its_pass_is_over_and_only_the_latest_pass_resumes(world, shop):
+    shop.write("a,1,", "removed,2,yes")
+    shop.declined = {"a"}
+    await shop.go()
+    shop.write("a,1,")
+    await shop.go()
+    earlier = shop.last
+    await shop.go()
+    async with world.engine() as engine:
+        assert "A later pass has taken over" in (await engine.resume(earlier.id)).error
+        await engine.answer_all(await engine.requests(), "approved")
+        await engine.resume_all()
+    assert world.effects == ["a 1", "removed 2"]
+
+
+async def test_a_declared_machines_data_is_its_rows_result_and_a_key_is_compared_as_converted(world, shop):
+    machine = jalon.Machine("count", data=dict[str, int], initial="add", transitions=[("end", "add", "over")])
+
+    @machine.state
+    async def add(data: dict[str, int]) -> tuple[str, dict[str, int]]:
+        return "end", {"n": data["n"] + 1}
+
+    @jalon.workflow
+    async def number(n: int): ...
+
+    async with world.engine() as engine:
+        shop.file.write_text("n\n1000\n")
+        await engine.batch(machine, shop.file, out=shop.out)
+        assert json.loads(shop.results[0]["result"]) == {"n": 1001}
+        runs = []
+        for written in ("1000", "1000.0"):
+            shop.file.write_text(f"n\n{written}\n")
+            await engine.batch(number, shop.file, key="n", out=shop.out)
+            runs.append(shop.results[0]["run"])
+    assert runs[0] == runs[1]
 
 
 async def test_max_failures_stops_starting_rows(shop):
@@ -174,6 +214,8 @@ async def test_pruned_rows_are_not_paid_again(world, shop):
     async with world.engine() as engine:
         await engine.prune("1d")
     shop.write("a,1,", "b,2,")
+    with pytest.raises(jalon.InvalidInput, match="all would run again"):
+        await shop.go(key="order")
     assert (await shop.go(), shop.counts) == (["b 2"], {"done": 2})
 
 
@@ -251,3 +293,26 @@ def test_an_agent_takes_a_task_that_names_columns(project, team):
     project.jalon(*arguments, 'Read {page_url} in {zip} as {"a": 1}')
     assert team.server.requests[0].messages[1]["content"] == 'Read example.org/{x} in 00123 as {"a": 1}'
     assert "'=Summary." in (project.folder / "out.csv").read_text()
+
+
+def test_a_detached_batchs_doubts_are_resolved_from_a_saved_list(project):
+    project.write("""
+        @jalon.step
+        def pay(number: int):
+            probe.mark(number)
+            raise jalon.OutcomeUnknown
+
+        @jalon.workflow
+        async def main(number: int): await pay(number)
+    """)
+    (project.folder / "rows.csv").write_text("number\n1\n2\n")
+    started = project.json("batch", "flow.py", "rows.csv", "--detach")
+    try:
+        wait_for(lambda: project.count("requests") == 2)
+        (project.folder / "seen.json").write_text(project.jalon("requests", started["id"], "--json").stdout)
+        project.jalon("resolve", "--from", "seen.json", "--applied", "null")
+        project.jalon("logs", started["id"], "-f")
+    finally:
+        project.jalon("stop", started["id"])
+    assert (project.json("result", started["id"])["done"], sorted(project.effects)) == (2, ["1", "2"])
+    assert list(project.folder.glob("journal.db.batches/*")) == []

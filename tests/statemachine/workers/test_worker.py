@@ -54,12 +54,32 @@ def test_a_worker_takes_a_queued_run_and_wakes_it_on_an_answer_a_signal_and_a_ti
     assert project.json("result", "run") == 7
 
 
+async def test_a_worker_leaves_a_run_to_the_command_that_is_about_to_run_it(world):
+    @jalon.workflow
+    async def main(): ...
+
+    call = main()
+    call.is_reserved = True
+    async with world.engine() as engine:
+        await engine.start(call, id="run")
+        found = []
+        for _ in range(2):
+            found.append(
+                await engine._host.journal.read(lambda r: queue.ready(r, world.clock.now(), takes_reserved=False))
+            )
+            world.clock.advance("1m")
+    assert [len(rows) for rows in found] == [0, 1]
+
+
 def test_a_blocking_step_beside_an_idle_worker_runs_once_and_sigterm_drains(project):
     project.write("""
         @jalon.step
-        async def work(number: int):
+        def work(number: int):
             probe.mark(number)
-            probe.block_until("release")
+            while not probe.exists("release"):
+                if jalon.current().machine.frozen and "draining" not in open("effects").read():
+                    probe.mark("draining")
+                time.sleep(0.005)
 
         @jalon.workflow
         async def main():
@@ -80,12 +100,12 @@ def test_a_blocking_step_beside_an_idle_worker_runs_once_and_sigterm_drains(proj
     assert (project.effects, project.count("requests")) == (["1"], 0)
     drain(project, idle)
     busy.terminate()
-    assert "Draining" in busy.stderr.readline() + busy.stderr.readline()
+    project.wait_for_effect("draining")
     project.touch("release")
     project.finish(busy)
-    assert states(project)["run"] in ("waiting", "done") and not project.count("requests")
+    assert (states(project)["run"], project.effects) == ("waiting", ["1", "draining"])
     project.jalon("resume", "--all")
-    assert project.effects == ["1", "2"]
+    assert project.effects == ["1", "draining", "2"]
 
 
 def test_250_runs_all_end_however_often_their_recovery_is_killed_or_its_store_fails(project):
