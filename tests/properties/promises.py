@@ -89,7 +89,8 @@ class Auditor:
             effectful = [intent for intent in self.open.values() if intent["effect"] != "none"]
             require(not effectful, 4, f"the run is done, but these have no outcome: {effectful}")
             require(not self.is_cancelled, 11, "the run is done, though it was cancelled")
-        self.is_over = path == "/" and (state == "done" or entry["trigger"] == "cancel")
+        is_refused = entry["trigger"] == "fail" and entry["failure"]["reason"] in ("rejected", "expired")
+        self.is_over = path == "/" and (state == "done" or entry["trigger"] == "cancel" or is_refused)
 
     def _step_started(self, entry, place):
         require(not self._is_stopped, 11, f"an intent at {place} comes after a stop")
