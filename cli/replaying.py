@@ -209,7 +209,7 @@ def fork(
     if not (yes or (sys.stdin.isatty() and sys.stderr.isatty() and typer.confirm("Fork it?", err=True))):
         if as_json:
             print_json({"id": None, "forkOf": run_id, "at": at, "effects": [each.to_json() for each in repeats]})
-        raise Refused(f"Nothing was forked. To go on: {context.command('fork', run_id, f'--at {at} --yes')}")
+        raise Refused("Nothing was forked. To go on, give the same command with --yes.")
     forked = with_engine(lambda engine: engine.fork(run_id, at=at, fork_id=fork_id))
     resume_here(forked.id, Manner(not no_wait, as_json, quiet))
 

@@ -66,9 +66,22 @@ def schema_faults(db: Connection, scratch: Connection) -> list[tuple[Finding, li
         if (kind, name) not in present:
             finding = Finding("schema", f"The {kind} {name} is missing from the journal.")
             faults.append((finding, [] if name in _IRREPLACEABLE else [sql]))
-        elif kind == "trigger" and present[kind, name] != sql:
-            faults.append((Finding("schema", f"The trigger {name} was changed."), [f"DROP TRIGGER {name}", sql]))
+        elif kind == "table":
+            if lacking := _columns(scratch, name) - _columns(db, name):
+                faults.append((Finding("schema", f"The table {name} has lost {', '.join(sorted(lacking))}."), []))
+        elif present[kind, name] != sql:
+            faults.append((Finding("schema", f"The {kind} {name} was changed."), [f"DROP {kind} {name}", sql]))
+    ours = {name for _, name, _ in scratch.execute(query)}
+    for name in (name for kind, name in present if kind == "trigger" and name not in ours):
+        drop = 'DROP TRIGGER "{}"'.format(name.replace('"', '""'))
+        faults.append(
+            (Finding("schema", f"The trigger {name} is not Jalon's, and could alter what is stored."), [drop])
+        )
     return faults
+
+
+def _columns(db: Connection, table: str) -> set[str]:
+    return {name for (name,) in db.execute("SELECT name FROM pragma_table_info(?)", (table,))}
 
 
 def _select(db: Connection, sql: str, run_id: str) -> list[Row]:

@@ -16,6 +16,7 @@ _Place = tuple[str | int, ...]
 
 # A part this short is cheaper to store again than to describe.
 _SHORT_BYTES: Final = 64
+_MAX_TEXT_SPLITS: Final = 4
 
 
 class _Change(Struct, tag_field="op", tag=str.lower, omit_defaults=True):
@@ -124,8 +125,21 @@ def _compare_texts(at: _Place, old_data: bytes, new_data: bytes) -> Iterator[_Ch
     if (lost := old.find(new[:_SHORT_BYTES])) > 0 and new.startswith(old[lost:]):
         yield Splice(at, 0, lost, Raw(b'""'))
         old = old[lost:]
+    yield from _splices(at, 0, old, new, _MAX_TEXT_SPLITS)
+
+
+def _splices(at: _Place, offset: int, old: str, new: str, splits: int) -> Iterator[_Change]:
+    """A text edited in several places is split at a piece of its middle that is still there."""
     start, kept = _common_ends(old, new)
-    yield Splice(at, start, len(old) - kept, Raw(_encode(new[start : len(new) - kept])))
+    offset, old, new = offset + start, old[start : len(old) - kept], new[start : len(new) - kept]
+    was = len(old) // 2
+    piece = old[was : was + _SHORT_BYTES]
+    if splits and len(piece) == _SHORT_BYTES and (now := new.find(piece)) >= 0:
+        # The later part first, so that the offsets of the earlier one still hold.
+        yield from _splices(at, offset + was, old[was:], new[now:], splits - 1)
+        yield from _splices(at, offset, old[:was], new[:now], splits - 1)
+    elif old or new:
+        yield Splice(at, offset, offset + len(old), Raw(_encode(new)))
 
 
 _BY_FIRST_BYTE: Final = {b"{": _compare_objects, b"[": _compare_lists, b'"': _compare_texts}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec.structs import replace
 
 from jalon.journal import entries as e
-from jalon.journal.chain import chain_of
+from jalon.journal.chain import KEY_VARIABLE, chain_for_new_runs, chain_of
 from jalon.journal.codec import JSON
 from jalon.journal.rows import Snapshot
 from jalon.statemachine.audit.places import check_seq, list_places, read_whole
@@ -43,8 +43,11 @@ async def _read_forkable(host: Host, run_id: str, at: int) -> Snapshot:
     snapshot = await read_whole(host, run_id)
     # Without its key the original is read unchecked, and a fork would put a new chain on whatever it holds.
     chain_of(run_id, snapshot.row.key_id)
-    if getattr(snapshot.entries[0], "pass_of", None):
-        raise Refused(f"Run {run_id} is a pass over a batch, whose work is in its rows' runs. Fork one of those.")
+    if chain_for_new_runs().key_id != snapshot.row.key_id:
+        raise Refused(
+            f"Run {run_id} is not keyed, and a fork would vouch for its entries with your key. "
+            f"Fork it with {KEY_VARIABLE} unset."
+        )
     check_seq(snapshot, at)
     places = list(list_places(snapshot.entries, every_entry=True))
     if obstacle := places[at - 1].obstacle:
@@ -52,22 +55,26 @@ async def _read_forkable(host: Host, run_id: str, at: int) -> Snapshot:
         nearest = [*[seq for seq in free if seq < at][-1:], *[seq for seq in free if seq > at][:1]]
         raise Refused(
             f"Run {run_id} can't be forked at entry {at}, where {obstacle}. "
-            f"Fork it at {' or '.join(map(str, nearest))}."
+            + (f"Fork it at {' or '.join(map(str, nearest))}." if nearest else "Fork one of those.")
         )
     return snapshot
 
 
 async def repeats(host: Host, run_id: str, at: int) -> list[Repeat]:
     entries = (await _read_forkable(host, run_id, at)).entries
-    found: dict[tuple[str, int], Repeat] = {}
+    found: dict[int, Repeat] = {}
+    latest: dict[tuple[str, int], int] = {}
     for seq, entry in enumerate(entries[at:], at + 1):
         if isinstance(entry, e.StepStarted) and entry.effect != "none":
-            found[entry.path, entry.position] = Repeat(
-                seq, entry.path, entry.name, entry.effect, JSON.load(entry.input)
-            )
-        elif isinstance(entry, e.StepFinished | e.AttemptFailed) and (place := (entry.path, entry.position)) in found:
-            outcome: Outcome = "done" if isinstance(entry, e.StepFinished) else "failed"
-            found[place] = dataclasses.replace(found[place], outcome=outcome)
+            found[seq] = Repeat(seq, entry.path, entry.name, entry.effect, JSON.load(entry.input))
+            latest[entry.path, entry.position] = seq
+        elif isinstance(entry, e.StepFinished | e.AttemptFailed | e.AttemptVoided):
+            attempt = found.get(latest.pop((entry.path, entry.position), 0))
+            if attempt and isinstance(entry, e.AttemptVoided):
+                del found[attempt.seq]
+            elif attempt:
+                outcome: Outcome = "done" if isinstance(entry, e.StepFinished) else "failed"
+                found[attempt.seq] = dataclasses.replace(attempt, outcome=outcome)
     return list(found.values())
 
 

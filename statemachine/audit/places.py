@@ -90,6 +90,8 @@ def _may_yet_end(step: StepRecord, history: History) -> bool:
 
 
 def _obstacle_to_fork(history: History, open_steps: Sequence[StepRecord]) -> str | None:
+    if history.created.pass_of:
+        return "as everywhere in a pass, the work is in the runs of the batch's rows"
     if open_steps:
         return f"the step {open_steps[0].intent.name} has an open intent: it had started, and had no outcome yet"
     if history.cancel:

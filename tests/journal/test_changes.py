@@ -53,6 +53,7 @@ BIG = {"list": ITEMS, "text": "".join(ITEMS), "dict": dict.fromkeys(ITEMS, 0), "
         ("list", ["edited", *ITEMS[1:250], *ITEMS[251:], "new"]),
         ("zeros", [1, *[0] * 4999, 0, 1]),
         ("text", BIG["text"] + "more"),
+        ("text", "turn 2" + BIG["text"][3:] + "more"),
         ("text", BIG["text"][100:] + "more"),
         ("text", BIG["text"].replace("item 250", "edited", 1)),
         ("dict", BIG["dict"] | {"new": 1, ITEMS[7]: 1}),

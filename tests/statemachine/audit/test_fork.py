@@ -137,3 +137,10 @@ def test_with_no_terminal_and_no_yes_a_fork_lists_the_effects_and_stops(project)
     assert (project.count("runs"), project.effects) == (1, ["paid"])
     assert project.json("fork", "run", "--at", 1, "--yes")["state"] == "done"
     assert (project.count("runs"), project.effects) == (2, ["paid", "paid"])
+
+
+async def test_a_fork_does_not_put_the_key_on_a_plain_runs_entries(world, monkeypatch):
+    await finished(world, payout(world)())
+    monkeypatch.setenv("JALON_AUDIT_KEY", "a key that the run never had")
+    with pytest.raises(jalon.Refused, match="not keyed"):
+        await world.fork(at=1)

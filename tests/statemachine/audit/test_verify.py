@@ -104,6 +104,20 @@ async def test_a_trigger_that_no_longer_refuses_is_noticed(world):
     assert (await world.verify(reindex=True)).ok
 
 
+@pytest.mark.parametrize(
+    ("statement", "says"),
+    [
+        ("ALTER TABLE runs DROP COLUMN error", "has lost error"),
+        ("CREATE TRIGGER mute BEFORE INSERT ON entries BEGIN SELECT RAISE(IGNORE); END", "not Jalon's"),
+    ],
+)
+async def test_a_changed_schema_is_noticed(world, statement, says):
+    await approved_refund(world)
+    sql(world.db, statement)
+    async with world.engine() as engine:
+        assert says in (await engine.verify()).findings[0].message
+
+
 async def test_reindexing_a_run_with_no_entries_keeps_its_loss_on_record_and_its_id_taken(world):
     await approved_refund(world)
     put_rows(world.db, [])
