@@ -16,6 +16,8 @@ _Place = tuple[str | int, ...]
 
 # A part this short is cheaper to store again than to describe.
 _SHORT_BYTES: Final = 64
+# Long enough to be found in one place only.
+_PIECE_CHARACTERS: Final = 256
 _MAX_TEXT_SPLITS: Final = 4
 
 
@@ -133,8 +135,8 @@ def _splices(at: _Place, offset: int, old: str, new: str, splits: int) -> Iterat
     start, kept = _common_ends(old, new)
     offset, old, new = offset + start, old[start : len(old) - kept], new[start : len(new) - kept]
     was = len(old) // 2
-    piece = old[was : was + _SHORT_BYTES]
-    if splits and len(piece) == _SHORT_BYTES and (now := new.find(piece)) >= 0:
+    piece = old[was : was + _PIECE_CHARACTERS]
+    if splits and len(piece) == _PIECE_CHARACTERS and (now := new.find(piece)) >= 0:
         # The later part first, so that the offsets of the earlier one still hold.
         yield from _splices(at, offset + was, old[was:], new[now:], splits - 1)
         yield from _splices(at, offset, old[:was], new[:now], splits - 1)

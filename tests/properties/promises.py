@@ -203,7 +203,8 @@ def check_ending(tree, run, auditor, outside):
             require(len(effects) <= 1, 4, f"the {node.effect} effect {label} happened {len(effects)} times")
             is_claimed = run.state == "done" and label in run.result.translate(_APART).split()
             require(effects or not is_claimed, 4, f"the result rests on {label}, whose effect never happened")
-        if isinstance(node, Child) and node.max_steps is not None and not outside.is_healed:
+        # A cancelled run's clean-up is free of limits.
+        if isinstance(node, Child) and node.max_steps is not None and not (outside.is_healed or auditor.is_cancelled):
             spent = [below for _, below in node.walk(label) if outside.effects.get(below)]
             require(len(spent) <= node.max_steps, 9, f"{label} may take {node.max_steps} steps, and took {spent}")
     if run.state == "done":
