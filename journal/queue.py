@@ -12,11 +12,12 @@ from jalon.journal.rows import RunRow
 if TYPE_CHECKING:
     from jalon.journal.reader import Reader
 
-# An owner that died while its run waited left no word of when to wake it, so that run is looked at too.
+# An owner may also die while its run waits, leaving no word of when to wake it, or just after it has
+# recorded the death of the one before.
 _UNDER_WAY: Final = """
     SELECT number FROM runs WHERE batch IS :batch AND state = 'running'
     UNION SELECT number FROM runs INDEXED BY runs_owned
-        WHERE owner IS NOT NULL AND batch IS :batch AND state = 'waiting'
+        WHERE owner IS NOT NULL AND batch IS :batch AND (state = 'waiting' OR reason = 'interrupted')
 """
 _DUE: Final = """
     SELECT number FROM runs WHERE batch IS :batch AND state = 'waiting' AND wake_at <= :now
