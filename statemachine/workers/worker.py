@@ -75,7 +75,9 @@ class Worker:
             self._take_back(row.id, Report(row.id, error=str(error)))
             return
         project = (created.cwd, created.target.root)
-        alone = bool(self._strikes[row.id] or (row.state in ("running", "error") and await deaths_of(self._host, row.id)))
+        alone = bool(
+            self._strikes[row.id] or (row.state in ("running", "error") and await deaths_of(self._host, row.id))
+        )
         crew = None if alone else self._by_project.get(project)
         if crew is None or not crew.is_hiring:
             crew = self._hire(created.cwd)

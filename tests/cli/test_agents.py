@@ -1,3 +1,4 @@
+import shutil
 import sys
 from pathlib import Path
 
@@ -60,6 +61,7 @@ def test_an_agent_that_cannot_start_says_why_and_records_nothing(project, team, 
     assert not project.db.exists()
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 def test_the_release_check_example_runs_with_no_key(project):
     output = project.jalon(ROOT / "examples/release_check/demo.py", program=(sys.executable,)).stdout
     assert "Ran 1 test" in output and "\nNO-GO\n" in output

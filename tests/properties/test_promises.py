@@ -4,8 +4,10 @@ import os
 from hypothesis import given
 from properties import nodes
 from properties.generating import WORKFLOWS
+from properties.nodes import Group, Step
 from properties.outside import Outside
 from properties.searching import search, seeded
+from properties.simulation import Schedule, simulate
 
 from jalon.testing import Script, crash_sweep
 
@@ -43,3 +45,9 @@ def test_the_sweep_raises_no_false_alarm_on_a_sound_workflow(tree):
     script = Script(approve=answer, reply=answer, signals=signals)
     call = nodes.main(nodes.dump(tree))
     assert not asyncio.run(crash_sweep(call, script=script, setup=setup, check=check, crash_recovery=False)).missed
+
+
+def test_a_run_is_recovered_when_its_owner_dies_between_claiming_it_and_running_it():
+    blows = ((3, "crash"), (6, "crash"), (0, "answer"), (2, "crash"))
+    counts = simulate(Group((Step(), Step(reconciles=True))), Schedule(blows))
+    assert (counts["crash"], counts["ended done"]) == (3, 1)
