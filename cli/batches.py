@@ -2,16 +2,18 @@
 
 import asyncio
 import signal
+from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any
 
 import typer
+from rich.text import Text
 
 from jalon.cli import background, display, foreground, running
 from jalon.cli.context import Db, Json, context, with_engine
 from jalon.cli.foreground import Manner
 from jalon.cli.running import Detach, Model, NoWait, PermissionMode, Quiet
-from jalon.cli.terminal import line, note, show
+from jalon.cli.terminal import line, show
 from jalon.statemachine.core import targets
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runs import Run
@@ -91,33 +93,29 @@ def worker(
     Example: jalon worker --concurrency 8
     """
 
+    def say(text: Text) -> None:
+        # A log reader that has gone away is no reason for a worker to end, or to fail to.
+        with suppress(OSError):
+            show([text], stderr=True)
+
     def tell(run_id: str, news: str) -> None:
         if not (quiet and news.startswith(("done", "waiting"))):
-            show(
-                [
-                    line(
-                        (f"{display.local_time(datetime.now())} ", "dim"),
-                        (run_id, "bold"),
-                        ": ",
-                        " ".join(news.split()),
-                    )
-                ],
-                stderr=True,
-            )
+            time = display.local_time(datetime.now())
+            say(line((f"{time} ", "dim"), (run_id, "bold"), ": ", " ".join(news.split())))
 
     async def work(engine: Engine) -> None:
         loop = asyncio.get_running_loop()
 
         def drain() -> None:
-            note("Draining: the steps in flight may end. Ctrl-C again leaves them cut short.")
             engine.drain()
             loop.remove_signal_handler(signal.SIGINT)
             signal.signal(signal.SIGINT, signal.SIG_DFL)
+            say(line("Draining: the steps in flight may end. Ctrl-C again leaves them cut short."))
 
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, drain)
         if not quiet:
-            note(f"Working on {engine.path}")
+            say(line(f"Working on {engine.path}"))
         await engine.work(concurrency=concurrency, tell=tell)
 
     with_engine(work)

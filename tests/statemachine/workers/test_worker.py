@@ -71,6 +71,14 @@ async def test_a_worker_leaves_a_run_to_the_command_that_is_about_to_run_it(worl
     assert [len(rows) for rows in found] == [0, 1]
 
 
+def test_a_worker_whose_log_reader_has_gone_still_drains(project):
+    worker = project.spawn("worker", env={"PYTHONUNBUFFERED": "1"})
+    assert "Working" in worker.stderr.readline()
+    worker.stderr.close()
+    worker.terminate()
+    assert worker.wait(30) == 0
+
+
 def test_a_blocking_step_beside_an_idle_worker_runs_once_and_sigterm_drains(project):
     project.write("""
         @jalon.step
