@@ -30,7 +30,11 @@ async def see_through(folder, tree, on_open=lambda: None):
     async with Engine(folder / "journal.db", resources=outside) as engine:
         on_open()
         run = await engine.run(nodes.main(nodes.dump(tree)), id=RUN)
-        while run.state == "waiting":
+        while run.state == "waiting" or run.reason == "crashing":
+            if run.reason == "crashing":
+                # Three early kills in a row rightly set it aside, and a person would then resume it.
+                run = await engine.resume(RUN)
+                continue
             things = await things_to_say(engine, labelled, outside)
             for say in things:
                 with suppress(jalon.Refused):
