@@ -24,6 +24,11 @@ def own_command(verb: str, arguments: Sequence[str]) -> list[str]:
     return [sys.executable, "-P", "-m", "jalon.cli", verb, "--db", str(context.journal), *arguments]
 
 
+def detach_recorded(run_id: str, *, no_wait: bool, as_json: bool) -> NoReturn:
+    """Go on in the background as `run` would here: a known run's stop or failure is not lifted."""
+    detach(run_id, [run_id, "--lift-nothing", *["--no-wait"] * no_wait], as_json=as_json)
+
+
 def detach(run_id: str | None, arguments: Sequence[str], *, as_json: bool) -> NoReturn:
     """Return once the other process has the run, or with its complaint if it couldn't take it."""
     log_file = context.log_file(run_id or "resume --all")

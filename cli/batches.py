@@ -74,7 +74,7 @@ def batch(
 
     if detach:
         run_id = with_engine(record)
-        background.detach(run_id, [run_id, "--lift-nothing", *["--no-wait"] * no_wait], as_json=as_json)
+        background.detach_recorded(run_id, no_wait=no_wait, as_json=as_json)
 
     async def work(engine: Engine, run_id: str) -> Run[Any]:
         return await engine.resume(run_id, wait=not no_wait, lift=False)

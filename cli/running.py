@@ -119,7 +119,7 @@ def run(
         raise typer.Exit
     if detach:
         with_engine(record)
-        background.detach(run_id, [run_id, "--lift-nothing", *["--no-wait"] * no_wait], as_json=as_json)
+        background.detach_recorded(run_id, no_wait=no_wait, as_json=as_json)
 
     async def begin(engine: Engine) -> str:
         enter_folder_of(await record(engine))

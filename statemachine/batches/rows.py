@@ -44,7 +44,7 @@ class Rows:
         return "run" if is_new else None
 
     async def work_on(self, entrant: Entrant, item: Item | None, terms: Terms) -> None:
-        roster, before = self._roster, (entrant.state, entrant.reason, entrant.error)
+        roster, earlier_reason = self._roster, entrant.reason
         roster.move(entrant, "running")
         try:
             if item and entrant.is_outdated and await self._retire(entrant):
@@ -53,7 +53,7 @@ class Rows:
         except RunOwned:
             return
         except (Refused, InvalidInput, KeyNeeded) as error:
-            roster.move(entrant, "error", before[1] or "failed", str(error))
+            roster.move(entrant, "error", earlier_reason or "failed", str(error))
         else:
             self._note(entrant, run)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar, get_args
@@ -202,11 +202,16 @@ class Engine:
         comment: str | None,
     ) -> list[str]:
         ids = answers.expand(requests)
-        answered = await self._host.journal.writer.transact(
+        answered = await self._send(
             lambda store: answers.answer(store, self._clock, {id: ids}, verdict, value, by=by, comment=comment)
         )
-        await self._host.read_inbox()
         return answered[id]
+
+    async def _send(self, post: Callable[["Store"], T]) -> T:
+        """Commit messages, and hand over at once those that are for this engine's own runs."""
+        posted = await self._host.journal.writer.transact(post)
+        await self._host.read_inbox()
+        return posted
 
     async def answer_all(
         self,
@@ -228,9 +233,7 @@ class Engine:
             addressed = answers.as_seen(store, requests)
             return answers.answer(store, self._clock, addressed, verdict, value, by=by, comment=comment)
 
-        answered = await self._host.journal.writer.transact(job)
-        await self._host.read_inbox()
-        return answered
+        return await self._send(job)
 
     async def signal(self, id: str, name: str, value: object = None) -> None:
         """Send an event to a run. It is kept until the run waits for it."""
@@ -243,8 +246,7 @@ class Engine:
             sent = e.SignalSent(name, data, answers.system_user(), at=self._clock.now())
             store.post(answers.require_unended(store, id), [sent])
 
-        await self._host.journal.writer.transact(send)
-        await self._host.read_inbox()
+        await self._send(send)
 
     async def find(self, reference: str) -> str:
         """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""

@@ -3,16 +3,10 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.shell_rules import OPEN, WIDE, bash
 
-from jalon.specs.permissions import Decision, Rules, Where, decide
+from jalon.specs.permissions import Decision, Rules
 
-WHERE = Where(
-    project_root="/srv/proj",
-    working_directory="/srv/proj",
-    home="/home/dev",
-    config_folders=("/srv/proj/.jalon", "/opt/jalon-home"),
-    journal="/srv/data/runs.db",
-)
 EVERYDAY = (
     "git status *",
     "git commit *",
@@ -24,12 +18,6 @@ EVERYDAY = (
     "printf *",
 )
 NARROW = Rules(allow=(*(f"Bash({pattern})" for pattern in EVERYDAY), "Edit(/out/**)"))
-WIDE = Rules(allow=("Bash", "Edit"), deny=("Bash(git push *)", "Bash(rm *)", "Edit(/config/**)", "Read(.env)"))
-OPEN = Rules(allow=("Bash", "Edit"))
-
-
-def bash(rules: Rules, command: str) -> Decision:
-    return decide(rules, "Bash", {"command": command}, WHERE)
 
 
 @pytest.mark.parametrize(
