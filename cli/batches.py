@@ -1,19 +1,13 @@
-"""`batch` and `worker`."""
+"""`batch`."""
 
-import asyncio
-import signal
-from contextlib import suppress
-from datetime import datetime
 from typing import Annotated, Any
 
 import typer
-from rich.text import Text
 
-from jalon.cli import background, display, foreground, running
+from jalon.cli import background, foreground, running
 from jalon.cli.context import Db, Json, context, with_engine
 from jalon.cli.foreground import Manner
 from jalon.cli.running import Detach, Model, NoWait, PermissionMode, Quiet
-from jalon.cli.terminal import line, show
 from jalon.statemachine.core import targets
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runs import Run
@@ -80,42 +74,3 @@ def batch(
         return await engine.resume(run_id, wait=not no_wait, lift=False)
 
     foreground.hold(record, work, Manner(not no_wait, as_json, quiet, json_keys=("id", "state", "counts")))
-
-
-@commands.command()
-def worker(
-    concurrency: Annotated[int, typer.Option(metavar="N", help="Runs at a time.")] = 16,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Say nothing of runs that end well or park.")] = False,
-    db: Db = None,
-) -> None:
-    """Take pending runs, wake parked ones and recover interrupted ones, until SIGTERM or Ctrl-C drains it.
-
-    Example: jalon worker --concurrency 8
-    """
-
-    def say(text: Text) -> None:
-        # A log reader that has gone away is no reason for a worker to end, or to fail to.
-        with suppress(OSError):
-            show([text], stderr=True)
-
-    def tell(run_id: str, news: str) -> None:
-        if not (quiet and news.startswith(("done", "waiting"))):
-            time = display.local_time(datetime.now())
-            say(line((f"{time} ", "dim"), (run_id, "bold"), ": ", " ".join(news.split())))
-
-    async def work(engine: Engine) -> None:
-        loop = asyncio.get_running_loop()
-
-        def drain() -> None:
-            engine.drain()
-            loop.remove_signal_handler(signal.SIGINT)
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            say(line("Draining: the steps in flight may end. Ctrl-C again leaves them cut short."))
-
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, drain)
-        if not quiet:
-            say(line(f"Working on {engine.path}"))
-        await engine.work(concurrency=concurrency, tell=tell)
-
-    with_engine(work)
