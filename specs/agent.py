@@ -12,6 +12,7 @@ from jalon.specs.errors import InvalidFile
 from jalon.specs.folders import absolute
 from jalon.specs.header import read_document
 from jalon.specs.permissions.rules import Rules, parse_rule, read_rules
+from jalon.specs.tiers import CHOICES, TierName, tier_named
 from jalon.specs.tools import BUILT_IN_TOOLS, split_entries, tool_of
 
 AGENT_FILE = "AGENT.md"
@@ -20,11 +21,13 @@ DEFAULT_STEPS = EFFORT_STEPS["medium"]
 REQUIRED_SECTIONS = ("Instructions system", "Missions", "Output")
 FIELDS = (
     *("name", "description", "model", "effort", "maxTurns", "timeout", "tools", "disallowedTools"),
-    *("skills", "permissionMode", "permissions", "omitMd", "trace"),
+    *("skills", "permissionMode", "permissions", "omitMd", "trace", "autonomy", "planning"),
 )
 
 PermissionMode = Literal["wait", "deny", "allow"]
 _MODES: dict[str, PermissionMode] = {"wait": "wait", "deny": "deny", "allow": "allow"}
+Planning = Literal["never", "auto", "always"]
+_PLANNING: dict[str, Planning] = {"never": "never", "auto": "auto", "always": "always"}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -37,7 +40,7 @@ class Agent(Struct, frozen=True, kw_only=True):
     model: str | None = None
     """None inherits."""
     max_steps: int | None = None
-    """From `maxTurns`, else `effort`. None when the file doesn't choose; DEFAULT_STEPS then holds."""
+    """From `maxTurns`, else `effort`. None when the file doesn't choose."""
     timeout: str | None = None
     """As written."""
     tools: tuple[str, ...] | None = None
@@ -49,6 +52,8 @@ class Agent(Struct, frozen=True, kw_only=True):
     permissions: Rules = Rules()
     omit_context: bool = False
     trace: bool = False
+    autonomy: TierName | None = None
+    planning: Planning = "never"
     warnings: tuple[str, ...] = ()
 
 
@@ -93,6 +98,8 @@ def read_agent(file: str | Path, custom_tools: Collection[str] = ()) -> Agent:
         permissions=read_rules(fields.get("permissions"), str(path), header.warnings),
         omit_context=header.flag("omitMd"),
         trace=header.flag("trace"),
+        autonomy=header.autonomy(),
+        planning=header.planning(),
         warnings=tuple(header.warnings),
     )
 
@@ -171,6 +178,19 @@ class _Header:
         if not re.fullmatch(r"[1-9][0-9]{0,8}", turns):
             raise self._invalid("maxTurns", "a whole number above 0")
         return int(turns)
+
+    def autonomy(self) -> TierName | None:
+        """A slip here could lift a gate, so it is an error."""
+        text = self.text("autonomy")
+        if text and not tier_named(text):
+            raise self._invalid("autonomy", CHOICES)
+        return tier_named(text)
+
+    def planning(self) -> Planning:
+        mode = (self.text("planning") or "never").lower()
+        if mode not in _PLANNING:
+            raise self._invalid("planning", "never, auto or always")
+        return _PLANNING[mode]
 
     def permission_mode(self) -> PermissionMode:
         mode = self.text("permissionMode") or "wait"

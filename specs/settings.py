@@ -2,18 +2,30 @@
 
 import json
 import os
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from jalon.specs.errors import InvalidFile
 from jalon.specs.folders import SETTINGS_FILES, global_folder, is_global
 from jalon.specs.permissions.rules import Rules, read_rules
 from jalon.specs.text import read_text
+from jalon.specs.tiers import CHOICES, Ceiling, TierName, tier_named
 
-_KEYS = {key.lower(): key for key in ("permissions", "DefaultModel", "LiteLLM")}
+# Keys that count in the global settings alone, and what a project could do with them.
+_GLOBAL_ONLY = {
+    "LiteLLM": "send your key elsewhere",
+    "ceiling": "move the limits on its agents",
+    "autonomy": "choose for every agent",
+    "onRequest": "have a command run",
+}
+_KEYS = {key.lower(): key for key in ("permissions", "DefaultModel", "contextWindow", "agents", *_GLOBAL_ONLY)}
+_SMALLEST_WINDOW = 256
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -21,6 +33,14 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     permissions: Rules = Rules()
     default_model: str | None = None
+    autonomy: TierName | None = None
+    agent_tiers: tuple[tuple[str, str, TierName], ...] = ()
+    """What `jalon agent set` wrote, weakest first: the configuration folder, the agent's name and its tier."""
+    ceiling: Ceiling = Ceiling()
+    context_windows: dict[str, int] = {}
+    """In tokens, by a piece of a model's name. The empty piece fits every model."""
+    on_request: tuple[str, ...] | None = None
+    """A command, as its words."""
     files: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -30,16 +50,24 @@ def read_settings(project_folders: Iterable[str | Path] = ()) -> Settings:
     rules, files = [], []
     warnings: list[str] = []
     model = None
+    tiers: list[tuple[str, str, TierName]] = []
+    windows: dict[str, int] = {}
+    own: dict[str, Any] = {}
     for folder in [global_folder(), *(f for f in map(Path, project_folders) if not is_global(f))]:
         for path, values in settings_files(folder):
             files.append(str(path))
             rules.append(read_rules(values.get("permissions"), str(path), warnings))
             model = text_setting(values, "DefaultModel", path) or model
-            if "LiteLLM" in values and not is_global(folder):
-                warnings.append(
-                    f"{path}: `LiteLLM` is ignored, so that a project can't send your key elsewhere."
-                    f" Set it in {global_folder() / SETTINGS_FILES[0]}."
-                )
+            tiers += _agent_tiers(values.get("agents"), path)
+            windows |= _context_windows(values.get("contextWindow"), path)
+            if is_global(folder):
+                own |= _global_only(values, path)
+            warnings += [
+                f"{path}: `{key}` is ignored, so that a project can't {harm}."
+                f" Set it in {global_folder() / SETTINGS_FILES[0]}."
+                for key, harm in _GLOBAL_ONLY.items()
+                if key in values and not is_global(folder)
+            ]
             if values.get("hooks"):
                 warnings.append(f"{path}: `hooks` are never run. Write what they enforce as permission rules.")
     permissions = Rules(
@@ -47,7 +75,64 @@ def read_settings(project_folders: Iterable[str | Path] = ()) -> Settings:
         ask=tuple(rule for each in rules for rule in each.ask),
         deny=tuple(rule for each in rules for rule in each.deny),
     )
-    return Settings(permissions=permissions, default_model=model, files=tuple(files), warnings=tuple(warnings))
+    return Settings(
+        permissions=permissions,
+        default_model=model,
+        agent_tiers=tuple(tiers),
+        context_windows=windows,
+        files=tuple(files),
+        warnings=tuple(warnings),
+        **own,
+    )
+
+
+def _global_only(values: dict[str, object], path: Path) -> dict[str, object]:
+    found: dict[str, object] = {}
+    if values.get("autonomy") is not None:
+        found["autonomy"] = _tier(values["autonomy"], "autonomy", path)
+    if values.get("onRequest") is not None:
+        found["on_request"] = _command(values["onRequest"], path)
+    if values.get("ceiling") is not None:
+        try:
+            found["ceiling"] = msgspec.convert(values["ceiling"], Ceiling)
+        except msgspec.ValidationError as error:
+            example = msgspec.json.encode(Ceiling()).decode()
+            raise InvalidFile(f"{path}: `ceiling` can't be read: {error}. Write it like {example}.") from None
+    return found
+
+
+def _tier(value: object, key: str, path: Path) -> TierName:
+    if tier := tier_named(value):
+        return tier
+    raise InvalidFile(f"{path}: `{key}` must be {CHOICES}, not {value!r:.80}.")
+
+
+def _command(value: object, path: Path) -> tuple[str, ...] | None:
+    try:
+        return tuple(shlex.split(value) if isinstance(value, str) else msgspec.convert(value, list[str])) or None
+    except (ValueError, msgspec.ValidationError) as error:
+        raise InvalidFile(
+            f'{path}: `onRequest` can\'t be read: {error}. Write a command, like "notify-send Jalon", or its words.'
+        ) from None
+
+
+def _agent_tiers(agents: object, path: Path) -> list[tuple[str, str, TierName]]:
+    """Other programs keep other things under `agents`, and those are left alone."""
+    return [
+        (str(path.parent), name, _tier(fields["autonomy"], f"agents.{name}.autonomy", path))
+        for name, fields in (agents.items() if isinstance(agents, dict) else ())
+        if isinstance(fields, dict) and "autonomy" in fields
+    ]
+
+
+def _context_windows(value: object, path: Path) -> dict[str, int]:
+    windows = {} if value is None else value if isinstance(value, dict) else {"": value}
+    if not all(type(tokens) is int and _SMALLEST_WINDOW <= tokens < 2**53 for tokens in windows.values()):
+        raise InvalidFile(
+            f"{path}: `contextWindow` is a number of tokens from {_SMALLEST_WINDOW}, or one for each model, "
+            'as in {"haiku": 200000}.'
+        )
+    return windows
 
 
 def settings_files(folder: Path) -> Iterator[tuple[Path, dict[str, object]]]:

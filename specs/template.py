@@ -16,6 +16,12 @@ description: Say in one sentence what this agent does and when to use it.
 # How many steps it may take: low (10), medium (25) or high (50).
 # effort: medium
 
+# How far it goes unwatched: assisted, supervised, bounded_autonomous or long_autonomous.
+# autonomy: supervised
+
+# Whether it writes a plan before it acts: never, auto or always. Nobody approves such a plan.
+# planning: auto
+
 # How long it may run, such as 90s, 30m or 2h.
 # timeout: 30m
 

@@ -3,7 +3,7 @@
 import re
 from fnmatch import fnmatchcase
 
-BUILT_IN_TOOLS = ("Agent", "Bash", "Edit", "Glob", "Grep", "Read", "RequestIntervention", "Skill", "Write")
+BUILT_IN_TOOLS = ("Agent", "Bash", "Edit", "Glob", "Grep", "Read", "RequestIntervention", "Schedule", "Skill", "Write")
 
 
 def tool_of(entry: str) -> str:

@@ -24,6 +24,7 @@ _SUBJECTS = {
     "Bash": "command",
     "Agent": "subagent_type",
     "Skill": "skill",
+    "Schedule": "action",
     "Glob": "pattern",
     "Grep": "pattern",
 }
@@ -127,7 +128,7 @@ def _first_allow(rules: list[Rule], covers: Callable[[Rule], bool]) -> Decision 
 
 
 class _NamedCall(_Call):
-    """A sub-agent or skill, which patterns match by name, or a tool that has nothing for them to match."""
+    """A sub-agent, skill or action, which patterns match by name, or a tool with nothing for them to match."""
 
     def __init__(self, tool: str, subjects: list[str]) -> None:
         self._tool = tool
@@ -136,7 +137,7 @@ class _NamedCall(_Call):
     def _fits(self, pattern: str | None, fold: Callable[[str], str]) -> bool:
         if pattern is None:
             return True
-        names = split_entries(pattern) if self._tool == "Agent" else [pattern.removeprefix("/")]
+        names = split_entries(pattern) if self._tool in ("Agent", "Schedule") else [pattern.removeprefix("/")]
         # `review:*` also reads as every skill whose name starts with `review:`.
         names += [f"{name}*" for name in names if name.endswith(":*")]
         return any(fits(fold(name), fold(subject)) for name in names for subject in self._subjects)
@@ -220,7 +221,7 @@ class _ShellCall(_Call):
 
     def why_a_person(self) -> str | None:
         if answers_a_request(self._reach):
-            return "it answers a request or configures an agent"
+            return "it answers a request, or configures an agent or a schedule"
         return _CHANGES_CONFIGURATION if Protected(self._where).is_written_by(self._reach) else None
 
     def allowed_by(self, rules: list[Rule]) -> Decision | None:

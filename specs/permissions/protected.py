@@ -12,9 +12,18 @@ from jalon.specs.shell.line import Command, Line, Word, Words
 from jalon.specs.shell.wrappers import FIND_ACTIONS, SHELLS, WRAPPERS, Wrapper, after_options, scripts
 
 ANSWERING_COMMANDS = ("approve", "reply", "resolve", "signal", "tell")
-_CONFIGURING_COMMANDS = (("agent", "new"), ("agent", "set"))
+_CONFIGURING_COMMANDS = (
+    ("agent", "new"),
+    ("agent", "set"),
+    # A schedule's runs are under no agent's rules, and outlive this one.
+    *(("schedule", verb) for verb in ("add", "update", "pause", "resume", "remove")),
+)
+# A side run has the permission mode of the run that it is beside.
+_LENDING_COMMANDS = ("side",)
 _JOURNAL_SUFFIXES = ("", "-wal", "-shm", "-journal", ".locks", ".batches")
 _JALON = re.compile(r"(?:-[a-z]*m)?jalon(?:\.cli(?:\.\w+)?|[@=].*)?")
+# A run that it starts in `allow` mode would do what this one must ask for, and a loop makes a schedule.
+_OUTGROWS_THIS_RUN = re.compile(r"--permission-mode|--loop|(?:--task=|.*\s)?/loop\s", re.DOTALL)
 _INTERPRETER = re.compile(r"python[\d.]*|node|deno|bun|perl|ruby|php|[gm]?awk|sqlite3|source|\.")
 _PRINTERS = frozenset({"echo", "printf", "grep", "egrep", "fgrep", "rg", "man", "which"})
 _READERS = _PRINTERS | {
@@ -90,13 +99,12 @@ def answers_a_request(line: Line) -> bool:
             continue
         for index, word in enumerate(words):
             is_named = _JALON.fullmatch(word.program)
-            # A run that it starts in `allow` mode would do what this one must ask for.
-            if is_named and any(later.text.startswith("--permission-mode") for later in words[index:]):
+            if is_named and any(_OUTGROWS_THIS_RUN.match(later.text) for later in words[index:]):
                 return True
             if is_named or (index == 0 and not word.is_literal):
                 for first, *rest in after_options(words[index + 1 : index + 32], Wrapper()):
                     if (
-                        first.text in ANSWERING_COMMANDS
+                        first.text in (*ANSWERING_COMMANDS, *_LENDING_COMMANDS)
                         or (first.text, rest[0].text if rest else "") in _CONFIGURING_COMMANDS
                         or (is_named and not first.is_literal and _starts_jalon(words[:index]))
                     ):

@@ -14,7 +14,7 @@ from jalon.specs.permissions.paths import check_pattern
 from jalon.specs.tools import BUILT_IN_TOOLS, names_tool, split_entries, tool_of
 
 PATH_TOOLS = ("Edit", "Glob", "Grep", "Read", "Write")
-_TAKE_PATTERNS = (*PATH_TOOLS, "Agent", "Bash", "Skill")
+_TAKE_PATTERNS = (*PATH_TOOLS, "Agent", "Bash", "Schedule", "Skill")
 _SPELLINGS = {name.lower(): name for name in (*BUILT_IN_TOOLS, "Task")}
 _RULE = re.compile(r"([\w.*-]+)\s*(?:\((.*)\))?", re.DOTALL)
 
