@@ -1,4 +1,4 @@
-"""The commands about agent files: `check`, `permit`, `agent new` and `agent list`.
+"""The commands about agent files: `check`, `permit`, and `agent` with `new`, `list` and `set`.
 
 They import what they need themselves, so that the other commands start without it.
 """
@@ -16,7 +16,7 @@ from jalon.cli.terminal import complain, line, note, print_json, show
 from jalon.statemachine.core.errors import InvalidInput
 
 commands = typer.Typer()
-agent = typer.Typer(no_args_is_help=True, help="Create and list agents.\n\nExample: jalon agent new reviewer")
+agent = typer.Typer(no_args_is_help=True, help="Create, list and set agents.\n\nExample: jalon agent new reviewer")
 commands.add_typer(agent, name="agent")
 
 
@@ -102,6 +102,23 @@ def new(
         raise InvalidInput(f"Can't create {file}: {error.strerror}. Choose another name, or edit that file.") from None
     show([line(str(file))])
     note("Fill in its description and sections, then check it with `jalon check`.")
+
+
+@agent.command("set")
+def set_agent(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="An agent's name, or its file.")],
+    setting: Annotated[str, typer.Argument(metavar="autonomy", help="What to set.")],
+    value: Annotated[str, typer.Argument(metavar="TIER", help="A tier, or `default` to take the choice back.")],
+) -> None:
+    """Choose an agent's tier, in place of the one that its file recommends.
+
+    Example: jalon agent set reviewer autonomy supervised
+    """
+    from jalon.statemachine.agents.overrides import set_autonomy
+
+    if setting != "autonomy":
+        raise InvalidInput(f"Only `autonomy` can be set, not {setting!r:.80}. Edit the agent's file for the rest.")
+    note(f"Saved in {set_autonomy(name, value)}. It holds for the runs that start from now on.")
 
 
 @agent.command("list")

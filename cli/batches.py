@@ -4,27 +4,23 @@ from typing import Annotated, Any
 
 import typer
 
-from jalon.cli import background, foreground, running
+from jalon.cli import background, calls, foreground, running
 from jalon.cli.context import Db, Json, context, with_engine
 from jalon.cli.foreground import Manner
-from jalon.cli.running import Detach, Model, NoWait, PermissionMode, Quiet
-from jalon.statemachine.core import targets
-from jalon.statemachine.core.errors import InvalidInput
+from jalon.cli.running import Detach, NoWait, Quiet
 from jalon.statemachine.core.runs import Run
 from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
 
 
-def _job(target: str, task: str | None, model: str | None, mode: str | None) -> object:
+def _job(target: str, flags: calls.Flags) -> object:
     from jalon.statemachine.batches.spec import Job
 
-    if running.is_agent(target):
-        return running.agent_call(target, [], model, mode)
-    if task or model or mode:
-        raise InvalidInput("--task, --model and --permission-mode are for an agent. A workflow gets the columns.")
-    workflow, place = targets.resolve(target)
-    return Job(place, workflow.name)
+    call = calls.call_for(target, flags, per_row=True)
+    calls.tell_of_the_gate(call)
+    assert call.target
+    return call if call.target.kind == "agent" else Job(call.target, call.name)
 
 
 @commands.command()
@@ -42,8 +38,11 @@ def batch(
     max_failures: Annotated[int | None, typer.Option(metavar="N", help="Start no more rows after N fail.")] = None,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of a text file that isn't UTF-8.")] = None,
     task: Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task, with {column}s in it.")] = None,
-    model: Model = None,
-    permission_mode: PermissionMode = None,
+    model: calls.Model = None,
+    permission_mode: calls.PermissionMode = None,
+    autonomy: calls.Autonomy = None,
+    plan: calls.Plan = False,
+    max_rounds: calls.MaxRounds = None,
     detach: Detach = False,
     no_wait: NoWait = False,
     as_json: Json = False,
@@ -56,7 +55,7 @@ def batch(
     """
     _ = context.journal
     with foreground.stdout_kept_clean(as_json):
-        job = _job(target, task, model, permission_mode)
+        job = _job(target, calls.Flags(None, task, model, permission_mode, autonomy, plan, max_rounds=max_rounds))
     options: dict[str, Any] = {"task": task, "key": key, "name": name, "concurrency": concurrency, "rate": rate}
     options |= {"out": out, "encoding": encoding, "max_failures": max_failures, "retry_failed": retry_failed}
     options |= {"rerun_changed": rerun_changed, "skip_invalid": skip_invalid}

@@ -2,22 +2,19 @@
 
 import sys
 from collections.abc import Awaitable
-from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-from jalon.cli import background, foreground, inputs, recovering
+from jalon.cli import background, calls, foreground, inputs, recovering
 from jalon.cli.context import Db, Json, context, with_engine, with_run
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import print_json
-from jalon.journal.codec import Codec
 from jalon.statemachine.core import creation, targets
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.clock import Clock, optional_microseconds
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runs import Run, history_of
-from jalon.statemachine.core.workflows import WorkflowCall
 from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
@@ -28,51 +25,29 @@ Timeout = Annotated[
 Limit = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A limit, such as max_steps=100. Repeatable.")]
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Go on in the background, and print the id.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Park the run and exit 3 when all that is left is to wait.")]
-Model = Annotated[
-    str | None, typer.Option(metavar="NAME", help="An agent's model: a name, a piece of one, or scripted:FILE.")
-]
-PermissionMode = Annotated[
-    str | None, typer.Option(metavar="wait|deny|allow", help="What becomes of an agent's calls that need approval.")
-]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
-
-
-def _workflow_call(target: str, given: str | None) -> WorkflowCall[Any]:
-    arguments = inputs.read_arguments(given)
-    workflow, place = targets.resolve(target)
-    call = workflow.call(workflow.signature.load(arguments, Codec.parse))
-    call.target = place
-    return call
-
-
-def is_agent(target: str) -> bool:
-    return target.lower().endswith(".md") or Path(target, "AGENT.md").is_file()
-
-
-def agent_call(target: str, tasks: list[str], model: str | None, mode: str | None) -> WorkflowCall[Any]:
-    from jalon.statemachine.agents.launch import from_command_line
-
-    if len(tasks) > 1:
-        raise InvalidInput("Give the task once, in quotes: after the file, or with --task.")
-    return from_command_line(target, next(iter(tasks), None), model, mode)
 
 
 @commands.command()
 def run(
     target: Annotated[str, typer.Argument(metavar="TARGET", help="flow.py:name, module:name, or an agent's .md file.")],
     words: Annotated[str | None, typer.Argument(metavar="[TASK]", help="An agent's task, like --task.")] = None,
-    input: Annotated[
-        str | None, typer.Option(metavar="JSON|@FILE", help="The workflow's arguments, as an object by name.")
-    ] = None,
+    input: calls.Input = None,
     id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="A known id continues or returns that run.")
     ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="A name to use in place of the id.")
     ] = None,
-    task: Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task.")] = None,
-    model: Model = None,
-    permission_mode: PermissionMode = None,
+    task: calls.Task = None,
+    model: calls.Model = None,
+    permission_mode: calls.PermissionMode = None,
+    autonomy: calls.Autonomy = None,
+    plan: calls.Plan = False,
+    goal: calls.Goal = False,
+    loop: Annotated[bool, typer.Option("--loop", help="Repeat the task: at its interval, or at its own pace.")] = False,
+    skill: calls.Skill = None,
+    max_rounds: calls.MaxRounds = None,
     timeout: Timeout = None,
     limit: Limit = None,
     queue: Annotated[bool, typer.Option("--queue", help="Only record the run, for a worker.")] = False,
@@ -92,18 +67,13 @@ def run(
     _ = context.journal
     limits = inputs.read_limits(limit)
     optional_microseconds(timeout)
-    tasks = [text for text in (words, task) if text is not None]
-    if is_agent(target):
-        if input is not None:
-            raise InvalidInput("An agent takes --task, not --input.")
-        call = agent_call(target, tasks, model, permission_mode)
-    elif tasks or model or permission_mode:
-        raise InvalidInput(
-            "A task, --model and --permission-mode are for an agent's .md file. A workflow takes --input."
-        )
-    else:
-        with foreground.stdout_kept_clean(as_json):
-            call = _workflow_call(target, input)
+    if words is not None and task is not None:
+        raise InvalidInput("Give the task once, in quotes: after the file, or with --task.")
+    task = task if words is None else words
+    flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, loop, skill, max_rounds)
+    with foreground.stdout_kept_clean(as_json):
+        call = calls.call_for(target, flags)
+    calls.tell_of_the_gate(call)
     run_id = creation.new_id(Clock().now()) if id is None else id
     manner = Manner(not no_wait, as_json, quiet)
     call.is_reserved = not queue

@@ -126,7 +126,7 @@ def _agent_tiers(agents: object, path: Path) -> list[tuple[str, str, TierName]]:
 
 
 def _context_windows(value: object, path: Path) -> dict[str, int]:
-    windows = {} if value is None else value if isinstance(value, dict) else {"": value}
+    windows: dict[str, Any] = {} if value is None else value if isinstance(value, dict) else {"": value}
     if not all(type(tokens) is int and _SMALLEST_WINDOW <= tokens < 2**53 for tokens in windows.values()):
         raise InvalidFile(
             f"{path}: `contextWindow` is a number of tokens from {_SMALLEST_WINDOW}, or one for each model, "

@@ -30,7 +30,7 @@ class Timing(Struct, frozen=True, omit_defaults=True):
         if self.kind == "at":
             return self.us if self.us > moment else None
         found = Cron(self.text).after(self.local(moment), read_zone(self.zone))
-        return found and _microseconds(found)
+        return None if found is None else _microseconds(found)
 
     def local(self, moment: int) -> datetime:
         return (_EPOCH + timedelta(microseconds=moment)).astimezone(read_zone(self.zone))
@@ -47,7 +47,7 @@ class Timing(Struct, frozen=True, omit_defaults=True):
 
 
 def read_timing(when: str, zone: str | None = None) -> Timing:
-    """From `every 5m`, `at 2030-06-01T09:00`, or a cron expression."""
+    """From `every 5m`, `at 2030-06-01T09:00`, or a cron expression, which `cron` may precede."""
     zone = DEFAULT_ZONE if zone is None else zone.strip()
     read_zone(zone)
     text = " ".join(when.split())
@@ -55,11 +55,13 @@ def read_timing(when: str, zone: str | None = None) -> Timing:
     if word.lower() in ("at", "once"):
         # Rounded up, so that it never starts early.
         return Timing("at", text, zone, -(-read_time(rest, zone) // _SECOND) * _SECOND)
+    if word.lower() == "cron":
+        Cron(rest)
+        return Timing("cron", rest, zone)
     amount = rest if word.lower() == "every" else text
     seconds = read_interval(amount)
     if seconds is None and word.lower() != "every":
-        Cron(text)
-        return Timing("cron", text, zone)
+        return read_timing(f"cron {text}", zone)
     if seconds is None or not 1 <= seconds <= _LONGEST_INTERVAL_SECONDS:
         raise ValueError(
             f"{amount!r:.80} is not an interval from 1 second to 10 years. Write it like 90s, 5m, 1h30m or '2 days'."

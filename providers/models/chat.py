@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -27,7 +27,20 @@ _NO_LISTING = (403, 404, 405, 501)
 
 
 class _Listed(msgspec.Struct):
+    """Each server has a name of its own for the context window."""
+
     id: str
+    max_model_len: Any = None
+    context_length: Any = None
+    context_window: Any = None
+    max_input_tokens: Any = None
+    meta: Any = None
+
+    @property
+    def window(self) -> int | None:
+        served = self.meta.get("n_ctx") if isinstance(self.meta, dict) else None
+        told = (served, self.max_model_len, self.max_input_tokens, self.context_length, self.context_window)
+        return next((tokens for tokens in told if type(tokens) is int and 0 < tokens < 2**53), None)
 
 
 class _Listing(msgspec.Struct):
@@ -46,7 +59,7 @@ class ChatModel:
         self._secrets = Secrets([self._key])
         self.address = api_root(url)
         self._timeout_seconds = timeout_seconds
-        self._listed: list[str] | None = None
+        self._listed: dict[str, int | None] | None = None
         self._http = httpx2.AsyncClient(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
@@ -59,10 +72,19 @@ class ChatModel:
     async def choose(self, name: str | None) -> str:
         if self._listed is None:
             self._listed = await self._list_models()
-        return choose_model(name, self._listed)
+        return choose_model(name, list(self._listed))
+
+    def context_window(self, model: str) -> int | None:
+        return (self._listed or {}).get(model)
 
     async def reply(
-        self, *, agent: str, model: str, messages: Sequence[Message], tools: Sequence[ToolDefinition] = ()
+        self,
+        *,
+        agent: str,
+        model: str,
+        messages: Sequence[Message],
+        tools: Sequence[ToolDefinition] = (),
+        turn: int | None = None,
     ) -> Reply:
         request = wire.write_request(model, messages, tools)
         response = await self._send("chat/completions", request, self._timeout_seconds)
@@ -81,17 +103,17 @@ class ChatModel:
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def _list_models(self) -> list[str]:
+    async def _list_models(self) -> dict[str, int | None]:
         response = await self._send("models", None, min(self._timeout_seconds, LISTING_SECONDS))
         if response.status_code in _NO_LISTING:
-            return []
+            return {}
         if not response.is_success:
             raise self._explain(response)
         try:
             listing = msgspec.json.decode(response.text, type=_Listing)
         except msgspec.DecodeError:
-            return []
-        return [self._secrets.redact(model.id) for model in listing.data]
+            return {}
+        return {self._secrets.redact(model.id): model.window for model in listing.data}
 
     async def _send(self, path: str, body: bytes | None, seconds: float) -> "httpx2.Response":
         import httpx2

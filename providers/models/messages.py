@@ -55,9 +55,21 @@ class Model(Protocol):
         """The exact name of the model that `name` means, or of the first model when it is None."""
 
     async def reply(
-        self, *, agent: str, model: str, messages: Sequence[Message], tools: Sequence[ToolDefinition] = ()
+        self,
+        *,
+        agent: str,
+        model: str,
+        messages: Sequence[Message],
+        tools: Sequence[ToolDefinition] = (),
+        turn: int | None = None,
     ) -> Reply:
-        """One attempt at the next assistant message. Anything short of a whole one raises ModelError."""
+        """One attempt at the next assistant message. Anything short of a whole one raises ModelError.
+
+        `turn` counts the agent's earlier replies, when `messages` may not hold them all.
+        """
+
+    def context_window(self, model: str) -> int | None:
+        """In tokens, if the server told `choose`."""
 
     async def is_reachable(self) -> bool:
         """Whether the server answers, and takes the key. It costs no tokens."""

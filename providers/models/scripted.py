@@ -33,17 +33,21 @@ class _Usage(Usage, frozen=True, forbid_unknown_fields=True):
 
 
 class _Line(msgspec.Struct, forbid_unknown_fields=True):
-    text: str | None = None
+    text: str | dict[str, Any] | None = None
     tool_calls: list[_Call] = []
     usage: _Usage = msgspec.field(default=_Usage())
 
+    @property
+    def written(self) -> str:
+        return msgspec.json.encode(self.text).decode() if isinstance(self.text, dict) else self.text or ""
+
     def __post_init__(self) -> None:
-        if not self.tool_calls and not (self.text or "").strip():
+        if not self.tool_calls and not self.written.strip():
             raise ValueError("A reply needs `text` or `tool_calls`")
 
 
 class ScriptedModel:
-    """A reply depends on the agent's name and its conversation alone, so a restart changes nothing."""
+    """A reply depends on the agent's name and its turn alone, so a restart changes nothing."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -61,12 +65,18 @@ class ScriptedModel:
         return "scripted"
 
     async def reply(
-        self, *, agent: str, model: str, messages: Sequence[Message], tools: Sequence[ToolDefinition] = ()
+        self,
+        *,
+        agent: str,
+        model: str,
+        messages: Sequence[Message],
+        tools: Sequence[ToolDefinition] = (),
+        turn: int | None = None,
     ) -> Reply:
         if agent not in self._script:
             known = ", ".join(map(repr, self._script)) or "no agent"
             raise ScriptExhausted(f"{self._path} has replies for {known} but none for {agent!r}. Add them.")
-        played = count_replies(messages)
+        played = count_replies(messages) if turn is None else turn
         if played >= len(self._script[agent]):
             raise ScriptExhausted(
                 f"{agent!r} needs reply {played + 1}, but {self._path} has only {len(self._script[agent])}. "
@@ -75,7 +85,10 @@ class ScriptedModel:
         line = self._script[agent][played]
         calls = (ToolCall("", call.name, storable_json(call.arguments)) for call in line.tool_calls)
         usage = Usage(line.usage.input_tokens, line.usage.output_tokens)
-        return Reply(line.text or "", with_unique_ids(calls, messages), usage)
+        return Reply(line.written, with_unique_ids(calls, messages), usage)
+
+    def context_window(self, model: str) -> int | None:
+        return None
 
     async def is_reachable(self) -> bool:
         return True

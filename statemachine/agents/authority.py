@@ -80,6 +80,8 @@ class Authority:
     def _rule_on(self, call: ToolCall) -> Ruling:
         if fault := self._fault_of(call):
             return Ruling("invalid", fault)
+        if call.name == "NextRound":
+            return Ruling("allow", "it needs no rule")
         found = decide(self._rules(), call.name, call.arguments, self._where)
         why = "; ".join(filter(None, (found.rule and f"the rule {found.rule}", found.reason)))
         if found.decision != "ask":
@@ -92,7 +94,8 @@ class Authority:
     def _fault_of(self, call: ToolCall) -> str | None:
         role = self._role
         if call.name not in role.tools:
-            return f"You have no tool {call.name}. Your tools: {', '.join(role.tools) or 'none'}."
+            why = " here, where you may only read" if role.is_read_only else ""
+            return f"You have no tool {call.name}{why}. Your tools: {', '.join(role.tools) or 'none'}."
         checked = check_arguments(ARGUMENTS[call.name], call.arguments) if call.name in ARGUMENTS else None
         if isinstance(checked, ToolResult):
             return checked.text

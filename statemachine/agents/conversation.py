@@ -1,32 +1,32 @@
-"""The agent loop: a model call, then its tool calls, until it answers or runs out of steps."""
+"""The agent loop: a model call, then its tool calls, until it answers or its allowance runs out."""
 
 import functools
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Final, NamedTuple
 
 from jalon.journal.codec import Codec
 from jalon.journal.errors import JalonError, Unstorable
-from jalon.providers.models.errors import ModelError, RequestRefused, Retryable
-from jalon.providers.models.messages import Message, Reply
-from jalon.specs.agent import DEFAULT_STEPS
-from jalon.statemachine.agents import outside, prompts
-from jalon.statemachine.agents.dispatch import Dispatcher, say
+from jalon.providers.models.errors import ContextTooLong, RequestRefused
+from jalon.providers.models.messages import Message, Reply, ToolCall
+from jalon.statemachine.agents import prompts, steering
+from jalon.statemachine.agents.allowance import Allowance
+from jalon.statemachine.agents.digests import digest, estimate_tokens
+from jalon.statemachine.agents.dispatch import Dispatcher, Pause, say
+from jalon.statemachine.agents.occasions import occasion
 from jalon.statemachine.agents.role import Role
-from jalon.statemachine.agents.setup import timeout_of
+from jalon.statemachine.agents.speaking import OWN_VOICE, Speaker, json_in
 from jalon.statemachine.core import toolkit
 from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.flights import current
+from jalon.statemachine.core.failures import StepFailed
 from jalon.statemachine.core.recorded import log
-from jalon.statemachine.core.retry import Retry
-from jalon.statemachine.core.steps import Step, step
-from jalon.statemachine.core.workflows import Workflow
 
-MODEL_CALLS: Final = "max_provider_calls"
-LAUNCHES: Final = "max_agent_invocations"
 MAX_MISFITS: Final = 2
-
-_RETRY: Final = Retry(6, wait=0.5, jitter=0.25, on=Retryable)
+COMPACT_AT: Final = 0.8
+# A hand-over frees only what came after the opening, and is not worth a call for less of the window than this.
+_WORTH_COMPACTING: Final = 0.1
+# The system prompt and the task.
+_OPENING: Final = 2
 _PROBLEM: Final = Codec(str | None)
 
 
@@ -41,110 +41,153 @@ class Output(NamedTuple):
     read: Callable[[bytes], object]
 
 
-@step(effect="none", retries=_RETRY, name="choose model")
-async def choose_model(name: str | None) -> str:
-    chosen = await outside.model_client(current().machine.run, name).choose(name)
-    return name if name and name.startswith(outside.SCRIPTED) else chosen
+class Brief(NamedTuple):
+    """What an agent is asked. One that `listens` is a run's own, which `jalon tell` reaches."""
+
+    objective: str
+    output: Output | None = None
+    listens: bool = False
 
 
 class Conversation:
-    """Its steps take no message as an argument: the journal has each once, and a replay gathers them again."""
+    """`kept` is what people have said since the objective. Like it, that is always carried word for word."""
 
-    def __init__(self, role: Role, model: str, output: Output | None = None) -> None:
-        self._role = role
-        self._model = model
-        self._output = output
-        self._messages: list[Message] = []
-        self._turns = self._misfits = 0
-        self._ask: Step[[int, bool], Reply] = Step(
-            self._call_model,
-            effect="none",
-            retries=_RETRY,
-            name="model",
-            counts_toward=MODEL_CALLS,
-            tokens=lambda outcome: outcome.usage.total_tokens if isinstance(outcome, Reply | ModelError) else 0,
-        )
+    def __init__(self, role: Role, speaker: Speaker, brief: Brief, delegate: Callable[[Role, str], Call[str]]) -> None:
+        self.role = role
+        self.speaker = speaker
+        self.brief = brief
+        self.allowance = Allowance(role)
+        self.messages: list[Message] = []
+        self.kept: list[str] = []
+        # Said after the task in each opening, for as long as it holds.
+        self.reminder: str | None = None
+        # Set when a loop's agent has ended its round.
+        self.pause: Pause | None = None
+        self._delegate = delegate
+        self._misfits = 0
+        # The server's last count of the tokens, and how many messages it covers.
+        self._counted = (0, 0)
 
-    async def hold(self, task: str) -> Any:
-        role = self._role
-        await toolkit.about(model=self._model, **{} if role.parents else {"permissionMode": role.mode})
-        await self._say("system", prompts.system_prompt(role, self._output.schema if self._output else None))
-        await self._say("user", task)
+    @property
+    def task(self) -> str:
+        return "\n\n".join([self.brief.objective, *self.kept])
+
+    async def open(self, *notes: str, earlier: Sequence[Message] = ()) -> None:
+        output, self.messages, self._counted = self.brief.output, [], (0, 0)
+        system = prompts.system_prompt(self.role, output.schema if output else None)
+        task = "\n\n".join(filter(None, [self.task, *notes, self.reminder]))
+        for message in (Message("system", system), Message("user", task), *earlier):
+            self.messages.append(await say(message))
+
+    async def add(self, text: str) -> None:
+        self.messages.append(await say(Message("user", text)))
+
+    async def listen(self) -> bool:
+        """Take in what a person has said meanwhile, if anything."""
+        heard = await steering.listen() if self.brief.listens else []
+        for text in heard:
+            self.kept.append(text)
+            await self.add(text)
+        return bool(heard)
+
+    async def work(self, role: Role | None = None) -> str:
+        """Up to its next answer. With `role`, it has that one's tools meanwhile."""
+        role = role or self.role
         dispatcher = Dispatcher(role, self._delegate)
-        steps = role.agent.max_steps or DEFAULT_STEPS
-        for _ in range(steps):
-            reply = await self._next_reply(with_tools=True)
-            if not reply.tool_calls:
-                return await self._result(reply.text)
-            self._messages += await dispatcher.answer(reply.tool_calls)
-        log(f"has used its {steps} steps, and is asked for its result")
-        await self._say("user", prompts.LAST_CALL)
-        return await self._result((await self._next_reply(with_tools=False)).text or prompts.NO_SUMMARY)
+        await self.listen()
+        while not await self.allowance.is_spent():
+            self.allowance.steps += 1
+            reply = await self._next_reply(role, with_tools=True)
+            if reply.tool_calls:
+                await self._answer(dispatcher, reply.tool_calls)
+            if dispatcher.pause:
+                self.pause = dispatcher.pause
+                return self.pause.report
+            if not await self.listen() and not reply.tool_calls:
+                return reply.text
+        return await self.reply_to(prompts.last_call(str(self.allowance.cut_short)), role) or prompts.NO_SUMMARY
 
-    async def _say(self, role: Any, text: str) -> None:
-        self._messages.append(await say(Message(role, text)))
+    async def reply_to(self, text: str | None, role: Role | None = None) -> str:
+        """One reply, with no tools."""
+        return (await self._next_reply(role or self.role, with_tools=False, asked=text)).text
 
-    async def _next_reply(self, *, with_tools: bool) -> Reply:
-        self._turns += 1
-        reply = await self._ask(self._turns, with_tools)
-        self._messages.append(reply.message if with_tools else Message("assistant", reply.text))
+    async def fitted(self, text: str) -> str:
+        """The answer, or a later one that fits the output."""
+        # Recorded, since a resume from the command line judges by the schema, not by the type.
+        while (
+            self.brief.output
+            and self._misfits < MAX_MISFITS
+            and (problem := await toolkit.remember("misfit", _PROBLEM, self._problem_with(text)))
+        ):
+            self._misfits += 1
+            text = await self.reply_to(prompts.misfit(problem))
+        self._misfits = 0
+        return text
+
+    async def _answer(self, dispatcher: Dispatcher, calls: Sequence[ToolCall]) -> None:
+        granted = self.allowance.take_tool_calls(len(calls))
+        async with self.allowance.lent() if any(call.name == "Agent" for call in calls) else nullcontext():
+            self.messages += await dispatcher.answer(calls[:granted])
+        for call in calls[granted:]:
+            self.messages.append(await say(Message("tool", prompts.NO_MORE_CALLS, tool_call_id=call.id)))
+
+    async def _next_reply(self, role: Role, *, with_tools: bool, asked: str | None = None) -> Reply:
+        """`asked` is said last, even if a hand-over must come first."""
+        if await occasion("compaction", self._why_compact):
+            await self._compact()
+        while True:
+            can_shrink = len(self.messages) > _OPENING
+            if asked:
+                await self.add(asked)
+            try:
+                reply = await self.speaker.take_turn(OWN_VOICE, functools.partial(self._get_reply, role, with_tools))
+                break
+            except StepFailed as failure:
+                if not (can_shrink and failure.matches(ContextTooLong)):
+                    raise
+            log("compaction: the server found the conversation too long")
+            await self._compact()
+        self.messages.append(reply.message if with_tools else Message("assistant", reply.text))
+        if reply.usage.input_tokens:
+            self._counted = (reply.usage.total_tokens, len(self.messages))
         return reply
 
-    async def _call_model(self, turn: int, tools: bool) -> Reply:
-        client = outside.model_client(current().machine.run, self._model)
-        ask = functools.partial(client.reply, agent=self._role.agent.name, model=self._model, messages=self._messages)
-        offered = list(self._role.tools.values())
+    async def _get_reply(self, role: Role, with_tools: bool) -> Reply:
+        offered = list(role.tools.values())
         try:
-            reply = await ask(tools=offered if tools else ())
+            reply = await self.speaker.send(OWN_VOICE, self.messages, offered if with_tools else ())
         except RequestRefused:
             # Some services refuse a conversation that has tool calls unless the tools come with it.
-            if tools or not any(message.tool_calls for message in self._messages):
+            if with_tools or not any(message.tool_calls for message in self.messages):
                 raise
-            reply = await ask(tools=offered)
+            reply = await self.speaker.send(OWN_VOICE, self.messages, offered)
         # Raised in the step, so that a resume asks the model once more.
         if self._misfits == MAX_MISFITS and (problem := self._problem_with(reply.text)):
-            raise OutputDoesNotFit(f"{self._role.agent.name}'s answer still doesn't fit its output: {problem}")
+            raise OutputDoesNotFit(f"{role.agent.name}'s answer still doesn't fit its output: {problem}")
         return reply
 
     def _problem_with(self, text: str) -> str | None:
-        assert self._output
+        assert self.brief.output
         try:
-            self._output.read(_json_in(text))
+            self.brief.output.read(json_in(text))
         except Unstorable as error:
             return str(error)
         return None
 
-    async def _result(self, text: str) -> Any:
-        if self._output is None:
-            return text
-        # Recorded, since a resume from the command line judges by the schema, not by the type.
-        while self._misfits < MAX_MISFITS and (
-            problem := await toolkit.remember("misfit", _PROBLEM, self._problem_with(text))
-        ):
-            self._misfits += 1
-            await self._say("user", prompts.misfit(problem))
-            text = (await self._next_reply(with_tools=False)).text
-        return self._output.read(_json_in(text))
+    def _why_compact(self) -> str | None:
+        window, (counted, covered) = self.speaker.model.window, self._counted
+        used = counted + estimate_tokens(self.messages[covered:])
+        if used < COMPACT_AT * window or len(self.messages) == _OPENING:
+            return None
+        is_worth_it = used - estimate_tokens(self.messages[:_OPENING]) >= _WORTH_COMPACTING * window
+        return f"about {used:,} tokens of {window:,}" if is_worth_it else None
 
-    def _delegate(self, role: Role, task: str) -> Call[str]:
-        async def sub_agent(task: str) -> str:
-            limit_time(role)
-            is_scripted = self._model.startswith(outside.SCRIPTED)
-            own = outside.anchored(role.agent.model, role.setup.project.working_directory)
-            model = await choose_model(own) if own and not is_scripted else self._model
-            return str(await Conversation(role, model).hold(task))
+    async def _compact(self) -> None:
+        def brief(room: int) -> str:
+            # What follows the task in the opening, such as an earlier hand-over, is part of the work.
+            notes = Message("user", self.messages[1].text.removeprefix(self.brief.objective).strip() or "See above.")
+            work = digest([notes, *self.messages[_OPENING:]], room)
+            return prompts.sections({"Objective": self.task, "Conversation": work})
 
-        call = Workflow(sub_agent, name=role.agent.name)(task)
-        call.counts_toward = LAUNCHES
-        return call
-
-
-def limit_time(role: Role) -> None:
-    if (timeout_us := timeout_of(role.agent)) is not None:
-        toolkit.limit_time(timeout_us)
-
-
-def _json_in(text: str) -> bytes:
-    """Models put JSON in a code fence, whatever they are told."""
-    fenced = None if text.lstrip().startswith(("{", "[", '"')) else re.search(r"```\w*\s(.*)```", text, re.DOTALL)
-    return (fenced[1] if fenced else text).encode()
+        hand_over = await self.speaker.consult("hand-over", prompts.HAND_OVER, brief)
+        await self.open(prompts.handed_over(hand_over))

@@ -35,7 +35,7 @@ def custom_tools(files: Sequence[str], warnings: list[str]) -> dict[str, AnyStep
 
 
 def _problem(step: AnyStep) -> str | None:
-    if step.name in (*BUILT_IN_TOOLS, "Task") or step.name.startswith("mcp__"):
+    if step.name in (*BUILT_IN_TOOLS, "Task", "NextRound") or step.name.startswith("mcp__"):
         return "that name is taken. Rename it."
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", step.name):
         return "models take names of up to 64 ASCII letters, digits, `_` and `-`. Rename it."

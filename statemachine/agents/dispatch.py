@@ -3,12 +3,13 @@
 import asyncio
 import functools
 from collections.abc import Callable, Sequence
-from typing import Final
+from typing import Final, NamedTuple
 
 from jalon.journal.codec import Codec
 from jalon.providers.models.errors import AccessDenied, InvalidEndpoint, Retryable
 from jalon.providers.models.messages import Message, ToolCall
 from jalon.specs.errors import InvalidFile
+from jalon.specs.intervals import read_interval
 from jalon.statemachine.agents import outside
 from jalon.statemachine.agents.authority import Authority
 from jalon.statemachine.agents.role import Role
@@ -21,9 +22,15 @@ from jalon.statemachine.core.requests import approve, ask
 
 MESSAGE: Final = "message"
 _MESSAGE: Final = Codec(Message)
+_LONGEST_SLEEP_SECONDS: Final = 366 * 86400
 _YES_OR_NO: Final = Codec(bool)
 # Faults of this process's set-up. They fail the run, so that a resume finds each sub-agent where it stood.
 _NOT_THE_SUB_AGENTS_FAULT: Final = (InvalidEndpoint, InvalidFile)
+
+
+class Pause(NamedTuple):
+    seconds: float
+    report: str
 
 
 def say(message: Message) -> Call[Message]:
@@ -32,9 +39,12 @@ def say(message: Message) -> Call[Message]:
 
 
 class Dispatcher:
+    """`pause` is set once a loop's agent has asked for its next round."""
+
     def __init__(self, role: Role, delegate: Callable[[Role, str], Call[str]]) -> None:
         self._role = role
         self._delegate = delegate
+        self.pause: Pause | None = None
         self._authority = Authority(role, toolkit.running_machine().run.host.journal.path)
         self._tools = Tools(role, self._authority)
 
@@ -47,7 +57,7 @@ class Dispatcher:
         reads: list[toolkit.Latch] = []
         for call in calls:
             done, after = toolkit.Latch(), [] if call.name == "RequestIntervention" else last_write
-            if self._tools.effect_of(call.name) != "none":
+            if self._role.effect_of(call.name) != "none":
                 after, last_write, reads = [*last_write, *reads], [done], []
             elif call.name not in ("Agent", "RequestIntervention"):
                 reads.append(done)
@@ -73,12 +83,22 @@ class Dispatcher:
                 comment = f" They said: {denial.comment}" if denial.comment else ""
                 return await _tell(call, f"Permission denied: a person refused this {call.name} call.{comment}")
         await _pass(after)
+        if call.name == "NextRound":
+            return await _tell(call, self._end_round(call))
         if call.name not in ("Agent", "RequestIntervention"):
             return await self._use_tool(call, is_approved=is_approved)
         # These two have no intent for the core to check, so the rules are read once more after any wait.
         if (is_approved or after) and (again := await self._authority.ruling(call)).decision == "deny":
             return await _tell(call, again.as_refusal(call.name))
         return await _tell(call, await (self._launch(call) if call.name == "Agent" else _ask_a_person(call)))
+
+    def _end_round(self, call: ToolCall) -> str:
+        given = checked("NextRound", call.arguments)
+        seconds = read_interval(given.after)
+        if seconds is None or not 1 <= seconds <= _LONGEST_SLEEP_SECONDS:
+            return f"Error: {given.after!r} is not a time from 1 second to 1 year. Write it like 30s, 5m or 2h."
+        self.pause = Pause(seconds, given.report.strip() or "I have nothing to report.")
+        return f"The next round starts in {given.after}."
 
     async def _use_tool(self, call: ToolCall, *, is_approved: bool) -> Message:
         if call.name == "Edit":

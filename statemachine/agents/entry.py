@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, Generic, Literal, TypeVar, overload
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
 from jalon.statemachine.core.calls import Call
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 Mode = Literal["wait", "deny", "allow"]
+Tier = Literal["assisted", "supervised", "bounded_autonomous", "long_autonomous"]
 
 
 class Launcher(Generic[T_co]):
@@ -19,21 +20,34 @@ class Launcher(Generic[T_co]):
         return self._build(task)
 
 
+class _Options(TypedDict, total=False):
+    model: str | None
+    permission_mode: Mode | None
+    autonomy: Tier | None
+    plan: bool | None
+    max_rounds: int | None
+
+
 @overload
-def agent(
-    path: str | os.PathLike[str], *, model: str | None = None, permission_mode: Mode | None = None
-) -> Launcher[str]: ...
+def agent(path: str | os.PathLike[str], **options: Unpack[_Options]) -> Launcher[str]: ...
 @overload
+def agent(path: str | os.PathLike[str], *, output: type[T], **options: Unpack[_Options]) -> Launcher[T]: ...
 def agent(
-    path: str | os.PathLike[str], *, output: type[T], model: str | None = None, permission_mode: Mode | None = None
-) -> Launcher[T]: ...
-def agent(
-    path: str | os.PathLike[str], *, output: Any = str, model: str | None = None, permission_mode: Mode | None = None
+    path: str | os.PathLike[str],
+    *,
+    output: Any = str,
+    model: str | None = None,
+    permission_mode: Mode | None = None,
+    autonomy: Tier | None = None,
+    plan: bool | None = None,
+    max_rounds: int | None = None,
 ) -> Any:
     """The agent in a Markdown file. Calling it with a task builds a durable call, like a workflow's.
 
     With `output`, its answer is of that type; one that doesn't fit goes back to the model, twice at most.
+    `plan` arms or disarms the plan gate, which otherwise follows the tier if someone chose one.
     """
     from jalon.statemachine.agents.launch import from_python
 
-    return Launcher(from_python(path, output, model, permission_mode))
+    options = {"model": model, "permission_mode": permission_mode, "autonomy": autonomy, "max_rounds": max_rounds}
+    return Launcher(from_python(path, output, plan=plan, **options))

@@ -11,33 +11,19 @@ from jalon.journal.entries import Target
 from jalon.journal.errors import Unstorable
 from jalon.providers.text import storable
 from jalon.specs.agent import AGENT_FILE, PermissionMode
+from jalon.specs.orders import Order, read_order
 from jalon.specs.project import load_agent
+from jalon.specs.tiers import CHOICES, TIERS, TierName, tier_named
 from jalon.statemachine.agents import outside
-from jalon.statemachine.agents.conversation import LAUNCHES, Conversation, Output, choose_model, limit_time
+from jalon.statemachine.agents.conversation import Output
+from jalon.statemachine.agents.execution import LAUNCHES
+from jalon.statemachine.agents.leading import Lead
 from jalon.statemachine.agents.prompts import DEFAULT_TASK
-from jalon.statemachine.agents.role import Role
-from jalon.statemachine.agents.setup import named_model, read_setup, timeout_of
-from jalon.statemachine.core import toolkit
+from jalon.statemachine.agents.setup import chosen_tier, named_model, skill_named, timeout_of
 from jalon.statemachine.core.answers import schema_problem
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.recorded import log
 from jalon.statemachine.core.requests import answer_codec
 from jalon.statemachine.core.workflows import Workflow, WorkflowCall
-
-
-async def _lead(file: str, task: str, model: str | None, mode: PermissionMode | None, output: Output | None) -> Any:
-    setup = await read_setup(file, model)
-    role = Role(setup, setup.agent, (), mode or setup.agent.permission_mode)
-    limit_time(role)
-    for warning in setup.warnings:
-        log(f"warning: {warning}")
-    await toolkit.expect(setup.project.named_by(setup.agent))
-    if role.sub_agents:
-        log(f"may start {', '.join(role.sub_agents)}")
-    chosen = await choose_model(setup.model)
-    if setup.model is None:
-        log(f"warning: no model is named, so it takes the server's first, {chosen}. Set DefaultModel, or use --model.")
-    return await Conversation(role, chosen, output).hold(task)
 
 
 def _workflow(codec: Codec | None) -> Workflow[..., Any]:
@@ -47,11 +33,21 @@ def _workflow(codec: Codec | None) -> Workflow[..., Any]:
         model: str | None = None,
         permission_mode: PermissionMode | None = None,
         schema: dict[str, Any] | None = None,
+        autonomy: TierName | None = None,
+        plan: bool | None = None,
+        max_rounds: int | None = None,
+        # Whether the task is data, in which `/goal` is no command.
+        verbatim: bool = False,
+        # The sub-agents, each under the last, down to the one that is to work.
+        delegates: list[str] | None = None,
+        background: str | None = None,
     ) -> Any:
         output = None if schema is None else Output(schema, functools.partial(_read, schema))
         if codec:
             output = Output(JSON.load(codec.schema), codec.read)
-        return await _lead(file, task, model, permission_mode, output)
+        order = Order(task) if verbatim else order_of(task)
+        leader = Lead(order, output, plan=plan, max_rounds=max_rounds, background=background)
+        return await leader.lead(file, model, permission_mode, autonomy, delegates or [])
 
     lead.__annotations__["return"] = codec.annotation if codec else Any
     return Workflow(lead)
@@ -69,30 +65,46 @@ lead = _workflow(None)
 TARGET = Target("agent", "lead", module=__name__)
 
 
-def _call(workflow: Workflow[..., Any], name: str, **given: object) -> WorkflowCall[Any]:
+def call_of(name: str, workflow: Workflow[..., Any] = lead, /, **given: object) -> WorkflowCall[Any]:
     call = workflow.call({key: value for key, value in given.items() if value is not None})
     call.name, call.target, call.counts_toward = name, TARGET, LAUNCHES
     return call
 
 
-def _check_mode(mode: str | None) -> None:
+def order_of(task: str) -> Order:
+    try:
+        order = read_order(task)
+        if order.interval:
+            from jalon.specs.timing import read_timing
+
+            read_timing(order.interval)
+    except ValueError as error:
+        raise InvalidInput(str(error)) from None
+    return order
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    mode, autonomy, rounds = (options.get(name) for name in ("permission_mode", "autonomy", "max_rounds"))
     if mode is not None and mode not in get_args(PermissionMode):
         raise InvalidInput(f"The permission mode is wait, deny or allow, not {mode!r}.")
+    if autonomy is not None and not tier_named(autonomy):
+        raise InvalidInput(f"The autonomy is {CHOICES}, not {autonomy!r}.")
+    if rounds is not None and (type(rounds) is not int or not 1 <= rounds < 2**53):
+        raise InvalidInput(f"The most rounds is a whole number from 1, not {rounds!r}.")
+    if not isinstance(options.get("plan"), bool | None):
+        raise InvalidInput(f"plan is True, False or None, not {options['plan']!r}.")
+    return options | {"autonomy": tier_named(autonomy)}
 
 
-def from_python(
-    path: str | os.PathLike[str], output: Any, model: str | None, permission_mode: str | None
-) -> Callable[..., WorkflowCall[Any]]:
-    _check_mode(permission_mode)
-    file = Path(path)
+def from_python(path: str | os.PathLike[str], output: Any, **options: Any) -> Callable[..., WorkflowCall[Any]]:
+    options, file = _checked(options), Path(path)
     # From the path, not the file: workflow code must build the same call after the file has changed.
     name = file.parent.name or file.stem if file.name == AGENT_FILE else file.name.removesuffix(".md")
     codec = None if output is str else answer_codec(output)
     workflow = _workflow(codec) if codec else lead
 
     def call(task: str | None) -> WorkflowCall[Any]:
-        task = DEFAULT_TASK if task is None else task
-        made = _call(workflow, name, file=os.fspath(path), task=task, model=model, permission_mode=permission_mode)
+        made = call_of(name, workflow, file=os.fspath(path), task=DEFAULT_TASK if task is None else task, **options)
         # Only a run needs it, to be resumed without the type. In a child's digest, a new docstring would diverge.
         made.more_input = {"schema": JSON.load(codec.schema)} if codec else {}
         return made
@@ -100,15 +112,28 @@ def from_python(
     return call
 
 
-def from_command_line(file: str, task: str | None, model: str | None, permission_mode: str | None) -> WorkflowCall[Any]:
+def from_command_line(file: str, task: str | None, **options: Any) -> WorkflowCall[Any]:
     """Checks what it can first, so that a mistake is told at once and records nothing."""
-    _check_mode(permission_mode)
+    options = _checked(options)
     agent, project = load_agent(file)
     timeout_of(agent)
     project.read_settings()
     task = outside.secrets().redact(storable(task or DEFAULT_TASK))
-    model = outside.anchored(model, os.getcwd())
+    order = order_of(task)
+    if order.skill:
+        skill_named(order.skill, agent, project)
+    if options.get("max_rounds") and not (order.is_goal or order.is_loop):
+        raise InvalidInput("--max-rounds is for a goal or a loop. Add --goal or --loop.")
+    model = outside.anchored(options.get("model"), os.getcwd())
     outside.check_model(named_model(agent, project, model))
-    call = _call(lead, agent.name, file=agent.path, task=task, model=model, permission_mode=permission_mode)
+    call = call_of(agent.name, lead, **options | {"file": agent.path, "task": task, "model": model})
     call.cwd = project.working_directory
     return call
+
+
+def gate_of(call: WorkflowCall[Any]) -> tuple[TierName | None, bool]:
+    """The tier that someone chose for an agent's call, if any, and whether that tier has the gate."""
+    agent, project = load_agent(call.given["file"], call.cwd or ".")
+    settings = project.read_settings()
+    tier = call.given.get("autonomy") or chosen_tier(agent, project, settings) or settings.autonomy
+    return tier, tier is not None and TIERS[tier].has_gate

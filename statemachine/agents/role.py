@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
-from typing import Annotated, Final
+from collections.abc import Mapping
+from typing import Annotated, Any, Final, Literal
 
 from msgspec import Meta
 
+from jalon.journal.entries import Effect
 from jalon.providers.models.messages import ToolDefinition
 from jalon.providers.tools import catalog
 from jalon.providers.tools.workspace import Arguments
@@ -13,6 +15,8 @@ from jalon.specs import agent as agent_files
 from jalon.specs.project import rules_for
 from jalon.specs.settings import Settings
 from jalon.specs.skill import Skill as SkillFile
+from jalon.specs.tiers import DEFAULT_TIER, TIERS, TierName
+from jalon.specs.tools import tool_of
 from jalon.statemachine.agents.setup import Setup
 
 # Levels of sub-agents under the agent that was run.
@@ -42,23 +46,80 @@ class RequestIntervention(Arguments, frozen=True):
     who: Annotated[str, Meta(description="The person or team that should answer.")] = ""
 
 
+class Schedule(Arguments, frozen=True):
+    """Have yourself run on a task later, once or again and again, or manage the schedules that you made.
+    Each run starts with no memory of this one."""
+
+    action: Literal["add", "list", "show", "runs", "update", "pause", "resume", "remove"]
+    name: Annotated[str, Meta(description="The schedule's name, such as nightly-check.")] = ""
+    task: Annotated[str, Meta(description="The whole task of each run.")] = ""
+    cron: Annotated[str, Meta(description="A cron expression, such as 30 9 * * MON-FRI.")] = ""
+    every: Annotated[str, Meta(description="Or an interval from the end of each run, such as 5m.")] = ""
+    at: Annotated[str, Meta(description="Or one time, in ISO 8601.")] = ""
+    tz: Annotated[str, Meta(description="A zone such as Europe/Paris. The default is UTC.")] = ""
+
+
+class NextRound(Arguments, frozen=True):
+    """End this round of the loop, sleep, and start another. To end the loop, answer without calling it."""
+
+    after: Annotated[str, Meta(description="How long to sleep, such as 30s, 5m or 2h.")]
+    report: Annotated[str, Meta(description="Where things stand: all that your next round needs to know.")]
+
+
 ARGUMENTS: Final[dict[str, type[Arguments]]] = catalog.BUILT_IN | {
-    tool.__name__: tool for tool in (Agent, Skill, RequestIntervention)
+    tool.__name__: tool for tool in (Agent, Skill, RequestIntervention, Schedule, NextRound)
 }
 _define = functools.cache(catalog.define)
 
 
 @dataclasses.dataclass(frozen=True)
 class Role:
-    """All of it comes from what the run recorded, so it is the same on every replay."""
+    """All of it comes from what the run recorded, so it is the same on every replay.
+
+    `tier` is None unless someone chose one. One that `paces` itself is in a loop. `given` has the arguments
+    that start another run like this one.
+    """
 
     setup: Setup
     agent: agent_files.Agent
     parents: tuple[agent_files.Agent, ...]
     mode: agent_files.PermissionMode
+    tier: TierName | None = None
+    is_read_only: bool = False
+    paces: bool = False
+    given: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def delegate(self, agent: agent_files.Agent) -> "Role":
-        return Role(self.setup, agent, (*self.parents, self.agent), self.mode)
+        tier = self.setup.tiers.get(agent.name, self.tier)
+        return dataclasses.replace(self, agent=agent, parents=(*self.parents, self.agent), tier=tier, paces=False)
+
+    def reading_only(self) -> "Role":
+        return dataclasses.replace(self, is_read_only=True)
+
+    @property
+    def steps(self) -> int:
+        return self.agent.max_steps or (TIERS[self.tier].steps if self.tier else agent_files.DEFAULT_STEPS)
+
+    @property
+    def is_persistent(self) -> bool:
+        return TIERS[self.tier or DEFAULT_TIER].is_persistent
+
+    @property
+    def is_verified(self) -> bool:
+        """A parent's result is checked with its sub-agents' work in it, so a tier that they inherit adds no critic."""
+        is_its_own = not self.parents or self.agent.name in self.setup.tiers
+        return is_its_own and TIERS[self.tier or DEFAULT_TIER].is_verified
+
+    def has_gate(self, decided: bool | None) -> bool:
+        """The run's own decision beats the tier, and a tier that nobody chose arms nothing."""
+        return not self.parents and (bool(self.tier and TIERS[self.tier].has_gate) if decided is None else decided)
+
+    def effect_of(self, name: str) -> Effect:
+        if name in catalog.BUILT_IN:
+            return catalog.EFFECTS[catalog.BUILT_IN[name]]
+        added = (tool for tools in (self.setup.custom_tools, self.setup.mcp_tools) for tool in tools)
+        own: Effect = "idempotent" if name == "Schedule" else "none"
+        return next((tool.effect for tool in added if tool.definition.name == name), own)
 
     @functools.cached_property
     def sub_agents(self) -> dict[str, agent_files.Agent]:
@@ -78,10 +139,15 @@ class Role:
             del tools["Agent"]
         if not self.skills:
             del tools["Skill"]
+        if self.parents and "Schedule" not in map(tool_of, self.agent.tools or ()):
+            del tools["Schedule"]
+        pacing = tools.pop("NextRound")
         added = (tool.definition for tools in (self.setup.custom_tools, self.setup.mcp_tools) for tool in tools)
         tools |= {definition.name: definition for definition in added}
         rules = rules_for(Settings(), self.agent, self.parents)
-        return {name: definition for name, definition in tools.items() if rules.offers(name)}
+        names = [name for name in tools if rules.offers(name)]
+        names = [name for name in names if not self.is_read_only or self.effect_of(name) == "none"]
+        return {name: tools[name] for name in names} | ({pacing.name: pacing} if self.paces else {})
 
 
 def _listing(tool: ToolDefinition, choices: dict[str, str]) -> ToolDefinition:

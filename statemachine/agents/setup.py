@@ -1,16 +1,22 @@
 """What a run of an agent starts from. It is recorded once, so that an edit doesn't disturb a paused run."""
 
 import asyncio
+from pathlib import Path
 from typing import Final
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jalon.journal.entries import Effect
 from jalon.providers.mcp import McpError, McpTool
 from jalon.providers.models.messages import ToolDefinition
 from jalon.specs.agent import Agent
-from jalon.specs.project import Project, load_agent
+from jalon.specs.permissions import decide
+from jalon.specs.project import Project, load_agent, rules_for
+from jalon.specs.settings import Settings
+from jalon.specs.skill import Skill
+from jalon.specs.tiers import Ceiling, TierName
 from jalon.statemachine.agents import custom, outside
 from jalon.statemachine.core.clock import to_microseconds
 from jalon.statemachine.core.errors import InvalidInput
@@ -26,7 +32,10 @@ class CustomTool(Struct, frozen=True):
 
 
 class Setup(Struct, frozen=True):
-    """`model` is the parent's, as it was named: the server has not been asked yet."""
+    """`model` is the parent's, as it was named: the server has not been asked yet.
+
+    `tiers` has those that were chosen for single agents, by name.
+    """
 
     agent: Agent
     project: Project
@@ -34,6 +43,10 @@ class Setup(Struct, frozen=True):
     custom_tools: tuple[CustomTool, ...]
     mcp_tools: tuple[McpTool, ...]
     warnings: tuple[str, ...]
+    tiers: dict[str, TierName]
+    default_tier: TierName | None
+    ceiling: Ceiling
+    context_windows: dict[str, int]
 
 
 def timeout_of(agent: Agent) -> int | None:
@@ -47,13 +60,36 @@ def named_model(agent: Agent, project: Project, given: str | None) -> str | None
     return given or outside.anchored(agent.model or project.read_settings().default_model, project.working_directory)
 
 
+def chosen_tier(agent: Agent, project: Project, settings: Settings) -> TierName | None:
+    """What `jalon agent set` wrote, else its own field. A project's agent is not a global one of the same name."""
+    is_the_projects = any(Path(agent.path).is_relative_to(folder) for folder in project.config_folders)
+    for folder, name, tier in reversed(settings.agent_tiers):
+        if name == agent.name and not (is_the_projects and folder == project.global_folder):
+            return tier
+    return agent.autonomy
+
+
+def skill_named(name: str, agent: Agent, project: Project) -> Skill:
+    """A person may choose any of the project's skills, unless a rule denies it."""
+    skills = {skill.name: skill for skill in project.skills}
+    if name not in skills:
+        raise InvalidInput(f"There is no skill {name!r:.80}. The skills here: {', '.join(skills) or 'none'}.")
+    rules = replace(rules_for(project.read_settings(), agent), tools=None, withheld=())
+    if (found := decide(rules, "Skill", {"skill": name}, project.where())).decision == "deny":
+        raise InvalidInput(f"The rule {found.rule} denies the skill {name}. Choose another, or change the rule.")
+    return skills[name]
+
+
 @step(effect="none", name=SETUP_STEP)
-async def read_setup(file: str, model: str | None = None) -> Setup:
+async def read_setup(file: str, model: str | None = None, skill: str | None = None) -> Setup:
     run = current().machine.run
     launched_from = run.history.created.cwd
     agent, project = await asyncio.to_thread(load_agent, file, launched_from)
     timeout_of(agent)
-    warnings = [*agent.warnings, *project.warnings, *project.read_settings().warnings]
+    if skill:
+        skill_named(skill, agent, project)
+    settings = project.read_settings()
+    warnings = [*agent.warnings, *project.warnings, *settings.warnings]
     tools = custom.custom_tools(project.tool_files, warnings)
     listed = await asyncio.gather(
         *(_list_tools(project, name, warnings) for name in outside.declared_servers(project.mcp_files, warnings))
@@ -65,6 +101,10 @@ async def read_setup(file: str, model: str | None = None) -> Setup:
         tuple(CustomTool(custom.define(tool), tool.effect) for tool in tools.values()),
         tuple(tool for server in listed for tool in server),
         tuple(dict.fromkeys(warnings)),
+        {each.name: tier for each in (*project.agents, agent) if (tier := chosen_tier(each, project, settings))},
+        settings.autonomy,
+        settings.ceiling,
+        settings.context_windows,
     )
     # A context file or a tool's import error may quote a key.
     return msgspec.json.decode(outside.secrets().redact(msgspec.json.encode(found).decode()), type=Setup)

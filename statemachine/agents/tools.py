@@ -17,7 +17,7 @@ from jalon.providers.mcp import McpNotSent, McpOutcomeUnknown, McpTool
 from jalon.providers.processes import wait_until_gone
 from jalon.providers.tools import bash, catalog, edit, read, search, write
 from jalon.providers.tools.results import ToolResult, present
-from jalon.statemachine.agents import custom, outside
+from jalon.statemachine.agents import custom, outside, prompts
 from jalon.statemachine.agents.authority import Authority
 from jalon.statemachine.agents.role import ARGUMENTS, Role
 from jalon.statemachine.agents.setup import CustomTool
@@ -77,18 +77,13 @@ class Tools:
         self._added |= {tool.definition.name: tool for tool in role.setup.mcp_tools}
         self.step = functools.cache(self._make_step)
 
-    def effect_of(self, name: str) -> Effect:
-        if name in catalog.BUILT_IN:
-            return catalog.EFFECTS[catalog.BUILT_IN[name]]
-        return self._added[name].effect if name in self._added else "none"
-
     def _make_step(self, name: str) -> ToolStep:
         match self._added.get(name):
             case McpTool() as tool:
                 return self._mcp_step(tool)
             case CustomTool() as tool:
                 return self._custom_step(tool)
-        return self._bash_step() if name == "Bash" else _step(name, self._plain_tool(name), self.effect_of(name))
+        return self._bash_step() if name == "Bash" else _step(name, self._plain_tool(name), self._role.effect_of(name))
 
     def _plain_tool(self, name: str) -> Callable[[Given], Any]:
         def use(arguments: Given) -> Any:
@@ -96,12 +91,14 @@ class Tools:
 
         def load_skill(arguments: Given) -> Any:
             skill, args = self._role.skills[arguments["skill"]], arguments.get("args") or ""
-            text = skill.body.replace("$ARGUMENTS", args)
-            if args and "$ARGUMENTS" not in skill.body:
-                text += f"\n\nApply it to: {args}"
-            return self._workspace().result(f"The skill {skill.name}, from {skill.path}:\n\n{text}").text
+            return self._workspace().result(prompts.skill_text(skill, args)).text
 
-        return load_skill if name == "Skill" else use
+        async def schedule(arguments: Given) -> Any:
+            from jalon.statemachine.agents.scheduling import use_schedule_tool
+
+            return await use_schedule_tool(self._role, checked(name, arguments))
+
+        return {"Skill": load_skill, "Schedule": schedule}.get(name, use)
 
     def _bash_step(self) -> ToolStep:
         async def run_command(arguments: Given) -> Any:

@@ -1,6 +1,7 @@
 """Agents' conversations, rebuilt from a run's history with none of its code."""
 
 from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -8,18 +9,21 @@ import msgspec
 from jalon.journal.codec import JSON
 from jalon.journal.entries import Entry, ValueRecorded
 from jalon.providers.models.messages import Message, Reply, ToolCall, Usage
-from jalon.statemachine.agents.conversation import MODEL_CALLS
 from jalon.statemachine.agents.dispatch import MESSAGE
+from jalon.statemachine.agents.speaking import MODEL_CALLS, OWN_VOICE
 from jalon.statemachine.agents.tools import TOOL_CALLS, as_text
 from jalon.statemachine.core.history import History
 from jalon.statemachine.core.records import GroupRecord, MachineRecord, Operation, StepRecord
 
 
 class Transcript(NamedTuple):
+    """`part` counts from 1: after a hand-over, the next part goes on at the same path."""
+
     agent: str
     path: str
     messages: list[Message]
     usage: Usage
+    part: int
 
 
 class Scribe:
@@ -35,28 +39,40 @@ class Scribe:
                 self._agents[entry.path] = machine
 
     def transcripts(self) -> list[Transcript]:
-        """One for each launch of an agent, in the order of their starts."""
-        return [_transcript(machine) for machine in self._agents.values()]
+        """One for each conversation, in the order in which their agents started."""
+        return [transcript for machine in self._agents.values() for transcript in _transcripts(machine)]
 
 
-def _transcript(machine: MachineRecord) -> Transcript:
+def _transcripts(machine: MachineRecord) -> Iterator[Transcript]:
+    parts: list[list[Operation]] = []
+    for operation in machine.operations.values():
+        if (message := _message(operation, None)) and message.role == "system":
+            parts.append([])
+        if parts:
+            parts[-1].append(operation)
+    for number, operations in enumerate(parts, 1):
+        yield Transcript(machine.name, machine.path, *_read(operations), number)
+
+
+def _read(operations: list[Operation]) -> tuple[list[Message], Usage]:
     messages: list[Message] = []
     usages: list[Usage] = []
     unanswered: deque[ToolCall] = deque()
-    for operation in machine.operations.values():
+    for operation in operations:
         if _is_result(operation, MODEL_CALLS):
             assert isinstance(operation, StepRecord)
             reply = msgspec.json.decode(operation.result, type=Reply)
-            messages.append(reply.message)
             usages.append(reply.usage)
-            unanswered = deque(reply.tool_calls)
+            if operation.intent.name == OWN_VOICE:
+                messages.append(reply.message)
+                unanswered = deque(reply.tool_calls)
         elif isinstance(operation, GroupRecord) and unanswered:
             for index, errand in sorted(operation.branches.items()):
                 messages += (m for done in errand.operations.values() if (m := _message(done, unanswered[index])))
         elif message := _message(operation, unanswered[0] if unanswered else None):
             messages.append(message)
     usage = Usage(sum(each.input_tokens for each in usages), sum(each.output_tokens for each in usages))
-    return Transcript(machine.name, machine.path, messages, usage)
+    return messages, usage
 
 
 def _is_result(operation: Operation, limit: str) -> bool:

@@ -19,7 +19,6 @@ from jalon.statemachine.core.clock import SECOND, Clock, Duration, optional_micr
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.host import Host
 from jalon.statemachine.core.tenure import Terms as Tenancy
-from jalon.statemachine.core.workflows import WorkflowCall
 from jalon.statemachine.schedules import firing
 from jalon.statemachine.schedules.job import Edit, Job, Launch, Progress, Terms, key_of
 from jalon.statemachine.schedules.standing import Standing, preview, read_standing, run_json
@@ -87,6 +86,8 @@ class Schedules:
         """
         launch = _launch_of(call)
         _check_name(name)
+        if max_runs_per_day == 0:
+            raise InvalidInput("With 0 runs a day it would never run. Give 1 or more, or leave that out.")
         with _as_invalid_input():
             terms = Terms(launch, read_timing(when, tz), maker=self._maker)
         terms = _bounded(terms, timeout, limits, max_runs_per_day)
@@ -119,7 +120,10 @@ class Schedules:
         limits: Limits | None = None,
         max_runs_per_day: int | None = None,
     ) -> Shown:
-        """Change what is given. A pause stays, and so does the next time unless the timing differs."""
+        """Change what is given. A pause stays, and so does the next time unless the timing differs.
+
+        A `timeout` or `max_runs_per_day` of 0 takes that bound away.
+        """
         root = None if call is None else creation.require_workflow(call)
         launch = root and _launch_of(root)
 
@@ -217,8 +221,11 @@ class Schedules:
         return self._find_by_key(reader, key_of(name))
 
     def _find_by_key(self, reader: "Reader", key: str) -> Standing | None:
-        latest = scheduled.latest_schedule(reader, key)
-        standing = latest and read_standing(reader, answers.require_run(reader, latest.id))
+        row = None
+        # In a transaction `run` holds the row, and may have waited for the one that recorded its successor.
+        while (latest := scheduled.latest_schedule(reader, key)) and not (row and row.id == latest.id):
+            row = reader.run(latest.id)
+        standing = row and read_standing(reader, row)
         return standing if standing and self._maker in ("", standing.job.terms.maker) else None
 
     def _require(self, reader: "Reader", name: str) -> Standing:
@@ -260,7 +267,6 @@ def _launch_of(call: Call[Any]) -> Launch:
 
 
 def _bounded(terms: Terms, timeout: Duration | None, limits: Limits | None, max_runs_per_day: int | None) -> Terms:
-    """With the bounds that are given. A time-out or a number of runs of 0 takes that bound away."""
     if max_runs_per_day is not None and (type(max_runs_per_day) is not int or not 0 <= max_runs_per_day < 2**53):
         raise InvalidInput(f"The most runs a day is a whole number, such as 24, not {max_runs_per_day!r}.")
     return replace(

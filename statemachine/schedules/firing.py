@@ -13,6 +13,7 @@ from jalon.statemachine.core import creation, toolkit
 from jalon.statemachine.core.answers import require_run
 from jalon.statemachine.core.clock import SECOND
 from jalon.statemachine.core.declared import Machine
+from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.failures import Expired
 from jalon.statemachine.core.flights import current
 from jalon.statemachine.core.live import LiveRun
@@ -54,9 +55,12 @@ def record(store: "Store", job: Job, now: int) -> bool:
 
 @schedule.state
 async def waiting(job: Job) -> tuple[str, Job]:
+    run = toolkit.running_machine().run
+    if run.id != scheduled.schedule_id(job.key, job.generation):
+        raise Refused("A fork of a schedule could never be paused or removed. Add another schedule instead.")
     wake_at = None if job.terms.is_paused else job.progress.look_at or job.progress.due_at
     # The deadline is what gets recorded, so the clock may be read as it is.
-    seconds = None if wake_at is None else (wake_at - toolkit.running_machine().run.clock.now()) / SECOND
+    seconds = None if wake_at is None else (wake_at - run.clock.now()) / SECOND
     try:
         job = job.edited(await signal(EDIT, timeout=seconds))
     except Expired:
@@ -117,6 +121,9 @@ def _is_crowded(store: "Store", now: int) -> bool:
 
 def _has_news(store: "Store", run: LiveRun) -> bool:
     """Asked in the transaction that would start a run: once a pause has returned, none starts."""
-    messages = [letter.message for letter in store.letters(require_run(store, run.id).id)]
+    if require_run(store, run.id).epoch != run.lease.epoch:
+        # Another process has taken it over, and may have read edits that this one never will.
+        return True
+    messages = [letter.message for letter in store.letters(run.id)]
     is_posted = any(isinstance(m, CancelRequested) or (isinstance(m, SignalSent) and m.name == EDIT) for m in messages)
     return is_posted or bool(run.history.cancel or run.history.unread_signals.get(EDIT))

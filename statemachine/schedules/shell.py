@@ -58,6 +58,8 @@ async def shell(command: str) -> str:
 def shell_call(command: str) -> WorkflowCall[str]:
     if not command.strip() or "\0" in command:
         raise InvalidInput("A scheduled command is a line for bash, as in --shell 'make backup'.")
+    if outside.secrets().redact(command) != command:
+        raise InvalidInput("That command holds a key, which would be recorded. Have it read the key from a file.")
     call = shell(command)
     call.target = Target("shell", "shell", module=__name__)
     return call

@@ -45,10 +45,11 @@ class Standing(NamedTuple):
         due = job.coming(self.previous, now) if status == "active" else None
         target = given["file"] if launch.target.kind == "agent" else f"{launch.target.file}:{launch.target.name}"
         text = {"agent": given.get("task"), "shell": given.get("command")}.get(launch.target.kind, launch.input)
-        shown = {
+        shown: dict[str, Any] = {
             "name": job.name,
             "status": status,
             "when": terms.timing.text,
+            "everySeconds": terms.timing.us / SECOND if terms.timing.kind == "every" else None,
             "tz": terms.timing.zone,
             "nextAt": None if due is None else terms.timing.local(due).isoformat(timespec="seconds"),
             "kind": launch.target.kind,

@@ -5,21 +5,25 @@ Run it only until that format is released: afterwards the file stands for journa
 
 import asyncio
 import os
+import shutil
 import sqlite3
 import sys
 import tempfile
-from contextlib import closing, suppress
+from contextlib import chdir, closing, suppress
 from pathlib import Path
 from unittest import mock
+
+import msgspec
 
 import jalon
 from jalon.journal.chain import KEY_VARIABLE
 from jalon.journal.entries import Target
 from jalon.journal.schema import FORMAT_VERSION
+from jalon.statemachine.agents.setup import Setup, read_setup
 from jalon.statemachine.core.targets import import_plug_in
 from jalon.testing import Engine
 
-FOLDER = Path(__file__).parent / f"v{FORMAT_VERSION}"
+FOLDER = Path(__file__).absolute().parent / f"v{FORMAT_VERSION}"
 # A bare file name, looked for in the working directory, holds for any checkout.
 FILE = "flow.py"
 
@@ -67,6 +71,35 @@ async def record_runs(db, flow):
         for _ in range(flow.ROUNDS - 1):
             await engine.approve("machine", (await engine.requests("machine"))[0].id)
             await engine.resume("machine")
+        await record_agents(engine)
+        call = flow.buy("scheduled")
+        call.target, call.cwd = Target("python", call.name, FILE, "flow", "."), "."
+        await engine.schedules.add("nightly", call, "30 2 * * *", tz="Europe/Paris", max_runs_per_day=1)
+        await engine.resume((await engine.schedules.show("nightly"))["id"])
+        # An edit that no worker has read.
+        await engine.schedules.pause("nightly")
+
+
+async def record_agents(engine):
+    """One has passed its gate and waits in a sub-agent. The other's goal is blocked in its second round."""
+    for id, name, task, autonomy in (("agent", "Main", "Ship.", "supervised"), ("goal", "fixer", "/goal Fix.", None)):
+        call = jalon.agent(f".jalon/agents/{name}.md", autonomy=autonomy)(task)
+        call.cwd = "."
+        await engine.run(call, id=id)
+    await engine.approve("agent", "r1")
+    await engine.tell("agent", "Be brief.")
+    await engine.resume("agent")
+
+
+async def relative_setup(file: str, model: str | None = None, skill: str | None = None, read=read_setup.fn) -> Setup:
+    """With its paths from the working directory, so that the runs go on in any copy of the folder."""
+    here, text = os.getcwd(), msgspec.json.encode(await read(file, model, skill)).decode()
+    return msgspec.json.decode(text.replace(f"{here}/", "").replace(here, "."), type=Setup)
+
+
+def copy_project(version, folder):
+    ignored = shutil.ignore_patterns("journal.sql", "__pycache__")
+    shutil.copytree(FOLDER.parent / f"v{version}", folder, ignore=ignored, dirs_exist_ok=True)
 
 
 def dump(db):
@@ -85,12 +118,15 @@ def make():
     flow = import_plug_in(str(FOLDER / FILE))
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, {KEY_VARIABLE: ""}),
+        chdir(folder),
+        mock.patch.dict(os.environ, {KEY_VARIABLE: "", "JALON_HOME": "home"}),
+        mock.patch.object(read_setup, "fn", relative_setup),
         mock.patch("pwd.getpwuid", return_value=mock.Mock(pw_name="operator")),
         mock.patch("os.getpid", return_value=1),
         mock.patch("jalon.statemachine.core.failures.user_frames", return_value=(f"{FILE}:1 in step\nraise",)),
-        mock.patch("jalon.statemachine.core.targets.loaded", lambda target: getattr(flow, target.name)),
+        mock.patch("jalon.statemachine.core.targets.loaded", lambda target: getattr(flow, target.name, None)),
     ):
+        copy_project(FORMAT_VERSION, folder)
         asyncio.run(record_runs(Path(folder) / "journal.db", flow))
         return dump(Path(folder) / "journal.db")
 

@@ -1,7 +1,6 @@
 """A journal of each released format must open, and each of its runs must go on from where it stood."""
 
 import re
-import shutil
 import sqlite3
 import sys
 from contextlib import closing
@@ -17,7 +16,7 @@ HERE = Path(__file__).parent
 
 
 def restore(version, folder):
-    shutil.copy(HERE / f"v{version}/flow.py", folder)
+    make.copy_project(version, folder)
     with closing(sqlite3.connect(folder / "journal.db")) as connection:
         connection.executescript((HERE / f"v{version}/journal.sql").read_text())
     return folder / "journal.db"
@@ -53,13 +52,15 @@ async def test_version_1_shows_each_run_as_it_was_left(version_1):
         "pending": ("pending",),
         "interrupted": ("interrupted",),
         "interrupted-key": ("interrupted",),
+        "agent": ("waiting", "approval"),
+        "goal": ("waiting", "question"),
     }
 
 
 async def test_version_1_resumes_each_run_and_repeats_no_step(version_1):
     script = Script(
         approve=True,
-        reply=[{"item": "asked", "amount": 7}],
+        reply=lambda question: "Use main." if question.run == "goal" else {"item": "asked", "amount": 7},
         resolve=lambda doubt: {"applied": "paid before"} if doubt.run == "doubt" else {"retry": True},
         signals={"awaited": [2], "go": ["went"]},
     )
@@ -85,13 +86,26 @@ async def test_version_1_resumes_each_run_and_repeats_no_step(version_1):
         "pending": "paid 70",
         "interrupted": "paid 110",
         "interrupted-key": "shipped",
+        "agent": "Shipped.",
+        "goal": "Fixed.",
     }
+    assert (runs["agent"].to_json()["verification"], runs["goal"].to_json()["rounds"]) == ("passed", "3")
+    assert (version_1.parent / "shipped").read_text() == "once\n"
     charged = ("failed", "approval", "answered", "stopped", "asked", "ccc", "pending", "interrupted")
     keys = re.findall(r'"name":"ship","effect":"idempotent","key":"(\w+)".*?"item":"(.*?)"', recorded)
     shipped = [f"ship {item} {key}" for key, item in keys]
     assert sorted(effects) == sorted(
         ["price pending", "price round", *(f"charge {item}" for item in charged), *shipped]
     )
+
+
+async def test_version_1_fires_its_schedule(version_1):
+    async with Engine(version_1, resources={"effects": [], "trouble": {}}) as engine:
+        assert (await engine.schedules.show("nightly"))["status"] == "paused"
+        await engine.schedules.resume("nightly")
+        await engine.advance("2h")
+        [run] = await engine.schedules.runs("nightly")
+    assert (run["createdAt"], run["preview"]) == ("2030-01-01T01:30:00+00:00", "paid 90")
 
 
 def test_version_1_resumes_from_the_command_line(project):
@@ -104,5 +118,5 @@ def test_every_format_has_a_journal_and_none_tells_where_it_was_made():
     texts = [(HERE / f"v{version}/journal.sql").read_text() for version in range(1, FORMAT_VERSION + 1)]
     for version, text in [*enumerate(texts, 1), (FORMAT_VERSION, make.make())]:
         assert f"PRAGMA user_version = {version};" in text
-        assert not re.search(r"(?<!\w)/[a-zA-Z]", text)
+        assert not re.search(r"(?<!\w)/(?!goal )[a-zA-Z]", text)
         assert set(re.findall(r'"(?:by|user)":"(.*?)"', text)) == {"operator"}

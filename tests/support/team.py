@@ -3,12 +3,21 @@
 import json
 import re
 import textwrap
+from collections import deque
 
 from support.model_server import ModelServer, call, reply
 
 import jalon
+from jalon.specs.folders import global_folder
+from jalon.statemachine.agents import prompts
 
 KEY = "sk-test-0123456789"
+JUDGES = {
+    prompts.CRITIC: "critic",
+    prompts.VERIFIER: "verifier",
+    prompts.HAND_OVER: "hand-over",
+    prompts.INTERVAL: "interval",
+}
 
 
 def use(tool, **arguments):
@@ -24,11 +33,15 @@ def bash(command):
 
 
 def agent_of(request):
-    return re.match(r"I am (\S+)\.", request.messages[0]["content"])[1]
+    system = request.messages[0]["content"]
+    return JUDGES.get(system) or re.match(r"I am (\S+)\.", system)[1]
 
 
 class Team:
-    """`script[name]` holds an agent's answers by turn. A list in a turn's place is used up, attempt by attempt."""
+    """`script[name]` holds an agent's answers by turn. A list in a turn's place is used up, attempt by attempt.
+
+    Those given to `in_order` are used up request by request, whatever the conversation holds.
+    """
 
     def __init__(self, folder):
         self.folder = folder
@@ -38,8 +51,18 @@ class Team:
         self.agent("Main")
 
     def _answer(self, request):
-        answer = self.script[agent_of(request)][request.turn]
+        answers = self.script[agent_of(request)]
+        answer = answers.popleft() if isinstance(answers, deque) else answers[request.turn]
         return answer.pop(0) if isinstance(answer, list) else answer
+
+    def in_order(self, **answers):
+        self.script = {name.replace("_", "-"): deque(listed) for name, listed in answers.items()}
+
+    def global_settings(self, **settings):
+        self.write(global_folder() / "settings.json", json.dumps(settings))
+
+    def last_told(self, agent, request=-1):
+        return self.requests(agent)[request].messages[-1]["content"]
 
     def write(self, name, text):
         file = self.folder / name

@@ -10,6 +10,7 @@ from jalon.journal.store import Store
 from jalon.statemachine.core import control
 from jalon.statemachine.core.errors import RunOwned
 from jalon.statemachine.schedules import firing
+from jalon.statemachine.schedules.book import Schedules
 from jalon.statemachine.testing.clock import ManualClock
 from jalon.testing import Engine
 
@@ -246,3 +247,13 @@ async def test_an_old_schedule_reads_little_and_its_past_can_be_pruned(monkeypat
         await engine.advance("1h")
         [shown] = await engine.schedules.list()
         assert (shown["runs"], engine.now) == (101, datetime(2030, 1, 5, 5, tzinfo=UTC))
+
+
+async def test_a_command_runs_where_it_was_scheduled_without_the_models_key(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-test-0123456789")
+    monkeypatch.chdir(tmp_path)
+    await site.add("job", Schedules.shell('echo "$PWD ${OPENAI_API_KEY:-no key}"; exit 3'), "every 1h")
+    monkeypatch.chdir("/")
+    site.move_to("2030-01-01T01:00Z")
+    await site.work()
+    assert f"exit code 3\n{tmp_path} no key" in (await site.show("job"))["lastRun"]["error"]

@@ -1,0 +1,102 @@
+"""From a TARGET and its flags to a call, the same way for `run`, `batch` and `schedule`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jalon.cli import inputs
+from jalon.cli.terminal import note
+from jalon.journal.codec import Codec
+from jalon.statemachine.core import targets
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.workflows import WorkflowCall
+
+Input = Annotated[
+    str | None, typer.Option(metavar="JSON|@FILE", help="The workflow's arguments, as an object by name.")
+]
+Task = Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task.")]
+Model = Annotated[
+    str | None, typer.Option(metavar="NAME", help="An agent's model: a name, a piece of one, or scripted:FILE.")
+]
+PermissionMode = Annotated[
+    str | None, typer.Option(metavar="wait|deny|allow", help="What becomes of an agent's calls that need approval.")
+]
+Autonomy = Annotated[
+    str | None,
+    typer.Option(metavar="TIER", help="An agent's tier: assisted, supervised, bounded_autonomous or long_autonomous."),
+]
+Plan = Annotated[bool, typer.Option("--plan", help="The agent only reads until a person approves its plan.")]
+Goal = Annotated[bool, typer.Option("--goal", help="Go on in rounds until a verifier finds the task complete.")]
+Skill = Annotated[str | None, typer.Option(metavar="NAME", help="Have this skill handle the task.")]
+MaxRounds = Annotated[int | None, typer.Option(metavar="N", help="The most rounds of a goal or a loop. Default: 20.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """As typed: what was not given is None or False. `plan` is None to follow the tier."""
+
+    input: str | None = None
+    task: str | None = None
+    model: str | None = None
+    permission_mode: str | None = None
+    autonomy: str | None = None
+    plan: bool | None = None
+    goal: bool = False
+    loop: bool = False
+    skill: str | None = None
+    max_rounds: int | None = None
+
+    @property
+    def for_an_agent(self) -> list[str]:
+        given = (name for name, value in vars(self).items() if value is not None and value is not False)
+        return [f"--{name.replace('_', '-')}" for name in given if name != "input"]
+
+
+def is_agent(target: str) -> bool:
+    return target.lower().endswith(".md") or Path(target, "AGENT.md").is_file()
+
+
+def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCall[Any]:
+    """It carries the target and working directory to record. `per_row` leaves a workflow's arguments to a batch."""
+    if is_agent(target):
+        return _agent_call(target, flags)
+    if unfit := flags.for_an_agent:
+        takes = "gets the columns" if per_row else "takes --input"
+        are = "is" if len(unfit) == 1 else "are"
+        raise InvalidInput(f"{', '.join(unfit)} {are} for an agent's .md file. A workflow {takes}.")
+    arguments = inputs.read_arguments(flags.input)
+    workflow, place = targets.resolve(target)
+    call = workflow.call({} if per_row else workflow.signature.load(arguments, Codec.parse))
+    call.target = place
+    return call
+
+
+def _agent_call(file: str, flags: Flags) -> WorkflowCall[Any]:
+    from jalon.statemachine.agents.launch import from_command_line
+
+    if flags.input is not None:
+        raise InvalidInput("An agent takes --task, not --input.")
+    if flags.skill is not None and len(flags.skill.split()) != 1:
+        raise InvalidInput(f"--skill takes one skill's name, as in --skill release-notes, not {flags.skill!r:.80}.")
+    commands = ["/loop"] * flags.loop + ["/goal"] * flags.goal + [f"/skill {flags.skill}"] * bool(flags.skill)
+    task = " ".join([*commands, flags.task or ""])
+    names = ("model", "permission_mode", "autonomy", "plan", "max_rounds")
+    return from_command_line(file, task, **{name: getattr(flags, name) for name in names})
+
+
+def tell_of_the_gate(call: WorkflowCall[Any], *, is_scheduled: bool = False) -> None:
+    """Say when a run's own decision overrides a tier that someone chose, or when a schedule's runs will wait."""
+    if call.target is None or call.target.kind != "agent":
+        return
+    from jalon.statemachine.agents.launch import gate_of
+
+    (tier, has_gate), plan = gate_of(call), call.given.get("plan")
+    if is_scheduled and (has_gate if plan is None else plan):
+        why = "as --plan asks" if plan else f"as the tier {tier} asks; --no-plan lifts that"
+        note(f"Each run will wait at the gate for its plan to be approved, {why}.")
+    elif tier and plan is not None and plan != has_gate:
+        lifted = "--no-plan lifts it" if is_scheduled else "it is off without --plan"
+        how = "no plan gate, but --plan arms one" if plan else f"a plan gate, but {lifted}"
+        note(f"The tier {tier} has {how}.")

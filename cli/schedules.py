@@ -1,0 +1,327 @@
+"""`schedule` and its verbs."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from datetime import datetime
+from typing import Annotated, Any, Final, TypeVar
+
+import typer
+from rich.text import Text
+
+from jalon.cli import calls, display, foreground, inputs
+from jalon.cli.context import Db, Json, context, listing, with_engine
+from jalon.cli.running import Limit
+from jalon.cli.terminal import as_text, line, note, print_json, show
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.workflows import WorkflowCall
+from jalon.statemachine.engine import Engine
+
+T = TypeVar("T")
+Shown = dict[str, Any]
+
+commands = typer.Typer()
+schedule = typer.Typer(
+    no_args_is_help=True,
+    help="Have `jalon worker` start runs at set times.\n\nExample: jalon schedule add nightly flow.py:sweep --every 1d",
+)
+commands.add_typer(schedule, name="schedule")
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name, which its runs have too.")]
+Target = Annotated[str | None, typer.Argument(metavar="[TARGET]", help="What runs, as for `run`.")]
+Shell = Annotated[str | None, typer.Option(metavar="CMD", help="A line for bash, in place of a target.")]
+Cron = Annotated[str | None, typer.Option(metavar="EXPR", help="Five fields; six with seconds; seven with the year.")]
+Every = Annotated[str | None, typer.Option(metavar="5m", help="An interval, counted from the end of each run.")]
+At = Annotated[str | None, typer.Option(metavar="TIME", help="Once, at a time in ISO 8601.")]
+Zone = Annotated[str | None, typer.Option("--tz", metavar="ZONE", help="Such as Europe/Paris. Default: UTC.")]
+Plan = Annotated[bool | None, typer.Option("--plan/--no-plan", help="Arm or lift the plan gate. Default: the tier's.")]
+Timeout = Annotated[str | None, typer.Option(metavar="30m", help="The time-out of each run.")]
+PerDay = Annotated[int | None, typer.Option(metavar="N", help="Start no more runs than this in a day.")]
+
+_STYLES: Final = {"active": "green", "paused": "yellow", "completed": "dim", "removed": "dim", "error": "red"}
+
+
+@schedule.command()
+def add(
+    name: Name,
+    target: Target = None,
+    shell: Shell = None,
+    cron: Cron = None,
+    every: Every = None,
+    at: At = None,
+    tz: Zone = None,
+    input: calls.Input = None,
+    task: calls.Task = None,
+    model: calls.Model = None,
+    permission_mode: calls.PermissionMode = None,
+    autonomy: calls.Autonomy = None,
+    plan: Plan = None,
+    goal: calls.Goal = False,
+    skill: calls.Skill = None,
+    max_rounds: calls.MaxRounds = None,
+    timeout: Timeout = None,
+    limit: Limit = None,
+    max_runs_per_day: PerDay = None,
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """Make a schedule. Its runs work in this directory.
+
+    Example: jalon schedule add report flow.py:report --cron '30 9 * * MON-FRI' --tz Europe/Paris
+    """
+    _ = context.journal
+    when, limits = _when(cron, every, at), inputs.read_limits(limit)
+    if when is None:
+        raise InvalidInput("Say when it runs, with --cron '30 9 * * MON-FRI', --every 5m or --at 2030-06-01T09:00.")
+    flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, False, skill, max_rounds)
+    with foreground.stdout_kept_clean(as_json):
+        call = _call(target, shell, flags)
+    bounds: Shown = {"timeout": timeout, "limits": limits, "max_runs_per_day": max_runs_per_day}
+    _report(with_engine(lambda engine: engine.schedules.add(name, call, when, tz=tz, **bounds)), as_json)
+    calls.tell_of_the_gate(call, is_scheduled=True)
+    note("It fires while `jalon worker` is running.")
+
+
+@schedule.command()
+def update(
+    name: Name,
+    target: Target = None,
+    shell: Shell = None,
+    cron: Cron = None,
+    every: Every = None,
+    at: At = None,
+    tz: Zone = None,
+    input: calls.Input = None,
+    task: calls.Task = None,
+    model: calls.Model = None,
+    permission_mode: calls.PermissionMode = None,
+    autonomy: calls.Autonomy = None,
+    plan: Plan = None,
+    goal: calls.Goal = False,
+    skill: calls.Skill = None,
+    max_rounds: calls.MaxRounds = None,
+    timeout: Timeout = None,
+    limit: Limit = None,
+    max_runs_per_day: PerDay = None,
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """Change what is given. A pause stays, and so does the next time unless the timing differs.
+
+    Example: jalon schedule update report --cron '0 8 * * MON-FRI'
+    """
+    when, limits = _when(cron, every, at), inputs.read_limits(limit)
+    flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, False, skill, max_rounds)
+    given: Shown = {"tz": tz, "timeout": timeout, "limits": limits, "max_runs_per_day": max_runs_per_day}
+    was, call = _with_schedules(name, lambda engine: engine.schedules.show(name)), None
+    if (target, shell, flags) != (None, None, calls.Flags()):
+        with foreground.stdout_kept_clean(as_json):
+            call = _changed_call(was, target, shell, flags)
+    elif all(value is None for value in (when, *given.values())):
+        raise InvalidInput(f"Say what to change, as in: jalon schedule update {name} --every 10m")
+    _report(with_engine(lambda engine: engine.schedules.update(name, call, when, **given)), as_json)
+    if call:
+        calls.tell_of_the_gate(call, is_scheduled=True)
+
+
+def _when(cron: str | None, every: str | None, at: str | None) -> str | None:
+    forms = (("cron ", cron), ("every ", every and every.removeprefix("every ")), ("at ", at))
+    given = [word + text for word, text in forms if text is not None]
+    if len(given) > 1:
+        raise InvalidInput("Give only one of --cron, --every and --at.")
+    return next(iter(given), None)
+
+
+def _call(target: str | None, shell: str | None, flags: calls.Flags) -> WorkflowCall[Any]:
+    from jalon.statemachine.schedules.shell import shell_call
+
+    if shell is None and target is not None:
+        return calls.call_for(target, flags)
+    if shell is None or target is not None or flags != calls.Flags():
+        raise InvalidInput("Give either a TARGET, with its --input or --task, or else --shell CMD alone.")
+    return shell_call(shell)
+
+
+def _changed_call(was: Shown, target: str | None, shell: str | None, flags: calls.Flags) -> WorkflowCall[Any]:
+    """What is not given stays, and so does the working directory. Paths that are typed start here."""
+    from jalon.statemachine.agents.outside import anchored
+
+    here, recorded, is_same_target = os.getcwd(), was["input"], target is None
+    if target is not None and os.path.exists(target.rpartition(":")[0] or target):
+        target = os.path.join(here, target)
+    target = was["target"] if target is None and shell is None else target
+    given = flags.input and bytes(inputs.read_arguments(flags.input)).decode()
+    flags = dataclasses.replace(flags, input=given, model=anchored(flags.model, here))
+    is_agent = target is not None and calls.is_agent(target)
+    if is_agent and was["kind"] == "agent":
+        kept = {key: recorded[key] for key, value in vars(flags).items() if value is None and key in recorded}
+        flags = dataclasses.replace(flags, **kept)
+    elif target is not None and not is_agent and was["kind"] == "python" and given is None:
+        flags = dataclasses.replace(flags, input=json.dumps(recorded))
+    foreground.enter_folder(was["id"], was["cwd"])
+    call = _call(target, shell, flags)
+    if is_agent and is_same_target:
+        # Such as the sub-agent that it is for, which no flag sets.
+        call.given, call.name = recorded | call.given, was["workflow"]
+    return call
+
+
+def _with_schedules(name: str, work: Callable[[Engine], Awaitable[T]]) -> T:
+    async def listed(engine: Engine) -> list[T]:
+        return [await work(engine)]
+
+    for found in listing(listed):
+        return found
+    raise InvalidInput(f"There is no schedule {name!r:.80}. Make one with: jalon schedule add")
+
+
+@schedule.command("list")
+def list_schedules(as_json: Json = False, db: Db = None) -> None:
+    """List the schedules.
+
+    Example: jalon schedule list
+    """
+    found = listing(lambda engine: engine.schedules.list())
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = [
+            [
+                *(line(shown["name"]), _status(shown), line(_timing(shown)), line(_local(shown["nextAt"]))),
+                *(line((shown["lastRun"] or {}).get("label", "-")), line(_what(shown)[:60])),
+            ]
+            for shown in found
+        ]
+        show(display.table([_header("NAME", "STATUS", "WHEN", "NEXT", "LAST RUN", "WHAT"), *rows]))
+    else:
+        note("No schedules. Make one with: jalon schedule add NAME TARGET --every 5m")
+
+
+@schedule.command("show")
+def show_schedule(name: Name, as_json: Json = False, db: Db = None) -> None:
+    """Show all of a schedule, and its last run's result.
+
+    Example: jalon schedule show report
+    """
+    shown = _with_schedules(name, lambda engine: engine.schedules.show(name))
+    print_json(shown) if as_json else show(_page(shown))
+
+
+@schedule.command()
+def pause(name: Name, as_json: Json = False, db: Db = None) -> None:
+    """Start no more of its runs. One that has started goes on.
+
+    Example: jalon schedule pause report
+    """
+    _report(_with_schedules(name, lambda engine: engine.schedules.pause(name)), as_json)
+
+
+@schedule.command()
+def resume(name: Name, as_json: Json = False, db: Db = None) -> None:
+    """Go on from now, after a pause.
+
+    Example: jalon schedule resume report
+    """
+    _report(_with_schedules(name, lambda engine: engine.schedules.resume(name)), as_json)
+
+
+@schedule.command()
+def remove(name: Name, as_json: Json = False, db: Db = None) -> None:
+    """End a schedule. Its runs stay, and one that has started goes on.
+
+    Example: jalon schedule remove report
+    """
+    _report(_with_schedules(name, lambda engine: engine.schedules.remove(name)), as_json)
+
+
+@schedule.command()
+def runs(
+    name: Name,
+    count: Annotated[int, typer.Option("-n", metavar="N", help="How many.")] = 20,
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """List a schedule's latest runs, even once it is removed.
+
+    Example: jalon schedule runs report -n 5
+    """
+    found = _with_schedules(name, lambda engine: engine.schedules.runs(name, limit=count))
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = [
+            [
+                *(line(run["id"]), line(_local(run["createdAt"])), line((run["label"], display.STYLES[run["state"]]))),
+                line((run["error"] or run["preview"] or "")[:80]),
+            ]
+            for run in found
+        ]
+        show(display.table([_header("ID", "STARTED", "STATE", "OUTCOME"), *rows]))
+    else:
+        note(f"{name} has no runs. Schedules fire while `jalon worker` is running.")
+
+
+@schedule.command("next")
+def next_times(
+    expression: Annotated[str, typer.Argument(metavar="EXPR", help="A cron expression, or `every 5m`.")],
+    tz: Zone = None,
+    after: Annotated[str | None, typer.Option(metavar="TIME", help="In ISO 8601. Default: now.")] = None,
+    count: Annotated[int, typer.Option("-n", metavar="N", help="How many.")] = 5,
+) -> None:
+    """Print the coming times of an expression, in ISO 8601.
+
+    Example: jalon schedule next '30 2 * * *' --tz America/New_York -n 3
+    """
+    from jalon.statemachine.schedules.book import Schedules
+
+    times = Schedules.next(expression, tz=tz, after=after, count=count)
+    show(map(line, times)) if times else note("It names no later time.")
+
+
+def _report(shown: Shown, as_json: bool) -> None:
+    coming = f", next at {shown['nextAt']}" if shown["nextAt"] else ""
+    summary = line((shown["name"], "bold"), " is ") + _status(shown) + line(f": {_timing(shown)}{coming}")
+    print_json(shown) if as_json else show([summary])
+
+
+def _page(shown: Shown) -> Iterator[Text]:
+    last, timeout = shown["lastRun"] or {}, shown["timeoutSeconds"]
+    yield line("Schedule ", (shown["name"], "bold"), ": ") + _status(shown)
+    facts = {
+        "When": _timing(shown),
+        "Next": shown["nextAt"],
+        "Target": shown["target"],
+        "Input": json.dumps(shown["input"], ensure_ascii=False),
+        "Folder": shown["cwd"],
+        "Time-out": timeout and display.span(timeout),
+        "Limits": ", ".join(f"{name}={value}" for name, value in shown["limits"].items()),
+        "Most a day": shown["maxRunsPerDay"],
+        "Made by": shown["madeBy"],
+        "Runs": f"{shown['runs']:,}",
+        "Last run": last and f"{last['id']}, {last['label']}",
+        "Error": shown["error"] and f"{shown['error']}. Go on with: jalon schedule resume {shown['name']}",
+    }
+    yield from display.table([[line((f"  {name}", "dim")), line(str(value))] for name, value in facts.items() if value])
+    if (outcome := last.get("error") or last.get("result")) is not None:
+        yield from display.quoted(as_text(outcome), "  ")
+
+
+def _header(*titles: str) -> list[Text]:
+    return [line((title, "bold")) for title in titles]
+
+
+def _status(shown: Shown) -> Text:
+    return line((shown["status"], _STYLES[shown["status"]]))
+
+
+def _timing(shown: Shown) -> str:
+    return str(shown["when"] if shown["everySeconds"] else f"{shown['when']} ({shown['tz']})")
+
+
+def _what(shown: Shown) -> str:
+    return f"{shown['workflow']}: {shown['preview']}".removesuffix(": {}")
+
+
+def _local(time: str | None) -> str:
+    return "-" if time is None else display.local_time(datetime.fromisoformat(time))

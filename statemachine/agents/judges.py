@@ -1,0 +1,84 @@
+"""What a model with no tools is asked about an agent's work, and how its answer is read."""
+
+from collections.abc import Sequence
+from typing import Final, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from jalon.providers.models.errors import Retryable
+from jalon.providers.models.messages import Message
+from jalon.statemachine.agents import prompts
+from jalon.statemachine.agents.digests import digest, shortened
+from jalon.statemachine.agents.speaking import Speaker, json_in
+from jalon.statemachine.core.retry import Retry
+
+T = TypeVar("T")
+
+# Fewer than the agent's own: its result is ready, and only waits for an opinion.
+_CRITIC_RETRY: Final = Retry(2, wait=0.5, jitter=0.25, on=Retryable)
+_RECENT_WORK_CHARACTERS: Final = 40_000
+
+
+class Critique(Struct, frozen=True):
+    passed: bool | None = None
+    corrections: list[str] | str | None = None
+
+    def __post_init__(self) -> None:
+        if self.passed is None and self.corrections is None:
+            raise ValueError("it holds no verdict")
+
+    @property
+    def faults(self) -> str:
+        """Empty if the result passes."""
+        listed = [self.corrections] if isinstance(self.corrections, str) else self.corrections or []
+        text = "\n".join(f"- {correction}" for correction in listed if correction.strip())
+        return "" if self.passed else text or "- The critic gave no reason." * (self.passed is False)
+
+
+class Verdict(Struct, frozen=True, omit_defaults=True):
+    complete: bool
+    blocked: bool = False
+    reason: str | None = None
+    follow_up: str | None = None
+
+
+class Rhythm(Struct, frozen=True):
+    """`words` are those of the task that name it."""
+
+    every: str | None = None
+    cron: str | None = None
+    tz: str | None = None
+    words: str | None = None
+
+
+async def criticise(speaker: Speaker, task: str, result: str) -> Critique | None:
+    """None if its answer can't be read. Raises StepFailed if it can't be reached."""
+
+    def brief(room: int) -> str:
+        return prompts.sections({"Task": task, "Result": shortened(result, room)})
+
+    return _read(await speaker.consult("critic", prompts.CRITIC, brief, _CRITIC_RETRY), Critique)
+
+
+async def verify(speaker: Speaker, objective: str, work: Sequence[Message]) -> Verdict:
+    """An answer that can't be read leaves the goal unfinished."""
+
+    def brief(room: int) -> str:
+        recent = digest(work, min(room, _RECENT_WORK_CHARACTERS))
+        return prompts.sections({"Objective": objective, "Recent work": recent})
+
+    verdict = _read(await speaker.consult("verifier", prompts.VERIFIER, brief), Verdict)
+    return verdict or Verdict(False, reason="The verifier's answer could not be read.")
+
+
+async def read_rhythm(speaker: Speaker, task: str) -> Rhythm | None:
+    return _read(await speaker.consult("interval", prompts.INTERVAL, lambda room: shortened(task, room)), Rhythm)
+
+
+def _read(text: str, kind: type[T]) -> T | None:
+    data = json_in(text)
+    try:
+        return msgspec.json.decode(data[data.find(b"{") : data.rfind(b"}") + 1], type=kind)
+    except (msgspec.DecodeError, RecursionError):
+        return None

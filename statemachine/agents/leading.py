@@ -1,0 +1,117 @@
+"""The agent that a run starts with: its set-up, its task's commands, its gate, and then one execution or rounds."""
+
+import dataclasses
+from typing import Any
+
+from jalon.journal.codec import JSON
+from jalon.journal.entries import ValueRecorded
+from jalon.specs.agent import PermissionMode
+from jalon.specs.orders import Order
+from jalon.specs.tiers import DEFAULT_TIER, TierName
+from jalon.statemachine.agents import outside, prompts
+from jalon.statemachine.agents.conversation import Brief, Output
+from jalon.statemachine.agents.execution import (
+    Facts,
+    VerificationFailed,
+    begin,
+    converse,
+    finish,
+    limit_time,
+    pass_the_gate,
+)
+from jalon.statemachine.agents.role import Role
+from jalon.statemachine.agents.setup import read_setup
+from jalon.statemachine.agents.speaking import Chosen, Speaker, choose_model, json_in, model_of
+from jalon.statemachine.core import toolkit
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.failures import StepFailed
+from jalon.statemachine.core.recorded import log
+from jalon.statemachine.core.records import ABOUT, walk
+
+
+@dataclasses.dataclass
+class Lead:
+    order: Order
+    output: Output | None
+    plan: bool | None
+    max_rounds: int | None
+    background: str | None
+
+    async def lead(
+        self, file: str, model: str | None, mode: PermissionMode | None, autonomy: TierName | None, delegates: list[str]
+    ) -> Any:
+        setup = await read_setup(file, model, self.order.skill)
+        cwd = toolkit.running_machine().run.history.created.cwd
+        given = {"file": setup.agent.path, "model": outside.anchored(model, cwd), "permission_mode": mode}
+        tier = autonomy or setup.tiers.get(setup.agent.name) or setup.default_tier
+        role = Role(setup, setup.agent, (), mode or setup.agent.permission_mode, tier)
+        role = dataclasses.replace(role, given=given | {"autonomy": autonomy, "plan": self.plan})
+        role, chosen = await self._take_place(role.reading_only() if self.order.is_side else role, delegates)
+        speaker = Speaker(role.agent.name, chosen)
+        if self.order.is_loop and (made := await self._schedule(role, speaker)):
+            return made
+        text = await self._work(role, speaker)
+        return self.output.read(json_in(text)) if self.output else text
+
+    async def _take_place(self, role: Role, delegates: list[str]) -> tuple[Role, Chosen]:
+        setup, line = role.setup, [role]
+        for name in delegates:
+            if name not in role.sub_agents:
+                raise InvalidInput(f"{role.agent.name} no longer has the sub-agent {name}, which this run is for.")
+            line.append(role := role.delegate(role.sub_agents[name]))
+        limit_time(role)
+        for warning in setup.warnings:
+            log(f"warning: {warning}")
+        await toolkit.expect(setup.project.named_by(role.agent))
+        if role.sub_agents:
+            log(f"may start {', '.join(role.sub_agents)}")
+        chosen = await choose_model(setup.model, setup.context_windows)
+        if setup.model is None:
+            advice = "Set DefaultModel, or use --model."
+            log(f"warning: no model is named, so it takes the server's first, {chosen.name}. {advice}")
+        for each in line[1:]:
+            chosen = await model_of(each, chosen)
+        return role, chosen
+
+    async def _schedule(self, role: Role, speaker: Speaker) -> str | None:
+        from jalon.statemachine.agents.scheduling import schedule_loop
+
+        if self.output and self.order.interval:
+            raise InvalidInput("A loop with an interval makes a schedule, and has no result to fit `output`.")
+        return None if self.output else await schedule_loop(role, speaker, self.order, self.max_rounds)
+
+    async def _work(self, role: Role, speaker: Speaker) -> str:
+        order, facts = self.order, Facts()
+        await facts.note(
+            model=speaker.model.name,
+            permissionMode=role.mode,
+            autonomy=role.tier or DEFAULT_TIER,
+            verification=None if role.is_verified or order.is_goal else "skipped",
+        )
+        skill = next((skill for skill in role.setup.project.skills if skill.name == order.skill), None)
+        brief = Brief(prompts.skill_text(skill, order.text) if skill else order.text, self.output, listens=True)
+        conversation, notes = converse(role, speaker, brief), [self.background] if self.background else []
+        if is_gated := role.has_gate(self.plan):
+            await pass_the_gate(conversation, *notes)
+        if not (order.is_goal or order.is_loop):
+            if not is_gated:
+                await begin(conversation, *notes)
+            return await finish(conversation, facts, is_verified=role.is_verified)
+        from jalon.statemachine.agents.rounds import Course, Rounds
+
+        rounds = Rounds(dataclasses.replace(role, paces=not order.is_goal), speaker.model, brief, notes)
+        try:
+            course = await rounds.see_through(Course(conversation.kept, dict(speaker.replies)), self.max_rounds)
+        except StepFailed as failure:
+            if failure.matches(VerificationFailed):
+                await facts.note(verification="failed", result=_kept_result())
+            raise
+        await facts.note(**course.facts, rounds=str(course.rounds))
+        return course.result
+
+
+def _kept_result() -> str | None:
+    """That of a loop's last round, which its critic refused."""
+    recorded = (each for each in walk(toolkit.running_machine().record) if isinstance(each, ValueRecorded))
+    results = [JSON.load(each.value).get("result") for each in recorded if each.name == ABOUT]
+    return next(filter(None, reversed(results)), None)

@@ -1,0 +1,27 @@
+"""Decisions that come up at every turn and nearly always go one way. Only the other way takes an entry."""
+
+from collections.abc import Callable
+from typing import Final
+
+from jalon.journal.codec import Codec
+from jalon.journal.entries import ValueRecorded
+from jalon.statemachine.core import toolkit
+from jalon.statemachine.core.recorded import ValueCall
+from jalon.statemachine.core.records import Operation
+
+_TEXT: Final = Codec(str)
+
+
+def comes_next(is_it: Callable[[Operation], bool], is_due: Callable[[], object]) -> bool:
+    """Whether an operation belongs at this position: as the journal has it, or else as things are now."""
+    machine = toolkit.running_machine()
+    if (recorded := machine.record.operations.get(machine.position)) is not None:
+        return is_it(recorded)
+    return not machine.run.replay and bool(is_due())
+
+
+async def occasion(name: str, why: Callable[[], str | None]) -> str | None:
+    """Record and give the reason, if there is one. A replay finds it at the same turn, whatever `why` says by then."""
+    if not comes_next(lambda recorded: isinstance(recorded, ValueRecorded) and recorded.name == name, why):
+        return None
+    return await ValueCall(name, _TEXT, lambda _: (str(why()), name))

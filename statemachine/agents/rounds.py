@@ -1,0 +1,140 @@
+"""Goals and self-paced loops: machines with a checkpoint after each execution of the agent.
+
+Stored runs rely on their states, and on the fields of `Course`.
+"""
+
+from typing import Final
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jalon.providers.models.messages import Message
+from jalon.statemachine.agents import judges, prompts, steering
+from jalon.statemachine.agents.conversation import Brief, Conversation
+from jalon.statemachine.agents.digests import shortened
+from jalon.statemachine.agents.execution import Facts, begin, converse, finish
+from jalon.statemachine.agents.role import Role
+from jalon.statemachine.agents.speaking import Chosen, Speaker
+from jalon.statemachine.core import toolkit
+from jalon.statemachine.core.budgets import Budget
+from jalon.statemachine.core.declared import Machine
+from jalon.statemachine.core.recorded import log
+from jalon.statemachine.core.requests import ask
+from jalon.statemachine.core.waits import sleep
+from jalon.statemachine.core.workflows import Workflow
+
+ROUNDS: Final = "max_rounds"
+DEFAULT_ROUNDS: Final = 20
+# A checkpoint holds no more of the past than this, so a late round resumes as fast as an early one.
+_ROUNDS_RECALLED: Final = 3
+_REPORT_CHARACTERS: Final = 6000
+
+
+class Course(Struct, frozen=True, omit_defaults=True):
+    """`recent` has the last rounds' reports, each with what the agent was told next."""
+
+    kept: list[str]
+    replies: dict[str, int]
+    rounds: int = 0
+    recent: list[tuple[str, str]] = []
+    question: str = ""
+    sleep_seconds: float = 0
+    result: str = ""
+    facts: dict[str, str] = {}
+
+
+class _Round(Struct, frozen=True, omit_defaults=True):
+    """`heard` is what people said during it."""
+
+    report: str
+    heard: list[str]
+    replies: dict[str, int]
+    facts: dict[str, str]
+    verdict: judges.Verdict | None = None
+    sleep_seconds: float = 0
+
+
+class Rounds:
+    """A role that `paces` itself makes a loop, and any other a goal. `notes` are for the first round."""
+
+    def __init__(self, role: Role, model: Chosen, brief: Brief, notes: list[str]) -> None:
+        self._role = role
+        self._model = model
+        self._brief = brief
+        self._notes = notes
+
+    async def see_through(self, start: Course, max_rounds: int | None) -> Course:
+        lead = toolkit.running_machine()
+        most = lead.run.history.limits.get(ROUNDS, max_rounds or DEFAULT_ROUNDS)
+        lead.keep_within(Budget(lead.record, {ROUNDS: most}, None))
+        name, rest = ("loop", "sleeping") if self._role.paces else ("goal", steering.BLOCKED)
+        rows = [("go on", "working", "working"), ("rest", "working", rest), ("go on", rest, "working")]
+        machine = Machine(name, data=Course, initial="working", transitions=[*rows, ("end", "working", "complete")])
+        machine.state(name="working")(self._work)
+        machine.state(name=rest)(self._sleep if self._role.paces else self._ask)
+        return await machine(start)
+
+    async def _work(self, course: Course) -> tuple[str, Course]:
+        async def one_round(round: int) -> _Round:
+            return await self._execute(course)
+
+        number = course.rounds + 1
+        call = Workflow(one_round, name=self._role.agent.name)(number)
+        call.counts_toward = ROUNDS
+        done = await call
+        verdict = done.verdict or judges.Verdict(complete=not done.sleep_seconds)
+        standing = "blocked" if verdict.blocked else "complete" if verdict.complete else "not complete"
+        log(f"round {number}: {standing}" + (f": {verdict.reason}" if verdict.reason else ""))
+        # What was said while the verifier thought may change everything.
+        late = await steering.listen()
+        course = replace(course, kept=[*course.kept, *done.heard, *late], replies=done.replies, rounds=number)
+        if standing == "complete" and not late:
+            return "end", replace(course, recent=[], result=done.report, facts=done.facts)
+        told = prompts.NEXT_ROUND if self._role.paces else prompts.follow_up(verdict.reason, verdict.follow_up)
+        recent = [*course.recent, (shortened(done.report, _REPORT_CHARACTERS), shortened(told, _REPORT_CHARACTERS))]
+        course = replace(course, recent=recent[-_ROUNDS_RECALLED:], sleep_seconds=done.sleep_seconds)
+        if late or not (verdict.blocked or done.sleep_seconds):
+            return "go on", _with_news(course, late)
+        need = "\n\n".join(filter(None, (verdict.reason, verdict.follow_up))) or recent[-1][0]
+        return "rest", replace(course, question=need if verdict.blocked else "")
+
+    async def _execute(self, course: Course) -> _Round:
+        role, facts = self._role, Facts()
+        await facts.note(model=self._model.name)
+        conversation = converse(role, Speaker(role.agent.name, self._model, course.replies), self._brief)
+        conversation.kept = list(course.kept)
+        conversation.reminder = prompts.LOOP if role.paces else prompts.GOAL
+        await self._open(conversation, course)
+        # A goal's verifier is its verification.
+        report = await finish(conversation, facts, is_verified=role.paces and role.is_verified)
+        speaker, heard = conversation.speaker, conversation.kept[len(course.kept) :]
+        if role.paces:
+            seconds = conversation.pause.seconds if conversation.pause else 0
+            return _Round(report, heard, dict(speaker.replies), facts.shown, sleep_seconds=seconds)
+        verdict = await judges.verify(speaker, conversation.task, conversation.messages[2:])
+        return _Round(report, heard, dict(speaker.replies), facts.shown | {"verification": "passed"}, verdict)
+
+    async def _open(self, conversation: Conversation, course: Course) -> None:
+        if not course.rounds and not course.kept:
+            await begin(conversation, *self._notes)
+            return
+        pairs = ((Message("assistant", report), Message("user", told)) for report, told in course.recent)
+        await conversation.open(*self._notes, earlier=[message for pair in pairs for message in pair])
+
+    async def _ask(self, course: Course) -> tuple[str, Course]:
+        question = ask(course.question)
+        question.name = self._role.agent.name
+        answer, told = await steering.unless_told(question)
+        said = told or prompts.answered(course.question, str(answer))
+        return "go on", _with_news(replace(course, kept=[*course.kept, said], question=""), [said])
+
+    async def _sleep(self, course: Course) -> tuple[str, Course]:
+        _, told = await steering.unless_told(sleep(course.sleep_seconds))
+        said = [told] if told else []
+        return "go on", _with_news(replace(course, kept=[*course.kept, *said], sleep_seconds=0), said)
+
+
+def _with_news(course: Course, said: list[str]) -> Course:
+    """What a person has just said is also the last thing that the agent reads."""
+    *earlier, (report, told) = course.recent
+    return replace(course, recent=[*earlier, (report, "\n\n".join(said) or told)])

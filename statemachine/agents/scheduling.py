@@ -1,0 +1,98 @@
+"""The schedules that agents make: with their Schedule tool, or from a `/loop` that names an interval."""
+
+import json
+from typing import Any
+
+from msgspec.structs import replace
+
+from jalon.providers.tools.results import present
+from jalon.specs.orders import Order, read_order
+from jalon.specs.timing import read_timing
+from jalon.statemachine.agents import judges, outside
+from jalon.statemachine.agents.role import Role, Schedule
+from jalon.statemachine.agents.speaking import Speaker
+from jalon.statemachine.core.budgets import Limits
+from jalon.statemachine.core.clock import SECOND
+from jalon.statemachine.core.errors import InvalidInput, Refused
+from jalon.statemachine.core.flights import current
+from jalon.statemachine.core.recorded import log
+from jalon.statemachine.core.steps import Step
+from jalon.statemachine.core.workflows import WorkflowCall
+from jalon.statemachine.schedules.book import Schedules
+
+
+def _call(role: Role, task: str, **changed: object) -> WorkflowCall[Any]:
+    """A run of this very agent: under the same parents, so the same rules, and in the same permission mode."""
+    from jalon.statemachine.agents.launch import call_of
+
+    delegates = [agent.name for agent in (*role.parents, role.agent)][1:]
+    given = {**role.given, "task": task, "delegates": delegates or None, **changed}
+    call = call_of(role.agent.name, **given)
+    call.cwd = current().machine.run.history.created.cwd
+    return call
+
+
+async def _add(book: Schedules, name: str, call: WorkflowCall[Any], when: str, tz: str | None) -> dict[str, Any]:
+    """Each of its runs has the bounds of this one."""
+    history = current().machine.run.history
+    timeout = history.created.timeout_us and history.created.timeout_us / SECOND
+    limits = Limits(**history.limits)
+    return await book.add(name, call, when, tz=tz, timeout=timeout, limits=limits, origin=current().key)
+
+
+async def use_schedule_tool(role: Role, asked: Schedule) -> str:
+    # Changing or resuming another's schedule would be using its authority.
+    line = " > ".join(agent.name for agent in (*role.parents, role.agent))
+    book = Schedules(current().machine.run.host, maker=f"{line} ({role.setup.agent.path}, {role.mode} mode)")
+    try:
+        shown = await _carry_out(book, role, asked)
+    except (ValueError, Refused) as error:
+        return f"Error: {error}"
+    return present(json.dumps(shown, ensure_ascii=False), outside.secrets()).text
+
+
+async def _carry_out(book: Schedules, role: Role, asked: Schedule) -> object:
+    times = [f"{word}{text}" for word, text in (("", asked.cron), ("every ", asked.every), ("at ", asked.at)) if text]
+    if len(times) > 1 or (asked.action == "add" and not (times and asked.task)):
+        raise InvalidInput("A schedule has a task, and one of cron, every and at.")
+    if asked.task and read_order(asked.task).skill:
+        raise InvalidInput("Only a person may use /skill. Say in the task which skill to load.")
+    # A gate that a person armed holds for what this run leaves behind. Otherwise the tier decides.
+    call = _call(role, asked.task, plan=role.given.get("plan") or None) if asked.task else None
+    match asked.action:
+        case "list":
+            return await book.list()
+        case "add" if call:
+            return await _add(book, asked.name, call, times[0], asked.tz or None)
+        case "update":
+            return await book.update(asked.name, call, next(iter(times), None), tz=asked.tz or None)
+    return await getattr(book, asked.action)(asked.name)
+
+
+async def schedule_loop(role: Role, speaker: Speaker, order: Order, max_rounds: int | None) -> str | None:
+    """Make the schedule that a loop's text asks for, and say so. None if it names no interval."""
+    when, tz = order.interval, None
+    if when is None and (rhythm := await judges.read_rhythm(speaker, order.text)) and (rhythm.every or rhythm.cron):
+        when, tz = rhythm.cron or f"every {str(rhythm.every).removeprefix('every ')}", rhythm.tz or None
+        try:
+            read_timing(when, tz)
+        except ValueError as error:
+            log(f"warning: the model's reading of the interval can't be used, so the agent paces itself. {error}")
+            return None
+        # Its words are taken out and never rewritten, so the task stays the person's.
+        rest = order.text.replace(rhythm.words or "", "", 1).strip(" ,")
+        order = replace(order, text=rest if rest and not rest.startswith("/") else order.text)
+    if when is None:
+        return None
+
+    async def add(when: str, tz: str | None) -> str:
+        run, name = current().machine.run, f"loop-{current().key[:8]}"
+        shown = await _add(Schedules(run.host), name, _call(role, order.as_task(), max_rounds=max_rounds), when, tz)
+        gate = " Each run will wait for its plan to be approved." * role.has_gate(role.given.get("plan"))
+        return (
+            f"Made the schedule {name} ({shown['when']}), first due at {shown['nextAt']}.{gate} "
+            f"`jalon worker` fires it, and `jalon schedule remove {name}` ends it."
+        )
+
+    made: Step[[str, str | None], str] = Step(add, effect="idempotent", name="schedule")
+    return await made(when, tz)

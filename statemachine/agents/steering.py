@@ -1,0 +1,93 @@
+"""`jalon tell`: a signal that a run's agent looks for at each turn, or the answer that a blocked goal waits for."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Final
+
+from jalon.journal.entries import SignalSent
+from jalon.specs.orders import read_order
+from jalon.statemachine.agents import outside, prompts
+from jalon.statemachine.agents.occasions import comes_next
+from jalon.statemachine.core import answers, toolkit
+from jalon.statemachine.core.calls import Call
+from jalon.statemachine.core.errors import InvalidInput, Refused
+from jalon.statemachine.core.failures import Expired, storable_text
+from jalon.statemachine.core.groups import race
+from jalon.statemachine.core.history import History
+from jalon.statemachine.core.host import Host, fold_snapshot
+from jalon.statemachine.core.records import Operation, SignalRecord
+from jalon.statemachine.core.waits import signal
+
+if TYPE_CHECKING:
+    from jalon.journal.store import Store
+
+TELL: Final = "tell"
+BLOCKED: Final = "blocked"
+MAX_CHARACTERS: Final = 100_000
+
+
+async def listen() -> list[str]:
+    """What has been said and not yet heard, as the agent is to read it. Silence takes no entry."""
+    heard, history = [], toolkit.running_machine().run.history
+    while comes_next(_is_hearing, lambda: history.unread_signals.get(TELL)):
+        # With a time-out, since another agent of the run may take it first.
+        with suppress(Expired):
+            heard.append(prompts.told(await signal(TELL, str, timeout=1)))
+    return heard
+
+
+def _is_hearing(operation: Operation) -> bool:
+    return isinstance(operation, SignalRecord) and operation.awaited.name == TELL
+
+
+async def unless_told(wait: Call[Any]) -> tuple[Any, str | None]:
+    """The wait's value, or else what a person said first."""
+    hearing = signal(TELL, str)
+    hearing.name = TELL
+    is_told, value = await race(wait, hearing)
+    return (None, prompts.told(value)) if is_told else (value, None)
+
+
+def checked_text(text: str) -> str:
+    if not isinstance(text, str) or not text.strip() or len(text) > MAX_CHARACTERS:
+        raise InvalidInput(f'Say something, in up to {MAX_CHARACTERS:,} characters, such as "Leave the tests alone".')
+    return outside.secrets().redact(storable_text(text, MAX_CHARACTERS))
+
+
+def is_aside(text: str) -> bool:
+    with suppress(ValueError):
+        return read_order(text).is_side
+    return False
+
+
+async def tell(host: Host, run_id: str, text: str, by: str | None) -> str | None:
+    text = checked_text(text)
+
+    def send(store: "Store") -> str | None:
+        row = answers.require_unended(store, run_id)
+        history = fold_snapshot(store.recent(row))
+        if question := _question_of_a_goal(history):
+            answers.answer(store, host.clock, {run_id: [question]}, "replied", text, by=by, comment=None)
+            return question
+        if not _has_an_agent(history):
+            raise Refused(f"Run {run_id} has no agent at work to hear that. For a workflow, use: jalon signal")
+        user = answers.system_user()
+        sender = f"{storable_text(by, 200)} ({user})" if by else user
+        store.post(row, [SignalSent(TELL, answers.encode(text), sender, at=host.clock.now())])
+        return None
+
+    answered = await host.journal.writer.transact(send)
+    await host.read_inbox()
+    return answered
+
+
+def _question_of_a_goal(history: History) -> str | None:
+    for request in history.open_requests():
+        asker = history.machines.get(request.opened.path.rpartition("/")[0])
+        if asker and asker.name == "goal" and asker.visit and asker.visit.state == BLOCKED:
+            return request.opened.id
+    return None
+
+
+def _has_an_agent(history: History) -> bool:
+    launched = (machine for machine in history.machines.values() if machine.counts_toward == "max_agent_invocations")
+    return history.created.target.kind == "agent" or any(machine.state != "done" for machine in launched)

@@ -1,0 +1,104 @@
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from support.team import use
+from typer.testing import CliRunner
+
+from jalon.cli import context
+from jalon.cli.app import app
+from jalon.statemachine.core.errors import InvalidInput
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def block(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+
+
+@pytest.fixture
+def here(project, monkeypatch):
+    """The command line in this process, for the commands that run none of a user's code."""
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("JALON_DB", str(project.db))
+    monkeypatch.setattr(context.context, "_journal", None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+
+    def jalon(line):
+        done = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        return done
+
+    return jalon
+
+
+def test_the_goal_example_runs_the_commands_of_the_manual(project):
+    output = project.python(ROOT / "examples/docs_goal/demo.py").stdout
+    assert "round 2: blocked" in output and output.endswith("The build passes.\n")
+    typed = [shlex.split(line[2:]) for line in output.splitlines() if line.startswith("$ ")]
+    typed[0][-3:-1] = []
+    assert typed == [shlex.split(line, comments=True) for line in block("autonomy.md", "sh").splitlines()]
+
+
+def test_a_worker_fires_the_scheduled_example(project):
+    assert "% used" in project.python(ROOT / "examples/disk_space/demo.py").stdout
+
+
+def test_the_code_of_the_schedules_page_runs(project):
+    shutil.copy(ROOT / "examples/disk_space/flow.py", project.folder)
+    for line in block("schedules.md", "sh").splitlines():
+        output = project.jalon(*shlex.split(line)[1:]).stdout
+    assert "every 12h" in output and "MON-FRI (Europe/Paris)" in output
+    (project.folder / "page.py").write_text(block("schedules.md", "python"))
+    project.python("page.py")
+
+
+def test_an_agents_schedule_says_when_it_is_gated_and_an_update_keeps_the_rest(here, team, project, monkeypatch):
+    team.agent("Main", autonomy="supervised")
+    added = here("schedule add job .jalon/agents/Main.md --task Old --model haiku --cron @daily")
+    assert "will wait at the gate" in added.stderr
+    here("schedule pause job")
+    monkeypatch.chdir("/")
+    shown = json.loads(here("schedule update job --task New --goal --no-plan --json").stdout)
+    assert (shown["status"], shown["cwd"]) == ("paused", str(project.folder))
+    assert shown["input"] == {"file": str(team.main), "task": "/goal New", "model": "haiku", "plan": False}
+    times = here("schedule next '30 2 * * *' --tz America/New_York --after 2026-03-07T12:00 -n 2").stdout
+    assert times == "2026-03-08T03:00:00-04:00\n2026-03-09T02:30:00-04:00\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "says"),
+    [
+        ("schedule add x --shell ls", "--every 5m"),
+        ("schedule add x --shell ls --every 5m --at 2099-01-01", "only one"),
+        ("schedule add x --every 5m", "TARGET"),
+        ("schedule add 'a b' --shell ls --every 5m", "nightly-backup"),
+        ("schedule add x --shell ls --cron '0 0 0 1 1 * 2001'", "still to come"),
+        ("schedule pause x", "no schedule"),
+        ("agent set Main autonomy wild", "long_autonomous"),
+        ("agent set nobody autonomy assisted", "agents here: Main"),
+        ("run .jalon/agents/Main.md --goal", "Say what to do"),
+        ("run .jalon/agents/Main.md --loop '0s Go'", "not an interval"),
+        ("run .jalon/agents/Main.md --skill none", "no skill"),
+        ("run .jalon/agents/Main.md --max-rounds 3", "--goal"),
+        ("run flow.py --plan", "--plan is for an agent"),
+    ],
+)
+def test_a_mistake_says_what_to_type(here, team, line, says):
+    with pytest.raises(InvalidInput, match=says):
+        here(line)
+
+
+def test_run_says_when_it_lifts_a_chosen_gate_and_side_and_result_work_on_it(project, team):
+    team.agent("Main", autonomy="supervised")
+    fail = '{"corrections": ["More."]}'
+    asks = use("RequestIntervention", question="?")
+    team.in_order(Main=[asks, "Aside.", "One.", "Two.", "Three."], critic=['{"passed": true}', fail, fail, fail])
+    said = project.jalon("run", team.main, "--id", "run", "--no-wait", "-q", code=3).stderr
+    assert said.startswith("The tier supervised has a plan gate, but it is off without --plan.\n")
+    assert project.jalon("tell", "run", "/btw Why?").stdout == "Aside.\n"
+    assert project.jalon("reply", "run", "r1", "Yes.", "--resume", code=1).stdout == "Three.\n"
+    assert project.jalon("result", "run", code=1).stdout == "Three.\n"
