@@ -156,7 +156,7 @@ def _changed_call(was: Shown, target: str | None, shell: str | None, flags: call
     is_agent = target is not None and calls.is_agent(target)
     if is_agent and was["kind"] == "agent":
         kept = {key: recorded[key] for key, value in vars(flags).items() if value is None and key in recorded}
-        flags = dataclasses.replace(flags, **kept)
+        flags = _with_commands_of(recorded["task"], dataclasses.replace(flags, **kept))
     elif target is not None and not is_agent and was["kind"] == "python" and given is None:
         flags = dataclasses.replace(flags, input=json.dumps(recorded))
     foreground.enter_folder(was["id"], was["cwd"])
@@ -165,6 +165,18 @@ def _changed_call(was: Shown, target: str | None, shell: str | None, flags: call
         # Such as the sub-agent that it is for, which no flag sets.
         call.given, call.name = recorded | call.given, was["workflow"]
     return call
+
+
+def _with_commands_of(old_task: str, flags: calls.Flags) -> calls.Flags:
+    """New words leave a goal a goal, and a read-only task read-only."""
+    from jalon.statemachine.agents.launch import order_of
+
+    old, new = order_of(old_task), order_of(flags.task or "")
+    skill = flags.skill or new.skill or old.skill
+    task = " ".join(["/side"] * (old.is_side or new.is_side) + [new.text])
+    return dataclasses.replace(
+        flags, task=task, goal=flags.goal or old.is_goal or new.is_goal, loop=new.is_loop, skill=skill
+    )
 
 
 def _with_schedules(name: str, work: Callable[[Engine], Awaitable[T]]) -> T:

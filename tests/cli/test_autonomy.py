@@ -58,13 +58,13 @@ def test_the_code_of_the_schedules_page_runs(project):
 
 def test_an_agents_schedule_says_when_it_is_gated_and_an_update_keeps_the_rest(here, team, project, monkeypatch):
     team.agent("Main", autonomy="supervised")
-    added = here("schedule add job .jalon/agents/Main.md --task Old --model haiku --cron @daily")
+    added = here("schedule add job .jalon/agents/Main.md --task '/side Old' --model haiku --cron @daily")
     assert "will wait at the gate" in added.stderr
     here("schedule pause job")
     monkeypatch.chdir("/")
     shown = json.loads(here("schedule update job --task New --goal --no-plan --json").stdout)
     assert (shown["status"], shown["cwd"]) == ("paused", str(project.folder))
-    assert shown["input"] == {"file": str(team.main), "task": "/goal New", "model": "haiku", "plan": False}
+    assert shown["input"] == {"file": str(team.main), "task": "/goal /side New", "model": "haiku", "plan": False}
     times = here("schedule next '30 2 * * *' --tz America/New_York --after 2026-03-07T12:00 -n 2").stdout
     assert times == "2026-03-08T03:00:00-04:00\n2026-03-09T02:30:00-04:00\n"
 
