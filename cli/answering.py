@@ -41,7 +41,9 @@ def _addressed(id: str | None, requests: list[str] | None, listed: str | None) -
     return id, requests
 
 
-def _tell(reference: str, give: Callable[[Engine, str], Awaitable[list[str]]], done: str, *, resume: bool) -> None:
+def give_and_go_on(
+    reference: str, give: Callable[[Engine, str], Awaitable[list[str]]], done: str, *, resume: bool
+) -> None:
     async def work(engine: Engine, run_id: str) -> tuple[list[str], Run[Any], list[str]]:
         return await give(engine, run_id), await engine.inspect(run_id), await engine.resumable([run_id])
 
@@ -80,7 +82,9 @@ def approve(
     if listed is not None and id is None:
         bulk.answer_listed(listed, "denied" if deny else "approved", None, done, comment=comment, by=by, resume=resume)
     run, named = _addressed(id, requests, listed)
-    _tell(run, lambda engine, id: engine.approve(id, *named, deny=deny, comment=comment, by=by), done, resume=resume)
+    give_and_go_on(
+        run, lambda engine, id: engine.approve(id, *named, deny=deny, comment=comment, by=by), done, resume=resume
+    )
 
 
 @commands.command(context_settings=_DASHES_ARE_TEXT)
@@ -98,7 +102,9 @@ def reply(
     """
     if re.fullmatch(r"--?[a-z][\w=-]*", text) and "--" not in sys.argv:
         raise InvalidInput(f"`reply` has no option {text}. If that is your answer, put -- before it.")
-    _tell(id, lambda engine, run_id: engine.reply(run_id, request, TypedText(text), by=by), "Answered", resume=resume)
+    give_and_go_on(
+        id, lambda engine, run_id: engine.reply(run_id, request, TypedText(text), by=by), "Answered", resume=resume
+    )
 
 
 @commands.command()
@@ -129,7 +135,9 @@ def resolve(
         verdict: Verdict = "retry" if retry else "fail" if fail else "applied"
         bulk.answer_listed(listed, verdict, way.get("applied"), "Resolved", comment=comment, by=by, resume=resume)
     run, named = _addressed(id, requests, listed)
-    _tell(run, lambda engine, id: engine.resolve(id, *named, comment=comment, by=by, **way), "Resolved", resume=resume)
+    give_and_go_on(
+        run, lambda engine, id: engine.resolve(id, *named, comment=comment, by=by, **way), "Resolved", resume=resume
+    )
 
 
 @commands.command(context_settings=_DASHES_ARE_TEXT)
@@ -150,7 +158,7 @@ def signal(
         await engine.signal(run_id, name, data)
         return [name]
 
-    _tell(id, send, "Sent the signal", resume=resume)
+    give_and_go_on(id, send, "Sent the signal", resume=resume)
 
 
 def _show_ending(run: Run[Any], still_going: str) -> None:

@@ -82,6 +82,7 @@ def details(run: Run[Any]) -> Iterator[Text]:
         given = JSON.load(created.input)
         what = {"Agent": given["file"], "Task": given["task"][:300], "Model": run.root.about.get("model")}
         what["Permissions"] = run.root.about.get("permissionMode")
+        what |= {key.title(): run.root.about.get(key) for key in ("autonomy", "verification", "rounds")}
     elif created.target.kind == "batch":
         spec = JSON.load(created.input)["spec"]
         what = {"Each row": spec["job"]["name"], "File": spec["file"], "Key": spec.get("key"), "Out": spec.get("out")}
@@ -179,12 +180,21 @@ def waits(run: Run[Any], *, most: int) -> Iterator[Text]:
     others = []
     for machine in history.machines.values() if run.state in ("running", "waiting") else ():
         match machine.operations.get(machine.last_position) if machine.state == "waiting" else None:
+            case SignalRecord(number=None, expired=False) if machine.name == "tell":
+                others.append(line("Its agent listens: ", (context.command("tell", run.id, "TEXT"), "cyan")))
             case SignalRecord(number=None, expired=False, awaited=awaited):
                 command = context.command("signal", run.id, f"{shlex.quote(awaited.name)} [JSON]")
                 others.append(line(f"{machine.name} waits for a signal: ", (command, "cyan")))
             case TimerRecord(expired=False, deadline=deadline):
                 others.append(line(f"{machine.name} sleeps until {local_time(to_datetime(deadline))}"))
     yield from others[:_MAX_WAITS]
+
+
+def cautions(run: Run[Any]) -> Iterator[Text]:
+    for machine in (run.root, *run.agents):
+        cut = machine.about.get("cutShort")
+        for text in filter(None, (cut and f"was cut short by {cut}", machine.about.get("warning"))):
+            yield line(("warning: ", "yellow"), f"{machine.name}: {text}")
 
 
 def failure(run: Run[Any]) -> Iterator[Text]:

@@ -102,19 +102,23 @@ def hold(
 
 def summary(run: Run[Any]) -> dict[str, Any]:
     whole = run.to_json() | {"exitCode": exit_code_of(run)}
-    return {key: whole[key] for key in (*REPORT_KEYS, "counts") if key in whole}
+    return {
+        key: whole[key]
+        for key in (*REPORT_KEYS, "counts", "verification", "cutShort", "warning", "rounds")
+        if key in whole
+    }
 
 
 def report(run: Run[Any], manner: Manner) -> None:
     lines = [] if manner.quiet else [line(""), display.headline(run), *display.tree(run, most=12)]
     if not (manner.quiet and manner.as_json):
         lines += tallies.summary(run.id, history_of(run))
-        lines += [*display.failure(run), *display.waits(run, most=20), *display.next_step(run)]
+        lines += [*display.cautions(run), *display.failure(run), *display.waits(run, most=20), *display.next_step(run)]
     with suppress(OSError):
         show(lines, stderr=True)
     if manner.as_json:
         print_json({key: value for key, value in summary(run).items() if key in (manner.json_keys or [key])})
-    elif run.state == "done" and run.counts is None:
+    elif (run.state == "done" and run.counts is None) or "result" in run.root.about:
         print_result(summary(run)["result"])
 
 

@@ -52,11 +52,12 @@ def _page(run: Run[Any]) -> Iterator[Text]:
     yield from display.tree(run, most=50)
     rest = [
         *tallies.summary(run.id, history_of(run)),
+        *display.cautions(run),
         *display.failure(run),
         *display.waits(run, most=100),
         *display.next_step(run),
     ]
-    if run.state == "done":
+    if run.state == "done" or "result" in run.root.about:
         text = as_text(run.to_json()["result"])
         cut = text if len(text) <= _RESULT_CHARACTERS else f"{text[:_RESULT_CHARACTERS]}… (`jalon result` has it all)"
         rest += [line(("Result:", "bold")), *display.quoted(cut, "  ")]
@@ -136,6 +137,9 @@ def result(id: Id, as_json: Json = False, db: Db = None) -> None:
     Example: jalon result last
     """
     run = with_run(id, Engine.inspect)
+    if run.state != "done" and "result" in run.root.about:
+        (print_json if as_json else print_result)(run.root.about["result"])
+        raise Refused(f"That result of run {run.id} failed its verification.")
     if run.state != "done":
         raise Refused(f"Run {run.id} has no result, since it is {run.label}" + (f": {run.error}" if run.error else "."))
     (print_json if as_json else print_result)(run.to_json()["result"])

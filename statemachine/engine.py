@@ -2,10 +2,11 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jalon.journal import scheduled
 from jalon.journal.errors import JalonError
 from jalon.journal.pruned import PrunedRun
 from jalon.statemachine.core import engine as core
@@ -13,7 +14,7 @@ from jalon.statemachine.core.clock import Duration
 from jalon.statemachine.core.declared import Machine
 from jalon.statemachine.core.errors import UnknownRun
 from jalon.statemachine.core.failures import storable_text
-from jalon.statemachine.core.runs import Run
+from jalon.statemachine.core.runs import Run, RunSummary
 
 # Each method imports its own module, so that `import jalon` doesn't pay for them.
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from jalon.statemachine.audit.prune import Pruning
     from jalon.statemachine.audit.replay import Replayed
     from jalon.statemachine.audit.verify_entries import Verification
+    from jalon.statemachine.schedules.book import Schedules
 
 
 class Engine(core.Engine):
@@ -34,7 +36,44 @@ class Engine(core.Engine):
         # Or `order-1`, once pruned, would be taken for a piece of `order-17`.
         if pruned := await self._host.journal.pruned_run(storable_text(reference)):
             raise UnknownRun(f"{pruned.describe()} Look for it in an export or a backup.")
-        return await super().find(reference)
+        latest = await self.runs(all=True, limit=1) if reference == "last" else None
+        if latest == []:
+            raise UnknownRun(f"There is no run 'last' in {self.path}. Start one with: jalon run flow.py:name")
+        return latest[0].id if latest else await super().find(reference)
+
+    async def runs(self, *, all: bool = False, limit: int | None = None) -> list[RunSummary]:
+        """The runs that are not over, or `all`, newest first. Schedules are listed by `schedules.list`."""
+        asked = limit
+        while True:
+            found = await super().runs(all=all, limit=asked)
+            runs = [run for run in found if run.workflow != scheduled.SCHEDULE]
+            if asked is None or limit is None or len(found) < asked or len(runs) >= limit:
+                return runs[:limit]
+            asked *= 4
+
+    async def resumable(self, ids: Sequence[str] | None = None) -> list[str]:
+        """The ids of the runs (among `ids`) that are interrupted or ready. Schedules are left to workers."""
+        return [id for id in await super().resumable(ids) if not scheduled.is_schedule(id)]
+
+    @property
+    def schedules(self) -> "Schedules":
+        """What workers run at set times: `add`, `list`, `show`, `update`, `pause`, `resume`, `remove`, `runs`."""
+        from jalon.statemachine.schedules.book import Schedules
+
+        return Schedules(self._host)
+
+    async def tell(self, id: str, text: str, *, by: str | None = None) -> str | None:
+        """Say something to a run's agent, at its next turn. Gives the id of the goal's question that it answered."""
+        from jalon.statemachine.agents import steering
+
+        return await steering.tell(self._host, id, text, by)
+
+    async def side(self, id: str, text: str, *, wait: bool = False, queue: bool = False) -> Run[Any]:
+        """Run a request beside an agent's run: it sees that run's work, and only reads. `queue` is as for `batch`."""
+        from jalon.statemachine.agents import side
+
+        run_id = await side.record_side(self._host, id, text, self._id(None))
+        return await (self.inspect(run_id) if queue else self.resume(run_id, wait=wait, lift=False))
 
     async def batch(
         self,
@@ -89,7 +128,11 @@ class Engine(core.Engine):
         """
         from jalon.statemachine.workers.worker import Worker
 
-        await Worker(self._host, concurrency, tell).work()
+        def tell_of_runs(id: str, news: str) -> None:
+            if not (scheduled.is_schedule(id) and news.startswith(("waiting", "done"))):
+                tell(id, news)
+
+        await Worker(self._host, concurrency, tell_of_runs).work()
 
     async def verify(
         self, id: str | None = None, *, head: str | None = None, reindex: bool = False, allow_plain: bool = False

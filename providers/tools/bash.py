@@ -12,7 +12,7 @@ from jalon.providers.tools.workspace import Arguments, Workspace
 
 DEFAULT_TIMEOUT_MS = 120_000
 MAX_TIMEOUT_MS = 600_000
-_KEPT_BYTES = OUTPUT_CHARS - 500
+KEPT_BYTES = OUTPUT_CHARS - 500
 
 
 class Bash(Arguments, frozen=True):
@@ -35,12 +35,12 @@ async def bash(arguments: Bash, workspace: Workspace, *, lock_path: Path | None 
             env=workspace.secrets.environment(),
             timeout_seconds=timeout_ms / 1000,
             merge_stderr=True,
-            kept_bytes=_KEPT_BYTES,
+            kept_bytes=KEPT_BYTES,
             lock_path=lock_path,
         )
     except NotStarted as error:
         return workspace.failure(error)
-    text = _as_text(finished.stdout, workspace.secrets).rstrip("\n")
+    text = output_text(finished.stdout, workspace.secrets).rstrip("\n")
     if finished.timed_out:
         ending = (
             f"[Timed out after {timeout_ms} ms and was killed; it may have done part of its work. "
@@ -53,7 +53,7 @@ async def bash(arguments: Bash, workspace: Workspace, *, lock_path: Path | None 
     return workspace.failure(f"{text}\n{ending}" if text else ending)
 
 
-def _as_text(output: Output, secrets: Secrets) -> str:
+def output_text(output: Output, secrets: Secrets) -> str:
     if not output.dropped_bytes:
         return (output.head + output.tail).decode(errors="replace")
     head, tail = secrets.redact_around_gap(output.head.decode(errors="replace"), output.tail.decode(errors="replace"))

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from jalon.journal.errors import JalonError
+from jalon.journal.scheduled import SCHEDULE
 from jalon.statemachine.core.answers import require_run
 from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.history import History
@@ -70,7 +71,7 @@ def _lift(history: History, workflow: AnyWorkflow) -> str | None:
 async def unfinished(host: Host) -> list[str]:
     """The runs that a resume could go on with, oldest first."""
     rows = await host.journal.read(lambda reader: reader.runs(include_ended=True))
-    return [row.id for row in reversed(rows) if not row.final]
+    return [row.id for row in reversed(rows) if not row.final and row.workflow != SCHEDULE]
 
 
 async def replay_all(host: Host, *, as_resume: bool) -> dict[str, Replayed | JalonError]:

@@ -104,7 +104,9 @@ def job_of(target: Any, task: str | None) -> Job:
         raise InvalidInput(f"A batch runs a workflow, not yet called, or a jalon.agent; not {target!r}.")
     if task is None:
         raise InvalidInput('An agent needs a task that names columns, as in --task "Summarise {url}".')
-    return Job(call.target, call.name, call.cwd, {**call.given, **call.more_input}, task)
+    # A cell that starts with /loop is data. Only the task's own start can be a command.
+    as_data = {} if task.lstrip().startswith("/") else {"verbatim": True}
+    return Job(call.target, call.name, call.cwd, {**call.given, **call.more_input, **as_data}, task)
 
 
 def name_of(job: Job, file: Path, given: str | None) -> str:

@@ -23,6 +23,7 @@ class Limits:
     max_provider_calls: int | None = None
     max_tokens: int | None = None
     max_run_ms: int | None = None
+    max_rounds: int | None = None
     max_branches: int | None = None
     max_external_calls: int | None = None
 

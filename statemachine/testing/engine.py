@@ -4,7 +4,7 @@ import asyncio
 import os
 import tempfile
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from datetime import datetime
 from hashlib import sha256
@@ -16,6 +16,7 @@ from jalon.journal.entries import RunCreated
 from jalon.journal.errors import JalonError
 from jalon.journal.journal import Journal
 from jalon.statemachine import engine as production
+from jalon.statemachine.core import control
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.clock import Duration, earliest, to_datetime, to_microseconds
 from jalon.statemachine.core.errors import InvalidInput, Refused
@@ -104,6 +105,10 @@ class Engine(production.Engine):
     async def resume(self, id: str, *, wait: bool = False, **options: Any) -> Run[Any]:
         """Like `jalon.Engine.resume`, with the script's answers. `wait` advances the clock until the run ends."""
         return await self._go_on((await super().resume(id, **options)).id, wait)
+
+    async def resumable(self, ids: Sequence[str] | None = None) -> list[str]:
+        """Schedules too, so that `advance` fires them."""
+        return await control.recoverable(self._host, ids)
 
     async def _go_on(self, id: str, wait: bool) -> Run[Any]:
         self._last_spoken_to.pop(id, None)
