@@ -1,0 +1,1 @@
+"""The `.tb` language: its grammar, its checker, its compiled form and its values."""
