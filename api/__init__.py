@@ -20,6 +20,7 @@ from jalon.statemachine.core.steps import step
 from jalon.statemachine.core.waits import signal, sleep
 from jalon.statemachine.core.workflows import workflow
 from jalon.statemachine.engine import Engine
+from jalon.statemachine.strategies.entry import program
 
 __all__ = [
     "Approval",
@@ -50,6 +51,7 @@ __all__ = [
     "now",
     "parallel",
     "patched",
+    "program",
     "race",
     "run",
     "signal",

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from jalon.cli import display, inputs
+from jalon.cli import display, inputs, programs
 from jalon.cli.context import Db, Json, context
 from jalon.cli.terminal import complain, line, note, print_json, show
 from jalon.statemachine.core.errors import InvalidInput
@@ -25,13 +25,19 @@ def _warn(warnings: list[str] | tuple[str, ...]) -> None:
 
 
 @commands.command()
-def check(file: Annotated[str, typer.Argument(metavar="FILE", help="An agent's file.")], as_json: Json = False) -> None:
-    """Validate an agent, with its settings and its neighbours, without a model.
+def check(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="An agent's file, or a .tb program.")],
+    source_root: programs.SourceRoot = None,
+    as_json: Json = False,
+) -> None:
+    """Validate a program, or an agent with its settings and its neighbours. Runs nothing.
 
     Example: jalon check .jalon/agents/Main/AGENT.md
     """
     from jalon.statemachine.agents.checks import check_agent
 
+    if programs.split(file):
+        raise typer.Exit(0 if programs.check_program(file, source_root, as_json=as_json) else 2)
     found = check_agent(file)
     if as_json:
         print_json(dataclasses.asdict(found))

@@ -69,6 +69,9 @@ def approve(
     deny: Annotated[bool, typer.Option("--deny", help="Refuse them instead.")] = False,
     comment: Comment = None,
     by: By = None,
+    role: Annotated[
+        list[str] | None, typer.Option("--role", metavar="ROLE", help="A role that you claim. Repeatable.")
+    ] = None,
     resume: Resume = False,
     db: Db = None,
 ) -> None:
@@ -77,10 +80,11 @@ def approve(
     Example: jalon approve last r1 r4-r9 --comment "checked with finance"
     """
     done = "Denied" if deny else "Approved"
+    signed: dict[str, Any] = {"comment": comment, "by": by, "roles": role or ()}
     if listed is not None and id is None:
-        bulk.answer_listed(listed, "denied" if deny else "approved", None, done, comment=comment, by=by, resume=resume)
+        bulk.answer_listed(listed, "denied" if deny else "approved", None, done, resume=resume, **signed)
     run, named = _addressed(id, requests, listed)
-    _tell(run, lambda engine, id: engine.approve(id, *named, deny=deny, comment=comment, by=by), done, resume=resume)
+    _tell(run, lambda engine, id: engine.approve(id, *named, deny=deny, **signed), done, resume=resume)
 
 
 @commands.command(context_settings=_DASHES_ARE_TEXT)

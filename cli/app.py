@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from jalon.cli import agents, answering, batches, keeping, replaying, running, watching, working
+from jalon.cli import agents, answering, batches, keeping, programs, replaying, running, watching, working
 from jalon.cli.context import Db, exit_code_of
 from jalon.cli.terminal import complain, prepare_streams
 from jalon.journal.errors import JalonError
@@ -19,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (running, batches, working, watching, answering, agents, replaying, keeping):
+for module in (running, batches, working, watching, answering, agents, programs, replaying, keeping):
     app.add_typer(module.commands)
 
 
@@ -54,5 +54,5 @@ def run() -> None:
         complain(str(error))
         sys.exit(exit_code_of(error))
     except InvalidFile as error:
-        complain(str(error))
+        programs.complain_of(error)
         sys.exit(2)

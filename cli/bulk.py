@@ -1,6 +1,6 @@
 """Answering at once a list that was saved from `requests --json`."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 import typer
@@ -25,16 +25,14 @@ def _read(file: str) -> list[Request]:
         ) from None
 
 
-def answer_listed(
-    file: str, verdict: Verdict, value: object, done: str, *, comment: str | None, by: str | None, resume: bool
-) -> NoReturn:
+def answer_listed(file: str, verdict: Verdict, value: object, done: str, *, resume: bool, **signed: Any) -> NoReturn:
     listed = _read(file)
     requests = [request for request in listed if request.kind == KIND_OF[verdict]]
     if requests and not context.journal.exists():
         raise UnknownRun(f"The journal {context.journal} doesn't exist. Name the one that {file} came from with --db.")
 
     async def work(engine: Engine) -> tuple[dict[str, list[str]], list[str]]:
-        answered = await engine.answer_all(requests, verdict, value, comment=comment, by=by)
+        answered = await engine.answer_all(requests, verdict, value, **signed)
         return answered, await engine.resumable(list(answered))
 
     answered, ready = with_engine(work) if requests else ({}, [])

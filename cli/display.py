@@ -82,6 +82,9 @@ def details(run: Run[Any]) -> Iterator[Text]:
         given = JSON.load(created.input)
         what = {"Agent": given["file"], "Task": given["task"][:300], "Model": run.root.about.get("model")}
         what["Permissions"] = run.root.about.get("permissionMode")
+    elif created.target.kind == "program":
+        given = JSON.load(created.input)
+        what = {"Program": given["file"], "Entry": given["entry"], "Input": as_text(given["inputs"])[:300]}
     elif created.target.kind == "batch":
         spec = JSON.load(created.input)["spec"]
         what = {"Each row": spec["job"]["name"], "File": spec["file"], "Key": spec.get("key"), "Out": spec.get("out")}
@@ -143,7 +146,7 @@ def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
 
 def answer_commands(request: Request) -> list[str]:
     verb, ways = {
-        "approval": ("approve", ["", " --deny"]),
+        "approval": ("approve", [f" --role {shlex.quote(request.role)}" if request.role else "", " --deny"]),
         "question": ("reply", [" TEXT"]),
         "doubt": ("resolve", [" --applied JSON", " --retry", " --fail"]),
     }[request.kind]

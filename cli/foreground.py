@@ -30,6 +30,7 @@ class Manner(NamedTuple):
     as_json: bool = False
     quiet: bool = False
     json_keys: tuple[str, ...] | None = None
+    result_as_json: bool = False
 
 
 @contextmanager
@@ -115,7 +116,7 @@ def report(run: Run[Any], manner: Manner) -> None:
     if manner.as_json:
         print_json({key: value for key, value in summary(run).items() if key in (manner.json_keys or [key])})
     elif run.state == "done" and run.counts is None:
-        print_result(summary(run)["result"])
+        (print_json if manner.result_as_json else print_result)(summary(run)["result"])
 
 
 def leave(code: int) -> NoReturn:

@@ -32,6 +32,7 @@ _SILENT: Final = (
     e.PatchApplied,
     e.HistorySummed,
     e.ProgressReported,
+    e.StatementsCounted,
 )
 
 

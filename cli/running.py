@@ -1,17 +1,16 @@
 """`run` and `resume`."""
 
 import sys
-from collections.abc import Awaitable
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 
-from jalon.cli import background, foreground, inputs, recovering
+from jalon.cli import background, foreground, inputs, pointing, programs, recovering
 from jalon.cli.context import Db, Json, context, with_engine, with_run
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import print_json
-from jalon.journal.codec import Codec
+from jalon.journal.codec import JSON, Codec
 from jalon.statemachine.core import creation, targets
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.clock import Clock, optional_microseconds
@@ -58,11 +57,13 @@ def agent_call(target: str, tasks: list[str], model: str | None, mode: str | Non
 
 
 @commands.command()
+@programs.with_program_flags
 def run(
     target: Annotated[str, typer.Argument(metavar="TARGET", help="flow.py:name, module:name, or an agent's .md file.")],
     words: Annotated[str | None, typer.Argument(metavar="[TASK]", help="An agent's task, like --task.")] = None,
     input: Annotated[
-        str | None, typer.Option(metavar="JSON|@FILE", help="The workflow's arguments, as an object by name.")
+        str | None,
+        typer.Option("--input", "--inputs-json", metavar="JSON|@FILE", help="The arguments, as an object by name."),
     ] = None,
     id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="A known id continues or returns that run.")
@@ -80,7 +81,16 @@ def run(
     no_wait: NoWait = False,
     as_json: Json = False,
     quiet: Quiet = False,
+    output: Annotated[Literal["result"] | None, typer.Option(help="Print the result as JSON, even text.")] = None,
+    parallel_checkpoint_out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=".tb: park at a wait, and keep a pointer to the run here.")
+    ] = None,
+    parallel_resume_checkpoint: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=".tb: go on with the run that this points to.")
+    ] = None,
     db: Db = None,
+    *,
+    program: programs.ProgramFlags,
 ) -> None:
     """Start a run.
 
@@ -93,7 +103,14 @@ def run(
     limits = inputs.read_limits(limit)
     optional_microseconds(timeout)
     tasks = [text for text in (words, task) if text is not None]
-    if is_agent(target):
+    pointer = parallel_checkpoint_out and parallel_checkpoint_out.absolute()
+    manner = Manner(not (no_wait or pointer or parallel_resume_checkpoint), as_json, quiet, result_as_json=bool(output))
+    if parallel_resume_checkpoint:
+        pointing.resume_from(parallel_resume_checkpoint.absolute(), pointer, program, manner, limits)
+    if programs.split(target):
+        launcher, entry = programs.launcher_of(target, program, model)
+        call = launcher.call(entry, JSON.load(inputs.read_arguments(input)))
+    elif is_agent(target):
         if input is not None:
             raise InvalidInput("An agent takes --task, not --input.")
         call = agent_call(target, tasks, model, permission_mode)
@@ -105,13 +122,13 @@ def run(
         with foreground.stdout_kept_clean(as_json):
             call = _workflow_call(target, input)
     run_id = creation.new_id(Clock().now()) if id is None else id
-    manner = Manner(not no_wait, as_json, quiet)
     call.is_reserved = not queue
     if queue and detach:
         raise InvalidInput("--queue leaves the run to a worker, and --detach runs it now. Give one of them.")
 
-    def record(engine: Engine) -> Awaitable[Run[Any]]:
-        return engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits)
+    async def record(engine: Engine) -> Run[Any]:
+        recorded = await engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits)
+        return pointing.point_at(recorded, pointer)
 
     if queue:
         recorded = with_engine(record)
@@ -125,7 +142,10 @@ def run(
         enter_folder_of(await record(engine))
         return run_id
 
-    foreground.hold(begin, lambda engine, id: engine.resume(id, limits=limits, wait=manner.stays, lift=False), manner)
+    async def work(engine: Engine, run_id: str) -> Run[Any]:
+        return pointing.point_at(await engine.resume(run_id, limits=limits, wait=manner.stays, lift=False), pointer)
+
+    foreground.hold(begin, work, manner)
 
 
 @commands.command()

@@ -60,6 +60,13 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     by: str = ""
     at: int = 0
     comment: str | None = None
+    # The code ended the run on purpose.
+    final: bool = False
+
+    @property
+    def stands(self) -> bool:
+        """Whether no resume may lift it."""
+        return self.final or self.reason in FINAL_REASONS
 
     def describe(self) -> str:
         text = ": ".join(part for part in (self.type, self.message) if part)
@@ -107,6 +114,8 @@ class RunCreated(Entry):
     pass_of: str | None = None
     # The run that this one is a fork of, and the last entry that it has a copy of.
     fork_of: tuple[str, int] | None = None
+    # The system account that recorded it.
+    user: str = ""
 
 
 class RunForked(Entry):
@@ -206,6 +215,14 @@ class AttemptVoided(Placed):
     why: str
 
 
+class Approvers(Struct, frozen=True, omit_defaults=True):
+    """Who may approve: someone who claims `role`, isn't named `other_than` and, if `new`, has yet to in this run."""
+
+    role: str = ""
+    other_than: str = ""
+    new: bool = False
+
+
 class RequestOpened(Placed):
     id: str
     kind: RequestKind
@@ -214,10 +231,11 @@ class RequestOpened(Placed):
     schema: Raw = NULL
     deadline: int | None = None
     note: str = ""
+    approvers: Approvers | None = None
 
 
 class RequestAnswered(Entry):
-    """`by` is the name that was claimed and `user` the system account that claimed it."""
+    """`by` and `claimed_roles` are only claimed; `user` is the system account that claimed them."""
 
     id: str
     digest: str
@@ -226,6 +244,7 @@ class RequestAnswered(Entry):
     user: str
     value: Raw = NULL
     comment: str | None = None
+    claimed_roles: tuple[str, ...] = ()
 
 
 class RequestClosed(Entry):
@@ -283,6 +302,12 @@ class PatchApplied(Placed):
 class MessageLogged(Placed):
     message: str
     in_step: bool = False
+
+
+class StatementsCounted(Placed):
+    """An interpreter has run `total` statements in this machine. They count toward max_steps."""
+
+    total: int
 
 
 class ProgressReported(Entry):
@@ -364,6 +389,7 @@ _AnyEntry = (
     | ValueRecorded
     | PatchApplied
     | MessageLogged
+    | StatementsCounted
     | ProgressReported
     | GroupOpened
     | GroupDecided

@@ -1,6 +1,8 @@
 """Naming and syncing the files that are made from a journal or kept beside it."""
 
+import errno
 import os
+import tempfile
 from hashlib import sha256
 from pathlib import Path
 from typing import Final
@@ -29,3 +31,22 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace a file with one that is private to its user, wholly or not at all."""
+    target = path.resolve()
+    if target.exists() and not target.is_file():
+        raise OSError(errno.EINVAL, "It is not a regular file")
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=target.parent) as folder:
+        os.replace(write_draft(folder, content), target)
+    sync(target.parent)
+
+
+def write_draft(folder: str, content: bytes) -> str:
+    descriptor, name = tempfile.mkstemp(dir=folder)
+    with open(descriptor, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(descriptor)
+    return name

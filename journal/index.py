@@ -77,4 +77,4 @@ def is_final(moved: e.Transitioned) -> bool:
     """Whether nothing can follow this transition."""
     if moved.failure is None:
         return moved.state == "done"
-    return moved.trigger != "halt" and moved.failure.reason in e.FINAL_REASONS
+    return moved.trigger != "halt" and moved.failure.stands

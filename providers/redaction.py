@@ -23,8 +23,12 @@ class Secrets:
         # Longest first, or a secret that contains another would be left half shown.
         self._values = sorted((v for v in given if not _is_placeholder(v)), key=len, reverse=True)
 
-    def adding(self, values: Iterable[str]) -> "Secrets":
-        return Secrets([*self._values, *values], self._names)
+    def adding(self, values: Iterable[str], *, names: Iterable[str] = (), however_short: bool = False) -> "Secrets":
+        added = [value.strip() for value in values]
+        more = Secrets([*self._values, *added], [*self._names, *names])
+        if however_short:
+            more._values = sorted({*more._values, *filter(None, added)}, key=len, reverse=True)
+        return more
 
     def redact(self, text: str) -> str:
         for value in self._values:
@@ -42,5 +46,5 @@ class Secrets:
         return {
             name: value
             for name, value in os.environ.items()
-            if name not in self._names and not any(secret in value for secret in self._values)
+            if name not in self._names and not any(s in value for s in self._values if not _is_placeholder(s))
         }

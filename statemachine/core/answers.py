@@ -1,9 +1,11 @@
 """Accepting what others send to a run. Each is checked, timed and stored in one transaction."""
 
+import functools
+import itertools
 import os
 import pwd
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final
 
@@ -15,6 +17,7 @@ from jalon.journal.chain import chain_of
 from jalon.journal.codec import JSON
 from jalon.journal.errors import Unstorable
 from jalon.journal.rows import RequestRow, RunRow
+from jalon.statemachine.core import approvers
 from jalon.statemachine.core.clock import Clock, to_datetime
 from jalon.statemachine.core.errors import InvalidInput, Refused, UnknownRun
 from jalon.statemachine.core.failures import storable_text
@@ -46,6 +49,7 @@ class TypedText(str):
     """A reply from a keyboard: read as JSON if the question wants other than text and it then fits."""
 
 
+@functools.cache
 def system_user() -> str:
     """The account that this process runs as, which no environment variable can change."""
     try:
@@ -97,14 +101,17 @@ def answer(
     *,
     by: str | None,
     comment: str | None,
+    roles: Sequence[str] = (),
 ) -> dict[str, list[str]]:
     """Answer all of each run's requests or, if one refuses, none. Gives those that lacked this answer."""
     now, user = clock.now(), system_user()
     name = storable_text(by or user, 200)
     comment = comment and storable_text(comment, 65536)
+    claimed = tuple(storable_text(role.strip(), 200) for role in ([roles] if isinstance(roles, str) else roles))
     accepted = []
     for run_id, request_ids in addressed.items():
-        row, answers = require_run(store, run_id), []
+        row = require_run(store, run_id)
+        answers: list[e.RequestAnswered] = []
         chain_of(row.id, row.key_id)
         try:
             for request_id in dict.fromkeys(request_ids):
@@ -112,13 +119,23 @@ def answer(
                 data = _fit(value, request.opened) if verdict in ("replied", "applied") else e.NULL
                 if _is_new(request, verdict, data, now):
                     digest = request.opened.digest
-                    answers.append(e.RequestAnswered(request_id, digest, verdict, name, user, data, comment, at=now))
+                    given = e.RequestAnswered(request_id, digest, verdict, name, user, data, comment, claimed, at=now)
+                    if request.opened.approvers and verdict == "approved":
+                        approvers.check(request.opened.approvers, given, _answers_so_far(store, row, answers))
+                    answers.append(given)
         except Refused as refusal:
             raise refusal if len(addressed) == 1 else Refused(f"Nothing was answered. In {run_id}: {refusal}") from None
         accepted.append((row, answers))
     for row, answers in accepted:
         store.post(row, answers)
     return {row.id: [given.id for given in answers] for row, answers in accepted}
+
+
+def _answers_so_far(store: "Store", row: RunRow, unposted: list[e.RequestAnswered]) -> Iterator[e.RequestAnswered]:
+    yield from unposted
+    for request in itertools.takewhile(bool, (store.request(row.id, f"r{n}") for n in itertools.count(1))):
+        if request and request.answer:
+            yield request.answer
 
 
 def as_seen(reader: "Reader", seen: Sequence[Request]) -> dict[str, list[str]]:

@@ -20,6 +20,8 @@ from jalon.statemachine.core.records import StepRecord
 if TYPE_CHECKING:
     from jalon.statemachine.core.steps import StepCall
 
+Authority = Callable[[], Awaitable[str | Exception | None]]
+
 NOT_AUTHORIZED: Final = "NotAuthorized"
 _STRICTNESS: Final = ("none", "idempotent", "once")
 _NOT_REPEATED: Final = (
@@ -102,7 +104,7 @@ class Attempts:
     async def _attempt(self, earlier: StepRecord | None) -> None:
         machine, step = self._machine, self._step
         settles = earlier is not None and earlier.status == "open" and self._effect != "none"
-        if self._call.authority and await self._is_refused(self._call.authority, earlier):
+        if self._call.authority and await self._is_refused(self._call.authority, earlier, settles):
             return
         if earlier is None or not earlier.intent.attempt:
             machine.begin(*(("max_steps", step.counts_toward) if step.counts_toward else ("max_steps",)))
@@ -129,16 +131,23 @@ class Attempts:
         else:
             await self._after_error(landing.value)
 
-    async def _is_refused(self, authority: Callable[[], Awaitable[str | None]], earlier: StepRecord | None) -> bool:
+    async def _is_refused(self, authority: Authority, earlier: StepRecord | None, settles: bool) -> bool:
         machine = self._machine
         with self._run.outside:
             refusal = await authority()
         if machine.frozen is Freeze.HALT:
             raise machine.unwind()
-        if refusal is not None:
+        if refusal is not None and settles:
+            # Calling it failed would hide what the earlier attempt may have done.
+            machine.wake()
+            self._doubt(f"{doubts.CUT_SHORT}, and it may no longer be run again: {refusal}")
+        elif refusal is not None:
             machine.wake()
             intent = self._intent(earlier)
-            failure = e.Failure("failed", storable_text(refusal), type=NOT_AUTHORIZED, step=intent.name)
+            if isinstance(refusal, str):
+                failure = e.Failure("failed", storable_text(refusal), type=NOT_AUTHORIZED, step=intent.name)
+            else:
+                failure = capture(refusal, step=intent.name)
             self._run.append(
                 e.StepRefused(
                     intent.path, intent.position, intent.name, intent.key, intent.digest, intent.input, failure

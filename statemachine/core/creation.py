@@ -5,6 +5,7 @@ import secrets
 from typing import Any, Final
 
 from jalon.journal.entries import RunCreated
+from jalon.statemachine.core.answers import system_user
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.clock import SECOND, Duration, optional_microseconds, to_datetime
@@ -68,6 +69,7 @@ def describe_run(
         optional_microseconds(timeout),
         parent,
         reserved_until=now + _RESERVED_US if call.is_reserved else None,
+        user=system_user(),
         at=now,
     )
 

@@ -161,13 +161,19 @@ class Engine:
         return await control.cancel(self._host, id, clean_up=clean_up)
 
     async def approve(
-        self, id: str, *requests: str, deny: bool = False, comment: str | None = None, by: str | None = None
+        self,
+        id: str,
+        *requests: str,
+        deny: bool = False,
+        comment: str | None = None,
+        by: str | None = None,
+        roles: Sequence[str] = (),
     ) -> list[str]:
         """Approve or deny requests, given as ids or ranges: all of them, or none if one refuses.
 
         Like `reply` and `resolve`, it gives the ids of those that did not have this answer already.
         """
-        return await self._answer(id, requests, "denied" if deny else "approved", None, by, comment)
+        return await self._answer(id, requests, "denied" if deny else "approved", None, by, comment, roles)
 
     async def reply(
         self, id: str, request: str, value: object, *, comment: str | None = None, by: str | None = None
@@ -200,10 +206,13 @@ class Engine:
         value: object,
         by: str | None,
         comment: str | None,
+        roles: Sequence[str] = (),
     ) -> list[str]:
         ids = answers.expand(requests)
         answered = await self._send(
-            lambda store: answers.answer(store, self._clock, {id: ids}, verdict, value, by=by, comment=comment)
+            lambda store: answers.answer(
+                store, self._clock, {id: ids}, verdict, value, by=by, comment=comment, roles=roles
+            )
         )
         return answered[id]
 
@@ -221,6 +230,7 @@ class Engine:
         *,
         comment: str | None = None,
         by: str | None = None,
+        roles: Sequence[str] = (),
     ) -> dict[str, list[str]]:
         """Give listed requests of any runs one verdict, if each still shows what was listed: all, or none.
 
@@ -231,7 +241,7 @@ class Engine:
 
         def job(store: "Store") -> dict[str, list[str]]:
             addressed = answers.as_seen(store, requests)
-            return answers.answer(store, self._clock, addressed, verdict, value, by=by, comment=comment)
+            return answers.answer(store, self._clock, addressed, verdict, value, by=by, comment=comment, roles=roles)
 
         return await self._send(job)
 

@@ -27,6 +27,10 @@ class OutcomeUnknown(Exception):
     """Raised by a step or its `reconcile`: the effect may have happened, and a person must find out."""
 
 
+class GaveUp(Exception):
+    """Raised by a front end whose program ends the run on purpose: no resume lifts it."""
+
+
 class Cancelled(BaseException):
     """The run was cancelled. Raised once in each machine, which may then run clean-up steps."""
 

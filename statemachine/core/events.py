@@ -127,7 +127,8 @@ def _of_wait(entry: e.Entry) -> str | None:
             return f"{entry.id} opened ({entry.kind})"
         case e.RequestAnswered():
             comment = f" ({entry.comment})" if entry.comment else ""
-            return f"{entry.id} answered by {entry.by}: {entry.verdict}{comment}"
+            roles = f", claiming to be {', '.join(entry.claimed_roles)}" if entry.claimed_roles else ""
+            return f"{entry.id} answered by {entry.by}{roles}: {entry.verdict}{comment}"
         case e.RequestClosed():
             return f"{entry.id} {entry.how}"
         case e.SignalSent():
@@ -153,6 +154,8 @@ def _of_code(entry: e.Entry) -> str:
             return entry.message
         case e.ValueRecorded():
             return entry.note or entry.name
+        case e.StatementsCounted():
+            return f"{entry.total:,} statements so far"
         case e.ProgressReported():
             return "progress"
         case e.PatchApplied():

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from jalon.journal.entries import Cause, Failure, Reason
 from jalon.journal.errors import JalonError
 from jalon.statemachine.core.clock import to_datetime
+from jalon.statemachine.core.errors import GaveUp
 
 _MAX_MESSAGE_CHARACTERS: Final = 4000
 _MAX_FRAMES: Final = 12
@@ -95,6 +96,7 @@ def capture(error: BaseException, *, step: str = "", note: str = "") -> Failure:
         step=step,
         note=note,
         trace=user_frames(error),
+        final=isinstance(error, GaveUp) and not step,
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, Literal, TypeVar, cast, overload
 
 from jalon.journal.entries import GroupKind, GroupOpened
+from jalon.statemachine.core import volume
 from jalon.statemachine.core.branches import Branches
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.errors import InvalidInput
@@ -50,7 +51,8 @@ class GroupCall(Call[T]):
         if not record or not was or (was.kind, was.size, was.names) != (opened.kind, opened.size, opened.names):
             raise machine.mismatch(position, self)
         width = min(self._width, machine.run.host_limit("max_branches"))
-        return cast(T, await Branches(machine, record, self._calls, width, collects=self._collects).run())
+        async with volume.bounded(machine, record):
+            return cast(T, await Branches(machine, record, self._calls, width, collects=self._collects).run())
 
     def _check_limits(self, machine: Machine) -> None:
         limit = machine.run.host_limit("max_branches")

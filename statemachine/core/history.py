@@ -246,6 +246,9 @@ class History:
             logged, place = self.machines[entry.path].logged, f"{entry.position} {entry.message}"
             logged[place] = logged.get(place, 0) + 1
 
+    def _statements_counted(self, entry: e.StatementsCounted) -> None:
+        self.machines[entry.path].statements = entry.total
+
     def _progress_reported(self, entry: e.ProgressReported) -> None:
         self.progress = entry.value
         self.worked_at = entry.at
@@ -323,6 +326,7 @@ _FOLD: Final[dict[type, Callable[[History, Any], None]]] = {
     e.ValueRecorded: History._value_recorded,
     e.PatchApplied: History._patch_applied,
     e.MessageLogged: History._message_logged,
+    e.StatementsCounted: History._statements_counted,
     e.ProgressReported: History._progress_reported,
     e.GroupOpened: History._group_opened,
     e.GroupDecided: History._group_decided,

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jalon.statemachine.core.agenda import Agenda
@@ -44,6 +44,7 @@ class LiveRun:
         self.append = recorder.append
         self.extend = recorder.extend
         self.flush = recorder.flush
+        self.watchers = recorder.watchers
         self.clock = host.clock
         self.loop = asyncio.get_running_loop()
         self.agenda = Agenda()
@@ -56,18 +57,25 @@ class LiveRun:
         self.live_branches = 0
         self.threads = 0
         self.crash: BaseException | None = None
+        self._host_limits = {name: limit for name, limit in self.history.limits.items() if name in HOST_LIMITS}
         self.calls = Gate(self.host_limit("max_external_calls"))
         self.locks: defaultdict[str, Gate] = defaultdict(lambda: Gate(1))
         self._group_widths: Counter[int] = Counter()
         self.root = Machine(self, None, self.history.root)
 
     def host_limit(self, name: str) -> int:
-        return self.history.limits.get(name, HOST_LIMITS[name])
+        return self._host_limits.get(name, HOST_LIMITS[name])
+
+    def assume_host_limits(self, limits: Mapping[str, int]) -> None:
+        """For the rest of this pass, where the run has not been given its own."""
+        self._host_limits = {**limits, **self._host_limits}
+        if "max_external_calls" in limits:
+            self.calls.resize(self.host_limit("max_external_calls"))
 
     def count_group(self, width: int, change: int) -> None:
         """A group wider than the default limit on outside calls widens it, unless the host has set one."""
         default = HOST_LIMITS["max_external_calls"]
-        if width > default and "max_external_calls" not in self.history.limits:
+        if width > default and "max_external_calls" not in self._host_limits:
             self._group_widths[width] += change
             self.calls.resize(max(+self._group_widths, default=default))
 

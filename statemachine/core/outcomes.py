@@ -101,7 +101,7 @@ async def _tidy_up(root: Machine, failure: e.Failure | None) -> None:
             await asyncio.wait(others)
     if root.frozen is Freeze.HALT:
         raise Unwind
-    if (failure is None or failure.reason in e.FINAL_REASONS) and not run.history.cancel:
+    if (failure is None or failure.stands) and not run.history.cancel:
         run.extend(endings.withdraw(root.record))
         try:
             await doubts.settle_leftovers(root)

@@ -1,6 +1,6 @@
 """An owner's pen: each entry goes into the run's history and, in the same breath, to the writer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from jalon.journal.entries import Entry
 from jalon.journal.rows import Lease, Letter
@@ -14,6 +14,7 @@ class Recorder:
         self.lease = lease
         self.history = history
         self.flush = writer.flush
+        self.watchers: list[Callable[[Entry], None]] = []
         self._writer = writer
         self._now = clock.now
         self._last_letter = 0
@@ -22,6 +23,8 @@ class Recorder:
         entry.at = self._now()
         self.history.apply(entry)
         self._writer.append(self.lease, entry)
+        for watch in self.watchers:
+            watch(entry)
 
     def extend(self, entries: Iterable[Entry]) -> None:
         for entry in entries:

@@ -106,6 +106,7 @@ class MachineRecord(_Record):
     # Of its forgotten states: what they used of each limit, and the first thing they did that can't be taken back.
     spent: dict[str, int] = {}
     irrevocable: str = ""
+    statements: int = 0
 
     @property
     def visit(self) -> StateRecord | None:

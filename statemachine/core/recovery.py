@@ -1,6 +1,6 @@
 """What a resume may retry: the failures that ended the run, unless the run has compensated for them."""
 
-from jalon.journal.entries import FINAL_REASONS, FailureLifted
+from jalon.journal.entries import FailureLifted
 from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.records import GroupRecord, MachineRecord, Operation, StepRecord, walk
 
@@ -23,7 +23,7 @@ def lift_failures(machine: MachineRecord, *, source_changed: bool) -> list[Failu
 
 
 def _may_retry(machine: MachineRecord) -> bool:
-    return machine.has_outcome and machine.failure is not None and machine.failure.reason not in FINAL_REASONS
+    return machine.has_outcome and machine.failure is not None and not machine.failure.stands
 
 
 def _failed_children(operation: Operation, branch: int | None) -> list[MachineRecord]:

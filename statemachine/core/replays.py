@@ -37,6 +37,7 @@ class _NoRecorder(Recorder):
     def __init__(self, run_id: str, history: History) -> None:
         self.lease = Lease(run_id, 0, 0, b"", Chain())
         self.history = history
+        self.watchers = []
         self.flush = cast(Callable[[], Any], None)
 
     def append(self, entry: e.Entry) -> None:

@@ -1,8 +1,9 @@
 """Approvals and questions. Each is one occurrence, bound to the digest of all that it shows."""
 
 import dataclasses
+from collections.abc import Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Final, TypeVar, cast, overload
 
 from msgspec import Raw
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+HOST: Final = "host"
+
 
 @dataclasses.dataclass(frozen=True)
 class Approval:
@@ -40,10 +43,11 @@ def open_request(
     schema: Raw = e.NULL,
     deadline: int | None = None,
     note: str = "",
+    approvers: e.Approvers | None = None,
 ) -> RequestRecord:
     request_id = f"r{run.history.request_count + 1}"
     shown = digest(to_json(JSON.load(subject)) if kind != "doubt" else bytes(subject))
-    run.append(e.RequestOpened(path, position, request_id, kind, subject, shown, schema, deadline, note))
+    run.append(e.RequestOpened(path, position, request_id, kind, subject, shown, schema, deadline, note, approvers))
     return run.history.requests[request_id]
 
 
@@ -67,6 +71,7 @@ def answer_codec(annotation: Any) -> Codec:
 
 class _RequestCall(Call[T]):
     kind: e.RequestKind
+    _approvers: e.Approvers | None = None
 
     def __init__(self, name: str, subject: object, timeout: Duration | None) -> None:
         self._timeout_us = optional_microseconds(timeout)
@@ -106,6 +111,7 @@ class _RequestCall(Call[T]):
             schema=self._schema,
             deadline=deadline,
             note=note,
+            approvers=self._approvers,
         )
 
     async def _answered(self, machine: Machine, position: int) -> tuple[RequestRecord, e.RequestAnswered]:
@@ -126,11 +132,45 @@ class _ApproveCall(_RequestCall[Approval]):
     kind = "approval"
 
     async def perform(self, machine: Machine, position: int) -> Approval:
-        request, answer = await self._answered(machine, position)
-        if answer.verdict == "approved":
-            return Approval(answer.by, to_datetime(answer.at), answer.comment)
-        message = f"{answer.by} denied {request.opened.id}" + (f": {answer.comment}" if answer.comment else "")
-        raise Rejected(e.Failure("rejected", message, by=answer.by, at=answer.at, comment=answer.comment))
+        answer = _require_approved((await self._answered(machine, position))[1])
+        return Approval(answer.by, to_datetime(answer.at), answer.comment)
+
+
+def _require_approved(answer: e.RequestAnswered) -> e.RequestAnswered:
+    if answer.verdict == "approved":
+        return answer
+    message = f"{answer.by} denied {answer.id}" + (f": {answer.comment}" if answer.comment else "")
+    raise Rejected(e.Failure("rejected", message, by=answer.by, at=answer.at, comment=answer.comment))
+
+
+class SignOff(_RequestCall[e.RequestAnswered]):
+    """For front ends: an approval that only `approvers` may give, or that the host has decided `ahead` by its place."""
+
+    kind = "approval"
+
+    def __init__(
+        self, subject: object, timeout: Duration | None, approvers: e.Approvers | None, ahead: Mapping[str, e.Verdict]
+    ) -> None:
+        super().__init__("approve", subject, timeout)
+        self._approvers = approvers
+        self._ahead = ahead
+
+    def _open(self, machine: Machine, position: int, deadline: int | None, note: str = "") -> RequestRecord:
+        request = super()._open(machine, position, deadline, note)
+        verdict = self._ahead.get(place_of(opened := request.opened))
+        # The host is nobody in particular, so it can't stand in for a role or a second person.
+        if verdict == "denied" or (verdict and not self._approvers):
+            user = machine.run.history.created.user
+            machine.run.append(e.RequestAnswered(opened.id, opened.digest, verdict, HOST, user))
+        return request
+
+    async def perform(self, machine: Machine, position: int) -> e.RequestAnswered:
+        return _require_approved((await self._answered(machine, position))[1])
+
+
+def place_of(opened: e.RequestOpened) -> str:
+    """Unlike its id, this doesn't depend on timing, so it is the same in a fresh run."""
+    return f"{opened.path}:{opened.position}"
 
 
 class _AskCall(_RequestCall[T]):

@@ -11,6 +11,7 @@ from jalon.journal import entries as e
 from jalon.journal.codec import JSON, Codec
 from jalon.journal.errors import Unstorable
 from jalon.journal.rows import RunRow
+from jalon.statemachine.core import approvers
 from jalon.statemachine.core.census import Census, Child, shown_state
 from jalon.statemachine.core.clock import SECOND, to_datetime
 from jalon.statemachine.core.endings import INTERRUPTED
@@ -40,6 +41,8 @@ class Request:
     schema: Any = None
     expires_at: datetime | None = None
     note: str = ""
+    # What whoever approves must claim to be.
+    role: str | None = None
 
     @classmethod
     def of(cls, run_id: str, opened: e.RequestOpened) -> Self:
@@ -54,11 +57,13 @@ class Request:
             opened.digest,
             schema,
             expires_at,
-            opened.note,
+            approvers.describe(opened.approvers) if opened.approvers else opened.note,
+            (opened.approvers and opened.approvers.role) or None,
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("id", "run", "kind", "path", "subject", "digest")}
+        shown = {key: getattr(self, key) for key in ("id", "run", "kind", "path", "subject", "digest")}
+        return shown | {"role": self.role} if self.role else shown
 
 
 def is_answerable(opened: e.RequestOpened, now: int) -> bool:

@@ -2,11 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, get_args, overload
 
 from jalon.journal.entries import Effect
-from jalon.statemachine.core.attempts import Attempts
+from jalon.statemachine.core.attempts import Attempts, Authority
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.clock import Duration, optional_microseconds
 from jalon.statemachine.core.errors import InvalidInput
@@ -78,7 +78,7 @@ class Step(Generic[P, T]):
 class StepCall(Call[T]):
     """A front end may give a call an `authority`, which is asked before each intent and may say why not."""
 
-    authority: Callable[[], Awaitable[str | None]] | None = None
+    authority: Authority | None = None
 
     def __init__(self, step: Step[Any, T], given: dict[str, Any]) -> None:
         super().__init__(step.name)

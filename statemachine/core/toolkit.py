@@ -10,7 +10,7 @@ from jalon.statemachine.core.budgets import Budget
 from jalon.statemachine.core.calls import RUNNING, Call
 from jalon.statemachine.core.failures import storable_text
 from jalon.statemachine.core.groups import DEFAULT_CONCURRENCY, GroupCall
-from jalon.statemachine.core.machine import Machine
+from jalon.statemachine.core.machine import Freeze, Machine
 from jalon.statemachine.core.recorded import ValueCall
 from jalon.statemachine.core.records import ABOUT, EXPECTED
 
@@ -120,3 +120,17 @@ class Latch:
     async def passed(self) -> None:
         while not self._is_open:
             await running_machine().rest(self._topic, None)
+
+
+def halt(failure: e.Failure) -> BaseException:
+    """End the run for now, wherever its replay has got to. Raise what this gives."""
+    machine = running_machine()
+    machine.run.root.end_with(failure, Freeze.DRAIN)
+    return machine.unwind()
+
+
+def has_doubts() -> bool:
+    """Whether a step of this machine, or under it, may have taken effect unseen. This changes with time."""
+    machine = running_machine()
+    under = f"{machine.path.rstrip('/')}/"
+    return any(f"{step.intent.path}/".startswith(under) for step in machine.run.history.unsettled.values())

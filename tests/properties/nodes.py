@@ -71,7 +71,7 @@ def model(node, label="n", healed=False):
 
 def kind_of(error):
     if isinstance(error, jalon.StepFailed):
-        return "budget" if error.type == "BudgetExceeded" else error.type
+        return "budget" if error.type.endswith("BudgetExceeded") else error.type
     return type(error).__name__
 
 

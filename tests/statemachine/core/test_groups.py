@@ -174,7 +174,7 @@ async def test_a_childs_limits_tighten_its_subtree_only(world, echo):
         await echo("one too many")
 
     assert (await world.run(main())).reason == "budget"
-    assert world.effects == ["0", "1", "BudgetExceeded"]
+    assert world.effects == ["0", "1", "StepBudgetExceeded"]
 
 
 async def test_a_timeout_counts_waiting_and_max_run_ms_does_not(world):

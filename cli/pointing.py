@@ -1,0 +1,49 @@
+"""`run` with a program's pointer file: writing one, and going on from one."""
+
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jalon.cli import foreground, programs
+from jalon.cli.context import with_run
+from jalon.cli.foreground import Manner
+from jalon.statemachine.core.budgets import Limits
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.runs import Run, history_of
+from jalon.statemachine.engine import Engine
+
+
+def point_at(run: Run[Any], file: Path | None) -> Run[Any]:
+    if file:
+        from jalon.statemachine.strategies.pointers import write_pointer
+
+        write_pointer(file, run)
+    return run
+
+
+def resume_from(
+    file: Path, out: Path | None, flags: programs.ProgramFlags, manner: Manner, limits: Limits | None
+) -> NoReturn:
+    """The run keeps its program and its paths, so other flags may be given again but may not differ."""
+    from jalon.statemachine.strategies import pointers
+    from jalon.statemachine.strategies.launch import read_options
+
+    pointer, given = pointers.read_pointer(file), programs.read_flags(flags)
+    given.pop("entry", None)
+    options = read_options(given)
+
+    async def answer(engine: Engine, run_id: str) -> Run[Any]:
+        run = await engine.inspect(pointer.id)
+        if history_of(run).created.target.kind != "program":
+            raise InvalidInput(f"{file} names {run.id}, which is not a program's run. Use `jalon resume`.")
+        pointers.check_options(run, options, [name for name in given if name != "human_decisions"])
+        await pointers.decide(engine, pointer, options.human_decisions)
+        return run
+
+    run = with_run(pointer.id, answer)
+    if not history_of(run).is_final:
+        foreground.enter_folder(run.id, history_of(run).created.cwd)
+
+    async def go_on(engine: Engine, run_id: str) -> Run[Any]:
+        return point_at(await engine.resume(run_id, limits=limits), out or file)
+
+    foreground.hold(run.id, go_on, manner)

@@ -1,0 +1,164 @@
+"""`compile`, and the flags that a `.tb` program adds to the commands that run one."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Final, TypeVar, cast
+
+import typer
+
+from jalon.cli import inputs
+from jalon.cli.terminal import complain, line, note, print_json, show
+from jalon.journal.codec import JSON
+from jalon.journal.files import write_whole
+from jalon.specs.errors import InvalidFile
+from jalon.statemachine.core.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from jalon.statemachine.strategies.launch import Launcher
+
+F = TypeVar("F", bound=Callable[..., Any])
+# The flags that were given, by the names of their parameters.
+ProgramFlags = dict[str, Any]
+
+commands = typer.Typer()
+
+_SUFFIXES: Final = (".tb", ".json")
+
+
+def _flag(metavar: str, help: str, kind: Any = str) -> Any:
+    return Annotated[kind | None, typer.Option(metavar=metavar, help=f".tb: {help}")]
+
+
+SourceRoot = Annotated[str | None, typer.Option(metavar="DIR", help=".tb: where imported modules are.")]
+_FLAGS: Final = {
+    "entry": _flag("NAME", "the strategy to run, by name or reference."),
+    "manifest": _flag("FILE", "binds tools to handlers, with their grants."),
+    "secrets": _flag("FILE", "says where each secret's value is."),
+    "resource_bindings": _flag("FILE", "says what each memory is."),
+    "agent_decision_provider": _flag("FILE", "a .py or .mjs file that decides for the agents."),
+    "max_agent_steps": _flag("N", "steps before an agent must answer. Default: 8.", int),
+    "parallel_limits_json": _flag("JSON", """the host's limits, as in '{"maxExternalCalls": 2}'."""),
+    "human_decisions_json": _flag("JSON", """approvals decided by their places, as in '{"/:2": "approved"}'."""),
+    "initiator": _flag("NAME", "who starts the run, for distinct_from. Default: your account."),
+    "source_root": SourceRoot,
+}
+
+
+def with_program_flags(command: F) -> F:
+    """Give a command these flags in place of its parameter `program`, which gets those that were used."""
+    signature = inspect.signature(command)
+    own = [parameter for name, parameter in signature.parameters.items() if name != "program"]
+    added = [
+        inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=a) for n, a in _FLAGS.items()
+    ]
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> Any:
+        flags = {name: value for name in _FLAGS if (value := given.pop(name)) is not None}
+        return command(**given, program=flags)
+
+    wrapper.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+    return cast(F, wrapper)
+
+
+def split(target: str) -> tuple[str, str | None] | None:
+    """The file and the entry, if the target is a program. An entry's reference has a colon of its own."""
+    for suffix in _SUFFIXES:
+        if target.lower().endswith(suffix):
+            return target, None
+        if (end := target.lower().find(f"{suffix}:")) > 0:
+            return target[: end + len(suffix)], target[end + len(suffix) + 1 :]
+    return None
+
+
+def refuse_flags(flags: ProgramFlags) -> None:
+    for name in flags:
+        raise InvalidInput(f"--{name.replace('_', '-')} is for a .tb program, and this target is not one.")
+
+
+def read_flags(flags: ProgramFlags) -> dict[str, Any]:
+    """As the library takes them."""
+    options = {}
+    for name, value in flags.items():
+        is_json = name.endswith("_json")
+        flag = f"--{name.replace('_', '-')}"
+        options[name.removesuffix("_json")] = JSON.load(inputs.read_json(value, flag)) if is_json else value
+    return options
+
+
+def launcher_of(target: str, flags: ProgramFlags, model: str | None) -> tuple["Launcher", str | None]:
+    """The compiled program, and the entry that was named."""
+    from jalon.statemachine.strategies.launch import Launcher, read_options
+
+    file, named = split(target) or (target, None)
+    options = read_flags(flags)
+    entry = options.pop("entry", None)
+    if named and entry and named != entry:
+        raise InvalidInput(f"The target names {named}, and --entry names {entry}. Give one of them.")
+    return Launcher(file, read_options(options | {"model": model})), named or entry
+
+
+def check_program(file: str, source_root: str | None, *, as_json: bool) -> bool:
+    import msgspec
+
+    from jalon.specs.language.faults import Faults
+    from jalon.specs.language.loading import load_program
+
+    found: dict[str, Any] = {"ok": False, "name": None, "errors": [], "warnings": [], "faults": []}
+    try:
+        found |= {"ok": True, "name": load_program(Path(file), source_root=_root(source_root)).module}
+    except InvalidFile as error:
+        faults = msgspec.to_builtins(error.faults) if isinstance(error, Faults) else []
+        listed = [f"{it['file']}:{it['line']}:{it['column']}: {it['code']}: {it['message']}" for it in faults]
+        found |= {"errors": listed or [str(error)], "faults": faults}
+        if not as_json:
+            complain_of(error)
+    if as_json:
+        print_json(found)
+    elif found["ok"]:
+        show([line(f"{found['name']} is valid.")])
+    return bool(found["ok"])
+
+
+def complain_of(error: InvalidFile) -> None:
+    """A compiler's faults come already laid out."""
+    if hasattr(error, "faults"):
+        show(map(line, str(error).split("\n")), stderr=True)
+    else:
+        complain(str(error))
+
+
+def _root(given: str | None) -> Path | None:
+    return None if given is None else Path(os.path.expanduser(given))
+
+
+@commands.command("compile")
+def compile_program(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A .tb source.")],
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="Default: beside it, as NAME.air.json.")] = None,
+    source_root: SourceRoot = None,
+) -> None:
+    """Check a program and write its compiled form, which runs without its sources. Exits 1 on faults.
+
+    Example: jalon compile refunds.tb --out refunds.air.json
+    """
+    from jalon.specs.language.faults import Faults
+    from jalon.specs.language.loading import compile_file, dump
+
+    written = Path(file).with_suffix(".air.json") if out is None and Path(file).name else Path(out or "")
+    if written.suffix.lower() != ".json":
+        raise InvalidInput(f"--out must end in .json, as in program.air.json, and {written} doesn't.")
+    try:
+        program = compile_file(Path(file), source_root=_root(source_root))
+    except Faults as faults:
+        complain_of(faults)
+        raise typer.Exit(1) from None
+    try:
+        write_whole(written, dump(program))
+    except OSError as error:
+        raise InvalidInput(f"Can't write {written}: {error.strerror}. Choose another --out.") from None
+    note(f"Wrote {written}.")

@@ -1,0 +1,1 @@
+"""The outside world of `.tb` programs: decision providers, tool handlers and their secrets."""

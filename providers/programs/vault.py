@@ -1,0 +1,49 @@
+"""A program's secrets: their values for handlers, and their absence from all else."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from jalon.providers.redaction import REDACTED, Secrets
+from jalon.specs.errors import InvalidFile
+from jalon.specs.hosting.secrets import Source
+from jalon.specs.text import read_text
+
+
+class Vault:
+    """It hides each of its values however short, and Jalon's `own` keys too. Its repr shows none."""
+
+    def __init__(self, sources: Mapping[str, Source], own: Secrets) -> None:
+        self._sources = sources
+        self._values = {handle: value for handle, source in sources.items() if (value := _read(source))}
+        variables = [source.variable for source in sources.values() if source.variable]
+        self.hidden = own.adding(self._values.values(), names=variables, however_short=True)
+
+    def why_missing(self, handle: str) -> str | None:
+        if handle in self._values:
+            return None
+        if (source := self._sources.get(handle)) is None:
+            return "no --secrets file says where to find it"
+        return f"the variable {source.variable} is not set" if source.variable else f"{source.file} is empty or missing"
+
+    def values(self, handles: tuple[str, ...]) -> dict[str, str]:
+        return {handle: self._values[handle] for handle in handles}
+
+    def redact(self, value: Any) -> Any:
+        """A copy of a JSON value. A number that shows a secret becomes text, and so fits no type."""
+        if isinstance(value, dict):
+            return {self.hidden.redact(key): self.redact(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.redact(item) for item in value]
+        if isinstance(value, str):
+            return self.hidden.redact(value)
+        return REDACTED if type(value) in (int, float) and str(value) in self._values.values() else value
+
+
+def _read(source: Source) -> str | None:
+    if source.file is None:
+        return os.environ.get(source.variable)
+    with suppress(InvalidFile):
+        return read_text(source.file).rstrip("\n")
+    return None

@@ -1,0 +1,1 @@
+"""What the host gives a `.tb` program: its manifest, secrets, resource bindings and limits."""

@@ -1,0 +1,63 @@
+"""The manifest: which handler stands behind each tool, and with what authority."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from jalon.specs.hosting.files import convert, convert_each, read_versioned
+from jalon.specs.language.compiled import Access
+
+Count = Annotated[int, Meta(ge=1, le=2**53 - 1)]
+_LimitName = Literal["max_steps", "max_tool_calls", "max_agent_invocations", "max_provider_calls", "max_run_ms"]
+
+
+class ProcessHandler(Struct, frozen=True, tag="process", tag_field="kind"):
+    command: Annotated[str, Meta(min_length=1)]
+    args: tuple[str, ...] = ()
+    cwd: str = "."
+
+
+class PythonHandler(Struct, frozen=True, tag="python", tag_field="kind"):
+    target: Annotated[str, Meta(pattern=r"^.+\.py:\w+$")]
+    reconcile: Annotated[str, Meta(pattern=r"^.+\.py:\w+$")] | None = None
+
+
+class Contract(Struct, frozen=True):
+    kind: Literal["none", "external_write"]
+    retry_mode: Literal["none", "idempotency_key", "reconcile"] = "none"
+
+
+class MemoryGrant(Struct, frozen=True):
+    ref: str
+    access: Access
+
+
+class Binding(Struct, frozen=True):
+    handler: ProcessHandler | PythonHandler
+    effect_contract: Contract | None = None
+    grants: tuple[str, ...] = ()
+    secrets: tuple[str, ...] = ()
+    memories: tuple[MemoryGrant, ...] = ()
+    timeout_ms: Annotated[int, Meta(ge=1, le=86_400_000)] = 30_000
+    max_payload_bytes: Annotated[int, Meta(ge=1, le=32 * 2**20)] = 2**20
+
+
+class Manifest(Struct, frozen=True):
+    """Handlers' paths start from `folder`."""
+
+    folder: Path = Path()
+    bindings: dict[str, Binding] = {}
+    agent_secret_scopes: dict[str, list[str]] = {}
+    run_limits: dict[str, int] = {}
+
+
+def read_manifest(path: Path) -> Manifest:
+    document = read_versioned(path, "manifest_version", "touba-manifest-v1")
+    limits = convert(document.get("run_limits", {}), dict[_LimitName, Count], path, "`run_limits`")
+    return Manifest(
+        path.parent,
+        convert_each(document, "bindings", Binding, path),
+        convert_each(document, "agent_secret_scopes", list[str], path),
+        {str(name): limit for name, limit in limits.items()},
+    )

@@ -1,0 +1,35 @@
+"""`jalon.program`. The rest of the package is imported only when it is called."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from jalon.statemachine.core.calls import Call
+
+File = str | os.PathLike[str]
+
+
+def program(
+    path: File,
+    entry: str | None = None,
+    inputs: Mapping[str, object] | None = None,
+    *,
+    manifest: File | None = None,
+    secrets: File | None = None,
+    resource_bindings: File | None = None,
+    agent_decision_provider: File | None = None,
+    model: str | None = None,
+    max_agent_steps: int | None = None,
+    parallel_limits: Mapping[str, int] | None = None,
+    human_decisions: Mapping[str, Literal["approved", "rejected"]] | None = None,
+    initiator: str | None = None,
+    source_root: File | None = None,
+) -> Call[Any]:
+    """A durable call of a `.tb` program's strategy, from its source or its compiled form. Its result is JSON.
+
+    The options are those of `jalon run`. Paths start from the run's working directory.
+    """
+    options = {name: value for name, value in locals().items() if name not in ("path", "entry", "inputs")}
+    from jalon.statemachine.strategies.launch import LazyCall, read_options
+
+    return LazyCall(os.fspath(path), entry, inputs, read_options(options))

@@ -1,0 +1,71 @@
+"""A program's errors. Each has a code, which is its recorded type, and a family that a skill may catch."""
+
+import functools
+import inspect
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, Final
+
+from jalon.specs.language.compiled import Family
+from jalon.statemachine.core.errors import GaveUp
+
+
+class Fault(Exception):
+    """One of no family, such as a limit, is never caught."""
+
+
+class BusinessFault(Fault):
+    pass
+
+
+class AuthorityFault(Fault):
+    pass
+
+
+class ProviderFault(Fault):
+    pass
+
+
+class HandlerFault(Fault):
+    pass
+
+
+class Stopped(Fault, GaveUp):
+    pass
+
+
+FAMILIES: Final[dict[Family, type[Fault]]] = {
+    "business": BusinessFault,
+    "authority": AuthorityFault,
+    "provider": ProviderFault,
+    "handler": HandlerFault,
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _class_of(code: str, bases: tuple[type[Exception], ...]) -> type[Exception]:
+    return type(code, bases, {"__module__": __name__})
+
+
+def fault(code: str, message: str, *bases: type[Exception]) -> Exception:
+    """A code that is not a plain word, as a handler's may be, goes into the message."""
+    if not re.fullmatch(r"[A-Za-z][\w.-]{0,99}", code, re.ASCII):
+        code, message = "ToolHandlerFailed", f"{code}: {message}"
+    return _class_of(code, bases or (Fault,))(message.rstrip("."))
+
+
+def guarded(call: Callable[[], Any], finish: Callable[[Any], Any], explain: Callable[[Exception], Exception]) -> Any:
+    """The body of a step around a user's function, sync or async. Its errors are replaced, but keep their lines."""
+
+    async def finish_later(coming: Awaitable[Any]) -> Any:
+        try:
+            value = await coming
+        except Exception as error:
+            raise explain(error).with_traceback(error.__traceback__) from None
+        return finish(value)
+
+    try:
+        value = call()
+    except Exception as error:
+        raise explain(error).with_traceback(error.__traceback__) from None
+    return finish_later(value) if inspect.isawaitable(value) else finish(value)

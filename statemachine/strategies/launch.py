@@ -1,0 +1,167 @@
+"""Starting a program: from the command line, from `jalon.program`, or by one of its triggers."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Final
+
+import msgspec
+
+from jalon.journal.canonical import plain, to_json
+from jalon.journal.codec import JSON, Codec
+from jalon.journal.entries import ROOT, Failure, Target
+from jalon.journal.errors import Unstorable
+from jalon.specs.errors import InvalidFile
+from jalon.specs.hosting.options import Options
+from jalon.specs.language.compiled import VERSION, Program
+from jalon.specs.language.loading import load_program
+from jalon.specs.language.values import ValueFault, conform_arguments
+from jalon.statemachine.agents import outside
+from jalon.statemachine.core import toolkit
+from jalon.statemachine.core.allowances import add_limits
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.workflows import Workflow, WorkflowCall
+from jalon.statemachine.strategies.interpreter import Interpreter
+from jalon.statemachine.strategies.stage import Frame, Stage
+
+_TEXT: Final = Codec(str)
+_ENTRIES: Final = ("strategy", "skill", "function")
+_PROVIDERS: Final = (".py", ".mjs", ".js")
+
+
+def _encode(program: Program) -> str:
+    """As text, since a program may nest deeper than a value may."""
+    return msgspec.json.encode(program).decode()
+
+
+@functools.lru_cache(maxsize=8)
+def _decode(recorded: str) -> Program:
+    return msgspec.json.decode(recorded, type=Program)
+
+
+def _load(file: str, options: Options, folder: Path) -> Program:
+    root = options.source_root
+    return load_program(folder / os.path.expanduser(file), source_root=folder / root if root else None)
+
+
+async def _main(
+    file: str, entry: str | None, inputs: dict[str, Any], options: Options, program: str | None = None
+) -> Any:
+    machine = toolkit.running_machine()
+    folder = Path(machine.run.history.created.cwd)
+    if program is None:
+
+        async def compile_it() -> tuple[str, str]:
+            return _encode(_load(file, options, folder)), f"compiled {file} ({VERSION})"
+
+        program = await toolkit.find_out("program", _TEXT, compile_it)
+    stage = Stage(_decode(program), options, folder)
+    ref = find_entry(stage.program, entry)
+    checked = check_inputs(stage.program, ref, inputs)
+    if not machine.run.replay:
+        _keep_within_limits(stage)
+    return await Interpreter(stage).run(Frame(ref), checked)
+
+
+def _keep_within_limits(stage: Stage) -> None:
+    machine, given = toolkit.running_machine(), stage.options.parallel_limits
+    try:
+        manifest = stage.check_files()
+    except InvalidFile as error:
+        raise toolkit.halt(Failure("failed", str(error).rstrip("."), "HostFileInvalid", note="Then resume")) from None
+    add_limits(machine, stage.program.limits, "The program sets it: change that, and start a new run")
+    add_limits(machine, manifest.run_limits, f"Raise it in {stage.options.manifest}, then resume")
+    limits = {
+        "max_branches": given.max_branches,
+        "max_external_calls": given.max_external_calls,
+        "max_group_entries": given.max_journal_entries,
+        "max_group_bytes": given.max_checkpoint_bytes,
+    }
+    # They are for a whole run, so a program inside a workflow leaves them to whoever started that.
+    if machine.path == ROOT:
+        machine.run.assume_host_limits(limits)
+
+
+# What a run's target names. Stored runs rely on this name, and on these arguments.
+main = Workflow(_main)
+TARGET: Final = Target("program", "main", module=__name__)
+
+
+def find_entry(program: Program, entry: str | None) -> str:
+    """From a reference or a name or, with neither, the one strategy that nothing else in its module uses."""
+    routines = {ref: routine for ref, routine in program.routines.items() if routine.kind in _ENTRIES}
+    own = {ref: routine for ref, routine in routines.items() if ref.partition(":")[2].startswith(f"{program.module}/")}
+    strategies = [ref for ref, routine in own.items() if routine.kind == "strategy"]
+    if entry is None:
+        used = {other for ref, routine in program.routines.items() for other in routine.uses if other != ref}
+        found = [ref for ref in strategies if ref not in used]
+    else:
+        found = [entry] if entry in routines else [ref for ref, routine in own.items() if routine.name == entry]
+    if len(found) == 1:
+        return found[0]
+    problem = "Name the strategy to run, with --entry" if entry is None else f"No strategy or skill is named {entry!r}"
+    names = ", ".join(own[ref].name for ref in strategies or own) or "none"
+    raise InvalidInput(f"{problem}. Those of {program.module}: {names}.")
+
+
+def check_inputs(program: Program, ref: str, inputs: object) -> dict[str, Any]:
+    routine = program.routines[ref]
+    try:
+        return conform_arguments(program, routine.takes, inputs, f"the inputs of {routine.name}")
+    except ValueFault as error:
+        raise InvalidInput(f"EntryInputInvalid: {error.message}") from None
+
+
+def read_options(given: Mapping[str, object]) -> Options:
+    """From values by the names of its fields; None is for one that was not given."""
+    values = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in given.items() if v is not None}
+    try:
+        options = msgspec.convert(values, Options)
+    except msgspec.ValidationError as error:
+        example = ' Write them like {"/:2": "approved"}.' if "human_decisions" in str(error) else ""
+        raise InvalidInput(f"That option can't be used: {error}.{example}") from None
+    if options.model and options.agent_decision_provider:
+        raise InvalidInput("A model and a decision provider can't both decide. Give one of them.")
+    if options.agent_decision_provider and not options.agent_decision_provider.endswith(_PROVIDERS):
+        raise InvalidInput(f"A decision provider is a .py or .mjs file, not {options.agent_decision_provider!r}.")
+    return options
+
+
+class Launcher:
+    """A program that is compiled and checked, so that a mistake is told at once and records nothing."""
+
+    def __init__(self, file: str, options: Options) -> None:
+        self._file, self._options, self._folder = file, options, Path.cwd()
+        self.program = _load(file, options, self._folder)
+        self.recorded = _encode(self.program)
+        Stage(self.program, options, self._folder).check_files()
+        if options.model:
+            outside.check_model(outside.anchored(options.model, str(self._folder)))
+
+    def call(self, entry: str | None, inputs: object) -> WorkflowCall[Any]:
+        ref = find_entry(self.program, entry)
+        given = {"file": self._file, "entry": ref, "inputs": check_inputs(self.program, ref, inputs)}
+        call = main.call(given | {"options": self._options, "program": self.recorded})
+        call.name, call.target, call.cwd = self.program.routines[ref].name, TARGET, str(self._folder)
+        return call
+
+
+class LazyCall(WorkflowCall[Any]):
+    """Reads no file unless it starts a run: workflow code must build the same call after the source has changed."""
+
+    def __init__(self, file: str, entry: str | None, inputs: object, options: Options) -> None:
+        try:
+            data = JSON.load(to_json(plain({} if inputs is None else inputs), sort_keys=False))
+        except Unstorable as error:
+            raise InvalidInput(f"The inputs of {file} are not JSON: {error}.") from None
+        super().__init__(main, {"file": file, "entry": entry, "inputs": data, "options": options})
+        self.name, self.target = (entry or Path(file).stem).rpartition("/")[2], TARGET
+
+    @functools.cached_property
+    def more_input(self) -> Mapping[str, Any]:  # type: ignore[override]
+        try:
+            launcher = Launcher(self.given["file"], self.given["options"])
+        except InvalidFile as error:
+            raise InvalidInput(str(error)) from None
+        return launcher.call(self.given["entry"], self.given["inputs"]).given

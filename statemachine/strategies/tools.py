@@ -1,0 +1,249 @@
+"""A call of a tool, as a step whose effect is its binding's contract."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Final
+
+import msgspec
+
+from jalon.journal.canonical import plain, to_json
+from jalon.journal.codec import JSON, Codec
+from jalon.journal.entries import Effect
+from jalon.journal.errors import Unstorable
+from jalon.providers.processes import wait_until_gone
+from jalon.providers.programs.functions import call_function
+from jalon.providers.programs.handlers import PROTOCOL, Answer, ask_process
+from jalon.specs.hosting.manifest import Contract, ProcessHandler
+from jalon.specs.language.compiled import Program
+from jalon.specs.language.expressions import Type
+from jalon.specs.language.values import ValueFault, conform, schema_of
+from jalon.statemachine.agents import outside
+from jalon.statemachine.core import toolkit
+from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown
+from jalon.statemachine.core.failures import StepFailed
+from jalon.statemachine.core.flights import current
+from jalon.statemachine.core.records import StepRecord
+from jalon.statemachine.core.retry import Retry
+from jalon.statemachine.core.steps import Step
+from jalon.statemachine.strategies.authority import Permit, permit
+from jalon.statemachine.strategies.faults import AuthorityFault, HandlerFault, fault, guarded
+from jalon.statemachine.strategies.stage import Frame, Stage
+
+Arguments = dict[str, Any]
+
+
+class _Lost(NotApplied):
+    """The handler gave no answer, and then said that it had done nothing."""
+
+
+class _RetryOfTheLost(Retry):
+    """A handler that refuses has answered, and would answer the same again."""
+
+    def wait_after(self, failures: int, error: BaseException) -> int | None:
+        return super().wait_after(failures, error) if isinstance(error, OutcomeUnknown | _Lost) else None
+
+
+_RETRY: Final = _RetryOfTheLost(2)
+
+
+class _Result(Codec):
+    """So that a result given to `jalon resolve` is checked against the tool's type."""
+
+    def __init__(self, program: Program, kind: Type) -> None:
+        super().__init__(Any)
+        self._program, self._kind = program, kind
+
+    @functools.cached_property
+    def schema(self) -> msgspec.Raw:
+        return msgspec.Raw(msgspec.json.encode(schema_of(self._program, self._kind)))
+
+    def parse(self, data: bytes | msgspec.Raw) -> Any:
+        try:
+            return conform(self._program, self._kind, JSON.load(data), "the result")
+        except ValueFault as error:
+            raise Unstorable(error.message) from None
+
+
+def _effect_of(contract: Contract) -> Effect:
+    if contract.kind == "none":
+        return "none"
+    return "idempotent" if contract.retry_mode == "idempotency_key" else "once"
+
+
+def _shape(given: Permit | None) -> object:
+    """What a step is built for."""
+    return given and (given.contract, type(given.binding.handler))
+
+
+class ToolCall:
+    def __init__(self, stage: Stage, ref: str, caller: Frame) -> None:
+        self._stage, self._ref, self._caller = stage, ref, caller
+        self._tool = stage.program.routines[ref]
+        self._built_for: Permit | None = None
+        self._permit: Permit
+
+    async def perform(self, arguments: Arguments) -> Any:
+        call = self._step()(arguments)
+        call.authority = self._authority
+        try:
+            return await call
+        except StepFailed as error:
+            if error.type != "TimeoutError":
+                raise
+            raise fault("ToolHandlerTimeout", f"{self._tool.name}: {error.message}", HandlerFault) from error
+
+    def _step(self) -> Step[[Arguments], Any]:
+        machine = toolkit.running_machine()
+        recorded = machine.record.operations.get(machine.position)
+        if not (machine.run.replay or (isinstance(recorded, StepRecord) and recorded.status in ("done", "failed"))):
+            # If it is refused, the step's authority says so on record.
+            with suppress(AuthorityFault):
+                self._built_for = permit(self._stage, self._ref, self._caller)
+        built = self._built_for
+        is_python = built is not None and bool(built.functions)
+        step: Step[[Arguments], Any] = Step(
+            self._call_function if is_python else self._call_process,
+            effect=_effect_of(built.contract) if built else "none",
+            retries=_RETRY if built and built.contract.retry_mode != "none" else 0,
+            timeout=built.terms["limits"]["timeout_ms"] / 1000 if built and is_python else None,
+            lock=self._stage.locks.get(self._ref),
+            name=self._tool.name,
+            counts_toward="max_tool_calls",
+        )
+        step.reconciler = self._reconcile_function if is_python else self._reconcile_process
+        if self._tool.gives:
+            step.signature.result = _Result(self._stage.program, self._tool.gives)
+        return step
+
+    async def _authority(self) -> Exception | None:
+        try:
+            self._permit = permit(self._stage, self._ref, self._caller)
+        except AuthorityFault as refusal:
+            return refusal
+        if _shape(self._permit) != _shape(self._built_for):
+            return fault("ToolBindingChanged", "Its binding changed while it waited its turn. Resume the run")
+        return None
+
+    @property
+    def _writes(self) -> bool:
+        return self._permit.contract.kind != "none"
+
+    def _request(self, operation: str, arguments: Arguments) -> dict[str, Any]:
+        step, terms = current(), self._permit.terms
+        data = to_json({"tool_ref": self._ref, "arguments": arguments})
+        if len(to_json(arguments)) > (most := terms["limits"]["max_payload_bytes"]):
+            message = f"Its arguments are larger than max_payload_bytes={most}"
+            raise fault("ToolPayloadTooLarge", message, HandlerFault, NotApplied)
+        request = {"protocol": PROTOCOL, "operation": operation, "tool_ref": self._ref, "call_id": step.key}
+        request |= {"arguments": arguments, **terms}
+        effect = {
+            "effect_id": f"effect:sha256:{sha256(step.key.encode()).hexdigest()}",
+            "attempt_index": step.attempt,
+            "request_digest": f"sha256:{sha256(data).hexdigest()}",
+        }
+        return {**request, "effect": effect} if self._writes else request
+
+    def _value_of(self, answer: Answer) -> Any:
+        """For a write, only a receipt that it was not applied makes a failure; all else that is amiss is a doubt."""
+        gives, name = self._tool.gives, self._tool.name
+        if self._writes and not answer.code and answer.applied != "applied":
+            told = "says it was not applied" if answer.applied == "not_applied" else "is missing, or another call's"
+            answer = answer._replace(code="ToolEffectNotConfirmed", message=f"Its effect_receipt {told}")
+        if not answer.code:
+            try:
+                return gives and conform(self._stage.program, gives, answer.value, f"the result of {name}")
+            except ValueFault as error:
+                answer = answer._replace(code="ToolResultInvalid", message=error.message)
+        if self._writes and answer.applied != "not_applied":
+            known = " It says that it took effect." if answer.applied == "applied" else ""
+            raise OutcomeUnknown(f"{answer.code}: {answer.message.rstrip('.')}.{known}")
+        raise fault(answer.code, answer.message, HandlerFault, NotApplied)
+
+    def _prepare_to_reconcile(self) -> None:
+        step = current()
+        record = step.machine.record.operations[step.position]
+        has_failed = isinstance(record, StepRecord) and record.status == "lifted"
+        can_tell = self._built_for is not None and self._built_for.contract.retry_mode == "reconcile"
+        if has_failed and not can_tell:
+            raise NotApplied
+        try:
+            self._permit = permit(self._stage, self._ref, self._caller)
+        except AuthorityFault as refusal:
+            raise OutcomeUnknown(f"Its handler can't be asked: {refusal}.") from None
+        if not can_tell or _shape(self._permit) != _shape(self._built_for):
+            raise OutcomeUnknown("Its contract has no way to find out whether it took effect.")
+
+    @contextmanager
+    def _process_lock(self) -> Iterator[Path]:
+        """Named after the memory, if any: a killed engine's handler may be writing it still."""
+        step = current()
+        run, memory = step.machine.run, self._stage.locks.get(self._ref)
+        name = sha256(f"{run.history.created.nonce} {memory}".encode()).hexdigest()[:32] if memory else step.key
+        lock = outside.process_lock(run, name)
+        yield lock
+        lock.unlink(missing_ok=True)
+
+    async def _ask(self, operation: str, arguments: Arguments) -> Answer:
+        given, request = self._permit, self._request(operation, arguments)
+        assert isinstance(given.binding.handler, ProcessHandler)
+        with self._process_lock() as lock:
+            await wait_until_gone(lock)
+            return await ask_process(given.binding.handler, request, folder=given.folder, vault=given.vault, lock=lock)
+
+    async def _call_process(self, arguments: Arguments) -> Any:
+        answer = await self._ask("invoke", arguments)
+        if answer.applied == "unknown" and self._writes and self._permit.contract.retry_mode == "reconcile":
+            return await self._ask_what_happened(arguments, _Lost(f"{answer.code}: {answer.message}"))
+        return self._value_of(answer)
+
+    async def _reconcile_process(self, arguments: Arguments) -> Any:
+        with self._process_lock() as lock:
+            await wait_until_gone(lock)
+        self._prepare_to_reconcile()
+        return await self._ask_what_happened(arguments, NotApplied())
+
+    async def _ask_what_happened(self, arguments: Arguments, not_applied: NotApplied) -> Any:
+        try:
+            answer = await self._ask("reconcile", arguments)
+        except HandlerFault as error:
+            raise OutcomeUnknown(f"Its handler can't be asked: {error}.") from None
+        if answer.code == "ToolHandlerNotStarted":
+            raise OutcomeUnknown(f"Its handler can't be asked: {answer.message}")
+        if answer.applied == "not_applied":
+            raise not_applied
+        return self._value_of(answer)
+
+    def _call_function(self, arguments: Arguments) -> Any:
+        return self._run_function("invoke", self._request("invoke", arguments))
+
+    def _reconcile_function(self, arguments: Arguments) -> Any:
+        self._prepare_to_reconcile()
+        try:
+            request = self._request("reconcile", arguments)
+        except HandlerFault as error:
+            raise OutcomeUnknown(f"Its handler can't be asked: {error}.") from None
+        return self._run_function("reconcile", request)
+
+    def _run_function(self, operation: str, request: dict[str, Any]) -> Any:
+        vault = self._permit.vault
+
+        def finish(value: object) -> Any:
+            try:
+                data = to_json(plain(value), sort_keys=False)
+            except Unstorable as error:
+                return self._value_of(Answer("applied", code="ToolResultInvalid", message=vault.redact(str(error))))
+            if len(data) > (most := request["limits"]["max_payload_bytes"]):
+                message = f"Its result is larger than max_payload_bytes={most}"
+                return self._value_of(Answer("applied", code="ToolPayloadTooLarge", message=message))
+            return self._value_of(Answer("applied", vault.redact(JSON.load(data))))
+
+        def explain(error: Exception) -> Exception:
+            code, message = type(error).__name__, vault.redact(str(error))
+            if self._writes and not isinstance(error, NotApplied):
+                return OutcomeUnknown(message if isinstance(error, OutcomeUnknown) else f"{code}: {message}")
+            return fault(code, message, HandlerFault, NotApplied)
+
+        return guarded(lambda: call_function(self._permit.functions[operation], request, vault), finish, explain)
