@@ -2,6 +2,7 @@ import asyncio
 import inspect
 
 import pytest
+from support.programs import Workshop
 from support.project import Project
 from support.team import KEY, Team
 from support.world import World
@@ -44,3 +45,9 @@ def team(project, monkeypatch):
         monkeypatch.setenv("OPENAI_BASE_URL", made.server.url)
         monkeypatch.setenv("OPENAI_API_KEY", KEY)
         yield made
+
+
+@pytest.fixture
+def shop(tmp_path, world, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Workshop(tmp_path)

@@ -132,21 +132,15 @@ class _ApproveCall(_RequestCall[Approval]):
     kind = "approval"
 
     async def perform(self, machine: Machine, position: int) -> Approval:
-        answer = _require_approved((await self._answered(machine, position))[1])
-        return Approval(answer.by, to_datetime(answer.at), answer.comment)
+        request, answer = await self._answered(machine, position)
+        if answer.verdict == "approved":
+            return Approval(answer.by, to_datetime(answer.at), answer.comment)
+        message = f"{answer.by} denied {request.opened.id}" + (f": {answer.comment}" if answer.comment else "")
+        raise Rejected(e.Failure("rejected", message, by=answer.by, at=answer.at, comment=answer.comment))
 
 
-def _require_approved(answer: e.RequestAnswered) -> e.RequestAnswered:
-    if answer.verdict == "approved":
-        return answer
-    message = f"{answer.by} denied {answer.id}" + (f": {answer.comment}" if answer.comment else "")
-    raise Rejected(e.Failure("rejected", message, by=answer.by, at=answer.at, comment=answer.comment))
-
-
-class SignOff(_RequestCall[e.RequestAnswered]):
+class SignOff(_ApproveCall):
     """For front ends: an approval that only `approvers` may give, or that the host has decided `ahead` by its place."""
-
-    kind = "approval"
 
     def __init__(
         self, subject: object, timeout: Duration | None, approvers: e.Approvers | None, ahead: Mapping[str, e.Verdict]
@@ -163,9 +157,6 @@ class SignOff(_RequestCall[e.RequestAnswered]):
             user = machine.run.history.created.user
             machine.run.append(e.RequestAnswered(opened.id, opened.digest, verdict, HOST, user))
         return request
-
-    async def perform(self, machine: Machine, position: int) -> e.RequestAnswered:
-        return _require_approved((await self._answered(machine, position))[1])
 
 
 def place_of(opened: e.RequestOpened) -> str:

@@ -7,6 +7,7 @@ from jalon.journal.codec import JSON
 from jalon.specs.language.compiled import Human
 from jalon.statemachine.core import toolkit
 from jalon.statemachine.core.clock import to_datetime
+from jalon.statemachine.core.records import RequestRecord
 from jalon.statemachine.core.requests import SignOff
 from jalon.statemachine.strategies.stage import Stage
 
@@ -19,15 +20,25 @@ async def sign_off(stage: Stage, human: Human, subject: object) -> Any:
     initiator = (options.initiator or run.history.created.user) if "initiator" in distinct else ""
     approvers = e.Approvers(human.role or "", initiator, "previous" in distinct) if human.role or distinct else None
     ahead = {place: VERDICTS[decision] for place, decision in options.human_decisions.items()}
-    answer = await SignOff(subject, human.timeout_ms and human.timeout_ms / 1000, approvers, ahead)
+    await SignOff(subject, human.timeout_ms and human.timeout_ms / 1000, approvers, ahead)
+    return await last_approval()
+
+
+async def last_approval() -> Any:
+    """The Approval for the request that this machine has just awaited, however that ended."""
+    machine = toolkit.running_machine()
+    request = machine.record.operations[machine.position - 1]
+    assert isinstance(request, RequestRecord)
+    answer = request.answer
+    at = to_datetime(answer.at if answer else request.opened.deadline or 0)
     approval = {
-        "decision": "approved",
-        "request_id": answer.id,
-        "run_id": run.id,
-        "accepted_at": to_datetime(answer.at).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-        "subject_ref": _optional(answer.by),
-        "comment": _optional(answer.comment),
-        "attested_roles": list(answer.claimed_roles),
+        "decision": "expired" if answer is None else "approved" if answer.verdict == "approved" else "rejected",
+        "request_id": request.opened.id,
+        "run_id": machine.run.id,
+        "accepted_at": at.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        "subject_ref": _optional(answer.by if answer else None),
+        "comment": _optional(answer.comment if answer else None),
+        "attested_roles": list(answer.claimed_roles) if answer else [],
     }
     # A fork has another id, and must still get the value that its original got.
     return await toolkit.remember("approval", JSON, approval)

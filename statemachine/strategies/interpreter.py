@@ -140,8 +140,10 @@ class Interpreter:
         except (Rejected, Expired) as error:
             if (block := human.on_rejected if isinstance(error, Rejected) else human.on_expired) is None:
                 raise
-            return block
-        return None
+        else:
+            return None
+        flow.names[human.into or ""] = await humans.last_approval()
+        return block
 
     def _enter(self, caller: Frame, ref: str, *, in_group: bool = False) -> Frame:
         routine, most = self._routines[ref], self._stage.options.parallel_limits.max_depth

@@ -14,7 +14,8 @@ from jalon.journal.entries import ROOT, Failure, Target
 from jalon.journal.errors import Unstorable
 from jalon.specs.errors import InvalidFile
 from jalon.specs.hosting.options import Options
-from jalon.specs.language.compiled import VERSION, Program
+from jalon.specs.language.compiled import VERSION, Program, Trigger
+from jalon.specs.language.evaluate import evaluate
 from jalon.specs.language.loading import load_program
 from jalon.specs.language.values import ValueFault, conform_arguments
 from jalon.statemachine.agents import outside
@@ -145,6 +146,17 @@ class Launcher:
         call = main.call(given | {"options": self._options, "program": self.recorded})
         call.name, call.target, call.cwd = self.program.routines[ref].name, TARGET, str(self._folder)
         return call
+
+    def call_on(self, trigger: Trigger, payload: object = None) -> WorkflowCall[Any]:
+        """`payload` is the JSON body of the request that fires it, if one does."""
+        inputs = {name: evaluate(self.program, given, {}, lambda: None) for name, given in trigger.arguments.items()}
+        for name, keys in trigger.payload.items():
+            inputs[name] = payload
+            for key in keys:
+                if not isinstance(inputs[name], dict) or key not in inputs[name]:
+                    raise InvalidInput(f"The body must be a JSON object with `{'.'.join(keys)}` in it.")
+                inputs[name] = inputs[name][key]
+        return self.call(trigger.runs, inputs)
 
 
 class LazyCall(WorkflowCall[Any]):
