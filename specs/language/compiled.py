@@ -92,7 +92,7 @@ class Ask(_Statement, frozen=True):
 
 
 class Human(_Statement, frozen=True):
-    """`human.approve` or `human.review`. It gives an Approval."""
+    """`human.approve` or `human.review`. It gives an Approval, which its `on` blocks see too."""
 
     verb: Literal["approve", "review"]
     context: Expression | None = None
@@ -151,11 +151,15 @@ class Routine(_Part, frozen=True):
 
 
 class Trigger(_Part, frozen=True):
-    """`on schedule` sets `schedule`, and `on request` sets `method` and `path`."""
+    """`on schedule` sets `schedule`, and `on request` sets `method` and `path`.
+
+    A parameter is in `arguments`, or in `payload` with the keys that lead to it from the request's JSON body.
+    """
 
     name: str
     runs: str
     arguments: dict[str, Expression] = {}
+    payload: dict[str, tuple[str, ...]] = {}
     schedule: str | None = None
     method: str | None = None
     path: str | None = None
@@ -171,6 +175,7 @@ class Program(_Part, frozen=True):
     limits: dict[str, int] = {}
     records: dict[str, dict[str, Field]] = {}
     enums: dict[str, tuple[str, ...]] = {}
+    constants: dict[str, Any] = {}
     memories: tuple[str, ...] = ()
     routines: dict[str, Routine] = {}
     triggers: dict[str, Trigger] = {}
