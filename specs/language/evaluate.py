@@ -146,7 +146,8 @@ class _Evaluation:
 
     def _comprehend(self, expression: x.Comprehension) -> list[Any]:
         made = []
-        for self._each[expression.each] in self.of(expression.items):
+        for item in self.of(expression.items):
+            self._each[expression.each] = item
             self._tick()
             self._spend(items=1)
             if expression.condition is None or self.of(expression.condition):

@@ -164,7 +164,7 @@ class _Conformer:
             self._refuse("ValueTypeMismatch", f"must be one of {', '.join(members)}")
         if (fields := fields_of(self._program, type)) is not None:
             return self.record(fields, value, f"an object of type {type}")
-        self._mismatch(str(type), value)
+        return self._mismatch(str(type), value)
 
     def record(self, fields: Mapping[str, Field], value: object, wanted: str) -> dict[str, Any]:
         if not isinstance(value, dict):
@@ -192,7 +192,7 @@ class _Conformer:
                 return {"present": False}
             case {"present": True, "value": inner, **rest} if not rest:
                 return {"present": True, "value": self._part("value", of, inner)}
-        self._refuse("ValueTypeMismatch", 'must be {"present": false} or {"present": true, "value": ...}')
+        return self._refuse("ValueTypeMismatch", 'must be {"present": false} or {"present": true, "value": ...}')
 
     def _text(self, value: str) -> str:
         self._characters += len(value)

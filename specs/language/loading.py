@@ -1,0 +1,62 @@
+"""A program from its source or its compiled file, and that file from a program."""
+
+import codecs
+from hashlib import sha256
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from jalon.specs.errors import InvalidFile
+from jalon.specs.language.compiled import VERSION, Program
+from jalon.specs.language.reading import read_bytes
+
+MAX_COMPILED_BYTES: Final = 128 * 2**20
+
+
+class _File(msgspec.Struct):
+    version: str = ""
+    digest: str = ""
+    program: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def load_program(path: str | Path, *, source_root: str | Path | None = None) -> Program:
+    """From a compiled file if its name ends in `.json`, and otherwise from a source. Raises InvalidFile."""
+    path = Path(path)
+    return _load_compiled(path) if path.suffix.lower() == ".json" else compile_file(path, source_root=source_root)
+
+
+def compile_file(path: str | Path, *, source_root: str | Path | None = None) -> Program:
+    """Raises Faults with all that is wrong in it and its imports, or InvalidFile if it can't be opened."""
+    from jalon.specs.language.checker import check
+
+    return check(Path(path), None if source_root is None else Path(source_root))
+
+
+def dump(program: Program) -> bytes:
+    """The same bytes for the same sources, wherever they are."""
+    body = msgspec.json.encode(program)
+    return msgspec.json.encode(_File(program.version, _digest(body), msgspec.Raw(body))) + b"\n"
+
+
+def _digest(body: bytes | msgspec.Raw) -> str:
+    """Blind to the layout, which editors and version control may change."""
+    return f"sha256:{sha256(msgspec.json.format(bytes(body), indent=-1)).hexdigest()}"
+
+
+def _load_compiled(path: Path) -> Program:
+    again = "Compile its .tb source again with `jalon compile`."
+    data = read_bytes(path, MAX_COMPILED_BYTES + 1).removeprefix(codecs.BOM_UTF8)
+    if len(data) > MAX_COMPILED_BYTES:
+        raise InvalidFile(f"{path} is over {MAX_COMPILED_BYTES >> 20} MiB, the limit for a compiled program.")
+    try:
+        file = msgspec.json.decode(data, type=_File)
+        if not file.version.startswith("jalon-air-"):
+            raise InvalidFile(f"{path} is not a program that Jalon compiled. Give the .tb source instead.")
+        if file.version != VERSION:
+            raise InvalidFile(f"{path} is in the format {file.version!r:.40}, and this Jalon reads {VERSION}. {again}")
+        if file.digest != _digest(file.program):
+            raise InvalidFile(f"{path} was edited or damaged: it doesn't match its digest. {again}")
+        return msgspec.json.decode(file.program, type=Program)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidFile(f"{path} is damaged, or is not a compiled program ({error}). {again}") from None

@@ -1,0 +1,21 @@
+"""The bytes of a source or of a compiled program."""
+
+import stat
+from pathlib import Path
+
+from jalon.specs.errors import InvalidFile
+
+
+class Unreadable(InvalidFile):
+    pass
+
+
+def read_bytes(path: Path, most: int) -> bytes:
+    """No more than the first `most`. A pipe is refused, since opening it could wait for ever."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise Unreadable(f"{path} is not a file. Give the path of a .tb source or of its compiled form.")
+        with path.open("rb") as file:
+            return file.read(most)
+    except OSError as error:
+        raise Unreadable(f"{path} can't be read: {error.strerror}. Check its path and permissions.") from None
