@@ -1,6 +1,5 @@
 """A program's errors. Each has a code, which is its recorded type, and a family that a skill may catch."""
 
-import functools
 import inspect
 import re
 from collections.abc import Awaitable, Callable
@@ -42,16 +41,12 @@ FAMILIES: Final[dict[Family, type[Fault]]] = {
 }
 
 
-@functools.lru_cache(maxsize=256)
-def _class_of(code: str, bases: tuple[type[Exception], ...]) -> type[Exception]:
-    return type(code, bases, {"__module__": __name__})
-
-
 def fault(code: str, message: str, *bases: type[Exception]) -> Exception:
     """A code that is not a plain word, as a handler's may be, goes into the message."""
     if not re.fullmatch(r"[A-Za-z][\w.-]{0,99}", code, re.ASCII):
         code, message = "ToolHandlerFailed", f"{code}: {message}"
-    return _class_of(code, bases or (Fault,))(message.rstrip("."))
+    kind: type[Exception] = type(code, bases or (Fault,), {})
+    return kind(message.rstrip("."))
 
 
 def guarded(call: Callable[[], Any], finish: Callable[[Any], Any], explain: Callable[[Exception], Exception]) -> Any:

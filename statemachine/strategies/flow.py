@@ -71,7 +71,8 @@ class Flow:
                 case c.Match():
                     yield from self.walk(statement.cases[self.value(statement.subject)])
                 case c.For():
-                    for self.names[statement.each] in self.value(statement.items):
+                    for item in self.value(statement.items):
+                        self.names[statement.each] = item
                         self._meter.tick()
                         yield from self.walk(statement.body)
                 case c.While():

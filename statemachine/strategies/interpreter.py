@@ -198,7 +198,8 @@ class Interpreter:
             message = f"The group at {routine.file}:{group.line} got {len(items):,} items, and {whose} is {most:,}"
             raise fault("ParallelItemLimitExceeded", message)
         arguments = []
-        for flow.names[group.each] in items:
+        for item in items:
+            flow.names[group.each] = item
             arguments.append(flow.values(group.arguments))
         if not arguments:
             return []

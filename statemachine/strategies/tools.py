@@ -137,8 +137,8 @@ class ToolCall:
         if len(to_json(arguments)) > (most := terms["limits"]["max_payload_bytes"]):
             message = f"Its arguments are larger than max_payload_bytes={most}"
             raise fault("ToolPayloadTooLarge", message, HandlerFault, NotApplied)
-        request = {"protocol": PROTOCOL, "operation": operation, "tool_ref": self._ref, "call_id": step.key}
-        request |= {"arguments": arguments, **terms}
+        request = {"protocol": PROTOCOL, "operation": operation, "tool_ref": self._ref, "call_id": step.key, **terms}
+        request["arguments"] = arguments
         effect = {
             "effect_id": f"effect:sha256:{sha256(step.key.encode()).hexdigest()}",
             "attempt_index": step.attempt,

@@ -119,7 +119,7 @@ async def test_a_node_provider_that_fails_says_why(shop, world, source, problem)
 
 
 async def test_a_model_calls_tools_and_is_told_of_a_result_that_does_not_fit(shop, world, monkeypatch):
-    answers = [reply(call("Double", {"n": 4})), reply("eight"), reply("```json\n8\n```")]
+    answers = [reply(call("Double", {"n": 4})), reply(text="eight"), reply(text="```json\n8\n```")]
     with ModelServer(lambda request: answers[request.turn], models=("small",)) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
         run = await world.run(shop.call(model="small"))

@@ -150,7 +150,7 @@ async def test_each_branch_has_its_own_approval_and_answer_across_restarts(here,
     async with world.engine() as engine:
         shown = [event.text for event in await engine.logs("run") if event.text.startswith("reviewed")]
         assert shown == [f"reviewed {package}" for package in PACKAGES["packages"]]
-        assert (await engine.replay("run")).ok
+        assert (await engine.replay("run")).divergence is None
 
 
 async def test_the_examples_survive_a_crash_anywhere(here):

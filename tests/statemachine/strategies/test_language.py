@@ -269,7 +269,9 @@ async def test_an_expired_approval_takes_its_own_block(shop, world):
 
 
 async def test_a_program_in_a_workflow_is_not_changed_by_an_edit(shop, world):
-    source = 'strategy Main\n    gives Text\n    do\n        ask\n            with prompt as "?"\n            into word\n'
+    source = (
+        'strategy Main\n    gives Text\n    do\n        ask\n            with prompt as "?"\n            into word\n'
+    )
     shop.source(f'{source}        give word ++ "!"\n')
 
     @jalon.workflow

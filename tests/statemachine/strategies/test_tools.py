@@ -153,7 +153,9 @@ async def test_a_write_that_was_not_applied_fails_with_its_code_and_a_resume_ret
 )
 async def test_a_handler_that_dies_is_tried_again_as_its_contract_allows(shop, world, retry_mode, operations):
     body = "if not first: reply('applied', ok=True, value='x')\n"
-    bind_process(shop, f"{body}elif request['operation'] != 'invoke': reply('not_applied', ok=False)", writes(retry_mode))
+    bind_process(
+        shop, f"{body}elif request['operation'] != 'invoke': reply('not_applied', ok=False)", writes(retry_mode)
+    )
     assert (await world.run(shop.call(entry="Main"))).result == "x"
     assert [effect.split()[0] for effect in world.effects] == operations
     assert len({effect.split()[1] for effect in world.effects}) == 1
