@@ -1,6 +1,5 @@
 """Accepting what others send to a run. Each is checked, timed and stored in one transaction."""
 
-import functools
 import itertools
 import os
 import pwd
@@ -49,7 +48,6 @@ class TypedText(str):
     """A reply from a keyboard: read as JSON if the question wants other than text and it then fits."""
 
 
-@functools.cache
 def system_user() -> str:
     """The account that this process runs as, which no environment variable can change."""
     try:
