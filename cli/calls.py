@@ -2,19 +2,25 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Final
 
 import typer
 
-from jalon.cli import inputs
+from jalon.cli import inputs, programs
 from jalon.cli.terminal import note
-from jalon.journal.codec import Codec
+from jalon.journal.codec import JSON, Codec
 from jalon.statemachine.core import targets
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.workflows import WorkflowCall
 
+if TYPE_CHECKING:
+    from jalon.statemachine.strategies.launch import Launcher
+
+TARGETS: Final = "flow.py:name, module:name, an agent's .md file, or program.tb[:Strategy]."
+
 Input = Annotated[
-    str | None, typer.Option(metavar="JSON|@FILE", help="The workflow's arguments, as an object by name.")
+    str | None,
+    typer.Option("--input", "--inputs-json", metavar="JSON|@FILE", help="The arguments, as an object by name."),
 ]
 Task = Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task.")]
 Model = Annotated[
@@ -47,11 +53,12 @@ class Flags:
     loop: bool = False
     skill: str | None = None
     max_rounds: int | None = None
+    program: programs.ProgramFlags = dataclasses.field(default_factory=dict)
 
     @property
     def for_an_agent(self) -> list[str]:
         given = (name for name, value in vars(self).items() if value is not None and value is not False)
-        return [f"--{name.replace('_', '-')}" for name in given if name != "input"]
+        return [f"--{name.replace('_', '-')}" for name in given if name not in ("input", "program")]
 
 
 def is_agent(target: str) -> bool:
@@ -60,6 +67,10 @@ def is_agent(target: str) -> bool:
 
 def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCall[Any]:
     """It carries the target and working directory to record. `per_row` leaves a workflow's arguments to a batch."""
+    if programs.split(target):
+        launcher, entry = launcher_for(target, flags)
+        return launcher.call(entry, JSON.load(inputs.read_arguments(flags.input)), checked=not per_row)
+    programs.refuse_flags(flags.program)
     if is_agent(target):
         return _agent_call(target, flags)
     if unfit := flags.for_an_agent:
@@ -71,6 +82,12 @@ def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCal
     call = workflow.call({} if per_row else workflow.signature.load(arguments, Codec.parse))
     call.target = place
     return call
+
+
+def launcher_for(target: str, flags: Flags) -> tuple["Launcher", str | None]:
+    if unfit := [flag for flag in flags.for_an_agent if flag != "--model"]:
+        raise InvalidInput(f"{unfit[0]} is for an agent's .md file. A program takes --input.")
+    return programs.launcher_of(target, flags.program, flags.model)
 
 
 def _agent_call(file: str, flags: Flags) -> WorkflowCall[Any]:

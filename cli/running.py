@@ -1,12 +1,12 @@
 """`run` and `resume`."""
 
 import sys
-from collections.abc import Awaitable
-from typing import Annotated, Any, NoReturn
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 
-from jalon.cli import background, calls, foreground, inputs, recovering
+from jalon.cli import background, calls, foreground, inputs, pointing, programs, recovering
 from jalon.cli.context import Db, Json, context, with_engine, with_run
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import print_json
@@ -29,8 +29,9 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 
 
 @commands.command()
+@programs.with_program_flags
 def run(
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="flow.py:name, module:name, or an agent's .md file.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help=calls.TARGETS)],
     words: Annotated[str | None, typer.Argument(metavar="[TASK]", help="An agent's task, like --task.")] = None,
     input: calls.Input = None,
     id: Annotated[
@@ -55,13 +56,24 @@ def run(
     no_wait: NoWait = False,
     as_json: Json = False,
     quiet: Quiet = False,
+    output: Annotated[Literal["result"] | None, typer.Option(help="Print the result as JSON, even text.")] = None,
+    parallel_checkpoint_out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=".tb: park at a wait, and keep a pointer to the run here.")
+    ] = None,
+    parallel_resume_checkpoint: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=".tb: go on with the run that this points to.")
+    ] = None,
     db: Db = None,
+    *,
+    program: programs.ProgramFlags,
 ) -> None:
     """Start a run.
 
     Example: jalon run flow.py:sweep --input '{"file": "incidents.json"}'
 
     Example: jalon run .jalon/agents/Main/AGENT.md --task "Check the release branch"
+
+    Example: jalon run refunds.tb --input '{"order": "A17"}' --manifest manifest.json --model sonnet
     """
     # The journal is found first, since the user's module may change directory as it is imported.
     _ = context.journal
@@ -70,18 +82,27 @@ def run(
     if words is not None and task is not None:
         raise InvalidInput("Give the task once, in quotes: after the file, or with --task.")
     task = task if words is None else words
-    flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, loop, skill, max_rounds)
+    pointer = parallel_checkpoint_out and parallel_checkpoint_out.absolute()
+    manner = Manner(not (no_wait or pointer or parallel_resume_checkpoint), as_json, quiet, result_as_json=bool(output))
+    if parallel_resume_checkpoint:
+        if input is not None or id or name or timeout or queue or detach:
+            raise InvalidInput("The run that a pointer names has its input and id. For more, use `jalon resume`.")
+        given = program | ({"model": model} if model else {})
+        pointing.resume_from(parallel_resume_checkpoint.absolute(), pointer, given, manner, limits)
+    if pointer and not programs.split(target):
+        programs.refuse_flags({"parallel_checkpoint_out": pointer})
+    flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, loop, skill, max_rounds, program)
     with foreground.stdout_kept_clean(as_json):
         call = calls.call_for(target, flags)
     calls.tell_of_the_gate(call)
     run_id = creation.new_id(Clock().now()) if id is None else id
-    manner = Manner(not no_wait, as_json, quiet)
     call.is_reserved = not queue
     if queue and detach:
         raise InvalidInput("--queue leaves the run to a worker, and --detach runs it now. Give one of them.")
 
-    def record(engine: Engine) -> Awaitable[Run[Any]]:
-        return engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits)
+    async def record(engine: Engine) -> Run[Any]:
+        recorded = await engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits)
+        return pointing.point_at(recorded, pointer)
 
     if queue:
         recorded = with_engine(record)
@@ -95,7 +116,10 @@ def run(
         enter_folder_of(await record(engine))
         return run_id
 
-    foreground.hold(begin, lambda engine, id: engine.resume(id, limits=limits, wait=manner.stays, lift=False), manner)
+    async def work(engine: Engine, run_id: str) -> Run[Any]:
+        return pointing.point_at(await engine.resume(run_id, limits=limits, wait=manner.stays, lift=False), pointer)
+
+    foreground.hold(begin, work, manner)
 
 
 @commands.command()

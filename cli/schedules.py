@@ -10,7 +10,7 @@ from typing import Annotated, Any, Final, TypeVar
 import typer
 from rich.text import Text
 
-from jalon.cli import calls, display, foreground, inputs
+from jalon.cli import calls, display, foreground, inputs, programs
 from jalon.cli.context import Db, Json, context, listing, with_engine
 from jalon.cli.running import Limit
 from jalon.cli.terminal import as_text, line, note, print_json, show
@@ -39,10 +39,12 @@ Plan = Annotated[bool | None, typer.Option("--plan/--no-plan", help="Arm or lift
 Timeout = Annotated[str | None, typer.Option(metavar="30m", help="The time-out of each run.")]
 PerDay = Annotated[int | None, typer.Option(metavar="N", help="Start no more runs than this in a day.")]
 
+_SAY_WHEN: Final = "Say when it runs, with --cron '30 9 * * MON-FRI', --every 5m or --at 2030-06-01T09:00."
 _STYLES: Final = {"active": "green", "paused": "yellow", "completed": "dim", "removed": "dim", "error": "red"}
 
 
 @schedule.command()
+@programs.with_program_flags
 def add(
     name: Name,
     target: Target = None,
@@ -65,25 +67,31 @@ def add(
     max_runs_per_day: PerDay = None,
     as_json: Json = False,
     db: Db = None,
+    *,
+    program: programs.ProgramFlags,
 ) -> None:
-    """Make a schedule. Its runs work in this directory.
+    """Make a schedule. Its runs work in this directory. Given no time, a .tb file's triggers each make one.
 
     Example: jalon schedule add report flow.py:report --cron '30 9 * * MON-FRI' --tz Europe/Paris
     """
     _ = context.journal
     when, limits = _when(cron, every, at), inputs.read_limits(limit)
-    if when is None:
-        raise InvalidInput("Say when it runs, with --cron '30 9 * * MON-FRI', --every 5m or --at 2030-06-01T09:00.")
-    flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, False, skill, max_rounds)
-    with foreground.stdout_kept_clean(as_json):
-        call = _call(target, shell, flags)
-    bounds: Shown = {"timeout": timeout, "limits": limits, "max_runs_per_day": max_runs_per_day}
-    _report(with_engine(lambda engine: engine.schedules.add(name, call, when, tz=tz, **bounds)), as_json)
-    calls.tell_of_the_gate(call, is_scheduled=True)
+    flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, False, skill, max_rounds, program)
+    bounds: Shown = {"tz": tz, "timeout": timeout, "limits": limits, "max_runs_per_day": max_runs_per_day}
+    if when is None and target and shell is None and programs.split(target):
+        _add_triggers(name, target, flags, bounds, as_json)
+    elif when is None:
+        raise InvalidInput(_SAY_WHEN)
+    else:
+        with foreground.stdout_kept_clean(as_json):
+            call = _call(target, shell, flags)
+        _report(with_engine(lambda engine: engine.schedules.add(name, call, when, **bounds)), as_json)
+        calls.tell_of_the_gate(call, is_scheduled=True)
     note("It fires while `jalon worker` is running.")
 
 
 @schedule.command()
+@programs.with_program_flags
 def update(
     name: Name,
     target: Target = None,
@@ -106,13 +114,15 @@ def update(
     max_runs_per_day: PerDay = None,
     as_json: Json = False,
     db: Db = None,
+    *,
+    program: programs.ProgramFlags,
 ) -> None:
     """Change what is given. A pause stays, and so does the next time unless the timing differs.
 
     Example: jalon schedule update report --cron '0 8 * * MON-FRI'
     """
     when, limits = _when(cron, every, at), inputs.read_limits(limit)
-    flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, False, skill, max_rounds)
+    flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, False, skill, max_rounds, program)
     given: Shown = {"tz": tz, "timeout": timeout, "limits": limits, "max_runs_per_day": max_runs_per_day}
     was, call = _with_schedules(name, lambda engine: engine.schedules.show(name)), None
     if (target, shell, flags) != (None, None, calls.Flags()):
@@ -123,6 +133,19 @@ def update(
     _report(with_engine(lambda engine: engine.schedules.update(name, call, when, **given)), as_json)
     if call:
         calls.tell_of_the_gate(call, is_scheduled=True)
+
+
+def _add_triggers(name: str, target: str, flags: calls.Flags, bounds: Shown, as_json: bool) -> None:
+    from jalon.statemachine.strategies.triggers import schedule_triggers
+
+    launcher, entry = calls.launcher_for(target, flags)
+    if entry or flags.input is not None:
+        raise InvalidInput(f"A trigger names its own strategy and arguments. To choose them yourself: {_SAY_WHEN}")
+    added = with_engine(lambda engine: schedule_triggers(engine.schedules, name, launcher, **bounds))
+    if as_json:
+        print_json(added[0] if len(added) == 1 else added)
+    for shown in () if as_json else added:
+        _report(shown, as_json)
 
 
 def _when(cron: str | None, every: str | None, at: str | None) -> str | None:
@@ -148,7 +171,7 @@ def _changed_call(was: Shown, target: str | None, shell: str | None, flags: call
     from jalon.statemachine.agents.outside import anchored
 
     here, recorded, is_same_target = os.getcwd(), was["input"], target is None
-    if target is not None and os.path.exists(target.rpartition(":")[0] or target):
+    if target is not None and os.path.exists(target.partition(":")[0]):
         target = os.path.join(here, target)
     target = was["target"] if target is None and shell is None else target
     given = flags.input and bytes(inputs.read_arguments(flags.input)).decode()
@@ -157,6 +180,15 @@ def _changed_call(was: Shown, target: str | None, shell: str | None, flags: call
     if is_agent and was["kind"] == "agent":
         kept = {key: recorded[key] for key, value in vars(flags).items() if value is None and key in recorded}
         flags = _with_commands_of(recorded["task"], dataclasses.replace(flags, **kept))
+    elif target is not None and programs.split(target) and was["kind"] == "program":
+        kept = programs.flags_of(recorded["options"])
+        model = kept.pop("model", None)
+        flags = dataclasses.replace(
+            flags,
+            input=given or json.dumps(recorded["inputs"]),
+            model=flags.model or model,
+            program=kept | ({"entry": recorded["entry"]} if is_same_target else {}) | programs.from_here(flags.program),
+        )
     elif target is not None and not is_agent and was["kind"] == "python" and given is None:
         flags = dataclasses.replace(flags, input=json.dumps(recorded))
     foreground.enter_folder(was["id"], was["cwd"])

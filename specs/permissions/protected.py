@@ -22,8 +22,9 @@ _CONFIGURING_COMMANDS = (
 _LENDING_COMMANDS = ("side",)
 _JOURNAL_SUFFIXES = ("", "-wal", "-shm", "-journal", ".locks", ".batches")
 _JALON = re.compile(r"(?:-[a-z]*m)?jalon(?:\.cli(?:\.\w+)?|[@=].*)?")
-# A run that it starts in `allow` mode would do what this one must ask for, and a loop makes a schedule.
-_OUTGROWS_THIS_RUN = re.compile(r"--permission-mode|--loop|(?:--task=|.*\s)?/loop\s", re.DOTALL)
+# A run that it starts in `allow` mode would do what this one must ask for, a loop makes a schedule, and decisions
+# answer requests.
+_OUTGROWS_THIS_RUN = re.compile(r"--permission-mode|--human-decisions|--loop|(?:--task=|.*\s)?/loop\s", re.DOTALL)
 _INTERPRETER = re.compile(r"python[\d.]*|node|deno|bun|perl|ruby|php|[gm]?awk|sqlite3|source|\.")
 _PRINTERS = frozenset({"echo", "printf", "grep", "egrep", "fgrep", "rg", "man", "which"})
 _READERS = _PRINTERS | {

@@ -9,13 +9,14 @@ from jalon.journal.codec import Codec
 from jalon.journal.errors import JalonError, Unstorable
 from jalon.providers.models.errors import ContextTooLong, RequestRefused
 from jalon.providers.models.messages import Message, Reply, ToolCall
+from jalon.providers.text import json_in
 from jalon.statemachine.agents import prompts, steering
 from jalon.statemachine.agents.allowance import Allowance
 from jalon.statemachine.agents.digests import digest, estimate_tokens
 from jalon.statemachine.agents.dispatch import Dispatcher, Pause, say
 from jalon.statemachine.agents.occasions import occasion
 from jalon.statemachine.agents.role import Role
-from jalon.statemachine.agents.speaking import OWN_VOICE, Speaker, json_in
+from jalon.statemachine.agents.speaking import OWN_VOICE, Speaker
 from jalon.statemachine.core import toolkit
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.failures import StepFailed

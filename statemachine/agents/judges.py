@@ -8,9 +8,10 @@ from msgspec import Struct
 
 from jalon.providers.models.errors import Retryable
 from jalon.providers.models.messages import Message
+from jalon.providers.text import json_in
 from jalon.statemachine.agents import prompts
 from jalon.statemachine.agents.digests import digest, shortened
-from jalon.statemachine.agents.speaking import Speaker, json_in
+from jalon.statemachine.agents.speaking import Speaker
 from jalon.statemachine.core.retry import Retry
 
 T = TypeVar("T")

@@ -5,6 +5,7 @@ from typing import Any
 
 from jalon.journal.codec import JSON
 from jalon.journal.entries import ValueRecorded
+from jalon.providers.text import json_in
 from jalon.specs.agent import PermissionMode
 from jalon.specs.orders import Order
 from jalon.specs.tiers import DEFAULT_TIER, TierName
@@ -21,7 +22,7 @@ from jalon.statemachine.agents.execution import (
 )
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.setup import read_setup
-from jalon.statemachine.agents.speaking import Chosen, Speaker, choose_model, json_in, model_of
+from jalon.statemachine.agents.speaking import Chosen, Speaker, choose_model, model_of
 from jalon.statemachine.core import toolkit
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.failures import StepFailed

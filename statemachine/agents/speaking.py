@@ -1,6 +1,5 @@
 """Calls to a model, as steps. They take no message as an argument: a replay gathers the messages again."""
 
-import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Final
@@ -94,9 +93,3 @@ class Speaker:
 
 def _tokens(outcome: Reply | BaseException) -> int:
     return outcome.usage.total_tokens if isinstance(outcome, Reply | ModelError) else 0
-
-
-def json_in(text: str) -> bytes:
-    """Models put JSON in a code fence, whatever they are told."""
-    fenced = None if text.lstrip().startswith(("{", "[", '"')) else re.search(r"```\w*\s(.*)```", text, re.DOTALL)
-    return (fenced[1] if fenced else text).encode()

@@ -43,8 +43,15 @@ class Standing(NamedTuple):
         job, terms, launch = self.job, self.job.terms, self.job.terms.launch
         status, given = self.status(now), JSON.load(launch.input.encode())
         due = job.coming(self.previous, now) if status == "active" else None
-        target = given["file"] if launch.target.kind == "agent" else f"{launch.target.file}:{launch.target.name}"
+        target = (
+            given["file"]
+            if launch.target.kind in ("agent", "program")
+            else f"{launch.target.file}:{launch.target.name}"
+        )
         text = {"agent": given.get("task"), "shell": given.get("command")}.get(launch.target.kind, launch.input)
+        if launch.target.kind == "program":
+            del given["program"]
+            text = msgspec.json.encode(given["inputs"]).decode()
         shown: dict[str, Any] = {
             "name": job.name,
             "status": status,
