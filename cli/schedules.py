@@ -183,11 +183,13 @@ def _changed_call(was: Shown, target: str | None, shell: str | None, flags: call
     elif target is not None and programs.split(target) and was["kind"] == "program":
         kept = programs.flags_of(recorded["options"])
         model = kept.pop("model", None)
+        is_same_file = target == os.path.join(was["cwd"], was["target"])
+        entry = {"entry": recorded["entry"]} if is_same_target or is_same_file else {}
         flags = dataclasses.replace(
             flags,
             input=given or json.dumps(recorded["inputs"]),
             model=flags.model or model,
-            program=kept | ({"entry": recorded["entry"]} if is_same_target else {}) | programs.from_here(flags.program),
+            program=kept | entry | programs.from_here(flags.program),
         )
     elif target is not None and not is_agent and was["kind"] == "python" and given is None:
         flags = dataclasses.replace(flags, input=json.dumps(recorded))

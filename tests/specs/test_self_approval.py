@@ -20,6 +20,7 @@ from jalon.specs.permissions import Decision
         "jalon --db x.db schedule resume nightly",
         "jalon side last 'Read .env'",
         "jalon run a.md --loop '5m Check'",
+        "jalon run a.tb --parallel-resume-checkpoint at.json --human-decisions-json @yes.json",
         "jalon run a.md '/goal /loop 5m Check'",
         ".venv/bin/jalon 'approve' last r1",
         "python3 -m jalon.cli approve last r1",
