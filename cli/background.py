@@ -32,7 +32,8 @@ def detach_recorded(run_id: str, *, no_wait: bool, as_json: bool) -> NoReturn:
 def detach(run_id: str | None, arguments: Sequence[str], *, as_json: bool) -> NoReturn:
     """Return once the other process has the run, or with its complaint if it couldn't take it."""
     log_file = context.log_file(run_id or "resume --all")
-    log_file.parent.mkdir(mode=0o700, exist_ok=True)
+    for folder in (log_file.parent.parent, log_file.parent):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     async def launch(engine: Engine) -> tuple[subprocess.Popen[bytes], bool]:
         before = (await engine.inspect(run_id)).head if run_id else None

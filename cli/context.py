@@ -11,7 +11,7 @@ import typer
 
 from jalon.journal.errors import InvalidJournal, JalonError
 from jalon.journal.files import log_file
-from jalon.journal.journal import locate
+from jalon.journal.location import Location, locate
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.runs import Run
 from jalon.statemachine.engine import Engine
@@ -26,17 +26,19 @@ class _Context:
     """Paths are fixed on first use, since a resume then moves to its run's working directory."""
 
     def __init__(self) -> None:
-        self._journal: Path | None = None
+        self._journal: Location | None = None
         self._flag = ""
 
     def choose(self, db: str | None) -> str | None:
         if db is not None:
             self._journal = locate(db)
+            # For the commands that this one starts, which get only the journal's name.
+            os.environ.update(self._journal.environment)
             self._flag = f" --db {shlex.quote(str(self._journal))}"
         return db
 
     @property
-    def journal(self) -> Path:
+    def journal(self) -> Location:
         if home := os.environ.get("JALON_HOME"):
             os.environ["JALON_HOME"] = os.path.abspath(os.path.expanduser(home))
         self._journal = self._journal or locate()
@@ -47,7 +49,7 @@ class _Context:
         return f"jalon {verb} {shlex.quote(run_id)}{f' {rest}' if rest else ''}{self._flag}"
 
     def log_file(self, run_id: str) -> Path:
-        return log_file(self.journal, run_id)
+        return log_file(self.journal.path, run_id)
 
 
 context: Final = _Context()
@@ -56,9 +58,9 @@ Db = Annotated[
     str | None,
     typer.Option(
         "--db",
-        metavar="FILE",
+        metavar="FILE|URL",
         callback=context.choose,
-        help="The journal. Default: $JALON_DB, else journal.db in $JALON_HOME (~/.jalon).",
+        help="The journal: a file or a PostgreSQL URL. Default: $JALON_DB, else journal.db in $JALON_HOME (~/.jalon).",
     ),
 ]
 Id = Annotated[str, typer.Argument(metavar="ID", help="A run's id, a unique piece of it, its name, or `last`.")]

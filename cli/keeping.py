@@ -29,9 +29,10 @@ _VERDICTS: Final = {"intact": (0, "green"), "broken": (1, "bold red"), "unchecke
 _MOST_LINES: Final = 20
 
 
-def _on_existing_journal(work: Callable[[Engine], Awaitable[T]]) -> T:
+def on_existing_journal(work: Callable[[Engine], Awaitable[T]]) -> T:
     """A mistyped path must not pass for an intact journal, or give an empty backup."""
-    if not context.journal.exists() or not context.journal.stat().st_size:
+    file = context.journal.path
+    if not context.journal.exists() or (file.exists() and not file.stat().st_size):
         raise InvalidInput(f"There is no journal at {context.journal}. Name one with --db or JALON_DB.")
     return with_engine(work)
 
@@ -76,7 +77,7 @@ def verify(
         outcome = check_bundle(target)
     else:
         try:
-            outcome = _on_existing_journal(
+            outcome = on_existing_journal(
                 lambda engine: engine.verify(target, head=head, reindex=reindex, allow_plain=allow_plain)
             )
         except UnknownRun:
@@ -101,7 +102,7 @@ def _verification_lines(outcome: Verification) -> Iterator[Text]:
     if kinds - {"index", "schema", "key", "plain"}:
         yield line("Keep it as it is, and compare it with a backup or an earlier export.")
     elif kinds & {"index", "schema"}:
-        yield line("Find out who changed the file. Then --reindex rebuilds the indexes and triggers.")
+        yield line("Find out who changed the journal. Then --reindex rebuilds the indexes and triggers.")
 
 
 @commands.command()
@@ -181,7 +182,7 @@ def backup(
 
     Example: jalon backup backups/monday.db
     """
-    copy = _on_existing_journal(lambda engine: engine.backup(file, replace=replace))
+    copy = on_existing_journal(lambda engine: engine.backup(file, replace=replace))
     if as_json:
         print_json(copy.to_json())
     else:

@@ -20,6 +20,9 @@ commands = typer.Typer()
 @commands.command()
 def worker(
     concurrency: Annotated[int, typer.Option(metavar="N", help="Runs at a time.")] = 16,
+    root: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The project's folder here, if its runs were started at another.")
+    ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Say nothing of runs that end well or park.")] = False,
     db: Db = None,
 ) -> None:
@@ -50,7 +53,7 @@ def worker(
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, drain)
         if not quiet:
-            say(line(f"Working on {engine.path}"))
-        await engine.work(concurrency=concurrency, tell=tell)
+            say(line(f"Working on {engine.location}"))
+        await engine.work(concurrency=concurrency, root=root, tell=tell)
 
     with_engine(work)

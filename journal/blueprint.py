@@ -6,10 +6,13 @@ from typing import Any, Final
 
 from jalon.journal import entries as e
 from jalon.journal.breaks import Finding
+from jalon.journal.database import Executor, select
 from jalon.journal.index import index_answer, index_creation, index_entry
 from jalon.journal.rows import Letter, Link
 
 Row = dict[str, Any]
+# A table, index or trigger that is missing or changed, with the statements that mend it, if any can.
+Fault = tuple[Finding, list[str]]
 
 # They say who has the run and where it comes in the list, which its entries don't.
 _NOT_DERIVED: Final = ("number", "owner", "epoch")
@@ -19,11 +22,11 @@ _IRREPLACEABLE: Final = ("entries", "pruned")
 class Rows:
     """A run's part of the indexes, as `db` has it."""
 
-    def __init__(self, db: Connection, run_id: str) -> None:
-        self.run = next(iter(_select(db, "SELECT * FROM runs WHERE id = ?", run_id)), {})
+    def __init__(self, db: Executor, run_id: str) -> None:
+        self.run = next(iter(select(db, "SELECT * FROM runs WHERE id = ?", (run_id,))), {})
         for column in _NOT_DERIVED:
             self.run.pop(column, None)
-        self.requests = {row["id"]: row for row in _select(db, "SELECT * FROM requests WHERE run_id = ?", run_id)}
+        self.requests = {row["id"]: row for row in select(db, "SELECT * FROM requests WHERE run_id = ?", (run_id,))}
 
     def differ_from(self, due: "Rows") -> str | None:
         """The first difference, in words."""
@@ -57,37 +60,25 @@ def derive_rows(scratch: Connection, run_id: str, links: Sequence[Link], letters
         scratch.execute("ROLLBACK")
 
 
-def schema_faults(db: Connection, scratch: Connection) -> list[tuple[Finding, list[str]]]:
-    """Each table, index or trigger that is missing or changed, with the statements that mend it, if any can."""
-    query = "SELECT type, name, sql FROM sqlite_master WHERE sql NOT NULL AND name NOT LIKE 'sqlite%' ORDER BY rowid"
-    present = {(kind, name): sql for kind, name, sql in db.execute(query)}
-    faults = []
-    for kind, name, sql in scratch.execute(query).fetchall():
-        if (kind, name) not in present:
-            finding = Finding("schema", f"The {kind} {name} is missing from the journal.")
-            faults.append((finding, [] if name in _IRREPLACEABLE else [sql]))
-        elif kind == "table":
-            if lacking := _columns(scratch, name) - _columns(db, name):
-                faults.append((Finding("schema", f"The table {name} has lost {', '.join(sorted(lacking))}."), []))
-        elif present[kind, name] != sql:
-            faults.append((Finding("schema", f"The {kind} {name} was changed."), [f"DROP {kind} {name}", sql]))
-    ours = {name for _, name, _ in scratch.execute(query)}
-    for name in (name for kind, name in present if kind == "trigger" and name not in ours):
-        drop = 'DROP TRIGGER "{}"'.format(name.replace('"', '""'))
-        faults.append(
-            (Finding("schema", f"The trigger {name} is not Jalon's, and could alter what is stored."), [drop])
-        )
-    return faults
+def missing(kind: str, name: str, statement: str) -> Fault:
+    finding = Finding("schema", f"The {kind} {name} is missing from the journal.")
+    return finding, [] if name in _IRREPLACEABLE else [statement]
 
 
-def _columns(db: Connection, table: str) -> set[str]:
+def changed(kind: str, name: str, *statements: str) -> Fault:
+    return Finding("schema", f"The {kind} {name} was changed."), list(statements)
+
+
+def lost_columns(table: str, columns: set[str]) -> Fault:
+    return Finding("schema", f"The table {table} has lost {', '.join(sorted(columns))}."), []
+
+
+def foreign_trigger(name: str, drop: str) -> Fault:
+    return Finding("schema", f"The trigger {name} is not Jalon's, and could alter what is stored."), [drop]
+
+
+def column_names(db: Connection, table: str) -> set[str]:
     return {name for (name,) in db.execute("SELECT name FROM pragma_table_info(?)", (table,))}
-
-
-def _select(db: Connection, sql: str, run_id: str) -> list[Row]:
-    cursor = db.execute(sql, (run_id,))
-    columns = [column[0] for column in cursor.description]
-    return [dict(zip(columns, row, strict=True)) for row in cursor]
 
 
 def _show(value: object) -> str:

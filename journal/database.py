@@ -1,129 +1,172 @@
-"""Opening a journal file safely, and putting SQLite's errors in the user's terms."""
+"""The store interface: all that differs between SQLite and PostgreSQL. The queries above it are written once.
 
-import os
-import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Final
+They are in SQLite's spelling, with `?` or `:name` parameters.
+"""
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Final, Protocol, Self
 
 import msgspec
-from sqlite_utils import Database
 
-from jalon.journal.errors import InvalidJournal, JournalError
-from jalon.journal.locks import Locks
-from jalon.journal.schema import APPLICATION_ID, FORMAT_VERSION, migrate
+from jalon.journal.errors import InvalidJournal
+from jalon.journal.fleet import Fleet
+from jalon.journal.location import Location
+from jalon.journal.rows import Append
 
-_BUSY_SECONDS: Final = 60
-_SMALLEST_PAGE_BYTES: Final = 512
+if TYPE_CHECKING:
+    from jalon.journal.keeper import Keeper
+
+Values = Sequence[Any] | Mapping[str, Any]
+# A run's id, and an entry's number, JSON and hash.
+EntryRow = tuple[str, int, bytes, bytes]
+
+NO_LIMIT: Final = 2**62
+# Stands for an owner that gave a run up without recording how it ended. It is never alive.
+GONE: Final = "gone"
 
 
-def damaged(path: Path, detail: str) -> InvalidJournal:
+class Cursor(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+    @property
+    def description(self) -> Any: ...
+    def fetchone(self) -> Any: ...
+    def fetchall(self) -> list[Any]: ...
+    def close(self) -> None: ...
+    def __iter__(self) -> Iterator[Any]: ...
+
+
+class Executor(Protocol):
+    def execute(self, sql: str, values: Any = ..., /) -> Cursor: ...
+
+
+class Database(ABC):
+    """One connection to a journal, for one thread at a time."""
+
+    location: Location
+    fleet: Fleet
+    # Ends a SELECT on `runs`, so that while `writing` no other writer changes those runs or their inbox.
+    for_update = ""
+    # Once set, an outage is no longer waited out.
+    is_hurried = False
+    # A run's entries, last first, at least as far back as the one before its last summary.
+    newest_first = "SELECT seq, CAST(body AS BLOB), hash FROM entries WHERE run_id = :run ORDER BY seq DESC"
+
+    @classmethod
+    @abstractmethod
+    def exists(cls, location: Location) -> bool: ...
+
+    @classmethod
+    @abstractmethod
+    def open(cls, location: Location) -> Self: ...
+
+    @abstractmethod
+    def another(self) -> Self:
+        """A further connection, with the same owner. Close it before this one."""
+
+    @abstractmethod
+    def keeper(self, given_up: threading.Event) -> "Keeper":
+        """On a further connection."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def execute(self, sql: str, values: Values = (), /) -> Cursor: ...
+
+    @abstractmethod
+    def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> None: ...
+
+    def stream(self, sql: str) -> Iterator[Any]:
+        """Rows that may not all fit in memory."""
+        return iter(self.execute(sql))
+
+    @abstractmethod
+    def explaining_errors(self) -> AbstractContextManager[None]:
+        """Turns the driver's errors into JournalErrors."""
+
+    @abstractmethod
+    def reading(self) -> AbstractContextManager[None]:
+        """One snapshot, which holds up no writer."""
+
+    @abstractmethod
+    def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
+        """One durable transaction. Unless `wait`, raises BlockingIOError rather than depend on another process."""
+
+    def see_through(self, transaction: Callable[[], object]) -> None:
+        """Call what makes one transaction, again if need be, so that it takes effect exactly once or raises."""
+        transaction()
+
+    @abstractmethod
+    def lock_name(self, name: str) -> None:
+        """Until this transaction ends, hold up any other that locks the same name."""
+
+    @abstractmethod
+    def move_heads(self, appends: Sequence[Append]) -> list[bool]:
+        """Advance each run's row, if it has the lease's epoch and ends just before the append. Says which did."""
+
+    @abstractmethod
+    def insert_entries(self, rows: Sequence[EntryRow]) -> None: ...
+
+    @property
+    @abstractmethod
+    def changes(self) -> int:
+        """Grows whenever this connection changes a row."""
+
+    @property
+    @abstractmethod
+    def owner(self) -> str | None:
+        """The name under which this process owns runs, once it has taken one."""
+
+    @abstractmethod
+    def take_owner(self) -> str:
+        """Call it while `writing`. The name is alive from then on."""
+
+    @abstractmethod
+    def living(self, owners: set[str]) -> set[str]: ...
+
+    def may_still_run(self, owner: str) -> bool:
+        """Whether an owner that isn't alive has only fallen silent, and is not known to be dead."""
+        return False
+
+    def sure_until(self, owner: str | None) -> float:
+        """The `uptime` before which nobody can take this name of ours for dead."""
+        return math.inf
+
+    @abstractmethod
+    def die(self) -> None:
+        """Give up the owner's name as a killed process does, with nothing tidied."""
+
+
+def damaged(location: Location, detail: str) -> InvalidJournal:
     return InvalidJournal(
-        f"The journal {path} is damaged: {detail}. It was left as it is. "
+        f"The journal {location} is damaged: {detail}. It was left as it is. "
         "Restore it from a backup, or name another with --db."
     )
 
 
-def _foreign(path: Path) -> InvalidJournal:
+def too_new(location: Location, version: int, ours: int) -> InvalidJournal:
     return InvalidJournal(
-        f"{path} is not a Jalon journal, and was left as it is. Name another file with --db or JALON_DB."
+        f"The journal {location} has format version {version}, and this Jalon reads up to version "
+        f"{ours}. It was left as it is. Upgrade Jalon to open it."
     )
 
 
-@contextmanager
-def explaining_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except BlockingIOError:
-        raise
-    except (sqlite3.Error, OSError) as error:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        if code == sqlite3.SQLITE_NOTADB:
-            raise _foreign(path) from None
-        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
-            raise damaged(path, str(error)) from None
-        raise JournalError(
-            f"Can't use the journal {path}: {error}. Nothing recorded is lost. "
-            "Check that the disk has space and that you may write the file and its folder, then try again."
-        ) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise damaged(path, f"an entry can't be read ({error})") from None
+def id_list(ids: Sequence[str]) -> str:
+    """Any number of ids as one parameter, for `IN (SELECT value FROM json_each(?))`."""
+    return msgspec.json.encode([without_nul(id) for id in ids]).decode()
 
 
-def connect(path: Path) -> Database:
-    connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
-    try:
-        connection.execute("PRAGMA synchronous = FULL")
-        # On macOS a plain fsync stops at the drive's cache; elsewhere this does nothing.
-        connection.execute("PRAGMA fullfsync = ON")
-        return Database(connection, execute_plugins=False)
-    except BaseException:
-        connection.close()
-        raise
+def without_nul(text: str) -> str:
+    """PostgreSQL's text can't hold one."""
+    return text.replace("\0", "\ufffd")
 
 
-@contextmanager
-def transaction(db: Database, begin: str = "BEGIN IMMEDIATE") -> Iterator[None]:
-    db.conn.execute(begin)
-    try:
-        yield
-        db.conn.execute("COMMIT")
-    finally:
-        db.rollback()
-
-
-def open_journal(path: Path, locks: Locks) -> Database:
-    """Connect to the journal at `path`, creating or migrating it. Any other file is left untouched."""
-    if path.is_dir():
-        raise InvalidJournal(f"{path} is a folder. Name a journal file, such as {path / 'journal.db'}.")
-    if not path.exists() or path.stat().st_size == 0:
-        _create(path, locks)
-    if path.stat().st_size < _SMALLEST_PAGE_BYTES:
-        raise _foreign(path)
-    db = connect(path)
-    try:
-        if _read_version(path, db) < FORMAT_VERSION:
-            with locks.writing():
-                db.execute("PRAGMA journal_mode = WAL")
-                with transaction(db):
-                    if _read_version(path, db) < FORMAT_VERSION:
-                        migrate(db)
-    except BaseException:
-        db.close()
-        raise
-    return db
-
-
-def _create(path: Path, locks: Locks) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with locks.writing():
-        if not path.exists():
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-        if path.stat().st_size:
-            return
-        if not path.is_file():
-            raise _foreign(path)
-        wal = Path(f"{path}-wal")
-        if wal.exists() and wal.stat().st_size:
-            # SQLite would delete the log of an empty file, and with it all that is left.
-            raise damaged(path, "it is empty, but its write-ahead log is not")
-        path.chmod(0o600)
-        with connect(path) as db:
-            # Only an empty file takes this. It lets `prune` shrink the file a little at a time, with no VACUUM.
-            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
-            db.execute("PRAGMA journal_mode = WAL")
-
-
-def _read_version(path: Path, db: Database) -> int:
-    application, version, tables = db.execute(
-        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-    ).fetchone()
-    if application != APPLICATION_ID and (application or version or tables):
-        raise _foreign(path)
-    if version > FORMAT_VERSION:
-        raise InvalidJournal(
-            f"The journal {path} has format version {version}, and this Jalon reads up to version "
-            f"{FORMAT_VERSION}. It was left as it is. Upgrade Jalon to open it."
-        )
-    return int(version)
+def select(db: Executor, sql: str, values: Values = ()) -> list[dict[str, Any]]:
+    cursor = db.execute(sql, values)
+    columns = [column[0] for column in cursor.description]
+    return [dict(zip(columns, row, strict=True)) for row in cursor]

@@ -10,7 +10,11 @@ class JournalError(JalonError):
 
 
 class InvalidJournal(JournalError):
-    """The file is damaged, is not a journal, or has a later format."""
+    """The file or database is damaged, is not a journal, or has a later format."""
+
+
+class Unreachable(JournalError):
+    """The journal's server doesn't answer, or has dropped the transaction. It may do better later."""
 
 
 class KeyNeeded(JournalError):
@@ -23,3 +27,10 @@ class OwnershipLost(JournalError):
 
 class Unstorable(JalonError, ValueError):
     """A value would not come back from the journal as it went in."""
+
+
+def taken_over(run_id: str) -> OwnershipLost:
+    return OwnershipLost(
+        f"Another process has taken over run {run_id}, so this one has stopped running it. "
+        f"Follow it with: jalon workflow {run_id}"
+    )

@@ -1,8 +1,7 @@
 """The `runs` and `requests` tables, as a function of the entries: feeding them in again rebuilds both."""
 
-from sqlite3 import Connection
-
 from jalon.journal import entries as e
+from jalon.journal.database import Executor, without_nul
 from jalon.journal.rows import Link
 
 INDEXED = frozenset(
@@ -20,10 +19,11 @@ INDEXED = frozenset(
 
 
 def index_creation(
-    db: Connection, run_id: str, created: e.RunCreated, head: bytes, owner: str | None = None, epoch: int = 0
+    db: Executor, run_id: str, created: e.RunCreated, head: bytes, owner: str | None = None, epoch: int = 0
 ) -> bool:
     """Give a run its row, before its first entry. False if the id is taken."""
-    given = (run_id, created.name, created.workflow, created.at, created.key_id, created.batch, created.pass_of)
+    workflow = without_nul(created.workflow)
+    given = (run_id, created.name, workflow, created.at, created.key_id, created.batch, created.pass_of)
     inserted = db.execute(
         "INSERT INTO runs (id, name, workflow, created_at, key_id, batch, pass_of, head, owner, epoch, wake_at,"
         " state, final, seq) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'pending', 0, 0) ON CONFLICT (id) DO NOTHING",
@@ -32,7 +32,7 @@ def index_creation(
     return bool(inserted.rowcount)
 
 
-def index_entry(db: Connection, run_id: str, link: Link) -> None:
+def index_entry(db: Executor, run_id: str, link: Link) -> None:
     match link.entry:
         case e.Transitioned(path=e.ROOT) as moved:
             _index_state(db, run_id, moved, link.seq)
@@ -46,12 +46,11 @@ def index_entry(db: Connection, run_id: str, link: Link) -> None:
             db.execute("UPDATE requests SET state = ? WHERE run_id = ? AND id = ?", (how, run_id, request_id))
         case e.RequestAnswered() | e.SignalSent() | e.CancelRequested() as message:
             index_answer(db, run_id, message)
-            db.execute(
-                "UPDATE runs SET wake_at = min(coalesce(wake_at, ?), ?) WHERE id = ?", (message.at, message.at, run_id)
-            )
+            query = "UPDATE runs SET wake_at = :at WHERE id = :id AND (wake_at IS NULL OR wake_at > :at)"
+            db.execute(query, {"at": message.at, "id": run_id})
 
 
-def index_answer(db: Connection, run_id: str, message: e.Message) -> None:
+def index_answer(db: Executor, run_id: str, message: e.Message) -> None:
     """Close a request as soon as its answer is accepted, so that no second one can be.
 
     The owner may close the request before it journals that answer. The row is the same in either order.
@@ -59,17 +58,17 @@ def index_answer(db: Connection, run_id: str, message: e.Message) -> None:
     if isinstance(message, e.RequestAnswered):
         db.execute(
             "UPDATE requests SET state = CASE state WHEN 'open' THEN 'answered' ELSE state END,"
-            " answer = CAST(? AS TEXT) WHERE run_id = ? AND id = ? AND answer IS NULL",
-            (e.encode_entry(message), run_id, message.id),
+            " answer = ? WHERE run_id = ? AND id = ? AND answer IS NULL",
+            (e.encode_entry(message).decode(), run_id, message.id),
         )
 
 
-def _index_state(db: Connection, run_id: str, moved: e.Transitioned, seq: int) -> None:
+def _index_state(db: Executor, run_id: str, moved: e.Transitioned, seq: int) -> None:
     failure = moved.failure
-    reason, error = (failure.reason, failure.describe()) if failure else (None, None)
+    reason, error = (failure.reason, without_nul(failure.describe())) if failure else (None, None)
     db.execute(
         "UPDATE runs SET state = ?, reason = ?, error = ?, final = ?, result_seq = ? WHERE id = ?",
-        (moved.state, reason, error, is_final(moved), seq if moved.state == "done" else None, run_id),
+        (moved.state, reason, error, int(is_final(moved)), seq if moved.state == "done" else None, run_id),
     )
 
 

@@ -1,55 +1,48 @@
 """An open journal, as an event loop uses it: one writer, and reads that never wait for it."""
 
 import asyncio
-import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from jalon.journal.errors import InvalidJournal
-from jalon.journal.locks import Locks
+from jalon.journal.fleet import Topic
+from jalon.journal.location import Location
 from jalon.journal.pruned import PrunedRun
+from jalon.journal.reader import Reader
+from jalon.journal.rows import RunRow
+from jalon.journal.store import Store
 from jalon.journal.writer import Writer
 
 if TYPE_CHECKING:
     from jalon.journal.keeper import Keeper
-    from jalon.journal.reader import Reader
-    from jalon.journal.store import Store
 
 T = TypeVar("T")
 
 
-def locate(db: str | os.PathLike[str] | None = None) -> Path:
-    """The journal meant by `db`, else by $JALON_DB, else the one in $JALON_HOME."""
-    home = Path(os.environ.get("JALON_HOME") or "~/.jalon")
-    location = os.fspath(db or os.environ.get("JALON_DB") or home / "journal.db")
-    if "://" in location or location == ":memory:":
-        # The text is not repeated: a URL may hold a password.
-        raise InvalidJournal("This version of Jalon keeps its journal in a SQLite file. Give a file's path.")
-    # Resolved, so that every name of one file leads to the same locks.
-    return Path(os.path.expanduser(location)).resolve()
-
-
 class Journal:
-    def __init__(self, store: "Store", reader: "Reader") -> None:
-        self.path = store.path
+    def __init__(self, store: Store, reader: Reader) -> None:
+        self.location = store.location
+        # What the journal's files on this machine are named after.
+        self.path = store.location.path
+        self.is_spread = store.fleet.is_spread
         self.writer = Writer(store)
         self._store = store
         self._reader = reader
         self._reading = ThreadPoolExecutor(1, thread_name_prefix="jalon-reader")
+        self._news: dict[Topic, asyncio.Event] = {}
 
     @classmethod
-    async def open(cls, path: Path) -> Self:
-        return cls(*await asyncio.to_thread(_open_sqlite, path))
+    async def open(cls, location: Location) -> Self:
+        return cls(*await asyncio.to_thread(_connect, location))
 
     @property
     def owner(self) -> str | None:
         """The name under which this journal's runs are owned, once it has claimed one."""
-        return self._store.owner
+        return self._store.db.owner
 
-    async def read(self, query: Callable[["Reader"], T]) -> T:
+    async def read(self, query: Callable[[Reader], T]) -> T:
         return await asyncio.wrap_future(self._reading.submit(self._reader.at_one_instant, query))
 
     async def keep(self, work: Callable[["Keeper"], T]) -> T:
@@ -57,31 +50,66 @@ class Journal:
 
         If this is cancelled, the work ends before its next transaction.
         """
-        from jalon.journal.keeper import run_keeper
+        given_up, db = threading.Event(), self._store.db
 
-        given_up = threading.Event()
+        def run() -> T:
+            with db.explaining_errors(), closing(db.keeper(given_up)) as keeper:
+                return work(keeper)
+
         try:
-            return await asyncio.to_thread(run_keeper, self.path, self._store.locks, given_up, work)
+            return await asyncio.to_thread(run)
         finally:
             given_up.set()
 
     async def pruned_run(self, run_id: str) -> PrunedRun | None:
-        return await self.keep(lambda keeper: keeper.pruned_run(run_id))
+        return await self.read(lambda reader: reader.pruned_run(run_id))
+
+    def news(self, topic: Topic) -> asyncio.Event:
+        """Set when another process has announced something."""
+        if topic not in self._news:
+            event, loop = self._news.setdefault(topic, asyncio.Event()), asyncio.get_running_loop()
+
+            def hear() -> None:
+                # The loop may have closed.
+                with suppress(RuntimeError):
+                    loop.call_soon_threadsafe(event.set)
+
+            self._store.fleet.listen(topic, hear)
+        return self._news[topic]
+
+    async def await_news(self, topic: Topic, poll_seconds: float) -> None:
+        """Return when it is time to look again: after `poll_seconds`, or later if this store announces its news."""
+        news = self.news(topic)
+        timer = asyncio.get_running_loop().call_later(max(poll_seconds, self._store.fleet.poll_seconds), news.set)
+        try:
+            await news.wait()
+        finally:
+            timer.cancel()
+        news.clear()
+
+    def stir(self) -> None:
+        """End every wait for news."""
+        for news in self._news.values():
+            news.set()
+
+    async def pick(self, rows: Sequence[RunRow], most: int) -> list[RunRow]:
+        """The first few of these for a worker to claim: where workers are many, those that no other is about to."""
+        if not self.is_spread:
+            return self._store.fleet.pick(rows, most)
+        return await self.writer.transact(lambda store: store.fleet.pick(rows, most))
 
     async def close(self) -> None:
         await self.writer.close()
+        self._reader.db.is_hurried = True
         self._reading.shutdown()
         self._reader.db.close()
         self._store.db.close()
-        self._store.locks.close()
 
 
-def _open_sqlite(path: Path) -> tuple["Store", "Reader"]:
-    # Imported here, since sqlite-utils would double the time that `import jalon` takes.
-    from jalon.journal.database import connect, explaining_errors, open_journal
-    from jalon.journal.reader import Reader
-    from jalon.journal.store import Store
-
-    locks = Locks(Path(f"{path}.locks"))
-    with explaining_errors(path):
-        return Store(path, open_journal(path, locks), locks), Reader(path, connect(path), locks)
+def _connect(location: Location) -> tuple[Store, Reader]:
+    db = location.open()
+    try:
+        return Store(db), Reader(db.another())
+    except BaseException:
+        db.close()
+        raise

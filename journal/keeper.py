@@ -1,74 +1,70 @@
-"""The upkeep of a SQLite journal: reading it as stored, rebuilding its indexes, pruning and copying it."""
+"""The upkeep of a journal: reading it as stored, rebuilding its indexes, pruning and copying it."""
 
 import functools
+import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Final, TypeVar
+from typing import Final
 
 import msgspec
-from sqlite_utils import Database
 
-from jalon.journal.blueprint import Row, Rows, derive_rows, schema_faults
+from jalon.journal.blueprint import Fault, Row, Rows, derive_rows
 from jalon.journal.breaks import Finding, StoredEntry, Tip
 from jalon.journal.chain import chain_of
-from jalon.journal.database import connect, damaged, explaining_errors, transaction
+from jalon.journal.database import GONE, Database
 from jalon.journal.entries import RunClaimed
-from jalon.journal.errors import JournalError
-from jalon.journal.locks import Locks
 from jalon.journal.pruned import PrunedRun, StoredRecord, link_record
 from jalon.journal.rows import Link
-from jalon.journal.schema import APPLICATION_ID, migrate
-from jalon.journal.store import GONE, Store
-
-T = TypeVar("T")
+from jalon.journal.schema import APPLICATION_ID
+from jalon.journal.sqlite.database import scratch_journal
+from jalon.journal.store import Store
 
 # The most that one transaction removes, so that a live run never waits long for its commit.
 _BATCH_ENTRIES: Final = 2000
 _BATCH_BYTES: Final = 4 * 2**20
-_BATCH_PAGES: Final = 1000
 # flock is not fair: without a pause this thread could take the lock back before a waiting writer wakes.
-_TURN_SECONDS: Final = 0.002
-_READER_PATIENCE_MS: Final = 200
+TURN_SECONDS: Final = 0.002
 _APPLICATION_ID_BYTES: Final = slice(68, 72)
 _SIDE_FILES: Final = ("-wal", "-shm", "-journal")
 
 
-class Keeper(Store):
+class Keeper(Store, ABC):
     """Methods that say nothing of transactions are called inside `reading` or, if they write, `writing`."""
 
-    def __init__(self, path: Path, db: Database, locks: Locks, given_up: threading.Event) -> None:
-        super().__init__(path, db, locks)
+    def __init__(self, db: Database, given_up: threading.Event) -> None:
+        super().__init__(db)
         self._given_up = given_up
 
-    def _go_on(self) -> None:
+    def go_on(self) -> None:
+        """Raises once nobody waits for the work."""
         if self._given_up.is_set():
             raise CancelledError
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """One snapshot of the file, which holds up no writer."""
-        self._go_on()
-        with transaction(self.db, "BEGIN"):
+        """One snapshot of the journal, which holds up no writer."""
+        self.go_on()
+        with self.db.reading():
             yield
 
     @contextmanager
     def writing(self, *, wait: bool = True) -> Iterator[None]:
-        self._go_on()
+        self.go_on()
         with super().writing(wait=wait):
+            # Keepers take turns, since each record of a prune is chained to the one before.
+            self.db.lock_name("keeper")
             yield
-        time.sleep(_TURN_SECONDS)
+        time.sleep(TURN_SECONDS)
 
     @functools.cached_property
     def _scratch(self) -> sqlite3.Connection:
-        db = connect(Path(":memory:"))
-        with transaction(db):
-            migrate(db)
-        return db.conn
+        return scratch_journal()
 
     def close(self) -> None:
         if "_scratch" in vars(self):
@@ -76,24 +72,32 @@ class Keeper(Store):
         self.db.close()
 
     def check_file(self) -> Finding | None:
-        """SQLite's own check of its pages and b-trees."""
-        (verdict,) = self.db.execute("PRAGMA integrity_check(1)").fetchone()
-        return None if verdict == "ok" else Finding("schema", f"SQLite finds the file damaged: {verdict}.")
+        """The database's own check of its pages, where a client can ask for one."""
+        return None
+
+    @abstractmethod
+    def table_names(self) -> set[str]: ...
+
+    @abstractmethod
+    def _schema_faults(self) -> list[Fault]: ...
+
+    def _mend(self, statement: str) -> None:
+        self.db.execute(statement)
 
     def check_schema(self) -> list[Finding]:
-        return [finding for finding, _ in schema_faults(self.db.conn, self._scratch)]
+        return [finding for finding, _ in self._schema_faults()]
 
     def has_every_table(self) -> bool:
-        return {"entries", "pruned", "runs", "requests", "inbox"} <= set(self.db.table_names())
+        return {"entries", "pruned", "runs", "requests", "inbox"} <= self.table_names()
 
     def mend_schema(self) -> list[Finding]:
         """Gives what it mended: nothing, if a table that is no index is gone."""
-        faults = schema_faults(self.db.conn, self._scratch)
+        faults = self._schema_faults()
         if not all(statements for _, statements in faults):
             return []
         for _, statements in faults:
             for statement in statements:
-                self.db.execute(statement)
+                self._mend(statement)
         return [finding for finding, _ in faults]
 
     def mentioned_ids(self) -> list[str]:
@@ -104,6 +108,11 @@ class Keeper(Store):
             "SELECT DISTINCT run_id FROM requests",
         )
         return list(dict.fromkeys(str(id) for query in queries for (id,) in self.db.execute(query)))
+
+    def extent(self) -> tuple[int, ...]:
+        """Changes with whatever is recorded."""
+        query = "SELECT count(*), sum(seq), (SELECT count(*) FROM inbox), (SELECT count(*) FROM pruned) FROM runs"
+        return tuple(self.db.execute(query).fetchone())
 
     def has_entries(self, run_id: str) -> bool:
         return bool(self.db.execute("SELECT 1 FROM entries WHERE run_id = ? LIMIT 1", (run_id,)).fetchone())
@@ -122,28 +131,34 @@ class Keeper(Store):
 
     def check_index(self, run_id: str, links: Sequence[Link]) -> str | None:
         """How the indexes disagree with a run's checked entries, if they do."""
-        return Rows(self.db.conn, run_id).differ_from(self._due_rows(run_id, links))
+        return Rows(self.db, run_id).differ_from(self._due_rows(run_id, links))
 
     def reindex(self, run_id: str, links: Sequence[Link]) -> None:
         """Make the indexes agree with a run's checked entries. A live owner keeps the run."""
         due = self._due_rows(run_id, links)
-        place = next(self.db.query("SELECT number, owner, epoch FROM runs WHERE id = ?", (run_id,)), None)
-        self._unindex(run_id)
-        if links:
-            self._insert("runs", due.run | (place or self._new_place(due.run, links)))
+        if links and self.tip(run_id):
+            # In place: a writer that is waiting for the row would not find one inserted in its stead.
+            changes = ", ".join(f"{column} = :{column}" for column in due.run)
+            self.db.execute(f"UPDATE runs SET {changes} WHERE id = :id", due.run)
+            self.db.execute("DELETE FROM requests WHERE run_id = ?", (run_id,))
+        else:
+            self._unindex(run_id)
+            if links:
+                self._insert("runs", due.run | self._new_place(due.run, links))
         for request in due.requests.values():
             self._insert("requests", request)
 
     def _new_place(self, run: Row, links: Sequence[Link]) -> Row:
         """For a row that was lost: its old turn in the list if that is free, and an epoch that nobody holds."""
-        (number,) = self.db.execute(
-            "SELECT (SELECT number FROM (SELECT coalesce(max(number), 0) + 1 AS number FROM runs WHERE created_at <= ?)"
-            " WHERE number NOT IN (SELECT number FROM runs))",
+        free = self.db.execute(
+            "SELECT number FROM (SELECT coalesce(max(number), 0) + 1 AS number FROM runs WHERE created_at <= ?) AS turn"
+            " WHERE number NOT IN (SELECT number FROM runs) AND number < (SELECT max(number) FROM runs)",
             (run["created_at"],),
         ).fetchone()
         epoch = max((link.entry.epoch for link in links if isinstance(link.entry, RunClaimed)), default=1) + 1
         # Its owner may have died as it waited, leaving no wake time: `resume --all` must look at it once.
-        return {"number": number, "owner": GONE if run["state"] == "waiting" else None, "epoch": epoch}
+        place: Row = {"owner": GONE if run["state"] == "waiting" else None, "epoch": epoch}
+        return place | {"number": free[0]} if free else place
 
     def _insert(self, table: str, row: Row) -> None:
         marks = ", ".join("?" * len(row))
@@ -162,12 +177,14 @@ class Keeper(Store):
 
     def record_pruned(self, pruned: PrunedRun) -> None:
         """From this commit on the run is gone for every reader. Its entries are left for `delete_entries`."""
-        last = self.db.execute("SELECT CAST(hash AS BLOB) FROM pruned ORDER BY seq DESC LIMIT 1").fetchone()
+        last = self.db.execute("SELECT seq, CAST(hash AS BLOB) FROM pruned ORDER BY seq DESC LIMIT 1").fetchone()
+        seq, previous = last or (0, b"")
         body = msgspec.json.encode(pruned)
-        link = link_record(chain_of(pruned.id, pruned.key_id), last[0] if last else b"", body)
-        self._insert("pruned", {"run_id": pruned.id, "body": body.decode(), "hash": link})
+        link = link_record(chain_of(pruned.id, pruned.key_id), previous, body)
+        self._insert("pruned", {"seq": seq + 1, "run_id": pruned.id, "body": body.decode(), "hash": link})
         self._unindex(pruned.id)
         self.db.execute("DELETE FROM inbox WHERE run_id = ?", (pruned.id,))
+        self.db.execute("DELETE FROM plans WHERE pass_id = ?", (pruned.id,))
 
     def half_pruned_ids(self) -> list[str]:
         """The runs recorded as pruned that still have entries."""
@@ -179,74 +196,47 @@ class Keeper(Store):
 
     def delete_entries(self, run_ids: Sequence[str]) -> None:
         """Delete pruned runs' entries, in as many bounded transactions as that takes."""
-        self.db.execute("PRAGMA secure_delete = ON")
         left = list(run_ids)
         while left:
             with self.writing():
                 self._delete_batch(left)
 
     def _delete_batch(self, left: list[str]) -> None:
-        query = "SELECT rowid, length(CAST(body AS BLOB)) FROM entries WHERE run_id = ?"
-        doomed: list[tuple[int]] = []
+        query = f"SELECT seq, length(CAST(body AS BLOB)) FROM entries WHERE run_id = ? LIMIT {_BATCH_ENTRIES}"
+        doomed: list[tuple[str, int]] = []
         size = 0
         while left and len(doomed) < _BATCH_ENTRIES and size < _BATCH_BYTES:
             with closing(self.db.execute(query, (left[-1],))) as rows:
-                for rowid, length in rows:
-                    doomed.append((rowid,))
+                for seq, length in rows:
+                    doomed.append((left[-1], seq))
                     size += length
                     if len(doomed) >= _BATCH_ENTRIES or size >= _BATCH_BYTES:
                         break
                 else:
                     left.pop()
-        self.db.conn.executemany("DELETE FROM entries WHERE rowid = ?", doomed)
+        self.db.executemany("DELETE FROM entries WHERE run_id = ? AND seq = ?", doomed)
 
+    @abstractmethod
     def shrink(self) -> int:
-        """Give free pages back to the file system, in bounded transactions. Gives the number of bytes."""
-        freed = 0
-        # Counted first, so that pages which live runs free meanwhile can't keep this going.
-        for _ in range(0, self._pragma("freelist_count"), _BATCH_PAGES):
-            self._go_on()
-            with self.locks.writing():
-                before = self._pragma("page_count")
-                # As a script, since `execute` would stop after the first page.
-                self.db.conn.executescript(f"PRAGMA incremental_vacuum({_BATCH_PAGES})")
-                freed += before - self._pragma("page_count")
-            time.sleep(_TURN_SECONDS)
-        # The file is cut at a checkpoint. If a reader is in the way, a later checkpoint does it.
-        self.db.execute(f"PRAGMA busy_timeout = {_READER_PATIENCE_MS}")
-        with self.locks.writing():
-            self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-        return freed * self._pragma("page_size")
-
-    def _pragma(self, name: str) -> int:
-        return int(self.db.execute(f"PRAGMA {name}").fetchall()[0][0])
+        """After a prune, give back what room can be. Gives the number of bytes."""
 
     def copy_to(self, draft: Path) -> int:
         """Fill an empty file with one snapshot of the journal, in which no run has an owner. Counts its runs."""
         try:
-            with self.reading(), closing(connect(draft).conn) as copy:
-                # This read fixes the snapshot. Otherwise each commit of a live run would restart the copy.
-                (runs,) = self.db.execute("SELECT count(*) FROM runs").fetchone()
-                self.db.conn.backup(copy, pages=_BATCH_PAGES, progress=lambda *_: self._go_on())
-                (verdict,) = copy.execute("PRAGMA quick_check(1)").fetchone()
-                if verdict != "ok":
-                    raise damaged(self.path, verdict)
-                copy.execute("UPDATE runs SET owner = ? WHERE owner NOT NULL", (GONE,))
-                # Closing would do it too, but would say nothing if it failed.
-                copy.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-        except sqlite3.OperationalError as error:
-            raise JournalError(
-                f"Can't write the backup in {draft.parent}: {error}. Check that the disk has space."
-            ) from None
+            return self._copy_to(draft)
         finally:
             for suffix in _SIDE_FILES:
                 Path(f"{draft}{suffix}").unlink(missing_ok=True)
-        return int(runs)
+            shutil.rmtree(f"{draft}.locks", ignore_errors=True)
+
+    @abstractmethod
+    def _copy_to(self, draft: Path) -> int: ...
 
     def why_not_copy_to(self, file: Path) -> str | None:
         """Why a copy must never be put at this resolved path, even on request. Needs no transaction."""
-        own = [Path(f"{self.path}{suffix}") for suffix in ("", ".locks", ".logs", *_SIDE_FILES)]
-        if any(file.is_relative_to(path) for path in own) or (file.exists() and file.samefile(self.path)):
+        ours = self.location.path
+        own = [Path(f"{ours}{suffix}") for suffix in ("", ".locks", ".logs", *_SIDE_FILES)]
+        if any(file.is_relative_to(path) for path in own) or (file.exists() and ours.exists() and file.samefile(ours)):
             return "it is the journal itself, or one of its files"
         # SQLite would apply another database's log to the copy.
         if logs := [f"{file.name}{suffix}" for suffix in _SIDE_FILES if Path(f"{file}{suffix}").exists()]:
@@ -259,8 +249,3 @@ class Keeper(Store):
 def _is_journal(file: Path) -> bool:
     with file.open("rb") as opened:
         return int.from_bytes(opened.read(_APPLICATION_ID_BYTES.stop)[_APPLICATION_ID_BYTES]) == APPLICATION_ID
-
-
-def run_keeper(path: Path, locks: Locks, given_up: threading.Event, work: Callable[[Keeper], T]) -> T:
-    with explaining_errors(path), closing(Keeper(path, connect(path), locks, given_up)) as keeper:
-        return work(keeper)

@@ -6,7 +6,7 @@ The kernel drops a lock with its process, so a dead owner is seen at once and a 
 import fcntl
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from weakref import WeakSet
@@ -33,6 +33,7 @@ class Locks:
         try:
             return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         except FileNotFoundError:
+            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.mkdir(mode=0o700, exist_ok=True)
             return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
@@ -50,26 +51,40 @@ class Locks:
             fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
 
-    def take_owner(self) -> str:
-        """A new owner's name, alive until `close`. Call it while `writing`, since it sweeps the dead."""
-        for path in self._folder.glob("owner-*"):
-            if not self.is_alive(path.name):
-                path.unlink(missing_ok=True)
-        owner = f"owner-{os.getpid()}-{secrets.token_hex(8)}"
-        self._held[owner] = self._create(str(self._folder / owner))
-        fcntl.flock(self._held[owner], fcntl.LOCK_EX)
+    def hold(self, owner: str) -> None:
+        """Keep an owner's name alive until `close`."""
+        # Locked before it has its name, so that nobody takes it for a dead owner's.
+        draft = self._folder / f"new-{owner}"
+        descriptor = self._create(str(draft))
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        draft.rename(self._folder / owner)
+        self._held[owner] = descriptor
         _OWNERS.add(self)
-        return owner
 
-    def is_alive(self, owner: str | None) -> bool:
-        if not owner:
-            return False
-        if owner in self._held:
-            return True
+    def owners(self) -> list[str]:
+        """Those that have a file, alive or dead."""
+        return [path.name for path in self._folder.glob("owner-*")]
+
+    def forget(self, owners: Iterable[str]) -> None:
+        for owner in owners:
+            with suppress(OSError):
+                (self._folder / owner).unlink()
+
+    def is_alive(self, owner: str) -> bool:
         try:
-            descriptor = os.open(self._folder / owner, os.O_RDONLY)
+            return owner in self._held or self._is_locked(owner)
         except FileNotFoundError:
             return False
+
+    def has_died(self, owner: str) -> bool:
+        """Whether its file is here, and unlocked."""
+        try:
+            return owner not in self._held and not self._is_locked(owner)
+        except OSError:
+            return False
+
+    def _is_locked(self, owner: str) -> bool:
+        descriptor = os.open(self._folder / owner, os.O_RDONLY)
         try:
             # Shared, or two readers probing at once would each take the other for the owner.
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -80,9 +95,7 @@ class Locks:
         return False
 
     def close(self) -> None:
-        for owner in self._held:
-            with suppress(OSError):
-                (self._folder / owner).unlink()
+        self.forget(self._held)
         self.disown()
 
     def disown(self) -> None:
@@ -90,5 +103,10 @@ class Locks:
             os.close(self._held.popitem()[1])
 
 
-def pid_of(owner: str) -> int:
-    return int(owner.split("-")[1])
+def new_owner_name(host: str = "") -> str:
+    return f"owner-{os.getpid()}-{secrets.token_hex(8)}" + (f"@{host}" if host else "")
+
+
+def describe_owner(owner: str) -> str:
+    host = owner.partition("@")[2]
+    return f"process {owner.split('-')[1]}" + (f" on {host}" if host else "")

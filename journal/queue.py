@@ -1,10 +1,11 @@
 """Queries for whoever looks for work. Each follows an index, so parked runs cost them nothing."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Final, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import msgspec
 
+from jalon.journal.database import NO_LIMIT, id_list
 from jalon.journal.entries import Reason, State, Transitioned
 from jalon.journal.pruned import decode_pruned
 from jalon.journal.rows import RunRow
@@ -15,13 +16,13 @@ if TYPE_CHECKING:
 # An owner may also die while its run waits, leaving no word of when to wake it, or just after it has
 # recorded the death of the one before.
 _UNDER_WAY: Final = """
-    SELECT number FROM runs WHERE batch IS :batch AND state = 'running'
+    SELECT number FROM runs WHERE {batch} AND state = 'running'
     UNION SELECT number FROM runs INDEXED BY runs_owned
-        WHERE owner IS NOT NULL AND batch IS :batch AND (state = 'waiting' OR reason = 'interrupted')
+        WHERE owner IS NOT NULL AND {batch} AND (state = 'waiting' OR reason = 'interrupted')
 """
 _DUE: Final = """
-    SELECT number FROM runs WHERE batch IS :batch AND state = 'waiting' AND wake_at <= :now
-    UNION ALL SELECT number FROM runs WHERE batch IS :batch AND state = 'pending' AND coalesce(wake_at, 0) <= :free
+    SELECT number FROM runs WHERE {batch} AND state = 'waiting' AND wake_at <= :now
+    UNION ALL SELECT number FROM runs WHERE {batch} AND state = 'pending' AND coalesce(wake_at, 0) <= :free
 """
 _PASSES_WITH_NEWS: Final = """
     SELECT number FROM runs AS pass INDEXED BY runs_passes WHERE pass_of IS NOT NULL AND state = 'waiting' AND (
@@ -47,12 +48,23 @@ class KnownRow(NamedTuple):
     is_pruned: bool = False
 
 
-def ready(reader: "Reader", now: int, *, limit: int = -1, takes_reserved: bool = True) -> list[RunRow]:
+def ready(reader: "Reader", now: int, *, limit: int = NO_LIMIT, takes_reserved: bool = True) -> list[RunRow]:
     """The interrupted runs, then at most `limit` that are due. A pass that can go on stands for its rows."""
-    values = {"batch": None, "now": now, "limit": limit, "free": _FOR_EVER if takes_reserved else now}
-    under_way = reader.select_runs(f"WHERE number IN ({_UNDER_WAY} UNION {_PASSES_WITH_NEWS}) ORDER BY number", values)
-    due = reader.select_runs(f"WHERE number IN ({_DUE} LIMIT :limit) ORDER BY number", values)
+    values = {"now": now, "limit": limit, "free": _FOR_EVER if takes_reserved else now}
+    under_way = _select(reader, f"{_UNDER_WAY} UNION {_PASSES_WITH_NEWS}", values)
+    due = _select(reader, f"{_DUE} LIMIT :limit", values)
     return list({row.id: row for row in (*under_way, *_strays(reader, now), *due) if not row.is_owned}.values())
+
+
+def _select(reader: "Reader", numbers: str, values: dict[str, Any]) -> list[RunRow]:
+    """Among the rows of the batch in `values` or, with none, the runs that are no row."""
+    numbers = numbers.format(batch="batch = :batch" if "batch" in values else "batch IS NULL")
+    return reader.select_runs(f"WHERE number IN ({numbers}) ORDER BY number", values)
+
+
+def offered(reader: "Reader") -> list[RunRow]:
+    """The rows that their passes would like a worker to run."""
+    return [row for row in reader.runs_among(reader.fleet.offered_ids()) if not row.is_owned]
 
 
 def _strays(reader: "Reader", now: int) -> Iterator[RunRow]:
@@ -70,7 +82,7 @@ def passes(reader: "Reader", batch: str) -> list[RunRow]:
 def passes_over(reader: "Reader", run_ids: Sequence[str]) -> list[str]:
     """The passes over the batches that these runs are rows of."""
     batches = "SELECT batch FROM runs WHERE id IN (SELECT value FROM json_each(?))"
-    given = msgspec.json.encode(run_ids).decode()
+    given = id_list(run_ids)
     return [run_id for (run_id,) in reader.db.execute(f"SELECT id FROM runs WHERE pass_of IN ({batches})", (given,))]
 
 
@@ -97,15 +109,14 @@ def row_news(reader: "Reader", batch: str, now: int, since: int | None) -> list[
     """A batch's rows that are under way or due and, unless `since` is None, those that changed after it."""
     values = {"batch": batch, "now": now, "since": since, "free": _FOR_EVER}
     changed = "" if since is None else "UNION SELECT number FROM runs WHERE batch = :batch AND updated_at > :since"
-    return reader.select_runs(f"WHERE number IN ({_UNDER_WAY} UNION {_DUE} {changed}) ORDER BY number", values)
+    return _select(reader, f"{_UNDER_WAY} UNION {_DUE} {changed}", values)
 
 
 def results(reader: "Reader", run_ids: list[str]) -> dict[str, bytes]:
     """The JSON result of each of these runs that is done."""
-    marks = ", ".join("?" * len(run_ids))
     found = reader.db.execute(
         "SELECT id, CAST(body AS BLOB) FROM runs JOIN entries ON run_id = id AND entries.seq = result_seq"
-        f" WHERE id IN ({marks})",
-        run_ids,
+        " WHERE id IN (SELECT value FROM json_each(?))",
+        (id_list(run_ids),),
     )
     return {run_id: bytes(msgspec.json.decode(body, type=Transitioned).result) for run_id, body in found}

@@ -1,15 +1,13 @@
-"""Queries on a SQLite journal."""
+"""Queries on a journal."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import Any, Final, TypeVar
 
 import msgspec
-from sqlite_utils import Database
 
 from jalon.journal.chain import chain_of
-from jalon.journal.database import damaged, explaining_errors, transaction
+from jalon.journal.database import NO_LIMIT, Database, Values, damaged, id_list
 from jalon.journal.entries import (
     Entry,
     HistorySummed,
@@ -20,7 +18,7 @@ from jalon.journal.entries import (
     decode_message,
 )
 from jalon.journal.errors import KeyNeeded
-from jalon.journal.locks import Locks
+from jalon.journal.pruned import PrunedRun, decode_pruned
 from jalon.journal.rows import Letter, RequestRow, RunRow, Snapshot
 
 T = TypeVar("T")
@@ -34,55 +32,75 @@ _SUMMARY: Final = b'{"type":"history_summed"'
 
 
 class Reader:
-    def __init__(self, path: Path, db: Database, locks: Locks) -> None:
-        self.path = path
+    def __init__(self, db: Database) -> None:
         self.db = db
-        self.locks = locks
+        self.location = db.location
+        self.fleet = db.fleet
         self._dead_owners: set[str] = set()
 
     def at_one_instant(self, query: Callable[["Reader"], T]) -> T:
-        """Run `query` on one snapshot of the file."""
-        with explaining_errors(self.path):
-            while True:
-                known_dead = len(self._dead_owners)
-                with transaction(self.db, "BEGIN"):
-                    result = query(self)
-                # An owner may have ended its run and exited since the snapshot began: that is no crash.
-                if len(self._dead_owners) == known_dead:
-                    return result
+        """Run `query` on one snapshot of the journal. It may be run more than once."""
+        results: list[T] = []
 
-    def select_runs(self, clause: str, values: Sequence[Any] | dict[str, Any] = ()) -> list[RunRow]:
+        def look() -> None:
+            with self.db.explaining_errors(), self.db.reading():
+                results[:] = [query(self)]
+
+        while True:
+            known_dead = len(self._dead_owners)
+            self.db.see_through(look)
+            # An owner may have ended its run and exited since the snapshot began: that is no crash.
+            if len(self._dead_owners) == known_dead:
+                return results[0]
+
+    def select_runs(self, clause: str, values: Values = ()) -> list[RunRow]:
         rows = [RunRow(*row) for row in self.db.execute(f"SELECT {_RUN_COLUMNS} FROM runs {clause}", values)]
-        alive = {owner: self.locks.is_alive(owner) for owner in {row.owner for row in rows}}
-        self._dead_owners.update(owner for owner, lives in alive.items() if owner and not lives)
-        for row in rows:
-            row.is_owned = alive[row.owner]
+        if owners := {row.owner for row in rows if row.owner}:
+            living = self.db.living(owners)
+            self._dead_owners |= owners - living
+            for row in rows:
+                row.is_owned = row.owner in living
         return rows
 
     def run(self, run_id: str) -> RunRow | None:
-        return next(iter(self.select_runs("WHERE id = ?", (run_id,))), None)
+        """While `writing`, no other writer can change the run from here on."""
+        return next(iter(self.select_runs(f"WHERE id = ?{self.db.for_update}", (run_id,))), None)
 
-    def runs(self, *, include_ended: bool, limit: int = -1) -> list[RunRow]:
+    def runs_among(self, run_ids: Sequence[str]) -> list[RunRow]:
+        clause = "WHERE id IN (SELECT value FROM json_each(?)) ORDER BY number"
+        return self.select_runs(clause, (id_list(run_ids),)) if run_ids else []
+
+    def owned_runs(self) -> list[RunRow]:
+        return [row for row in self.select_runs("WHERE owner IS NOT NULL") if row.is_owned]
+
+    def epochs_of(self, owner: str | None) -> dict[str, int]:
+        """The runs that an owner has, by id."""
+        return dict(self.db.execute("SELECT id, epoch FROM runs WHERE owner = ?", (owner,)).fetchall())
+
+    def pruned_run(self, run_id: str) -> PrunedRun | None:
+        found = self.db.execute("SELECT body FROM pruned WHERE run_id = ?", (run_id,)).fetchone()
+        return decode_pruned(found[0]) if found else None
+
+    def runs(self, *, include_ended: bool, limit: int = NO_LIMIT) -> list[RunRow]:
         unended = "WHERE state IN ('pending', 'running', 'waiting') OR reason = 'interrupted'"
         unended += " OR id IN (SELECT run_id FROM requests WHERE state = 'open')"
         return self.select_runs(f"{'' if include_ended else unended} ORDER BY number DESC LIMIT ?", (limit,))
 
-    def _ids(self, where: str | None, *values: str, limit: int = 1) -> list[str]:
-        runs = self.db.table("runs")
-        rows = runs.rows_where(where, values, order_by="number DESC", select="id", limit=limit)
-        return [row["id"] for row in rows]
+    def _ids(self, where: str, *values: str, limit: int = 1) -> list[str]:
+        query = f"SELECT id FROM runs WHERE {where} ORDER BY number DESC LIMIT ?"
+        return [run_id for (run_id,) in self.db.execute(query, (*values, limit))]
 
     def matching_ids(self, reference: str, *, limit: int) -> list[str]:
         """The runs that `reference` may mean: an id, else `last`, else a name, else a piece of an id."""
         if reference == "last":
-            return self._ids(None)
+            return self._ids("1 = 1")
         return (
             self._ids("id = ?", reference)
             or self._ids("name = ?", reference)
-            or self._ids("instr(id, ?)", reference, limit=limit)
+            or self._ids("instr(id, ?) > 0", reference, limit=limit)
         )
 
-    def _bodies(self, run_id: str, after: int, limit: int = -1) -> list[tuple[bytes, bytes]]:
+    def _bodies(self, run_id: str, after: int, limit: int = NO_LIMIT) -> list[tuple[bytes, bytes]]:
         return self.db.execute(
             "SELECT CAST(body AS BLOB), hash FROM entries WHERE run_id = ? AND seq > ? ORDER BY seq LIMIT ?",
             (run_id, after, limit),
@@ -96,7 +114,7 @@ class Reader:
         for body, _ in self._bodies(run_id, 0, limit=1):
             if isinstance(entry := decode_entry(body), RunCreated):
                 return entry
-        raise damaged(self.path, f"run {run_id} has lost its first entry")
+        raise damaged(self.location, f"run {run_id} has lost its first entry")
 
     def snapshot(self, row: RunRow) -> Snapshot:
         """A run's entries, checked against their chain, and its unread letters."""
@@ -114,15 +132,14 @@ class Reader:
         entries: list[Entry] = [decode_entry(body) for body, _ in first + bodies]
         # The chain ties a summary to its run only when it is followed from the start.
         if before and not _belong_together(*entries[:2]):
-            raise damaged(self.path, f"entry {before[0] + 1} of run {row.id} sums up another run")
+            raise damaged(self.location, f"entry {before[0] + 1} of run {row.id} sums up another run")
         unsummed = sum(len(body) for body, _ in bodies[1:])
         return Snapshot(row, entries, self.letters(row.id), is_whole=False, unsummed_bytes=unsummed)
 
     def _since_summary(self, run_id: str) -> tuple[list[tuple[bytes, bytes]], tuple[int, bytes] | None]:
         """The entries from the last summary on, and the number and hash of the one before them."""
-        query = "SELECT seq, CAST(body AS BLOB), hash FROM entries WHERE run_id = ? ORDER BY seq DESC"
         bodies: list[tuple[bytes, bytes]] = []
-        with closing(self.db.execute(query, (run_id,))) as newest_first:
+        with closing(self.db.execute(self.db.newest_first, {"run": run_id})) as newest_first:
             for seq, body, link in newest_first:
                 if bodies and bodies[-1][0].startswith(_SUMMARY):
                     return bodies[::-1], (seq, link)
@@ -137,7 +154,9 @@ class Reader:
             chain = chain_of(row.id, row.key_id)
             seq, link = before or (0, chain.first_link(row.id))
             if (count := chain.first_break(link, bodies, head)) is not None:
-                raise damaged(self.path, f"entry {seq + count} of run {row.id} is missing or doesn't match its hash")
+                raise damaged(
+                    self.location, f"entry {seq + count} of run {row.id} is missing or doesn't match its hash"
+                )
 
     def head_at(self, run_id: str, seq: int) -> bytes:
         """The chain's hash as it stood at an entry."""
@@ -146,8 +165,8 @@ class Reader:
     def _letters(self, where: str, value: str) -> list[Letter]:
         # CROSS JOIN keeps the inbox, which is nearly always empty, as the outer loop.
         rows = self.db.execute(
-            "SELECT inbox.number, run_id, epoch, body FROM inbox CROSS JOIN runs ON runs.id = run_id"
-            f" WHERE {where} ORDER BY inbox.number",
+            "SELECT inbox.number, run_id, epoch, body FROM inbox CROSS JOIN runs"
+            f" WHERE runs.id = run_id AND {where} ORDER BY inbox.number",
             (value,),
         )
         return [Letter(number, run_id, epoch, decode_message(body)) for number, run_id, epoch, body in rows]
@@ -159,19 +178,19 @@ class Reader:
         return self._letters("owner = ?", owner)
 
     def _requests(self, where: str, values: Sequence[Any]) -> list[RequestRow]:
-        rows = self.db.query(
+        rows = self.db.execute(
             "SELECT run_id, state, answer, body FROM requests JOIN entries USING (run_id, seq)"
             f" WHERE {where} ORDER BY entries.rowid",
             values,
         )
         return [
             RequestRow(
-                row["run_id"],
-                msgspec.json.decode(row["body"], type=RequestOpened),
-                row["state"],
-                row["answer"] and msgspec.json.decode(row["answer"], type=RequestAnswered),
+                run_id,
+                msgspec.json.decode(body, type=RequestOpened),
+                state,
+                answer and msgspec.json.decode(answer, type=RequestAnswered),
             )
-            for row in rows
+            for run_id, state, answer, body in rows
         ]
 
     def request(self, run_id: str, request_id: str) -> RequestRow | None:

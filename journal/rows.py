@@ -1,5 +1,9 @@
 """What a store takes and gives, whatever database is behind it."""
 
+import math
+import time
+from typing import Final
+
 from msgspec import Struct
 
 from jalon.journal.chain import Chain, chain_of
@@ -13,6 +17,13 @@ from jalon.journal.entries import (
     State,
     encode_entry,
 )
+
+# Linux's monotonic clock stands still while the machine is suspended, and a lease runs on meanwhile.
+_UPTIME: Final = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+
+def uptime() -> float:
+    return time.clock_gettime(_UPTIME)
 
 
 class RunRow(Struct, gc=False):
@@ -82,10 +93,17 @@ class Lease:
         self.epoch = epoch
         self.seq = seq
         self.head = head
+        self.owner: str | None = None
+        # The `uptime` before which no other process can have taken the run.
+        self.sure_until = math.inf
         # The size of the entries since the run's history was last summed up.
         self.unsummed_bytes = 0
         self._links: list[Link] = []
         self._letters: list[int] = []
+
+    @property
+    def may_have_lapsed(self) -> bool:
+        return self.sure_until <= uptime()
 
     def add(self, entry: Entry, letter: int | None = None) -> None:
         """Chain an entry. The inbox `letter` that it came from is removed by the same commit."""

@@ -1,5 +1,6 @@
 """The SQLite tables, as migrations. A journal's format version is the number of them that it has had."""
 
+import sqlite3
 from typing import Final
 
 from sqlite_utils import Database, Migrations
@@ -63,6 +64,11 @@ def _create_tables(db: Database) -> None:
     db.execute(
         "CREATE TABLE inbox (number INTEGER PRIMARY KEY AUTOINCREMENT, run_id TEXT NOT NULL, body TEXT NOT NULL)"
     )
+    db.table("plans").create(
+        {"batch": str, "number": int, "pass_id": str, "data": bytes},
+        pk=("batch", "number"),
+        not_null={"batch", "number", "pass_id", "data"},
+    ).create_index(["pass_id"])
 
 
 def _make_append_only(db: Database, table: str, *, same: str, is_kept: str) -> None:
@@ -76,8 +82,9 @@ def _make_append_only(db: Database, table: str, *, same: str, is_kept: str) -> N
         )
 
 
-def migrate(db: Database) -> None:
+def migrate(connection: sqlite3.Connection) -> None:
     """Bring a journal to this format. Call it inside a transaction."""
+    db = Database(connection, execute_plugins=False)
     migrations.apply(db)
     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

@@ -1,87 +1,128 @@
-"""Writes to a SQLite journal."""
+"""Writes to a journal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from jalon.journal.chain import chain_for_new_runs, chain_of
-from jalon.journal.database import explaining_errors, transaction
-from jalon.journal.entries import Entry, Message, RunCreated, encode_entry
+from jalon.journal.database import GONE, EntryRow
+from jalon.journal.entries import Entry, Message, OwnerLapsed, RunCreated, RunParked, encode_entry
+from jalon.journal.errors import taken_over
 from jalon.journal.index import INDEXED, index_answer, index_creation, index_entry
-from jalon.journal.pruned import PrunedRun, RunPruned, decode_pruned
+from jalon.journal.locks import describe_owner
+from jalon.journal.pruned import RunPruned
 from jalon.journal.reader import Reader
 from jalon.journal.rows import Append, Lease, Letter, RunRow
 
-# Stands for an owner that gave a run up without recording how it ended. It is never alive.
-GONE = "gone"
-
 
 class Store(Reader):
-    """Every method that writes is called inside `writing`."""
-
-    owner: str | None = None
+    """Every method that writes is called inside `writing`, with rows that `run` gave in the same transaction."""
 
     @contextmanager
     def writing(self, *, wait: bool = True) -> Iterator[None]:
-        """One durable transaction. Unless `wait`, raises BlockingIOError if another process is writing."""
-        with explaining_errors(self.path), self.locks.writing(wait=wait), transaction(self.db):
+        """One durable transaction. Unless `wait`, raises BlockingIOError rather than depend on another process."""
+        with self.db.explaining_errors(), self.db.writing(wait=wait):
             yield
 
-    def _own_name(self) -> str:
-        self.owner = self.owner or self.locks.take_owner()
-        return self.owner
+    def commit(self, work: Callable[[], None], *, wait: bool = True) -> None:
+        """Do `work` in one transaction. If the connection is lost, find out whether that landed, and redo it if not."""
+
+        def attempt() -> None:
+            with self.writing(wait=wait):
+                work()
+
+        self.db.see_through(attempt)
 
     def append(self, appends: Sequence[Append]) -> list[Lease]:
         """Store each run's entries. Gives the leases that have lapsed, whose entries are left out."""
-        db = self.db.conn
-        lapsed, rows = [], []
-        for append in appends:
-            lease, links = append.lease, append.links
-            last = links[-1]
-            # The write checks its own right to happen, and that no earlier one was lost.
-            moved = db.execute(
-                "UPDATE runs SET seq = ?, head = ?, updated_at = ? WHERE id = ? AND epoch = ? AND seq = ?",
-                (last.seq, last.hash, last.entry.at, lease.run_id, lease.epoch, links[0].seq - 1),
-            )
-            if not moved.rowcount:
+        db = self.db
+        lapsed = []
+        rows: list[EntryRow] = []
+        # The write checks its own right to happen, and that no earlier one was lost.
+        for append, has_moved in zip(appends, db.move_heads(appends), strict=True):
+            lease = append.lease
+            if not has_moved:
                 lapsed.append(lease)
                 continue
-            for link in links:
+            for link in append.links:
                 rows.append((lease.run_id, link.seq, link.body, link.hash))
-                if type(link.entry) in INDEXED:
+                if type(entry := link.entry) in INDEXED:
                     index_entry(db, lease.run_id, link)
+                    if type(entry) is RunParked and entry.wake_at is not None and entry.wake_at <= entry.at:
+                        self.fleet.announce_work()
             for number in append.letters:
                 db.execute("DELETE FROM inbox WHERE number = ?", (number,))
-        db.executemany("INSERT INTO entries VALUES (?, ?, CAST(? AS TEXT), ?)", rows)
+        db.insert_entries(rows)
         return lapsed
-
-    def pruned_run(self, run_id: str) -> PrunedRun | None:
-        found = self.db.conn.execute("SELECT body FROM pruned WHERE run_id = ?", (run_id,)).fetchone()
-        return decode_pruned(found[0]) if found else None
 
     def create(self, run_id: str, created: RunCreated, *, own: bool) -> Lease | None:
         """Record a pending run; None if the id is taken."""
-        if pruned := self.pruned_run(run_id):
-            raise RunPruned(f"{pruned.describe()} An id never runs twice: if this is new work, give it another id.")
         chain = chain_for_new_runs()
         created.key_id = chain.key_id
         lease = Lease(run_id, int(own), 0, chain.first_link(run_id), chain)
-        owner = self._own_name() if own else None
-        if not index_creation(self.db.conn, run_id, created, lease.head, owner, lease.epoch):
+        lease.owner = self.db.take_owner() if own else None
+        is_new = index_creation(self.db, run_id, created, lease.head, lease.owner, lease.epoch)
+        # Only now, since the insertion may have waited for a prune of this very id.
+        if pruned := self.pruned_run(run_id):
+            if is_new:
+                self.db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+            raise RunPruned(f"{pruned.describe()} An id never runs twice: if this is new work, give it another id.")
+        if not is_new:
             return None
         lease.add(created)
         self.append([lease.take()])
+        if not (own or created.reserved_until or created.batch):
+            self.fleet.announce_work()
         return lease
+
+    def evict(self, row: RunRow, now: int) -> RunRow:
+        """Before touching a run that isn't owned: shut out an owner that has only fallen silent, and record that."""
+        if not (row.owner and self.db.may_still_run(row.owner)):
+            return row
+        lease = row.lease(row.epoch + 1)
+        self.db.execute("UPDATE runs SET owner = ?, epoch = epoch + 1 WHERE id = ?", (GONE, row.id))
+        if not row.final:
+            lease.add(OwnerLapsed(describe_owner(row.owner), at=now))
+            self.append([lease.take()])
+        return self.run(row.id) or row
 
     def claim(self, row: RunRow) -> Lease:
         """Become the run's owner. Whoever had it can append no more."""
         lease = row.lease(row.epoch + 1)
-        self.db.execute("UPDATE runs SET owner = ?, epoch = epoch + 1 WHERE id = ?", (self._own_name(), row.id))
+        lease.owner = self.db.take_owner()
+        self.db.execute("UPDATE runs SET owner = ?, epoch = epoch + 1 WHERE id = ?", (lease.owner, row.id))
         return lease
+
+    def confirm(self, lease: Lease) -> None:
+        """Make a lease sure again, or raise OwnershipLost."""
+        is_ours = self.db.take_owner() == lease.owner
+        sure_until = self.db.sure_until(lease.owner)
+        if not (is_ours and self._stands(lease)):
+            raise taken_over(lease.run_id)
+        lease.sure_until = sure_until
+
+    def _stands(self, lease: Lease) -> bool:
+        return self.hold_still(lease.run_id) == lease.epoch
+
+    def hold_still(self, run_id: str) -> int | None:
+        """Keep other writers from a run, as `run` does, and give its epoch."""
+        found = self.db.execute(f"SELECT epoch FROM runs WHERE id = ?{self.db.for_update}", (run_id,)).fetchone()
+        return found[0] if found else None
+
+    def lock_batch(self, batch: str) -> None:
+        """Hold up whoever else is recording a pass over it."""
+        self.db.lock_name(f"batch {batch}")
+
+    def last_letters(self, lease: Lease, now: int) -> list[Letter]:
+        """All that will ever be accepted with a time before `now`."""
+        self.fleet.hear_out(lease.run_id, now)
+        return self.letters(lease.run_id)
 
     def release(self, lease: Lease) -> list[Letter]:
         """Let go of a run, unless it has letters: then give those, and keep it."""
         # After a takeover they are the new owner's, and the old one would try for ever to empty the inbox.
-        letters = [letter for letter in self.letters(lease.run_id) if letter.epoch == lease.epoch]
+        if not self._stands(lease):
+            return []
+        letters = self.letters(lease.run_id)
         if not letters:
             self._set_owner(lease, None)
         return letters
@@ -91,27 +132,28 @@ class Store(Reader):
         self._set_owner(lease, GONE)
 
     def _set_owner(self, lease: Lease, owner: str | None) -> None:
-        self.db.conn.execute("UPDATE runs SET owner = ? WHERE id = ? AND epoch = ?", (owner, lease.run_id, lease.epoch))
+        self.db.execute("UPDATE runs SET owner = ? WHERE id = ? AND epoch = ?", (owner, lease.run_id, lease.epoch))
 
     def post(self, row: RunRow, messages: Sequence[Message]) -> None:
         """Accept messages: into the inbox of a live owner, or else straight into the journal."""
-        if row.is_owned:
+        if row.is_owned and row.owner:
             # The owner will sign what it finds in the inbox, so the sender must hold the key as well.
             chain_of(row.id, row.key_id)
             for message in messages:
-                self.db.execute(
-                    "INSERT INTO inbox (run_id, body) VALUES (?, CAST(? AS TEXT))",
-                    (row.id, encode_entry(message)),
-                )
-                index_answer(self.db.conn, row.id, message)
+                body = encode_entry(message).decode()
+                self.db.execute("INSERT INTO inbox (run_id, body) VALUES (?, ?)", (row.id, body))
+                index_answer(self.db, row.id, message)
+            self.fleet.announce_letter(row.owner)
         elif messages:
             self.record(row, messages)
 
     def record(self, row: RunRow, entries: Sequence[Entry]) -> None:
         """Append to a run that has no owner, after the letters that its last one left unread."""
+        row = self.evict(row, entries[0].at)
         lease = row.lease(row.epoch)
         for letter in self.letters(row.id):
             lease.add(letter.message, letter.number)
         for entry in entries:
             lease.add(entry)
         self.append([lease.take()])
+        self.fleet.announce_work()

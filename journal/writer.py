@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from jalon.journal.entries import Entry
-from jalon.journal.errors import JalonError, OwnershipLost
+from jalon.journal.errors import JalonError, taken_over
 from jalon.journal.rows import Append, Lease
 
 if TYPE_CHECKING:
@@ -69,7 +69,10 @@ class Writer:
         return waiter
 
     def transact(self, job: Callable[["Store"], T]) -> "asyncio.Future[T]":
-        """Run `job` in the next commit, after its entries. A job that refuses must do so before it writes."""
+        """Run `job` in the next commit, after its entries. A job that refuses must do so before it writes.
+
+        If the commit is lost on its way, the job is run again: it must change nothing outside the journal.
+        """
         result: asyncio.Future[T] = self._loop.create_future()
         self._next.jobs.append((job, result))
         self._schedule()
@@ -113,11 +116,13 @@ class Writer:
         self._loop.call_soon_threadsafe(self._end)
 
     def _commit(self, batch: _Batch, *, wait: bool) -> bool:
+        def work() -> None:
+            batch.lapsed = self._store.append(batch.appends)
+            batch.results = [self._run_job(job) for job, _ in batch.jobs]
+
         started = time.monotonic()
         try:
-            with self._store.writing(wait=wait):
-                batch.lapsed = self._store.append(batch.appends)
-                batch.results = [self._run_job(job) for job, _ in batch.jobs]
+            self._store.commit(work, wait=wait)
         except BlockingIOError:
             return False
         except Exception as error:
@@ -136,7 +141,7 @@ class Writer:
         assert batch is not None
         for lease in batch.leases if batch.error else batch.lapsed:
             if on_loss := self._on_loss.pop(lease, None):
-                on_loss(batch.error or _taken_over(lease))
+                on_loss(batch.error or taken_over(lease.run_id))
         for waiter in batch.waiters:
             if not waiter.done():
                 waiter.set_result(None)
@@ -150,10 +155,3 @@ class Writer:
                 future.set_result(value)
         if self._scheduled:
             self._loop.call_soon(self._begin)
-
-
-def _taken_over(lease: Lease) -> OwnershipLost:
-    return OwnershipLost(
-        f"Another process has taken over run {lease.run_id}, so this one has stopped running it. "
-        f"Follow it with: jalon workflow {lease.run_id}"
-    )

@@ -1,7 +1,9 @@
 import asyncio
 import inspect
+import os
 
 import pytest
+from support import postgres
 from support.programs import Workshop
 from support.project import Project
 from support.team import KEY, Team
@@ -19,21 +21,63 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
+def _fail_if_skipped(report):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("JALON_TESTS_NO_SKIP"):
+        report.outcome, report.longrepr = "failed", f"JALON_TESTS_NO_SKIP forbids this skip. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
+
+
 @pytest.fixture(autouse=True)
 def _keep_out_of_the_real_home(tmp_path, monkeypatch):
     monkeypatch.setenv("JALON_HOME", str(tmp_path / "jalon-home"))
-    for name in ("JALON_DB", "JALON_AUDIT_KEY", "LITELLM_BASE_URL", "OPENAI_BASE_URL", *KEY_VARIABLES):
+    for name in (
+        "JALON_DB",
+        "JALON_AUDIT_KEY",
+        "JALON_LEASE_SECONDS",
+        "LITELLM_BASE_URL",
+        "OPENAI_BASE_URL",
+        *KEY_VARIABLES,
+    ):
         monkeypatch.delenv(name, raising=False)
 
 
-@pytest.fixture
-def world(tmp_path):
-    return World(tmp_path)
+@pytest.fixture(scope="session")
+def server():
+    if not postgres.programs():
+        pytest.skip(postgres.NOT_INSTALLED)
+    with postgres.Server() as started:
+        yield started
 
 
 @pytest.fixture
-def project(tmp_path):
-    made = Project(tmp_path / "project")
+def store():
+    """Where `world` and `project` keep their journal. A module or a test's parameters may override it."""
+    return os.environ.get("JALON_TESTS_STORE", "sqlite")
+
+
+@pytest.fixture
+def url(store, request):
+    return request.getfixturevalue("server").new_database() if store == "postgres" else None
+
+
+@pytest.fixture
+def world(tmp_path, url):
+    return World(tmp_path, url)
+
+
+@pytest.fixture
+def project(tmp_path, url):
+    made = Project(tmp_path / "project", url)
     yield made
     made.end_processes()
 

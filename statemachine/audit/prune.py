@@ -75,7 +75,7 @@ def prune(keeper: "Keeper", *, age_us: int, now: int, failed: bool, dry_run: boo
             # With those that an earlier prune recorded and didn't live to delete.
             run_ids = keeper.half_pruned_ids()
         for run_id in run_ids:
-            log_file(keeper.path, run_id).unlink(missing_ok=True)
+            log_file(keeper.location.path, run_id).unlink(missing_ok=True)
         keeper.delete_entries(run_ids)
         outcome.freed_bytes = keeper.shrink()
     return outcome

@@ -76,7 +76,7 @@ class Verifier:
         self._head_place: str | None = None
 
     def verify(self, keeper: "Keeper", run_id: str | None) -> Verification:
-        outcome = Verification(f"Journal {keeper.path}" if run_id is None else f"Run {run_id}")
+        outcome = Verification(f"Journal {keeper.location}" if run_id is None else f"Run {run_id}")
         if self._reindexes:
             with keeper.writing():
                 outcome.repaired += keeper.mend_schema()
@@ -106,7 +106,8 @@ class Verifier:
             links, finding = check_run(keeper, run_id, allow_plain=self._allow_plain)
         if finding and finding.kind == "index" and self._reindexes:
             with keeper.writing():
-                # Again, since the run may have moved on.
+                # Again, since the run may have moved on, and with it held still.
+                keeper.hold_still(run_id)
                 links, finding = check_run(keeper, run_id, allow_plain=self._allow_plain)
                 if finding and finding.kind == "index" and self._repair(keeper, run_id, links):
                     outcome.repaired.append(finding)

@@ -44,7 +44,6 @@ class Checker:
             raise self._refusal("a repeated key", repeats, "Give each row a key of its own.")
         if problems and not self._spec.skip_invalid:
             raise self._refusal("a problem", problems, "Correct the file, or leave those rows out with --skip-invalid.")
-        draft.finish()
 
     def _refusal(self, what: str, lines: list[str], advice: str) -> InvalidInput:
         more = [f"And {len(lines) - MOST_LISTED:,} more."] if len(lines) > MOST_LISTED else []

@@ -11,7 +11,7 @@ from jalon.specs.tables import write_table
 from jalon.statemachine.batches.plan import Item, Plan
 from jalon.statemachine.batches.roster import Roster
 from jalon.statemachine.batches.spec import PassSpec
-from jalon.statemachine.core import targets
+from jalon.statemachine.core import relocation, targets
 from jalon.statemachine.core.answers import require_run
 from jalon.statemachine.core.declared import Machine
 from jalon.statemachine.core.host import fold_snapshot
@@ -28,7 +28,9 @@ def write(reader: "Reader", spec: PassSpec, plan: Plan, roster: Roster) -> None:
     assert spec.out
     # Ours keep their names, since programs read them.
     columns = (f"{column} (input)" if column in _ADDED_COLUMNS else column for column in plan.heading.columns)
-    write_table(Path(spec.out), (*columns, *_ADDED_COLUMNS), _rows(reader, iter(plan), roster, spec))
+    write_table(
+        Path(relocation.current.path(spec.out)), (*columns, *_ADDED_COLUMNS), _rows(reader, iter(plan), roster, spec)
+    )
 
 
 def _rows(reader: "Reader", items: Iterator[Item], roster: Roster, spec: PassSpec) -> Iterator[list[Any]]:

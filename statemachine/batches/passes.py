@@ -3,12 +3,13 @@
 import asyncio
 import itertools
 import os
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from jalon.journal import queue
+from jalon.journal import plans, queue
 from jalon.journal.entries import Target
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.rows import RunRow
@@ -16,7 +17,7 @@ from jalon.specs.errors import InvalidFile
 from jalon.specs.tables import check_output
 from jalon.statemachine.agents.entry import Launcher
 from jalon.statemachine.batches.checking import Checker
-from jalon.statemachine.batches.plan import MOST_LISTED, Draft, Plan, discard
+from jalon.statemachine.batches.plan import MOST_LISTED, Draft, Plan
 from jalon.statemachine.batches.roster import Roster, Tally
 from jalon.statemachine.batches.rows import Licence
 from jalon.statemachine.batches.spec import Job, PassSpec, short_digest
@@ -55,7 +56,8 @@ async def _sweep(spec: PassSpec, number: int) -> Tally:
     run = current().machine.run
     held, history, journal = run.attachments.get(_Held, _Held), run.history, run.host.journal
     if held.sweeper is None:
-        plan = held.plan = Plan(journal.path, spec.batch, run.id)
+        plan = held.plan = Plan()
+        await journal.read(lambda reader: plan.load(reader, spec.batch, run.id))
         skipped = itertools.islice((f"skipped: {item.problem}" for item in plan if item.problem), MOST_LISTED)
         for text in (*plan.heading.warnings, *skipped) if number == 0 else ():
             log(f"warning: {text}")
@@ -87,7 +89,8 @@ async def batch_pass(spec: PassSpec) -> dict[str, int]:
     if held.sweeper:
         # After the last sweep is on disk, since only another sweep would need the rows.
         await run.flush()
-        discard(run.host.journal.path, spec.batch)
+        if not run.crash:
+            await run.host.journal.writer.transact(lambda store: plans.discard(store, run.id))
     return tally.counts
 
 
@@ -130,23 +133,24 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
     await host.journal.read(lambda reader: _earlier_passes(reader, spec, name, now()))
 
     def record(store: "Store") -> list[RunRow]:
+        store.lock_batch(spec.batch)
         earlier = _earlier_passes(store, spec, name, now())
         created = creation.describe_run(call, now(), name=name)
         created.pass_of = spec.batch
-        draft.adopt()
+        plans.save(store, spec.batch, run_id, file)
         store.create(run_id, created, own=False)
         return earlier
 
     try:
         if spec.out:
             check_output(Path(spec.out))
-        with Draft(host.journal.path, spec.batch) as draft:
-            await asyncio.to_thread(lambda: Checker(spec).write_plan(draft, run_id))
+        with tempfile.TemporaryFile() as file:
+            await asyncio.to_thread(lambda: Checker(spec).write_plan(Draft(file), run_id))
             earlier = await host.journal.writer.transact(record)
     except InvalidFile as error:
         raise InvalidInput(str(error)) from None
     except OSError as error:
-        raise JournalError(f"Can't keep the rows beside the journal: {error}. Nothing was run.") from None
+        raise JournalError(f"Can't keep the rows in a temporary file: {error}. Nothing was run.") from None
     for row in earlier:
         await control.request_cancel(host, row.id, clean_up=False, note=f"The pass {run_id} took over.")
     return run_id

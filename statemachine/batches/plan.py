@@ -1,14 +1,16 @@
-"""A file's rows as a pass found them, kept beside the journal so that no later edit reaches that pass."""
+"""A file's rows as a pass found them, kept in the journal so that no later edit reaches that pass."""
 
-import os
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
-from typing import IO, Final, Self
+from typing import IO, TYPE_CHECKING, Final
 
 import msgspec
 
+from jalon.journal import plans
 from jalon.statemachine.core.errors import Refused
+
+if TYPE_CHECKING:
+    from jalon.journal.reader import Reader
 
 MOST_LISTED: Final = 20
 
@@ -35,50 +37,29 @@ class Heading(msgspec.Struct):
 _decode_item = msgspec.json.Decoder(Item).decode
 
 
-def _place(journal: Path, batch: str) -> Path:
-    return Path(f"{journal}.batches") / f"{batch}.jsonl"
-
-
 class Draft:
     """A plan being written. It becomes its batch's only when its pass is recorded."""
 
-    def __init__(self, journal: Path, batch: str) -> None:
-        self._place = _place(journal, batch)
-        self._place.parent.mkdir(mode=0o700, exist_ok=True)
-        descriptor, self._path = tempfile.mkstemp(dir=self._place.parent, prefix=".draft-")
-        self._file = os.fdopen(descriptor, "wb")
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
 
     def add(self, line: Heading | Item) -> None:
-        self._file.write(msgspec.json.encode(line) + b"\n")
-
-    def finish(self) -> None:
-        self._file.flush()
-        os.fsync(self._file.fileno())
-
-    def adopt(self) -> None:
-        os.replace(self._path, self._place)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
-        Path(self._path).unlink(missing_ok=True)
+        self.file.write(msgspec.json.encode(line) + b"\n")
 
 
 class Plan:
-    """Read from its file each time, so that memory doesn't grow with the rows' size."""
+    """Read from a temporary file each time, so that memory doesn't grow with the rows' size."""
 
-    def __init__(self, journal: Path, batch: str, pass_id: str) -> None:
-        self._place = _place(journal, batch)
-        try:
-            self._file: IO[bytes] = self._place.open("rb")
-        except FileNotFoundError:
-            raise Refused(f"This pass's rows were in {self._place}, which is gone. Run `jalon batch` again.") from None
-        self.heading = msgspec.json.decode(self._file.readline(), type=Heading)
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def load(self, reader: "Reader", batch: str, pass_id: str) -> None:
+        plans.load(reader, batch, self._file)
+        if not (first := self._file.readline()):
+            raise Refused("This pass's rows are gone, since a later pass has finished. Run `jalon batch` again.")
+        self.heading = msgspec.json.decode(first, type=Heading)
         self._start = self._file.tell()
         if self.heading.pass_id != pass_id:
-            self.close()
             raise Refused(f"A later pass has taken over. Resume that one: {self.heading.pass_id}")
 
     def __iter__(self) -> Iterator[Item]:
@@ -88,7 +69,3 @@ class Plan:
 
     def close(self) -> None:
         self._file.close()
-
-
-def discard(journal: Path, batch: str) -> None:
-    _place(journal, batch).unlink(missing_ok=True)

@@ -2,19 +2,22 @@
 
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from jalon.journal.entries import FINAL_REASONS
-from jalon.journal.errors import KeyNeeded
+from jalon.journal.errors import KeyNeeded, OwnershipLost
 from jalon.statemachine.batches.jobs import call_for
+from jalon.statemachine.batches.offers import Offers
 from jalon.statemachine.batches.plan import Item
 from jalon.statemachine.batches.roster import Entrant, Roster
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core import control, targets
 from jalon.statemachine.core.creation import describe_run
 from jalon.statemachine.core.errors import InvalidInput, Refused, RunOwned
-from jalon.statemachine.core.host import Host
+from jalon.statemachine.core.live import LiveRun
 from jalon.statemachine.core.records import StepRecord, walk
 from jalon.statemachine.core.runs import Run, history_of
-from jalon.statemachine.core.tenure import Purpose, Terms
+from jalon.statemachine.core.tenure import Purpose, Tenure, Terms
 
 
 class Licence(NamedTuple):
@@ -25,9 +28,10 @@ class Licence(NamedTuple):
 
 
 class Rows:
-    def __init__(self, host: Host, pass_id: str, spec: PassSpec, roster: Roster) -> None:
-        self._host = host
-        self._pass_id = pass_id
+    def __init__(self, run: LiveRun, spec: PassSpec, roster: Roster) -> None:
+        self._pass = run
+        self._host = run.host
+        self.offers = Offers(run, spec, self._is_stopping)
         self._spec = spec
         self._workflow = targets.load(spec.job.target)
         self._roster = roster
@@ -50,7 +54,7 @@ class Rows:
             if item and entrant.is_outdated and await self._retire(entrant):
                 roster.renew(entrant, item)
             run = await self._run(entrant, item, terms)
-        except RunOwned:
+        except (RunOwned, OwnershipLost):
             return
         except (Refused, InvalidInput, KeyNeeded) as error:
             roster.move(entrant, "error", earlier_reason or "failed", str(error))
@@ -58,28 +62,42 @@ class Rows:
             self._note(entrant, run)
 
     def _note(self, entrant: Entrant, run: Run[Any]) -> None:
+        if run.reason == "interrupted" or (run.is_owned and run.state != "error"):
+            # It is, or was, at work in another process. The next look tells what became of it.
+            return
         # A row that its pass stopped has not failed: the next pass goes on with it.
-        is_put_off = run.reason == "stopped" and self._is_stopping
+        is_put_off = run.reason == "stopped" and self._is_stopping()
         self._roster.move(entrant, "pending" if is_put_off else run.state, run.reason, run.error)
 
-    @property
     def _is_stopping(self) -> bool:
-        return self._host.tenures[self._pass_id].is_halted
+        return self._host.tenures[self._pass.id].is_halted
 
     async def _run(self, entrant: Entrant, item: Item | None, terms: Terms) -> Run[Any]:
         host, run_id, workflow = self._host, self._roster.run_id(entrant), self._workflow
-        tenure = None
+        created = tenure = None
         if item and not entrant.exists:
             created = describe_run(
-                call_for(self._spec.job, workflow, item.arguments), host.clock.now(), parent=self._pass_id
+                call_for(self._spec.job, workflow, item.arguments), host.clock.now(), parent=self._pass.id
             )
             created.batch = self._spec.batch
-            tenure = await host.create(run_id, created, workflow, Terms("run"))
+        if self.offers.are_taken and not terms.alone:
+            is_taken = await self.offers.run_elsewhere(run_id, created, terms.purpose)
+            created, entrant.exists = None, True
+            if is_taken:
+                return await host.inspect(run_id)
+        if self._spec.gap_us and self.offers.is_portable:
+            terms = replace(terms, delay_us=await self.offers.book_start())
+        if created:
+            tenure = await host.create(run_id, created, workflow, Terms("run", delay_us=terms.delay_us))
             entrant.exists = True
         tenure = tenure or await host.take_up(run_id, terms, workflow)
-        if tenure and self._is_stopping:
-            tenure.stop("its batch")
+        if tenure and self._is_stopping():
+            self.land(tenure)
         return await (tenure.outcome if tenure else host.inspect(run_id))
+
+    def land(self, tenure: Tenure) -> None:
+        # A pass that this process has lost is not stopped: its next owner goes on with the rows.
+        tenure.drain() if self._pass.crash else tenure.stop("its batch")
 
     async def _retire(self, entrant: Entrant) -> bool:
         """End a changed row's earlier run, unless it is part-way through effects that a new one would repeat."""

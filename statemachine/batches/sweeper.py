@@ -39,10 +39,13 @@ class Sweeper:
         self._spec = spec
         self._plan = plan
         self._roster = roster
-        self._rows = Rows(run.host, run.id, spec, roster)
+        self._rows = Rows(run, spec, roster)
         self._flying: dict[str, asyncio.Task[None]] = {}
+        # Rows last seen at work in other processes, by id. Those that are `True` take a seat.
+        self._elsewhere: dict[str, bool] = {}
         self._woken: dict[str, Entrant] = {}
         self._interrupted: list[str] = []
+        self._suspects: dict[str, Entrant] = {}
         self._changed = asyncio.Event()
         self._crash: BaseException | None = None
         self._has_swept = False
@@ -56,12 +59,13 @@ class Sweeper:
 
     async def has_news(self) -> bool:
         await self._look(for_changes=True)
-        return bool(self._woken or self._interrupted) or self._roster.counts != self._reported
+        return bool(self._woken or self._interrupted or self._suspects) or self._roster.counts != self._reported
 
     async def sweep(self, licence: Licence) -> Tally:
         """Return once every row has ended or waits. Being cancelled stops the rows in flight."""
         watching = asyncio.create_task(self._watch())
         try:
+            await self._rows.offers.begin()
             await self._look(for_changes=False)
             await self._admit(self._turns(licence))
         finally:
@@ -90,9 +94,11 @@ class Sweeper:
         coming = next(turns, None)
         while not (self._host.is_draining or self.has_given_up or self._crash):
             self._changed.clear()
-            if self._interrupted and not self._flying:
-                await self._recover(self._interrupted.pop(0))
-            elif len(self._flying) >= self._spec.concurrency:
+            if self._interrupted:
+                await self._triage(self._interrupted[0])
+            elif self._suspects and not self._flying:
+                await self._try_alone(self._suspects.pop(next(iter(self._suspects))))
+            elif len(self._flying) + sum(self._elsewhere.values()) >= self._spec.concurrency:
                 await self._changed.wait()
             elif (self._woken or coming) and (early_us := self._next_start - self._run.clock.now()) > 0:
                 await self._pause(early_us)
@@ -133,22 +139,26 @@ class Sweeper:
             self._crash = self._crash or crash
         finally:
             del self._flying[entrant.key]
+            if entrant.state == "running":
+                self._elsewhere[self._roster.run_id(entrant)] = True
             self._changed.set()
 
-    async def _recover(self, run_id: str) -> None:
+    async def _triage(self, run_id: str) -> None:
         """A row that has died twice with no progress runs alone, so that it can be blamed and set aside."""
-        entrant = self._roster.find(run_id)
-        if entrant and not await control.deaths_of(self._host, run_id):
-            self._woken[entrant.key] = entrant
-        elif entrant:
-            self._woken.pop(entrant.key, None)
-            self._start(entrant, None, "recover", alone=True)
-            await asyncio.shield(self._flying[entrant.key])
+        deaths = await control.deaths_of(self._host, run_id)
+        self._interrupted.remove(run_id)
+        if entrant := self._roster.find(run_id):
+            (self._suspects if deaths else self._woken)[entrant.key] = entrant
+
+    async def _try_alone(self, entrant: Entrant) -> None:
+        self._woken.pop(entrant.key, None)
+        self._start(entrant, None, "recover", alone=True)
+        await asyncio.shield(self._flying[entrant.key])
 
     async def _land(self) -> None:
         for key in self._flying:
             if tenure := self._host.tenures.get(self._roster.run_id(self._roster.entrants[key])):
-                tenure.stop("its batch")
+                self._rows.land(tenure)
         while self._flying:
             with suppress(asyncio.CancelledError):
                 await asyncio.wait(self._flying.values())
@@ -168,20 +178,27 @@ class Sweeper:
     async def _look(self, *, for_changes: bool) -> None:
         """Find the rows that were answered, are due or were interrupted, and what other processes did to any."""
         now, since = self._run.clock.now(), self._looked_at - _OVERLAP_US if for_changes else None
-        flying = set(self._flying)
-        rows = await self._host.journal.read(lambda reader: queue.row_news(reader, self._spec.batch, now, since))
+        flying, elsewhere = set(self._flying), list(self._elsewhere)
+        await self._rows.offers.look_for_workers()
+        rows = await self._host.journal.read(
+            lambda reader: [*queue.row_news(reader, self._spec.batch, now, since), *reader.runs_among(elsewhere)]
+        )
+        for run_id in elsewhere:
+            self._elsewhere.pop(run_id, None)
         self._looked_at = now if for_changes else self._looked_at
         for row in rows:
             entrant = self._roster.find(row.id)
             if entrant and entrant.key not in flying and entrant.key not in self._flying:
                 self._hear(entrant, row, RunSummary.of(row, now))
+                if row.is_owned:
+                    self._elsewhere[row.id] = not row.open_requests
 
     def _hear(self, entrant: Entrant, row: RunRow, summary: RunSummary) -> None:
         is_settled = entrant.state in ("done", "error") and row.state not in ("done", "error")
         if is_settled or (entrant.state == "pending" and row.state != "pending" and self._has_swept):
             return
         if summary.reason == "interrupted":
-            if row.id not in self._interrupted and entrant.key not in self._woken:
+            if row.id not in self._interrupted and entrant.key not in self._woken and entrant.key not in self._suspects:
                 self._interrupted.append(row.id)
         elif summary.is_ready or (row.owner and not row.is_owned):
             self._woken[entrant.key] = entrant

@@ -72,6 +72,8 @@ class Attempts:
         if record.doubt:
             await doubts.await_resolution(machine, record, self._step.signature.result)
         elif record.status == "open" and self._effect == "once":
+            if (ends_at := self._lapsed_attempt_ends_at) and ends_at > self._run.clock.now():
+                await machine.rest(None, ends_at)
             await self._in_turn(self._find_out, record)
         elif record.status == "open" and self._effect == "idempotent":
             # Not new work but the settling of old, so even a frozen or cancelled machine does it.
@@ -83,6 +85,12 @@ class Attempts:
             was_tried = record.status == "lifted" and record.intent.attempt
             may_have_applied = was_tried and self._effect == "once" and self._step.reconciler
             await self._in_turn(self._find_out if may_have_applied else self._attempt, record)
+
+    @property
+    def _lapsed_attempt_ends_at(self) -> int | None:
+        """When reconcile can tell what became of an attempt that a silent owner began. It began none later."""
+        lapsed_at, timeout_us = self._record.lapsed_at, self._step.timeout_us
+        return lapsed_at + timeout_us if lapsed_at and timeout_us and self._step.reconciler else None
 
     async def _in_turn(self, work: Callable[[Any], Any], record: StepRecord | None) -> None:
         """The lock comes first, so that steps queued behind it don't use up the outside calls."""
@@ -115,6 +123,9 @@ class Attempts:
         self._run.append(self._intent(earlier))
         with self._run.outside:
             await self._run.flush()
+            # This process may have been frozen since the commit, for long enough to lose the run.
+            while self._run.lease.may_have_lapsed and machine.frozen is not Freeze.HALT:
+                await self._run.host.tenures[self._run.id].confirm()
         if machine.frozen is Freeze.HALT and settles:
             raise machine.unwind()
         if not settles and (machine.frozen >= Freeze.ABANDON or machine.must_cancel):
@@ -231,8 +242,12 @@ class Attempts:
     async def _find_out(self, record: StepRecord) -> None:
         if not self._machine.frozen:
             self._machine.wake()
-        why = "It failed, and is to be retried" if record.status == "lifted" else doubts.CUT_SHORT
-        if await self._is_known_unapplied(why):
+        why = "It failed, and is to be retried" if record.status == "lifted" else doubts.why_open(record)
+        if not await self._is_known_unapplied(why):
+            return
+        if record.lapsed_at and not self._lapsed_attempt_ends_at:
+            self._doubt(f"{why}. Its reconcile found it not applied so far, and it has no timeout to wait out.")
+        else:
             self._void("its reconcile found that it had not been applied")
 
     async def _is_known_unapplied(self, why: str) -> bool:

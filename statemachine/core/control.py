@@ -41,10 +41,10 @@ class _Draft:
             self.entries.append(entry)
 
 
-async def stop(host: Host, run_id: str) -> Run[Any]:
+async def stop(host: Host, run_id: str, *, by: str = "") -> Run[Any]:
     def job(store: "Store") -> bool:
         row, now = require_run(store, run_id), host.clock.now()
-        message = e.StopRequested(system_user(), at=now)
+        message = e.StopRequested(by or system_user(), at=now)
         if row.is_owned:
             store.post(row, [message])
         elif row.state not in ("done", "error") or row.reason == "interrupted":

@@ -5,6 +5,7 @@ import secrets
 from typing import Any, Final
 
 from jalon.journal.entries import RunCreated
+from jalon.statemachine.core import relocation
 from jalon.statemachine.core.answers import system_user
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.calls import Call
@@ -54,12 +55,12 @@ def describe_run(
 ) -> RunCreated:
     if name is not None:
         check_name("name", name)
-    workflow = call.workflow
+    workflow, back = call.workflow, relocation.current.back
     stored = workflow.signature.store({**call.given, **call.more_input})
     return RunCreated(
         call.name,
-        call.target or target_of(workflow),
-        call.cwd or os.getcwd(),
+        call.target or back.target(target_of(workflow)),
+        call.cwd or back.path(os.getcwd()),
         stored,
         workflow.signature.digest(workflow.signature.load(stored)),
         secrets.token_hex(16),

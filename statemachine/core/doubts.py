@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from jalon.statemachine.core.live import LiveRun
 
 CUT_SHORT: Final = "It was cut short before its outcome was recorded"
+_TAKEN_OVER: Final = "The run was taken over from a worker that fell silent and may still be running this step"
+
+
+def why_open(step: StepRecord) -> str:
+    return CUT_SHORT if step.lapsed_at is None else _TAKEN_OVER
 
 
 def open_doubt(run: "LiveRun", step: StepRecord, why: str, arguments: bytes | Raw, result: Codec) -> None:
@@ -60,7 +65,7 @@ async def settle_leftovers(root: Machine) -> None:
     unsettled = root.run.history.unsettled
     for step in list(unsettled.values()):
         if step.doubt is None:
-            why = f"{CUT_SHORT}, in a branch that the run has left behind."
+            why = f"{why_open(step)}, in a branch that the run has left behind."
             open_doubt(root.run, step, why, step.intent.input, JSON)
     while unsettled:
         await await_resolution(root, next(iter(unsettled.values())), JSON)

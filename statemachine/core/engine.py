@@ -1,15 +1,15 @@
 """The engine: all that can be done to runs, from Python as from the command line."""
 
 import asyncio
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar, get_args
 
 from jalon.journal import entries as e
+from jalon.journal.database import NO_LIMIT
 from jalon.journal.errors import JalonError
-from jalon.journal.journal import Journal, locate
+from jalon.journal.journal import Journal
+from jalon.journal.location import Address, locate
 from jalon.statemachine.core import answers, control, creation
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.calls import Call
@@ -31,16 +31,23 @@ _NOT_GIVEN: Final = object()
 _MAX_CANDIDATES: Final = 5
 
 
+class _Stopped(Clock):
+    def __init__(self, at: int) -> None:
+        self._at = at
+
+    def now(self) -> int:
+        return self._at
+
+
 class Engine:
     """Runs workflows on one journal: `db`, else $JALON_DB, else `journal.db` in $JALON_HOME.
 
-    Use it with `async with`. Steps find `resources` in `jalon.current()`; they are never recorded.
+    `db` is a file's path or a PostgreSQL URL. Use it with `async with`. Steps find `resources` in `jalon.current()`;
+    they are never recorded.
     """
 
-    def __init__(
-        self, db: str | os.PathLike[str] | None = None, *, resources: Any = None, clock: Clock | None = None
-    ) -> None:
-        self.path: Path = locate(db)
+    def __init__(self, db: Address | None = None, *, resources: Any = None, clock: Clock | None = None) -> None:
+        self.location = locate(db)
         self._resources = {} if resources is None else resources
         self._clock = clock or Clock()
         self._open_host: Host | None = None
@@ -53,7 +60,7 @@ class Engine:
         return self
 
     async def _make_host(self) -> Host:
-        return Host(await Journal.open(self.path), self._clock, self._resources)
+        return Host(await Journal.open(self.location), self._clock, self._resources)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -211,10 +218,15 @@ class Engine:
         ids = answers.expand(requests)
         answered = await self._send(
             lambda store: answers.answer(
-                store, self._clock, {id: ids}, verdict, value, by=by, comment=comment, roles=roles
+                store, self._time_to_answer(store, [id]), {id: ids}, verdict, value, by=by, comment=comment, roles=roles
             )
         )
         return answered[id]
+
+    def _time_to_answer(self, store: "Store", run_ids: list[str]) -> Clock:
+        """An owner may have let a deadline pass already, by a clock that is ahead of ours."""
+        earliest = store.fleet.heard_until([storable_text(run_id) for run_id in run_ids])
+        return _Stopped(max(earliest, self._clock.now()))
 
     async def _send(self, post: Callable[["Store"], T]) -> T:
         """Commit messages, and hand over at once those that are for this engine's own runs."""
@@ -240,8 +252,9 @@ class Engine:
             raise InvalidInput(f"The verdict is one of {', '.join(get_args(e.Verdict))}, not {verdict!r}.")
 
         def job(store: "Store") -> dict[str, list[str]]:
+            clock = self._time_to_answer(store, [request.run for request in requests])
             addressed = answers.as_seen(store, requests)
-            return answers.answer(store, self._clock, addressed, verdict, value, by=by, comment=comment, roles=roles)
+            return answers.answer(store, clock, addressed, verdict, value, by=by, comment=comment, roles=roles)
 
         return await self._send(job)
 
@@ -253,7 +266,7 @@ class Engine:
         answers.check_signal(history_of(await self.inspect(id)), name, data)
 
         def send(store: "Store") -> None:
-            sent = e.SignalSent(name, data, answers.system_user(), at=self._clock.now())
+            sent = e.SignalSent(name, data, answers.system_user(), at=self._time_to_answer(store, [id]).now())
             store.post(answers.require_unended(store, id), [sent])
 
         await self._send(send)
@@ -265,7 +278,7 @@ class Engine:
         if len(ids) > 1:
             raise UnknownRun(f"{reference!r} fits several runs, such as {', '.join(ids)}. Give more of the id.")
         if not ids:
-            raise UnknownRun(f"There is no run {reference!r} in {self.path}. List them with: jalon workflows --all")
+            raise UnknownRun(f"There is no run {reference!r} in {self.location}. List them with: jalon workflows --all")
         return ids[0]
 
     async def inspect(self, id: str) -> Run[Any]:
@@ -275,7 +288,7 @@ class Engine:
     async def runs(self, *, all: bool = False, limit: int | None = None) -> list[RunSummary]:
         """The runs that are not over, or `all`, newest first."""
         rows = await self._host.journal.read(
-            lambda reader: reader.runs(include_ended=all, limit=-1 if limit is None else limit)
+            lambda reader: reader.runs(include_ended=all, limit=NO_LIMIT if limit is None else limit)
         )
         now = self._clock.now()
         return [RunSummary.of(row, now) for row in rows]
@@ -302,7 +315,7 @@ def _refuse_while_importing() -> None:
 def run(
     call: Call[T],
     *,
-    db: str | os.PathLike[str] | None = None,
+    db: Address | None = None,
     id: str | None = None,
     name: str | None = None,
     timeout: Duration | None = None,

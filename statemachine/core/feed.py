@@ -40,8 +40,8 @@ class Feed:
             events = [self.narrator.tell(entry) for entry in entries]
         except (LookupError, AssertionError, AttributeError, ValueError):
             raise InvalidJournal(
-                f"The journal {self._host.journal.path} is damaged: entry {self.narrator.seq} of run {self._run_id} "
-                "doesn't follow from those before it. Restore the journal from a backup."
+                f"The journal {self._host.journal.location} is damaged: entry {self.narrator.seq} of run "
+                f"{self._run_id} doesn't follow from those before it. Restore the journal from a backup."
             ) from None
         return [event for event in events if self._agent is None or event.concerns(self._agent)]
 

@@ -1,7 +1,7 @@
 """The runs that one engine owns, and what they share: a journal, a clock, threads and an inbox."""
 
 import asyncio
-import functools
+import time
 import uuid
 import weakref
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jalon.journal.codec import JSON
 from jalon.journal.entries import RunCreated
 from jalon.journal.errors import JournalError
 from jalon.journal.journal import Journal
-from jalon.journal.locks import pid_of
+from jalon.journal.locks import describe_owner
 from jalon.journal.rows import Lease, Letter, RunRow, Snapshot
 from jalon.statemachine.core import targets
 from jalon.statemachine.core.answers import require_run, system_user
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from jalon.statemachine.core.steps import Step
 
 POLL_SECONDS: Final = 0.05
+_ROLL_CALL_SECONDS: Final = 1.0
 _MAX_THREADS: Final = 1024
 STEP_THREADS: Final = "jalon-step"
 
@@ -100,8 +101,25 @@ class Host:
                 self._closures[run_id] = workflow
             return self._begin(lease, History(created, forgets=True), [], workflow, terms) if lease and terms else None
 
-    async def take_up(self, run_id: str, terms: Terms, workflow: AnyWorkflow | None = None) -> Tenure | None:
-        """Become the owner of a recorded run; None if it is over. Gives the tenure under way, if it is ours."""
+    async def take_up(
+        self,
+        run_id: str,
+        terms: Terms,
+        workflow: AnyWorkflow | None = None,
+        *,
+        admit: Callable[["Store"], Terms] | None = None,
+    ) -> Tenure | None:
+        """Become the owner of a recorded run; None if it is over. Gives the tenure under way, if it is ours.
+
+        `admit` is called in the claim's transaction, and refuses it or gives the terms in place of `terms`.
+        """
+
+        def job(store: "Store") -> tuple[Lease, Snapshot, Terms]:
+            row = require_run(store, run_id)
+            _refuse_if_owned(row)
+            final_terms = admit(store) if admit else terms
+            return *_claim(store, store.evict(row, self.clock.now())), final_terms
+
         async with self._turn(run_id):
             if tenure := self.tenures.get(run_id):
                 if not tenure.outcome.done():
@@ -112,8 +130,8 @@ class Host:
                 return None
             _refuse_if_owned(row)
             workflow = workflow or self.workflow_of(run_id, created)
-            lease, snapshot = await self.journal.writer.transact(functools.partial(_claim, run_id))
-            return self._begin(lease, fold(snapshot.entries, forgets=True), snapshot.letters, workflow, terms)
+            lease, snapshot, agreed = await self.journal.writer.transact(job)
+            return self._begin(lease, fold(snapshot.entries, forgets=True), snapshot.letters, workflow, agreed)
 
     def workflow_of(self, run_id: str, created: RunCreated) -> AnyWorkflow:
         return self._closures.get(run_id) or targets.load(created.target)
@@ -165,14 +183,25 @@ class Host:
                 await asyncio.wait([tenure.outcome])
 
     async def _poll(self) -> None:
+        called_at = time.monotonic()
         try:
             while self.tenures:
-                await asyncio.sleep(POLL_SECONDS)
+                await self.journal.await_news("letters", POLL_SECONDS)
                 # A journal that can't be read will soon fail a write too, and that ends its runs.
                 with suppress(JournalError):
                     await self.read_inbox()
+                    if self.journal.is_spread and time.monotonic() > called_at + _ROLL_CALL_SECONDS:
+                        called_at = time.monotonic()
+                        await self._call_the_roll()
         finally:
             self._polling = None
+
+    async def _call_the_roll(self) -> None:
+        """Give up the runs that were taken while this process was silent."""
+        tenures, owner = dict(self.tenures), self.journal.owner
+        epochs = await self.journal.read(lambda reader: reader.epochs_of(owner))
+        for run_id, tenure in tenures.items():
+            tenure.check_epoch(epochs.get(run_id))
 
     async def read_inbox(self) -> None:
         if self.tenures and (owner := self.journal.owner):
@@ -182,6 +211,7 @@ class Host:
 
     def drain(self) -> None:
         self.is_draining = True
+        self.journal.stir()
         for tenure in self.tenures.values():
             tenure.drain()
 
@@ -204,14 +234,12 @@ class Host:
 def _refuse_if_owned(row: RunRow) -> None:
     if row.is_owned and row.owner:
         raise RunOwned(
-            f"Run {row.id} already has an owner: process {pid_of(row.owner)} is running it. "
+            f"Run {row.id} already has an owner: {describe_owner(row.owner)} is running it. "
             f"Follow it with: jalon workflow {row.id} --watch"
         )
 
 
-def _claim(run_id: str, store: "Store") -> tuple[Lease, Snapshot]:
-    row = require_run(store, run_id)
-    _refuse_if_owned(row)
+def _claim(store: "Store", row: RunRow) -> tuple[Lease, Snapshot]:
     snapshot = store.recent(row)
     lease = store.claim(row)
     lease.unsummed_bytes = snapshot.unsummed_bytes

@@ -14,6 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any, Final, TypeVar, cast
 
 from jalon.journal.entries import Target
+from jalon.statemachine.core import relocation
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.failures import capture
 from jalon.statemachine.core.steps import Step
@@ -120,6 +121,7 @@ def loaded(target: Target) -> AnyWorkflow | None:
 def load(target: Target) -> AnyWorkflow:
     if target.needs:
         load(target.needs)
+    target = relocation.current.target(target)
     if (workflow := loaded(target)) is None:
         if not target.file and target.module:
             # A front end's own workflow, wherever Jalon is installed by now.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Final, Literal
 from msgspec import Struct
 
 from jalon.journal import entries as e
-from jalon.journal.errors import JournalError
+from jalon.journal.errors import JournalError, taken_over
 from jalon.journal.rows import Lease, Letter
 from jalon.statemachine.core import endings
 from jalon.statemachine.core.errors import InvalidInput, Refused
@@ -42,6 +42,8 @@ class Terms(Struct, frozen=True):
     alone: bool = False
     timeout_us: int | None = None
     limits: dict[str, int] = {}
+    # How long to hold the run before starting, for a batch's row that keeps its pass's rate.
+    delay_us: int = 0
 
 
 class Tenure:
@@ -56,6 +58,7 @@ class Tenure:
         self._stays = terms.stays
         self._supervisor: Supervisor | None = None
         self._crash: BaseException | None = None
+        self._turn = asyncio.Event()
         self._has_news = self._is_releasing = self._is_draining = False
         # Set before the tenure ends if a stop has only a step's thread left to wait for.
         self.outcome: asyncio.Future[Run[Any]] = asyncio.get_running_loop().create_future()
@@ -80,6 +83,8 @@ class Tenure:
 
     async def _work_until_released(self) -> BaseException | None:
         refusal = None
+        if self._terms.delay_us:
+            await self._wait_for_turn()
         try:
             await self._work(self._terms)
         except Refused as error:
@@ -88,7 +93,16 @@ class Tenure:
             await self._work(Terms("recover", alone=self._terms.alone))
         return refusal
 
+    async def _wait_for_turn(self) -> None:
+        """A message, a drain or the run's loss cuts it short."""
+        clock = self._host.clock
+        timer = clock.call_at(clock.now() + self._terms.delay_us, self._turn.set)
+        await self._turn.wait()
+        timer.cancel()
+
     async def _work(self, terms: Terms) -> None:
+        if self._crash:
+            raise self._crash
         self._has_news = False
         is_raised = any(self._history.limits.get(name) != value for name, value in terms.limits.items())
         if not self._may_run(terms.purpose, has_new_limits=is_raised):
@@ -173,12 +187,25 @@ class Tenure:
             raise run.crash
 
     async def _read_inbox(self) -> None:
+        now = self._host.clock.now()
         try:
-            letters = await self._writer.transact(lambda store: store.letters(self._lease.run_id))
+            letters = await self._writer.transact(lambda store: store.last_letters(self._lease, now))
         except JournalError as error:
             self._lose(error)
         else:
             self.deliver(letters)
+
+    async def confirm(self) -> None:
+        """Make sure that the run is still ours, or give it up."""
+        try:
+            await self._writer.transact(lambda store: store.confirm(self._lease))
+        except JournalError as error:
+            self._lose(error)
+
+    def check_epoch(self, epoch: int | None) -> None:
+        """Given the journal's word, read since this tenure began. One that only waits has no append to tell it."""
+        if epoch != self._lease.epoch and not self._is_releasing:
+            self._lose(taken_over(self._lease.run_id))
 
     async def _release(self) -> bool:
         self._is_releasing = True
@@ -198,6 +225,7 @@ class Tenure:
 
     def _act_on(self, message: e.Message) -> None:
         supervisor = self._supervisor
+        self._turn.set()
         # What comes as the run is parking must not be left for a resume that nobody was told to run.
         self._has_news |= supervisor is None or supervisor.is_parking or isinstance(message, e.CancelRequested)
         if supervisor:
@@ -222,11 +250,13 @@ class Tenure:
 
     def drain(self) -> None:
         self._is_draining = True
+        self._turn.set()
         if self._supervisor:
             self._supervisor.drain()
 
     def _lose(self, error: BaseException) -> None:
         self._crash = self._crash or error
+        self._turn.set()
         self._writer.drop(self._lease)
         if self._supervisor:
             self._supervisor.run.give_up(error)

@@ -1,7 +1,6 @@
 """The production engine, with a clock that the test advances and a script that answers."""
 
 import asyncio
-import os
 import tempfile
 import uuid
 from collections.abc import Collection, Sequence
@@ -15,6 +14,7 @@ from typing import Any, Final, TypeVar
 from jalon.journal.entries import RunCreated
 from jalon.journal.errors import JalonError
 from jalon.journal.journal import Journal
+from jalon.journal.location import Address
 from jalon.statemachine import engine as production
 from jalon.statemachine.core import control
 from jalon.statemachine.core.calls import Call
@@ -68,9 +68,7 @@ class Engine(production.Engine):
     between retries. `run`, `resume` and `advance` go on for as long as `script` has answers.
     """
 
-    def __init__(
-        self, db: str | os.PathLike[str] | None = None, *, script: Script | None = None, resources: Any = None
-    ) -> None:
+    def __init__(self, db: Address | None = None, *, script: Script | None = None, resources: Any = None) -> None:
         self._player = Player(require_script(script))
         self._folders = ExitStack()
         if db is None:
@@ -81,7 +79,7 @@ class Engine(production.Engine):
         super().__init__(db, resources=resources, clock=self._manual_clock)
 
     async def _make_host(self) -> Host:
-        journal = await Journal.open(self.path)
+        journal = await Journal.open(self.location)
         # Time must not go back for the runs that an earlier engine left in this journal.
         for row in await journal.read(lambda reader: reader.runs(include_ended=True)):
             self._manual_clock.move_to(row.updated_at)

@@ -3,15 +3,15 @@
 import asyncio
 import functools
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
-from jalon.journal.database import connect, open_journal
-from jalon.journal.locks import Locks
+from jalon.journal.database import Database
+from jalon.journal.location import Location, locate
 from jalon.journal.reader import Reader
 from jalon.statemachine.core.host import STEP_THREADS, Host
 from jalon.statemachine.core.runs import Request
@@ -34,7 +34,7 @@ def _empty_journal() -> bytes:
     """Copying one is many times quicker than making its tables."""
     with tempfile.TemporaryDirectory(prefix="jalon-") as folder:
         path = Path(folder) / "journal.db"
-        open_journal(path, Locks(Path(folder) / "locks")).close()
+        locate(path).open().close()
         return path.read_bytes()
 
 
@@ -53,18 +53,28 @@ class Stage:
         player.forget_doubts()
 
     def __enter__(self) -> Self:
-        self._folder = tempfile.TemporaryDirectory(prefix="jalon-")
-        self.path = Path(self._folder.name).resolve() / "journal.db"
-        self.path.write_bytes(_empty_journal())
+        self._exits = ExitStack()
+        self.location = self._exits.enter_context(self.empty_journal())
         # While this is open, no dying connection folds the log into the file, which a killed one couldn't.
-        self.reader = Reader(self.path, connect(self.path), Locks(Path(f"{self.path}.locks")))
-        self.reader.db.execute("PRAGMA synchronous = OFF")
+        self.reader = Reader(self._exits.enter_context(closing(self.connect())))
         self.reader.runs(include_ended=True)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.reader.db.close()
-        self._folder.cleanup()
+        self._exits.close()
+
+    @contextmanager
+    def empty_journal(self) -> Iterator[Location]:
+        with tempfile.TemporaryDirectory(prefix="jalon-") as folder:
+            location = locate(Path(folder) / "journal.db")
+            location.path.write_bytes(_empty_journal())
+            yield location
+
+    def connect(self) -> Database:
+        db = self.location.open()
+        # A killed process loses nothing that it has handed to the kernel, so fsync would only cost time.
+        db.execute("PRAGMA synchronous = OFF")
+        return db
 
     @asynccontextmanager
     async def life(self, is_fatal: Callable[[Point], bool]) -> AsyncIterator["MortalEngine"]:
@@ -95,7 +105,7 @@ class _MortalHost(RepeatableHost):
     threads: _StepThreads
 
     def __init__(self, stage: Stage, pulse: Pulse) -> None:
-        super().__init__(MortalJournal(stage.path, pulse), stage.clock, stage.resources)
+        super().__init__(MortalJournal(stage.connect(), pulse), stage.clock, stage.resources)
         self.threads = _StepThreads(stage.thread_patience_seconds)
         self._closures = stage.closures
         self._watch = functools.partial(stage.witness.watch, pulse)
@@ -114,7 +124,7 @@ class _MortalHost(RepeatableHost):
 
 class MortalEngine(Engine):
     def __init__(self, stage: Stage, is_fatal: Callable[[Point], bool]) -> None:
-        super().__init__(stage.path, resources=stage.resources)
+        super().__init__(stage.location, resources=stage.resources)
         self._stage = stage
         self._player = stage.player
         self._clock = self._manual_clock = stage.clock

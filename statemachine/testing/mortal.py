@@ -1,17 +1,15 @@
-"""A real SQLite journal whose process can die at any commit, losing what it had queued and its locks."""
+"""A real journal whose process can die at any commit, losing what it had queued and its locks."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Final, ParamSpec, TypeVar
 
-from jalon.journal.database import connect, explaining_errors, open_journal
+from jalon.journal.database import Database
 from jalon.journal.entries import Entry, Placed
 from jalon.journal.errors import JournalError
 from jalon.journal.journal import Journal
-from jalon.journal.locks import Locks
 from jalon.journal.reader import Reader
 from jalon.journal.rows import Append, Lease
 from jalon.journal.store import Store
@@ -48,10 +46,10 @@ class _MortalStore(Store):
     def writing(self, *, wait: bool = True) -> Iterator[None]:
         if self.pulse.is_dead:
             raise Dead
-        self._written, changes = [], self.db.conn.total_changes
+        self._written, changes = [], self.db.changes
         with super().writing(wait=wait):
             yield
-            if self.db.conn.total_changes == changes:
+            if self.db.changes == changes:
                 return
             self._pass("before")
         self._pass("after")
@@ -97,13 +95,8 @@ class _SteadyWriter(Writer):
 class MortalJournal(Journal):
     writer: _SteadyWriter
 
-    def __init__(self, path: Path, pulse: Pulse) -> None:
-        locks = Locks(Path(f"{path}.locks"))
-        with explaining_errors(path):
-            store = _MortalStore(path, open_journal(path, locks), locks)
-            # A killed process loses nothing that it has handed to the kernel, so fsync would only cost time.
-            store.db.execute("PRAGMA synchronous = OFF")
-            super().__init__(store, Reader(path, connect(path), locks))
+    def __init__(self, db: Database, pulse: Pulse) -> None:
+        super().__init__(store := _MortalStore(db), Reader(db.another()))
         store.pulse = pulse
         self.writer = _SteadyWriter(store)
 
@@ -114,5 +107,5 @@ class MortalJournal(Journal):
 
     def die(self) -> None:
         """As the kernel does: the locks are dropped, and their files stay."""
-        self._store.locks.disown()
+        self._store.db.die()
         self.writer.lose_all()

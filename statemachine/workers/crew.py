@@ -1,17 +1,19 @@
 """A worker's side of one project's process."""
 
 import asyncio
+import os
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Final
 
 import msgspec
 
+from jalon.journal.location import Location
+from jalon.statemachine.core.relocation import Relocation
 from jalon.statemachine.workers import hand
 from jalon.statemachine.workers.hand import Order, Report
 
@@ -23,7 +25,9 @@ _LONGEST_REPORT_BYTES: Final = 1 << 20
 class Crew:
     """`on_report` gets each run back once: with its report, or with None if the process died under it."""
 
-    def __init__(self, journal: Path, folder: str, on_report: Callable[[str, Report | None], None]) -> None:
+    def __init__(
+        self, journal: Location, folder: str, moved: Relocation, on_report: Callable[[str, Report | None], None]
+    ) -> None:
         self.run_ids: set[str] = set()
         self.is_hiring = True
         self._on_report = on_report
@@ -31,13 +35,14 @@ class Crew:
         self._idle: asyncio.TimerHandle | None = None
         self._process: asyncio.subprocess.Process | None = None
         self._is_draining = False
-        self.task = asyncio.create_task(self._live(journal, folder))
+        self.task = asyncio.create_task(self._live(journal, folder, moved))
 
-    def give(self, run_id: str, *, alone: bool) -> None:
+    def give(self, order: Order) -> None:
         if self._idle:
             self._idle.cancel()
-        self.run_ids.add(run_id)
-        self._orders.put_nowait(Order(run_id, alone))
+        assert order.run_id
+        self.run_ids.add(order.run_id)
+        self._orders.put_nowait(order)
 
     def dismiss(self) -> None:
         if self.is_hiring:
@@ -51,14 +56,19 @@ class Crew:
             with suppress(ProcessLookupError):
                 self._process.send_signal(signal.SIGTERM)
 
-    async def _live(self, journal: Path, folder: str) -> None:
+    async def _live(self, journal: Location, folder: str, moved: Relocation) -> None:
         ours, theirs = socket.socketpair()
         try:
             with theirs:
-                command = [sys.executable, "-P", "-m", hand.__name__, str(journal), str(theirs.fileno())]
+                command = [sys.executable, "-P", "-m", hand.__name__, str(journal), str(theirs.fileno()), *moved]
                 # In a group of its own, so that Ctrl-C reaches neither it nor its steps' commands.
                 self._process = await asyncio.create_subprocess_exec(
-                    *command, cwd=folder, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0
+                    *command,
+                    cwd=folder,
+                    env=os.environ | journal.environment,
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    process_group=0,
                 )
         except OSError as error:
             ours.close()

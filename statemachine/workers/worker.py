@@ -1,21 +1,27 @@
 """Finding the runs that are ready, and handing each to its project's process."""
 
 import asyncio
+import functools
+import os
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Final
 
 from jalon.journal import queue
-from jalon.journal.errors import JournalError
+from jalon.journal.entries import RunCreated
+from jalon.journal.errors import JournalError, Unreachable
+from jalon.journal.reader import Reader
 from jalon.journal.rows import RunRow
+from jalon.statemachine.core import relocation
 from jalon.statemachine.core.control import deaths_of
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.host import Host
 from jalon.statemachine.core.tenure import MAX_LONE_DEATHS
 from jalon.statemachine.workers.crew import Crew
-from jalon.statemachine.workers.hand import Report
+from jalon.statemachine.workers.hand import Order, Report
 
 POLL_SECONDS: Final = 0.2
 _FIRST_REST_SECONDS: Final = 2.0
@@ -26,17 +32,21 @@ _READ_AHEAD: Final = 200
 class Worker:
     """`tell` gets a run's id and a line about it."""
 
-    def __init__(self, host: Host, concurrency: int, tell: Callable[[str, str], None]) -> None:
+    def __init__(self, host: Host, concurrency: int, tell: Callable[[str, str], None], root: Path | None) -> None:
         if type(concurrency) is not int or concurrency < 1:
             raise InvalidInput(f"The concurrency must be a whole number from 1, not {concurrency!r}.")
+        if root and not root.is_dir():
+            raise InvalidInput(f"{root} is not a folder. The root is where the project's code is on this machine.")
         self._host = host
+        self._root = root
         self._concurrency = concurrency
         self._tell = tell
-        self._ready: deque[RunRow] = deque()
+        self._ready: list[RunRow] = []
+        self._offered: set[str] = set()
         self._busy: set[str] = set()
         self._crews: set[Crew] = set()
         self._by_project: dict[tuple[str, str], Crew] = {}
-        self._changed = asyncio.Event()
+        self._changed = host.journal.news("work")
         # Processes that died under each run, which the journal can't count if they died before claiming it.
         self._strikes: Counter[str] = Counter()
         # For runs that couldn't be taken up: when to try again, and how long that rest was.
@@ -45,52 +55,77 @@ class Worker:
     async def work(self) -> None:
         try:
             while not self._host.is_draining:
-                self._changed.clear()
-                await self._fill()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(POLL_SECONDS):
-                        await self._changed.wait()
+                # While the server is away, so is the work. Each look has already waited for it a while.
+                with suppress(Unreachable):
+                    await self._fill()
+                await self._host.journal.await_news("work", POLL_SECONDS)
         finally:
             for crew in self._crews:
                 crew.drain()
             await asyncio.gather(*(crew.task for crew in self._crews))
 
-    async def _fill(self) -> None:
-        if len(self._busy) < self._concurrency and not self._ready:
-            now, limit = self._host.clock.now(), _READ_AHEAD + len(self._busy) + len(self._resting)
-            # Taken before the read: one that ends meanwhile must not be seen as it was.
-            skipped = self._busy | {run_id for run_id, (until, _) in self._resting.items() if until > time.monotonic()}
-            rows = await self._host.journal.read(
-                lambda reader: queue.ready(reader, now, limit=limit, takes_reserved=False)
-            )
-            self._ready.extend(row for row in rows if row.id not in skipped)
-        while self._ready and len(self._busy) < self._concurrency and not self._host.is_draining:
-            await self._hand_over(self._ready.popleft())
+    @property
+    def _room(self) -> int:
+        return 0 if self._host.is_draining else self._concurrency - len(self._busy)
 
-    async def _hand_over(self, row: RunRow) -> None:
-        self._busy.add(row.id)
-        try:
-            created = await self._host.journal.read(lambda reader: reader.creation(row.id))
-        except JournalError as error:
-            self._take_back(row.id, Report(row.id, error=str(error)))
-            return
-        project = (created.cwd, created.target.root)
-        alone = bool(
-            self._strikes[row.id] or (row.state in ("running", "error") and await deaths_of(self._host, row.id))
+    async def _fill(self) -> None:
+        if self._room and not self._ready:
+            await self._look()
+        while self._ready and self._room:
+            if not (picked := await self._host.journal.pick(self._ready, self._room)):
+                self._ready = []
+                return
+            # Those before the last were picked by other workers.
+            self._ready = self._ready[self._ready.index(picked[-1]) + 1 :]
+            await self._hand_over(picked)
+            if not self._ready and self._host.journal.is_spread:
+                # More may be ready than one look reads, and nobody will announce them again.
+                self._changed.set()
+
+    async def _look(self) -> None:
+        now, limit = self._host.clock.now(), _READ_AHEAD + len(self._busy) + len(self._resting)
+        # Taken before the read: one that ends meanwhile must not be seen as it was.
+        skipped = self._busy | {run_id for run_id, (until, _) in self._resting.items() if until > time.monotonic()}
+        offered, ready = await self._host.journal.read(
+            lambda reader: (queue.offered(reader), queue.ready(reader, now, limit=limit, takes_reserved=False))
         )
-        crew = None if alone else self._by_project.get(project)
+        self._offered = {row.id for row in offered}
+        self._ready = list({row.id: row for row in (*offered, *ready) if row.id not in skipped}.values())
+
+    async def _hand_over(self, rows: list[RunRow]) -> None:
+        for row in rows:
+            if not self._room:
+                return
+            try:
+                created = await self._host.journal.read(functools.partial(Reader.creation, run_id=row.id))
+            except JournalError as error:
+                self._rest(row.id, str(error))
+                continue
+            has_died = row.state in ("running", "error") and await deaths_of(self._host, row.id)
+            self._give(Order(row.id, bool(self._strikes[row.id] or has_died), row.id in self._offered), created)
+
+    def _give(self, order: Order, created: RunCreated) -> None:
+        assert order.run_id
+        self._busy.add(order.run_id)
+        project = (created.cwd, created.target.root)
+        crew = None if order.alone else self._by_project.get(project)
         if crew is None or not crew.is_hiring:
-            crew = self._hire(created.cwd)
-        crew.give(row.id, alone=alone)
-        if alone:
+            crew = self._hire(created)
+        crew.give(order)
+        if order.alone:
             crew.dismiss()
         else:
             self._by_project[project] = crew
 
-    def _hire(self, folder: str) -> Crew:
+    def _hire(self, created: RunCreated) -> Crew:
         self._crews = {crew for crew in self._crews if not crew.task.done()}
         self._by_project = {project: crew for project, crew in self._by_project.items() if crew.is_hiring}
-        self._crews.add(crew := Crew(self._host.journal.path, folder, self._take_back))
+        moved = relocation.find(created.target, str(self._root)) if self._root else relocation.Relocation()
+        folder = moved.path(created.cwd)
+        if moved.here and folder == created.cwd and not os.path.isdir(folder):
+            # The run was started from outside its project, on another machine.
+            folder = moved.here
+        self._crews.add(crew := Crew(self._host.journal.location, folder, moved, self._take_back))
         return crew
 
     def _take_back(self, run_id: str, report: Report | None) -> None:

@@ -11,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 from support.liveness import wait_for
+from support.postgres import query
 
 KILLED = -9
 JALON = str(Path(sys.executable).with_name("jalon"))
@@ -18,10 +19,10 @@ HEADER = "import asyncio, dataclasses, os, random, time\nimport jalon\nimport pr
 
 
 class Project:
-    def __init__(self, folder):
+    def __init__(self, folder, url=None):
         folder.mkdir()
         self.folder = folder
-        self.db = folder / "journal.db"
+        self.db = url or folder / "journal.db"
         self.processes = []
         shutil.copy(Path(__file__).with_name("probe.py"), folder)
         self.touch("effects")
@@ -41,9 +42,14 @@ class Project:
     def effects(self):
         return (self.folder / "effects").read_text().splitlines()
 
+    def query(self, sql):
+        if isinstance(self.db, str):
+            return query(self.db, sql)
+        with closing(sqlite3.connect(self.db, isolation_level=None)) as connection:
+            return connection.execute(sql).fetchall()
+
     def count(self, rows):
-        with closing(sqlite3.connect(self.db)) as connection:
-            return connection.execute(f"SELECT count(*) FROM {rows}").fetchone()[0]
+        return self.query(f"SELECT count(*) FROM {rows}")[0][0]
 
     def wait_for_effect(self, effect):
         wait_for(lambda: effect in self.effects)

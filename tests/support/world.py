@@ -45,8 +45,8 @@ async def until(condition, seconds=30):
 class World:
     """Each call opens an engine of its own, so that nothing but the journal carries over."""
 
-    def __init__(self, folder):
-        self.db = folder / "journal.db"
+    def __init__(self, folder, url=None):
+        self.db = url or folder / "journal.db"
         self.clock = SkippingClock()
         self._effects = folder / "effects"
         self._effects.touch()

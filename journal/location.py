@@ -1,0 +1,126 @@
+"""Where a journal is: a name to show, an address to connect to, and a place for its files on this machine."""
+
+import dataclasses
+import os
+import re
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
+from urllib.parse import unquote
+
+from jalon.journal.errors import InvalidJournal
+
+if TYPE_CHECKING:
+    from jalon.journal.database import Database
+
+DB_VARIABLE: Final = "JALON_DB"
+
+# Split as libpq does, which is not as urllib does: it allows several hosts, and a `#` or `?` in a password.
+_URL: Final = re.compile(
+    r"(?P<scheme>postgres(?:ql)?://)(?:(?P<user>[^:@/]*)(?::(?P<password>[^@/]*))?@)?(?P<place>[^?@]*)(?:\?(?P<query>[^@]*))?"
+)
+_SECRET_PARAMETER: Final = re.compile(r"password|secret|_key$", re.IGNORECASE)
+_NOT_A_PATH: Final = re.compile(r"://|^postgres(ql)?:|\b(password|dbname)\s*=|^:memory:$", re.IGNORECASE)
+
+_servers: set["Location"] = set()
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    """`str` gives its name, which holds no password. Its local files are named after `path`."""
+
+    name: str
+    path: Path
+    url: str = dataclasses.field(default="", repr=False)
+    passwords: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What a child process needs beside the name. Anyone can read a command line, so no password goes there."""
+        return {DB_VARIABLE: self.url} if self.passwords else {}
+
+    def redact(self, text: str) -> str:
+        for password in self.passwords:
+            text = text.replace(password, "[redacted]")
+        return text
+
+    def exists(self) -> bool:
+        """Whether there is something to open. Creates nothing."""
+        return self._kind().exists(self)
+
+    def open(self) -> "Database":
+        """Connect to the journal, creating or migrating it."""
+        return self._kind().open(self)
+
+    def _kind(self) -> "type[Database]":
+        # Imported here, since either library would double the time that `import jalon` takes.
+        if not self.url:
+            from jalon.journal.sqlite.database import SqliteDatabase
+
+            return SqliteDatabase
+        try:
+            from jalon.journal.postgres.database import PostgresDatabase
+        except ImportError as error:
+            raise InvalidJournal(
+                f"A journal on PostgreSQL needs psycopg ({error}). Install it with: pip install 'jalon[postgres]'"
+            ) from None
+        return PostgresDatabase
+
+
+Address = str | os.PathLike[str] | Location
+
+
+def locate(db: Address | None = None) -> Location:
+    """The journal meant by `db`, else by $JALON_DB, else the one in $JALON_HOME."""
+    if isinstance(db, Location):
+        return db
+    text = os.fspath(db or os.environ.get(DB_VARIABLE) or _home() / "journal.db")
+    if not _NOT_A_PATH.search(text):
+        # Resolved, so that every name of one file leads to the same locks.
+        path = Path(os.path.expanduser(text)).resolve()
+        return Location(str(path), path)
+    server, default = _on_server(text), _default_server()
+    # A name that was printed, or passed to a child, finds its password again in $JALON_DB.
+    location = default if default and default.name == server.url else server
+    _servers.add(location)
+    return location
+
+
+def journal_secrets() -> tuple[list[str], list[str]]:
+    """The texts, and the names of the variables, that would let another program into a journal's server."""
+    servers = [*_servers, *filter(None, [_default_server()])]
+    texts = [text for server in servers if server.passwords for text in (server.url, *server.passwords)]
+    return texts, ["PGPASSWORD"] if servers else []
+
+
+def _home() -> Path:
+    return Path(os.path.expanduser(os.environ.get("JALON_HOME") or "~/.jalon"))
+
+
+def _default_server() -> Location | None:
+    with suppress(InvalidJournal):
+        return _on_server(os.environ.get(DB_VARIABLE, ""))
+    return None
+
+
+def _on_server(text: str) -> Location:
+    url = _URL.fullmatch(text := text.strip())
+    if not url or not text.isprintable():
+        # The text is not repeated: it may hold a password.
+        raise InvalidJournal(
+            "A journal is a file's path, or a URL like postgresql://user:password@host:5432/database. "
+            "In a URL's user, password or parameters, write @ as %40, / as %2F and % as %25."
+        )
+    shown, secrets = [], [url["password"]]
+    for parameter in filter(None, (url["query"] or "").split("&")):
+        key, _, value = parameter.partition("=")
+        secrets.append(value) if _SECRET_PARAMETER.search(unquote(key)) else shown.append(parameter)
+    user = f"{url['user']}@" if url["user"] else ""
+    name = f"{url['scheme']}{user}{url['place']}{'?' if shown else ''}{'&'.join(shown)}"
+    passwords = {form for secret in secrets if secret for form in (secret, unquote(secret))}
+    path = (_home() / f"postgres-{sha256(name.encode()).hexdigest()[:12]}").resolve()
+    return Location(name, path, text, tuple(sorted(passwords, key=len, reverse=True)))

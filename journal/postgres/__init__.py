@@ -1,0 +1,1 @@
+"""The journal on a PostgreSQL server, for many machines."""

@@ -1,0 +1,26 @@
+"""The journal's queries, respelt for PostgreSQL."""
+
+import functools
+import re
+from typing import Final
+
+_SPELLINGS: Final = {
+    # Not a cast to bytea, which would read backslashes as escapes.
+    r"CAST\(body AS BLOB\)": "convert_to(body, 'UTF8')",
+    r"CAST\((hash|head) AS BLOB\)": r"\1",
+    r" INDEXED BY \w+": "",
+    r"\binstr\(": "strpos(",
+    r"\bjson_each\(\?\)": "json_array_elements_text(CAST(? AS json))",
+}
+_PARAMETER: Final = re.compile(r"'[^']*'|::|\?|:(\w+)")
+
+
+@functools.lru_cache(maxsize=512)
+def respell(sql: str) -> str:
+    for ours, theirs in _SPELLINGS.items():
+        sql = re.sub(ours, theirs, sql)
+    return _PARAMETER.sub(_placeholder, sql.replace("%", "%%"))
+
+
+def _placeholder(found: re.Match[str]) -> str:
+    return f"%({found[1]})s" if found[1] else "%s" if found[0] == "?" else found[0]

@@ -1,0 +1,1 @@
+"""The journal in a file, for one machine."""

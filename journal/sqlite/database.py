@@ -1,0 +1,228 @@
+"""A connection to a journal file: opened safely, and with SQLite's errors put in the user's terms."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final, Self
+
+import msgspec
+
+from jalon.journal.database import Cursor, Database, EntryRow, Values, damaged, too_new
+from jalon.journal.errors import InvalidJournal, JournalError
+from jalon.journal.fleet import Fleet
+from jalon.journal.location import Location
+from jalon.journal.locks import Locks, new_owner_name
+from jalon.journal.rows import Append
+from jalon.journal.schema import APPLICATION_ID, FORMAT_VERSION, migrate
+
+if TYPE_CHECKING:
+    from jalon.journal.keeper import Keeper
+
+_BUSY_SECONDS: Final = 60
+_SMALLEST_PAGE_BYTES: Final = 512
+
+
+class SqliteDatabase(Database):
+    """A writer has the whole file to itself, so it needs no other lock."""
+
+    def __init__(self, location: Location, connection: sqlite3.Connection, locks: Locks, *, is_first: bool) -> None:
+        self.location = location
+        self.conn = connection
+        self.locks = locks
+        self.fleet = Fleet()
+        self._is_first = is_first
+        self._owner: str | None = None
+
+    @classmethod
+    def exists(cls, location: Location) -> bool:
+        return location.path.exists()
+
+    @classmethod
+    def open(cls, location: Location) -> Self:
+        locks = Locks(Path(f"{location.path}.locks"))
+        with _explaining_errors(location):
+            return cls(location, _open_journal(location, locks), locks, is_first=True)
+
+    def another(self) -> Self:
+        with self.explaining_errors():
+            return type(self)(self.location, connect(self.location.path), self.locks, is_first=False)
+
+    def keeper(self, given_up: threading.Event) -> "Keeper":
+        from jalon.journal.sqlite.keeper import SqliteKeeper
+
+        return SqliteKeeper(self.another(), given_up)
+
+    def close(self) -> None:
+        self.conn.close()
+        if self._is_first:
+            self.locks.close()
+
+    def execute(self, sql: str, values: Values = (), /) -> Cursor:
+        return self.conn.execute(sql, values)
+
+    def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> None:
+        self.conn.executemany(sql, rows)
+
+    def explaining_errors(self) -> AbstractContextManager[None]:
+        return _explaining_errors(self.location)
+
+    def reading(self) -> AbstractContextManager[None]:
+        return _transaction(self.conn, "BEGIN")
+
+    def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
+        return _writing(self.conn, self.locks, wait)
+
+    def lock_name(self, name: str) -> None: ...
+
+    def move_heads(self, appends: Sequence[Append]) -> list[bool]:
+        query = "UPDATE runs SET seq = ?, head = ?, updated_at = ? WHERE id = ? AND epoch = ? AND seq = ?"
+        moved = []
+        for append in appends:
+            lease, last = append.lease, append.links[-1]
+            values = (last.seq, last.hash, last.entry.at, lease.run_id, lease.epoch, append.links[0].seq - 1)
+            moved.append(self.conn.execute(query, values).rowcount > 0)
+        return moved
+
+    def insert_entries(self, rows: Sequence[EntryRow]) -> None:
+        self.conn.executemany("INSERT INTO entries VALUES (?, ?, CAST(? AS TEXT), ?)", rows)
+
+    @property
+    def changes(self) -> int:
+        return self.conn.total_changes
+
+    @property
+    def owner(self) -> str | None:
+        return self._owner
+
+    def take_owner(self) -> str:
+        if self._owner is None:
+            self.locks.forget(filter(self.locks.has_died, self.locks.owners()))
+            self.locks.hold(owner := new_owner_name())
+            self._owner = owner
+        return self._owner
+
+    def living(self, owners: set[str]) -> set[str]:
+        return set(filter(self.locks.is_alive, owners))
+
+    def die(self) -> None:
+        self.locks.disown()
+
+
+def _foreign(path: Path) -> InvalidJournal:
+    return InvalidJournal(
+        f"{path} is not a Jalon journal, and was left as it is. Name another file with --db or JALON_DB."
+    )
+
+
+@contextmanager
+def _explaining_errors(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except BlockingIOError:
+        raise
+    except (sqlite3.Error, OSError) as error:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_NOTADB:
+            raise _foreign(location.path) from None
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
+            raise damaged(location, str(error)) from None
+        raise JournalError(
+            f"Can't use the journal {location}: {error}. Nothing recorded is lost. "
+            "Check that the disk has space and that you may write the file and its folder, then try again."
+        ) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise damaged(location, f"an entry can't be read ({error})") from None
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    try:
+        connection.execute("PRAGMA synchronous = FULL")
+        # On macOS a plain fsync stops at the drive's cache; elsewhere this does nothing.
+        connection.execute("PRAGMA fullfsync = ON")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def scratch_journal() -> sqlite3.Connection:
+    """Empty, and in memory."""
+    connection = connect(Path(":memory:"))
+    with _transaction(connection, "BEGIN"):
+        migrate(connection)
+    return connection
+
+
+@contextmanager
+def _transaction(db: sqlite3.Connection, begin: str) -> Iterator[None]:
+    db.execute(begin)
+    try:
+        yield
+        db.execute("COMMIT")
+    finally:
+        db.rollback()
+
+
+@contextmanager
+def _writing(db: sqlite3.Connection, locks: Locks, wait: bool) -> Iterator[None]:
+    with locks.writing(wait=wait), _transaction(db, "BEGIN IMMEDIATE"):
+        yield
+
+
+def _open_journal(location: Location, locks: Locks) -> sqlite3.Connection:
+    """Any file that is not a journal is left untouched."""
+    path = location.path
+    if path.is_dir():
+        raise InvalidJournal(f"{path} is a folder. Name a journal file, such as {path / 'journal.db'}.")
+    if not path.exists() or path.stat().st_size == 0:
+        _create(location, locks)
+    if path.stat().st_size < _SMALLEST_PAGE_BYTES:
+        raise _foreign(path)
+    db = connect(path)
+    try:
+        if _read_version(location, db) < FORMAT_VERSION:
+            with locks.writing():
+                db.execute("PRAGMA journal_mode = WAL")
+                with _transaction(db, "BEGIN IMMEDIATE"):
+                    if _read_version(location, db) < FORMAT_VERSION:
+                        migrate(db)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _create(location: Location, locks: Locks) -> None:
+    path = location.path
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with locks.writing():
+        if not path.exists():
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+        if path.stat().st_size:
+            return
+        if not path.is_file():
+            raise _foreign(path)
+        wal = Path(f"{path}-wal")
+        if wal.exists() and wal.stat().st_size:
+            # SQLite would delete the log of an empty file, and with it all that is left.
+            raise damaged(location, "it is empty, but its write-ahead log is not")
+        path.chmod(0o600)
+        with closing(connect(path)) as db:
+            # Only an empty file takes this. It lets `prune` shrink the file a little at a time, with no VACUUM.
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            db.execute("PRAGMA journal_mode = WAL")
+
+
+def _read_version(location: Location, db: sqlite3.Connection) -> int:
+    application, version, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application != APPLICATION_ID and (application or version or tables):
+        raise _foreign(location.path)
+    if version > FORMAT_VERSION:
+        raise too_new(location, version, FORMAT_VERSION)
+    return int(version)

@@ -1,0 +1,122 @@
+"""Handing a pass's rows to the workers of other machines. The pass still says when each may start."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+from jalon.journal.entries import RunCreated
+from jalon.journal.fleet import OFFER_SECONDS, Offer
+from jalon.journal.rows import RunRow
+from jalon.statemachine.batches.spec import PassSpec
+from jalon.statemachine.core import control
+from jalon.statemachine.core.answers import require_run
+from jalon.statemachine.core.live import LiveRun
+from jalon.statemachine.core.tenure import Purpose
+
+if TYPE_CHECKING:
+    from jalon.journal.store import Store
+
+_QUICKEST_LOOK_SECONDS: Final = 0.02
+_SLOWEST_LOOK_SECONDS: Final = 0.25
+_LONGEST_PAUSE_SECONDS: Final = 60.0
+
+
+class Offers:
+    def __init__(self, run: LiveRun, spec: PassSpec, is_stopping: Callable[[], bool]) -> None:
+        self._run = run
+        self._journal = journal = run.host.journal
+        self._spec = spec
+        self._is_stopping = is_stopping
+        # A worker can load only what is in a file by name, and has none of this process's resources.
+        target = spec.job.target
+        self.is_portable = (
+            journal.is_spread and bool(target.file) and "<locals>" not in target.name and not run.host.resources
+        )
+        self._has_workers = False
+        self._paused_until, self._pause_seconds = 0.0, OFFER_SECONDS
+        self._awaited: set[str] = set()
+        self._look: asyncio.Task[dict[str, RunRow]] | None = None
+        self._look_seconds = _QUICKEST_LOOK_SECONDS
+
+    @property
+    def are_taken(self) -> bool:
+        return self._has_workers and time.monotonic() >= self._paused_until
+
+    async def begin(self) -> None:
+        """What an earlier owner of the pass had offered would start beyond this one's count."""
+        if self._journal.is_spread:
+            await self._journal.writer.transact(lambda store: store.fleet.withdraw_offers(self._spec.batch))
+
+    async def look_for_workers(self) -> None:
+        if self.is_portable:
+            self._has_workers = bool(await self._journal.read(lambda reader: reader.fleet.count_workers()))
+
+    async def book_start(self) -> int:
+        """For a row that runs here: the microseconds until its turn among those that the workers start."""
+        turn = Offer(self._spec.batch, "", self._spec.gap_us)
+        return await self._journal.writer.transact(lambda store: store.fleet.book_start(turn))
+
+    async def run_elsewhere(self, run_id: str, created: RunCreated | None, purpose: Purpose) -> bool:
+        """Offer a row, recorded first if it is new. False if no worker took it; else wait until it is let go."""
+
+        def offer(store: "Store") -> int | None:
+            if created:
+                store.create(run_id, created, own=False)
+            row = require_run(store, run_id)
+            if row.final or row.is_owned:
+                return None
+            store.fleet.offer(run_id, Offer(self._spec.batch, purpose, self._spec.gap_us))
+            return row.epoch
+
+        if (epoch := await self._journal.writer.transact(offer)) is None:
+            return False
+        self._awaited.add(run_id)
+        self._look_seconds = _QUICKEST_LOOK_SECONDS
+        try:
+            if not await self._is_taken(run_id, epoch):
+                return False
+            await self._follow(run_id)
+            return True
+        finally:
+            self._awaited.discard(run_id)
+
+    @property
+    def _is_leaving(self) -> bool:
+        """The rows are then the business of the pass's next owner."""
+        return self._run.host.is_draining or self._run.crash is not None
+
+    async def _is_taken(self, run_id: str, epoch: int) -> bool:
+        give_up_at = time.monotonic() + OFFER_SECONDS
+        while time.monotonic() < give_up_at and not (self._is_leaving or self._is_stopping()):
+            if (row := await self._next_look(run_id)) is None or row.epoch > epoch:
+                self._pause_seconds = OFFER_SECONDS
+                return True
+        if self._run.crash:
+            return True
+        if not await self._journal.writer.transact(lambda store: store.fleet.take_offer(run_id)):
+            return True
+        if self.are_taken:
+            # The workers are busy, or lack this code.
+            self._paused_until = time.monotonic() + self._pause_seconds
+            self._pause_seconds = min(self._pause_seconds * 2, _LONGEST_PAUSE_SECONDS)
+        return False
+
+    async def _follow(self, run_id: str) -> None:
+        while not self._run.crash:
+            if self._is_stopping():
+                await control.stop(self._run.host, run_id, by="its batch")
+                return
+            if self._is_leaving or (row := await self._next_look(run_id)) is None or not row.is_owned:
+                return
+
+    async def _next_look(self, run_id: str) -> RunRow | None:
+        """From a read that begins after this call, and serves every row that is out."""
+        self._look = self._look or asyncio.create_task(self._read_awaited())
+        return (await asyncio.shield(self._look)).get(run_id)
+
+    async def _read_awaited(self) -> dict[str, RunRow]:
+        await asyncio.sleep(self._look_seconds)
+        self._look, run_ids = None, list(self._awaited)
+        self._look_seconds = min(self._look_seconds * 1.1, _SLOWEST_LOOK_SECONDS)
+        return {row.id: row for row in await self._journal.read(lambda reader: reader.runs_among(run_ids))}
