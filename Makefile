@@ -7,7 +7,7 @@ SOURCE := api cli journal providers specs statemachine
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
-.PHONY: install demo demo-agents test test-model lint format bench bench-batches clean
+.PHONY: install demo demo-agents test test-model chaos lint format bench bench-batches bench-postgres clean
 
 # Compiled here, since PYTHONDONTWRITEBYTECODE would make each of the tests' commands do it again.
 install: $(INSTALLED)
@@ -41,6 +41,10 @@ soak: install
 	PYTHONPATH=tests $(BIN)/python -m properties.soak \
 		$(if $(JOBS),--jobs $(JOBS)) $(if $(SEED),--seed $(SEED)) $(if $(CRASHES),--crashes $(CRASHES))
 
+# Needs PostgreSQL's server. Option: SEED=17 for the same order of blows.
+chaos: install
+	PYTHONPATH=tests $(BIN)/python -m support.chaos $(SEED)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -56,6 +60,15 @@ bench: install
 
 bench-batches: install
 	$(BIN)/python benchmarks/batches.py
+
+# Installs DBOS into an environment of its own the first time.
+bench-postgres: install $(VENV)/peers/installed
+	PYTHONPATH=tests $(BIN)/python benchmarks/postgres.py $(VENV)/peers/bin/python
+
+$(VENV)/peers/installed:
+	$(PYTHON) -m venv $(VENV)/peers
+	$(VENV)/peers/bin/python -m pip install --quiet --disable-pip-version-check dbos
+	@touch $@
 
 clean:
 	rm -rf $(VENV) build *.egg-info

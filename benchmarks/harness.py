@@ -1,6 +1,6 @@
 """What every engine's benchmark shares: payloads, and running one workload in a process of its own.
 
-python on_jalon.py WORKLOAD SIZE FOLDER    prints one JSON object
+python on_jalon.py WORKLOAD SIZE FOLDER|URL    prints one JSON object
 """
 
 import json
@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 STEPS_PER_RUN = 10
 CONCURRENCY = 16
 
 Measures = dict[str, float]
-Workload = Callable[[Path, int], Measures]
+Workload = Callable[[Any, int], Measures]
 
 
 def result(number: int) -> dict[str, object]:
@@ -40,6 +41,6 @@ def disk_bytes(db: Path) -> Measures:
 
 
 def main(*workloads: Workload) -> None:
-    name, size, folder = sys.argv[1:]
+    name, size, place = sys.argv[1:]
     workload = next(workload for workload in workloads if workload.__name__ == name)
-    print(json.dumps(workload(Path(folder, "journal.db"), int(size))))
+    print(json.dumps(workload(place if "://" in place else Path(place, "journal.db"), int(size))))

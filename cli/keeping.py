@@ -182,6 +182,8 @@ def backup(
 
     Example: jalon backup backups/monday.db
     """
+    if "://" in file:
+        raise InvalidInput("A backup is a file. To copy the journal to a server, use: jalon migrate --to URL")
     copy = on_existing_journal(lambda engine: engine.backup(file, replace=replace))
     if as_json:
         print_json(copy.to_json())

@@ -19,7 +19,7 @@ from jalon.journal.location import Location
 from jalon.journal.postgres import schema
 from jalon.journal.postgres.fleet import PostgresFleet
 from jalon.journal.postgres.pulse import Pulse
-from jalon.journal.postgres.server import connect, explaining_errors, lease_seconds
+from jalon.journal.postgres.server import Connection, connect, explaining_errors, lease_seconds
 from jalon.journal.postgres.spelling import respell
 from jalon.journal.rows import Append
 
@@ -36,8 +36,12 @@ _LONGEST_PAUSE_SECONDS: Final = 1.0
 _BEGIN: Final = """
     BEGIN; SET LOCAL idle_in_transaction_session_timeout = {lease_ms};
     INSERT INTO commits VALUES ('{writer}', {number}, now())
-    ON CONFLICT (writer) DO UPDATE SET number = excluded.number, at = excluded.at
+    ON CONFLICT (writer) DO UPDATE SET number = excluded.number, at = excluded.at;
 """
+# Commits that each hold several runs can deadlock, and the server undoes one such tangle a second. So a first
+# attempt soon gives way, and further attempts take turns.
+_GIVE_WAY: Final = "SET LOCAL lock_timeout = 250"
+_TAKE_TURNS: Final = "SELECT pg_advisory_xact_lock(hashtextextended('jalon retries', 0))"
 # A write, so that it waits for the lost connection's transaction to end one way or the other.
 _LAST_COMMIT: Final = """
     INSERT INTO commits VALUES (%s, 0, now()) ON CONFLICT (writer) DO UPDATE SET at = excluded.at RETURNING number
@@ -73,13 +77,14 @@ class PostgresDatabase(Database):
         self._is_first = shared is None
         self._writer = secrets.token_hex(16)
         self._number = self._changes = 0
+        self._manner = ""
         self._is_commit_unanswered = False
         with self.explaining_errors():
-            self.conn = connect(location, self.pulse.lease_seconds)
+            self.conn = _first_connection(location)
 
     @classmethod
     def exists(cls, location: Location) -> bool:
-        with explaining_errors(location), closing(connect(location, lease_seconds())) as connection:
+        with explaining_errors(location), closing(_first_connection(location)) as connection:
             return bool(schema.table_names(connection))
 
     @classmethod
@@ -134,7 +139,7 @@ class PostgresDatabase(Database):
         self._number += 1
         lease_ms = round(self.pulse.lease_seconds * 1000)
         begin = _BEGIN.format(lease_ms=lease_ms, writer=self._writer, number=self._number)
-        return self._transaction(begin, " FOR UPDATE")
+        return self._transaction(begin + self._manner, " FOR UPDATE")
 
     @contextmanager
     def _transaction(self, begin: str, for_update: str) -> Iterator[None]:
@@ -161,7 +166,7 @@ class PostgresDatabase(Database):
             self.conn = connect(self.location, self.pulse.lease_seconds)
 
     def see_through(self, transaction: Callable[[], object]) -> None:
-        self._is_commit_unanswered = False
+        self._is_commit_unanswered, self._manner = False, _GIVE_WAY
         give_up_at, pause = None, 0.0
         while True:
             try:
@@ -173,6 +178,7 @@ class PostgresDatabase(Database):
                 give_up_at = give_up_at or time.monotonic() + patience
                 if self.is_hurried or time.monotonic() > give_up_at:
                     raise self._give_up(error) from None
+            self._manner = _TAKE_TURNS
             time.sleep(pause)
             pause = min(pause * 2 + 0.02, _LONGEST_PAUSE_SECONDS)
 
@@ -239,6 +245,19 @@ class PostgresDatabase(Database):
 
     def die(self) -> None:
         self.pulse.close(as_if_killed=True)
+
+
+def _first_connection(location: Location) -> Connection:
+    """A server that says that it is starting is waited for. Any other failure may be a mistake, and is told at once."""
+    give_up_at = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            return connect(location, lease_seconds())
+        except psycopg.OperationalError as error:
+            # Its words are all that a failed connection gives.
+            if "the database system is" not in str(error) or time.monotonic() > give_up_at:
+                raise
+        time.sleep(_LONGEST_PAUSE_SECONDS / 5)
 
 
 def _storable(values: Values) -> Values:

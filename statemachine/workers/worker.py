@@ -6,7 +6,6 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
@@ -27,6 +26,7 @@ POLL_SECONDS: Final = 0.2
 _FIRST_REST_SECONDS: Final = 2.0
 _LONGEST_REST_SECONDS: Final = 60.0
 _READ_AHEAD: Final = 200
+_STALE_SECONDS: Final = 1.0
 
 
 class Worker:
@@ -43,6 +43,7 @@ class Worker:
         self._tell = tell
         self._ready: list[RunRow] = []
         self._offered: set[str] = set()
+        self._looked_at = 0.0
         self._busy: set[str] = set()
         self._crews: set[Crew] = set()
         self._by_project: dict[tuple[str, str], Crew] = {}
@@ -55,9 +56,10 @@ class Worker:
     async def work(self) -> None:
         try:
             while not self._host.is_draining:
-                # While the server is away, so is the work. Each look has already waited for it a while.
-                with suppress(Unreachable):
+                try:
                     await self._fill()
+                except Unreachable as error:
+                    self._tell("journal", f"still trying. {error}")
                 await self._host.journal.await_news("work", POLL_SECONDS)
         finally:
             for crew in self._crews:
@@ -69,11 +71,14 @@ class Worker:
         return 0 if self._host.is_draining else self._concurrency - len(self._busy)
 
     async def _fill(self) -> None:
-        if self._room and not self._ready:
+        # A long backlog must not hide a run that was interrupted since.
+        if is_fresh := self._room > 0 and (not self._ready or time.monotonic() > self._looked_at + _STALE_SECONDS):
             await self._look()
         while self._ready and self._room:
             if not (picked := await self._host.journal.pick(self._ready, self._room)):
                 self._ready = []
+                if not is_fresh:
+                    self._changed.set()
                 return
             # Those before the last were picked by other workers.
             self._ready = self._ready[self._ready.index(picked[-1]) + 1 :]
@@ -89,7 +94,7 @@ class Worker:
         offered, ready = await self._host.journal.read(
             lambda reader: (queue.offered(reader), queue.ready(reader, now, limit=limit, takes_reserved=False))
         )
-        self._offered = {row.id for row in offered}
+        self._offered, self._looked_at = {row.id for row in offered}, time.monotonic()
         self._ready = list({row.id: row for row in (*offered, *ready) if row.id not in skipped}.values())
 
     async def _hand_over(self, rows: list[RunRow]) -> None:
