@@ -105,9 +105,15 @@ class Database(ABC):
     def lock_name(self, name: str) -> None:
         """Until this transaction ends, hold up any other that locks the same name."""
 
-    @abstractmethod
     def move_heads(self, appends: Sequence[Append]) -> list[bool]:
         """Advance each run's row, if it has the lease's epoch and ends just before the append. Says which did."""
+        query = "UPDATE runs SET seq = ?, head = ?, updated_at = ? WHERE id = ? AND epoch = ? AND seq = ?"
+        moved = []
+        for append in appends:
+            lease, last = append.lease, append.links[-1]
+            values = (last.seq, last.hash, last.entry.at, lease.run_id, lease.epoch, append.links[0].seq - 1)
+            moved.append(self.execute(query, values).rowcount > 0)
+        return moved
 
     @abstractmethod
     def insert_entries(self, rows: Sequence[EntryRow]) -> None: ...

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 PATIENCE_SECONDS = 30.0
 OWNERS_PATIENCE_SECONDS = 600.0
 _LONGEST_PAUSE_SECONDS: Final = 1.0
+# A statement over arrays costs about as much as this many plain ones.
+_WORTH_AN_ARRAY: Final = 4
 
 # Each transaction stores its number, which tells afterwards whether it landed. Its xid would not: after a crash
 # the server may give that to another. The time-out frees the runs that a frozen process has locked.
@@ -199,24 +201,29 @@ class PostgresDatabase(Database):
         self.execute("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", (f"jalon {name}",))
 
     def move_heads(self, appends: Sequence[Append]) -> list[bool]:
-        if not appends:
-            return []
+        # Read before the epochs are checked: whoever locks a row afterwards finds this owner alive until then.
+        sure_until = self.sure_until(owner := self.owner)
+        moved = super().move_heads(appends) if len(appends) < _WORTH_AN_ARRAY else self._move_many_heads(appends)
+        for append, has_moved in zip(appends, moved, strict=True):
+            append.lease.sure_until = sure_until if has_moved and append.lease.owner == owner else 0
+        return moved
+
+    def _move_many_heads(self, appends: Sequence[Append]) -> list[bool]:
         moves = []
         for append in appends:
             lease, first, last = append.lease, append.links[0], append.links[-1]
             moves.append((lease.run_id, lease.epoch, first.seq - 1, last.seq, last.hash, last.entry.at))
         columns = {str(place): list(column) for place, column in enumerate(zip(*moves, strict=True))}
-        # Read before the epochs are checked: whoever locks a row afterwards finds this owner alive until then.
-        sure_until = self.sure_until(owner := self.owner)
-        moved = {place - 1 for (place,) in self.conn.execute(_MOVE_HEADS, columns).fetchall()}
-        for place, append in enumerate(appends):
-            append.lease.sure_until = sure_until if place in moved and append.lease.owner == owner else 0
-        return [place in moved for place in range(len(appends))]
+        moved = {place for (place,) in self.conn.execute(_MOVE_HEADS, columns).fetchall()}
+        return [place in moved for place in range(1, len(appends) + 1)]
 
     def insert_entries(self, rows: Sequence[EntryRow]) -> None:
-        if rows:
+        if len(rows) >= _WORTH_AN_ARRAY:
             self.conn.execute(_INSERT_ENTRIES, list(map(list, zip(*rows, strict=True))))
             self._changes += 1
+        elif rows:
+            values = ", ".join(["(?, ?, convert_from(?, 'UTF8'), ?)"] * len(rows))
+            self.execute(f"INSERT INTO entries VALUES {values}", [value for row in rows for value in row])
 
     @property
     def changes(self) -> int:

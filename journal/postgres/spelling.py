@@ -10,7 +10,7 @@ _SPELLINGS: Final = {
     r"CAST\((hash|head) AS BLOB\)": r"\1",
     r" INDEXED BY \w+": "",
     r"\binstr\(": "strpos(",
-    r"\bjson_each\(\?\)": "json_array_elements_text(CAST(? AS json))",
+    r"IN \(SELECT value FROM json_each\(\?\)\)": "= ANY(ARRAY(SELECT json_array_elements_text(CAST(? AS json))))",
 }
 _PARAMETER: Final = re.compile(r"'[^']*'|::|\?|:(\w+)")
 

@@ -15,7 +15,6 @@ from jalon.journal.errors import InvalidJournal, JournalError
 from jalon.journal.fleet import Fleet
 from jalon.journal.location import Location
 from jalon.journal.locks import Locks, new_owner_name
-from jalon.journal.rows import Append
 from jalon.journal.schema import APPLICATION_ID, FORMAT_VERSION, migrate
 
 if TYPE_CHECKING:
@@ -76,15 +75,6 @@ class SqliteDatabase(Database):
         return _writing(self.conn, self.locks, wait)
 
     def lock_name(self, name: str) -> None: ...
-
-    def move_heads(self, appends: Sequence[Append]) -> list[bool]:
-        query = "UPDATE runs SET seq = ?, head = ?, updated_at = ? WHERE id = ? AND epoch = ? AND seq = ?"
-        moved = []
-        for append in appends:
-            lease, last = append.lease, append.links[-1]
-            values = (last.seq, last.hash, last.entry.at, lease.run_id, lease.epoch, append.links[0].seq - 1)
-            moved.append(self.conn.execute(query, values).rowcount > 0)
-        return moved
 
     def insert_entries(self, rows: Sequence[EntryRow]) -> None:
         self.conn.executemany("INSERT INTO entries VALUES (?, ?, CAST(? AS TEXT), ?)", rows)

@@ -1,13 +1,14 @@
 """Finding the runs that are ready, and handing each to its project's process."""
 
 import asyncio
-import functools
 import os
 import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Final
+
+import msgspec
 
 from jalon.journal import queue
 from jalon.journal.entries import RunCreated
@@ -98,16 +99,14 @@ class Worker:
         self._ready = list({row.id: row for row in (*offered, *ready) if row.id not in skipped}.values())
 
     async def _hand_over(self, rows: list[RunRow]) -> None:
-        for row in rows:
-            if not self._room:
-                return
-            try:
-                created = await self._host.journal.read(functools.partial(Reader.creation, run_id=row.id))
-            except JournalError as error:
-                self._rest(row.id, str(error))
+        creations = await self._host.journal.read(lambda reader: [_creation(reader, row.id) for row in rows])
+        for row, created in zip(rows, creations, strict=True):
+            if isinstance(created, str):
+                self._rest(row.id, created)
                 continue
             has_died = row.state in ("running", "error") and await deaths_of(self._host, row.id)
-            self._give(Order(row.id, bool(self._strikes[row.id] or has_died), row.id in self._offered), created)
+            if self._room:
+                self._give(Order(row.id, bool(self._strikes[row.id] or has_died), row.id in self._offered), created)
 
     def _give(self, order: Order, created: RunCreated) -> None:
         assert order.run_id
@@ -155,3 +154,11 @@ class Worker:
         seconds = min(last * 2, _LONGEST_REST_SECONDS)
         self._resting[run_id] = (time.monotonic() + seconds, seconds)
         self._tell(run_id, f"left as it is, to be tried again in {seconds:g} s: {why}")
+
+
+def _creation(reader: Reader, run_id: str) -> RunCreated | str:
+    """Or why it can't be read, which must not hold up the other runs."""
+    try:
+        return reader.creation(run_id)
+    except (JournalError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        return f"Its first entry can't be read: {error}"
