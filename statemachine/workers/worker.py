@@ -33,7 +33,9 @@ _STALE_SECONDS: Final = 1.0
 class Worker:
     """`tell` gets a run's id and a line about it."""
 
-    def __init__(self, host: Host, concurrency: int, tell: Callable[[str, str], None], root: Path | None) -> None:
+    def __init__(
+        self, host: Host, concurrency: int, tell: Callable[[str, str], None], root: Path | None = None
+    ) -> None:
         if type(concurrency) is not int or concurrency < 1:
             raise InvalidInput(f"The concurrency must be a whole number from 1, not {concurrency!r}.")
         if root and not root.is_dir():

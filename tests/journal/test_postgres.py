@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from msgspec import Raw
 from support.liveness import free_port
 from support.postgres import PASSWORD, Relay, query
 from support.world import SkippingClock, until
@@ -116,7 +117,7 @@ async def test_an_owner_lets_go_only_after_an_answer_that_is_being_accepted(worl
     is_posted, may_commit = threading.Event(), threading.Event()
 
     def post_slowly(store):
-        store.post(store.run("run"), [SignalSent("n", b"1", "ada")])
+        store.post(store.run("run"), [SignalSent("n", Raw(b"1"), "ada")])
         is_posted.set()
         may_commit.wait(30)
 
@@ -131,6 +132,27 @@ async def test_an_owner_lets_go_only_after_an_answer_that_is_being_accepted(worl
         may_commit.set()
         await posting
         assert len(await releasing) == 1
+
+
+async def test_a_process_frozen_in_mid_commit_frees_its_run_after_a_lease_and_commits_once(world, flow, monkeypatch):
+    is_posted, may_commit = threading.Event(), threading.Event()
+
+    def post_and_freeze(store):
+        store.post(store.run("run"), [SignalSent("n", Raw(b"2"), "ada")])
+        is_posted.set()
+        may_commit.wait(30)
+
+    monkeypatch.setenv("JALON_LEASE_SECONDS", "1")
+    await world.run(flow())
+    async with world.engine() as frozen:
+        posting = frozen._host.journal.writer.transact(post_and_freeze)
+        await until(is_posted.is_set)
+        await world.signal("n", 1)
+        may_commit.set()
+        await posting
+    await world.approve("r1")
+    assert (await world.resume()).result == [1, 2]
+    assert len(query(world.db, "SELECT 1 FROM entries WHERE body LIKE '%signal_sent%'")) == 2
 
 
 async def test_an_answer_timed_by_a_slow_clock_cannot_cross_a_deadline_that_the_owner_has_passed(world):

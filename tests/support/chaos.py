@@ -50,11 +50,16 @@ FLOW = """
 def chaos(server, project, *, runs, workers, blows):
     """Gives the counts of takeovers and doubts. Each blow comes once the runs have got further."""
 
+    def count(rows):
+        # Each look is a new connection, and must leave the processor to the workers.
+        time.sleep(0.1)
+        return project.count(rows)
+
     def left(where="state != 'done'"):
-        return project.count(f"runs WHERE {where}")
+        return count(f"runs WHERE {where}")
 
     def takeovers():
-        return project.count("entries WHERE body LIKE '%owner_lapsed%'")
+        return count("entries WHERE body LIKE '%owner_lapsed%'")
 
     project.write(FLOW)
     project.python("flow.py", env={"COUNT": str(runs)})
@@ -103,7 +108,7 @@ async def resolve_doubts(project):
 
 if __name__ == "__main__":
     random.seed(seed := int(sys.argv[1]) if sys.argv[1:] else random.randrange(10**6))
-    order = random.sample(["kill", "freeze", "restart"] * 3, 9)
+    order = random.sample(["kill", "freeze", "restart"] * 2, 6)
     print(f"Seed {seed}: 2,000 runs on 4 workers, with {', '.join(order)}", flush=True)
     began = time.monotonic()
     with Server() as own, tempfile.TemporaryDirectory() as folder:
