@@ -222,6 +222,25 @@ def test_a_stop_reaches_the_rows_on_other_machines_and_a_killed_workers_rows_mov
     assert project.count("runs WHERE batch IS NOT NULL AND state = 'done'") == 8
 
 
+def test_a_schedule_makes_one_run_a_slot_and_goes_on_when_a_worker_is_killed(project, machine):
+    project.write("""
+        @jalon.step(effect="none")
+        def tick(): probe.mark(f"{jalon.current().run_id} {os.environ['MACHINE']}")
+
+        @jalon.workflow
+        async def main(): await tick()
+    """)
+    project.jalon("schedule", "add", "job", "flow.py:main", "--cron", "* * * * * *")
+    fleet = [machine(), machine()]
+    wait_for(lambda: project.effects)
+    fleet.sort(key=lambda each: each.name not in project.effects[0])
+    fleet[0].kill()
+    wait_for(lambda: sum(fleet[1].name in effect for effect in project.effects) >= 2)
+    fleet[1].drain()
+    seconds = [second for (second,) in project.query("SELECT created_at / 1000000 FROM runs WHERE id LIKE 'slot%'")]
+    assert len(set(seconds)) == len(seconds) >= 2
+
+
 def test_250_runs_all_end_and_act_once_while_workers_are_killed_and_frozen_and_the_server_crashes(server, project):
     takeovers, _ = chaos(server, project, runs=250, workers=2, blows=["kill", "restart", "freeze", "kill"])
     assert takeovers
