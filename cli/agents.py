@@ -67,7 +67,7 @@ def permit(
     arguments = json.loads(bytes(inputs.read_json(input, "INPUT_JSON")))
     if not isinstance(arguments, dict):
         raise InvalidInput("""INPUT_JSON is an object of the tool's arguments, as in '{"command": "ls"}'.""")
-    found = checks.permit(tool, arguments, agent, context.journal)
+    found = checks.permit(tool, arguments, agent, context.journal.path)
     if as_json:
         print_json({"decision": found.decision, "rule": found.rule})
     else:

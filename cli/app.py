@@ -11,6 +11,7 @@ from jalon.cli import (
     answering,
     batches,
     keeping,
+    migrating,
     programs,
     replaying,
     running,
@@ -43,6 +44,7 @@ for module in (
     programs,
     replaying,
     keeping,
+    migrating,
 ):
     app.add_typer(module.commands)
 

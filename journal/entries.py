@@ -135,6 +135,12 @@ class RunClaimed(Entry):
     deadline: int | None = None
 
 
+class OwnerLapsed(Entry):
+    """The run was taken from an owner that had fallen silent, and that may still be running its steps in flight."""
+
+    owner: str
+
+
 class RunParked(Entry):
     wake_at: int | None = None
 
@@ -369,6 +375,7 @@ _AnyEntry = (
     | RunCreated
     | RunForked
     | RunClaimed
+    | OwnerLapsed
     | RunParked
     | MachineStarted
     | Transitioned

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jalon.journal import scheduled
 from jalon.journal.errors import JalonError
+from jalon.journal.location import locate
 from jalon.journal.pruned import PrunedRun
 from jalon.statemachine.core import engine as core
 from jalon.statemachine.core.clock import Duration
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from jalon.statemachine.audit.backup import Backup
     from jalon.statemachine.audit.bundle import Bundle
     from jalon.statemachine.audit.fork import Repeat
+    from jalon.statemachine.audit.migrate import Migration
     from jalon.statemachine.audit.places import Moment, Place
     from jalon.statemachine.audit.prune import Pruning
     from jalon.statemachine.audit.replay import Replayed
@@ -38,7 +40,7 @@ class Engine(core.Engine):
             raise UnknownRun(f"{pruned.describe()} Look for it in an export or a backup.")
         latest = await self.runs(all=True, limit=1) if reference == "last" else None
         if latest == []:
-            raise UnknownRun(f"There is no run 'last' in {self.path}. Start one with: jalon run flow.py:name")
+            raise UnknownRun(f"There is no run 'last' in {self.location}. Start one with: jalon run flow.py:name")
         return latest[0].id if latest else await super().find(reference)
 
     async def runs(self, *, all: bool = False, limit: int | None = None) -> list[RunSummary]:
@@ -121,10 +123,17 @@ class Engine(core.Engine):
         run_id = await passes.record_pass(self._host, asked, name, is_reserved=True)
         return await (self.inspect(run_id) if queue else self.resume(run_id, wait=wait, lift=False))
 
-    async def work(self, *, concurrency: int = 16, tell: Callable[[str, str], None] = lambda id, news: None) -> None:
+    async def work(
+        self,
+        *,
+        concurrency: int = 16,
+        root: str | os.PathLike[str] | None = None,
+        tell: Callable[[str, str], None] = lambda id, news: None,
+    ) -> None:
         """Take up whatever is pending, ready or interrupted, until `drain`. `tell` gets each run's id and news.
 
         Each project's runs go to a process of their own, so they don't get this engine's `resources`.
+        `root` is the project's folder on this machine, if its runs were recorded with another.
         """
         from jalon.statemachine.workers.worker import Worker
 
@@ -132,7 +141,7 @@ class Engine(core.Engine):
             if not (scheduled.is_schedule(id) and news.startswith(("waiting", "done"))):
                 tell(id, news)
 
-        await Worker(self._host, concurrency, tell_of_runs).work()
+        await Worker(self._host, concurrency, tell_of_runs, None if root is None else _path(root)).work()
 
     async def verify(
         self, id: str | None = None, *, head: str | None = None, reindex: bool = False, allow_plain: bool = False
@@ -183,6 +192,13 @@ class Engine(core.Engine):
 
         path = _path(file)
         return await self._host.journal.keep(lambda keeper: backup.back_up(keeper, path, replace=replace))
+
+    async def migrate(self, to: str) -> "Migration":
+        """Copy the journal to a PostgreSQL database that has no runs. Nothing may be using the journal."""
+        from jalon.statemachine.audit import migrate
+
+        copy, now = locate(to), self._clock.now()
+        return await self._host.journal.keep(lambda keeper: migrate.migrate(keeper, copy, now))
 
     async def checkpoints(self, id: str, *, all: bool = False) -> "list[Place]":
         """The entries of a run that are worth a look or a fork, or `all` of them."""

@@ -20,7 +20,7 @@ _CONFIGURING_COMMANDS = (
 )
 # A side run has the permission mode of the run that it is beside.
 _LENDING_COMMANDS = ("side",)
-_JOURNAL_SUFFIXES = ("", "-wal", "-shm", "-journal", ".locks", ".batches")
+_JOURNAL_SUFFIXES = ("", "-wal", "-shm", "-journal", ".locks")
 _JALON = re.compile(r"(?:-[a-z]*m)?jalon(?:\.cli(?:\.\w+)?|[@=].*)?")
 # A run that it starts in `allow` mode would do what this one must ask for, a loop makes a schedule, and decisions
 # answer requests.

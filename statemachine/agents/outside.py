@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from jalon.journal.chain import KEY_VARIABLE
+from jalon.journal.location import journal_secrets
 from jalon.providers.mcp import McpServers, check_prefixes
 from jalon.providers.models.chat import ChatModel, api_root
 from jalon.providers.models.errors import InvalidEndpoint
@@ -25,7 +26,8 @@ SCRIPTED: Final = "scripted:"
 
 
 def secrets() -> Secrets:
-    return Secrets(keys_in_settings(), (*KEY_VARIABLES, KEY_VARIABLE))
+    values, names = journal_secrets()
+    return Secrets([*keys_in_settings(), *values], (*KEY_VARIABLES, KEY_VARIABLE, *names))
 
 
 def anchored(model: str | None, folder: str) -> str | None:

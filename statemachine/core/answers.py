@@ -59,7 +59,7 @@ def system_user() -> str:
 def require_run(reader: "Reader", run_id: str) -> RunRow:
     if row := reader.run(storable_text(run_id)):
         return row
-    raise UnknownRun(f"There is no run {run_id!r} in {reader.path}. List them with: jalon workflows --all")
+    raise UnknownRun(f"There is no run {run_id!r} in {reader.location}. List them with: jalon workflows --all")
 
 
 def require_unended(reader: "Reader", run_id: str) -> RunRow:

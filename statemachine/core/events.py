@@ -80,6 +80,8 @@ class Narrator:
                 return f"{entry.state} ({entry.trigger})" if entry.trigger else f"starts in {entry.state}"
             case e.HistorySummed():
                 return "history summed up, for resumes to start from"
+            case e.OwnerLapsed():
+                return f"taken from {entry.owner}, whose lease had run out"
             case e.RunClaimed():
                 changed = "; the source differs from the last time" if entry.source_changed else ""
                 return f"taken up by process {entry.pid}{changed}"

@@ -80,6 +80,11 @@ class History:
             self.stop = None
             self.deaths = self.lone_deaths = 0
 
+    def _owner_lapsed(self, entry: e.OwnerLapsed) -> None:
+        for step in self.unsettled.values():
+            if step.doubt is None and step.lapsed_at is None:
+                step.lapsed_at = entry.at
+
     def _parked(self, entry: e.RunParked) -> None:
         self.wake_at = entry.wake_at
 
@@ -147,6 +152,7 @@ class History:
         step = operations.get(entry.position)
         if isinstance(step, StepRecord):
             step.intent, step.status, step.retry_at, step.doubt = entry, "open", None, None
+            step.lapsed_at = None
         else:
             step = operations[entry.position] = StepRecord(entry)
         if entry.effect != "none":
@@ -160,7 +166,7 @@ class History:
 
     def _settle(self, entry: e.Placed) -> StepRecord:
         step = self._operation(entry, StepRecord)
-        step.doubt = None
+        step.doubt = step.lapsed_at = None
         self.unsettled.pop(step.intent.key, None)
         return step
 
@@ -304,6 +310,7 @@ class History:
 
 _FOLD: Final[dict[type, Callable[[History, Any], None]]] = {
     e.RunClaimed: History._claimed,
+    e.OwnerLapsed: History._owner_lapsed,
     e.RunParked: History._parked,
     e.MachineStarted: History._machine_started,
     e.Transitioned: History._transitioned,

@@ -45,6 +45,8 @@ class StepRecord(_Record):
     failures: int = 0
     retry_at: int | None = None
     doubt: RequestRecord | None = None
+    # When the run was taken from the owner of its open attempt, which may still be running it.
+    lapsed_at: int | None = None
 
 
 class SignalRecord(_Record):

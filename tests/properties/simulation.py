@@ -14,9 +14,7 @@ from properties.promises import require
 from properties.virtual_time import LoopClock, run_in_virtual_time
 
 import jalon
-from jalon.journal.database import connect
 from jalon.journal.errors import OwnershipLost
-from jalon.journal.locks import Locks
 from jalon.journal.store import Store
 from jalon.statemachine.core.clock import SECOND
 from jalon.statemachine.core.host import Host
@@ -246,9 +244,7 @@ class Simulation:
                 await getattr(engine, blow)(RUN)
 
     def _take_over(self, row):
-        path = self._stage.path
-        self._usurper = store = Store(path, connect(path), Locks(path.with_name(f"{path.name}.locks")))
-        store.db.execute("PRAGMA synchronous = OFF")
+        self._usurper = store = Store(self._stage.connect())
         with store.writing():
             self._usurped_at = store.claim(row).seq
 
@@ -256,7 +252,7 @@ class Simulation:
         store, self._usurper = self._usurper, None
         if store:
             seq = store.run(RUN).seq
-            store.locks.disown()
+            store.db.die()
             store.db.close()
             require(seq == self._usurped_at, 10, "an owner appended after another had taken its run")
         return store is not None

@@ -315,4 +315,4 @@ def test_a_detached_batchs_doubts_are_resolved_from_a_saved_list(project):
     finally:
         project.jalon("stop", started["id"])
     assert (project.json("result", started["id"])["done"], sorted(project.effects)) == (2, ["1", "2"])
-    assert list(project.folder.glob("journal.db.batches/*")) == []
+    assert project.count("plans") == 0

@@ -39,7 +39,7 @@ async def test_the_clock_moves_only_when_advanced_and_stops_at_each_deadline():
         await engine.advance("2h")
         assert (await engine.inspect(run.id)).result == [2, 3, 4]
         assert engine.now - began == timedelta(hours=73)
-    assert not engine.path.parent.exists()
+    assert not engine.location.path.parent.exists()
 
 
 async def test_waiting_for_a_run_skips_its_timers_and_never_hangs():
