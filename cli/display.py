@@ -4,6 +4,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from itertools import islice
 from typing import Any, Final
 
 from rich.cells import cell_len
@@ -12,7 +13,8 @@ from rich.text import Text
 from jalon.cli.context import context
 from jalon.cli.terminal import as_text, line
 from jalon.journal.codec import JSON
-from jalon.journal.entries import ROOT
+from jalon.journal.entries import ROOT, SignalAwaited
+from jalon.statemachine.asking import answer_commands
 from jalon.statemachine.core.census import Child
 from jalon.statemachine.core.clock import to_datetime
 from jalon.statemachine.core.events import Event
@@ -74,7 +76,7 @@ def headline(run: Run[Any]) -> Text:
     return line("Run ", (run.id, "bold"), f" ({run.name})" if run.name else "", ": ") + _state(run)
 
 
-def details(run: Run[Any]) -> Iterator[Text]:
+def facts(run: Run[Any]) -> dict[str, str]:
     history = history_of(run)
     created, visit = history.created, history.root.visit
     what: dict[str, str | None]
@@ -87,7 +89,7 @@ def details(run: Run[Any]) -> Iterator[Text]:
         what = {"Each row": spec["job"]["name"], "File": spec["file"], "Key": spec.get("key"), "Out": spec.get("out")}
     else:
         what = {"Workflow": f"{created.target.file}:{created.target.name}", "Input": excerpt(created.input, 300)}
-    facts = what | {
+    known = what | {
         "State": visit and f"{visit.state}, after {visit.number:,} transition{'s' * (visit.number != 1)}",
         "Folder": created.cwd,
         "Started": local_time(run.created_at),
@@ -100,7 +102,11 @@ def details(run: Run[Any]) -> Iterator[Text]:
         "Process": str(history.claim.pid) if history.claim and run.is_owned else None,
         "Output": str(context.log_file(run.id)) if context.log_file(run.id).exists() else None,
     }
-    return table([[line((f"  {name}", "dim")), line(value)] for name, value in facts.items() if value])
+    return {name: value for name, value in known.items() if value}
+
+
+def details(run: Run[Any]) -> Iterator[Text]:
+    return table([[line((f"  {name}", "dim")), line(value)] for name, value in facts(run).items()])
 
 
 def _cost(machine: Child) -> str:
@@ -141,15 +147,6 @@ def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
     return table(rows)
 
 
-def answer_commands(request: Request) -> list[str]:
-    verb, ways = {
-        "approval": ("approve", ["", " --deny"]),
-        "question": ("reply", [" TEXT"]),
-        "doubt": ("resolve", [" --applied JSON", " --retry", " --fail"]),
-    }[request.kind]
-    return [context.command(verb, request.run, f"{request.id}{way}") for way in ways]
-
-
 def request_lines(request: Request, asker: str = "") -> Iterator[Text]:
     expiry = f", expires {local_time(request.expires_at)}" if request.expires_at else ""
     yield line(
@@ -164,7 +161,7 @@ def request_lines(request: Request, asker: str = "") -> Iterator[Text]:
         yield line((f"    Cut short, of {len(subject):,} characters. Read it all first: {whole}", "bold red"))
     if request.kind != "approval" and request.schema and request.schema != {"type": "string"}:
         yield line(("    The value must fit: ", "dim"), " ".join(as_text(request.schema).split()))
-    for command in answer_commands(request):
+    for command in answer_commands(request, context.command):
         yield line("    ", (command, "cyan"))
 
 
@@ -176,15 +173,22 @@ def waits(run: Run[Any], *, most: int) -> Iterator[Text]:
         yield from request_lines(request, history.machines.get(request.path, history.root).shown_name)
     if len(run.requests) > most:
         yield line(f"  and {len(run.requests) - most:,} more: ", (context.command("requests", run.id), "cyan"))
-    others = []
-    for machine in history.machines.values() if run.state in ("running", "waiting") else ():
+    for name, wait in islice(other_waits(run), _MAX_WAITS):
+        if isinstance(wait, SignalAwaited):
+            command = context.command("signal", run.id, f"{shlex.quote(wait.name)} [JSON]")
+            yield line(f"{name} waits for a signal: ", (command, "cyan"))
+        else:
+            yield line(f"{name} sleeps until {local_time(wait)}")
+
+
+def other_waits(run: Run[Any]) -> Iterator[tuple[str, SignalAwaited | datetime]]:
+    """Each machine that waits for a signal, or until a time, by its name."""
+    for machine in history_of(run).machines.values() if run.state in ("running", "waiting") else ():
         match machine.operations.get(machine.last_position) if machine.state == "waiting" else None:
             case SignalRecord(number=None, expired=False, awaited=awaited):
-                command = context.command("signal", run.id, f"{shlex.quote(awaited.name)} [JSON]")
-                others.append(line(f"{machine.name} waits for a signal: ", (command, "cyan")))
+                yield machine.name, awaited
             case TimerRecord(expired=False, deadline=deadline):
-                others.append(line(f"{machine.name} sleeps until {local_time(to_datetime(deadline))}"))
-    yield from others[:_MAX_WAITS]
+                yield machine.name, to_datetime(deadline)
 
 
 def failure(run: Run[Any]) -> Iterator[Text]:

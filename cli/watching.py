@@ -10,8 +10,9 @@ from rich.live import Live
 from rich.text import Text
 
 from jalon.cli import display, tallies
-from jalon.cli.context import Db, Id, Json, listing, with_run
+from jalon.cli.context import Db, Id, Json, context, listing, with_run
 from jalon.cli.terminal import as_text, console, line, note, print_json, print_result, show
+from jalon.statemachine.asking import request_json
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.events import Event
 from jalon.statemachine.core.runs import Request, Run, history_of
@@ -153,7 +154,7 @@ def requests(
     """
     found: list[Request] = listing(Engine.requests) if id is None else with_run(id, Engine.requests)
     if as_json:
-        print_json([request.to_json() | {"command": display.answer_commands(request)[0]} for request in found])
+        print_json([request_json(request, context.command) for request in found])
     elif found:
         show(text for request in found for text in display.request_lines(request))
     else:

@@ -1,0 +1,50 @@
+"""`ui`."""
+
+import os
+import re
+import secrets
+from typing import Annotated, Final
+
+import typer
+
+from jalon.cli.context import Db, context
+from jalon.statemachine.core.errors import InvalidInput
+
+commands = typer.Typer()
+
+TOKEN_VARIABLE: Final = "JALON_UI_TOKEN"
+
+
+def _chosen_token() -> str | None:
+    # Out of the environment, or a run started from here could approve its own requests.
+    token = os.environ.pop(TOKEN_VARIABLE, "").strip()
+    if not re.fullmatch(r"[!-~]*", token):
+        raise InvalidInput(f"{TOKEN_VARIABLE} goes in an HTTP header. Use only ASCII letters, digits and signs in it.")
+    return token or None
+
+
+@commands.command()
+def ui(
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any that is free.")] = 8765,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Another name that it is reached by. Repeatable.")
+    ] = None,
+    serve: Annotated[
+        list[str] | None, typer.Option(metavar="TARGET", help="What the API may start runs of. Repeatable.")
+    ] = None,
+    worker: Annotated[bool, typer.Option("--worker", help="Also run a worker.")] = False,
+    db: Db = None,
+) -> None:
+    """Serve the dashboard and the HTTP API. The token is $JALON_UI_TOKEN, else a random one in the printed link.
+
+    Example: jalon ui --worker --serve flow.py:refund
+    """
+    try:
+        from jalon.cli.web import server
+    except ModuleNotFoundError as error:
+        raise InvalidInput(f"The dashboard needs {error.name}. Install Jalon with its `ui` extra.") from None
+    chosen = _chosen_token()
+    token = chosen or secrets.token_urlsafe(32)
+    _ = context.journal
+    server.serve(server.Options(host, port, token, chosen is None, allow_host or [], serve or [], worker))

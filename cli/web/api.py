@@ -1,0 +1,189 @@
+"""The HTTP API: the command line's JSON, from the same functions."""
+
+from typing import Any, Final
+
+from msgspec import UNSET, Raw, Struct, UnsetType
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from jalon.cli import inputs
+from jalon.cli.context import context
+from jalon.cli.web import reading
+from jalon.cli.web.launcher import Launcher
+from jalon.cli.web.offers import Offers
+from jalon.cli.web.rendering import as_json, link
+from jalon.journal.errors import JalonError
+from jalon.statemachine.asking import request_json
+from jalon.statemachine.browsing import Browser
+from jalon.statemachine.core.answers import TypedText, expand
+from jalon.statemachine.core.clock import optional_microseconds
+from jalon.statemachine.core.errors import InvalidInput, Refused
+from jalon.statemachine.core.runs import history_of
+
+# Runs are read so many at a time, so that a long list holds up nobody else.
+_STRIDE: Final = 2000
+_ABSENT: Final = Raw()
+
+
+class _Body(Struct, forbid_unknown_fields=True, rename="camel"):
+    pass
+
+
+class _Answer(_Body):
+    approve: bool | UnsetType = UNSET
+    text: str | UnsetType = UNSET
+    value: Raw = _ABSENT
+    applied: Raw = _ABSENT
+    retry: bool = False
+    fail: bool = False
+    comment: str | None = None
+    by: str | None = None
+    digest: str | None = None
+    resume: bool = False
+
+    def __post_init__(self) -> None:
+        ways = (self.approve is not UNSET, self.text is not UNSET, self.value, self.applied, self.retry, self.fail)
+        if sum(map(bool, ways)) != 1:
+            raise ValueError("give exactly one of `approve`, `text`, `value`, `applied`, `retry` and `fail`")
+
+
+class _Terms(_Body):
+    timeout: str | None = None
+    limits: dict[str, int] = {}
+
+    def flags(self) -> list[str]:
+        limits = [f"{name}={value}" for name, value in self.limits.items()]
+        inputs.read_limits(limits)
+        optional_microseconds(self.timeout)
+        return [*(f"--limit={limit}" for limit in limits), *_flags(timeout=self.timeout)]
+
+
+class _Start(_Terms):
+    target: str = ""
+    input: Raw = _ABSENT
+    task: str | None = None
+    id: str | None = None
+    name: str | None = None
+
+
+class _Cancel(_Body):
+    clean_up: bool = True
+
+
+def _flags(**given: str | None) -> list[str]:
+    """Each in one piece, so that no value can pass for a flag."""
+    return [f"--{name}={value}" for name, value in given.items() if value is not None]
+
+
+class Api:
+    def __init__(self, engine: Browser, launcher: Launcher, offers: Offers) -> None:
+        self._engine = engine
+        self._launcher = launcher
+        self._offers = offers
+
+    def routes(self) -> list[Route]:
+        reads = {"runs": self.runs, "runs/{id}": self.run, "runs/{id}/events": self.events, "requests": self.requests}
+        acts = {
+            "runs": self.start,
+            "runs/{id}/requests/{request}/answer": self.answer,
+            "runs/{id}/signals/{name}": self.signal,
+            "runs/{id}/stop": self.stop,
+            "runs/{id}/cancel": self.cancel,
+            "runs/{id}/resume": self.resume,
+        }
+        return [
+            *(Route(f"/api/{path}", read) for path, read in reads.items()),
+            *(Route(f"/api/{path}", act, methods=["POST"]) for path, act in acts.items()),
+        ]
+
+    async def runs(self, request: Request) -> Response:
+        engine, limit = self._engine, reading.number(request, "limit")
+        wanted = await reading.run_filter(request, engine, with_rows=True)
+        cursor = await reading.named_run(request, engine, "before")
+        found: list[dict[str, Any]] = []
+        has_more = True
+        while has_more and len(found) != limit:
+            stride = _STRIDE if limit is None else min(_STRIDE, limit - len(found))
+            listed, has_more = await engine.page(wanted, limit=stride, cursor=cursor)
+            found += (each.run.to_json() for each in listed)
+            cursor = listed[-1].run.id if listed else None
+        response = as_json(found)
+        if has_more:
+            response.headers["Link"] = f'<{link("/api/runs", request.query_params, before=cursor)}>; rel="next"'
+        return response
+
+    async def run(self, request: Request) -> Response:
+        return await self._report(await reading.run_id(request, self._engine))
+
+    async def events(self, request: Request) -> Response:
+        after, agent = reading.number(request, "after", least=0) or 0, reading.text(request, "agent") or None
+        events = await self._engine.logs(await reading.run_id(request, self._engine), agent)
+        return as_json([event.to_json() for event in events if event.seq > after])
+
+    async def requests(self, request: Request) -> Response:
+        found = await self._engine.requests(await reading.named_run(request, self._engine, "run"))
+        return as_json([request_json(each, context.command) for each in found])
+
+    async def start(self, request: Request) -> Response:
+        given, served = await reading.body(request, _Start), self._offers.targets
+        if given.target not in served:
+            listed = ", ".join(served) or "none; name one with `jalon ui --serve TARGET`"
+            raise HTTPException(403, f"`target` is not one that this server starts. Its targets: {listed}.")
+        flags = [*given.flags(), *_flags(id=given.id, name=given.name, task=given.task)]
+        run_id = await self._launcher.record(given.target, flags, bytes(given.input) or None)
+        return await self._report(run_id, carries_on=True)
+
+    async def answer(self, request: Request) -> Response:
+        engine, given = self._engine, await reading.body(request, _Answer)
+        run_id, (named, *others) = await reading.run_id(request, engine), expand([reading.part(request, "request")])
+        if others:
+            raise InvalidInput("Answer one request at a time, as in r1.")
+        if given.digest is not None:
+            await engine.require_digest(run_id, named, given.digest)
+        who = {"by": given.by, "comment": given.comment}
+        if given.approve is not UNSET:
+            new = await engine.approve(run_id, named, deny=not given.approve, **who)
+        elif given.text is not UNSET or given.value:
+            new = await engine.reply(
+                run_id, named, given.value if given.text is UNSET else TypedText(given.text), **who
+            )
+        else:
+            way: dict[str, Any] = {"applied": given.applied} if given.applied else {}
+            new = await engine.resolve(run_id, named, retry=given.retry, fail=given.fail, **way, **who)
+        return await self._report(run_id, carries_on=given.resume, answered=new)
+
+    async def signal(self, request: Request) -> Response:
+        value, run_id = await reading.json_body(request, "null"), await reading.run_id(request, self._engine)
+        if (resume := reading.text(request, "resume")) not in ("", "true", "false"):
+            raise InvalidInput(f"`resume` is true or false, not {resume!r}.")
+        await self._engine.signal(run_id, reading.part(request, "name"), value)
+        return await self._report(run_id, carries_on=resume == "true")
+
+    async def stop(self, request: Request) -> Response:
+        await reading.body(request, _Body)
+        return as_json((await self._engine.stop(await reading.run_id(request, self._engine))).to_json())
+
+    async def cancel(self, request: Request) -> Response:
+        given, run_id = await reading.body(request, _Cancel), await reading.run_id(request, self._engine)
+        await self._launcher.cancel(run_id, clean_up=given.clean_up)
+        return await self._report(run_id)
+
+    async def resume(self, request: Request) -> Response:
+        flags = (await reading.body(request, _Terms)).flags()
+        run = await self._engine.inspect(await reading.run_id(request, self._engine))
+        if not history_of(run).is_final:
+            await self._launcher.resume(run.id, flags)
+        elif run.state != "done":
+            raise Refused(f"Run {run.id} is over: it is {run.label}, and no resume undoes that.")
+        return await self._report(run.id)
+
+    async def _report(self, run_id: str, *, carries_on: bool = False, **more: object) -> Response:
+        try:
+            if carries_on:
+                await self._launcher.carry_on(run_id)
+        except JalonError as error:
+            # What was asked for is recorded, and the caller must not think otherwise.
+            more["resumeError"] = str(error)
+        return as_json((await self._engine.inspect(run_id)).to_json() | more)

@@ -1,0 +1,56 @@
+"""The routes, put together behind the guard."""
+
+from pathlib import Path
+from typing import Final
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from jalon.cli.web.api import Api
+from jalon.cli.web.guard import STATIC, Access, Guard, sign_in
+from jalon.cli.web.launcher import Launcher
+from jalon.cli.web.offers import Offers
+from jalon.cli.web.pages import Pages
+from jalon.cli.web.rendering import as_json, is_api, render
+from jalon.journal.errors import JalonError, JournalError
+from jalon.statemachine.browsing import Browser
+from jalon.statemachine.core.errors import InvalidInput, UnknownRun
+
+MAX_BODY_BYTES: Final = 1 << 20
+_STATUSES: Final = ((UnknownRun, 404), (InvalidInput, 400), (ClientDisconnect, 400), (JournalError, 503))
+_WHY: Final = {404: "There is nothing at this address.", 405: "This address doesn't take that method."}
+
+
+def _explain(request: Request, error: Exception) -> Response:
+    status, why, headers = (
+        next((status for kind, status in _STATUSES if isinstance(error, kind)), 409),
+        str(error),
+        None,
+    )
+    if isinstance(error, HTTPException):
+        status, why, headers = error.status_code, _WHY.get(error.status_code, error.detail), error.headers
+    is_page = request.method == "GET" and not is_api(request)
+    response = render("problem.html", status, why=why, code=status) if is_page else as_json({"error": why}, status)
+    response.headers.update(headers or {})
+    return response
+
+
+def make_app(engine: Browser, access: Access, launcher: Launcher, offers: Offers) -> ASGIApp:
+    async def open_session(request: Request) -> Response:
+        return sign_in(request, access, as_json({}))
+
+    api = Api(engine, launcher, offers)
+    routes = [
+        *api.routes(),
+        *Pages(engine).routes(),
+        Route("/api/session", open_session, methods=["POST"]),
+        # An install for development links its files into place.
+        Mount(STATIC, StaticFiles(directory=Path(__file__).resolve().with_name("static"))),
+    ]
+    handlers = dict.fromkeys((JalonError, HTTPException, ClientDisconnect), _explain)
+    return Guard(Starlette(routes=routes, exception_handlers=handlers, max_body_size=MAX_BODY_BYTES), access)

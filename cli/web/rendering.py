@@ -1,0 +1,91 @@
+"""Making responses. Whatever comes from a run is escaped, and its invisible characters are shown."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, Final
+from urllib.parse import quote, urlencode
+
+import jinja2
+from markupsafe import Markup
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from jalon.cli.terminal import safe
+from jalon.cli.web import subjects
+from jalon.journal.codec import JSON
+from jalon.statemachine.core.clock import SECOND, to_datetime
+from jalon.statemachine.core.runs import label_of
+
+_UNITS: Final = ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s"))
+
+
+def is_api(request: Request) -> bool:
+    return str(request.scope["path"]).startswith("/api/")
+
+
+def as_json(value: object, status: int = 200) -> Response:
+    return Response(json.dumps(value), status, media_type="application/json")
+
+
+def link(path: str, query: Mapping[str, Any] | None = None, **changes: Any) -> str:
+    """A change to None takes that parameter out."""
+    kept = {name: value for name, value in {**(query or {}), **changes}.items() if value not in (None, "")}
+    return f"{path}?{urlencode(kept)}" if kept else path
+
+
+def segment(text: str) -> str:
+    return quote(text, safe="")
+
+
+def run_path(run_id: str) -> str:
+    # A browser would take `..` for a step up. No id ends with a space, so the routes drop it.
+    return f"/runs/{segment(run_id if run_id.strip('.') else f'{run_id} ')}"
+
+
+def duration(seconds: float) -> str:
+    for size, unit, lesser_size, lesser in _UNITS:
+        if seconds >= size:
+            count, rest = divmod(int(seconds), size)
+            return f"{count:,} {unit}" + (f" {rest // lesser_size} {lesser}" if rest >= lesser_size else "")
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms" if seconds >= 0.001 else "<1 ms"
+
+
+def _time(at: int | datetime, style: str = "full") -> Markup:
+    """The page's script puts it in the reader's words and time zone."""
+    moment = to_datetime(at) if isinstance(at, int) else at
+    stamp, shown = moment.isoformat(timespec="milliseconds"), f"{moment:%Y-%m-%d %H:%M:%S %Z}"
+    return Markup('<time datetime="{}" data-style="{}">{}</time>').format(stamp, style, shown)
+
+
+def _count(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or f'{one}s'}"
+
+
+def _as_text(value: object) -> object:
+    return safe(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+_TEMPLATES: Final = jinja2.Environment(
+    loader=jinja2.PackageLoader("jalon.cli.web"),
+    autoescape=True,
+    finalize=_as_text,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals |= {"link": link, "run_path": run_path, "label_of": label_of, "subjects": subjects}
+_TEMPLATES.filters |= {
+    "duration": duration,
+    "micro": lambda microseconds: duration(microseconds / SECOND),
+    "time": _time,
+    "count_of": _count,
+    "grouped": "{:,}".format,
+    "segment": segment,
+    "load": JSON.load,
+}
+
+
+def render(template: str, status: int = 200, /, **values: object) -> Response:
+    return HTMLResponse(_TEMPLATES.get_template(template).render(values), status)

@@ -1,0 +1,66 @@
+"""All that can be told of one run, from one reading of its entries."""
+
+import dataclasses
+from typing import Any
+
+from jalon.journal import changes
+from jalon.journal.codec import JSON
+from jalon.journal.entries import Entry
+from jalon.journal.errors import InvalidJournal
+from jalon.journal.rows import Letter, RunRow
+from jalon.statemachine.agents.transcripts import Scribe, Transcript
+from jalon.statemachine.audit.spans import Mark, Span, Tracer
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.events import Event, Narrator
+from jalon.statemachine.core.runs import Run
+
+
+@dataclasses.dataclass(frozen=True)
+class Story:
+    """`run`, `events`, `transcripts` and `data` stop at the entry `at`, if there is one. The rest never does.
+
+    `data` has that of each declared machine, by path. `last_us` is the present, or the end of a run that has ended.
+    """
+
+    run: Run[Any]
+    at: int | None
+    size: int
+    events: list[Event]
+    transcripts: list[Transcript]
+    data: dict[str, Any]
+    spans: list[Span]
+    marks: list[Mark]
+    last_us: int
+
+
+def tell_story(row: RunRow, entries: list[Entry], letters: list[Letter], now: int, at: int | None) -> Story:
+    if at is not None and not 1 <= at <= len(entries):
+        raise InvalidInput(f"Run {row.id} has no entry {at}: its entries go from 1 to {len(entries)}.")
+    narrator, scribe, tracer = Narrator(), Scribe(), Tracer()
+    events = []
+    try:
+        for entry in entries[:at]:
+            events.append(narrator.tell(entry))
+            scribe.note(entry, narrator.history)
+        history = narrator.history
+        # An answer counts from the moment that it is accepted, before its owner has journaled it.
+        unread = [letter.message for letter in letters]
+        for message in unread if at is None else ():
+            history.apply(message)
+        for entry in (*entries, *unread):
+            tracer.tell(entry)
+    except (LookupError, AssertionError, AttributeError, ValueError):
+        raise InvalidJournal(
+            f"Run {row.id} is damaged: its entries don't follow from each other. Find where with `jalon verify`."
+        ) from None
+    if row.owner and not row.is_owned:
+        tracer.note_death()
+    # In the past it is taken as owned: a machine that was running then is shown running, not interrupted.
+    run: Run[Any] = Run(
+        row.id, history, row.head, is_owned=row.is_owned or at is not None, now=entries[at - 1].at if at else now
+    )
+    machines = history.machines.values()
+    data = {machine.path: JSON.load(changes.rebuild(machine.changes)) for machine in machines if machine.changes}
+    has_ended = row.state in ("done", "error") or (row.state == "running" and not row.is_owned)
+    last_us = max(0 if has_ended else now, *(entry.at for entry in (*entries, *unread)))
+    return Story(run, at, len(entries), events, scribe.transcripts(), data, tracer.spans, tracer.marks, last_us)

@@ -1,0 +1,135 @@
+"""An engine that also reads a journal by the page, as a dashboard must. None of this runs a run's code."""
+
+import asyncio
+from collections import Counter
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+import msgspec
+
+from jalon.journal import browse
+from jalon.journal.browse import Filter
+from jalon.journal.codec import JSON
+from jalon.journal.entries import RequestOpened, State
+from jalon.journal.errors import InvalidJournal
+from jalon.statemachine.audit.story import Story, tell_story
+from jalon.statemachine.batches.roster import Cause, Tally, likeness
+from jalon.statemachine.batches.spec import PassSpec
+from jalon.statemachine.core.answers import require_run
+from jalon.statemachine.core.errors import Refused
+from jalon.statemachine.core.runs import Run, RunSummary, history_of
+from jalon.statemachine.engine import Engine
+
+if TYPE_CHECKING:
+    from jalon.journal.reader import Reader
+
+_MOST_CAUSES: Final = 10
+
+
+class Listed(NamedTuple):
+    run: RunSummary
+    updated_us: int
+
+
+class Page(NamedTuple):
+    """Newest first. `has_more` is about the direction that was asked for."""
+
+    runs: list[Listed]
+    has_more: bool
+
+
+class Asked(NamedTuple):
+    """An open request, with the run that it is in."""
+
+    opened: RequestOpened
+    run: RunSummary
+
+
+class Batch(NamedTuple):
+    """A pass. `tally` is None until it has first counted its rows."""
+
+    run: Run[Any]
+    spec: PassSpec
+    tally: Tally | None
+
+
+class Browser(Engine):
+    def now(self) -> int:
+        return self._clock.now()
+
+    async def page(self, wanted: Filter, *, limit: int, cursor: str | None = None, newer: bool = False) -> Page:
+        """The runs just older than the run `cursor`, or just `newer`."""
+        now = self.now()
+
+        def query(reader: "Reader") -> list[Listed]:
+            found: list[Listed] = []
+            last = cursor
+            while len(found) <= limit:
+                rows = browse.runs(reader, wanted, cursor=last, newer=newer, limit=limit + 1)
+                listed = (Listed(RunSummary.of(row, now), row.updated_at) for row in rows)
+                found += (each for each in listed if wanted.state in (None, each.run.state))
+                if len(rows) <= limit:
+                    break
+                last = rows[-1].id
+            return found
+
+        found = await self._host.journal.read(query)
+        return Page(found[:limit][:: -1 if newer else 1], len(found) > limit)
+
+    async def count(self, wanted: Filter) -> Counter[State]:
+        """By the state that is shown, whichever one is wanted."""
+        counts, running = await self._host.journal.read(lambda reader: browse.count_runs(reader, wanted))
+        return Counter(counts) + Counter(RunSummary.of(row, self.now()).state for row in running)
+
+    async def count_requests(self, id: str | None = None) -> int:
+        return await self._host.journal.read(lambda reader: browse.count_open_requests(reader, id))
+
+    async def inbox(self, id: str | None, *, offset: int, limit: int) -> list[Asked]:
+        """With those whose deadline has passed, until their run has noticed."""
+        now = self.now()
+
+        def query(reader: "Reader") -> list[Asked]:
+            return [
+                Asked(row.opened, RunSummary.of(require_run(reader, row.run_id), now))
+                for row in browse.open_requests(reader, id, offset=offset, limit=limit)
+            ]
+
+        return await self._host.journal.read(query)
+
+    async def require_digest(self, id: str, request: str, digest: str) -> None:
+        """A request never changes, so this holds until it is answered."""
+        known = await self._host.journal.read(lambda reader: reader.request(id, request))
+        if known is None or known.opened.digest != digest:
+            raise Refused(f"Nothing was answered: {request} of {id} is not what was shown. Look at it again.")
+
+    async def story(self, id: str, *, at: int | None = None) -> Story:
+        """A run's whole past, and the run as it stood at the entry `at`. Its chain is not checked."""
+
+        def read(reader: "Reader") -> Any:
+            return require_run(reader, id), reader.entries(id), reader.letters(id)
+
+        try:
+            row, entries, letters = await self._host.journal.read(read)
+        except msgspec.DecodeError as error:
+            raise InvalidJournal(f"Run {id} is damaged: one of its entries can't be read ({error}).") from None
+        return await asyncio.to_thread(tell_story, row, entries, letters, self.now(), at)
+
+    async def batches(self, *, offset: int, limit: int) -> list[Batch]:
+        """The last pass over each, newest first."""
+        rows = await self._host.journal.read(lambda reader: browse.latest_passes(reader, offset=offset, limit=limit))
+        return [await self.as_batch(await self.inspect(row.id)) for row in rows]
+
+    async def as_batch(self, run: Run[Any], *, is_present: bool = True) -> Batch:
+        history = history_of(run)
+        spec = msgspec.json.decode(history.created.input, type=dict[str, PassSpec])["spec"]
+        tally = msgspec.convert(JSON.load(history.progress), Tally | None)
+        if is_present and tally and tally.counts["error"] and not tally.causes:
+            # A pass sorts its failures only when it rests. Until then the index has them, without their lines.
+            tally.causes = _causes(await self._host.journal.read(lambda reader: browse.row_errors(reader, spec.batch)))
+        return Batch(run, spec, tally)
+
+
+def _causes(errors: list[tuple[str, str]]) -> list[Cause]:
+    causes: dict[str, Cause] = {}
+    for run_id, error in errors:
+        causes.setdefault(likeness(error), Cause(0, error, 0, run_id)).count += 1
+    return sorted(causes.values(), key=lambda cause: -cause.count)[:_MOST_CAUSES]
