@@ -64,7 +64,8 @@ def runs(reader: "Reader", wanted: Filter, *, cursor: str | None, newer: bool, l
 def count_runs(reader: "Reader", wanted: Filter) -> tuple[dict[State, int], list[RunRow]]:
     """How many match in each state but `running`, and the running ones themselves."""
     conditions, values = _conditions(wanted)
-    counts = dict(reader.db.execute(f"SELECT state, count(*) FROM runs {_where(conditions)} GROUP BY state", values))
+    query = f"SELECT state, count(*) FROM runs {_where(conditions)} GROUP BY state"
+    counts = dict(reader.db.execute(query, values).fetchall())
     running = _where([*conditions, "state = 'running'"])
     return counts, reader.select_runs(running, values) if counts.pop("running", 0) else []
 

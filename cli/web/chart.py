@@ -17,6 +17,7 @@ from jalon.statemachine.core.clock import SECOND
 
 _MOST_CHILDREN: Final = 40
 _MOST_LANES: Final = 300
+_MANY_LANES: Final = 1500
 _MOST_TRACKS: Final = 4
 _MOST_MARKS: Final = 100
 _THINNEST: Final = 0.35
@@ -116,7 +117,8 @@ def style_of(span: Span) -> str:
 
 
 class Chart:
-    def __init__(self, story: Story, chosen: str) -> None:
+    def __init__(self, story: Story, chosen: str, *, draws_many: bool) -> None:
+        self._most_children, self._most_lanes = (_MANY_LANES,) * 2 if draws_many else (_MOST_CHILDREN, _MOST_LANES)
         self._story = story
         self._chosen = chosen
         self.scale = Scale(story.spans, story.last_us, [mark.at for mark in story.marks])
@@ -141,7 +143,7 @@ class Chart:
         """Where there are too many children, those that need attention come first."""
         children, last = self._children[machine.path], self._story.last_us
         ranked = sorted(children, key=lambda c: (not self._leads_to_chosen(c), c.state in ("done", "pending")))
-        kept = {child.path for child in ranked[:_MOST_CHILDREN]}
+        kept = {child.path for child in ranked[: self._most_children]}
         own = self._machines.get(machine.path)
         bars = list(self._bars(self.operations[machine.path]))
         states = {round(x := self.scale.x(mark.at)): (x, mark) for mark in self._states[machine.path]}
@@ -149,7 +151,7 @@ class Chart:
         tracks = max((bar.track + 1 for bar in bars), default=1)
         self.lanes.append(lane := Lane(machine, depth, life, bars, tracks, list(states.values()), Counter()))
         for child in children:
-            if child.path in kept and (len(self.lanes) < _MOST_LANES or self._leads_to_chosen(child)):
+            if child.path in kept and (len(self.lanes) < self._most_lanes or self._leads_to_chosen(child)):
                 self._add(child, depth + 1)
             else:
                 lane.hidden[child.state] += 1

@@ -114,6 +114,6 @@ def _tab(request: Request, story: Story, tab: str) -> dict[str, Any]:
         return {"shown": shown, "tools": calls, "page": _slice(shown.messages if shown else [], number, _LINES)}
     if tab == "details":
         return {"facts": display.facts(story.run)}
-    chart = Chart(story, chosen)
+    chart = Chart(story, chosen, draws_many=bool(reading.text(request, "lanes")))
     operations = [span for span in chart.operations[chosen] if story.at is None or span.seq <= story.at]
     return {"chosen": chosen, "chart": chart, "style_of": style_of, "page": _slice(operations, number, _RUNS)}

@@ -98,7 +98,7 @@ async def _serve(options: Options, listener: socket.socket, access: Access, offe
 
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, end)
-        _say(f"Serving {engine.path}{', with a worker' if options.has_worker else ''}. Ctrl-C ends it.")
+        _say(f"Serving {context.journal}{', with a worker' if options.has_worker else ''}. Ctrl-C ends it.")
         if access.takes_any_address:
             _say("warning: other machines can reach this, and HTTP shows them the token. Put HTTPS in front of it.")
         print(f"{link}?token={options.token}" if options.prints_token else link, flush=True)

@@ -1,0 +1,146 @@
+"""The routes that need no other process."""
+
+from contextlib import suppress
+from urllib.parse import quote
+
+import pytest
+from support.tampering import refund
+from support.world import Crash
+
+import jalon
+
+ANSWER = "/api/runs/run/requests/r1/answer"
+
+
+@jalon.step
+async def doubtful() -> int:
+    raise jalon.OutcomeUnknown("no reply")
+
+
+@jalon.step
+async def die() -> None:
+    raise Crash
+
+
+@jalon.workflow
+async def unsure() -> int:
+    return await doubtful()
+
+
+@jalon.workflow
+async def curious() -> list[int]:
+    return [await jalon.ask("How many?", type=int), await jalon.signal("a/b", type=int)]
+
+
+@jalon.workflow
+async def ends(how: str) -> None:
+    if how == "fail":
+        raise ValueError("100% wrong")
+    if how == "die":
+        await die()
+
+
+async def test_an_answer_is_given_once_and_bound_to_its_digest(world, site):
+    [request] = (await world.run(refund(120))).requests
+    async with site() as client:
+        stale = await client.post(ANSWER, json={"approve": True, "digest": "0" * 64})
+        assert stale.status_code == 409 and "not what was shown" in stale.json()["error"]
+        given = {"approve": True, "digest": request.digest, "by": "ada", "comment": "checked"}
+        first, again = await client.post(ANSWER, json=given), await client.post(ANSWER, json=given)
+        assert (first.json()["answered"], again.json()["answered"], again.status_code) == (["r1"], [], 200)
+        contrary = await client.post(ANSWER, json={"approve": False})
+        assert contrary.status_code == 409 and "already answered by ada" in contrary.json()["error"]
+        events = (await client.get("/api/runs/run/events")).json()
+        assert events[-1]["text"] == "r1 answered by ada: approved (checked)"
+        assert (await client.get("/api/runs/run/events", params={"after": len(events) - 1})).json() == events[-1:]
+    assert (await world.resume()).result == "paid 120"
+
+
+async def test_a_bad_answer_says_why_and_changes_nothing(world, site):
+    head = (await world.run(refund(120))).head
+    bodies = [
+        b"",
+        b"{",
+        b"[]",
+        b'{"approve": "false"}',
+        b'{"approve": null}',
+        b'{"aprove": true}',
+        b"\xff",
+        b"@flow.py",
+    ]
+    bodies += [b'{"approve": false, "approve": true}', b'{"approve": true, "fail": true}', b"[" * 100_000]
+    bodies += [rb'{"approve": true, "by": "\ud800"}']
+    elsewhere = {ANSWER.replace("r1", "r9"): 409, ANSWER.replace("r1", "r1-r2"): 400, ANSWER.replace("r1", "all"): 409}
+    elsewhere |= {ANSWER.replace("/run/", "/other/"): 404, ANSWER.replace("/run/", "/%00/"): 400}
+    async with site() as client:
+        for body in bodies:
+            reply = await client.post(ANSWER, content=body)
+            assert reply.status_code == 400 and "body" in reply.json()["error"], body
+        for path, status in elsewhere.items():
+            assert (await client.post(path, json={"approve": True})).status_code == status, path
+        assert (await client.post(ANSWER, json={"text": "yes"})).status_code == 409
+        assert (await client.get(ANSWER)).status_code == 405
+        assert (await client.post("/api/runs", json={"target": "flow.py:main"})).status_code == 403
+        assert (await client.get("/api/runs/run")).json()["head"] == head
+
+
+@pytest.mark.parametrize(
+    "body", [b'{"text": "12345678901234567890"}', b'\xef\xbb\xbf{"value": 12345678901234567890}\r\n']
+)
+async def test_replies_and_signals_keep_their_values(world, site, body):
+    await world.run(curious())
+    async with site() as client:
+        assert (await client.post(ANSWER, json={"text": "many"})).status_code == 409
+        assert (await client.post(ANSWER, content=body)).status_code == 200
+        await world.resume()
+        assert (await client.post("/api/runs/run/signals/a%2Fb", json="seven")).status_code == 409
+        assert (await client.post("/api/runs/run/signals/a%2Fb", json=7)).status_code == 200
+    assert (await world.resume()).result == [12345678901234567890, 7]
+
+
+@pytest.mark.parametrize(
+    ("body", "state"), [({"applied": 3}, "done"), ({"retry": True}, "waiting"), ({"fail": True}, "error")]
+)
+async def test_a_doubt_is_resolved_in_three_ways(world, site, body, state):
+    await world.run(unsure())
+    async with site() as client:
+        assert (await client.post(ANSWER, json=body)).json()["answered"] == ["r1"]
+    assert (await world.resume()).state == state
+
+
+async def test_any_id_can_be_addressed(world, site):
+    ids = ["a/b", "a%2Fb", "é ?#&", "a/events"]
+    async with world.engine() as engine, site() as client:
+        for id in ids:
+            await engine.run(refund(1), id=id)
+        for id in ids:
+            stopped = (await client.post(f"/api/runs/{quote(id, safe='')}/stop")).json()
+            assert (stopped["id"], stopped["reason"]) == (id, "stopped")
+            assert [each["run"] for each in (await client.get("/api/requests", params={"run": id})).json()] == [id]
+
+
+async def test_runs_are_searched_filtered_by_their_shown_state_and_paged(world, site):
+    async with world.engine() as engine:
+        for number, how in enumerate(["die", "fail", "ok", "die", "die", "die", "ok"]):
+            with suppress(Crash):
+                await engine.run(ends(how), id=f"n{number}", name="Night_Shift" if number == 2 else None)
+
+    async with site() as client:
+
+        async def pages(**query):
+            found = [await client.get("/api/runs", params=query)]
+            while link := found[-1].links.get("next"):
+                found.append(await client.get(link["url"]))
+            return [" ".join(run["id"] for run in page.json()) for page in found]
+
+        assert await pages() == ["n6 n5 n4 n3 n2 n1 n0"]
+        assert await pages(limit=3) == ["n6 n5 n4", "n3 n2 n1", "n0"]
+        assert await pages(state="error", limit=4) == ["n5 n4 n3 n1", "n0"]
+        assert await pages(state="done", limit=1) == ["n6", "n2"]
+        assert await pages(state="running") == [""]
+        assert (await pages(q="nIGHT_"), await pages(q="N_ght")) == (["n2"], [""])
+        assert await pages(q="%") == ["n1"]
+        for query in ({"limit": "0"}, {"limit": "9" * 30}, {"limit": "²"}, {"state": "lost"}, {"q": "\0"}):
+            assert (await client.get("/api/runs", params=query)).status_code == 400
+        page = (await client.get("/runs", params={"after": "n3", "state": "error"})).text
+        assert "Error <b>5</b>" in page and page.index('"run/n5"') < page.index('"run/n4"') and "run/n3" not in page

@@ -1,0 +1,161 @@
+"""The dashboard in a real Chromium."""
+
+import asyncio
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import jalon
+
+OFFLINE = [f"--disable-{what}" for what in ("background-networking", "component-update", "sync", "quic", "gpu")]
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not installed (on Debian: apt-get install chromium)")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=[*OFFLINE, "--no-first-run"])
+
+
+@pytest.fixture
+def page(chromium):
+    with chromium.new_context() as context:
+        page, problems = context.new_page(), []
+        page.on("pageerror", problems.append)
+        page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
+        page.on("request", lambda request: "://127.0.0.1:" in request.url or problems.append(request.url))
+        yield page
+    assert not problems
+
+
+def on_engine(project, work):
+    """In a thread, since Playwright has an event loop running in this one."""
+
+    async def main():
+        async with jalon.Engine(project.db) as engine:
+            return await work(engine)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, main()).result()
+
+
+def test_a_paused_run_is_approved_by_keyboard_and_seen_to_finish(project, ui, page):
+    project.write("""
+        @jalon.step
+        def pay(amount: int) -> str:
+            probe.mark("paid")
+            return f"paid {amount}"
+
+        @jalon.workflow
+        async def main() -> str:
+            await jalon.approve({"refund": 120, "note": "<script>document.title = 'taken'</script>"})
+            return await pay(120)
+    """)
+    project.run(code=3)
+    client = ui(token="")
+    page.goto(client.link)
+    assert "token" not in page.url and page.evaluate("document.cookie") == ""
+    expect(page.locator(".request")).to_contain_text("<script>document.title = 'taken'</script>")
+    page.get_by_label("Answer as").fill("ada")
+    page.get_by_role("heading", name="Inbox").click()
+    for key in ("j", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("h1")).to_contain_text("waiting for an answer")
+    page.wait_for_load_state()
+    page.keyboard.press("j")
+    page.keyboard.press("Tab")
+    page.keyboard.type("looks right\n")
+    for key in ("Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("h1")).to_contain_text("done")
+    expect(page.locator("#result")).to_contain_text("paid 120")
+    assert project.effects == ["paid"]
+    assert "r1 answered by ada: approved (looks right)" in client.get("/api/runs/run/events").text
+
+    slider = page.get_by_role("slider")
+    slider.press("Home")
+    expect(page.locator("h1")).to_contain_text("pending")
+    for _ in range(3):
+        page.keyboard.press("ArrowRight")
+    expect(page.locator("#scrubber")).to_contain_text("r1 opened")
+    expect(page.locator(".request")).to_contain_text("refund")
+    expect(page.get_by_role("button", name="Approve")).to_have_count(0)
+    page.keyboard.press("End")
+    expect(page.locator("h1")).to_contain_text("done")
+
+
+@jalon.step
+async def doubtful() -> int:
+    raise jalon.OutcomeUnknown("no reply")
+
+
+@jalon.workflow
+async def asks(kind: str) -> object:
+    if kind == "choice":
+        return await jalon.ask("Where?", type=Literal["it's here", "there"])
+    return await (doubtful() if kind == "doubt" else jalon.ask("Why?") if kind == "text" else jalon.approve(kind))
+
+
+def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
+    async def ask(engine):
+        for id, kind in {"gone": "Mine?", "..": "text", "c": "choice", "d": "doubt", "e": "Stale?"}.items():
+            await engine.run(asks(kind), id=id)
+
+    async def meddle(engine):
+        await engine.approve("gone", "r1")
+        await engine.run(asks("New?"), id="new")
+
+    async def results(engine):
+        return [(await engine.resume(id)).result for id in ("..", "c", "d")]
+
+    on_engine(project, ask)
+    client = ui()
+    page.goto(client.link)
+    page.get_by_label("Token").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("That is not this server's token.")).to_be_visible()
+    page.get_by_label("Token").fill(client.token)
+    page.keyboard.press("Enter")
+    page.get_by_label("Then resume the run").uncheck()
+    cards, reply = page.locator(".request"), page.get_by_placeholder("Your answer")
+    reply.fill("half typed")
+    place = reply.bounding_box()
+
+    on_engine(project, meddle)
+    expect(cards.nth(5)).to_contain_text("New?")
+    expect(cards.first.get_by_role("button", name="Approve")).to_be_disabled()
+    expect(reply).to_be_focused()
+    assert reply.bounding_box() == place
+
+    page.get_by_role("button", name="Reply").click()
+    page.get_by_role("button", name="it's here").click()
+    page.get_by_role("button", name="Yes, it took effect").click()
+    expect(cards.nth(3)).to_contain_text("Give its result as JSON")
+    page.get_by_label("Its result, as JSON").fill("12345678901234567891")
+    page.get_by_role("button", name="Yes, it took effect").click()
+    expect(page.locator(".answered")).to_have_count(3)
+    assert on_engine(project, results) == ["half typed", "it's here", 12345678901234567891]
+
+    cards.nth(4).evaluate("card => card.dataset.digest = 'of something else'")
+    cards.nth(4).get_by_role("button", name="Approve").click()
+    expect(cards.nth(4)).to_contain_text("is not what was shown")
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    for path in ("", "runs/e", "batches", "schedules", "runs"):
+        page.goto(client.link + path)
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
+    page.keyboard.type("/gon")
+    expect(page.locator("tbody tr")).to_have_count(1)
+
+    page.goto(client.link + "runs/e")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("h1")).to_contain_text("stopped")
+    page.get_by_role("button", name="Cancel…").click()
+    page.get_by_label("Run its clean-up steps").uncheck()
+    page.get_by_role("button", name="Cancel the run").click()
+    expect(page.locator("h1")).to_contain_text("cancelled")
