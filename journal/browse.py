@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from jalon.journal.entries import State
 from jalon.journal.rows import RequestRow, RunRow
+from jalon.journal.scheduled import SCHEDULE
 
 if TYPE_CHECKING:
     from jalon.journal.reader import Reader
@@ -27,7 +28,8 @@ class Filter(Struct, frozen=True):
 
 
 def _conditions(wanted: Filter) -> tuple[list[str], dict[str, Any]]:
-    conditions, values = ["1 = 1"], dict[str, Any]()
+    # A schedule is kept as a run, but listed apart.
+    conditions, values = ["workflow <> :schedule"], dict[str, Any](schedule=SCHEDULE)
     if wanted.text:
         conditions.append(" OR ".join(f"lower({column}) LIKE lower(:text) ESCAPE '!'" for column in _SEARCHED))
         values["text"] = "%" + wanted.text.translate({ord(sign): f"!{sign}" for sign in "!%_"}) + "%"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import msgspec
 
-from jalon.journal import browse
+from jalon.journal import browse, scheduled
 from jalon.journal.browse import Filter
 from jalon.journal.codec import JSON
 from jalon.journal.entries import RequestOpened, State
@@ -18,11 +18,13 @@ from jalon.statemachine.core.answers import require_run
 from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.runs import Run, RunSummary, history_of
 from jalon.statemachine.engine import Engine
+from jalon.statemachine.schedules.job import key_of
 
 if TYPE_CHECKING:
     from jalon.journal.reader import Reader
 
 _MOST_CAUSES: Final = 10
+_LATEST_RUNS: Final = 20
 
 
 class Listed(NamedTuple):
@@ -112,6 +114,11 @@ class Browser(Engine):
         except msgspec.DecodeError as error:
             raise InvalidJournal(f"Run {id} is damaged: one of its entries can't be read ({error}).") from None
         return await asyncio.to_thread(tell_story, row, entries, letters, self.now(), at)
+
+    async def runs_of_schedule(self, name: str) -> list[RunSummary]:
+        """Its latest, newest first."""
+        rows = await self._host.journal.read(lambda reader: scheduled.latest_slots(reader, key_of(name), _LATEST_RUNS))
+        return [RunSummary.of(row, self.now()) for row in rows]
 
     async def batches(self, *, offset: int, limit: int) -> list[Batch]:
         """The last pass over each, newest first."""

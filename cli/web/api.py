@@ -85,6 +85,7 @@ class Api:
 
     def routes(self) -> list[Route]:
         reads = {"runs": self.runs, "runs/{id}": self.run, "runs/{id}/events": self.events, "requests": self.requests}
+        reads["schedules"] = self.schedules
         acts = {
             "runs": self.start,
             "runs/{id}/requests/{request}/answer": self.answer,
@@ -92,6 +93,8 @@ class Api:
             "runs/{id}/stop": self.stop,
             "runs/{id}/cancel": self.cancel,
             "runs/{id}/resume": self.resume,
+            "schedules/{name}/pause": self.pause_schedule,
+            "schedules/{name}/resume": self.resume_schedule,
         }
         return [
             *(Route(f"/api/{path}", read) for path, read in reads.items()),
@@ -178,6 +181,17 @@ class Api:
         elif run.state != "done":
             raise Refused(f"Run {run.id} is over: it is {run.label}, and no resume undoes that.")
         return await self._report(run.id)
+
+    async def schedules(self, request: Request) -> Response:
+        return as_json(await self._engine.schedules.list())
+
+    async def pause_schedule(self, request: Request) -> Response:
+        await reading.body(request, _Body)
+        return as_json(await self._engine.schedules.pause(reading.part(request, "name")))
+
+    async def resume_schedule(self, request: Request) -> Response:
+        await reading.body(request, _Body)
+        return as_json(await self._engine.schedules.resume(reading.part(request, "name")))
 
     async def _report(self, run_id: str, *, carries_on: bool = False, **more: object) -> Response:
         try:

@@ -20,9 +20,16 @@ from jalon.cli.web.rendering import as_json, is_api, render
 from jalon.journal.errors import JalonError, JournalError
 from jalon.statemachine.browsing import Browser
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
+from jalon.statemachine.schedules.book import UnknownSchedule
 
 MAX_BODY_BYTES: Final = 1 << 20
-_STATUSES: Final = ((UnknownRun, 404), (InvalidInput, 400), (ClientDisconnect, 400), (JournalError, 503))
+_STATUSES: Final = (
+    (UnknownRun, 404),
+    (UnknownSchedule, 404),
+    (InvalidInput, 400),
+    (ClientDisconnect, 400),
+    (JournalError, 503),
+)
 _WHY: Final = {404: "There is nothing at this address.", 405: "This address doesn't take that method."}
 
 
@@ -49,7 +56,7 @@ def make_app(engine: Browser, access: Access, launcher: Launcher, offers: Offers
         *api.routes(),
         *Pages(engine).routes(),
         Route("/api/session", open_session, methods=["POST"]),
-        # An install for development links its files into place.
+        # Resolved, since an install for development is a tree of links.
         Mount(STATIC, StaticFiles(directory=Path(__file__).resolve().with_name("static"))),
     ]
     handlers = dict.fromkeys((JalonError, HTTPException, ClientDisconnect), _explain)

@@ -8,8 +8,6 @@ from itertools import pairwise
 from typing import Final, NamedTuple
 
 from jalon.cli.web.rendering import duration
-from jalon.journal import entries as e
-from jalon.statemachine.agents.conversation import MODEL_CALLS
 from jalon.statemachine.audit.spans import Mark, Span
 from jalon.statemachine.audit.story import Story
 from jalon.statemachine.core.census import Child
@@ -113,7 +111,7 @@ def style_of(span: Span) -> str:
         return "open"
     if span.outcome != "done":
         return "failed" if span.error else "cut"
-    return "model" if isinstance(span.entry, e.StepStarted) and span.entry.counts_toward == MODEL_CALLS else "step"
+    return "model" if span.is_model_call else "step"
 
 
 class Chart:
@@ -147,7 +145,7 @@ class Chart:
         own = self._machines.get(machine.path)
         bars = list(self._bars(self.operations[machine.path]))
         states = {round(x := self.scale.x(mark.at)): (x, mark) for mark in self._states[machine.path]}
-        life = own and self.scale.stretch(own.start, _end(own, last))
+        life = self.scale.stretch(own.start, _end(own, last)) if own else None
         tracks = max((bar.track + 1 for bar in bars), default=1)
         self.lanes.append(lane := Lane(machine, depth, life, bars, tracks, list(states.values()), Counter()))
         for child in children:

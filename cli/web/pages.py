@@ -1,6 +1,7 @@
 """The pages. They only read: whatever a page does, it does through the API."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
@@ -45,6 +46,7 @@ class Pages:
 
     def routes(self) -> list[Route]:
         pages = {"/": self.inbox, "/runs": self.runs, "/runs/{id}": self.run, "/batches": self.batches}
+        pages["/schedules"] = self.schedules
         return [Route(path, page) for path, page in pages.items()]
 
     async def _show(self, request: Request, section: str, template: str, **values: Any) -> Response:
@@ -75,6 +77,11 @@ class Pages:
         return await self._show(
             request, "batches", "batches.html", page=Slice(found[:_CARDS], number, len(found) > _CARDS)
         )
+
+    async def schedules(self, request: Request) -> Response:
+        page = _slice(await self._engine.schedules.list(), reading.number(request, "page") or 1, _RUNS)
+        found = [(shown, await self._engine.runs_of_schedule(shown["name"])) for shown in page.items]
+        return await self._show(request, "schedules", "schedules.html", page=page._replace(items=found))
 
     async def run(self, request: Request) -> Response:
         engine, run_id = self._engine, await reading.run_id(request, self._engine)
@@ -109,9 +116,16 @@ def _tab(request: Request, story: Story, tab: str) -> dict[str, Any]:
         events = [event for event in story.events if not chosen or event.concerns(chosen)]
         return {"chosen": chosen, "page": _slice(events, number, _LINES)}
     if tab == "conversations":
-        shown = next((each for each in story.transcripts if each.path == chosen), next(iter(story.transcripts), None))
+        # A long conversation is handed over to another, at the same path.
+        parts: Counter[str] = Counter()
+        talks = {}
+        for each in story.transcripts:
+            parts[each.path] += 1
+            talks[each.path, parts[each.path]] = each
+        shown = talks.get((chosen, reading.number(request, "part") or 1), next(iter(story.transcripts), None))
         calls = {call.id: call.name for message in (shown.messages if shown else ()) for call in message.tool_calls}
-        return {"shown": shown, "tools": calls, "page": _slice(shown.messages if shown else [], number, _LINES)}
+        page = _slice(shown.messages if shown else [], number, _LINES)
+        return {"talks": list(talks.items()), "shown": shown, "tools": calls, "page": page}
     if tab == "details":
         return {"facts": display.facts(story.run)}
     chart = Chart(story, chosen, draws_many=bool(reading.text(request, "lanes")))

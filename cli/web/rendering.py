@@ -14,8 +14,8 @@ from starlette.responses import HTMLResponse, Response
 from jalon.cli.terminal import safe
 from jalon.cli.web import subjects
 from jalon.journal.codec import JSON
+from jalon.statemachine.core import runs
 from jalon.statemachine.core.clock import SECOND, to_datetime
-from jalon.statemachine.core.runs import label_of
 
 _UNITS: Final = ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s"))
 
@@ -75,11 +75,18 @@ _TEMPLATES: Final = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.globals |= {"link": link, "run_path": run_path, "label_of": label_of, "subjects": subjects}
+_TEMPLATES.globals |= {
+    "link": link,
+    "run_path": run_path,
+    "label_of": runs.label_of,
+    "request_of": runs.Request.of,
+    "subjects": subjects,
+}
 _TEMPLATES.filters |= {
     "duration": duration,
     "micro": lambda microseconds: duration(microseconds / SECOND),
     "time": _time,
+    "moment": datetime.fromisoformat,
     "count_of": _count,
     "grouped": "{:,}".format,
     "segment": segment,

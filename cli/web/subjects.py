@@ -29,7 +29,7 @@ class Call(NamedTuple):
     name: str
     input: View
     why: str
-    more: dict[str, Any]
+    more: dict[Any, Any]
 
 
 def as_json(value: object) -> str:
@@ -45,7 +45,7 @@ def view(value: object, *, most: int = _MOST_CHARACTERS) -> View:
     return _view(value, "", 0)
 
 
-def _view(value: object, key: str, depth: int) -> View:
+def _view(value: Any, key: str, depth: int) -> View:
     match value:
         case str() if key.lower() in _COMMAND_KEYS:
             return View("command", value)
@@ -62,7 +62,7 @@ def _view(value: object, key: str, depth: int) -> View:
         case dict() if value:
             return View("record", _fields(value, depth))
         case [dict() as first, _, *_] if _is_table(value, list(first)):
-            return View("table", (list(first), [[_view(cell, "", depth) for cell in row.values()] for row in value]))
+            return View("table", (list(first), _cells(value, depth)))
         case list() if value:
             return View("list", [_view(item, "", depth + 1) for item in value])
     return View("literal", json.dumps(value, ensure_ascii=False))
@@ -70,6 +70,10 @@ def _view(value: object, key: str, depth: int) -> View:
 
 def _fields(record: dict[Any, Any], depth: int) -> list[tuple[str, View]]:
     return [(name, _view(part, name, depth + 1)) for name, part in record.items()]
+
+
+def _cells(rows: Any, depth: int) -> list[list[View]]:
+    return [[_view(cell, "", depth) for cell in row.values()] for row in rows]
 
 
 def _is_table(rows: Any, columns: list[str]) -> bool:
@@ -102,6 +106,10 @@ def call_in(kind: str, subject: object) -> Call | None:
         case "doubt", {"step": str(step), "input": given, "why": str(why), **rest}:
             return Call(step, view(given), why, rest)
     return None
+
+
+def is_plan(kind: str, subject: object) -> bool:
+    return kind == "approval" and isinstance(subject, dict) and subject.keys() == {"agent", "task", "plan"}
 
 
 def choices(schema: Any) -> list[tuple[str, str]]:

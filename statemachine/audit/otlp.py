@@ -22,7 +22,6 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from jalon.journal import entries as e
 from jalon.journal.errors import JalonError
 from jalon.providers.models.messages import Reply
-from jalon.statemachine.agents.conversation import MODEL_CALLS
 from jalon.statemachine.agents.tools import TOOL_CALLS
 from jalon.statemachine.audit.spans import Span
 from jalon.statemachine.audit.story import Story
@@ -110,7 +109,7 @@ def _attributes(span: Span, model: str | None) -> dict[str, Any]:
             facts |= {"jalon.step.effect": intent.effect, "jalon.step.attempt": intent.attempt}
             if intent.counts_toward == TOOL_CALLS:
                 facts |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": span.name}
-            elif intent.counts_toward == MODEL_CALLS:
+            elif span.is_model_call:
                 facts |= {"gen_ai.operation.name": "chat", "gen_ai.request.model": model, **_usage(span)}
         case e.RequestOpened() as opened:
             facts |= {"jalon.request.id": opened.id, "jalon.request.digest": opened.digest}

@@ -33,6 +33,10 @@ class Span(Struct, eq=False):
     is_errand: bool = False
 
     @property
+    def is_model_call(self) -> bool:
+        return isinstance(self.entry, e.StepStarted) and self.entry.counts_toward == "max_provider_calls"
+
+    @property
     def owner(self) -> "Span":
         """The machine that people see it in."""
         span = self

@@ -7,7 +7,6 @@ from contextlib import suppress
 from support.model_server import call, reply
 from support.tampering import approved_refund, refund, sql, unguarded
 from support.team import launch, use
-from support.world import Crash
 
 import jalon
 from jalon.cli.web import subjects
@@ -183,6 +182,22 @@ async def test_a_batch_shows_its_progress_its_causes_and_its_rows(world, site, t
         assert len((await client.get("/api/runs", params={"batch": run.id, "state": "error"})).json()) == 3
         inbox = words(await client.get("/", params={"run": run.id}))
         assert "1 open request" in inbox and "Bill the fourth?" in inbox and "refund" not in inbox
+
+
+async def test_a_schedule_is_listed_apart_from_the_runs_and_can_be_paused(world, site):
+    async with world.engine() as engine, site() as client:
+        added = await engine.schedules.add("hourly", invoice(1), "every 1h")
+        world.clock.advance("2h")
+        assert "late: is a worker running?" in words(await client.get("/schedules"))
+        await engine.resume(added["id"])
+        [fired] = (await client.get("/api/runs")).json()
+        await engine.resume(fired["id"])
+        assert (await client.post("/api/schedules/hourly/pause")).json()["status"] == "paused"
+        assert (await client.get("/api/schedules")).json() == await engine.schedules.list()
+        page = words(await client.get("/schedules"))
+        assert "hourly paused" in page and "Last run failed" in page and "1 run" in page
+        assert (await client.post("/api/schedules/hourly/resume")).json()["status"] == "active"
+        assert (await client.post("/api/schedules/daily/pause")).status_code == 404
 
 
 async def test_a_request_past_its_deadline_has_no_buttons(world, site):
