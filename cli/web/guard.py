@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from jalon.cli.web.rendering import is_api, render
+from jalon.cli.web.rendering import is_api, link, render
 
 STATIC: Final = "/static"
 _HEADERS: Final = {
@@ -61,11 +61,12 @@ class Access:
 
 def cookie_name(request: Request) -> str:
     """A browser shares its cookies among ports, and two dashboards must not sign each other out."""
-    return f"jalon-{request.url.port or 0}"
+    found = _HOST.fullmatch(request.headers["host"].lower())
+    return f"jalon-{(found and found[2]) or 0}"
 
 
 def sign_in(request: Request, access: Access, response: Response) -> Response:
-    is_secure = request.url.scheme == "https"
+    is_secure = request.scope["scheme"] == "https"
     response.set_cookie(cookie_name(request), access.session, httponly=True, samesite="strict", secure=is_secure)
     return response
 
@@ -113,9 +114,8 @@ class Guard:
         """Trade the token for a cookie, and take it out of the address."""
         if not _is_same(request.query_params["token"], self._access.token):
             return _ask_for_token(request, is_wrong=True)
-        query = request.url.remove_query_params("token").query
         # One slash, or the rest would be taken for another host.
-        place = "/" + request.scope["path"].lstrip("/\\") + (f"?{query}" if query else "")
+        place = link("/" + request.scope["path"].lstrip("/\\"), request.query_params, token=None)
         return sign_in(request, self._access, RedirectResponse(place, 303))
 
 

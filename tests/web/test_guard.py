@@ -58,7 +58,11 @@ async def test_a_bearer_needs_no_origin_but_may_not_have_a_foreign_one(world, si
 @pytest.mark.parametrize(
     ("access", "known", "unknown"),
     [
-        ({}, ["localhost", "LOCALHOST:9", "127.0.0.1:80", "[::1]:8765"], ["other.test", "localhost.other.test", ""]),
+        (
+            {},
+            ["localhost", "LOCALHOST:99999", "127.0.0.1:80", "[::1]:8765"],
+            ["other.test", "localhost.other.test", ""],
+        ),
         ({"hosts": {"jalon.test"}}, ["jalon.test:443"], ["a.jalon.test", "192.0.2.1", "localhost@jalon.test"]),
         ({"takes_any_address": True}, ["192.0.2.1:8765"], ["other.test"]),
     ],
