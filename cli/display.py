@@ -84,6 +84,9 @@ def facts(run: Run[Any]) -> dict[str, str]:
         given = JSON.load(created.input)
         what = {"Agent": given["file"], "Task": given["task"][:300], "Model": run.root.about.get("model")}
         what["Permissions"] = run.root.about.get("permissionMode")
+    elif created.target.kind == "program":
+        given = JSON.load(created.input)
+        what = {"Program": given["file"], "Entry": given["entry"], "Input": as_text(given["inputs"])[:300]}
     elif created.target.kind == "batch":
         spec = JSON.load(created.input)["spec"]
         what = {"Each row": spec["job"]["name"], "File": spec["file"], "Key": spec.get("key"), "Out": spec.get("out")}

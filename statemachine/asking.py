@@ -1,5 +1,6 @@
 """An open request as programs get it: the same from the command line, over HTTP and in `onRequest`."""
 
+import shlex
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -17,6 +18,8 @@ _WAYS: Final = {
 
 def answer_commands(request: Request, command: Command) -> list[str]:
     verb, ways = _WAYS[request.kind]
+    if request.role:
+        ways = [f" --role {shlex.quote(request.role)}", *ways[1:]]
     return [command(verb, request.run, f"{request.id}{way}") for way in ways]
 
 
