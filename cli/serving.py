@@ -7,6 +7,7 @@ from typing import Annotated, Final
 
 import typer
 
+from jalon.cli import programs
 from jalon.cli.context import Db, context
 from jalon.statemachine.core.errors import InvalidInput
 
@@ -24,6 +25,7 @@ def _chosen_token() -> str | None:
 
 
 @commands.command()
+@programs.with_program_flags
 def ui(
     port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any that is free.")] = 8765,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
@@ -34,17 +36,21 @@ def ui(
         list[str] | None, typer.Option(metavar="TARGET", help="What the API may start runs of. Repeatable.")
     ] = None,
     worker: Annotated[bool, typer.Option("--worker", help="Also run a worker.")] = False,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="For the agents and programs served.")] = None,
     db: Db = None,
+    *,
+    program: programs.ProgramFlags,
 ) -> None:
     """Serve the dashboard and the HTTP API. The token is $JALON_UI_TOKEN, else a random one in the printed link.
 
     Example: jalon ui --worker --serve flow.py:refund
     """
     try:
-        from jalon.cli.web import server
+        from jalon.cli.web import offers, server
     except ModuleNotFoundError as error:
         raise InvalidInput(f"The dashboard needs {error.name}. Install Jalon with its `ui` extra.") from None
     chosen = _chosen_token()
     token = chosen or secrets.token_urlsafe(32)
     _ = context.journal
-    server.serve(server.Options(host, port, token, chosen is None, allow_host or [], serve or [], worker))
+    served = offers.read_offers(serve or [], program, model)
+    server.serve(server.Options(host, port, token, chosen is None, allow_host or [], worker), served)

@@ -96,3 +96,10 @@ def row_errors(reader: "Reader", batch: str) -> list[tuple[str, str]]:
     """The id and error of each of a batch's runs that is in error, oldest first."""
     query = "SELECT id, substr(coalesce(error, ''), 1, 500) FROM runs WHERE batch = ? AND state = 'error'"
     return [(run_id, error) for run_id, error in reader.db.execute(f"{query} ORDER BY number", (batch,))]
+
+
+def last_id(reader: "Reader", prefix: str) -> str | None:
+    """The highest of the ids that are `prefix` and then digits."""
+    query = "SELECT id FROM runs WHERE id > ? AND id < ? ORDER BY id DESC LIMIT 1"
+    found = reader.db.execute(query, (f"{prefix}0", f"{prefix}a")).fetchone()
+    return str(found[0]) if found else None

@@ -1,4 +1,7 @@
-"""An engine that also reads a journal by the page, as a dashboard must. None of this runs a run's code."""
+"""An engine with what a server needs beyond the public one, such as reading by the page.
+
+None of it runs a run's code.
+"""
 
 import asyncio
 from collections import Counter
@@ -11,12 +14,15 @@ from jalon.journal.browse import Filter
 from jalon.journal.codec import JSON
 from jalon.journal.entries import RequestOpened, State
 from jalon.journal.errors import InvalidJournal
+from jalon.specs.language.compiled import Trigger
+from jalon.statemachine import triggers
 from jalon.statemachine.audit.story import Story, tell_story
 from jalon.statemachine.batches.roster import Cause, Tally, likeness
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core.answers import require_run
 from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.runs import Run, RunSummary, history_of
+from jalon.statemachine.core.workflows import WorkflowCall
 from jalon.statemachine.engine import Engine
 from jalon.statemachine.schedules.job import key_of
 
@@ -102,6 +108,9 @@ class Browser(Engine):
         known = await self._host.journal.read(lambda reader: reader.request(id, request))
         if known is None or known.opened.digest != digest:
             raise Refused(f"Nothing was answered: {request} of {id} is not what was shown. Look at it again.")
+
+    async def fire(self, trigger: Trigger, call: WorkflowCall[Any]) -> str:
+        return await triggers.fire(self._host, trigger, call)
 
     async def story(self, id: str, *, at: int | None = None) -> Story:
         """A run's whole past, and the run as it stood at the entry `at`. Its chain is not checked."""

@@ -11,13 +11,16 @@ from starlette.routing import Route
 from jalon.cli import inputs
 from jalon.cli.context import context
 from jalon.cli.web import reading
+from jalon.cli.web.guard import has_bearer
 from jalon.cli.web.launcher import Launcher
-from jalon.cli.web.offers import Offers
-from jalon.cli.web.rendering import as_json, link
+from jalon.cli.web.offers import Offers, Served
+from jalon.cli.web.rendering import as_json, link, take_as_api
+from jalon.journal.codec import JSON
 from jalon.journal.errors import JalonError
 from jalon.statemachine.asking import request_json
 from jalon.statemachine.browsing import Browser
 from jalon.statemachine.core.answers import TypedText, expand
+from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.clock import optional_microseconds
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.runs import history_of
@@ -40,6 +43,7 @@ class _Answer(_Body):
     fail: bool = False
     comment: str | None = None
     by: str | None = None
+    roles: list[str] = []
     digest: str | None = None
     resume: bool = False
 
@@ -53,11 +57,13 @@ class _Terms(_Body):
     timeout: str | None = None
     limits: dict[str, int] = {}
 
+    def read_limits(self) -> Limits | None:
+        return inputs.read_limits([f"{name}={value}" for name, value in self.limits.items()])
+
     def flags(self) -> list[str]:
-        limits = [f"{name}={value}" for name, value in self.limits.items()]
-        inputs.read_limits(limits)
+        self.read_limits()
         optional_microseconds(self.timeout)
-        return [*(f"--limit={limit}" for limit in limits), *_flags(timeout=self.timeout)]
+        return [*(f"--limit={name}={value}" for name, value in self.limits.items()), *_flags(timeout=self.timeout)]
 
 
 class _Start(_Terms):
@@ -130,13 +136,32 @@ class Api:
         return as_json([request_json(each, context.command) for each in found])
 
     async def start(self, request: Request) -> Response:
-        given, served = await reading.body(request, _Start), self._offers.targets
-        if given.target not in served:
-            listed = ", ".join(served) or "none; name one with `jalon ui --serve TARGET`"
+        given, offers = await reading.body(request, _Start), self._offers
+        if given.target in offers.commands:
+            flags = [*given.flags(), *_flags(id=given.id, name=given.name, task=given.task)]
+            flags += offers.commands[given.target]
+            run_id = await self._launcher.record(given.target, flags, bytes(given.input) or None)
+        elif given.target in offers.programs:
+            if given.task is not None:
+                raise InvalidInput("A program takes `input`, not `task`.")
+            program, entry = offers.programs[given.target]
+            call = program.call(entry, JSON.load(given.input or b"{}"))
+            terms: dict[str, Any] = {"timeout": given.timeout, "limits": given.read_limits()}
+            run_id = (await self._engine.start(call, id=given.id, name=given.name, **terms)).id
+        else:
+            listed = ", ".join([*offers.commands, *offers.programs]) or "none; name one with `jalon ui --serve TARGET`"
             raise HTTPException(403, f"`target` is not one that this server starts. Its targets: {listed}.")
-        flags = [*given.flags(), *_flags(id=given.id, name=given.name, task=given.task)]
-        run_id = await self._launcher.record(given.target, flags, bytes(given.input) or None)
         return await self._report(run_id, carries_on=True)
+
+    async def fire(self, served: Served, request: Request) -> Response:
+        take_as_api(request)
+        if request.method != served.trigger.method:
+            raise HTTPException(405)
+        # Even its GET starts a run, and a browser sends its cookie with any GET that a link or an image asks for.
+        if not has_bearer(request):
+            raise HTTPException(401, "A trigger takes the token only as `Authorization: Bearer TOKEN`.")
+        call = served.program.call_on(served.trigger, JSON.load(await reading.json_body(request, "{}")))
+        return await self._report(await self._engine.fire(served.trigger, call), carries_on=True)
 
     async def answer(self, request: Request) -> Response:
         engine, given = self._engine, await reading.body(request, _Answer)
@@ -145,9 +170,9 @@ class Api:
             raise InvalidInput("Answer one request at a time, as in r1.")
         if given.digest is not None:
             await engine.require_digest(run_id, named, given.digest)
-        who = {"by": given.by, "comment": given.comment}
+        who: dict[str, Any] = {"by": given.by, "comment": given.comment}
         if given.approve is not UNSET:
-            new = await engine.approve(run_id, named, deny=not given.approve, **who)
+            new = await engine.approve(run_id, named, deny=not given.approve, roles=given.roles, **who)
         elif given.text is not UNSET or given.value:
             new = await engine.reply(
                 run_id, named, given.value if given.text is UNSET else TypedText(given.text), **who

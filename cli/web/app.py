@@ -1,26 +1,29 @@
 """The routes, put together behind the guard."""
 
+import functools
 from pathlib import Path
 from typing import Final
+from urllib.parse import quote
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Mount, Route
+from starlette.routing import BaseRoute, Match, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from jalon.cli.web.api import Api
 from jalon.cli.web.guard import STATIC, Access, Guard, sign_in
 from jalon.cli.web.launcher import Launcher
-from jalon.cli.web.offers import Offers
+from jalon.cli.web.offers import Offers, Served
 from jalon.cli.web.pages import Pages
 from jalon.cli.web.rendering import as_json, is_api, render
-from jalon.journal.errors import JalonError, JournalError
+from jalon.journal.errors import JalonError, JournalError, Unstorable
 from jalon.statemachine.browsing import Browser
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.schedules.book import UnknownSchedule
+from jalon.statemachine.triggers import TooManyRuns
 
 MAX_BODY_BYTES: Final = 1 << 20
 _STATUSES: Final = (
@@ -28,6 +31,8 @@ _STATUSES: Final = (
     (UnknownSchedule, 404),
     (InvalidInput, 400),
     (ClientDisconnect, 400),
+    (TooManyRuns, 429),
+    (Unstorable, 400),
     (JournalError, 503),
 )
 _WHY: Final = {404: "There is nothing at this address.", 405: "This address doesn't take that method."}
@@ -47,17 +52,29 @@ def _explain(request: Request, error: Exception) -> Response:
     return response
 
 
+def _route_of(served: Served, api: Api, taken: list[BaseRoute]) -> Route:
+    trigger = served.trigger
+    # As clients write it, since routes see the path undecoded.
+    method, path = str(trigger.method), quote(str(trigger.path), safe="/%:@!$&'()*+,;=")
+    scope = {"type": "http", "method": method, "path": path}
+    if any(route.matches(scope)[0] is Match.FULL for route in taken):
+        raise InvalidInput(f"{trigger.name} is on {method} {trigger.path}, which is taken. Give it another path.")
+    return Route(path, functools.partial(api.fire, served), methods=[method])
+
+
 def make_app(engine: Browser, access: Access, launcher: Launcher, offers: Offers) -> ASGIApp:
     async def open_session(request: Request) -> Response:
         return sign_in(request, access, as_json({}))
 
     api = Api(engine, launcher, offers)
-    routes = [
+    routes: list[BaseRoute] = [
         *api.routes(),
         *Pages(engine).routes(),
         Route("/api/session", open_session, methods=["POST"]),
         # Resolved, since an install for development is a tree of links.
         Mount(STATIC, StaticFiles(directory=Path(__file__).resolve().with_name("static"))),
     ]
+    for served in offers.triggers:
+        routes.append(_route_of(served, api, routes))
     handlers = dict.fromkeys((JalonError, HTTPException, ClientDisconnect), _explain)
     return Guard(Starlette(routes=routes, exception_handlers=handlers, max_body_size=MAX_BODY_BYTES), access)

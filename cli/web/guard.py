@@ -59,6 +59,11 @@ class Access:
         return address.is_loopback or self.takes_any_address or name in self.hosts
 
 
+def has_bearer(request: Request) -> bool:
+    """Past the guard, that means that it has the token."""
+    return request.headers.get("authorization", "").partition(" ")[0].lower() == "bearer"
+
+
 def cookie_name(request: Request) -> str:
     """A browser shares its cookies among ports, and two dashboards must not sign each other out."""
     found = _HOST.fullmatch(request.headers["host"].lower())
@@ -103,8 +108,8 @@ class Guard:
             return None
         if only_reads and not is_api(request) and "token" in request.query_params:
             return self._follow_link(request)
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
+        if has_bearer(request):
+            given = headers["authorization"].partition(" ")[2]
             return None if _is_same(given.strip(), access.token) else _ask_for_token(request)
         if not _is_same(request.cookies.get(cookie_name(request), ""), access.session):
             return _ask_for_token(request)

@@ -3,33 +3,67 @@
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from jalon.cli import running
+from jalon.cli import programs, running
 from jalon.journal.errors import JalonError
 from jalon.specs.errors import InvalidFile
 from jalon.statemachine.core import targets
 from jalon.statemachine.core.errors import InvalidInput
 
+if TYPE_CHECKING:
+    from jalon.specs.language.compiled import Trigger
+    from jalon.statemachine.strategies.launch import Launcher
 
-class Offers(NamedTuple):
-    targets: tuple[str, ...] = ()
+
+class Offers:
+    """By the host's own words for each target. A program is no Python, so it is compiled here, once."""
+
+    def __init__(self) -> None:
+        # The flags that `jalon run` needs for each.
+        self.commands: dict[str, list[str]] = {}
+        self.programs: dict[str, tuple[Launcher, str]] = {}
+        self.triggers: list[Served] = []
 
 
-def read_offers(named: Sequence[str]) -> Offers:
+class Served(NamedTuple):
+    trigger: "Trigger"
+    program: "Launcher"
+
+
+def read_offers(named: Sequence[str], flags: programs.ProgramFlags, model: str | None) -> Offers:
     """A target that can't be loaded is told now, not to the first caller."""
-    for target in named:
-        check = [sys.executable, "-P", "-m", __name__, target]
+    offers = Offers()
+    if not any(map(programs.split, named)):
+        programs.refuse_flags(flags)
+    for target in dict.fromkeys(named):
+        if programs.split(target):
+            _add_program(offers, target, flags, model)
+            continue
+        check = [sys.executable, "-P", "-m", __name__, target, model or ""]
         done = subprocess.run(check, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
         if done.returncode:
             raise InvalidInput(f"--serve {target}: {done.stderr.strip()}")
-    return Offers(tuple(named))
+        offers.commands[target] = [f"--model={model}"] if model and running.is_agent(target) else []
+    return offers
 
 
-def _check(target: str) -> None:
+def _add_program(offers: Offers, target: str, flags: programs.ProgramFlags, model: str | None) -> None:
+    from jalon.statemachine.strategies.launch import find_entry
+
+    launcher, entry = programs.launcher_of(target, flags, model)
+    triggers = [Served(trigger, launcher) for trigger in launcher.program.triggers.values() if trigger.path]
+    # Not both, or a caller could go round a trigger's limits and fixed arguments.
+    if triggers and entry is None:
+        offers.triggers += triggers
+    else:
+        offers.programs[target] = (launcher, find_entry(launcher.program, entry))
+
+
+def _check(target: str, model: str) -> None:
     try:
         if running.is_agent(target):
-            running.agent_call(target, [], None, None).close()
+            running.agent_call(target, [], model or None, None).close()
         else:
             targets.resolve(target)
     except (JalonError, InvalidFile) as error:
@@ -37,4 +71,4 @@ def _check(target: str) -> None:
 
 
 if __name__ == "__main__":
-    _check(sys.argv[1])
+    _check(*sys.argv[1:])

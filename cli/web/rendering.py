@@ -21,7 +21,11 @@ _UNITS: Final = ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1,
 
 
 def is_api(request: Request) -> bool:
-    return str(request.scope["path"]).startswith("/api/")
+    return str(request.scope["path"]).startswith("/api/") or "is_api" in request.scope
+
+
+def take_as_api(request: Request) -> None:
+    request.scope["is_api"] = True
 
 
 def as_json(value: object, status: int = 200) -> Response:

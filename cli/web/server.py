@@ -15,7 +15,7 @@ from jalon.cli.terminal import note
 from jalon.cli.web.app import make_app
 from jalon.cli.web.guard import Access, host_name
 from jalon.cli.web.launcher import Launcher
-from jalon.cli.web.offers import Offers, read_offers
+from jalon.cli.web.offers import Offers
 from jalon.statemachine.browsing import Browser
 from jalon.statemachine.core.errors import InvalidInput
 
@@ -28,7 +28,6 @@ class Options(NamedTuple):
     token: str
     prints_token: bool
     allowed_hosts: list[str]
-    targets: list[str]
     has_worker: bool
 
 
@@ -50,11 +49,10 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(options: Options) -> None:
+def serve(options: Options, offers: Offers) -> None:
     names = {name: host_name(name) for name in options.allowed_hosts}
     if unfit := [given for given, name in names.items() if not name]:
         raise InvalidInput(f"--allow-host takes one name, as in jalon.example.com, not {unfit[0]!r}.")
-    offers = read_offers(options.targets)
     with _listen(options.host, options.port) as listener:
         address, port = listener.getsockname()[:2]
         is_local = ipaddress.ip_address(address).is_loopback

@@ -18,9 +18,9 @@ def site(world):
     """`async with site() as client`: the routes in this process, on the world's journal, with no socket."""
 
     @asynccontextmanager
-    async def opened(headers=BEARER, **access):
+    async def opened(headers=BEARER, offers=None, **access):
         async with Browser(world.db, clock=world.clock) as engine:
-            app = make_app(engine, Access(TOKEN, **access), Launcher(engine, has_worker=True), Offers())
+            app = make_app(engine, Access(TOKEN, **access), Launcher(engine, has_worker=True), offers or Offers())
             options = {"transport": httpx2.ASGITransport(app), "base_url": "http://localhost:8765", "headers": headers}
             async with httpx2.AsyncClient(**options) as client:
                 client.token = TOKEN

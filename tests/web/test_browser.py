@@ -101,6 +101,18 @@ async def asks(kind: str) -> object:
     return await (doubtful() if kind == "doubt" else jalon.ask("Why?") if kind == "text" else jalon.approve(kind))
 
 
+GATED = """module shop
+strategy Main
+    gives Approval
+    do
+        human.approve
+            with context as "Release the funds?"
+            with role as "r&d/é"
+            into approval
+        give approval
+"""
+
+
 def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
     async def ask(engine):
         for id, kind in {"gone": "Mine?", "..": "text", "c": "choice", "d": "doubt", "e": "Stale?"}.items():
@@ -108,11 +120,12 @@ def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
 
     async def meddle(engine):
         await engine.approve("gone", "r1")
-        await engine.run(asks("New?"), id="new")
+        await engine.run(jalon.program(project.folder / "gated.tb", "Main"), id="new")
 
     async def results(engine):
         return [(await engine.resume(id)).result for id in ("..", "c", "d")]
 
+    (project.folder / "gated.tb").write_text(GATED)
     on_engine(project, ask)
     client = ui()
     page.goto(client.link)
@@ -127,7 +140,7 @@ def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
     place = reply.bounding_box()
 
     on_engine(project, meddle)
-    expect(cards.nth(5)).to_contain_text("New?")
+    expect(cards.nth(5)).to_contain_text("Release the funds?")
     expect(cards.first.get_by_role("button", name="Approve")).to_be_disabled()
     expect(reply).to_be_focused()
     assert reply.bounding_box() == place
@@ -144,6 +157,12 @@ def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
     cards.nth(4).evaluate("card => card.dataset.digest = 'of something else'")
     cards.nth(4).get_by_role("button", name="Approve").click()
     expect(cards.nth(4)).to_contain_text("is not what was shown")
+
+    cards.nth(5).get_by_role("button", name="Approve").click()
+    expect(cards.nth(5)).to_contain_text("tick the box")
+    page.keyboard.press("Space")
+    cards.nth(5).get_by_role("button", name="Approve").click()
+    expect(cards.nth(5)).to_contain_text("Approved.")
 
     page.set_viewport_size({"width": 360, "height": 700})
     for path in ("", "runs/e", "batches", "schedules", "runs"):

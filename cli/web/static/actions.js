@@ -32,9 +32,15 @@ function bodyOf(card, button) {
     named(text).focus();
     throw new Error("Write an answer first.");
   }
+  const role = named("role");
+  if (role && !role.checked && JSON.parse(answer).approve) {
+    role.focus();
+    throw new Error("Only someone with that role may approve. If you have it, tick the box.");
+  }
   const common = JSON.stringify({
     digest: card.dataset.digest,
     by: field("as-name")?.value.trim() || undefined,
+    roles: role?.checked ? [decodeURIComponent(role.dataset.role)] : undefined,
     comment: named("comment")?.value.trim() || undefined,
     resume: field("then-resume")?.checked,
     text: text && named(text).value,
