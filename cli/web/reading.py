@@ -8,7 +8,9 @@ from starlette.requests import Request
 
 from jalon.cli import inputs
 from jalon.journal.browse import Filter
+from jalon.journal.codec import JSON
 from jalon.journal.entries import State
+from jalon.journal.errors import Unstorable
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.engine import Engine
 
@@ -59,7 +61,12 @@ async def json_body(request: Request, default: str) -> msgspec.Raw:
         given = (await request.body()).decode("utf-8-sig").strip() or default
     except UnicodeDecodeError:
         raise InvalidInput("The body is not UTF-8 text.") from None
-    return inputs.parse_json(given, "The body")
+    data = inputs.parse_json(given, "The body")
+    try:
+        JSON.load(data)
+    except Unstorable as error:
+        raise InvalidInput(f"The body could not be read back from the journal: {error}.") from None
+    return data
 
 
 async def body(request: Request, shape: type[T]) -> T:

@@ -79,6 +79,7 @@ async def test_a_bad_answer_says_why_and_changes_nothing(world, site):
         for path, status in elsewhere.items():
             assert (await client.post(path, json={"approve": True})).status_code == status, path
         assert (await client.post(ANSWER, json={"text": "yes"})).status_code == 409
+        assert (await client.post("/api/runs/run/signals/huge", content=b"1e999")).status_code == 400
         assert (await client.get(ANSWER)).status_code == 405
         assert (await client.post("/api/runs", json={"target": "flow.py:main"})).status_code == 403
         assert (await client.get("/api/runs/run")).json()["head"] == head
