@@ -84,6 +84,7 @@ def facts(run: Run[Any]) -> dict[str, str]:
         given = JSON.load(created.input)
         what = {"Agent": given["file"], "Task": given["task"][:300], "Model": run.root.about.get("model")}
         what["Permissions"] = run.root.about.get("permissionMode")
+        what |= {key.title(): run.root.about.get(key) for key in ("autonomy", "verification", "rounds")}
     elif created.target.kind == "program":
         given = JSON.load(created.input)
         what = {"Program": given["file"], "Entry": given["entry"], "Input": as_text(given["inputs"])[:300]}
@@ -188,10 +189,19 @@ def other_waits(run: Run[Any]) -> Iterator[tuple[str, SignalAwaited | datetime]]
     """Each machine that waits for a signal, or until a time, by its name."""
     for machine in history_of(run).machines.values() if run.state in ("running", "waiting") else ():
         match machine.operations.get(machine.last_position) if machine.state == "waiting" else None:
+            case SignalRecord(number=None, expired=False) if machine.name == "tell":
+                others.append(line("Its agent listens: ", (context.command("tell", run.id, "TEXT"), "cyan")))
             case SignalRecord(number=None, expired=False, awaited=awaited):
                 yield machine.name, awaited
             case TimerRecord(expired=False, deadline=deadline):
                 yield machine.name, to_datetime(deadline)
+
+
+def cautions(run: Run[Any]) -> Iterator[Text]:
+    for machine in (run.root, *run.agents):
+        cut = machine.about.get("cutShort")
+        for text in filter(None, (cut and f"was cut short by {cut}", machine.about.get("warning"))):
+            yield line(("warning: ", "yellow"), f"{machine.name}: {text}")
 
 
 def failure(run: Run[Any]) -> Iterator[Text]:

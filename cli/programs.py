@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,7 @@ ProgramFlags = dict[str, Any]
 commands = typer.Typer()
 
 _SUFFIXES: Final = (".tb", ".json")
+_PATHS: Final = ("manifest", "secrets", "resource_bindings", "agent_decision_provider", "source_root")
 
 
 def _flag(metavar: str, help: str, kind: Any = str) -> Any:
@@ -88,6 +90,17 @@ def read_flags(flags: ProgramFlags) -> dict[str, Any]:
         flag = f"--{name.replace('_', '-')}"
         options[name.removesuffix("_json")] = JSON.load(inputs.read_json(value, flag)) if is_json else value
     return options
+
+
+def flags_of(options: dict[str, Any]) -> ProgramFlags:
+    """The flags that would give these recorded options."""
+    flags = {f"{name}_json": json.dumps(value) for name, value in options.items() if isinstance(value, dict)}
+    return flags | {name: value for name, value in options.items() if not isinstance(value, dict)}
+
+
+def from_here(flags: ProgramFlags) -> ProgramFlags:
+    """With paths that mean the same in any folder."""
+    return flags | {name: os.path.abspath(os.path.expanduser(flags[name])) for name in _PATHS if name in flags}
 
 
 def launcher_of(target: str, flags: ProgramFlags, model: str | None) -> tuple["Launcher", str | None]:

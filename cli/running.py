@@ -6,17 +6,15 @@ from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 
-from jalon.cli import background, foreground, inputs, pointing, programs, recovering
+from jalon.cli import background, calls, foreground, inputs, pointing, programs, recovering
 from jalon.cli.context import Db, Json, context, with_engine, with_run
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import print_json
-from jalon.journal.codec import JSON, Codec
 from jalon.statemachine.core import creation, targets
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.clock import Clock, optional_microseconds
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runs import Run, history_of
-from jalon.statemachine.core.workflows import WorkflowCall
 from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
@@ -27,53 +25,30 @@ Timeout = Annotated[
 Limit = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A limit, such as max_steps=100. Repeatable.")]
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Go on in the background, and print the id.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Park the run and exit 3 when all that is left is to wait.")]
-Model = Annotated[
-    str | None, typer.Option(metavar="NAME", help="An agent's model: a name, a piece of one, or scripted:FILE.")
-]
-PermissionMode = Annotated[
-    str | None, typer.Option(metavar="wait|deny|allow", help="What becomes of an agent's calls that need approval.")
-]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
-
-
-def _workflow_call(target: str, given: str | None) -> WorkflowCall[Any]:
-    arguments = inputs.read_arguments(given)
-    workflow, place = targets.resolve(target)
-    call = workflow.call(workflow.signature.load(arguments, Codec.parse))
-    call.target = place
-    return call
-
-
-def is_agent(target: str) -> bool:
-    return target.lower().endswith(".md") or Path(target, "AGENT.md").is_file()
-
-
-def agent_call(target: str, tasks: list[str], model: str | None, mode: str | None) -> WorkflowCall[Any]:
-    from jalon.statemachine.agents.launch import from_command_line
-
-    if len(tasks) > 1:
-        raise InvalidInput("Give the task once, in quotes: after the file, or with --task.")
-    return from_command_line(target, next(iter(tasks), None), model, mode)
 
 
 @commands.command()
 @programs.with_program_flags
 def run(
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="flow.py:name, module:name, or an agent's .md file.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help=calls.TARGETS)],
     words: Annotated[str | None, typer.Argument(metavar="[TASK]", help="An agent's task, like --task.")] = None,
-    input: Annotated[
-        str | None,
-        typer.Option("--input", "--inputs-json", metavar="JSON|@FILE", help="The arguments, as an object by name."),
-    ] = None,
+    input: calls.Input = None,
     id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="A known id continues or returns that run.")
     ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="A name to use in place of the id.")
     ] = None,
-    task: Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task.")] = None,
-    model: Model = None,
-    permission_mode: PermissionMode = None,
+    task: calls.Task = None,
+    model: calls.Model = None,
+    permission_mode: calls.PermissionMode = None,
+    autonomy: calls.Autonomy = None,
+    plan: calls.Plan = False,
+    goal: calls.Goal = False,
+    loop: Annotated[bool, typer.Option("--loop", help="Repeat the task: at its interval, or at its own pace.")] = False,
+    skill: calls.Skill = None,
+    max_rounds: calls.MaxRounds = None,
     timeout: Timeout = None,
     limit: Limit = None,
     queue: Annotated[bool, typer.Option("--queue", help="Only record the run, for a worker.")] = False,
@@ -97,30 +72,29 @@ def run(
     Example: jalon run flow.py:sweep --input '{"file": "incidents.json"}'
 
     Example: jalon run .jalon/agents/Main/AGENT.md --task "Check the release branch"
+
+    Example: jalon run refunds.tb --input '{"order": "A17"}' --manifest manifest.json --model sonnet
     """
     # The journal is found first, since the user's module may change directory as it is imported.
     _ = context.journal
     limits = inputs.read_limits(limit)
     optional_microseconds(timeout)
-    tasks = [text for text in (words, task) if text is not None]
+    if words is not None and task is not None:
+        raise InvalidInput("Give the task once, in quotes: after the file, or with --task.")
+    task = task if words is None else words
     pointer = parallel_checkpoint_out and parallel_checkpoint_out.absolute()
     manner = Manner(not (no_wait or pointer or parallel_resume_checkpoint), as_json, quiet, result_as_json=bool(output))
     if parallel_resume_checkpoint:
-        pointing.resume_from(parallel_resume_checkpoint.absolute(), pointer, program, manner, limits)
-    if programs.split(target):
-        launcher, entry = programs.launcher_of(target, program, model)
-        call = launcher.call(entry, JSON.load(inputs.read_arguments(input)))
-    elif is_agent(target):
-        if input is not None:
-            raise InvalidInput("An agent takes --task, not --input.")
-        call = agent_call(target, tasks, model, permission_mode)
-    elif tasks or model or permission_mode:
-        raise InvalidInput(
-            "A task, --model and --permission-mode are for an agent's .md file. A workflow takes --input."
-        )
-    else:
-        with foreground.stdout_kept_clean(as_json):
-            call = _workflow_call(target, input)
+        if input is not None or id or name or timeout or queue or detach:
+            raise InvalidInput("The run that a pointer names has its input and id. For more, use `jalon resume`.")
+        given = program | ({"model": model} if model else {})
+        pointing.resume_from(parallel_resume_checkpoint.absolute(), pointer, given, manner, limits)
+    if pointer and not programs.split(target):
+        programs.refuse_flags({"parallel_checkpoint_out": pointer})
+    flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, loop, skill, max_rounds, program)
+    with foreground.stdout_kept_clean(as_json):
+        call = calls.call_for(target, flags)
+    calls.tell_of_the_gate(call)
     run_id = creation.new_id(Clock().now()) if id is None else id
     call.is_reserved = not queue
     if queue and detach:

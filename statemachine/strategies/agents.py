@@ -6,16 +6,16 @@ from typing import Any, Final, cast
 from jalon.journal.canonical import plain, to_json
 from jalon.journal.codec import JSON
 from jalon.journal.errors import Unstorable
-from jalon.providers.models.errors import ModelError, Retryable
+from jalon.providers.models.errors import ModelError
 from jalon.providers.programs.decisions import BadDecision, Decision, Mode, check_reply, describe_capability
 from jalon.providers.programs.model import ModelProvider
 from jalon.providers.programs.node import NodeFailed, NodeProvider
 from jalon.specs.language.compiled import Human
 from jalon.specs.language.values import ValueFault, conform, conform_arguments
 from jalon.statemachine.agents import outside
+from jalon.statemachine.agents.speaking import RETRY
 from jalon.statemachine.core.failures import StepFailed
 from jalon.statemachine.core.flights import current
-from jalon.statemachine.core.retry import Retry
 from jalon.statemachine.core.steps import Step
 from jalon.statemachine.strategies import humans
 from jalon.statemachine.strategies.faults import Fault, ProviderFault, fault, guarded
@@ -25,7 +25,6 @@ Use = Callable[[str, dict[str, Any]], Awaitable[Any]]
 
 PROVIDER_TIMEOUT: Final = "10m"
 _MAX_MISFITS: Final = 2
-_RETRY: Final = Retry(6, wait=0.5, jitter=0.25, on=Retryable)
 _FAILED: Final = "AgentDecisionProviderFailed"
 
 
@@ -46,7 +45,7 @@ class Invocation:
         self._ask: Step[[int, Mode], Decision] = Step(
             self._ask_model if model else self._ask_python if file.endswith(".py") else self._ask_node,
             effect="none",
-            retries=_RETRY if model else 0,
+            retries=RETRY if model else 0,
             timeout=None if model else PROVIDER_TIMEOUT,
             name="decide",
             counts_toward="max_provider_calls",

@@ -140,9 +140,11 @@ class Launcher:
         if options.model:
             outside.check_model(outside.anchored(options.model, str(self._folder)))
 
-    def call(self, entry: str | None, inputs: object) -> WorkflowCall[Any]:
+    def call(self, entry: str | None, inputs: object, *, checked: bool = True) -> WorkflowCall[Any]:
+        """A batch checks the inputs itself, row by row."""
         ref = find_entry(self.program, entry)
-        given = {"file": self._file, "entry": ref, "inputs": check_inputs(self.program, ref, inputs)}
+        inputs = check_inputs(self.program, ref, inputs) if checked else inputs
+        given = {"file": self._file, "entry": ref, "inputs": inputs}
         call = main.call(given | {"options": self._options, "program": self.recorded})
         call.name, call.target, call.cwd = self.program.routines[ref].name, TARGET, str(self._folder)
         return call

@@ -3,6 +3,7 @@
 import getpass
 
 import pytest
+from support.liveness import wait_for
 from support.programs import writes
 
 import jalon
@@ -282,3 +283,19 @@ async def test_a_program_in_a_workflow_is_not_changed_by_an_edit(shop, world):
     shop.write("t.tb", "broken")
     await world.reply("r1", "yes")
     assert (await world.run(main())).result == "yes!"
+
+
+def test_a_files_triggers_become_schedules_that_a_worker_fires(project):
+    trigger = 'trigger {0}\n    on schedule "{1}"\n    runs strategy Echo\n    with word as "{0}"\n'
+    source = "module t\nstrategy Echo\n    takes word as Text\n    gives Text\n    do\n        give word\n"
+    file = project.folder / "t.tb"
+    file.write_text(source + trigger.format("Often", "every 1s") + trigger.format("Odd", "every blue moon"))
+    assert "In the trigger Odd" in project.jalon("schedule", "add", "echo", "t.tb", code=2).stderr
+    file.write_text(source + trigger.format("Often", "every 1s") + trigger.format("Yearly", "0 0 1 1 *"))
+    added = project.json("schedule", "add", "echo", "t.tb")
+    assert [each["name"] for each in added] == ["echo.Often", "echo.Yearly"]
+    updated = project.json("schedule", "update", "echo.Often", "--max-agent-steps", "2")["input"]
+    assert (updated["inputs"], updated["options"]) == ({"word": "Often"}, {"max_agent_steps": 2})
+    project.spawn("worker")
+    wait_for(lambda: project.count("runs WHERE name = 'echo.Often' AND state = 'done'"))
+    assert project.json("schedule", "runs", "echo.Often")[-1]["preview"] == "Often"

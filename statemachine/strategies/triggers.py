@@ -1,0 +1,48 @@
+"""A program's `on schedule` triggers, as schedules."""
+
+from typing import Any
+
+from jalon.statemachine.core.budgets import Limits
+from jalon.statemachine.core.clock import Duration
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.schedules.book import Schedules
+from jalon.statemachine.strategies.launch import Launcher
+
+
+async def schedule_triggers(
+    schedules: Schedules,
+    name: str,
+    launcher: Launcher,
+    *,
+    tz: str | None,
+    timeout: Duration | None,
+    limits: Limits | None,
+    max_runs_per_day: int | None,
+) -> list[dict[str, Any]]:
+    """One trigger takes `name`, and several each take `name.Trigger`. If one can't be added, none is left."""
+    triggers = [trigger for trigger in launcher.program.triggers.values() if trigger.schedule]
+    if not triggers:
+        raise InvalidInput(f"{launcher.program.module} has no `on schedule` trigger. Say when, as with --every 5m.")
+    for trigger in triggers:
+        try:
+            schedules.next(trigger.schedule or "", tz=tz)
+        except InvalidInput as error:
+            raise InvalidInput(f"In the trigger {trigger.name}: {error}") from None
+    added: list[dict[str, Any]] = []
+    try:
+        for trigger in triggers:
+            shown = await schedules.add(
+                name if len(triggers) == 1 else f"{name}.{trigger.name}",
+                launcher.call_on(trigger),
+                trigger.schedule or "",
+                tz=tz,
+                timeout=timeout or (trigger.timeout_ms and trigger.timeout_ms / 1000),
+                limits=limits,
+                max_runs_per_day=max_runs_per_day or trigger.max_runs_per_day,
+            )
+            added.append(shown)
+    except InvalidInput:
+        for shown in added:
+            await schedules.remove(shown["name"])
+        raise
+    return added
