@@ -178,7 +178,9 @@ def waits(run: Run[Any], *, most: int) -> Iterator[Text]:
     if len(run.requests) > most:
         yield line(f"  and {len(run.requests) - most:,} more: ", (context.command("requests", run.id), "cyan"))
     for name, wait in islice(other_waits(run), _MAX_WAITS):
-        if isinstance(wait, SignalAwaited):
+        if isinstance(wait, SignalAwaited) and name == "tell":
+            yield line("Its agent listens: ", (context.command("tell", run.id, "TEXT"), "cyan"))
+        elif isinstance(wait, SignalAwaited):
             command = context.command("signal", run.id, f"{shlex.quote(wait.name)} [JSON]")
             yield line(f"{name} waits for a signal: ", (command, "cyan"))
         else:
@@ -189,19 +191,21 @@ def other_waits(run: Run[Any]) -> Iterator[tuple[str, SignalAwaited | datetime]]
     """Each machine that waits for a signal, or until a time, by its name."""
     for machine in history_of(run).machines.values() if run.state in ("running", "waiting") else ():
         match machine.operations.get(machine.last_position) if machine.state == "waiting" else None:
-            case SignalRecord(number=None, expired=False) if machine.name == "tell":
-                others.append(line("Its agent listens: ", (context.command("tell", run.id, "TEXT"), "cyan")))
             case SignalRecord(number=None, expired=False, awaited=awaited):
                 yield machine.name, awaited
             case TimerRecord(expired=False, deadline=deadline):
                 yield machine.name, to_datetime(deadline)
 
 
-def cautions(run: Run[Any]) -> Iterator[Text]:
+def warnings(run: Run[Any]) -> Iterator[str]:
     for machine in (run.root, *run.agents):
         cut = machine.about.get("cutShort")
         for text in filter(None, (cut and f"was cut short by {cut}", machine.about.get("warning"))):
-            yield line(("warning: ", "yellow"), f"{machine.name}: {text}")
+            yield f"{machine.name}: {text}"
+
+
+def cautions(run: Run[Any]) -> Iterator[Text]:
+    return (line(("warning: ", "yellow"), text) for text in warnings(run))
 
 
 def failure(run: Run[Any]) -> Iterator[Text]:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from jalon.cli import programs, running
+from jalon.cli import calls, programs
 from jalon.journal.errors import JalonError
 from jalon.specs.errors import InvalidFile
 from jalon.statemachine.core import targets
@@ -44,7 +44,7 @@ def read_offers(named: Sequence[str], flags: programs.ProgramFlags, model: str |
         done = subprocess.run(check, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
         if done.returncode:
             raise InvalidInput(f"--serve {target}: {done.stderr.strip()}")
-        offers.commands[target] = [f"--model={model}"] if model and running.is_agent(target) else []
+        offers.commands[target] = [f"--model={model}"] if model and calls.is_agent(target) else []
     return offers
 
 
@@ -62,8 +62,8 @@ def _add_program(offers: Offers, target: str, flags: programs.ProgramFlags, mode
 
 def _check(target: str, model: str) -> None:
     try:
-        if running.is_agent(target):
-            running.agent_call(target, [], model or None, None).close()
+        if calls.is_agent(target):
+            calls.call_for(target, calls.Flags(model=model or None)).close()
         else:
             targets.resolve(target)
     except (JalonError, InvalidFile) as error:

@@ -1,7 +1,6 @@
 """The pages. They only read: whatever a page does, it does through the API."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
@@ -101,6 +100,7 @@ class Pages:
             run=run,
             history=history,
             chain=chain,
+            warnings=list(display.warnings(run))[:_CARDS],
             waits=list(display.other_waits(run))[:_CARDS],
             requests=[history.requests[request.id].opened for request in run.requests[:_CARDS_IN_A_RUN]],
             batch=await engine.as_batch(run, is_present=is_present) if history.created.pass_of else None,
@@ -116,12 +116,7 @@ def _tab(request: Request, story: Story, tab: str) -> dict[str, Any]:
         events = [event for event in story.events if not chosen or event.concerns(chosen)]
         return {"chosen": chosen, "page": _slice(events, number, _LINES)}
     if tab == "conversations":
-        # A long conversation is handed over to another, at the same path.
-        parts: Counter[str] = Counter()
-        talks = {}
-        for each in story.transcripts:
-            parts[each.path] += 1
-            talks[each.path, parts[each.path]] = each
+        talks = {(each.path, each.part): each for each in story.transcripts}
         shown = talks.get((chosen, reading.number(request, "part") or 1), next(iter(story.transcripts), None))
         calls = {call.id: call.name for message in (shown.messages if shown else ()) for call in message.tool_calls}
         page = _slice(shown.messages if shown else [], number, _LINES)

@@ -162,6 +162,13 @@ async def test_agents_show_their_calls_their_conversations_and_their_tokens(worl
     assert [lane.machine.name for lane in lanes] == ["Main", "helper"] and "Glob" in [bar.name for bar in lanes[0].bars]
 
 
+async def test_a_plan_at_its_gate_is_shown_as_a_plan(world, site, team):
+    team.script = {"Main": ["1. Look.\n2. Leap."]}
+    await world.run(team.call("Cross the gap.", plan=True))
+    async with site() as client:
+        assert "Main asks to carry out a plan task Cross the gap. 1. Look. 2. Leap." in words(await client.get("/"))
+
+
 @jalon.workflow
 async def invoice(number: int) -> None:
     if number % 2:
