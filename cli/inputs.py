@@ -18,14 +18,17 @@ from jalon.statemachine.core.errors import InvalidInput
 
 def read_json(given: str, what: str) -> msgspec.Raw:
     """JSON from the command line, from `@FILE`, or from `@-`, as it was written: no number is rounded."""
-    text, source = (_read_file(given[1:]), given[1:]) if given.startswith("@") else (given, what)
+    if given.startswith("@"):
+        return parse_json(_read_file(given[1:]), given[1:])
+    hint = f" For a file, write @{given}." if _is_file(given) else " Text needs double quotes."
+    return parse_json(given, what, hint)
+
+
+def parse_json(text: str, source: str, hint: str = "") -> msgspec.Raw:
     try:
         json.loads(text, object_pairs_hook=_refuse_repeats)
         return msgspec.Raw(msgspec.json.format(text.encode(), indent=-1))
     except json.JSONDecodeError as error:
-        hint = ""
-        if source == what:
-            hint = f" For a file, write @{given}." if _is_file(given) else " Text needs double quotes."
         raise InvalidInput(
             f"{source} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}.{hint}"
         ) from None

@@ -107,14 +107,24 @@ def _verification_lines(outcome: Verification) -> Iterator[Text]:
 @commands.command()
 def export(
     id: Id,
-    out: Annotated[str, typer.Option("--out", metavar="DIR", help="A new or empty folder, or an earlier export.")],
+    out: Annotated[
+        str | None, typer.Option("--out", metavar="DIR", help="A new or empty folder, or an earlier export.")
+    ] = None,
+    otlp: Annotated[str | None, typer.Option("--otlp", metavar="URL", help="An OpenTelemetry collector.")] = None,
     as_json: Json = False,
     db: Db = None,
 ) -> None:
-    """Write a run into a folder that verifies alone, with a report for people.
+    """Write a run into a folder that verifies alone, with a report for people; or send it as a trace.
 
     Example: jalon export last --out audit/refund-17
     """
+    if otlp is not None and out is None:
+        sent = with_run(id, lambda engine, run_id: engine.export_trace(run_id, otlp))
+        print_json(sent.to_json()) if as_json else print(sent.trace_id)
+        note(f"Sent {_count(sent.spans, 'span')} of run {sent.id}.")
+        return
+    if out is None or otlp is not None:
+        raise InvalidInput("Give one of --out DIR and --otlp URL.")
     bundle = with_run(id, lambda engine, run_id: engine.export(run_id, out))
     if as_json:
         print_json(bundle.to_json())

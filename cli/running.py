@@ -149,6 +149,7 @@ def resume(
     manner = Manner(not no_wait, as_json, quiet)
     flags = [*["--no-wait"] * no_wait, *(f"--limit={setting}" for setting in limit or ())]
     flags += [f"--timeout={timeout}"] if timeout else []
+    flags += ["--lift-nothing"] * lift_nothing
     if id is None:
         if timeout or limits:
             raise InvalidInput("--timeout and --limit are for one run. Resume it by its id.")

@@ -234,6 +234,12 @@ class RequestOpened(Placed):
     approvers: Approvers | None = None
 
 
+class RequestAnnounced(Entry):
+    """It was handed to the process that runs the `onRequest` command."""
+
+    id: str
+
+
 class RequestAnswered(Entry):
     """`by` and `claimed_roles` are only claimed; `user` is the system account that claimed them."""
 
@@ -379,6 +385,7 @@ _AnyEntry = (
     | AttemptFailed
     | AttemptVoided
     | RequestOpened
+    | RequestAnnounced
     | RequestClosed
     | SignalAwaited
     | SignalReceived

@@ -109,11 +109,16 @@ def _tier(value: object, key: str, path: Path) -> TierName:
 
 def _command(value: object, path: Path) -> tuple[str, ...] | None:
     try:
-        return tuple(shlex.split(value) if isinstance(value, str) else msgspec.convert(value, list[str])) or None
+        return tuple(_in_shell(value) if isinstance(value, str) else msgspec.convert(value, list[str])) or None
     except (ValueError, msgspec.ValidationError) as error:
         raise InvalidFile(
             f'{path}: `onRequest` can\'t be read: {error}. Write a command, like "notify-send Jalon", or its words.'
         ) from None
+
+
+def _in_shell(line: str) -> list[str]:
+    """People write pipes and redirections in it. It is split only to find a quote that is never closed."""
+    return ["/bin/sh", "-c", line] if shlex.split(line) else []
 
 
 def _agent_tiers(agents: object, path: Path) -> list[tuple[str, str, TierName]]:

@@ -15,6 +15,7 @@ from jalon.statemachine.core.declared import Machine
 from jalon.statemachine.core.errors import UnknownRun
 from jalon.statemachine.core.failures import storable_text
 from jalon.statemachine.core.runs import Run, RunSummary
+from jalon.statemachine.notices import AnnouncingHost
 
 # Each method imports its own module, so that `import jalon` doesn't pay for them.
 if TYPE_CHECKING:
@@ -24,12 +25,14 @@ if TYPE_CHECKING:
     from jalon.statemachine.audit.places import Moment, Place
     from jalon.statemachine.audit.prune import Pruning
     from jalon.statemachine.audit.replay import Replayed
+    from jalon.statemachine.audit.traces import Sent
     from jalon.statemachine.audit.verify_entries import Verification
     from jalon.statemachine.schedules.book import Schedules
 
 
 class Engine(core.Engine):
     __doc__ = core.Engine.__doc__
+    _kind_of_host = AnnouncingHost
 
     async def find(self, reference: str) -> str:
         """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""
@@ -161,6 +164,12 @@ class Engine(core.Engine):
 
         folder, now = _path(out), self._clock.now()
         return await self._host.journal.keep(lambda keeper: bundle.export(keeper, id, folder, now))
+
+    async def export_trace(self, id: str, url: str) -> "Sent":
+        """Send a run as it stands to an OpenTelemetry collector, by OTLP over HTTP. It needs the `otel` extra."""
+        from jalon.statemachine.audit import traces
+
+        return await traces.export(self._host, id, url)
 
     async def prune(self, older_than: Duration, *, failed: bool = False, dry_run: bool = False) -> "Pruning":
         """Remove the runs that have been over for this long; with `failed`, also those that a resume could retry."""

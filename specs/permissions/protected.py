@@ -11,7 +11,7 @@ from jalon.specs.permissions.places import locate
 from jalon.specs.shell.line import Command, Line, Word, Words
 from jalon.specs.shell.wrappers import FIND_ACTIONS, SHELLS, WRAPPERS, Wrapper, after_options, scripts
 
-ANSWERING_COMMANDS = ("approve", "reply", "resolve", "signal", "tell")
+ANSWERING_COMMANDS = ("approve", "reply", "resolve", "signal", "tell", "ui")
 _CONFIGURING_COMMANDS = (
     ("agent", "new"),
     ("agent", "set"),

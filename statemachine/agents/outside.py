@@ -25,7 +25,7 @@ SCRIPTED: Final = "scripted:"
 
 
 def secrets() -> Secrets:
-    return Secrets(keys_in_settings(), (*KEY_VARIABLES, KEY_VARIABLE))
+    return Secrets(keys_in_settings(), (*KEY_VARIABLES, KEY_VARIABLE, "JALON_UI_TOKEN"))
 
 
 def anchored(model: str | None, folder: str) -> str | None:

@@ -112,13 +112,18 @@ class Roster:
             if entrant and entrant.state == "error":
                 error = (entrant.error or "")[:500]
                 first = Cause(0, error, item.line, self.run_id(entrant))
-                causes.setdefault(_PARTICULARS.sub("", error), first).count += 1
+                causes.setdefault(likeness(error), first).count += 1
         tally.causes = sorted(causes.values(), key=lambda cause: -cause.count)[:_MOST_CAUSES]
         shares = Counter(entrant.rows for entrant in self.entrants.values() if entrant.rows > 1)
         tally.repeated = sum((rows - 1) * count for rows, count in shares.items())
         unfinished = ("running", "waiting")
         tally.removed_unfinished = sum(not e.rows and e.state in unfinished for e in self.entrants.values())
         return tally
+
+
+def likeness(error: str) -> str:
+    """What errors that have one cause have in common."""
+    return _PARTICULARS.sub("", error)
 
 
 def _parts(run_id: str) -> tuple[str, str, int]:

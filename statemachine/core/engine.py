@@ -37,6 +37,8 @@ class Engine:
     Use it with `async with`. Steps find `resources` in `jalon.current()`; they are never recorded.
     """
 
+    _kind_of_host = Host
+
     def __init__(
         self, db: str | os.PathLike[str] | None = None, *, resources: Any = None, clock: Clock | None = None
     ) -> None:
@@ -53,7 +55,7 @@ class Engine:
         return self
 
     async def _make_host(self) -> Host:
-        return Host(await Journal.open(self.path), self._clock, self._resources)
+        return self._kind_of_host(await Journal.open(self.path), self._clock, self._resources)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None

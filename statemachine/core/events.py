@@ -125,6 +125,8 @@ def _of_wait(entry: e.Entry) -> str | None:
     match entry:
         case e.RequestOpened():
             return f"{entry.id} opened ({entry.kind})"
+        case e.RequestAnnounced():
+            return f"{entry.id} handed to onRequest"
         case e.RequestAnswered():
             comment = f" ({entry.comment})" if entry.comment else ""
             roles = f", claiming to be {', '.join(entry.claimed_roles)}" if entry.claimed_roles else ""

@@ -191,6 +191,10 @@ class History:
         else:
             self.machines[entry.path].operations[entry.position] = request
 
+    def _request_announced(self, entry: e.RequestAnnounced) -> None:
+        if request := self.requests.get(entry.id):
+            request.is_announced = True
+
     def _request_answered(self, entry: e.RequestAnswered) -> None:
         # An answer may cross its request's withdrawal, and find it forgotten.
         if request := self.requests.get(entry.id):
@@ -297,6 +301,8 @@ class History:
             if not machine.has_outcome:
                 machine.running_us = machine.running_time(max(self.worked_at, machine.changed_at))
                 machine.started_at = machine.changed_at = entry.at
+        for request in self.requests.values():
+            request.is_announced = False
         self.stop = self.claim = self.deadline = None
         self.deaths = self.lone_deaths = 0
         self.worked_at = entry.at
@@ -314,6 +320,7 @@ _FOLD: Final[dict[type, Callable[[History, Any], None]]] = {
     e.AttemptFailed: History._attempt_failed,
     e.AttemptVoided: History._attempt_voided,
     e.RequestOpened: History._request_opened,
+    e.RequestAnnounced: History._request_announced,
     e.RequestAnswered: History._request_answered,
     e.RequestClosed: History._request_closed,
     e.SignalSent: History._signal_sent,

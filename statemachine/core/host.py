@@ -22,12 +22,14 @@ from jalon.statemachine.core.clock import SECOND, Clock
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
 from jalon.statemachine.core.executors import watch_executors
 from jalon.statemachine.core.history import History, fold
+from jalon.statemachine.core.records import RequestRecord
 from jalon.statemachine.core.runs import Run
 from jalon.statemachine.core.targets import AnyWorkflow
 from jalon.statemachine.core.tenure import Tenure, Terms
 
 if TYPE_CHECKING:
     from jalon.journal.store import Store
+    from jalon.statemachine.core.live import LiveRun
     from jalon.statemachine.core.machine import Machine
     from jalon.statemachine.core.steps import Step
 
@@ -64,6 +66,9 @@ class Host:
     def code_to_run(self, step: "Step[Any, Any]", fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn` is a step's body or its reconcile. A test's host wraps it, to watch it and crash in it."""
         return fn
+
+    def announce(self, run: "LiveRun", request: RequestRecord, *, may_repeat: bool) -> None:
+        """A request is open, and nobody is known to have been told. It must neither block nor raise."""
 
     def new_uuid(self, machine: "Machine") -> uuid.UUID:
         return uuid.uuid4()

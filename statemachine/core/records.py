@@ -27,6 +27,7 @@ class RequestRecord(_Record):
     answer: e.RequestAnswered | None = None
     closed: e.RequestClosed | None = None
     completed: Raw = _NOTHING
+    is_announced: bool = False
 
     @property
     def is_open(self) -> bool:

@@ -48,6 +48,7 @@ def open_request(
     request_id = f"r{run.history.request_count + 1}"
     shown = digest(to_json(JSON.load(subject)) if kind != "doubt" else bytes(subject))
     run.append(e.RequestOpened(path, position, request_id, kind, subject, shown, schema, deadline, note, approvers))
+    run.host.announce(run, run.history.requests[request_id], may_repeat=False)
     return run.history.requests[request_id]
 
 

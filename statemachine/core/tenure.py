@@ -158,6 +158,9 @@ class Tenure:
     async def _run_code(self, call: WorkflowCall[Any]) -> None:
         run = LiveRun(self._host, self._recorder)
         supervisor = self._supervisor = Supervisor(run, self._read_inbox, stays=self._stays)
+        for request in self._history.open_requests():
+            if not request.is_announced:
+                self._host.announce(run, request, may_repeat=True)
         supervisor.start(call)
         await supervisor.watch(but_for_threads=True)
         supervisor.record_ending()

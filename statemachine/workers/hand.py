@@ -19,6 +19,7 @@ from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.errors import RunOwned
 from jalon.statemachine.core.host import Host
 from jalon.statemachine.core.tenure import Terms
+from jalon.statemachine.notices import AnnouncingHost
 
 
 class Order(msgspec.Struct):
@@ -60,7 +61,7 @@ async def _serve(path: Path, line: socket.socket) -> None:
             # The worker was killed. Its runs go with it, even if a step is holding up the loop.
             os._exit(1)
 
-    host = Host(await Journal.open(path), Clock(), {})
+    host = AnnouncingHost(await Journal.open(path), Clock(), {})
     loop.add_signal_handler(signal.SIGTERM, host.drain)
     threading.Thread(target=listen, daemon=True).start()
     async with asyncio.TaskGroup() as runs:

@@ -10,6 +10,7 @@ from jalon.specs.permissions import Decision
     "command",
     [
         "jalon approve last r1",
+        "jalon ui --port 9000",
         "jalon --db x.db reply last r1 yes",
         "jalon resolve last r1 --retry",
         "jalon signal last go",

@@ -192,6 +192,9 @@ def test_a_bad_setting_says_how_to_write_it(team, settings, says):
 def test_only_the_global_settings_name_a_command_for_requests(team):
     team.global_settings(onRequest="notify 'a b'")
     found = read_settings([team.write(".jalon/settings.json", '{"onRequest": ["rm", "x"]}').parent])
-    assert (found.on_request, "`onRequest` is ignored" in found.warnings[0]) == (("notify", "a b"), True)
+    assert (found.on_request, "`onRequest` is ignored" in found.warnings[0]) == (
+        ("/bin/sh", "-c", "notify 'a b'"),
+        True,
+    )
     with pytest.raises(jalon.InvalidInput, match="supervised"):
         team.call(autonomy="wild")
