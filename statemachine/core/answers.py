@@ -85,7 +85,11 @@ def expand(references: Sequence[str]) -> list[str]:
 
 def encode(value: object) -> Raw:
     try:
-        return value if isinstance(value, Raw) else Raw(to_json(plain(value), sort_keys=False))
+        if not isinstance(value, Raw):
+            return Raw(to_json(plain(value), sort_keys=False))
+        # Valid JSON may still be unreadable, as 1e999 is.
+        plain(JSON.load(value))
+        return value
     except Unstorable as error:
         raise InvalidInput(f"That value can't be stored: {error}.") from None
 

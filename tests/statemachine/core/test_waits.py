@@ -2,6 +2,7 @@ import asyncio
 from datetime import datetime, timedelta
 from uuid import UUID
 
+import msgspec
 import pytest
 from support.world import until
 
@@ -193,3 +194,13 @@ async def test_a_restart_moves_no_deadline_and_no_recorded_value(world):
     assert timedelta(hours=1) <= after - before < timedelta(minutes=89)
     assert world.effects == [f"{before} {id}"] * 3
     assert [event.text for event in await world.logs()].count("going to sleep") == 1
+
+
+async def test_a_signal_that_could_not_be_read_back_is_refused(world):
+    @jalon.workflow
+    async def main() -> None:
+        await jalon.signal("go")
+
+    await world.run(main())
+    with pytest.raises(jalon.InvalidInput, match="can't be stored"):
+        await world.signal("other", msgspec.Raw(b"1e999"))
