@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jalon.cli import background, calls, foreground, running
+from jalon.cli import background, calls, foreground, programs, running
 from jalon.cli.context import Db, Json, context, with_engine
 from jalon.cli.foreground import Manner
 from jalon.cli.running import Detach, NoWait, Quiet
@@ -20,10 +20,11 @@ def _job(target: str, flags: calls.Flags) -> object:
     call = calls.call_for(target, flags, per_row=True)
     calls.tell_of_the_gate(call)
     assert call.target
-    return call if call.target.kind == "agent" else Job(call.target, call.name)
+    return call if call.target.kind != "python" else Job(call.target, call.name)
 
 
 @commands.command()
+@programs.with_program_flags
 def batch(
     target: Annotated[str, typer.Argument(metavar="TARGET", help="What runs on each row, as for `run`.")],
     file: Annotated[str, typer.Argument(metavar="FILE", help="CSV, TSV, JSON Lines, a JSON array or xlsx.")],
@@ -48,6 +49,8 @@ def batch(
     as_json: Json = False,
     quiet: Quiet = False,
     db: Db = None,
+    *,
+    program: programs.ProgramFlags,
 ) -> None:
     """Run TARGET on each row of a file. The same command again goes on, and pays for nothing twice.
 
@@ -55,7 +58,8 @@ def batch(
     """
     _ = context.journal
     with foreground.stdout_kept_clean(as_json):
-        job = _job(target, calls.Flags(None, task, model, permission_mode, autonomy, plan, max_rounds=max_rounds))
+        flags = calls.Flags(None, task, model, permission_mode, autonomy, plan, max_rounds=max_rounds, program=program)
+        job = _job(target, flags)
     options: dict[str, Any] = {"task": task, "key": key, "name": name, "concurrency": concurrency, "rate": rate}
     options |= {"out": out, "encoding": encoding, "max_failures": max_failures, "retry_failed": retry_failed}
     options |= {"rerun_changed": rerun_changed, "skip_invalid": skip_invalid}

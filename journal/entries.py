@@ -240,6 +240,12 @@ class RequestOpened(Placed):
     approvers: Approvers | None = None
 
 
+class RequestAnnounced(Entry):
+    """It was handed to the process that runs the `onRequest` command."""
+
+    id: str
+
+
 class RequestAnswered(Entry):
     """`by` and `claimed_roles` are only claimed; `user` is the system account that claimed them."""
 
@@ -386,6 +392,7 @@ _AnyEntry = (
     | AttemptFailed
     | AttemptVoided
     | RequestOpened
+    | RequestAnnounced
     | RequestClosed
     | SignalAwaited
     | SignalReceived

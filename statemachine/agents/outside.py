@@ -27,7 +27,7 @@ SCRIPTED: Final = "scripted:"
 
 def secrets() -> Secrets:
     values, names = journal_secrets()
-    return Secrets([*keys_in_settings(), *values], (*KEY_VARIABLES, KEY_VARIABLE, *names))
+    return Secrets([*keys_in_settings(), *values], (*KEY_VARIABLES, KEY_VARIABLE, "JALON_UI_TOKEN", *names))
 
 
 def anchored(model: str | None, folder: str) -> str | None:

@@ -28,8 +28,15 @@ class RowJob:
         self.warnings: list[str] = []
         self._record = ""
         self._field_of: dict[str | None, str] = {}
-        parameters = {name: Field(*found) for name, found in self.workflow.signature.parameters().items()}
-        record = _record_fields(parameters) if job.task is None else None
+        self._program = None
+        if job.target.kind == "program":
+            from jalon.statemachine.strategies.rows import ProgramRows
+
+            self._program = ProgramRows(job.fixed)
+            parameters, record = self._program.parameters, self._program.record
+        else:
+            parameters = {name: Field(*found) for name, found in self.workflow.signature.parameters().items()}
+            record = _record_fields(parameters) if job.task is None else None
         names = _columns_in(job.task) if job.task is not None else list(record or parameters)
         self.table = read_table(spec.file, encoding=spec.encoding, expected=[*names, *filter(None, [spec.key])])
         self.arguments: Callable[[Row], dict[str, Any]]
@@ -41,6 +48,9 @@ class RowJob:
             self.arguments = lambda row: {name: convert(row)}
         else:
             self.arguments = self._converter(parameters)
+        if program := self._program:
+            by_name = self.arguments
+            self.arguments = lambda row: {"inputs": program.inputs(by_name(row), self._record)}
 
     def _converter(self, fields: dict[str, Field]) -> Callable[[Row], dict[str, Any]]:
         if not any(self.table.column(name) or field.required for name, field in fields.items()):
@@ -74,6 +84,7 @@ class RowJob:
 
     def value_in(self, column: str, arguments: dict[str, Any]) -> object:
         """What a column's cell became among a row's arguments; None if it is not one of them."""
+        arguments = arguments["inputs"] if self._program else arguments
         return (arguments[self._record] if self._record else arguments).get(self._field_of.get(column, ""))
 
 

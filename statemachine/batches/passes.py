@@ -102,9 +102,16 @@ def job_of(target: Any, task: str | None) -> Job:
         if task is not None:
             raise InvalidInput("A task is for an agent. A workflow gets the columns as its arguments.")
         return Job(targets.target_of(target), target.name)
+    if isinstance(target, WorkflowCall) and target.target and target.target.kind == "program" and task is None:
+        from jalon.statemachine.strategies.launch import for_each_row
+
+        call = for_each_row(target)
+        return Job(target.target, call.name, call.cwd, call.given)
     call = target() if isinstance(target, Launcher) else target
     if not isinstance(call, WorkflowCall) or call.target is None or "task" not in call.given:
-        raise InvalidInput(f"A batch runs a workflow, not yet called, or a jalon.agent; not {target!r}.")
+        raise InvalidInput(
+            f"A batch runs a workflow, not yet called, a jalon.program or a jalon.agent; not {target!r}."
+        )
     if task is None:
         raise InvalidInput('An agent needs a task that names columns, as in --task "Summarise {url}".')
     # A cell that starts with /loop is data. Only the task's own start can be a command.
@@ -116,7 +123,8 @@ def name_of(job: Job, file: Path, given: str | None) -> str:
     if given is not None:
         creation.check_name("name", given)
         return given
-    what = os.path.abspath(job.fixed["file"]) if job.task is not None else f"{job.target.file}:{job.name}"
+    what = os.path.abspath(job.fixed["file"]) if job.fixed else f"{job.target.file}:{job.name}"
+    what += f":{job.name}" if job.target.kind == "program" else ""
     stem = "".join(letter if letter.isalnum() else "_" for letter in file.stem[:40])
     return f"{stem}-{short_digest(f'{what} {file}', 8)}"
 

@@ -46,6 +46,8 @@ class Engine:
     they are never recorded.
     """
 
+    _kind_of_host = Host
+
     def __init__(self, db: Address | None = None, *, resources: Any = None, clock: Clock | None = None) -> None:
         self.location = locate(db)
         self._resources = {} if resources is None else resources
@@ -60,7 +62,7 @@ class Engine:
         return self
 
     async def _make_host(self) -> Host:
-        return Host(await Journal.open(self.location), self._clock, self._resources)
+        return self._kind_of_host(await Journal.open(self.location), self._clock, self._resources)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None

@@ -115,6 +115,7 @@ async def _hand_over(job: Job) -> bool:
 
 def _is_crowded(store: "Store", now: int) -> bool:
     """A run that no worker can take up, as when its code is gone, must not hold a place for ever."""
+    store.db.lock_name("scheduled runs")
     busy = [row for row in scheduled.busy_slots(store) if row.is_owned or now - row.updated_at < _PLACE_KEPT_US]
     return len(busy) >= MAX_AT_ONCE
 

@@ -37,7 +37,7 @@ def _encode(program: Program) -> str:
 
 
 @functools.lru_cache(maxsize=8)
-def _decode(recorded: str) -> Program:
+def decode(recorded: str) -> Program:
     return msgspec.json.decode(recorded, type=Program)
 
 
@@ -57,7 +57,7 @@ async def _main(
             return _encode(_load(file, options, folder)), f"compiled {file} ({VERSION})"
 
         program = await toolkit.find_out("program", _TEXT, compile_it)
-    stage = Stage(_decode(program), options, folder)
+    stage = Stage(decode(program), options, folder)
     ref = find_entry(stage.program, entry)
     checked = check_inputs(stage.program, ref, inputs)
     if not machine.run.replay:
@@ -172,10 +172,20 @@ class LazyCall(WorkflowCall[Any]):
         super().__init__(main, {"file": file, "entry": entry, "inputs": data, "options": options})
         self.name, self.target = (entry or Path(file).stem).rpartition("/")[2], TARGET
 
-    @functools.cached_property
-    def more_input(self) -> Mapping[str, Any]:  # type: ignore[override]
+    def compiled(self, *, checked: bool = True) -> WorkflowCall[Any]:
         try:
             launcher = Launcher(self.given["file"], self.given["options"])
         except InvalidFile as error:
             raise InvalidInput(str(error)) from None
-        return launcher.call(self.given["entry"], self.given["inputs"]).given
+        return launcher.call(self.given["entry"], self.given["inputs"], checked=checked)
+
+    @functools.cached_property
+    def more_input(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return self.compiled().given
+
+
+def for_each_row(call: WorkflowCall[Any]) -> WorkflowCall[Any]:
+    """With all that a batch records of a program: everything but its inputs."""
+    if call.given["inputs"]:
+        raise InvalidInput("In a batch a program's inputs are the columns. Give it none of its own.")
+    return call.compiled(checked=False) if isinstance(call, LazyCall) else call

@@ -23,6 +23,7 @@ from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.errors import RunOwned
 from jalon.statemachine.core.host import Host
 from jalon.statemachine.core.tenure import Purpose, Terms
+from jalon.statemachine.notices import AnnouncingHost
 
 
 class Order(msgspec.Struct):
@@ -78,7 +79,7 @@ async def _serve(db: str, line: socket.socket) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     try:
-        host = Host(await Journal.open(locate(db)), Clock(), {})
+        host = AnnouncingHost(await Journal.open(locate(db)), Clock(), {})
     except JalonError as error:
         while run_id := (await orders.get()).run_id:
             _send(Report(run_id, error=str(error)), line)

@@ -1,6 +1,7 @@
 """Statements, skills, approvals and limits, as they run."""
 
 import getpass
+import json
 
 import pytest
 from support.liveness import wait_for
@@ -299,3 +300,22 @@ def test_a_files_triggers_become_schedules_that_a_worker_fires(project):
     project.spawn("worker")
     wait_for(lambda: project.count("runs WHERE name = 'echo.Often' AND state = 'done'"))
     assert project.json("schedule", "runs", "echo.Often")[-1]["preview"] == "Often"
+
+
+def test_a_batch_reads_a_record_from_columns_and_pays_once(project):
+    (project.folder / "t.tb").write_text(
+        "module t\nenum Size\n    small\n    large\ntype Order\n    size is Size\n    count is Int\n        min 1\n"
+        "    note is Optional of Text\nstrategy Echo\n    takes order as Order\n    gives Order\n    do\n        give order\n"
+    )
+    rows = project.folder / "rows.csv"
+    rows.write_text("Size,Count,Note\nsmall,2,\nlarge,0,x\n")
+    batch = ["batch", "t.tb", "rows.csv", "--out", "out.jsonl"]
+    assert "Line 3: EntryInputInvalid" in project.jalon(*batch, code=2).stderr
+    rows.write_text("Size,Count,Note\nsmall,2,\nlarge,3,x\n")
+    project.jalon(*batch)
+    project.edit("give order", "give copy order { count as 9 }", "t.tb")
+    project.jalon(*batch)
+    assert [json.loads(line)["result"] for line in (project.folder / "out.jsonl").read_text().splitlines()] == [
+        {"size": "small", "count": 2, "note": {"present": False}},
+        {"size": "large", "count": 3, "note": {"present": True, "value": "x"}},
+    ]
