@@ -55,19 +55,19 @@ format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: install
-	$(BIN)/python benchmarks/compare.py
+# Installs the peers into an environment of their own the first time.
+bench: install $(VENV)/peers/installed
+	$(BIN)/python benchmarks/compare.py $(VENV)/peers/bin/python
 
 bench-batches: install
 	$(BIN)/python benchmarks/batches.py
 
-# Installs DBOS into an environment of its own the first time.
 bench-postgres: install $(VENV)/peers/installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/postgres.py $(VENV)/peers/bin/python
 
-$(VENV)/peers/installed:
+$(VENV)/peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv $(VENV)/peers
-	$(VENV)/peers/bin/python -m pip install --quiet --disable-pip-version-check dbos
+	$(VENV)/peers/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
 
 clean:

@@ -4,6 +4,7 @@ python on_jalon.py WORKLOAD SIZE FOLDER|URL    prints one JSON object
 """
 
 import json
+import os
 import random
 import sqlite3
 import sys
@@ -15,9 +16,13 @@ from typing import Any
 
 STEPS_PER_RUN = 10
 CONCURRENCY = 16
+_SYNCHRONOUS_FULL = 2
 
 Measures = dict[str, float]
 Workload = Callable[[Any, int], Measures]
+
+os.environ.update(LANGSMITH_TRACING="false", OTEL_SDK_DISABLED="true", DO_NOT_TRACK="1")
+now = time.perf_counter
 
 
 def result(number: int) -> dict[str, object]:
@@ -30,8 +35,20 @@ def message(number: int) -> dict[str, str]:
     return {"role": "assistant", "content": random.Random(number).randbytes(512).hex()}
 
 
-def rate(steps: int, started: float) -> Measures:
-    return {"steps_per_second": steps / (time.perf_counter() - started)}
+def since(started: float) -> Measures:
+    return {"seconds": now() - started}
+
+
+def with_wal(db: Path) -> str:
+    """A peer with no option for it keeps the mode that it finds in the file."""
+    with closing(sqlite3.connect(db)) as connection:
+        connection.execute("PRAGMA journal_mode = WAL")
+    return str(db)
+
+
+def check_durability(connection: sqlite3.Connection) -> None:
+    settings = [connection.execute(f"PRAGMA {name}").fetchone()[0] for name in ("journal_mode", "synchronous")]
+    assert settings == ["wal", _SYNCHRONOUS_FULL], settings
 
 
 def disk_bytes(db: Path) -> Measures:
@@ -40,7 +57,12 @@ def disk_bytes(db: Path) -> Measures:
     return {"bytes": db.stat().st_size}
 
 
-def main(*workloads: Workload) -> None:
+def _peak_bytes() -> int:
+    # Not ru_maxrss, which starts from the parent's peak.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def main(workloads: dict[str, Workload]) -> None:
     name, size, place = sys.argv[1:]
-    workload = next(workload for workload in workloads if workload.__name__ == name)
-    print(json.dumps(workload(place if "://" in place else Path(place, "journal.db"), int(size))))
+    measures = workloads[name](place if "://" in place else Path(place, "journal.db"), int(size))
+    print(json.dumps(measures | {"peak_bytes": _peak_bytes()}))

@@ -1,7 +1,6 @@
 """The workloads on Jalon, through its public API, with default `once` steps."""
 
 import asyncio
-import time
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +69,7 @@ async def counting(left: int) -> tuple[str, int]:
 @countdown.state
 async def gate(left: int) -> tuple[str, int]:
     await jalon.approve("go on")
+    await work(left)
     return "pass", left
 
 
@@ -83,9 +83,9 @@ async def talking(data: tuple[int, list[dict[str, str]]]) -> tuple[str, tuple[in
 def timed(db: Path, calls: list[jalon.Call[int]], steps: int) -> harness.Measures:
     async def main() -> harness.Measures:
         async with jalon.Engine(db) as engine:
-            started = time.perf_counter()
+            started = harness.now()
             runs = await asyncio.gather(*map(engine.run, calls))
-            measures = harness.rate(steps, started)
+            measures = harness.since(started)
         assert sum(run.result for run in runs) == steps
         return measures
 
@@ -113,17 +113,24 @@ def park(db: Path, size: int) -> harness.Measures:
     return {}
 
 
-def replay(db: Path, size: int) -> harness.Measures:
-    """Resume what `park` left, in a new process."""
+def resumed(db: Path, expected: int) -> harness.Measures:
+    """From opening the journal, through the answer, to the end of the run that another process parked."""
 
     async def main() -> harness.Measures:
+        # The first engine imports what the peers import before their clocks start.
+        async with jalon.Engine(db.with_name("other.db")):
+            pass
+        started = harness.now()
         async with jalon.Engine(db) as engine:
             await engine.approve("parked", "r1")
-            started = time.perf_counter()
-            assert (await engine.resume("parked")).result == size + 1
-            return harness.rate(size, started)
+            assert (await engine.resume("parked")).result == expected
+            return harness.since(started)
 
     return asyncio.run(main())
+
+
+def replay(db: Path, size: int) -> harness.Measures:
+    return resumed(db, size + 1)
 
 
 def conversation(db: Path, size: int) -> harness.Measures:
@@ -132,22 +139,12 @@ def conversation(db: Path, size: int) -> harness.Measures:
 
 
 def park_machine(db: Path, size: int) -> harness.Measures:
-    started = time.perf_counter()
     assert jalon.run(countdown(size), db=db, id="parked").state == "waiting"
-    return harness.rate(size, started)
+    return {}
 
 
 def resume_machine(db: Path, size: int) -> harness.Measures:
-    """Resume what `park_machine` left, in a new process."""
-
-    async def main() -> harness.Measures:
-        async with jalon.Engine(db) as engine:
-            await engine.approve("parked", "r1")
-            started = time.perf_counter()
-            assert (await engine.resume("parked")).result == 0
-            return {"seconds": time.perf_counter() - started}
-
-    return asyncio.run(main())
+    return resumed(db, 0)
 
 
 def growing_machine(db: Path, size: int) -> harness.Measures:
@@ -156,5 +153,4 @@ def growing_machine(db: Path, size: int) -> harness.Measures:
 
 
 if __name__ == "__main__":
-    machines = (park_machine, resume_machine, growing_machine)
-    harness.main(sequence, sync_sequence, many_runs, fan_out, park, replay, conversation, *machines)
+    harness.main(globals())

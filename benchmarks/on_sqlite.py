@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -15,11 +14,11 @@ def sequence(db: Path, size: int) -> harness.Measures:
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("CREATE TABLE results (body TEXT)")
         body = json.dumps(harness.result(0))
-        started = time.perf_counter()
+        started = harness.now()
         for _ in range(size):
             connection.execute("INSERT INTO results VALUES (?)", (body,))
-        return harness.rate(size, started)
+        return harness.since(started)
 
 
 if __name__ == "__main__":
-    harness.main(sequence)
+    harness.main(globals())

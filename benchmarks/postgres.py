@@ -10,6 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
+from harness import STEPS_PER_RUN
 from support.postgres import Server, query
 
 HERE = Path(__file__).resolve().parent
@@ -31,7 +32,8 @@ def main(peer_python: str) -> None:
         for _ in range(ROUNDS):
             for title, (python, engine, workload, size) in workloads.items():
                 command = [python, HERE / f"on_{engine}.py", workload, str(size), server.new_database()]
-                rates[title].append(json.loads(subprocess.check_output(command))["steps_per_second"])
+                steps = size if workload == "sequence" else size * STEPS_PER_RUN
+                rates[title].append(steps / json.loads(subprocess.check_output(command))["seconds"])
     dbos = subprocess.check_output([peer_python, "-c", "import importlib.metadata as m; print(m.version('dbos'))"])
     print(f"PostgreSQL {version} on loopback with fsync, DBOS {dbos.decode().strip()}, medians of {ROUNDS} rounds\n")
     print("| Workload | Steps/s | Jalon's concurrent rate over it |\n|---|---|---|")
