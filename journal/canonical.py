@@ -16,7 +16,7 @@ MAX_DEPTH: Final = 200
 MAX_BYTES: Final = 32 * 1024 * 1024
 TOO_DEEP: Final = f"it is nested more than {MAX_DEPTH} levels deep, which is the limit"
 
-_SCALARS: Final = frozenset({str, int, bool, type(None)})
+SCALARS: Final = frozenset({str, int, bool, type(None)})
 _CONTAINERS: Final = (dict, list, tuple, set, frozenset)
 _NO_DEFAULT: Final = object()
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
@@ -87,7 +87,7 @@ def is_default(value: object, default: object) -> bool:
 def plain(value: Any, *, defaults: bool = True, depth: int = 0) -> Any:
     """The value as JSON types, with sets sorted. `defaults=False` leaves out fields at their default."""
     kind: type = type(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return value
     if isinstance(value, float):
         if not math.isfinite(value):
@@ -107,13 +107,13 @@ def plain(value: Any, *, defaults: bool = True, depth: int = 0) -> Any:
         pairs = {}
         for key, item in value.items():
             text = key if type(key) is str else _key_text(key)
-            pairs[text] = item if type(item) in _SCALARS else plain(item, defaults=defaults, depth=depth + 1)
+            pairs[text] = item if type(item) in SCALARS else plain(item, defaults=defaults, depth=depth + 1)
         if len(pairs) < len(value):
             raise Unstorable("two keys of a dict are the same once written as text")
         return pairs
     items = []
     for item in value:
-        items.append(item if type(item) in _SCALARS else plain(item, defaults=defaults, depth=depth + 1))
+        items.append(item if type(item) in SCALARS else plain(item, defaults=defaults, depth=depth + 1))
     return sorted(items, key=to_json) if isinstance(value, set | frozenset) else items
 
 

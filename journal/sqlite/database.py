@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _BUSY_SECONDS: Final = 60
 _SMALLEST_PAGE_BYTES: Final = 512
+# A short log is soon written over, and syncing that costs half as much as syncing a file that has grown.
+_LOG_PAGES: Final = 200
 
 
 class SqliteDatabase(Database):
@@ -133,6 +135,7 @@ def connect(path: Path) -> sqlite3.Connection:
         connection.execute("PRAGMA synchronous = FULL")
         # On macOS a plain fsync stops at the drive's cache; elsewhere this does nothing.
         connection.execute("PRAGMA fullfsync = ON")
+        connection.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
     except BaseException:
         connection.close()
         raise

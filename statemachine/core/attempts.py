@@ -48,7 +48,7 @@ class Attempts:
         assert isinstance(record, StepRecord)
         return record
 
-    async def see_through(self) -> object:
+    async def see_through(self) -> Any:
         """The step's result, or StepFailed. Each turn acts on what is recorded, so a resume joins anywhere."""
         machine = self._machine
         if self._position not in machine.record.operations:

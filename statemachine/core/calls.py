@@ -1,9 +1,11 @@
 """Lazy calls. One does nothing until a workflow awaits it, which gives it its position."""
 
 import asyncio
+import os
 import sys
 from collections.abc import Coroutine, Generator
 from contextvars import ContextVar
+from types import CodeType
 from typing import TYPE_CHECKING, Any, Final, NoReturn, TypeVar
 
 from jalon.statemachine.core.errors import InvalidInput
@@ -14,7 +16,10 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
-_PACKAGE: Final = __name__.rpartition(".")[0]
+# A call's name, and the code and instruction that built it. Its line is looked up only if it is never run.
+Origin = tuple[str, CodeType, int]
+
+_CORE: Final = os.path.dirname(__file__) + os.sep
 # The machine whose code is running, or the step.
 RUNNING: Final[ContextVar["Machine | StepContext | None"]] = ContextVar("jalon", default=None)
 
@@ -34,7 +39,7 @@ class Call(Coroutine[Any, Any, T_co]):
         machine = RUNNING.get()
         if isinstance(machine, Machine):
             self._builder = machine
-            machine.unrun[id(self)] = f"{name} ({_user_line()})"
+            machine.unrun[id(self)] = _origin(name)
 
     def __del__(self) -> None:
         if self._builder and not self._builder.unwinding:
@@ -97,12 +102,15 @@ class Call(Coroutine[Any, Any, T_co]):
         )
 
 
-def never_run(call: str) -> str:
-    return f"The call of {call} was never run. Await it, or pass it to jalon.gather."
+def never_run(origin: Origin) -> str:
+    name, code, offset = origin
+    line = next(line for start, end, line in code.co_lines() if start <= offset < end)
+    return f"The call of {name} ({code.co_filename}:{line}) was never run. Await it, or pass it to jalon.gather."
 
 
-def _user_line() -> str:
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PACKAGE):
+def _origin(name: str) -> Origin:
+    # Past the constructors, and the function that called them: all are ours.
+    frame = sys._getframe(4)
+    while frame.f_code.co_filename.startswith(_CORE) and frame.f_back:
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return name, frame.f_code, frame.f_lasti

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 from enum import IntEnum
-from typing import TYPE_CHECKING, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from msgspec import Raw
 
@@ -19,7 +19,7 @@ from jalon.statemachine.core.records import MachineRecord, describe, excerpt
 from jalon.statemachine.core.strands import Seats, Wait
 
 if TYPE_CHECKING:
-    from jalon.statemachine.core.calls import Call
+    from jalon.statemachine.core.calls import Call, Origin
     from jalon.statemachine.core.flights import Flight
     from jalon.statemachine.core.live import LiveRun
 
@@ -77,7 +77,7 @@ class Machine:
         # Why it must end, whatever its code does.
         self.fault: e.Failure | None = None
         self.mistake: Exception | None = None
-        self.unrun: dict[int, str] = {}
+        self.unrun: dict[int, Origin] = {}
         self.wait: Wait | None = None
         self.queued: asyncio.Future[bool] | None = None
         self.flight: Flight | None = None
@@ -235,7 +235,7 @@ class Machine:
             self.run.root.end_with(e.Failure("diverged", message, note=note), Freeze.DRAIN)
         return self.unwind()
 
-    def load(self, position: int, decode: Callable[[Raw], object], data: Raw) -> object:
+    def load(self, position: int, decode: Callable[[Raw], Any], data: Raw) -> Any:
         try:
             return decode(data)
         except Unstorable as error:

@@ -34,7 +34,7 @@ class RequestRecord(_Record):
         return self.answer is None and self.closed is None
 
 
-class StepRecord(_Record):
+class StepRecord(_Record, gc=False):
     """`open`: an intent with no outcome. `ready`: free to be tried, after `retry_at` if that is set.
     `lifted`: it failed, and a resume wants it tried again."""
 

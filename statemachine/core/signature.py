@@ -4,12 +4,12 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import msgspec
 from msgspec import Raw
 
-from jalon.journal.canonical import digest, is_default, plain, to_json
+from jalon.journal.canonical import SCALARS, digest, is_default, plain, to_json
 from jalon.journal.codec import Codec, object_schema
 from jalon.journal.errors import Unstorable
 from jalon.statemachine.core.errors import InvalidInput
@@ -20,7 +20,7 @@ _BY_NAME: Final = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KE
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-class Arguments(NamedTuple):
+class Arguments(msgspec.Struct, gc=False):
     """Copies of a call's arguments. `shown` is their JSON, or the start of it as a string if they are large."""
 
     values: dict[str, Any]
@@ -42,7 +42,9 @@ class Signature:
         self._takes_names = all(parameter.kind in _BY_NAME for parameter in self._parameters.values())
         is_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in self._parameters.values())
         # Signature.bind is a fifth of the cost of replaying a step, and the commonest call doesn't need it.
-        self._arity = len(self._parameters) if is_plain else None
+        self._names = tuple(self._parameters) if is_plain else ()
+        self._defaults = {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
+        self._required = len(self._names) - len(self._defaults) if is_plain else -1
 
     @functools.cached_property
     def _codecs(self) -> dict[str, Codec]:
@@ -87,8 +89,8 @@ class Signature:
         return digest(self.to_json(self.without_defaults(values), whole=False))
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        if self._arity == len(args) and not kwargs:
-            return dict(zip(self._parameters, args, strict=True))
+        if not kwargs and 0 <= self._required <= len(args) <= len(self._names):
+            return dict(zip(self._names, args))  # noqa: B905 - the keyword would double the cost
         try:
             return self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:
@@ -124,18 +126,25 @@ class Signature:
         return values
 
     def without_defaults(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {n: value for n, value in values.items() if not is_default(value, self._parameters[n].default)}
+        defaults = self._defaults
+        return {n: value for n, value in values.items() if n not in defaults or not is_default(value, defaults[n])}
 
     def prepare(self, given: Mapping[str, Any]) -> Arguments:
         """Check and copy arguments. Defaults stay out of the digest, so that adding one changes nothing."""
-        values = self._convert(self.without_defaults(given), Codec.copy)
-        data = self.to_json(self.without_defaults(values), whole=False)
+        if self._defaults:
+            values = self._convert(self.without_defaults(given), Codec.copy)
+            data = self.to_json(self.without_defaults(values), whole=False)
+        else:
+            values = self._convert(given, Codec.copy)
+            data = self.to_json(values, whole=False)
         if len(data) <= _WHOLE_INPUT_BYTES:
             return Arguments(values, digest(data), Raw(data))
         return Arguments(values, digest(data), Raw(to_json(data[:_PREVIEW_BYTES].decode(errors="ignore") + "…")))
 
-    def to_json(self, values: Mapping[str, Any], *, whole: bool) -> bytes:
+    def to_json(self, values: dict[str, Any], *, whole: bool) -> bytes:
         try:
+            if SCALARS.issuperset(map(type, values.values())):
+                return to_json(values)
             return to_json({name: plain(value, defaults=whole) for name, value in values.items()})
         except Unstorable as error:
             raise InvalidInput(f"The arguments of {self._name} can't be stored: {error}.") from None

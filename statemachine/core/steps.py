@@ -3,9 +3,9 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, get_args, overload
+from typing import Any, Final, Generic, ParamSpec, Protocol, TypeVar, get_args, overload
 
-from jalon.journal.entries import Effect
+from jalon.journal.entries import NULL, Effect
 from jalon.statemachine.core.attempts import Attempts, Authority
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.clock import Duration, optional_microseconds
@@ -18,6 +18,8 @@ from jalon.statemachine.core.signature import Arguments, Signature
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+_UNPREPARED: Final = Arguments({}, "", NULL)
 
 
 class Step(Generic[P, T]):
@@ -79,18 +81,16 @@ class StepCall(Call[T]):
     """A front end may give a call an `authority`, which is asked before each intent and may say why not."""
 
     authority: Authority | None = None
+    arguments = _UNPREPARED
 
     def __init__(self, step: Step[Any, T], given: dict[str, Any]) -> None:
         super().__init__(step.name)
         self.step = step
         self.given = given
 
-    @functools.cached_property
-    def arguments(self) -> Arguments:
-        return self.step.signature.prepare(self.given)
-
     def prepare(self) -> None:
-        _ = self.arguments
+        if self.arguments is _UNPREPARED:
+            self.arguments = self.step.signature.prepare(self.given)
 
     def describe(self) -> str:
         return f"step {self.name}({excerpt(self.arguments.shown)})"
@@ -99,9 +99,12 @@ class StepCall(Call[T]):
         record = machine.recorded(position, StepRecord, self)
         if record and (record.intent.digest != self.arguments.digest or record.intent.name != self.name):
             raise machine.mismatch(position, self)
+        value: T
         if record and record.status == "done":
-            return cast(T, machine.load(position, self.step.signature.result.load, record.result))
-        return cast(T, await Attempts(machine, position, self).see_through())
+            value = machine.load(position, self.step.signature.result.load, record.result)
+        else:
+            value = await Attempts(machine, position, self).see_through()
+        return value
 
 
 class _Decorator(Protocol):
