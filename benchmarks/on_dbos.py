@@ -73,8 +73,8 @@ def launched(db: Path | str) -> Iterator[None]:
     DBOS.launch()
     try:
         if isinstance(db, Path):
-          with engine._sys_db.engine.connect() as connection:
-            harness.check_durability(connection.connection.driver_connection)
+            with engine._sys_db.engine.connect() as connection:
+                harness.check_durability(connection.connection.driver_connection)
         yield
     finally:
         DBOS.destroy()

@@ -106,7 +106,7 @@ def job_of(target: Any, task: str | None) -> Job:
         from jalon.statemachine.strategies.launch import for_each_row
 
         call = for_each_row(target)
-        return Job(target.target, call.name, call.cwd, call.given)
+        return Job(target.target, call.name, call.cwd, msgspec.to_builtins(call.given))
     call = target() if isinstance(target, Launcher) else target
     if not isinstance(call, WorkflowCall) or call.target is None or "task" not in call.given:
         raise InvalidInput(

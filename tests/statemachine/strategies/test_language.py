@@ -305,7 +305,8 @@ def test_a_files_triggers_become_schedules_that_a_worker_fires(project):
 def test_a_batch_reads_a_record_from_columns_and_pays_once(project):
     (project.folder / "t.tb").write_text(
         "module t\nenum Size\n    small\n    large\ntype Order\n    size is Size\n    count is Int\n        min 1\n"
-        "    note is Optional of Text\nstrategy Echo\n    takes order as Order\n    gives Order\n    do\n        give order\n"
+        "    note is Optional of Text\nstrategy Echo\n    takes order as Order\n    gives Order\n"
+        "    do\n        give order\n"
     )
     rows = project.folder / "rows.csv"
     rows.write_text("Size,Count,Note\nsmall,2,\nlarge,0,x\n")
