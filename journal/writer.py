@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _Job = tuple[Callable[["Store"], Any], "asyncio.Future[Any]"]
 
-# Entries that nobody awaits stay up to this long, to share the commit of whatever comes next.
+# Entries that nobody awaits stay this long, to share the commit of whatever comes next.
 _LINGER_SECONDS: Final = 0.002
 # A commit may hold up the event loop only while commits are at least this quick.
 _INLINE_SECONDS: Final = 0.002
@@ -41,7 +41,7 @@ class Writer:
         self._next = _Batch()
         self._committing: _Batch | None = None
         self._scheduled = False
-        self._is_lingering = False
+        self._linger: asyncio.TimerHandle | None = None
         self._disk_is_quick = True
         self._on_loss: dict[Lease, Callable[[Exception], None]] = {}
 
@@ -58,9 +58,8 @@ class Writer:
             return
         lease.add(entry, letter)
         self._next.leases[lease] = None
-        if not self._is_lingering:
-            self._is_lingering = True
-            self._loop.call_later(_LINGER_SECONDS, self._end_linger)
+        if self._linger is None:
+            self._linger = self._loop.call_later(_LINGER_SECONDS, self._end_linger)
 
     def flush(self) -> "asyncio.Future[None]":
         """Done once all that was queued so far is on disk, or its lease has been told otherwise."""
@@ -84,7 +83,7 @@ class Writer:
         self._thread.shutdown()
 
     def _end_linger(self) -> None:
-        self._is_lingering = False
+        self._linger = None
         if self._next.leases:
             self._schedule()
 
@@ -98,6 +97,9 @@ class Writer:
         batch, self._next = self._next, _Batch()
         self._scheduled = False
         self._committing = batch
+        if self._linger is not None:
+            self._linger.cancel()
+            self._linger = None
         batch.appends = [lease.take() for lease in batch.leases]
         if not (batch.appends or batch.jobs):
             self._end()

@@ -105,8 +105,8 @@ def job_of(target: Any, task: str | None) -> Job:
     if isinstance(target, WorkflowCall) and target.target and target.target.kind == "program" and task is None:
         from jalon.statemachine.strategies.launch import for_each_row
 
-        call = for_each_row(target)
-        return Job(target.target, call.name, call.cwd, msgspec.to_builtins(call.given))
+        compiled = for_each_row(target)
+        return Job(target.target, compiled.name, compiled.cwd, msgspec.to_builtins(compiled.given))
     call = target() if isinstance(target, Launcher) else target
     if not isinstance(call, WorkflowCall) or call.target is None or "task" not in call.given:
         raise InvalidInput(
