@@ -112,9 +112,9 @@ class Body:
         for line in chain:
             with self._scope.block():
                 condition, unwraps = self._test(line.parts) if line.parts else (None, None)
-                # What an unread line holds may be options or cases, which are no block.
-                is_block = line.kind != "unread" or all(it.kind != "case" for it in line.held)
-                body, ends = self.block(line.held if is_block else [])
+                # What an unread line holds may be cases, or unread too and of any depth.
+                is_block = any(it.kind not in ("case", "unread") for it in line.held)
+                body, ends = self.block(line.held) if is_block else ((), Ends.PERHAPS)
             endings.append(ends)
             if condition:
                 branches.append(c.Branch(condition=condition, body=body, unwraps=unwraps))
@@ -166,8 +166,9 @@ class Body:
     def _call(self, line: Line) -> c.Call:
         ref, options = self.authority.target(line.parts[0]), options_of(self._module, line)
         arguments = check_arguments(self._typer, line, ref)
-        into = options.get("into") and self._scope.bind(options["into"].parts[0], self._result(ref, options["into"]))
-        return c.Call(line=line.number, target=ref or "", arguments=arguments, into=into)
+        into = options.get("into")
+        name = self._scope.bind(into.parts[0], self._result(ref, into)) if into else None
+        return c.Call(line=line.number, target=ref or "", arguments=arguments, into=name)
 
     def _result(self, ref: str | None, into: Line) -> x.Type:
         gives = self._module.program.routines[ref].gives if ref else None

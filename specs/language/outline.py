@@ -141,7 +141,7 @@ def _opener(line: Line, rule: str) -> str:
 
 def _parse(line: Line, rule: str, report: Report, *, quietly: bool) -> None:
     try:
-        node = parse_line(line.source, line.number, rule)
+        node = parse_line(line.source, line.number, rule, explain=not quietly)
     except Misspelt as fault:
         if not quietly:
             report(Span((line.number, fault.start, fault.end)), fault.code, fault.message, fault.hint)

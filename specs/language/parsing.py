@@ -77,8 +77,8 @@ def _grammar() -> tuple[Lark, dict[str, str]]:
     return lark, {terminal.pattern.value: terminal.name for terminal in lark.terminals}
 
 
-def parse_line(line: str, number: int, rule: str) -> Node:
-    """Raises Misspelt."""
+def parse_line(line: str, number: int, rule: str, *, explain: bool) -> Node:
+    """Raises Misspelt. Finding what to say takes far longer than parsing."""
     tokens = tokens_of(line, number)
     end = tokens[-1].end_pos or 0
     tokens.append(Token("$END", "", end, number, end_pos=end + 1))
@@ -92,7 +92,7 @@ def parse_line(line: str, number: int, rule: str) -> Node:
         try:
             tree = parser.feed_token(token)
         except UnexpectedToken:
-            raise _explain(tokens, index, rule) from None
+            raise _explain(tokens, index, rule) if explain else Misspelt(0, 0, "", "") from None
     return cast(Node, tree)
 
 
