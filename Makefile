@@ -7,7 +7,7 @@ SOURCE := api cli journal providers specs statemachine
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
-.PHONY: install demo demo-agents test test-model chaos lint format bench bench-batches bench-postgres clean
+.PHONY: install demo demo-agents test test-model chaos lint format bench bench-batches bench-postgres docs clean
 
 # Compiled here, since PYTHONDONTWRITEBYTECODE would make each of the tests' commands do it again.
 install: $(INSTALLED)
@@ -69,6 +69,9 @@ $(VENV)/peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv $(VENV)/peers
 	$(VENV)/peers/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
+
+docs: install
+	$(BIN)/python docs/make_commands.py
 
 clean:
 	rm -rf $(VENV) build *.egg-info

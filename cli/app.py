@@ -1,54 +1,33 @@
 """The commands, put together."""
 
 import gc
+import importlib
 import sys
-from typing import Annotated
+from typing import Annotated, Final
 
 import typer
 
-from jalon.cli import (
-    agents,
-    answering,
-    batches,
-    keeping,
-    migrating,
-    programs,
-    replaying,
-    running,
-    schedules,
-    serving,
-    steering,
-    watching,
-    working,
-)
 from jalon.cli.context import Db, exit_code_of
-from jalon.cli.terminal import complain, prepare_streams
+from jalon.cli.terminal import complain, complain_of, prepare_streams
 from jalon.journal.errors import JalonError
 from jalon.specs.errors import InvalidFile
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for module in (
-    running,
-    batches,
-    working,
-    schedules,
-    serving,
-    watching,
-    answering,
-    steering,
-    agents,
-    programs,
-    replaying,
-    keeping,
-    migrating,
-):
-    app.add_typer(module.commands)
+# Each module's commands, in the order of the help. Loading them all would add a fifth to every command's start.
+MODULES: Final = {
+    "running": ("run", "resume"),
+    "batches": ("batch",),
+    "working": ("worker",),
+    "schedules": ("schedule",),
+    "serving": ("ui",),
+    "watching": ("workflows", "workflow", "logs", "result", "requests"),
+    "answering": ("approve", "reply", "resolve", "signal", "stop", "cancel"),
+    "steering": ("tell", "side"),
+    "agents": ("check", "permit", "agent"),
+    "programs": ("compile",),
+    "replaying": ("checkpoints", "replay", "fork", "diagram"),
+    "keeping": ("verify", "export", "prune", "backup"),
+    "migrating": ("migrate",),
+}
 
 
 def _print_version(wanted: bool) -> None:
@@ -59,8 +38,7 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
-def jalon(
+def _before_any_command(
     db: Db = None,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
@@ -74,13 +52,28 @@ def jalon(
     gc.enable()
 
 
+def build(command: str = "") -> typer.Typer:
+    """With every command, unless `command` is one: then only with those of its module."""
+    app = typer.Typer(
+        callback=_before_any_command,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    for module in [module for module, commands in MODULES.items() if command in commands] or MODULES:
+        app.add_typer(importlib.import_module(f"{__package__}.{module}").commands)
+    return app
+
+
 def run() -> None:
     prepare_streams()
     try:
-        app(prog_name="jalon")
+        build(*sys.argv[1:2])(prog_name="jalon")
     except JalonError as error:
         complain(str(error))
         sys.exit(exit_code_of(error))
     except InvalidFile as error:
-        programs.complain_of(error)
+        complain_of(error)
         sys.exit(2)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, TypeVar, cast
 import typer
 
 from jalon.cli import inputs
-from jalon.cli.terminal import complain, line, note, print_json, show
+from jalon.cli.terminal import complain_of, line, note, print_json, show
 from jalon.journal.codec import JSON
 from jalon.journal.files import write_whole
 from jalon.specs.errors import InvalidFile
@@ -135,14 +135,6 @@ def check_program(file: str, source_root: str | None, *, as_json: bool) -> bool:
     elif found["ok"]:
         show([line(f"{found['name']} is valid.")])
     return bool(found["ok"])
-
-
-def complain_of(error: InvalidFile) -> None:
-    """A compiler's faults come already laid out."""
-    if hasattr(error, "faults"):
-        show(map(line, str(error).split("\n")), stderr=True)
-    else:
-        complain(str(error))
 
 
 def _root(given: str | None) -> Path | None:

@@ -56,7 +56,9 @@ def run(
     no_wait: NoWait = False,
     as_json: Json = False,
     quiet: Quiet = False,
-    output: Annotated[Literal["result"] | None, typer.Option(help="Print the result as JSON, even text.")] = None,
+    output: Annotated[
+        Literal["result"] | None, typer.Option(metavar="result", help="Print the result as JSON, even text.")
+    ] = None,
     parallel_checkpoint_out: Annotated[
         Path | None, typer.Option(metavar="FILE", help=".tb: park at a wait, and keep a pointer to the run here.")
     ] = None,

@@ -57,6 +57,14 @@ def complain(message: str) -> None:
     show([line(("error: ", "bold red"), first), *(line("  ", more) for more in rest)], stderr=True)
 
 
+def complain_of(error: Exception) -> None:
+    """A compiler's faults come already laid out."""
+    if hasattr(error, "faults"):
+        show(map(line, str(error).split("\n")), stderr=True)
+    else:
+        complain(str(error))
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value), flush=True)
 

@@ -2,12 +2,13 @@
 
 import json
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import typer.main
 
-from jalon.cli.app import app
+from jalon.cli.app import MODULES, build
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -51,8 +52,26 @@ def test_the_code_of_the_agents_page_runs(project):
     assert project.jalon("logs", "last").stdout.count("stock done") == 2
 
 
-def test_every_command_is_in_the_manual_and_has_an_example():
-    page = (ROOT / "docs/cli.md").read_text()
-    for name, command in typer.main.get_command(app).commands.items():
-        assert f"`jalon {name}" in page
+def test_every_command_has_an_example_and_is_found_by_its_name():
+    commands = typer.main.get_command(build()).commands
+    assert list(commands) == [name for names in MODULES.values() for name in names]
+    for name, command in commands.items():
+        assert name in typer.main.get_command(build(name)).commands
         assert f"Example: jalon {name}" in command.help
+
+
+def test_the_reference_of_commands_is_up_to_date():
+    maker = runpy.run_path(str(ROOT / "docs/make_commands.py"))
+    assert maker["PAGE"].read_text() == maker["render"](), "Run `make docs`"
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    for page in pages:
+        for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert not anchor or anchor in anchors, f"{page.name} links to {file}#{anchor}"
+        assert page == pages[0] or f"(docs/{page.name}" in pages[0].read_text()

@@ -9,7 +9,7 @@ from support.team import use
 from typer.testing import CliRunner
 
 from jalon.cli import context
-from jalon.cli.app import app
+from jalon.cli.app import build
 from jalon.statemachine.core.errors import InvalidInput
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -28,7 +28,7 @@ def here(project, monkeypatch):
     monkeypatch.setattr("gc.freeze", lambda: None)
 
     def jalon(line):
-        done = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+        done = CliRunner().invoke(build(line.split()[0]), shlex.split(line), catch_exceptions=False)
         assert done.exit_code == 0, done.output
         return done
 
