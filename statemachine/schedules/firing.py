@@ -91,7 +91,7 @@ async def _fire(job: Job) -> Progress | None:
         due = job.coming(previous, now)
         if due is None or due > now:
             return replace(job.progress, due_at=due and job.progress.due_at, look_at=due)
-        if (previous and not is_over(previous)) or _is_crowded(store, now):
+        if (previous and not is_over(previous)) or _has_no_place(store, job, now):
             return replace(job.progress, look_at=now + min(max(SECOND, (now - due) // 4), _LONGEST_RETRY_US))
         store.create(job.next_run_id, job.creation(run.id, nonce, now), own=False)
         return job.after_starting(now)
@@ -113,11 +113,12 @@ async def _hand_over(job: Job) -> bool:
     return await run.host.journal.writer.transact(hand_over)
 
 
-def _is_crowded(store: "Store", now: int) -> bool:
+def _has_no_place(store: "Store", job: Job, now: int) -> bool:
     """A run that no worker can take up, as when its code is gone, must not hold a place for ever."""
     store.db.lock_name("scheduled runs")
     busy = [row for row in scheduled.busy_slots(store) if row.is_owned or now - row.updated_at < _PLACE_KEPT_US]
-    return len(busy) >= MAX_AT_ONCE
+    # One of its own is an earlier run that a person has resumed.
+    return len(busy) >= MAX_AT_ONCE or any(row.id.split("_")[1] == job.key for row in busy)
 
 
 def _has_news(store: "Store", run: LiveRun) -> bool:

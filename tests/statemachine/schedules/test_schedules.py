@@ -1,6 +1,7 @@
 import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime
+from unittest.mock import patch
 
 import pytest
 from support.world import Crash
@@ -23,6 +24,16 @@ async def tick(word: str = "tick", lasts: str = "0s", asks: bool = False) -> str
     if word == "fail":
         raise ValueError("no good")
     return word
+
+
+@jalon.step(effect="none", retries=0)
+async def look() -> None:
+    raise ValueError("no good")
+
+
+@jalon.workflow
+async def check() -> None:
+    await look()
 
 
 async def starts(engine, name="job"):
@@ -81,6 +92,28 @@ async def test_a_run_that_waits_for_a_person_is_not_overlapped_and_one_that_fail
         assert "no good" in (await engine.schedules.runs("job"))[1]["error"]
 
 
+async def test_an_earlier_run_that_a_person_has_resumed_is_not_overlapped(site):
+    started, released = asyncio.Event(), asyncio.Event()
+
+    async def lasts():
+        started.set()
+        await released.wait()
+
+    await site.add("job", check(), "@hourly")
+    for hour in (1, 2):
+        site.move_to(f"2030-01-01T0{hour}:00Z")
+        await site.work()
+    async with site.engine() as engine:
+        with patch.object(look, "fn", lasts):
+            resumed = asyncio.create_task(engine.resume((await site.runs("job"))[-1]["id"]))
+            await started.wait()
+            site.move_to("2030-01-01T03:00Z")
+            await site.work(only="schedule")
+            released.set()
+            await resumed
+    assert len(await site.runs("job")) == 2
+
+
 async def test_missed_times_make_one_run(site):
     await site.add("job", tick(), "@hourly")
     site.move_to("2030-01-09T10:20Z")
@@ -118,8 +151,8 @@ async def test_a_kill_while_it_fires_makes_one_run(site, monkeypatch, moment):
             await fire(job)
         raise Crash
 
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(firing._fire, "fn", die)
+    with monkeypatch.context() as patched, pytest.raises(Crash):
+        patched.setattr(firing._fire, "fn", die)
         await site.work()
     assert (await site.show("job"))["runs"] == (moment == "after")
     await site.work()
