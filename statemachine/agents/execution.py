@@ -55,7 +55,8 @@ def _delegate(parents_model: Chosen, role: Role, task: str) -> Call[str]:
         await facts.note(model=model.name)
         conversation = converse(role, Speaker(role.agent.name, model), Brief(task))
         await begin(conversation)
-        return await finish(conversation, facts, is_verified=role.is_verified)
+        # A parent's result is checked with its sub-agents' work in it, so a tier that they inherit adds no critic.
+        return await finish(conversation, facts, is_verified=role.is_verified and role.agent.name in role.setup.tiers)
 
     call = Workflow(sub_agent, name=role.agent.name)(task)
     call.counts_toward = LAUNCHES

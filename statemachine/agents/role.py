@@ -106,13 +106,11 @@ class Role:
 
     @property
     def is_verified(self) -> bool:
-        """A parent's result is checked with its sub-agents' work in it, so a tier that they inherit adds no critic."""
-        is_its_own = not self.parents or self.agent.name in self.setup.tiers
-        return is_its_own and TIERS[self.tier or DEFAULT_TIER].is_verified
+        return TIERS[self.tier or DEFAULT_TIER].is_verified
 
     def has_gate(self, decided: bool | None) -> bool:
-        """The run's own decision beats the tier, and a tier that nobody chose arms nothing."""
-        return not self.parents and (bool(self.tier and TIERS[self.tier].has_gate) if decided is None else decided)
+        """For the agent that a run starts with. The run's decision beats the tier, which counts only if chosen."""
+        return bool(self.tier and TIERS[self.tier].has_gate) if decided is None else decided
 
     def effect_of(self, name: str) -> Effect:
         if name in catalog.BUILT_IN:
