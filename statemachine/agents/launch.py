@@ -124,6 +124,8 @@ def from_command_line(file: str, task: str | None, **options: Any) -> WorkflowCa
         skill_named(order.skill, agent, project)
     if options.get("max_rounds") and not (order.is_goal or order.is_loop):
         raise InvalidInput("--max-rounds is for a goal or a loop. Add --goal or --loop.")
+    if options.get("max_rounds") and order.interval and not order.is_goal:
+        raise InvalidInput("A loop with an interval is a schedule, and runs until it is removed. Drop --max-rounds.")
     model = outside.anchored(options.get("model"), os.getcwd())
     outside.check_model(named_model(agent, project, model))
     call = call_of(agent.name, lead, **options | {"file": agent.path, "task": task, "model": model})

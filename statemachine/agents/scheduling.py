@@ -87,10 +87,12 @@ async def schedule_loop(role: Role, speaker: Speaker, order: Order, max_rounds: 
 
     async def add(when: str, tz: str | None) -> str:
         run, name = current().machine.run, f"loop-{current().key[:8]}"
-        shown = await _add(Schedules(run.host), name, _call(role, order.as_task(), max_rounds=max_rounds), when, tz)
-        gate = " Each run will wait for its plan to be approved." * role.has_gate(role.given.get("plan"))
+        call = _call(role, order.as_task(), max_rounds=max_rounds if order.is_goal else None)
+        shown = await _add(Schedules(run.host), name, call, when, tz)
+        notes = " Each run will wait for its plan to be approved." * role.has_gate(role.given.get("plan"))
+        notes += " The most rounds doesn't bound a schedule." * bool(max_rounds and not order.is_goal)
         return (
-            f"Made the schedule {name} ({shown['when']}), first due at {shown['nextAt']}.{gate} "
+            f"Made the schedule {name} ({shown['when']}), first due at {shown['nextAt']}.{notes} "
             f"`jalon worker` fires it, and `jalon schedule remove {name}` ends it."
         )
 
