@@ -66,12 +66,18 @@ class Conversation:
         self.pause: Pause | None = None
         self._delegate = delegate
         self._misfits = 0
+        self._hand_over = ""
         # The server's last count of the tokens, and how many messages it covers.
         self._counted = (0, 0)
 
     @property
     def task(self) -> str:
         return "\n\n".join([self.brief.objective, *self.kept])
+
+    @property
+    def recent_work(self) -> list[Message]:
+        """What has followed the task, starting with the last hand-over."""
+        return [Message("assistant", self._hand_over)] * bool(self._hand_over) + self.messages[_OPENING:]
 
     async def open(self, *notes: str, earlier: Sequence[Message] = ()) -> None:
         output, self.messages, self._counted = self.brief.output, [], (0, 0)
@@ -190,5 +196,5 @@ class Conversation:
             work = digest([notes, *self.messages[_OPENING:]], room)
             return prompts.sections({"Objective": self.task, "Conversation": work})
 
-        hand_over = await self.speaker.consult("hand-over", prompts.HAND_OVER, brief)
-        await self.open(prompts.handed_over(hand_over))
+        self._hand_over = await self.speaker.consult("hand-over", prompts.HAND_OVER, brief)
+        await self.open(prompts.handed_over(self._hand_over))

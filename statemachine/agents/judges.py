@@ -38,10 +38,16 @@ class Critique(Struct, frozen=True):
 
 
 class Verdict(Struct, frozen=True, omit_defaults=True):
-    complete: bool
-    blocked: bool = False
+    """Models leave out what doesn't apply, or give null for it."""
+
+    complete: bool | None = None
+    blocked: bool | None = None
     reason: str | None = None
     follow_up: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.complete is None and self.blocked is None:
+            raise ValueError("it holds no verdict")
 
 
 class Rhythm(Struct, frozen=True):

@@ -66,7 +66,7 @@ class Rounds:
     async def see_through(self, start: Course, max_rounds: int | None) -> Course:
         lead = toolkit.running_machine()
         most = lead.run.history.limits.get(ROUNDS, max_rounds or DEFAULT_ROUNDS)
-        lead.keep_within(Budget(lead.record, {ROUNDS: most}, None))
+        lead.keep_within(Budget(lead.record, {ROUNDS: most}, None, f"Raise it with: resume --limit {ROUNDS}=N"))
         name, rest = ("loop", "sleeping") if self._role.paces else ("goal", steering.BLOCKED)
         rows = [("go on", "working", "working"), ("rest", "working", rest), ("go on", rest, "working")]
         machine = Machine(name, data=Course, initial="working", transitions=[*rows, ("end", "working", "complete")])
@@ -111,7 +111,7 @@ class Rounds:
         if role.paces:
             seconds = conversation.pause.seconds if conversation.pause else 0
             return _Round(report, heard, dict(speaker.replies), facts.shown, sleep_seconds=seconds)
-        verdict = await judges.verify(speaker, conversation.task, conversation.messages[2:])
+        verdict = await judges.verify(speaker, conversation.task, conversation.recent_work)
         return _Round(report, heard, dict(speaker.replies), facts.shown | {"verification": "passed"}, verdict)
 
     async def _open(self, conversation: Conversation, course: Course) -> None:

@@ -30,7 +30,8 @@ async def record_side(host: Host, run_id: str, text: str, side_id: str) -> str:
         scribe.note(entry, history)
     own = [each for each in scribe.transcripts() if each.agent == created.workflow]
     given = JSON.load(created.input)
-    work = digest(own[-1].messages[2:], _WORK_CHARACTERS) if own else ""
+    # A later part opens with the hand-over, which is all that is left of the work before it.
+    work = digest(own[-1].messages[1 if own[-1].part > 1 else 2 :], _WORK_CHARACTERS) if own else ""
     background = prompts.beside(shortened(given["task"], _TASK_CHARACTERS), work)
     same = {name: given.get(name) for name in ("file", "model", "permission_mode", "delegates")}
     call = launch.call_of(created.workflow, **same, task=task, plan=False, background=background)

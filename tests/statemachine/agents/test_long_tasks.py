@@ -214,7 +214,69 @@ async def test_what_the_schedule_tool_makes_has_its_makers_rules_and_no_more(tea
     assert "Schedule" not in team.requests("plain")[0].tool_names
 
 
-def test_a_kill_in_each_phase_costs_only_the_call_in_flight(project, team):
+async def test_a_sub_agents_schedule_keeps_the_gate_and_the_critic_of_the_run_that_made_it(team):
+    team.agent("timer", tools="Schedule")
+    team.permissions(allow=["Agent", "Schedule"])
+    team.in_order(
+        Main=["A plan.", reply(launch("timer")), "End."],
+        timer=[use("Schedule", action="add", name="mine", task="Tick.", every="1h"), "Made.", "My plan.", "Ticked."],
+        critic=[PASS, PASS],
+    )
+    async with Engine() as engine:
+        await engine.run(team.call(autonomy="long_autonomous", plan=True), id="run")
+        await engine.approve("run", "r1")
+        await engine.advance("1h")
+        [gate] = await engine.requests()
+        await engine.approve(gate.run, gate.id)
+        shown = (await engine.resume(gate.run)).to_json()
+    assert (gate.subject["plan"], shown["result"], shown["verification"]) == ("My plan.", "Ticked.", "passed")
+
+
+async def test_the_verifier_and_a_side_run_see_the_work_that_was_handed_over(world, team):
+    team.permissions(allow=["Glob"])
+    team.global_settings(contextWindow=1000)
+    blocked = '{"blocked": true, "follow_up": "Which token?"}'
+    team.in_order(Main=[filling(900), "Stuck.", "Aside."], hand_over=["The build ran."], verifier=[blocked])
+    [question] = (await world.run(team.call("/goal Go."))).requests
+    await world.side("Why?")
+    assert "The build ran." in team.last_told("verifier") and "The build ran." in team.last_told("Main")
+    assert question.subject == "Which token?"
+
+
+async def test_a_goal_in_a_workflow_says_how_to_get_more_rounds(team):
+    @jalon.workflow
+    async def main():
+        return await team.call("/goal Go.", max_rounds=1)
+
+    team.in_order(Main=["Half.", "Whole."], verifier=[UNFINISHED, '{"complete": true, "blocked": null}'])
+    async with Engine() as engine:
+        assert "resume --limit max_rounds=N" in (await engine.run(main(), id="run")).error
+        assert (await engine.resume("run", limits=jalon.Limits(max_rounds=2))).result == "Whole."
+
+
+async def test_a_loop_says_that_its_most_rounds_dont_bound_a_schedule(team):
+    async with Engine() as engine:
+        made = await engine.run(team.call("/loop 5m Look.", max_rounds=2))
+        [shown] = await engine.schedules.list()
+        assert "max_rounds" not in (await engine.schedules.show(shown["name"]))["input"]
+    assert "doesn't bound" in made.result
+
+
+async def test_a_kill_in_verification_asks_the_critic_again_and_refunds_no_try(project, team):
+    held, fail = Held(PASS), '{"corrections": ["More."]}'
+    team.in_order(Main=["One.", "Two.", "Three."], critic=[fail, held, fail, fail])
+    process = project.spawn("run", team.main, "Go.", "--autonomy", "long_autonomous", "--id", "run", "-q")
+    held.wait_until_reached()
+    process.kill()
+    project.finish(process, KILLED)
+    async with jalon.Engine(project.db) as engine:
+        assert "verification" not in (await engine.inspect("run")).to_json()
+        shown = (await engine.resume("run")).to_json()
+    assert [shown[key] for key in ("state", "verification", "result")] == ["error", "failed", "Three."]
+    assert team.last_told("critic", 1) == team.last_told("critic", 2) and not any(team.script.values())
+
+
+async def test_a_kill_in_each_phase_costs_only_the_call_in_flight(project, team):
     team.permissions(allow=["Bash", "Glob"])
     team.global_settings(contextWindow=1000)
     holds = [Held("Lost.") for _ in range(3)]
@@ -233,8 +295,10 @@ def test_a_kill_in_each_phase_costs_only_the_call_in_flight(project, team):
         process.kill()
         project.finish(process, KILLED)
         if not held:
-            project.jalon("approve", "run", "r1")
-    shown = project.resume(cwd="/")
+            async with jalon.Engine(project.db) as engine:
+                await engine.approve("run", "r1")
+    async with jalon.Engine(project.db) as engine:
+        shown = (await engine.resume("run")).to_json()
     assert (shown["result"], shown["verification"], shown["rounds"], project.effects) == (
         "Whole.",
         "passed",
