@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -27,9 +28,9 @@ def here(project, monkeypatch):
     monkeypatch.setattr(context.context, "_journal", None)
     monkeypatch.setattr("gc.freeze", lambda: None)
 
-    def jalon(line):
+    def jalon(line, code=0):
         done = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-        assert done.exit_code == 0, done.output
+        assert done.exit_code == code, done.output
         return done
 
     return jalon
@@ -47,13 +48,15 @@ def test_a_worker_fires_the_scheduled_example(project):
     assert "% used" in project.python(ROOT / "examples/disk_space/demo.py").stdout
 
 
-def test_the_code_of_the_schedules_page_runs(project):
+def test_the_code_of_the_schedules_page_runs(here, project):
     shutil.copy(ROOT / "examples/disk_space/flow.py", project.folder)
-    for line in block("schedules.md", "sh").splitlines():
-        output = project.jalon(*shlex.split(line)[1:]).stdout
+    imports_the_flow, *lines = block("schedules.md", "sh").splitlines()
+    project.jalon(*shlex.split(imports_the_flow)[1:])
+    for line in lines:
+        output = here(line.removeprefix("jalon ")).stdout
     assert "every 12h" in output and "MON-FRI (Europe/Paris)" in output
     (project.folder / "page.py").write_text(block("schedules.md", "python"))
-    project.python("page.py")
+    runpy.run_path("page.py")
 
 
 def test_an_agents_schedule_says_when_it_is_gated_and_an_update_keeps_the_rest(here, team, project, monkeypatch):
@@ -84,6 +87,7 @@ def test_an_agents_schedule_says_when_it_is_gated_and_an_update_keeps_the_rest(h
         ("run .jalon/agents/Main.md --loop '0s Go'", "not an interval"),
         ("run .jalon/agents/Main.md --skill none", "no skill"),
         ("run .jalon/agents/Main.md --max-rounds 3", "--goal"),
+        ("run .jalon/agents/Main.md --loop '5m Go' --max-rounds 3", "until it is removed"),
         ("run flow.py --plan", "--plan is for an agent"),
     ],
 )
@@ -92,13 +96,13 @@ def test_a_mistake_says_what_to_type(here, team, line, says):
         here(line)
 
 
-def test_run_says_when_it_lifts_a_chosen_gate_and_side_and_result_work_on_it(project, team):
+def test_run_says_when_it_lifts_a_chosen_gate_and_side_and_result_work_on_it(here, project, team):
     team.agent("Main", autonomy="supervised")
     fail = '{"corrections": ["More."]}'
     asks = use("RequestIntervention", question="?")
     team.in_order(Main=[asks, "Aside.", "One.", "Two.", "Three."], critic=['{"passed": true}', fail, fail, fail])
-    said = project.jalon("run", team.main, "--id", "run", "--no-wait", "-q", code=3).stderr
+    said = here("run .jalon/agents/Main.md --id run --no-wait -q", code=3).stderr
     assert said.startswith("The tier supervised has a plan gate, but it is off without --plan.\n")
-    assert project.jalon("tell", "run", "/btw Why?").stdout == "Aside.\n"
-    assert project.jalon("reply", "run", "r1", "Yes.", "--resume", code=1).stdout == "Three.\n"
+    assert here("tell run '/btw Why?'").stdout == "Aside.\n"
+    assert here("reply run r1 Yes. --resume", code=1).stdout == "Three.\n"
     assert project.jalon("result", "run", code=1).stdout == "Three.\n"

@@ -2,11 +2,13 @@ import json
 import signal
 
 import pytest
-from support.liveness import is_alive, read_pid, wait_for
+from support.liveness import is_alive, read_pid
 from support.model_server import Held, reply
 from support.project import KILLED
 from support.team import bash, launch, use
+from support.world import until
 
+import jalon
 from jalon.providers.tools import edit
 from jalon.testing import Script, crash_sweep
 
@@ -15,7 +17,7 @@ def start(project):
     return project.spawn("run", ".jalon/agents/Main.md", "Go.", "--id", "run", "--json", "-q")
 
 
-def test_a_kill_costs_at_most_the_calls_in_flight(project, team):
+async def test_a_kill_costs_at_most_the_calls_in_flight(project, team):
     team.agent("quick")
     team.agent("slow")
     team.permissions(allow=["Agent", "Bash"])
@@ -27,7 +29,12 @@ def test_a_kill_costs_at_most_the_calls_in_flight(project, team):
     }
     process = start(project)
     held.wait_until_reached()
-    wait_for(lambda: "done" in [agent["state"] for agent in project.json("workflow", "run")["agents"]])
+    async with jalon.Engine(project.db) as engine:
+
+        async def quick_is_done():
+            return "done" in [agent["state"] for agent in (await engine.inspect("run")).to_json()["agents"]]
+
+        await until(quick_is_done)
     process.kill()
     project.finish(process, KILLED)
     assert project.resume(cwd="/")["result"] == "End."
@@ -70,16 +77,23 @@ async def test_an_edit_cut_short_is_settled_by_the_files_digest(world, team, mon
     assert (len((await world.resume()).requests), file.read_text()) == (asks, text)
 
 
-def test_a_person_answers_a_detached_agent_from_another_shell(project, team):
+async def test_a_person_answers_a_detached_agent_from_another_shell(project, team):
     team.script = {"Main": [reply(bash("echo ran >> effects")), use("RequestIntervention", question="Ship?"), "GO"]}
     started = project.json("run", team.main, "--task", "Check.", "--detach", "--name", "night", cwd="/")
     try:
         for answer in (["approve", "night", "r1"], ["reply", "last", "r2", "Yes."]):
-            wait_for(lambda: project.json("workflow", started["id"])["state"] == "waiting" and project.json("requests"))
+            async with jalon.Engine(project.db) as engine:
+
+                async def waits_for_it(request=answer[2]):
+                    run = await engine.inspect(started["id"])
+                    return (run.state, [each.id for each in run.requests]) == ("waiting", [request])
+
+                await until(waits_for_it)
             project.jalon(*answer)
         lines = project.jalon("logs", "night", "Main", "-f", "--json").stdout.splitlines()
-    finally:
+    except BaseException:
         project.jalon("stop", "night")
+        raise
     assert json.loads(lines[-1])["entry"]["state"] == "done"
     assert (project.jalon("result", "night").stdout, project.effects) == ("GO\n", ["ran"])
 
