@@ -43,7 +43,7 @@ async def test_a_kill_costs_at_most_the_calls_in_flight(project, team):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
-def test_no_process_of_a_command_is_alive_when_its_doubt_opens(project, team, ending):
+async def test_no_process_of_a_command_is_alive_when_its_doubt_opens(project, team, ending):
     team.permissions(allow=["Bash"])
     stubborn = """(trap '' TERM; sh -c 'trap "" TERM; echo $$ > pid; sleep 60') & echo ran >> effects; wait"""
     team.script = {"Main": [reply(bash(stubborn)), "End."]}
@@ -51,7 +51,8 @@ def test_no_process_of_a_command_is_alive_when_its_doubt_opens(project, team, en
     pid = read_pid(project.folder / "pid")
     process.send_signal(ending)
     process.wait()
-    [doubt] = project.resume(code=3)["requests"]
+    async with jalon.Engine(project.db) as engine:
+        [doubt] = (await engine.resume("run")).to_json()["requests"]
     assert not is_alive(pid)
     assert doubt["subject"]["input"]["arguments"]["command"] == stubborn
     project.jalon("resolve", "run", doubt["id"], "--applied", '"it ran"', "--resume")
