@@ -19,7 +19,7 @@ Applied = Literal["applied", "not_applied", "unknown"]
 
 
 class Answer(NamedTuple):
-    """A value or, with a `code`, why there is none. `applied` matters only for a write."""
+    """A value or, with a `code`, why there is none. `applied` is a write's receipt, or else the reply's `ok`."""
 
     applied: Applied
     value: Any = None
@@ -77,6 +77,8 @@ def _answer(reply: _Reply, effect: Mapping[str, Any] | None, vault: Vault) -> An
     receipt = reply.effect_receipt
     asked = effect and (effect["effect_id"], effect["request_digest"])
     applied = receipt.outcome if receipt and (receipt.effect_id, receipt.request_digest) == asked else "unknown"
+    if effect is None:
+        applied = "applied" if reply.ok else "not_applied"
     if reply.ok:
         return Answer(applied, vault.redact(reply.value))
     error = reply.error or _Error()

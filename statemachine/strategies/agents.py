@@ -143,7 +143,7 @@ class Invocation:
         except BadDecision as error:
             raise fault(error.code, str(error), ProviderFault) from None
 
-    def _failure(self, error: Exception) -> Exception:
+    def _failure(self, error: BaseException) -> Exception:
         said = str(error) if isinstance(error, NodeFailed) else f"{type(error).__name__}: {error}"
         return fault(_FAILED, self._stage.vault().redact(f"For {self._agent.name}: {said}"), ProviderFault)
 

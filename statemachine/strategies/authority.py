@@ -19,7 +19,10 @@ _READS: Final = frozenset({"filesystem_read", "memory_read", "secret_read", "hum
 
 
 class Permit(NamedTuple):
-    """`terms` is the part of the handler's request that says what it may use."""
+    """`terms` is the part of the handler's request that says what it may use.
+
+    `is_undeclared`: neither the tool nor its binding says whether it has effects.
+    """
 
     binding: Binding
     contract: Contract
@@ -27,6 +30,7 @@ class Permit(NamedTuple):
     vault: Vault
     terms: dict[str, Any]
     functions: dict[str, Callable[..., Any]]
+    is_undeclared: bool
 
 
 def _refusal(code: str, message: str) -> Exception:
@@ -64,7 +68,10 @@ def _permit(stage: Stage, ref: str, caller: Frame) -> Permit:
         "limits": limits,
     }
     contract = _contract(tool, binding)
-    return Permit(binding, contract, manifest.folder, vault, terms, _functions(tool, binding, contract, manifest))
+    functions = _functions(tool, binding, contract, manifest)
+    declares_reads = tool.scopes or {"filesystem_read", "memory_read"}.intersection(tool.requires)
+    is_undeclared = not (binding.effect_contract or declares_reads)
+    return Permit(binding, contract, manifest.folder, vault, terms, functions, is_undeclared)
 
 
 def _check_binding(tool: Routine, binding: Binding) -> None:

@@ -1,5 +1,6 @@
 """A program's errors. Each has a code, which is its recorded type, and a family that a skill may catch."""
 
+import asyncio
 import inspect
 import re
 from collections.abc import Awaitable, Callable
@@ -7,6 +8,9 @@ from typing import Any, Final
 
 from jalon.specs.language.compiled import Family
 from jalon.statemachine.core.errors import GaveUp
+
+# All that the core would record as a step's failure.
+_ENDINGS: Final = (Exception, SystemExit, asyncio.CancelledError)
 
 
 class Fault(Exception):
@@ -49,18 +53,23 @@ def fault(code: str, message: str, *bases: type[Exception]) -> Exception:
     return kind(message.rstrip("."))
 
 
-def guarded(call: Callable[[], Any], finish: Callable[[Any], Any], explain: Callable[[Exception], Exception]) -> Any:
+def guarded(
+    call: Callable[[], Any], finish: Callable[[Any], Any], explain: Callable[[BaseException], Exception]
+) -> Any:
     """The body of a step around a user's function, sync or async. Its errors are replaced, but keep their lines."""
 
     async def finish_later(coming: Awaitable[Any]) -> Any:
         try:
             value = await coming
-        except Exception as error:
+        except _ENDINGS as error:
+            # The engine cuts a step short by cancelling its task.
+            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                raise
             raise explain(error).with_traceback(error.__traceback__) from None
         return finish(value)
 
     try:
         value = call()
-    except Exception as error:
+    except _ENDINGS as error:
         raise explain(error).with_traceback(error.__traceback__) from None
     return finish_later(value) if inspect.isawaitable(value) else finish(value)

@@ -13,6 +13,7 @@ from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.failures import Expired, Rejected, StepFailed
 from jalon.statemachine.core.groups import parallel
 from jalon.statemachine.core.recorded import log
+from jalon.statemachine.core.records import walk
 from jalon.statemachine.core.requests import ask
 from jalon.statemachine.core.workflows import Workflow
 from jalon.statemachine.strategies import humans
@@ -20,7 +21,7 @@ from jalon.statemachine.strategies.agents import Invocation
 from jalon.statemachine.strategies.faults import FAMILIES, BusinessFault, Fault, Stopped, fault
 from jalon.statemachine.strategies.flow import Flow, Meter
 from jalon.statemachine.strategies.stage import Frame, Stage
-from jalon.statemachine.strategies.tools import ToolCall
+from jalon.statemachine.strategies.tools import ToolCall, is_lost
 
 Values = dict[str, Any]
 
@@ -69,7 +70,8 @@ class Interpreter:
             if not (error.matches(family) if isinstance(error, StepFailed) else isinstance(error, family)):
                 raise
             # The fallback might repeat what another branch of the skill has left in doubt.
-            if not await toolkit.remember("recovers", _FLAG, not toolkit.has_doubts()):
+            has_doubts = toolkit.has_doubts() or any(map(is_lost, walk(self._machine.record)))
+            if not await toolkit.remember("recovers", _FLAG, not has_doubts):
                 raise
             why = str(error) if isinstance(error, StepFailed) else f"{type(error).__name__}: {error}"
         if recovery.fallback is None:

@@ -34,16 +34,22 @@ from jalon.statemachine.strategies.stage import Frame, Stage
 
 Arguments = dict[str, Any]
 
+_EARLIER: Final = "An earlier attempt may have taken effect"
+_UNDECLARED: Final = """It may have taken effect. If it only reads, bind it with "effect_contract": {"kind": "none"}."""
 
-class _Lost(NotApplied):
-    """The handler gave no answer, and then said that it had done nothing."""
+
+class _Lost(HandlerFault):
+    """A write gave no answer. The core asks its reconcile, and records this only if that finds nothing done."""
+
+
+_UNANSWERED: Final = (OutcomeUnknown, TimeoutError, _Lost)
 
 
 class _RetryOfTheLost(Retry):
     """A handler that refuses has answered, and would answer the same again."""
 
     def wait_after(self, failures: int, error: BaseException) -> int | None:
-        return super().wait_after(failures, error) if isinstance(error, OutcomeUnknown | _Lost) else None
+        return super().wait_after(failures, error) if isinstance(error, _UNANSWERED) else None
 
 
 _RETRY: Final = _RetryOfTheLost(2)
@@ -67,15 +73,22 @@ class _Result(Codec):
             raise Unstorable(error.message) from None
 
 
-def _effect_of(contract: Contract) -> Effect:
-    if contract.kind == "none":
-        return "none"
-    return "idempotent" if contract.retry_mode == "idempotency_key" else "once"
+def is_lost(step: object) -> bool:
+    """Whether it is an idempotent write that may have taken effect, and has yet to be tried again."""
+    if not isinstance(step, StepRecord) or step.intent.effect != "idempotent":
+        return False
+    return step.status == "open" or (step.status == "ready" and step.retry_at is not None)
+
+
+def _effect_of(given: Permit) -> Effect:
+    if given.contract.kind == "none":
+        return "once" if given.is_undeclared else "none"
+    return "idempotent" if given.contract.retry_mode == "idempotency_key" else "once"
 
 
 def _shape(given: Permit | None) -> object:
     """What a step is built for."""
-    return given and (given.contract, type(given.binding.handler))
+    return given and (given.contract, given.is_undeclared, type(given.binding.handler))
 
 
 class ToolCall:
@@ -84,6 +97,8 @@ class ToolCall:
         self._tool = stage.program.routines[ref]
         self._built_for: Permit | None = None
         self._permit: Permit
+        self._follows_a_loss = False
+        self._refusal: Exception | None = None
 
     async def perform(self, arguments: Arguments) -> Any:
         call = self._step()(arguments)
@@ -91,7 +106,7 @@ class ToolCall:
         try:
             return await call
         except StepFailed as error:
-            if error.type != "TimeoutError":
+            if error.type != "TimeoutError" or error.matches(HandlerFault):
                 raise
             raise fault("ToolHandlerTimeout", f"{self._tool.name}: {error.message}", HandlerFault) from error
 
@@ -106,8 +121,8 @@ class ToolCall:
         is_python = built is not None and bool(built.functions)
         step: Step[[Arguments], Any] = Step(
             self._call_function if is_python else self._call_process,
-            effect=_effect_of(built.contract) if built else "none",
-            retries=_RETRY if built and built.contract.retry_mode != "none" else 0,
+            effect=_effect_of(built) if built else "none",
+            retries=_RETRY if built and built.contract.kind != "none" and built.contract.retry_mode != "none" else 0,
             timeout=built.terms["limits"]["timeout_ms"] / 1000 if built and is_python else None,
             lock=self._stage.locks.get(self._ref),
             name=self._tool.name,
@@ -119,6 +134,14 @@ class ToolCall:
         return step
 
     async def _authority(self) -> Exception | None:
+        machine = toolkit.running_machine()
+        record = machine.record.operations.get(machine.position - 1)
+        self._follows_a_loss, self._refusal = is_lost(record), self._renew_permit()
+        # Between two attempts the core would call a refusal a failure, so the attempt reports it instead.
+        is_between = self._follows_a_loss and isinstance(record, StepRecord) and record.status == "ready"
+        return None if is_between else self._refusal
+
+    def _renew_permit(self) -> Exception | None:
         try:
             self._permit = permit(self._stage, self._ref, self._caller)
         except AuthorityFault as refusal:
@@ -132,11 +155,13 @@ class ToolCall:
         return self._permit.contract.kind != "none"
 
     def _request(self, operation: str, arguments: Arguments) -> dict[str, Any]:
+        if self._refusal:
+            raise OutcomeUnknown(f"{_EARLIER}, and it may no longer be run again: {self._refusal}")
         step, terms = current(), self._permit.terms
         data = to_json({"tool_ref": self._ref, "arguments": arguments})
         if len(to_json(arguments)) > (most := terms["limits"]["max_payload_bytes"]):
             message = f"Its arguments are larger than max_payload_bytes={most}"
-            raise fault("ToolPayloadTooLarge", message, HandlerFault, NotApplied)
+            raise self._failure("ToolPayloadTooLarge", message)
         request = {"protocol": PROTOCOL, "operation": operation, "tool_ref": self._ref, "call_id": step.key, **terms}
         request["arguments"] = arguments
         effect = {
@@ -157,10 +182,22 @@ class ToolCall:
                 return gives and conform(self._stage.program, gives, answer.value, f"the result of {name}")
             except ValueFault as error:
                 answer = answer._replace(code="ToolResultInvalid", message=error.message)
+        if answer.applied == "unknown" and self._permit.is_undeclared:
+            raise OutcomeUnknown(f"{answer.code}: {answer.message.rstrip('.')}. {_UNDECLARED}")
         if self._writes and answer.applied != "not_applied":
             known = " It says that it took effect." if answer.applied == "applied" else ""
             raise OutcomeUnknown(f"{answer.code}: {answer.message.rstrip('.')}.{known}")
-        raise fault(answer.code, answer.message, HandlerFault, NotApplied)
+        raise self._failure(answer.code, answer.message)
+
+    def _failure(self, code: str, message: str) -> Exception:
+        """That this attempt did nothing says nothing of an earlier one."""
+        if self._follows_a_loss:
+            return OutcomeUnknown(f"{_EARLIER}, and this one failed: {code}: {message}")
+        return fault(code, message, HandlerFault, NotApplied)
+
+    @property
+    def _reconciles(self) -> bool:
+        return self._writes and self._permit.contract.retry_mode == "reconcile"
 
     def _prepare_to_reconcile(self) -> None:
         step = current()
@@ -174,7 +211,8 @@ class ToolCall:
         except AuthorityFault as refusal:
             raise OutcomeUnknown(f"Its handler can't be asked: {refusal}.") from None
         if not can_tell or _shape(self._permit) != _shape(self._built_for):
-            raise OutcomeUnknown("Its contract has no way to find out whether it took effect.")
+            cannot = "Its contract has no way to find out whether it took effect."
+            raise OutcomeUnknown(_UNDECLARED if self._permit.is_undeclared else cannot)
 
     @contextmanager
     def _process_lock(self) -> Iterator[Path]:
@@ -187,7 +225,7 @@ class ToolCall:
         lock.unlink(missing_ok=True)
 
     async def _ask(self, operation: str, arguments: Arguments) -> Answer:
-        given, request = self._permit, self._request(operation, arguments)
+        request, given = self._request(operation, arguments), self._permit
         assert isinstance(given.binding.handler, ProcessHandler)
         with self._process_lock() as lock:
             await wait_until_gone(lock)
@@ -195,17 +233,14 @@ class ToolCall:
 
     async def _call_process(self, arguments: Arguments) -> Any:
         answer = await self._ask("invoke", arguments)
-        if answer.applied == "unknown" and self._writes and self._permit.contract.retry_mode == "reconcile":
-            return await self._ask_what_happened(arguments, _Lost(f"{answer.code}: {answer.message}"))
+        if answer.applied == "unknown" and self._reconciles:
+            raise fault(answer.code or "ToolEffectNotConfirmed", answer.message or "It gave no receipt", _Lost)
         return self._value_of(answer)
 
     async def _reconcile_process(self, arguments: Arguments) -> Any:
         with self._process_lock() as lock:
             await wait_until_gone(lock)
         self._prepare_to_reconcile()
-        return await self._ask_what_happened(arguments, NotApplied())
-
-    async def _ask_what_happened(self, arguments: Arguments, not_applied: NotApplied) -> Any:
         try:
             answer = await self._ask("reconcile", arguments)
         except HandlerFault as error:
@@ -213,7 +248,7 @@ class ToolCall:
         if answer.code == "ToolHandlerNotStarted":
             raise OutcomeUnknown(f"Its handler can't be asked: {answer.message}")
         if answer.applied == "not_applied":
-            raise not_applied
+            raise NotApplied
         return self._value_of(answer)
 
     def _call_function(self, arguments: Arguments) -> Any:
@@ -240,10 +275,13 @@ class ToolCall:
                 return self._value_of(Answer("applied", code="ToolPayloadTooLarge", message=message))
             return self._value_of(Answer("applied", vault.redact(JSON.load(data))))
 
-        def explain(error: Exception) -> Exception:
+        def explain(error: BaseException) -> Exception:
             code, message = type(error).__name__, vault.redact(str(error))
-            if self._writes and not isinstance(error, NotApplied):
-                return OutcomeUnknown(message if isinstance(error, OutcomeUnknown) else f"{code}: {message}")
-            return fault(code, message, HandlerFault, NotApplied)
+            may_have_applied = self._writes or (self._permit.is_undeclared and isinstance(error, OutcomeUnknown))
+            if isinstance(error, NotApplied) or not may_have_applied:
+                return self._failure(code, message)
+            if operation == "invoke" and self._reconciles:
+                return fault(code, message, _Lost)
+            return OutcomeUnknown(message if isinstance(error, OutcomeUnknown) else f"{code}: {message}")
 
         return guarded(lambda: call_function(self._permit.functions[operation], request, vault), finish, explain)
