@@ -28,14 +28,14 @@ def resume_from(
     from jalon.statemachine.strategies.launch import read_options
 
     pointer, given = pointers.read_pointer(file), programs.read_flags(flags)
-    given.pop("entry", None)
+    entry = given.pop("entry", None)
     options = read_options(given)
 
     async def answer(engine: Engine, run_id: str) -> Run[Any]:
         run = await engine.inspect(pointer.id)
         if history_of(run).created.target.kind != "program":
             raise InvalidInput(f"{file} names {run.id}, which is not a program's run. Use `jalon resume`.")
-        pointers.check_options(run, options, [name for name in given if name != "human_decisions"])
+        pointers.check_options(run, entry, options, [name for name in given if name != "human_decisions"])
         await pointers.decide(engine, pointer, options.human_decisions)
         return run
 

@@ -10,6 +10,7 @@ import msgspec
 from jalon.journal.files import write_whole
 from jalon.specs.hosting.files import convert, read_versioned
 from jalon.specs.hosting.options import Options
+from jalon.statemachine.core.approvers import describe
 from jalon.statemachine.core.engine import Engine
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.requests import HOST, place_of
@@ -19,7 +20,7 @@ _VERSION: Final = "jalon-pointer-1"
 
 
 class _Listed(msgspec.Struct):
-    id: str
+    approval_ref: str
     digest: str
 
 
@@ -44,15 +45,18 @@ def read_pointer(path: Path) -> Pointer:
 
 
 class _Input(msgspec.Struct):
+    entry: str
     options: Options
 
 
-def check_options(run: Run[Any], given: Options, names: Iterable[str]) -> None:
+def check_options(run: Run[Any], entry: str | None, given: Options, names: Iterable[str]) -> None:
     """Refuse one that differs from the run's own, rather than pass over it."""
     created = history_of(run).created
-    recorded = msgspec.json.decode(created.input, type=_Input).options
+    recorded = msgspec.json.decode(created.input, type=_Input)
+    if entry and entry not in (recorded.entry, recorded.entry.rpartition("/")[2]):
+        raise InvalidInput(f"Run {run.id} is a run of {recorded.entry}, not of {entry}. Check the pointer's path.")
     for name in names:
-        was, now = getattr(recorded, name), getattr(given, name)
+        was, now = getattr(recorded.options, name), getattr(given, name)
         is_same_file = isinstance(was, str) and Path(created.cwd, was).resolve() == Path(now).resolve()
         if was != now and not is_same_file:
             shown = msgspec.json.encode(was).decode()
@@ -63,14 +67,20 @@ async def decide(engine: Engine, pointer: Pointer, decisions: Mapping[str, str])
     """Answer approvals by their places, as the host."""
     run = await engine.inspect(pointer.id)
     known = {place_of(it.opened): it.opened for it in history_of(run).requests.values() if it.opened.kind == "approval"}
-    shown = {listed.id: listed.digest for listed in pointer.requests}
-    for place in decisions:
+    shown = {listed.approval_ref: listed.digest for listed in pointer.requests}
+    waiting = {request.id for request in run.requests}
+    for place, verdict in decisions.items():
         if place not in known:
             raise InvalidInput(
                 f"Run {run.id} has no approval at {place}. Its own are at: {', '.join(known) or 'none'}."
             )
-        if shown.get(known[place].id, known[place].digest) != known[place].digest:
+        if shown.get(place, (opened := known[place]).digest) != opened.digest:
             raise Refused(f"Nothing was answered: the approval at {place} is not the one that the pointer lists.")
+        if verdict == "approved" and opened.approvers and opened.id in waiting:
+            raise Refused(
+                f"Nothing was answered: the host is nobody in particular, so it can't approve {place}. "
+                f"{describe(opened.approvers)} Use: jalon approve {run.id} {opened.id} --as NAME"
+            )
     for verdict in ("rejected", "approved"):
         if ids := [known[place].id for place, given in decisions.items() if given == verdict]:
             await engine.approve(run.id, *ids, deny=verdict == "rejected", by=HOST)
