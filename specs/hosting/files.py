@@ -1,5 +1,7 @@
 """Reading one of the host's JSON files into a checked struct."""
 
+from collections.abc import Collection
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,18 +13,37 @@ from jalon.specs.mcp import read_json_object
 T = TypeVar("T")
 
 
-def read_versioned(path: Path, key: str, version: str) -> dict[str, Any]:
+def read_versioned(path: Path, key: str, version: str, others: Collection[str] = ()) -> dict[str, Any]:
     document = read_json_object(path)
     if document.get(key) != version:
         raise InvalidFile(f'{path}: this version of Jalon reads files that have "{key}": "{version}". Write that.')
+    _refuse_slips(document, others, path, "the file")
     return document
 
 
 def convert(value: object, kind: type[T], path: Path, where: str) -> T:
     try:
-        return msgspec.convert(value, kind)
+        converted = msgspec.convert(value, kind)
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise InvalidFile(f"{path}: in {where}: {error}. docs/programs.md has the format.") from None
+    _check_keys(value, converted, path, where)
+    return converted
+
+
+def _check_keys(written: Any, converted: object, path: Path, where: str) -> None:
+    if isinstance(converted, msgspec.Struct):
+        fields = msgspec.structs.asdict(converted)
+        _refuse_slips(written, fields, path, where)
+        for name in fields.keys() & written.keys():
+            _check_keys(written[name], fields[name], path, where)
+
+
+def _refuse_slips(written: Collection[str], known: Collection[str], path: Path, where: str) -> None:
+    """Other programs' keys are passed over, but a misspelt one would take its limit or contract with it."""
+    absent = [key for key in known if key not in written]
+    for key in written:
+        if key not in known and (meant := get_close_matches(key.lower(), absent, n=1, cutoff=0.8)):
+            raise InvalidFile(f"{path}: in {where}: {key!r} means nothing. Did you mean {meant[0]!r}?")
 
 
 def convert_each(document: dict[str, Any], key: str, kind: type[T], path: Path) -> dict[str, T]:

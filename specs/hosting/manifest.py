@@ -53,7 +53,8 @@ class Manifest(Struct, frozen=True):
 
 
 def read_manifest(path: Path) -> Manifest:
-    document = read_versioned(path, "manifest_version", "touba-manifest-v1")
+    keys = ("bindings", "agent_secret_scopes", "run_limits")
+    document = read_versioned(path, "manifest_version", "touba-manifest-v1", keys)
     limits = convert(document.get("run_limits", {}), dict[_LimitName, Count], path, "`run_limits`")
     return Manifest(
         path.parent,

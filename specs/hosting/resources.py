@@ -24,5 +24,5 @@ class Resource(Struct, frozen=True):
 
 
 def read_resources(path: Path) -> dict[str, Resource]:
-    document = read_versioned(path, "resource_bindings_schema_version", "touba-resource-bindings-v1")
+    document = read_versioned(path, "resource_bindings_schema_version", "touba-resource-bindings-v1", ["resources"])
     return convert_each(document, "resources", Resource, path)

@@ -17,7 +17,7 @@ class Source(Struct, frozen=True):
 
 
 def read_secrets(path: Path) -> dict[str, Source]:
-    document = read_versioned(path, "secrets_version", "touba-secrets-v1")
+    document = read_versioned(path, "secrets_version", "touba-secrets-v1", ["secrets"])
     entries = convert(document.get("secrets", {}), dict[str, Any], path, "`secrets`")
     return {handle: _source(path, handle, entry) for handle, entry in entries.items()}
 

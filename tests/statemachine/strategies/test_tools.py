@@ -6,6 +6,8 @@ import sys
 import pytest
 from support.programs import READS, TOKEN, writes
 
+import jalon
+
 SOURCE = """
     memory Book
     tool Write
@@ -195,3 +197,18 @@ async def test_an_idempotent_write_that_may_no_longer_be_repeated_is_in_doubt(sh
     shop.bind("Write", writes("idempotency_key"), **GRANTS | {"grants": []})
     assert [request.kind for request in (await world.resume()).requests] == ["doubt"]
     assert world.effects == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("top", "binding", "meant"),
+    [
+        ({"run_limit": {"max_steps": 1}}, {}, "run_limits"),
+        ({"comment": "ours"}, {"timeout": 5}, "timeout_ms"),
+        ({}, {"effect_contract": {"kind": "external_write", "retryMode": "reconcile"}}, "retry_mode"),
+    ],
+)
+async def test_a_misspelt_key_is_not_passed_over(shop, world, top, binding, meant):
+    shop.save_manifest(**top)
+    shop.bind("Write", writes(), **GRANTS | binding)
+    with pytest.raises(jalon.InvalidInput, match=f"Did you mean '{meant}'"):
+        await world.run(shop.call(entry="Main"))
