@@ -13,7 +13,7 @@ from jalon.journal.codec import JSON, Codec
 from jalon.journal.entries import ROOT, Failure, Target
 from jalon.journal.errors import Unstorable
 from jalon.specs.errors import InvalidFile
-from jalon.specs.hosting.options import Options
+from jalon.specs.hosting.options import Options, ParallelLimits
 from jalon.specs.language.compiled import VERSION, Program, Trigger
 from jalon.specs.language.evaluate import evaluate
 from jalon.specs.language.loading import load_program
@@ -73,15 +73,26 @@ def _keep_within_limits(stage: Stage) -> None:
         raise toolkit.halt(Failure("failed", str(error).rstrip("."), "HostFileInvalid", note="Then resume")) from None
     add_limits(machine, stage.program.limits, "The program sets it: change that, and start a new run")
     add_limits(machine, manifest.run_limits, f"Raise it in {stage.options.manifest}, then resume")
-    limits = {
+    limits = _host_limits(given)
+    if machine.path == ROOT:
+        machine.run.assume_host_limits(limits)
+    elif machine.position > machine.record.last_position:
+        # They are for a whole run, so whoever started the workflow must have set any that the program asks for.
+        usual = _host_limits(ParallelLimits())
+        for name, limit in limits.items():
+            if usual[name] != limit < machine.run.host_limit(name):
+                message = f"{machine.record.name} asks for {name}={limit}, which only its whole run can be held to"
+                note = f"Set it with: resume --limit {name}={limit}"
+                raise toolkit.halt(Failure("failed", message, "HostLimitNotInForce", note=note))
+
+
+def _host_limits(given: ParallelLimits) -> dict[str, int]:
+    return {
         "max_branches": given.max_branches,
         "max_external_calls": given.max_external_calls,
         "max_group_entries": given.max_journal_entries,
         "max_group_bytes": given.max_checkpoint_bytes,
     }
-    # They are for a whole run, so a program inside a workflow leaves them to whoever started that.
-    if machine.path == ROOT:
-        machine.run.assume_host_limits(limits)
 
 
 # What a run's target names. Stored runs rely on this name, and on these arguments.

@@ -120,3 +120,15 @@ async def test_calls_nest_64_deep_and_no_deeper(shop, world):
 def test_a_limit_that_makes_no_sense_is_refused(shop, limits):
     with pytest.raises(jalon.InvalidInput, match="max"):
         shop.call(FOUR, "Group", parallel_limits=limits)
+
+
+async def test_inside_a_workflow_a_limit_for_the_whole_run_is_not_passed_over(shop, world):
+    @jalon.workflow
+    async def outer() -> list[int]:
+        return await shop.call(FOUR, "Group", parallel_limits={"maxExternalCalls": 1})
+
+    async with world.engine() as engine:
+        run = await engine.run(outer())
+        assert ("--limit max_external_calls=1" in run.error, world.effects) == (True, [])
+        run = await engine.resume(run.id, limits=jalon.Limits(max_external_calls=1))
+        assert run.result == [60, 30, 20, 15]
