@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from jalon.providers.redaction import REDACTED, Secrets
@@ -11,24 +10,34 @@ from jalon.specs.hosting.secrets import Source
 from jalon.specs.text import read_text
 
 
+class _Unprinted(dict[str, str]):
+    """So that a handler which prints or logs its whole context gives nothing away."""
+
+    def __repr__(self) -> str:
+        return repr(dict.fromkeys(self, REDACTED))
+
+
 class Vault:
     """It hides each of its values however short, and Jalon's `own` keys too. Its repr shows none."""
 
     def __init__(self, sources: Mapping[str, Source], own: Secrets) -> None:
-        self._sources = sources
-        self._values = {handle: value for handle, source in sources.items() if (value := _read(source))}
+        self._values: dict[str, str] = {}
+        self._problems: dict[str, str] = {}
+        for handle, source in sources.items():
+            try:
+                self._values[handle] = _read(source)
+            except InvalidFile as error:
+                self._problems[handle] = str(error)
         variables = [source.variable for source in sources.values() if source.variable]
         self.hidden = own.adding(self._values.values(), names=variables, however_short=True)
 
     def why_missing(self, handle: str) -> str | None:
         if handle in self._values:
             return None
-        if (source := self._sources.get(handle)) is None:
-            return "no --secrets file says where to find it"
-        return f"the variable {source.variable} is not set" if source.variable else f"{source.file} is empty or missing"
+        return self._problems.get(handle, "no --secrets file says where to find it")
 
     def values(self, handles: tuple[str, ...]) -> dict[str, str]:
-        return {handle: self._values[handle] for handle in handles}
+        return _Unprinted({handle: self._values[handle] for handle in handles})
 
     def redact(self, value: Any) -> Any:
         """A copy of a JSON value. A number that shows a secret becomes text, and so fits no type."""
@@ -41,9 +50,8 @@ class Vault:
         return REDACTED if type(value) in (int, float) and str(value) in self._values.values() else value
 
 
-def _read(source: Source) -> str | None:
-    if source.file is None:
-        return os.environ.get(source.variable)
-    with suppress(InvalidFile):
-        return read_text(source.file).rstrip("\n")
-    return None
+def _read(source: Source) -> str:
+    value = read_text(source.file).rstrip("\n") if source.file else os.environ.get(source.variable, "")
+    if not value.strip():
+        raise InvalidFile(f"{source.file} is empty" if source.file else f"the variable {source.variable} is not set")
+    return value

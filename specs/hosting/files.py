@@ -14,9 +14,12 @@ T = TypeVar("T")
 
 
 def read_versioned(path: Path, key: str, version: str, others: Collection[str] = ()) -> dict[str, Any]:
-    document = read_json_object(path)
+    try:
+        document = read_json_object(path)
+    except RecursionError:
+        raise InvalidFile(f"{path}: it nests too deep to be read. Check the path.") from None
     if document.get(key) != version:
-        raise InvalidFile(f'{path}: this version of Jalon reads files that have "{key}": "{version}". Write that.')
+        raise InvalidFile(f'{path}: it must have "{key}": "{version}". Check the path, or write that.')
     _refuse_slips(document, others, path, "the file")
     return document
 

@@ -24,9 +24,9 @@ def read_secrets(path: Path) -> dict[str, Source]:
 
 def _source(path: Path, handle: str, entry: object) -> Source:
     match entry:
-        case {"source": "env", "name": str(name)} if name:
+        case {"source": "env", "name": str(name)} if name and name.isprintable():
             return Source(variable=name)
-        case {"source": "file", "path": str(file)} if file:
+        case {"source": "file", "path": str(file)} if file and file.isprintable():
             return Source(file=path.parent / file)
     # What was written is not repeated: it may be the secret itself.
     raise InvalidFile(

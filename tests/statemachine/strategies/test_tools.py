@@ -212,3 +212,26 @@ async def test_a_misspelt_key_is_not_passed_over(shop, world, top, binding, mean
     shop.bind("Write", writes(), **GRANTS | binding)
     with pytest.raises(jalon.InvalidInput, match=f"Did you mean '{meant}'"):
         await world.run(shop.call(entry="Main"))
+
+
+async def test_a_handler_that_prints_its_context_shows_no_secret(shop, world):
+    shop.handlers("def write(n, context):\n    mark(context)\n    return 'ok'")
+    await world.run(shop.call(entry="Main"))
+    assert "'TOKEN': '[redacted]'" in world.effects[0]
+
+
+@pytest.mark.parametrize(("held", "told"), [(b"\xff\xfe", "not UTF-8"), (b" \r\n", "is empty")])
+async def test_a_secret_file_that_is_of_no_use_says_why(shop, world, held, told):
+    (shop.folder / "token").write_bytes(held)
+    secrets = {"TOKEN": {"source": "file", "path": "token"}}
+    shop.write("secrets.json", json.dumps({"secrets_version": "touba-secrets-v1", "secrets": secrets}))
+    assert told in (await world.run(shop.call(entry="Main"))).error
+
+
+@pytest.mark.parametrize(
+    "secrets", ['{"A": {"source": "file", "path": "a\\u0000"}}', "[" * 100_000], ids=["nul", "deep"]
+)
+async def test_a_mangled_secrets_file_is_named(shop, world, secrets):
+    shop.write("secrets.json", f'{{"secrets_version": "touba-secrets-v1", "secrets": {secrets}}}')
+    with pytest.raises(jalon.InvalidInput, match=r"secrets\.json"):
+        await world.run(shop.call(entry="Main"))
