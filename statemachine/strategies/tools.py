@@ -16,7 +16,7 @@ from jalon.journal.errors import Unstorable
 from jalon.providers.processes import wait_until_gone
 from jalon.providers.programs.functions import call_function
 from jalon.providers.programs.handlers import PROTOCOL, Answer, ask_process
-from jalon.specs.hosting.manifest import Contract, ProcessHandler
+from jalon.specs.hosting.manifest import ProcessHandler
 from jalon.specs.language.compiled import Program
 from jalon.specs.language.expressions import Type
 from jalon.specs.language.values import ValueFault, conform, schema_of
