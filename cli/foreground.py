@@ -84,7 +84,7 @@ def hold(
         progress = None if manner.quiet else Progress(engine, run_id, stays=manner.stays)
         if progress:
             await progress.skip_the_past()
-        with stdout_kept_clean(manner.as_json):
+        with stdout_kept_clean(manner.as_json or manner.result_as_json):
             task: asyncio.Future[Any] = under_signals(engine, work(engine, run_id))
             await (progress.show_until(task) if progress else asyncio.wait([task]))
         if task.cancelled():

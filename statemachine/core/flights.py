@@ -29,6 +29,8 @@ class StepContext:
         self.position = position
         self.offloaded: set[asyncio.Future[Any]] = set()
         self.thread = threading.get_ident()
+        # A front end that hands the step secrets takes them out of what it logs.
+        self.redact: Callable[[str], str] = str
 
 
 def current() -> StepContext:

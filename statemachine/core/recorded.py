@@ -91,8 +91,9 @@ class _Logged:
 
 def log(message: object) -> _Logged:
     """Record a line for `jalon logs`, once however often it is replayed. Takes no position."""
-    text = storable_text(str(message), _MAX_LOG_CHARACTERS)
     running = RUNNING.get()
+    redact = running.redact if isinstance(running, StepContext) else str
+    text = storable_text(redact(str(message)), _MAX_LOG_CHARACTERS)
     if isinstance(running, StepContext) and running.thread == threading.get_ident():
         _log_from_step(running, text)
     elif isinstance(running, StepContext):

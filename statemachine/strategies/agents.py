@@ -149,6 +149,7 @@ class Invocation:
 
     def _ask_python(self, step: int, mode: Mode) -> Decision:
         stage, request = self._stage, self._request(step, mode)
+        current().redact = stage.vault().redact
         decide = load_function(stage.path(stage.options.agent_decision_provider or ""), "decide")
         return cast(Decision, guarded(lambda: decide(request), lambda reply: self._checked(reply, mode), self._failure))
 

@@ -264,6 +264,7 @@ class ToolCall:
 
     def _run_function(self, operation: str, request: dict[str, Any]) -> Any:
         vault = self._permit.vault
+        current().redact = vault.redact
 
         def finish(value: object) -> Any:
             try:

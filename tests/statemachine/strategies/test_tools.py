@@ -235,3 +235,11 @@ async def test_a_mangled_secrets_file_is_named(shop, world, secrets):
     shop.write("secrets.json", f'{{"secrets_version": "touba-secrets-v1", "secrets": {secrets}}}')
     with pytest.raises(jalon.InvalidInput, match=r"secrets\.json"):
         await world.run(shop.call(entry="Main"))
+
+
+async def test_what_a_handler_logs_holds_no_secret(shop, world):
+    shop.handlers("def write(n, context):\n    jalon.log('with ' + context['secrets']['TOKEN'])\n    return 'ok'")
+    await world.run(shop.call(entry="Main"))
+    assert b"with [redacted]" in b"".join(
+        file.read_bytes() for file in shop.folder.glob("journal.db*") if file.is_file()
+    )
