@@ -17,16 +17,16 @@ class Source(Struct, frozen=True):
 
 
 def read_secrets(path: Path) -> dict[str, Source]:
-    document = read_versioned(path, "secrets_version", "touba-secrets-v1")
+    document = read_versioned(path, "secrets_version", "touba-secrets-v1", ["secrets"])
     entries = convert(document.get("secrets", {}), dict[str, Any], path, "`secrets`")
     return {handle: _source(path, handle, entry) for handle, entry in entries.items()}
 
 
 def _source(path: Path, handle: str, entry: object) -> Source:
     match entry:
-        case {"source": "env", "name": str(name)} if name:
+        case {"source": "env", "name": str(name)} if name and name.isprintable():
             return Source(variable=name)
-        case {"source": "file", "path": str(file)} if file:
+        case {"source": "file", "path": str(file)} if file and file.isprintable():
             return Source(file=path.parent / file)
     # What was written is not repeated: it may be the secret itself.
     raise InvalidFile(

@@ -143,12 +143,13 @@ class Invocation:
         except BadDecision as error:
             raise fault(error.code, str(error), ProviderFault) from None
 
-    def _failure(self, error: Exception) -> Exception:
+    def _failure(self, error: BaseException) -> Exception:
         said = str(error) if isinstance(error, NodeFailed) else f"{type(error).__name__}: {error}"
         return fault(_FAILED, self._stage.vault().redact(f"For {self._agent.name}: {said}"), ProviderFault)
 
     def _ask_python(self, step: int, mode: Mode) -> Decision:
         stage, request = self._stage, self._request(step, mode)
+        current().redact = stage.vault().redact
         decide = load_function(stage.path(stage.options.agent_decision_provider or ""), "decide")
         return cast(Decision, guarded(lambda: decide(request), lambda reply: self._checked(reply, mode), self._failure))
 
