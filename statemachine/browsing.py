@@ -20,7 +20,7 @@ from jalon.statemachine.audit.story import Story, tell_story
 from jalon.statemachine.batches.roster import Cause, Tally, likeness
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core.answers import require_run
-from jalon.statemachine.core.errors import Refused
+from jalon.statemachine.core.errors import Refused, UnknownRun
 from jalon.statemachine.core.runs import Run, RunSummary, history_of
 from jalon.statemachine.core.workflows import WorkflowCall
 from jalon.statemachine.engine import Engine
@@ -63,6 +63,15 @@ class Batch(NamedTuple):
 class Browser(Engine):
     def now(self) -> int:
         return self._clock.now()
+
+    async def find_whole(self, reference: str) -> str:
+        """As `find`, but never by a piece of an id: a program that asks for `order-1` must not get `order-17`."""
+        id = await self.find(reference)
+        if reference not in (id, "last"):
+            row = await self._host.journal.read(lambda reader: require_run(reader, id))
+            if row.name != reference:
+                raise UnknownRun(f"There is no run {reference!r}. Give a whole id, or a name.")
+        return id
 
     async def page(self, wanted: Filter, *, limit: int, cursor: str | None = None, newer: bool = False) -> Page:
         """The runs just older than the run `cursor`, or just `newer`."""

@@ -7,12 +7,13 @@ import msgspec
 from starlette.requests import Request
 
 from jalon.cli import inputs
+from jalon.cli.web.rendering import is_api
 from jalon.journal.browse import Filter
 from jalon.journal.codec import JSON
 from jalon.journal.entries import State
 from jalon.journal.errors import Unstorable
+from jalon.statemachine.browsing import Browser
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.engine import Engine
 
 T = TypeVar("T")
 
@@ -39,15 +40,19 @@ def number(request: Request, name: str, *, least: int = 1) -> int | None:
     return int(given)
 
 
-async def run_id(request: Request, engine: Engine) -> str:
-    return await engine.find(part(request, "id").strip())
+async def _find(request: Request, engine: Browser, reference: str) -> str:
+    return await (engine.find_whole if is_api(request) else engine.find)(reference)
 
 
-async def named_run(request: Request, engine: Engine, name: str) -> str | None:
-    return await engine.find(given) if (given := text(request, name)) else None
+async def run_id(request: Request, engine: Browser) -> str:
+    return await _find(request, engine, part(request, "id").strip())
 
 
-async def run_filter(request: Request, engine: Engine, *, with_rows: bool) -> Filter:
+async def named_run(request: Request, engine: Browser, name: str) -> str | None:
+    return await _find(request, engine, given) if (given := text(request, name)) else None
+
+
+async def run_filter(request: Request, engine: Browser, *, with_rows: bool) -> Filter:
     state = text(request, "state") or None
     if state not in (None, *get_args(State)):
         raise InvalidInput(f"`state` is one of {', '.join(get_args(State))}, not {state!r}.")

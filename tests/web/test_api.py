@@ -145,3 +145,13 @@ async def test_runs_are_searched_filtered_by_their_shown_state_and_paged(world, 
             assert (await client.get("/api/runs", params=query)).status_code == 400
         page = (await client.get("/runs", params={"after": "n3", "state": "error"})).text
         assert "Error <b>5</b>" in page and page.index('"run/n5"') < page.index('"run/n4"') and "run/n3" not in page
+
+
+async def test_a_piece_of_an_id_reaches_no_run_but_a_name_does(world, site):
+    async with world.engine() as engine, site() as client:
+        await engine.run(refund(1), id="refund-17", name="ada's")
+        replies = [await client.post("/api/runs/refund-1/requests/r1/answer", json={"approve": True})]
+        replies += [await client.get(path) for path in ("/api/runs/refund-1", "/api/requests?run=refund-1")]
+        assert [reply.status_code for reply in replies] == [404] * 3 and len(await engine.requests()) == 1
+        for path in ("/api/runs/ada's", "/api/runs/last", "/runs/refund-1"):
+            assert "refund-17" in (await client.get(path)).raise_for_status().text
