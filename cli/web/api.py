@@ -17,6 +17,7 @@ from jalon.cli.web.offers import Offers, Served
 from jalon.cli.web.rendering import as_json, link, take_as_api
 from jalon.journal.codec import JSON
 from jalon.journal.errors import JalonError
+from jalon.statemachine.agents.launch import order_of
 from jalon.statemachine.asking import request_json
 from jalon.statemachine.browsing import Browser
 from jalon.statemachine.core.answers import TypedText, expand
@@ -138,6 +139,10 @@ class Api:
     async def start(self, request: Request) -> Response:
         given, offers = await reading.body(request, _Start), self._offers
         if given.target in offers.commands:
+            if order_of(given.task or "").is_loop:
+                raise HTTPException(
+                    403, "A request starts one run, and /loop goes on for ever. Give it with `jalon run`."
+                )
             flags = [*given.flags(), *_flags(id=given.id, name=given.name, task=given.task)]
             flags += offers.commands[given.target]
             run_id = await self._launcher.record(given.target, flags, bytes(given.input) or None)

@@ -8,6 +8,7 @@ from support.tampering import refund
 from support.world import Crash
 
 import jalon
+from jalon.cli.web.offers import Offers
 
 ANSWER = "/api/runs/run/requests/r1/answer"
 
@@ -155,3 +156,12 @@ async def test_a_piece_of_an_id_reaches_no_run_but_a_name_does(world, site):
         assert [reply.status_code for reply in replies] == [404] * 3 and len(await engine.requests()) == 1
         for path in ("/api/runs/ada's", "/api/runs/last", "/runs/refund-1"):
             assert "refund-17" in (await client.get(path)).raise_for_status().text
+
+
+async def test_a_task_cant_start_a_loop(site, team):
+    offers = Offers()
+    offers.commands[str(team.main)] = []
+    async with site(offers=offers) as client:
+        for task in ("/loop 1m Look.", " /goal /loop Look."):
+            refused = await client.post("/api/runs", json={"target": str(team.main), "task": task})
+            assert refused.status_code == 403 and "/loop" in refused.json()["error"]
