@@ -46,6 +46,7 @@ async def test_the_link_trades_its_token_for_a_cookie_that_acts_only_from_this_s
             assert refused.status_code == 403
         assert await is_unanswered(world)
         assert (await client.post(ANSWER, json=YES, headers=OURS)).status_code == 200
+        assert "answered by dashboard" in (await client.get("/api/runs/run/events")).text
 
 
 async def test_a_bearer_needs_no_origin_but_may_not_have_a_foreign_one(world, site):
@@ -53,6 +54,7 @@ async def test_a_bearer_needs_no_origin_but_may_not_have_a_foreign_one(world, si
     async with site() as client:
         assert (await client.post(ANSWER, json=YES, headers={"Origin": "http://other.test"})).status_code == 403
         assert (await client.post(ANSWER, json=YES)).status_code == 200
+        assert "answered by API" in (await client.get("/api/runs/run/events")).text
 
 
 @pytest.mark.parametrize(
