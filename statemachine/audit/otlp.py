@@ -4,14 +4,18 @@ import logging
 import logging.handlers
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from hashlib import sha256
 from importlib import metadata
 from typing import Any, Final
 
 import msgspec
+import requests
+from google.protobuf.message import DecodeError
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExportResult
@@ -31,6 +35,7 @@ from jalon.statemachine.core.runs import history_of
 _SPANS_A_REQUEST: Final = 512
 _MOST_EVENTS: Final = 1000
 _NANOSECONDS: Final = 1000
+_ADVICE: Final = "Check that the address is that of OTLP over HTTP (usually port 4318), then export again."
 
 
 class _Ids(IdGenerator):
@@ -50,22 +55,40 @@ class _Ids(IdGenerator):
 def send(story: Story, endpoint: str) -> tuple[str, int]:
     """Gives the id of the trace, and its number of spans."""
     spans = _record(story)
-    exporter = OTLPSpanExporter(endpoint)
-    # The exporter gives its reasons only to its log.
+    # The exporter gives its reasons only to its log, and reads no reply whose status is under 400.
+    session, replies = requests.Session(), list[requests.Response]()
+    session.hooks["response"].append(lambda reply, **_: replies.append(reply))
+    exporter = OTLPSpanExporter(endpoint, session=session)
     log, complaints = logging.getLogger("opentelemetry"), logging.handlers.BufferingHandler(1000)
     log.addHandler(complaints)
     try:
         for sent in range(0, len(spans), _SPANS_A_REQUEST):
-            if exporter.export(spans[sent : sent + _SPANS_A_REQUEST]) is not SpanExportResult.SUCCESS:
-                why = " ".join(dict.fromkeys(r.getMessage() for r in complaints.buffer[:1] + complaints.buffer[-1:]))
-                raise JalonError(
-                    f"The collector took {sent:,} of {len(spans):,} spans. {why}\n"
-                    "Check that the address is that of OTLP over HTTP (usually port 4318), then export again."
-                )
+            piece = spans[sent : sent + _SPANS_A_REQUEST]
+            if exporter.export(piece) is SpanExportResult.SUCCESS:
+                lost, why = _lost(replies[-1], len(piece))
+            else:
+                told = dict.fromkeys(each.getMessage() for each in complaints.buffer[:1] + complaints.buffer[-1:])
+                lost, why = len(piece), f"{' '.join(told)}\n{_ADVICE}"
+            if lost:
+                raise JalonError(f"The collector took {sent + len(piece) - lost:,} of {len(spans):,} spans. {why}")
     finally:
         log.removeHandler(complaints)
         exporter.shutdown()  # type: ignore[no-untyped-call]
     return trace.format_trace_id(spans[0].context.trace_id), len(spans)
+
+
+def _lost(reply: requests.Response, count: int) -> tuple[int, str]:
+    """How many of the spans sent were not taken, and why."""
+    kind = reply.headers.get("Content-Type", "")
+    if reply.request.method != "POST" or reply.status_code >= 300:
+        return count, f"The address redirects to another.\n{_ADVICE}"
+    if kind.startswith("text/html") and reply.content:
+        return count, f"The address gives a web page.\n{_ADVICE}"
+    outcome = ExportTraceServiceResponse()
+    if kind.startswith("application/x-protobuf"):
+        with suppress(DecodeError):
+            outcome.ParseFromString(reply.content)
+    return outcome.partial_success.rejected_spans, outcome.partial_success.error_message
 
 
 def _record(story: Story) -> Sequence[ReadableSpan]:

@@ -5,10 +5,21 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 from support.team import use
 
 import jalon
+
+PARTLY = ExportTraceServiceResponse(partial_success={"rejected_spans": 1, "error_message": "too old"})
+REPLIES = {
+    "/v1/traces": (200, {}, b""),
+    "/partly": (200, {"Content-Type": "application/x-protobuf"}, PARTLY.SerializeToString()),
+    "/page": (200, {"Content-Type": "text/html; charset=utf-8"}, b"<!doctype html>"),
+    "/moved": (302, {"Location": "/v1/traces"}, b""),
+}
 
 
 class Receiver(BaseHTTPRequestHandler):
@@ -18,8 +29,17 @@ class Receiver(BaseHTTPRequestHandler):
         self.server.spans += [
             span for each in sent.resource_spans for scope in each.scope_spans for span in scope.spans
         ]
-        self.send_response(200 if self.path == "/v1/traces" else 404)
+        self.reply()
+
+    def reply(self):
+        status, headers, body = REPLIES.get(self.path, (404, {}, b""))
+        self.send_response(status)
+        for header in headers.items():
+            self.send_header(*header)
         self.end_headers()
+        self.wfile.write(body)
+
+    do_GET = reply  # noqa: N815
 
     def log_message(self, *_):
         pass
@@ -108,9 +128,10 @@ async def test_a_refusal_or_a_bad_address_is_an_error(world, collector):
         pass
 
     await world.run(main())
-    with pytest.raises(jalon.JalonError, match=r"took 0 of 1 spans.*404"):
-        await world.export_trace(f"{collector.url}/elsewhere")
+    for path, why in {"elsewhere": "404", "partly": "too old", "page": "a web page", "moved": "redirect"}.items():
+        with pytest.raises(jalon.JalonError, match=f"took 0 of 1 spans.*{why}"):
+            await world.export_trace(f"{collector.url}/{path}")
     for url in ("", "localhost", "http://", "http://[", "http://127.0.0.1:port", collector.url.replace("//", "//a:b@")):
         with pytest.raises(jalon.InvalidInput, match="address"):
             await world.export_trace(url)
-    assert len(collector.bodies) == 1
+    assert len(collector.bodies) == 4
