@@ -118,6 +118,12 @@ class Browser(Engine):
         if known is None or known.opened.digest != digest:
             raise Refused(f"Nothing was answered: {request} of {id} is not what was shown. Look at it again.")
 
+    async def allow_nameless(self, id: str, request: str) -> None:
+        """Someone with no name could be the very person whom an approval rules out."""
+        known = await self._host.journal.read(lambda reader: reader.request(id, request))
+        if known and (wanted := known.opened.approvers) and (wanted.other_than or wanted.new):
+            raise Refused(f'Not everyone may approve {request}, so give your name: under "Answer as", or as `by`.')
+
     async def fire(self, trigger: Trigger, call: WorkflowCall[Any]) -> str:
         return await triggers.fire(self._host, trigger, call)
 

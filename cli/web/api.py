@@ -175,8 +175,10 @@ class Api:
             raise InvalidInput("Answer one request at a time, as in r1.")
         if given.digest is not None:
             await engine.require_digest(run_id, named, given.digest)
+        if not (name := (given.by or "").strip()) and given.approve is True:
+            await engine.allow_nameless(run_id, named)
         # Never the server's own account, whose holder may have had no part in it.
-        by = given.by or ("API" if has_bearer(request) else "dashboard")
+        by = name or ("API" if has_bearer(request) else "dashboard")
         who: dict[str, Any] = {"by": by, "comment": given.comment}
         if given.approve is not UNSET:
             new = await engine.approve(run_id, named, deny=not given.approve, roles=given.roles, **who)

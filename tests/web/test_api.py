@@ -165,3 +165,23 @@ async def test_a_task_cant_start_a_loop(site, team):
         for task in ("/loop 1m Look.", " /goal /loop Look."):
             refused = await client.post("/api/runs", json={"target": str(team.main), "task": task})
             assert refused.status_code == 403 and "/loop" in refused.json()["error"]
+
+
+TWO_PEOPLE = """module shop
+strategy Main
+    gives Approval
+    do
+        human.approve
+            with context as "Release the funds?"
+            with distinct_from as "initiator"
+            into approval
+        give approval
+"""
+
+
+async def test_an_approval_that_needs_another_person_needs_a_name(world, site, tmp_path):
+    (tmp_path / "two.tb").write_text(TWO_PEOPLE)
+    await world.run(jalon.program(tmp_path / "two.tb", "Main", initiator="ada"))
+    async with site() as client:
+        replies = [await client.post(ANSWER, json={"approve": True, "by": by}) for by in (None, " ", "ada", "bob")]
+    assert [reply.status_code for reply in replies] == [409, 409, 409, 200] and "your name" in replies[0].text
