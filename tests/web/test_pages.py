@@ -229,3 +229,20 @@ async def test_an_edited_entry_shows_as_a_broken_chain(world, site):
         with unguarded(world.db):
             sql(world.db, "UPDATE entries SET body = 'x' WHERE seq = 2")
         assert [(await client.get(path)).status_code for path in ("/runs/run", "/api/runs/run")] == [503, 503]
+
+
+async def test_a_doubt_asks_for_no_result_where_the_step_gives_none(world, site):
+    @jalon.step
+    async def mail() -> None:
+        raise jalon.OutcomeUnknown("no reply")
+
+    @jalon.workflow
+    async def main() -> None:
+        await mail()
+
+    await world.run(main())
+    async with site() as client:
+        page = (await client.get("/")).text
+        [body] = re.findall(r"data-answer='([^']*)'[^>]*>Yes, it took effect", page)
+        await client.post("/api/runs/run/requests/r1/answer", content=body)
+    assert "Its result" not in page and (await world.resume()).state == "done"
