@@ -128,6 +128,7 @@ def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
     (project.folder / "gated.tb").write_text(GATED)
     on_engine(project, ask)
     client = ui()
+    page.clock.install()
     page.goto(client.link)
     page.get_by_label("Token").fill("wrong")
     page.keyboard.press("Enter")
@@ -139,9 +140,20 @@ def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
     reply.fill("half typed")
     place = reply.bounding_box()
 
+    held, warning = [], page.locator("#offline")
+    page.route(client.link, lambda route: held.append(route), times=1)
+    with page.expect_request(client.link):
+        page.clock.run_for(1000)
+    page.clock.run_for(30_000)
+    expect(warning).to_be_visible()
+    held[0].fulfill(status=503, body='<header id="top"></header><main id="main"><p>The disk is gone.</p></main>')
+    expect(warning).to_contain_text("The disk is gone.")
+
     on_engine(project, meddle)
+    page.clock.run_for(1000)
     expect(cards.nth(5)).to_contain_text("Release the funds?")
     expect(cards.first.get_by_role("button", name="Approve")).to_be_disabled()
+    expect(warning).to_be_hidden()
     expect(reply).to_be_focused()
     assert reply.bounding_box() == place
 

@@ -7,7 +7,10 @@ const field = (id) => document.getElementById(id);
 export async function post(address, body, headers = {}) {
   const options = { method: "POST", body, headers: { "Content-Type": "application/json", ...headers } };
   const response = await fetch(address, options).catch(() => {
-    throw new Error("The server didn't answer. Try again: an answer given twice counts once.");
+    const advice = address.includes("/signals/")
+      ? "Look at the run's entries before you send it again: a signal sent twice counts twice."
+      : "Try again: doing it twice counts once.";
+    throw new Error(`The server didn't answer. ${advice}`);
   });
   const reply = await response.json().catch(() => ({ error: `${response.status} ${response.statusText}` }));
   if (!response.ok) throw new Error(reply.error);

@@ -3,6 +3,7 @@
 import { localise } from "./times.js";
 
 const POLL_MS = 1000;
+const PATIENCE_MS = 10000;
 const main = document.getElementById("main");
 // The address whose content is shown, and the number of the latest fetch: an earlier one that ends later is dropped.
 let shown = location.href;
@@ -70,26 +71,33 @@ function isAnotherQueue(from, to) {
   return keys.some((key) => before.searchParams.get(key) !== after.searchParams.get(key));
 }
 
+function warn(why) {
+  const warning = document.getElementById("offline");
+  warning.hidden = !why;
+  warning.textContent = why ? `This page may be out of date. ${why}` : "";
+}
+
+// Gives whether the page is now up to date. If not, it stays as it is, with what has been typed in it.
 export async function refresh() {
   const [number, address] = [++latest, location.href];
+  const patience = setTimeout(() => number === latest && warn("The server is slow to answer."), PATIENCE_MS);
   const response = await fetch(address).catch(() => null);
   const text = await response?.text().catch(() => null);
+  clearTimeout(patience);
   if (number !== latest) return;
-  document.getElementById("offline").hidden = Boolean(text);
   if (response?.status === 401) return location.reload();
-  if (!text) return;
-  const page = new DOMParser().parseFromString(text, "text/html");
-  if (!page.getElementById("main")) return void (document.getElementById("offline").hidden = false);
-  const wasLive = main.hasAttribute("data-live");
+  const page = new DOMParser().parseFromString(text ?? "", "text/html");
+  if (!page.getElementById("main")) return warn("The server doesn't answer.");
+  if (response.status >= 500) return warn(page.querySelector("main p").textContent);
+  warn(null);
   localise(page);
   document.title = page.title;
   morph(document.getElementById("top"), page.getElementById("top"));
   morph(main, page.getElementById("main"), isAnotherQueue(shown, address));
-  // A journal that can't be read just now may be back soon.
-  if (response.status >= 500 && wasLive) main.toggleAttribute("data-live", true);
   shown = address;
   localise(main);
   document.dispatchEvent(new Event("refreshed"));
+  return true;
 }
 
 export function go(address) {
@@ -121,10 +129,11 @@ export async function seek(changes) {
 
 export async function poll() {
   const began = performance.now();
+  let isFresh = false;
   try {
-    if (main.hasAttribute("data-live") && !document.hidden && !isSeeking) await refresh();
+    if (main.hasAttribute("data-live") && !document.hidden && !isSeeking) isFresh = await refresh();
   } finally {
     // A page that is slow to make is asked for less often.
-    setTimeout(poll, Math.max(POLL_MS, 4 * (performance.now() - began)));
+    setTimeout(poll, Math.max(POLL_MS, isFresh ? 4 * (performance.now() - began) : 0));
   }
 }
