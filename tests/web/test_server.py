@@ -5,7 +5,11 @@ import re
 import socket
 from pathlib import Path
 
+import pytest
 from support.liveness import wait_for
+
+import jalon
+from jalon.cli.web.offers import read_offers
 
 FLOW = """
     probe.mark(f"imported by {os.getpid()}")
@@ -23,6 +27,13 @@ FLOW = """
             await note("cleaned up")
             raise
         return await note(f"paid {amount}")
+"""
+# In one process, since starting takes most of a command's time.
+FOUR_COMMANDS = """
+from jalon.cli.app import app
+for line in ("workflow run", "workflows --all", "requests", "logs run"):
+    app([*line.split(), "--json"], standalone_mode=False)
+    print(end="\\0", flush=True)
 """
 
 
@@ -43,11 +54,13 @@ def test_a_served_target_is_started_answered_stopped_and_resumed_outside_the_ser
     settled(client, "waiting for an answer")
     assert client.post("/api/runs/run/stop").json()["reason"] == "stopped"
 
-    assert client.get("/api/runs/run").json() == project.json("workflow", "run")
-    assert client.get("/api/runs").json() == project.json("workflows", "--all")
-    assert client.get("/api/requests").json() == project.json("requests")
-    lines = project.jalon("logs", "run", "--json").stdout.splitlines()
-    assert client.get("/api/runs/run/events").json() == [json.loads(line) for line in lines]
+    printed = project.python("-c", FOUR_COMMANDS).stdout
+    *reports, events = (
+        client.get(f"/api/{path}").json() for path in ("runs/run", "runs", "requests", "runs/run/events")
+    )
+    *documents, lines, _ = printed.split("\0")
+    assert reports == [json.loads(each) for each in documents]
+    assert events == [json.loads(line) for line in lines.splitlines()]
 
     answered = client.post("/api/runs/run/requests/r1/answer", json={"approve": True, "resume": True})
     assert answered.json()["reason"] == "stopped"
@@ -90,6 +103,7 @@ def test_the_api_page_runs_as_it_says_with_a_worker(project, ui):
 
 
 def test_what_cant_be_served_is_told_at_once(project):
-    assert "no file" in project.jalon("ui", "--port", 0, "--serve", "missing.py:main", code=2).stderr
+    with pytest.raises(jalon.InvalidInput, match="no file"):
+        read_offers(["missing.py:main"], {}, None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Choose another --port" in project.jalon("ui", "--port", taken.getsockname()[1], code=2).stderr
