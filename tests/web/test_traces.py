@@ -39,7 +39,7 @@ class Receiver(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    do_GET = reply  # noqa: N815
+    do_GET = reply
 
     def log_message(self, *_):
         pass
