@@ -136,6 +136,16 @@ async def test_text_from_a_run_stays_text_on_every_page(world, site, tmp_path):
     assert r"\u202e" in pages[0].text
 
 
+async def test_characters_that_take_no_room_are_shown(world, site):
+    @jalon.workflow
+    async def main() -> None:
+        await jalon.approve("a\u2060b\u00adc\U000e0041")
+
+    await world.run(main())
+    async with site() as client:
+        assert r"a\u2060b\u00adc\U000e0041" in words(await client.get("/"))
+
+
 def test_a_subject_is_shown_whole_or_says_that_it_is_not():
     edit = subjects.view({"file_path": "a.py", "old_string": "a\nb", "new_string": "a\nc", "replace_all": True})
     assert dict(edit.content)["change"].content == [("", " a"), ("removed", "-b"), ("added", "+c")]
