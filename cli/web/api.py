@@ -17,6 +17,7 @@ from jalon.cli.web.offers import Offers, Served
 from jalon.cli.web.rendering import as_json, link, take_as_api
 from jalon.journal.codec import JSON
 from jalon.journal.errors import JalonError
+from jalon.statemachine.agents.launch import order_of
 from jalon.statemachine.asking import request_json
 from jalon.statemachine.browsing import Browser
 from jalon.statemachine.core.answers import TypedText, expand
@@ -138,6 +139,10 @@ class Api:
     async def start(self, request: Request) -> Response:
         given, offers = await reading.body(request, _Start), self._offers
         if given.target in offers.commands:
+            if order_of(given.task or "").is_loop:
+                raise HTTPException(
+                    403, "A request starts one run, and /loop goes on for ever. Give it with `jalon run`."
+                )
             flags = [*given.flags(), *_flags(id=given.id, name=given.name, task=given.task)]
             flags += offers.commands[given.target]
             run_id = await self._launcher.record(given.target, flags, bytes(given.input) or None)
@@ -170,7 +175,11 @@ class Api:
             raise InvalidInput("Answer one request at a time, as in r1.")
         if given.digest is not None:
             await engine.require_digest(run_id, named, given.digest)
-        who: dict[str, Any] = {"by": given.by, "comment": given.comment}
+        if not (name := (given.by or "").strip()) and given.approve is True:
+            await engine.allow_nameless(run_id, named)
+        # Never the server's own account, whose holder may have had no part in it.
+        by = name or ("API" if has_bearer(request) else "dashboard")
+        who: dict[str, Any] = {"by": by, "comment": given.comment}
         if given.approve is not UNSET:
             new = await engine.approve(run_id, named, deny=not given.approve, roles=given.roles, **who)
         elif given.text is not UNSET or given.value:

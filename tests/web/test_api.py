@@ -8,6 +8,7 @@ from support.tampering import refund
 from support.world import Crash
 
 import jalon
+from jalon.cli.web.offers import Offers
 
 ANSWER = "/api/runs/run/requests/r1/answer"
 
@@ -145,3 +146,42 @@ async def test_runs_are_searched_filtered_by_their_shown_state_and_paged(world, 
             assert (await client.get("/api/runs", params=query)).status_code == 400
         page = (await client.get("/runs", params={"after": "n3", "state": "error"})).text
         assert "Error <b>5</b>" in page and page.index('"run/n5"') < page.index('"run/n4"') and "run/n3" not in page
+
+
+async def test_a_piece_of_an_id_reaches_no_run_but_a_name_does(world, site):
+    async with world.engine() as engine, site() as client:
+        await engine.run(refund(1), id="refund-17", name="ada's")
+        replies = [await client.post("/api/runs/refund-1/requests/r1/answer", json={"approve": True})]
+        replies += [await client.get(path) for path in ("/api/runs/refund-1", "/api/requests?run=refund-1")]
+        assert [reply.status_code for reply in replies] == [404] * 3 and len(await engine.requests()) == 1
+        for path in ("/api/runs/ada's", "/api/runs/last", "/runs/refund-1"):
+            assert "refund-17" in (await client.get(path)).raise_for_status().text
+
+
+async def test_a_task_cant_start_a_loop(site, team):
+    offers = Offers()
+    offers.commands[str(team.main)] = []
+    async with site(offers=offers) as client:
+        for task in ("/loop 1m Look.", " /goal /loop Look."):
+            refused = await client.post("/api/runs", json={"target": str(team.main), "task": task})
+            assert refused.status_code == 403 and "/loop" in refused.json()["error"]
+
+
+TWO_PEOPLE = """module shop
+strategy Main
+    gives Approval
+    do
+        human.approve
+            with context as "Release the funds?"
+            with distinct_from as "initiator"
+            into approval
+        give approval
+"""
+
+
+async def test_an_approval_that_needs_another_person_needs_a_name(world, site, tmp_path):
+    (tmp_path / "two.tb").write_text(TWO_PEOPLE)
+    await world.run(jalon.program(tmp_path / "two.tb", "Main", initiator="ada"))
+    async with site() as client:
+        replies = [await client.post(ANSWER, json={"approve": True, "by": by}) for by in (None, " ", "ada", "bob")]
+    assert [reply.status_code for reply in replies] == [409, 409, 409, 200] and "your name" in replies[0].text
