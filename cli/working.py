@@ -4,17 +4,23 @@ import asyncio
 import signal
 from contextlib import suppress
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Final
 
 import typer
 from rich.text import Text
 
 from jalon.cli import display
-from jalon.cli.context import Db, with_engine
+from jalon.cli.context import Db, context
 from jalon.cli.terminal import line, show
+from jalon.journal.errors import Unreachable
+from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
+
+# Between attempts to reach a server that is down at the start.
+_FIRST_PAUSE_SECONDS: Final = 0.25
+_LONGEST_PAUSE_SECONDS: Final = 10.0
 
 
 @commands.command()
@@ -41,19 +47,34 @@ def worker(
             time = display.local_time(datetime.now())
             say(line((f"{time} ", "dim"), (run_id, "bold"), ": ", " ".join(news.split())))
 
-    async def work(engine: Engine) -> None:
-        loop = asyncio.get_running_loop()
+    async def work() -> None:
+        loop, engine, is_draining = asyncio.get_running_loop(), Engine(context.journal), asyncio.Event()
 
         def drain() -> None:
-            engine.drain()
+            is_draining.set()
             loop.remove_signal_handler(signal.SIGINT)
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             say(line("Draining: the steps in flight may end. Ctrl-C again leaves them cut short."))
 
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, drain)
-        if not quiet:
-            say(line(f"Working on {engine.location}"))
-        await engine.work(concurrency=concurrency, root=root, tell=tell)
+        draining, pause = asyncio.create_task(is_draining.wait()), _FIRST_PAUSE_SECONDS
+        while not is_draining.is_set():
+            try:
+                async with engine:
+                    draining.add_done_callback(lambda _: _drain(engine))
+                    if not quiet:
+                        say(line(f"Working on {engine.location}"))
+                    return await engine.work(concurrency=concurrency, root=root, tell=tell)
+            except Unreachable as error:
+                tell("journal", f"still trying. {error}")
+            await asyncio.wait([draining], timeout=pause)
+            pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 
-    with_engine(work)
+    asyncio.run(work())
+
+
+def _drain(engine: Engine) -> None:
+    # It may have closed by then.
+    with suppress(InvalidInput):
+        engine.drain()

@@ -3,6 +3,7 @@
 Writers run at READ COMMITTED, and whoever changes a run, its requests or its inbox first locks its row in `runs`.
 """
 
+import re
 import secrets
 import threading
 import time
@@ -19,7 +20,7 @@ from jalon.journal.location import Location
 from jalon.journal.postgres import schema
 from jalon.journal.postgres.fleet import PostgresFleet
 from jalon.journal.postgres.pulse import Pulse
-from jalon.journal.postgres.server import Connection, connect, explaining_errors, lease_seconds
+from jalon.journal.postgres.server import Connection, connect, explaining_errors, lease_seconds, refused
 from jalon.journal.postgres.spelling import respell
 from jalon.journal.rows import Append
 
@@ -32,6 +33,8 @@ OWNERS_PATIENCE_SECONDS = 600.0
 _LONGEST_PAUSE_SECONDS: Final = 1.0
 # A statement over arrays costs about as much as this many plain ones.
 _WORTH_AN_ARRAY: Final = 4
+# What no wait will mend.
+_REFUSAL: Final = re.compile(r"authentication failed|no password supplied|does not exist|pg_hba\.conf|permission denied")
 
 # Each transaction stores its number, which tells afterwards whether it landed. Its xid would not: after a crash
 # the server may give that to another. The time-out frees the runs that a frozen process has locked.
@@ -262,6 +265,8 @@ def _first_connection(location: Location) -> Connection:
             return connect(location, lease_seconds())
         except psycopg.OperationalError as error:
             # Its words are all that a failed connection gives.
+            if _REFUSAL.search(str(error)):
+                raise refused(location, error) from None
             if "the database system is" not in str(error) or time.monotonic() > give_up_at:
                 raise
         time.sleep(_LONGEST_PAUSE_SECONDS / 5)

@@ -80,6 +80,13 @@ def explaining_errors(location: Location) -> Iterator[None]:
         raise damaged(location, f"an entry can't be read ({error})") from None
 
 
+def refused(location: Location, error: psycopg.Error) -> JournalError:
+    return JournalError(
+        f"Can't connect to the journal {location}: {_words(location, error)}. "
+        "Check the URL's user, password and database."
+    )
+
+
 def _words(location: Location, error: psycopg.Error) -> str:
     # Only the client library's own messages can quote the URL.
     return " ".join((error.diag.message_primary or location.redact(str(error))).split()).rstrip(".")

@@ -23,7 +23,7 @@ from jalon.statemachine.agents.execution import (
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.setup import read_setup
 from jalon.statemachine.agents.speaking import Chosen, Speaker, choose_model, model_of
-from jalon.statemachine.core import toolkit
+from jalon.statemachine.core import relocation, toolkit
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.failures import StepFailed
 from jalon.statemachine.core.recorded import log
@@ -44,6 +44,7 @@ class Lead:
         setup = await read_setup(file, model, self.order.skill)
         cwd = toolkit.running_machine().run.history.created.cwd
         given = {"file": setup.agent.path, "model": outside.anchored(model, cwd), "permission_mode": mode}
+        setup = setup.moved(relocation.current)
         tier = autonomy or setup.tiers.get(setup.agent.name) or setup.default_tier
         role = Role(setup, setup.agent, (), mode or setup.agent.permission_mode, tier)
         role = dataclasses.replace(role, given=given | {"autonomy": autonomy, "plan": self.plan})

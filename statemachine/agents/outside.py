@@ -20,6 +20,7 @@ from jalon.specs.endpoint import KEY_VARIABLES, NoEndpoint, find_endpoint, keys_
 from jalon.specs.errors import InvalidFile
 from jalon.specs.mcp import McpServer, read_mcp_servers
 from jalon.specs.project import Project
+from jalon.statemachine.core import relocation
 from jalon.statemachine.core.live import LiveRun
 
 SCRIPTED: Final = "scripted:"
@@ -31,16 +32,17 @@ def secrets() -> Secrets:
 
 
 def anchored(model: str | None, folder: str) -> str | None:
-    """A script's path is made absolute, since a resume may come from anywhere."""
+    """A script's path is made absolute, and as every machine knows it, since a resume may come from anywhere."""
     if model and model.startswith(SCRIPTED):
-        return SCRIPTED + os.path.abspath(Path(folder) / os.path.expanduser(model.removeprefix(SCRIPTED)))
+        script = os.path.abspath(Path(folder) / os.path.expanduser(model.removeprefix(SCRIPTED)))
+        return SCRIPTED + relocation.current.back.path(script)
     return model
 
 
 def check_model(model: str | None) -> None:
     """Raise now what the first call would: there is no address, or the script can't be read."""
     if model and model.startswith(SCRIPTED):
-        ScriptedModel(Path(model.removeprefix(SCRIPTED)))
+        ScriptedModel(Path(relocation.current.path(model.removeprefix(SCRIPTED))))
         return
     try:
         api_root(find_endpoint().url)
@@ -50,7 +52,7 @@ def check_model(model: str | None) -> None:
 
 def model_client(run: LiveRun, model: str | None) -> Model:
     if model and model.startswith(SCRIPTED):
-        script = Path(model.removeprefix(SCRIPTED))
+        script = Path(relocation.current.path(model.removeprefix(SCRIPTED)))
         return run.attachments.get(script, lambda: ScriptedModel(script))
     endpoint = find_endpoint()
     return run.host.attachments.get((endpoint.url, endpoint.api_key), lambda: ChatModel(endpoint.url, endpoint.api_key))

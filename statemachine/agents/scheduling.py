@@ -43,7 +43,7 @@ async def _add(book: Schedules, name: str, call: WorkflowCall[Any], when: str, t
 async def use_schedule_tool(role: Role, asked: Schedule) -> str:
     # Changing or resuming another's schedule would be using its authority.
     line = " > ".join(agent.name for agent in (*role.parents, role.agent))
-    book = Schedules(current().machine.run.host, maker=f"{line} ({role.setup.agent.path}, {role.mode} mode)")
+    book = Schedules(current().machine.run.host, maker=f"{line} ({role.given['file']}, {role.mode} mode)")
     try:
         shown = await _carry_out(book, role, asked)
     except (ValueError, Refused) as error:

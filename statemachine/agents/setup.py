@@ -18,6 +18,7 @@ from jalon.specs.settings import Settings
 from jalon.specs.skill import Skill
 from jalon.specs.tiers import Ceiling, TierName
 from jalon.statemachine.agents import custom, outside
+from jalon.statemachine.core import relocation
 from jalon.statemachine.core.clock import to_microseconds
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.flights import current
@@ -47,6 +48,20 @@ class Setup(Struct, frozen=True):
     default_tier: TierName | None
     ceiling: Ceiling
     context_windows: dict[str, int]
+
+    def moved(self, relocation: relocation.Relocation) -> "Setup":
+        project, move = self.project, relocation.path
+        project = replace(
+            project,
+            root=move(project.root),
+            working_directory=move(project.working_directory),
+            config_folders=tuple(map(move, project.config_folders)),
+            agents=tuple(replace(agent, path=move(agent.path)) for agent in project.agents),
+            skills=tuple(replace(skill, path=move(skill.path)) for skill in project.skills),
+            tool_files=tuple(map(move, project.tool_files)),
+            mcp_files=tuple(map(move, project.mcp_files)),
+        )
+        return replace(self, agent=replace(self.agent, path=move(self.agent.path)), project=project)
 
 
 def timeout_of(agent: Agent) -> int | None:
@@ -83,8 +98,8 @@ def skill_named(name: str, agent: Agent, project: Project) -> Skill:
 @step(effect="none", name=SETUP_STEP)
 async def read_setup(file: str, model: str | None = None, skill: str | None = None) -> Setup:
     run = current().machine.run
-    launched_from = run.history.created.cwd
-    agent, project = await asyncio.to_thread(load_agent, file, launched_from)
+    launched_from = relocation.current.path(run.history.created.cwd)
+    agent, project = await asyncio.to_thread(load_agent, relocation.current.path(file), launched_from)
     timeout_of(agent)
     if skill:
         skill_named(skill, agent, project)
@@ -105,7 +120,7 @@ async def read_setup(file: str, model: str | None = None, skill: str | None = No
         settings.autonomy,
         settings.ceiling,
         settings.context_windows,
-    )
+    ).moved(relocation.current.back)
     # A context file or a tool's import error may quote a key.
     return msgspec.json.decode(outside.secrets().redact(msgspec.json.encode(found).decode()), type=Setup)
 

@@ -1,7 +1,9 @@
 """Handing a pass's rows to the workers of other machines. The pass still says when each may start."""
 
 import asyncio
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 _QUICKEST_LOOK_SECONDS: Final = 0.02
 _SLOWEST_LOOK_SECONDS: Final = 0.25
 _LONGEST_PAUSE_SECONDS: Final = 60.0
+# Handing a row over takes some eight transactions, which cost more than a row this quick.
+_QUICK_SECONDS: Final = 0.1
+_ROWS_TIMED: Final = 16
 
 
 class Offers:
@@ -38,10 +43,16 @@ class Offers:
         self._awaited: set[str] = set()
         self._look: asyncio.Task[dict[str, RunRow]] | None = None
         self._look_seconds = _QUICKEST_LOOK_SECONDS
+        self.row_seconds: deque[float] = deque(maxlen=_ROWS_TIMED)
 
     @property
     def are_taken(self) -> bool:
         return self._has_workers and time.monotonic() >= self._paused_until
+
+    @property
+    def are_worth_making(self) -> bool:
+        """Rows that crowd this process grow slow, and so go to the workers again."""
+        return self.are_taken and not (self.row_seconds and statistics.median(self.row_seconds) < _QUICK_SECONDS)
 
     async def begin(self) -> None:
         """What an earlier owner of the pass had offered would start beyond this one's count."""

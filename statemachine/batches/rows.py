@@ -65,6 +65,7 @@ class Rows:
         if run.reason == "interrupted" or (run.is_owned and run.state != "error"):
             # It is, or was, at work in another process. The next look tells what became of it.
             return
+        self.offers.row_seconds.append(run.seconds)
         # A row that its pass stopped has not failed: the next pass goes on with it.
         is_put_off = run.reason == "stopped" and self._is_stopping()
         self._roster.move(entrant, "pending" if is_put_off else run.state, run.reason, run.error)
@@ -80,7 +81,7 @@ class Rows:
                 call_for(self._spec.job, workflow, item.arguments), host.clock.now(), parent=self._pass.id
             )
             created.batch = self._spec.batch
-        if self.offers.are_taken and not terms.alone:
+        if self.offers.are_worth_making and not terms.alone:
             is_taken = await self.offers.run_elsewhere(run_id, created, terms.purpose)
             created, entrant.exists = None, True
             if is_taken:

@@ -72,7 +72,7 @@ class Sweeper:
             watching.cancel()
             await self._land()
             tally = self._report(self._roster.tally())
-            if self._spec.out:
+            if self._spec.out and not self._run.crash:
                 await self._host.journal.read(lambda reader: output.write(reader, self._spec, self._plan, self._roster))
         return tally
 
@@ -92,9 +92,12 @@ class Sweeper:
 
     async def _admit(self, turns: Iterator[Turn]) -> None:
         coming = next(turns, None)
-        while not (self._host.is_draining or self.has_given_up or self._crash):
+        while not (self._host.is_draining or self.has_given_up or self._crash or self._run.crash):
             self._changed.clear()
-            if self._interrupted:
+            if self._run.lease.may_have_lapsed:
+                # The pass may have been stopped or taken over while this process was frozen.
+                await self._host.tenures[self._run.id].confirm()
+            elif self._interrupted:
                 await self._triage(self._interrupted[0])
             elif self._suspects and not self._flying:
                 await self._try_alone(self._suspects.pop(next(iter(self._suspects))))

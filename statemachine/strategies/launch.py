@@ -19,7 +19,7 @@ from jalon.specs.language.evaluate import evaluate
 from jalon.specs.language.loading import load_program
 from jalon.specs.language.values import ValueFault, conform_arguments
 from jalon.statemachine.agents import outside
-from jalon.statemachine.core import toolkit
+from jalon.statemachine.core import relocation, toolkit
 from jalon.statemachine.core.allowances import add_limits
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.workflows import Workflow, WorkflowCall
@@ -50,7 +50,7 @@ async def _main(
     file: str, entry: str | None, inputs: dict[str, Any], options: Options, program: str | None = None
 ) -> Any:
     machine = toolkit.running_machine()
-    folder = Path(machine.run.history.created.cwd)
+    folder = Path(relocation.current.path(machine.run.history.created.cwd))
     if program is None:
 
         async def compile_it() -> tuple[str, str]:
@@ -147,6 +147,7 @@ class Launcher:
         given = {"file": self._file, "entry": ref, "inputs": inputs}
         call = main.call(given | {"options": self._options, "program": self.recorded})
         call.name, call.target, call.cwd = self.program.routines[ref].name, TARGET, str(self._folder)
+        call.cwd = relocation.current.back.path(call.cwd)
         return call
 
     def call_on(self, trigger: Trigger, payload: object = None) -> WorkflowCall[Any]:

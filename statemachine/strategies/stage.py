@@ -15,6 +15,7 @@ from jalon.specs.hosting.resources import Resource, read_resources
 from jalon.specs.hosting.secrets import read_secrets
 from jalon.specs.language.compiled import Program
 from jalon.statemachine.agents import outside
+from jalon.statemachine.core import relocation
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.steps import Step
 from jalon.statemachine.core.targets import import_plug_in
@@ -40,7 +41,7 @@ class Stage:
         self.folder = folder
 
     def path(self, given: str) -> Path:
-        return self.folder / os.path.expanduser(given)
+        return self.folder / relocation.current.path(os.path.expanduser(given))
 
     def manifest(self) -> Manifest:
         return read_manifest(self.path(self.options.manifest)) if self.options.manifest else Manifest()

@@ -49,7 +49,7 @@ class Worker:
         self._looked_at = 0.0
         self._busy: set[str] = set()
         self._crews: set[Crew] = set()
-        self._by_project: dict[tuple[str, str], Crew] = {}
+        self._by_project: dict[tuple[str, str, relocation.Relocation], Crew] = {}
         self._changed = host.journal.news("work")
         # Processes that died under each run, which the journal can't count if they died before claiming it.
         self._strikes: Counter[str] = Counter()
@@ -113,20 +113,20 @@ class Worker:
     def _give(self, order: Order, created: RunCreated) -> None:
         assert order.run_id
         self._busy.add(order.run_id)
-        project = (created.cwd, created.target.root)
+        moved = relocation.find(created, str(self._root)) if self._root else relocation.Relocation()
+        project = (created.cwd, created.target.root, moved)
         crew = None if order.alone else self._by_project.get(project)
         if crew is None or not crew.is_hiring:
-            crew = self._hire(created)
+            crew = self._hire(created, moved)
         crew.give(order)
         if order.alone:
             crew.dismiss()
         else:
             self._by_project[project] = crew
 
-    def _hire(self, created: RunCreated) -> Crew:
+    def _hire(self, created: RunCreated, moved: relocation.Relocation) -> Crew:
         self._crews = {crew for crew in self._crews if not crew.task.done()}
         self._by_project = {project: crew for project, crew in self._by_project.items() if crew.is_hiring}
-        moved = relocation.find(created.target, str(self._root)) if self._root else relocation.Relocation()
         folder = moved.path(created.cwd)
         if moved.here and folder == created.cwd and not os.path.isdir(folder):
             # The run was started from outside its project, on another machine.

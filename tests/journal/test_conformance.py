@@ -16,7 +16,10 @@ from jalon.statemachine.core.errors import UnknownRun
 from jalon.statemachine.testing.lives import Stage
 from jalon.testing import Script, crash_sweep
 
-pytestmark = pytest.mark.parametrize("store", ["sqlite", "postgres"])
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request):
+    return request.param
 
 
 @asynccontextmanager
@@ -41,6 +44,7 @@ def pay(world):
     return pay
 
 
+@pytest.mark.parametrize("store", ["sqlite", pytest.param("postgres", marks=pytest.mark.chaos)])
 async def test_a_crash_at_any_commit_or_in_any_step_repeats_and_loses_nothing(url, monkeypatch):
     @contextmanager
     def emptied(stage):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import shutil
 import signal
 import sys
@@ -11,6 +12,8 @@ import pytest
 from support.chaos import chaos
 from support.liveness import wait_for
 from support.machines import Machine
+from support.postgres import PASSWORD
+from support.programs import Workshop
 
 import jalon
 
@@ -144,6 +147,7 @@ def test_an_owner_that_slept_through_an_answer_learns_that_it_has_lost_its_run(p
     assert project.resume()["state"] == "done"
 
 
+@pytest.mark.chaos
 def test_a_step_that_blocks_the_loop_for_five_leases_runs_once_from_a_project_at_another_path(project, machine):
     project.write("""
         @jalon.step
@@ -204,6 +208,7 @@ def test_a_batch_spreads_over_the_workers_within_its_concurrency_and_rate(projec
     assert all(start >= float(first) + number / 20 for number, start in enumerate(starts))
 
 
+@pytest.mark.chaos
 def test_a_stop_reaches_the_rows_on_other_machines_and_a_killed_workers_rows_move(project, machine):
     first, second = machine("--concurrency", 2), machine("--concurrency", 2)
     batch = start_batch(project, 8, "--concurrency", 4)
@@ -222,6 +227,7 @@ def test_a_stop_reaches_the_rows_on_other_machines_and_a_killed_workers_rows_mov
     assert project.count("runs WHERE batch IS NOT NULL AND state = 'done'") == 8
 
 
+@pytest.mark.chaos
 def test_a_schedule_makes_one_run_a_slot_and_goes_on_when_a_worker_is_killed(project, machine):
     project.write("""
         @jalon.step(effect="none")
@@ -241,6 +247,51 @@ def test_a_schedule_makes_one_run_a_slot_and_goes_on_when_a_worker_is_killed(pro
     assert len(set(seconds)) == len(seconds) >= 2
 
 
+@pytest.mark.chaos
 def test_250_runs_all_end_and_act_once_while_workers_are_killed_and_frozen_and_the_server_crashes(server, project):
     takeovers, _ = chaos(server, project, runs=250, workers=2, blows=["kill", "restart", "freeze", "kill"])
     assert takeovers
+
+
+def test_a_worker_waits_for_a_server_that_is_down_but_not_for_one_that_refuses_it(server, project):
+    refused = project.jalon("worker", env={"JALON_DB": project.db.replace(PASSWORD, "wrong")}, code=1)
+    assert "password authentication failed" in refused.stderr
+    server.crash()
+    try:
+        patient, impatient = Machine(project), Machine(project)
+        wait_for(lambda: all("still trying" in each.log.read_text() for each in (patient, impatient)))
+        impatient.drain()
+    finally:
+        server.start()
+    patient.wait_until_up().drain()
+
+
+@pytest.mark.chaos
+def test_an_agent_and_a_program_go_on_in_a_project_at_another_path_and_come_back(project, machine):
+    def write(name):
+        return {"tool_calls": [{"name": "Write", "arguments": {"file_path": name, "content": "x"}}]}
+
+    usual, moved = project.folder / "usual", project.folder / "elsewhere"
+    (usual / ".jalon/agents").mkdir(parents=True)
+    (usual / ".jalon/agents/Main.md").write_text("---\nname: Main\ndescription: Writes.\n---\nWrite.")
+    (usual / ".jalon/settings.json").write_text(json.dumps({"DefaultModel": "scripted:replies.json"}))
+    (usual / "replies.json").write_text(json.dumps({"Main": [write("first"), write("second"), "Done."]}))
+    shop = Workshop(usual)
+    shop.source(PROGRAM)
+    shop.handlers("def note(**given):\n    mark('noted')\n    return 'ok'")
+    shop.bind("Note")
+    project.jalon("run", ".jalon/agents/Main.md", "--id", "early", "--no-wait", cwd=usual, code=3)
+    project.jalon("approve", "early", "r1")
+    project.jalon("run", ".jalon/agents/Main.md", "--id", "late", "--queue", cwd=usual)
+    project.jalon("run", "t.tb", "--manifest", "manifest.json", "--id", "program", "--queue", cwd=usual)
+    usual.rename(moved)
+    worker = machine("--root", moved)
+    wait_for(lambda: states(project)["program"] == "done" and project.count("requests WHERE state = 'open'") == 2)
+    worker.drain()
+    assert (moved / "first").exists() and (moved / "effects").read_text() == "noted\n" and not usual.exists()
+    moved.rename(usual)
+    project.jalon("approve", "late", "r1")
+    project.jalon("approve", "early", "r2")
+    project.jalon("resume", "--all", "--no-wait", code=3)
+    assert states(project) == {"early": "done", "late": "waiting", "program": "done"}
+    assert (usual / "second").exists() and not moved.exists()

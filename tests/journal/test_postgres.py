@@ -10,22 +10,29 @@ from pathlib import Path
 import psycopg
 import pytest
 from msgspec import Raw
-from support.liveness import free_port
+from support.liveness import free_port, wait_for
 from support.postgres import PASSWORD, Relay, query
 from support.world import SkippingClock, until
 
 import jalon
-from jalon.journal import location
+from jalon.journal import location, scheduled
 from jalon.journal.entries import SignalSent
 from jalon.journal.postgres import database
 from jalon.journal.postgres.fleet import PostgresFleet
 from jalon.journal.rows import uptime
 from jalon.statemachine.agents.outside import secrets
+from jalon.statemachine.batches import offers
+from jalon.statemachine.batches.sweeper import Sweeper
 
 
 @pytest.fixture
 def store():
     return "postgres"
+
+
+@jalon.workflow
+async def tick(number: int = 0):
+    pass
 
 
 @pytest.fixture
@@ -153,6 +160,63 @@ async def test_a_process_frozen_in_mid_commit_frees_its_run_after_a_lease_and_co
     await world.approve("r1")
     assert (await world.resume()).result == [1, 2]
     assert len(query(world.db, "SELECT 1 FROM entries WHERE body LIKE '%signal_sent%'")) == 2
+
+
+async def test_a_pass_that_was_stopped_while_it_slept_starts_no_row(world, tmp_path, monkeypatch):
+    @jalon.workflow
+    async def row(number: int):
+        world.mark(number)
+
+    def start_then_sleep(sweeper, *turn, start=Sweeper._start):
+        start(sweeper, *turn)
+        if not slept:
+            slept.append(sweeper._run)
+            # What a freeze leaves behind: a lease that has run out, and another's epoch.
+            query(world.db, "UPDATE runs SET epoch = epoch + 1, owner = NULL WHERE pass_of IS NOT NULL")
+            sweeper._run.lease.sure_until = 0
+
+    slept = []
+    monkeypatch.setattr(Sweeper, "_start", start_then_sleep)
+    (tmp_path / "rows.csv").write_text("number\n1\n2\n3\n")
+    async with world.engine() as engine:
+        with pytest.raises(jalon.JournalError, match="taken over"):
+            await engine.batch(row, tmp_path / "rows.csv")
+    assert len(query(world.db, "SELECT 1 FROM runs WHERE batch IS NOT NULL")) == 1
+
+
+async def test_two_schedules_that_race_for_the_eighth_place_start_one_run(world, monkeypatch):
+    def count_then_dawdle(reader, count=scheduled.busy_slots):
+        """Until the other has counted too, or waits to."""
+        counts.append(busy := count(reader))
+        wait_for(lambda: len(counts) > 1 or query(world.db, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+        return busy
+
+    counts = []
+    async with world.engine() as one, world.engine() as two:
+        for number in range(9):
+            await one.schedules.add(f"job{number}", tick(), "@daily")
+        world.clock.advance("1d")
+        ids = [id for (id,) in query(world.db, "SELECT id FROM runs")]
+        await asyncio.gather(*map(one.resume, ids[:7]))
+        monkeypatch.setattr(scheduled, "busy_slots", count_then_dawdle)
+        await asyncio.gather(one.resume(ids[7]), two.resume(ids[8]))
+    assert len(query(world.db, "SELECT 1 FROM runs WHERE id LIKE 'slot%'")) == 8
+
+
+async def test_a_pass_offers_no_more_rows_once_they_prove_quick(world, tmp_path, monkeypatch):
+    async def offer_in_vain(offers, run_id, created, purpose):
+        offered.append(run_id)
+        await offers._journal.writer.transact(lambda store: store.create(run_id, created, own=False))
+        return False
+
+    offered = []
+    monkeypatch.setattr(PostgresFleet, "count_workers", lambda fleet: 2)
+    monkeypatch.setattr(offers.Offers, "run_elsewhere", offer_in_vain)
+    monkeypatch.setattr(offers, "_QUICK_SECONDS", 60)
+    (tmp_path / "rows.csv").write_text("number\n1\n2\n3\n4\n")
+    async with world.engine() as engine:
+        assert (await engine.batch(tick, tmp_path / "rows.csv", concurrency=1)).counts["done"] == 4
+    assert len(offered) == 1
 
 
 async def test_an_answer_timed_by_a_slow_clock_cannot_cross_a_deadline_that_the_owner_has_passed(world):
