@@ -65,7 +65,8 @@ def worker(
                     draining.add_done_callback(lambda _: _drain(engine))
                     if not quiet:
                         say(line(f"Working on {engine.location}"))
-                    return await engine.work(concurrency=concurrency, root=root, tell=tell)
+                    await engine.work(concurrency=concurrency, root=root, tell=tell)
+                    return
             except Unreachable as error:
                 tell("journal", f"still trying. {error}")
             await asyncio.wait([draining], timeout=pause)

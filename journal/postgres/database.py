@@ -34,7 +34,7 @@ _LONGEST_PAUSE_SECONDS: Final = 1.0
 # A statement over arrays costs about as much as this many plain ones.
 _WORTH_AN_ARRAY: Final = 4
 # What no wait will mend.
-_REFUSAL: Final = re.compile(r"authentication failed|no password supplied|does not exist|pg_hba\.conf|permission denied")
+_REFUSAL: Final = re.compile(r"authentication failed|no password supplied|does not exist|pg_hba|permission denied")
 
 # Each transaction stores its number, which tells afterwards whether it landed. Its xid would not: after a crash
 # the server may give that to another. The time-out frees the runs that a frozen process has locked.

@@ -18,6 +18,17 @@ from support.programs import Workshop
 import jalon
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a worker's processes in /proc")
+PROGRAM = """
+    tool Note
+        gives Text
+    strategy Main
+        gives Text
+        uses Note
+        do
+            Note
+                into noted
+            give noted
+"""
 
 
 @pytest.fixture

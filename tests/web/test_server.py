@@ -30,9 +30,9 @@ FLOW = """
 """
 # In one process, since starting takes most of a command's time.
 FOUR_COMMANDS = """
-from jalon.cli.app import app
+from jalon.cli.app import build
 for line in ("workflow run", "workflows --all", "requests", "logs run"):
-    app([*line.split(), "--json"], standalone_mode=False)
+    build()([*line.split(), "--json"], standalone_mode=False)
     print(end="\\0", flush=True)
 """
 
