@@ -208,11 +208,12 @@ class StepFinished(Placed):
 
 
 class AttemptFailed(Placed):
-    """With no `retry_at`, the step has failed."""
+    """With no `retry_at`, the step has failed. If it `may_have_applied`, only a later attempt can settle it."""
 
     failure: Failure
     retry_at: int | None = None
     tokens: int = 0
+    may_have_applied: bool = False
 
 
 class AttemptVoided(Placed):

@@ -72,7 +72,7 @@ async def repeats(host: Host, run_id: str, at: int) -> list[Repeat]:
             attempt = found.get(latest.pop((entry.path, entry.position), 0))
             if attempt and isinstance(entry, e.AttemptVoided):
                 del found[attempt.seq]
-            elif attempt:
+            elif attempt and not (isinstance(entry, e.AttemptFailed) and entry.may_have_applied):
                 outcome: Outcome = "done" if isinstance(entry, e.StepFinished) else "failed"
                 found[attempt.seq] = dataclasses.replace(attempt, outcome=outcome)
     return list(found.values())

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Final
 
+from msgspec.structs import replace
+
 from jalon.journal import entries as e
 from jalon.journal.errors import Unstorable
 from jalon.statemachine.core import doubts
@@ -71,7 +73,7 @@ class Attempts:
         self._effect = max(record.intent.effect, self._step.effect, key=_STRICTNESS.index)
         if record.doubt:
             await doubts.await_resolution(machine, record, self._step.signature.result)
-        elif record.status == "open" and self._effect == "once":
+        elif self._effect == "once" and self._is_unsettled(record):
             if (ends_at := self._lapsed_attempt_ends_at) and ends_at > self._run.clock.now():
                 await machine.rest(None, ends_at)
             await self._in_turn(self._find_out, record)
@@ -85,6 +87,9 @@ class Attempts:
             was_tried = record.status == "lifted" and record.intent.attempt
             may_have_applied = was_tried and self._effect == "once" and self._step.reconciler
             await self._in_turn(self._find_out if may_have_applied else self._attempt, record)
+
+    def _is_unsettled(self, record: StepRecord) -> bool:
+        return self._effect != "none" and (record.status == "open" or record.intent.key in self._run.history.unsettled)
 
     @property
     def _lapsed_attempt_ends_at(self) -> int | None:
@@ -111,7 +116,7 @@ class Attempts:
 
     async def _attempt(self, earlier: StepRecord | None) -> None:
         machine, step = self._machine, self._step
-        settles = earlier is not None and earlier.status == "open" and self._effect != "none"
+        settles = earlier is not None and self._is_unsettled(earlier)
         if self._call.authority and await self._is_refused(self._call.authority, earlier, settles):
             return
         if earlier is None or not earlier.intent.attempt:
@@ -151,7 +156,7 @@ class Attempts:
         if refusal is not None and settles:
             # Calling it failed would hide what the earlier attempt may have done.
             machine.wake()
-            self._doubt(f"{doubts.CUT_SHORT}, and it may no longer be run again: {refusal}")
+            self._doubt(f"{doubts.why_open(self._record)}, and it may no longer be run again: {refusal}")
         elif refusal is not None:
             machine.wake()
             intent = self._intent(earlier)
@@ -221,10 +226,10 @@ class Attempts:
             # The stop may be what made it raise, so its intent stays open.
             return
         if isinstance(error, OutcomeUnknown) and self._effect != "none":
-            if is_once or self._record.failures >= step.retry.retries:
+            if is_once or not self._retry_unknown(error):
                 self._doubt(f"It raised {capture(error).describe()}")
-                return
-        elif is_once and step.retry.retries and not isinstance(error, NotApplied):
+            return
+        if is_once and step.retry.retries and not isinstance(error, NotApplied):
             if step.reconciler is None:
                 self._fail(error, may_retry=False, note=_NOT_REPEATED)
                 return
@@ -234,9 +239,10 @@ class Attempts:
 
     async def _after_time_out(self) -> None:
         error = TimeoutError(f"it took more than {(self._step.timeout_us or 0) / SECOND:g} s")
-        if self._effect == "idempotent" and self._record.failures >= self._step.retry.retries:
-            self._doubt("It timed out, and has no retry left. Running it again is safe.")
-        elif self._effect != "once" or await self._is_known_unapplied("It timed out"):
+        if self._effect == "idempotent":
+            if not self._retry_unknown(error):
+                self._doubt("It timed out, and has no retry left. Running it again is safe.")
+        elif self._effect == "none" or await self._is_known_unapplied("It timed out"):
             self._fail(error)
 
     async def _find_out(self, record: StepRecord) -> None:
@@ -270,11 +276,21 @@ class Attempts:
         return landing.how == "raised" and isinstance(landing.value, NotApplied)
 
     def _fail(self, error: BaseException, *, may_retry: bool = True, note: str = "") -> None:
-        step = self._step
-        wait_us = step.retry.wait_after(self._record.failures + 1, error) if may_retry else None
-        retry_at = None if wait_us is None else self._run.clock.now() + wait_us
-        failure = capture(error, step=step.name, note=note)
-        self._run.append(e.AttemptFailed(self._machine.path, self._position, failure, retry_at, self._spend(error)))
+        self._run.append(self._failed(error, self._retry_at(error) if may_retry else None, note))
+
+    def _retry_unknown(self, error: BaseException) -> bool:
+        """If there is a retry for it. The step stays unsettled, since its branch may be left behind before then."""
+        if (retry_at := self._retry_at(error)) is not None:
+            self._run.append(replace(self._failed(error, retry_at), may_have_applied=True))
+        return retry_at is not None
+
+    def _retry_at(self, error: BaseException) -> int | None:
+        wait_us = self._step.retry.wait_after(self._record.failures + 1, error)
+        return None if wait_us is None else self._run.clock.now() + wait_us
+
+    def _failed(self, error: BaseException, retry_at: int | None, note: str = "") -> e.AttemptFailed:
+        failure = capture(error, step=self._step.name, note=note)
+        return e.AttemptFailed(self._machine.path, self._position, failure, retry_at, self._spend(error))
 
     def _void(self, why: str) -> None:
         self._run.append(e.AttemptVoided(self._machine.path, self._position, why))

@@ -134,7 +134,7 @@ class Checkpoints:
         """The code that could reconcile these is not run again, and a machine may never end: so ask now."""
         for step in self._left_behind():
             if step.doubt is None:
-                why = f"{doubts.CUT_SHORT}, in a state that {self._record.name} has left."
+                why = f"{doubts.why_open(step)}, in a state that {self._record.name} has left."
                 doubts.open_doubt(self._run, step, why, step.intent.input, JSON)
 
     async def _settle_answered_doubts(self) -> None:

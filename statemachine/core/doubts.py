@@ -21,6 +21,8 @@ _TAKEN_OVER: Final = "The run was taken over from a worker that fell silent and 
 
 
 def why_open(step: StepRecord) -> str:
+    if step.status == "ready" and step.failure:
+        return f"It was to be retried after {step.failure.describe().rstrip('.')}"
     return CUT_SHORT if step.lapsed_at is None else _TAKEN_OVER
 
 

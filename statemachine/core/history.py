@@ -82,7 +82,7 @@ class History:
 
     def _owner_lapsed(self, entry: e.OwnerLapsed) -> None:
         for step in self.unsettled.values():
-            if step.doubt is None and step.lapsed_at is None:
+            if step.status == "open" and step.doubt is None and step.lapsed_at is None:
                 step.lapsed_at = entry.at
 
     def _parked(self, entry: e.RunParked) -> None:
@@ -182,6 +182,8 @@ class History:
         step.failure, step.retry_at = entry.failure, entry.retry_at
         step.failures += 1
         step.tokens += entry.tokens
+        if entry.may_have_applied:
+            self.unsettled[step.intent.key] = step
         self.deaths = self.lone_deaths = 0
 
     def _attempt_voided(self, entry: e.AttemptVoided) -> None:

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+from contextlib import suppress
 
 import pytest
 from support.liveness import wait_for
@@ -209,3 +210,37 @@ async def test_reconcile_waits_for_a_thread_that_a_timed_out_async_step_started(
     await world.signal("a round trip, for a retry to show itself")
     release.set()
     assert ((await running).state, world.effects) == ("done", ["began", "cancelled", "written"])
+
+
+async def test_a_retry_of_an_unknown_outcome_that_is_left_behind_opens_a_doubt(world):
+    @jalon.step(effect="idempotent", retries=jalon.Retry(1, wait="1h"))
+    async def pay():
+        world.mark("pay")
+        raise jalon.OutcomeUnknown("no reply")
+
+    @jalon.step(effect="none")
+    async def check():
+        await until(lambda: world.effects)
+        raise ValueError
+
+    @jalon.workflow
+    async def main():
+        with suppress(jalon.StepFailed):
+            await jalon.gather(pay(), check())
+
+    [doubt] = (await world.run(main())).requests
+    assert (doubt.kind, doubt.subject["step"]) == ("doubt", "pay") and "no reply" in doubt.subject["why"]
+    await world.resolve(doubt.id, applied=None)
+    assert ((await world.resume()).state, world.effects) == ("done", ["pay"])
+
+
+async def test_an_unknown_outcome_that_the_retry_policy_leaves_out_is_a_doubt_and_no_failure(world):
+    @jalon.step(effect="idempotent", retries=jalon.Retry(3, on=ConnectionError))
+    async def pay():
+        raise jalon.OutcomeUnknown
+
+    @jalon.workflow
+    async def main():
+        await pay()
+
+    assert [request.kind for request in (await world.run(main())).requests] == ["doubt"]
