@@ -25,7 +25,7 @@ _ROWS_AT_ONCE: Final = 200
 
 def copy_journal(source: Database, copy: Database, go_on: Callable[[], None]) -> int:
     """All of `source`, which is in a transaction, or nothing. No run of the copy has an owner. Counts its runs."""
-    with copy.explaining_errors(), copy.writing():
+    with copy.writing():
         copy.lock_name("keeper")
         if any(copy.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone() for table in ("runs", "entries", "pruned")):
             raise JournalError(f"The journal {copy.location} has runs already. Name a new or empty one.")

@@ -95,7 +95,10 @@ class Database(ABC):
 
     @abstractmethod
     def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
-        """One durable transaction. Unless `wait`, raises BlockingIOError rather than depend on another process."""
+        """One durable transaction, with its errors explained.
+
+        Unless `wait`, raises BlockingIOError rather than depend on another process.
+        """
 
     def see_through(self, transaction: Callable[[], object]) -> None:
         """Call what makes one transaction, again if need be, so that it takes effect exactly once or raises."""

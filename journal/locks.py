@@ -11,55 +11,81 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from weakref import WeakSet
 
-_OWNERS: "WeakSet[Locks]" = WeakSet()
+_HOLDERS: "WeakSet[Locks | WriteLock]" = WeakSet()
 
 
 def _disown_in_child() -> None:
-    """Or a pool's orphaned workers would keep a dead owner's runs for ever."""
-    for locks in _OWNERS:
-        locks.disown()
+    """Or a pool's orphaned workers would keep a dead process's locks for ever."""
+    for holder in _HOLDERS:
+        holder.disown()
 
 
 os.register_at_fork(after_in_child=_disown_in_child)
 
 
+def _create(path: Path) -> int:
+    try:
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except FileNotFoundError:
+        path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+
+class WriteLock:
+    """Held through each commit: SQLite before 3.51.3 can corrupt a WAL reset during another's write.
+
+    Each connection has its own, since threads that shared a descriptor would share the lock.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "write"
+        self._descriptor: int | None = None
+
+    def take(self, *, wait: bool = True) -> None:
+        if self._descriptor is None:
+            self._descriptor = _create(self._path)
+            _HOLDERS.add(self)
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+    def disown(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
 class Locks:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._write_path = str(folder / "write")
         self._held: dict[str, int] = {}
 
-    def _create(self, path: str) -> int:
-        try:
-            return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        except FileNotFoundError:
-            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._folder.mkdir(mode=0o700, exist_ok=True)
-            return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    def write_lock(self) -> WriteLock:
+        return WriteLock(self._folder)
 
     @contextmanager
-    def writing(self, *, wait: bool = True) -> Iterator[None]:
-        """Held through each commit: SQLite before 3.51.3 can corrupt a WAL reset during another's write.
-
-        Opened anew each time, so that a process forked by a step doesn't inherit it.
-        """
-        descriptor = self._create(self._write_path)
+    def writing(self) -> Iterator[None]:
+        """For a write that is no plain transaction."""
+        lock = self.write_lock()
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock.take()
             yield
         finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
+            lock.release()
+            lock.disown()
 
     def hold(self, owner: str) -> None:
         """Keep an owner's name alive until `close`."""
         # Locked before it has its name, so that nobody takes it for a dead owner's.
         draft = self._folder / f"new-{owner}"
-        descriptor = self._create(str(draft))
+        descriptor = _create(draft)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         draft.rename(self._folder / owner)
         self._held[owner] = descriptor
-        _OWNERS.add(self)
+        _HOLDERS.add(self)
 
     def owners(self) -> list[str]:
         """Those that have a file, alive or dead."""

@@ -1,7 +1,7 @@
 """Writes to a journal."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from jalon.journal.chain import chain_for_new_runs, chain_of
 from jalon.journal.database import GONE, EntryRow
@@ -17,11 +17,9 @@ from jalon.journal.rows import Append, Lease, Letter, RunRow
 class Store(Reader):
     """Every method that writes is called inside `writing`, with rows that `run` gave in the same transaction."""
 
-    @contextmanager
-    def writing(self, *, wait: bool = True) -> Iterator[None]:
+    def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
         """One durable transaction. Unless `wait`, raises BlockingIOError rather than depend on another process."""
-        with self.db.explaining_errors(), self.db.writing(wait=wait):
-            yield
+        return self.db.writing(wait=wait)
 
     def commit(self, work: Callable[[], None], *, wait: bool = True) -> None:
         """Do `work` in one transaction. If the connection is lost, find out whether that landed, and redo it if not."""

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Final, TypeVar
+
+from msgspec import Struct
 
 from jalon.journal.entries import Entry
 from jalon.journal.errors import JalonError, taken_over
@@ -20,17 +22,18 @@ _Job = tuple[Callable[["Store"], Any], "asyncio.Future[Any]"]
 _LINGER_SECONDS: Final = 0.002
 # A commit may hold up the event loop only while commits are at least this quick.
 _INLINE_SECONDS: Final = 0.002
+# And a run may go from commit to commit for this long before the loop has a turn.
+_TURN_SECONDS: Final = 0.005
 
 
-class _Batch:
-    def __init__(self) -> None:
-        self.leases: dict[Lease, None] = {}
-        self.jobs: list[_Job] = []
-        self.waiters: list[asyncio.Future[None]] = []
-        self.appends: list[Append] = []
-        self.lapsed: list[Lease] = []
-        self.results: list[tuple[Any, Exception | None]] = []
-        self.error: Exception | None = None
+class Batch(Struct):
+    leases: dict[Lease, None] = {}
+    jobs: list[_Job] = []
+    waiters: "list[asyncio.Future[None]]" = []
+    appends: Sequence[Append] = ()
+    lapsed: Sequence[Lease] = ()
+    results: Sequence[tuple[Any, Exception | None]] = ()
+    error: Exception | None = None
 
 
 class Writer:
@@ -38,10 +41,11 @@ class Writer:
         self._store = store
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="jalon-writer")
-        self._next = _Batch()
-        self._committing: _Batch | None = None
+        self._next = Batch()
+        self._committing: Batch | None = None
         self._scheduled = False
-        self._linger: asyncio.TimerHandle | None = None
+        self._is_lingering = False
+        self._turn_ends_at = 0.0
         self._disk_is_quick = True
         self._on_loss: dict[Lease, Callable[[Exception], None]] = {}
 
@@ -58,8 +62,15 @@ class Writer:
             return
         lease.add(entry, letter)
         self._next.leases[lease] = None
-        if self._linger is None:
-            self._linger = self._loop.call_later(_LINGER_SECONDS, self._end_linger)
+        if not self._is_lingering:
+            self._is_lingering = True
+            self._linger(self._next)
+
+    def flush_at_once(self) -> bool:
+        """Like `flush`, with no turn of the loop, for a strand that has no other to wait for. False if it can't."""
+        if self._scheduled or self._committing or not self._is_alone() or time.monotonic() > self._turn_ends_at:
+            return False
+        return self._commit_next()
 
     def flush(self) -> "asyncio.Future[None]":
         """Done once all that was queued so far is on disk, or its lease has been told otherwise."""
@@ -82,10 +93,17 @@ class Writer:
         await self.flush()
         self._thread.shutdown()
 
-    def _end_linger(self) -> None:
-        self._linger = None
-        if self._next.leases:
+    def _linger(self, batch: Batch) -> None:
+        # Never cancelled: a timer for each commit would cost more than a tenth of a step.
+        self._loop.call_later(_LINGER_SECONDS, self._end_linger, batch)
+
+    def _end_linger(self, batch: Batch) -> None:
+        if batch is self._next:
             self._schedule()
+        elif self._next.leases:
+            self._linger(self._next)
+            return
+        self._is_lingering = False
 
     def _schedule(self) -> None:
         if not self._scheduled:
@@ -93,32 +111,35 @@ class Writer:
             if self._committing is None:
                 self._loop.call_soon(self._begin)
 
-    def _begin(self) -> None:
-        batch, self._next = self._next, _Batch()
-        self._scheduled = False
-        self._committing = batch
-        if self._linger is not None:
-            self._linger.cancel()
-            self._linger = None
-        batch.appends = [lease.take() for lease in batch.leases]
-        if not (batch.appends or batch.jobs):
-            self._end()
-            return
-        # A run that is alone has nothing else to do meanwhile, and is spared two thread switches.
-        is_alone = len(self._on_loss) == 1 and not batch.jobs
-        if is_alone and self._disk_is_quick and self._commit(batch, wait=False):
-            self._end()
-        else:
-            self._thread.submit(self._commit_in_thread, batch)
+    def _is_alone(self) -> bool:
+        """A run that is alone has nothing else to do during a commit, and is spared two thread switches."""
+        return self._disk_is_quick and len(self._on_loss) == 1
 
-    def _commit_in_thread(self, batch: _Batch) -> None:
+    def _begin(self) -> None:
+        self._scheduled = False
+        self._turn_ends_at = time.monotonic() + _TURN_SECONDS
+        self._commit_next()
+
+    def _commit_next(self) -> bool:
+        """Whether it has ended already."""
+        batch = self._committing = self._next
+        self._next = Batch()
+        batch.appends = list(map(Lease.take, batch.leases))
+        if batch.jobs or (batch.appends and not (self._is_alone() and self._commit(batch, wait=False))):
+            self._thread.submit(self._commit_in_thread, batch)
+            return False
+        self._end()
+        return True
+
+    def _commit_in_thread(self, batch: Batch) -> None:
         self._commit(batch, wait=True)
         self._loop.call_soon_threadsafe(self._end)
 
-    def _commit(self, batch: _Batch, *, wait: bool) -> bool:
+    def _commit(self, batch: Batch, *, wait: bool) -> bool:
         def work() -> None:
             batch.lapsed = self._store.append(batch.appends)
-            batch.results = [self._run_job(job) for job, _ in batch.jobs]
+            if batch.jobs:
+                batch.results = [self._run_job(job) for job, _ in batch.jobs]
 
         started = time.monotonic()
         try:

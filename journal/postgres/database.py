@@ -138,13 +138,15 @@ class PostgresDatabase(Database):
     def reading(self) -> AbstractContextManager[None]:
         return self._transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "")
 
-    def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
+    @contextmanager
+    def writing(self, *, wait: bool = True) -> Iterator[None]:
         if not wait:
             raise BlockingIOError
         self._number += 1
         lease_ms = round(self.pulse.lease_seconds * 1000)
         begin = _BEGIN.format(lease_ms=lease_ms, writer=self._writer, number=self._number)
-        return self._transaction(begin + self._manner, " FOR UPDATE")
+        with self.explaining_errors(), self._transaction(begin + self._manner, " FOR UPDATE"):
+            yield
 
     @contextmanager
     def _transaction(self, begin: str, for_update: str) -> Iterator[None]:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final, Self
+from typing import TYPE_CHECKING, Any, Final, NoReturn, Self
 
 import msgspec
 
@@ -14,7 +14,7 @@ from jalon.journal.database import Cursor, Database, EntryRow, Values, damaged, 
 from jalon.journal.errors import InvalidJournal, JournalError
 from jalon.journal.fleet import Fleet
 from jalon.journal.location import Location
-from jalon.journal.locks import Locks, new_owner_name
+from jalon.journal.locks import Locks, WriteLock, new_owner_name
 from jalon.journal.schema import APPLICATION_ID, FORMAT_VERSION, migrate
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class SqliteDatabase(Database):
         self.locks = locks
         self.fleet = Fleet()
         self._is_first = is_first
+        self._write_lock = locks.write_lock()
         self._owner: str | None = None
 
     @classmethod
@@ -58,6 +59,7 @@ class SqliteDatabase(Database):
 
     def close(self) -> None:
         self.conn.close()
+        self._write_lock.disown()
         if self._is_first:
             self.locks.close()
 
@@ -74,7 +76,7 @@ class SqliteDatabase(Database):
         return _transaction(self.conn, "BEGIN")
 
     def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
-        return _writing(self.conn, self.locks, wait)
+        return _Writing(self, self._write_lock, wait)
 
     def lock_name(self, name: str) -> None: ...
 
@@ -160,10 +162,37 @@ def _transaction(db: sqlite3.Connection, begin: str) -> Iterator[None]:
         db.rollback()
 
 
-@contextmanager
-def _writing(db: sqlite3.Connection, locks: Locks, wait: bool) -> Iterator[None]:
-    with locks.writing(wait=wait), _transaction(db, "BEGIN IMMEDIATE"):
-        yield
+class _Writing:
+    """Written out, since a stack of generators would cost a tenth of a step."""
+
+    def __init__(self, db: SqliteDatabase, lock: WriteLock, wait: bool) -> None:
+        self._db = db
+        self._lock = lock
+        self._wait = wait
+
+    def __enter__(self) -> None:
+        try:
+            self._lock.take(wait=self._wait)
+            self._db.conn.execute("BEGIN IMMEDIATE")
+        except BaseException as error:
+            self._give_up(error)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            self._give_up(error)
+        try:
+            self._db.conn.execute("COMMIT")
+        except BaseException as failure:
+            self._give_up(failure)
+        self._lock.release()
+
+    def _give_up(self, error: BaseException) -> NoReturn:
+        with self._db.explaining_errors():
+            try:
+                self._db.conn.rollback()
+            finally:
+                self._lock.release()
+            raise error
 
 
 def _open_journal(location: Location, locks: Locks) -> sqlite3.Connection:

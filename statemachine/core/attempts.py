@@ -126,10 +126,12 @@ class Attempts:
         elif not machine.frozen:
             machine.wake()
         self._run.append(self._intent(earlier))
-        with self._run.outside:
-            await self._run.flush()
-            # This process may have been frozen since the commit, for long enough to lose the run.
-            while self._run.lease.may_have_lapsed and machine.frozen is not Freeze.HALT:
+        if not (self._run.root.busy == 1 and self._run.flush_at_once()):
+            with self._run.outside:
+                await self._run.flush()
+        # This process may have been frozen since the commit, for long enough to lose the run.
+        while self._run.lease.may_have_lapsed and machine.frozen is not Freeze.HALT:
+            with self._run.outside:
                 await self._run.host.tenures[self._run.id].confirm()
         if machine.frozen is Freeze.HALT and settles:
             raise machine.unwind()

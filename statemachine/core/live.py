@@ -44,6 +44,7 @@ class LiveRun:
         self.append = recorder.append
         self.extend = recorder.extend
         self.flush = recorder.flush
+        self.flush_at_once = recorder.flush_at_once
         self.watchers = recorder.watchers
         self.clock = host.clock
         self.loop = asyncio.get_running_loop()

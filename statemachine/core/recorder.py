@@ -14,6 +14,7 @@ class Recorder:
         self.lease = lease
         self.history = history
         self.flush = writer.flush
+        self.flush_at_once = writer.flush_at_once
         self.watchers: list[Callable[[Entry], None]] = []
         self._writer = writer
         self._now = clock.now

@@ -38,7 +38,7 @@ class _NoRecorder(Recorder):
         self.lease = Lease(run_id, 0, 0, b"", Chain())
         self.history = history
         self.watchers = []
-        self.flush = cast(Callable[[], Any], None)
+        self.flush = self.flush_at_once = cast(Callable[[], Any], None)
 
     def append(self, entry: e.Entry) -> None:
         pass

@@ -13,7 +13,7 @@ from jalon.journal.journal import Journal
 from jalon.journal.reader import Reader
 from jalon.journal.rows import Append, Lease
 from jalon.journal.store import Store
-from jalon.journal.writer import Writer
+from jalon.journal.writer import Batch, Writer
 from jalon.statemachine.testing.points import Pulse, name_entry
 
 P = ParamSpec("P")
@@ -74,18 +74,14 @@ class _SteadyWriter(Writer):
         super().__init__(store)
         self._thread = _Inline()
 
-    def append(self, lease: Lease, entry: Entry, letter: int | None = None) -> None:
-        was_lingering = self._linger is not None
-        super().append(lease, entry, letter)
-        if self._linger and not was_lingering:
-            self._linger.cancel()
-            self._count_down(self._linger, _LINGER_TURNS)
+    def _is_alone(self) -> bool:
+        return False
 
-    def _count_down(self, linger: asyncio.TimerHandle, turns: int) -> None:
-        if linger is self._linger and turns:
-            self._loop.call_soon(self._count_down, linger, turns - 1)
-        elif linger is self._linger:
-            self._end_linger()
+    def _linger(self, batch: Batch, turns: int = _LINGER_TURNS) -> None:
+        if turns:
+            self._loop.call_soon(self._linger, batch, turns - 1)
+        else:
+            self._end_linger(batch)
 
     def lose_all(self) -> None:
         while self._on_loss:
