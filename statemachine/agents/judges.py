@@ -19,6 +19,8 @@ T = TypeVar("T")
 # Fewer than the agent's own: its result is ready, and only waits for an opinion.
 _CRITIC_RETRY: Final = Retry(2, wait=0.5, jitter=0.25, on=Retryable)
 _RECENT_WORK_CHARACTERS: Final = 40_000
+# What models write in place of an empty list.
+_NOTHING: Final = ("", "none", "n/a")
 
 
 class Critique(Struct, frozen=True):
@@ -31,10 +33,10 @@ class Critique(Struct, frozen=True):
 
     @property
     def faults(self) -> str:
-        """Empty if the result passes."""
+        """Empty if the result passes. One that needs corrections doesn't, whatever `passed` says."""
         listed = [self.corrections] if isinstance(self.corrections, str) else self.corrections or []
-        text = "\n".join(f"- {correction}" for correction in listed if correction.strip())
-        return "" if self.passed else text or "- The critic gave no reason." * (self.passed is False)
+        text = "\n".join(f"- {correction}" for correction in listed if correction.strip(" .\n").lower() not in _NOTHING)
+        return text or "- The critic gave no reason." * (self.passed is False)
 
 
 class Verdict(Struct, frozen=True, omit_defaults=True):

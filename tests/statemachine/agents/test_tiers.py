@@ -198,3 +198,11 @@ def test_only_the_global_settings_name_a_command_for_requests(team):
     )
     with pytest.raises(jalon.InvalidInput, match="supervised"):
         team.call(autonomy="wild")
+
+
+async def test_a_result_that_needs_corrections_does_not_pass_whatever_the_critic_calls_it(world, team):
+    critiques = ['{"passed": true, "corrections": ["Add the date."]}', '{"passed": true, "corrections": "None."}']
+    team.in_order(Main=["Undated.", "Dated."], critic=critiques)
+    run = await world.run(team.call(autonomy="bounded_autonomous"))
+    assert (run.result, run.to_json()["verification"]) == ("Dated.", "passed")
+    assert "Add the date." in team.last_told("Main")
