@@ -48,7 +48,9 @@ def ui(
     try:
         from jalon.cli.web import offers, server
     except ModuleNotFoundError as error:
-        raise InvalidInput(f"The dashboard needs {error.name}. Install Jalon with its `ui` extra.") from None
+        raise InvalidInput(
+            f"The dashboard needs the `ui` extra ({error}). In Jalon's source folder, run: pip install '.[ui]'"
+        ) from None
     chosen = _chosen_token()
     token = chosen or secrets.token_urlsafe(32)
     _ = context.journal

@@ -66,7 +66,8 @@ class Location:
             from jalon.journal.postgres.database import PostgresDatabase
         except ImportError as error:
             raise InvalidJournal(
-                f"A journal on PostgreSQL needs psycopg ({error}). Install it with: pip install 'jalon[postgres]'"
+                f"A journal on PostgreSQL needs the `postgres` extra ({error}). "
+                "In Jalon's source folder, run: pip install '.[postgres]'"
             ) from None
         return PostgresDatabase
 

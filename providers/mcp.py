@@ -155,8 +155,8 @@ class McpServers:
             from jalon.providers.mcp_connection import Connection
         except ImportError as error:
             raise McpNotSent(
-                f"MCP server {written.name!r} needs the MCP SDK ({error}). "
-                "Install Jalon with its `mcp` extra, as jalon[mcp]."
+                f"MCP server {written.name!r} needs the `mcp` extra ({error}). "
+                "In Jalon's source folder, run: pip install '.[mcp]'"
             ) from None
         secrets = self._workspace.secrets
         environment = secrets.environment()

@@ -40,7 +40,9 @@ async def export(host: Host, run_id: str, url: str) -> Sent:
     try:
         from jalon.statemachine.audit import otlp
     except ModuleNotFoundError as error:
-        raise InvalidInput(f"Sending a trace needs {error.name}. Install Jalon with its `otel` extra.") from None
+        raise InvalidInput(
+            f"Sending a trace needs the `otel` extra ({error}). In Jalon's source folder, run: pip install '.[otel]'"
+        ) from None
     whole = await read_whole(host, run_id)
     story = tell_story(whole.row, whole.entries, whole.letters, host.clock.now(), None)
     return Sent(run_id, *await asyncio.to_thread(otlp.send, story, endpoint))

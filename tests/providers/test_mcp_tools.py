@@ -201,7 +201,7 @@ def test_a_server_that_cannot_start_says_why_and_leaves_no_doubt(tmp_path, monke
 def test_without_the_sdk_the_error_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
     monkeypatch.delitem(sys.modules, "jalon.providers.mcp_connection", raising=False)
-    with pytest.raises(McpNotSent, match=r"jalon\[mcp\]"):
+    with pytest.raises(McpNotSent, match=r"pip install '\.\[mcp\]'"):
         run(lambda servers: servers.list_tools("shop"), stdio(), tmp_path)
 
 
