@@ -32,12 +32,15 @@ def _call(role: Role, task: str, **changed: object) -> WorkflowCall[Any]:
     return call
 
 
-async def _add(book: Schedules, name: str, call: WorkflowCall[Any], when: str, tz: str | None) -> dict[str, Any]:
-    """Each of its runs has the bounds of this one."""
+def _bounds() -> dict[str, Any]:
+    """Those of this run, which hold for the runs that it schedules."""
     history = current().machine.run.history
-    timeout = history.created.timeout_us and history.created.timeout_us / SECOND
-    limits = Limits(**history.limits)
-    return await book.add(name, call, when, tz=tz, timeout=timeout, limits=limits, origin=current().key)
+    timeout_us = history.created.timeout_us
+    return {"timeout": timeout_us and timeout_us / SECOND, "limits": Limits(**history.limits)}
+
+
+async def _add(book: Schedules, name: str, call: WorkflowCall[Any], when: str, tz: str | None) -> dict[str, Any]:
+    return await book.add(name, call, when, tz=tz, origin=current().key, **_bounds())
 
 
 async def use_schedule_tool(role: Role, asked: Schedule) -> str:
@@ -65,7 +68,7 @@ async def _carry_out(book: Schedules, role: Role, asked: Schedule) -> object:
         case "add" if call:
             return await _add(book, asked.name, call, times[0], asked.tz or None)
         case "update":
-            return await book.update(asked.name, call, next(iter(times), None), tz=asked.tz or None)
+            return await book.update(asked.name, call, next(iter(times), None), tz=asked.tz or None, **_bounds())
     return await getattr(book, asked.action)(asked.name)
 
 

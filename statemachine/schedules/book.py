@@ -1,7 +1,8 @@
 """Adding, changing and looking at schedules. Each change is one transaction, and needs no worker."""
 
+import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Final
 
@@ -33,6 +34,7 @@ Listed = list[Shown]
 Times = list[str]
 
 MAX_LISTED: Final = 10_000
+LIMIT_NAMES: Final = tuple(field.name for field in dataclasses.fields(Limits))
 
 
 class UnknownSchedule(InvalidInput):
@@ -42,12 +44,14 @@ class UnknownSchedule(InvalidInput):
 class Schedules:
     """`when` is `every 5m`, `at 2030-06-01T09:00` or a cron expression, in the zone `tz`, by default UTC.
 
-    Every method gives plain JSON values. With a `maker`, it is that agent's view: of its own schedules alone.
+    Every method gives plain JSON values. With a `maker`, it is that agent's view: of its own schedules alone,
+    whose bounds it can only tighten. Edits are recorded in the name `by`, else the maker's, else the account's.
     """
 
-    def __init__(self, host: Host, maker: str = "") -> None:
+    def __init__(self, host: Host, maker: str = "", *, by: str = "") -> None:
         self._host = host
         self._maker = maker
+        self._by = by or maker or answers.system_user()
 
     @staticmethod
     def shell(command: str) -> Call[str]:
@@ -119,11 +123,14 @@ class Schedules:
         timeout: Duration | None = None,
         limits: Limits | None = None,
         max_runs_per_day: int | None = None,
+        without_limits: Collection[str] = (),
     ) -> Shown:
         """Change what is given. A pause stays, and so does the next time unless the timing differs.
 
-        A `timeout` or `max_runs_per_day` of 0 takes that bound away.
+        A `timeout` or `max_runs_per_day` of 0 takes that bound away, and `without_limits` the limits that it names.
         """
+        if any(limit not in LIMIT_NAMES for limit in without_limits):
+            raise InvalidInput(f"without_limits is a list of names among: {', '.join(LIMIT_NAMES)}.")
         root = None if call is None else creation.require_workflow(call)
         launch = root and _launch_of(root)
 
@@ -131,7 +138,10 @@ class Schedules:
             was = standing.job.terms
             with _as_invalid_input():
                 timing = read_timing(was.timing.text if when is None else when, was.timing.zone if tz is None else tz)
-            terms = _bounded(replace(was, timing=timing), timeout, limits, max_runs_per_day)
+            kept = {limit: most for limit, most in was.limits.items() if limit not in without_limits}
+            terms = _bounded(replace(was, timing=timing, limits=kept), timeout, limits, max_runs_per_day)
+            if self._maker:
+                terms = _no_looser_than(was, terms)
             if root and launch:
                 terms = replace(terms, launch=replace(launch, cwd=root.cwd or was.launch.cwd), maker=self._maker)
             return Edit(terms, None if timing.is_same(was.timing) else _first_time(timing, now))
@@ -140,15 +150,23 @@ class Schedules:
 
     async def pause(self, name: str) -> Shown:
         """Start no more runs. One that has started goes on."""
-        return await self._edit(name, lambda standing, now: Edit(replace(_unspent(standing, now), is_paused=True)))
+
+        def pause(standing: Standing, now: int) -> Edit:
+            terms = _unspent(standing, now)
+            is_makers = bool(self._maker) and not _is_held_by_a_person(standing)
+            return Edit(replace(terms, is_paused=True, is_paused_by_maker=is_makers))
+
+        return await self._edit(name, pause)
 
     async def resume(self, name: str) -> Shown:
         """Go on from now: the times that passed during the pause are not made up for, but for an `at`."""
 
         def resume(standing: Standing, now: int) -> Edit:
             terms = _unspent(standing, now)
-            is_moved = terms.is_paused and terms.timing.kind != "at"
-            return Edit(replace(terms, is_paused=False), _first_time(terms.timing, now) if is_moved else None)
+            if self._maker and _is_held_by_a_person(standing):
+                raise Refused(f"A person has paused the schedule {name}, and only a person can resume it.")
+            due_at = _first_time(terms.timing, now) if terms.is_paused and terms.timing.kind != "at" else None
+            return Edit(replace(terms, is_paused=False, is_paused_by_maker=False), due_at)
 
         host, shown = self._host, await self._edit(name, resume)
         if shown["status"] != "error":
@@ -210,7 +228,7 @@ class Schedules:
         def edit(store: "Store") -> None:
             standing, now = self._require(store, name), self._host.clock.now()
             if (made := make(standing, now)) != Edit(standing.job.terms):
-                sent = SignalSent(firing.EDIT, msgspec.Raw(msgspec.json.encode(made)), answers.system_user(), at=now)
+                sent = SignalSent(firing.EDIT, msgspec.Raw(msgspec.json.encode(made)), self._by, at=now)
                 store.post(standing.row, [sent])
 
         await self._host.journal.writer.transact(edit)
@@ -277,12 +295,23 @@ def _bounded(terms: Terms, timeout: Duration | None, limits: Limits | None, max_
     )
 
 
+def _no_looser_than(was: Terms, terms: Terms) -> Terms:
+    limits = terms.limits | {name: min(most, terms.limits.get(name, most)) for name, most in was.limits.items()}
+    timeout_us = min(filter(None, (was.timeout_us, terms.timeout_us)), default=None)
+    return replace(terms, limits=limits, timeout_us=timeout_us)
+
+
+def _is_held_by_a_person(standing: Standing) -> bool:
+    terms = standing.job.terms
+    return (terms.is_paused and not terms.is_paused_by_maker) or standing.row.reason == "stopped"
+
+
 def _first_time(timing: Timing, now: int) -> int:
     if (due := timing.after(now)) is not None:
         return due
     example = timing.local(now + 86400 * SECOND).strftime("%Y-%m-%dT09:00")
     problem = "is in the past" if timing.kind == "at" else "names no time that is still to come"
-    advice = f"Give a later one, such as --at {example}" if timing.kind == "at" else "Write it like '0 9 1 * *'"
+    advice = f"Give a later one, such as {example}" if timing.kind == "at" else "Write it like '0 9 1 * *'"
     present = timing.local(now).strftime("%Y-%m-%d %H:%M:%S")
     raise InvalidInput(f"{timing.text!r} {problem}: it is {present} in {timing.zone}. {advice}.")
 

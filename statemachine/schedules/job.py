@@ -34,6 +34,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     limits: dict[str, int] = {}
     max_runs_per_day: int | None = None
     maker: str = ""
+    is_paused_by_maker: bool = False
 
 
 class Progress(Struct, frozen=True, omit_defaults=True):

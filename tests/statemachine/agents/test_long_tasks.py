@@ -322,3 +322,37 @@ async def test_a_crash_at_any_point_of_the_gate_the_critic_a_hand_over_or_the_ro
     call = team.call(task, model=model, autonomy="supervised", plan=not is_goal)
     report = await crash_sweep(call, script=Script(approve=True, reply=["That one."]), crash_recovery=False)
     assert (report.run.result, report.run.to_json()["verification"]) == ("Whole.", "passed")
+
+
+async def manage(engine, team, *asked, **terms):
+    """What the Schedule tool tells Main, asked these things in turn about its schedule."""
+    team.permissions(allow=["Schedule"])
+    team.in_order(Main=[*(use("Schedule", name="mine", **each) for each in asked), "End."])
+    await engine.run(team.call(), **terms)
+    return team.results("Main")
+
+
+async def test_an_agents_update_takes_on_the_bounds_of_its_run_and_loosens_none(team):
+    async with Engine() as engine:
+        first = jalon.Limits(max_tokens=9000, max_steps=500)
+        await manage(engine, team, {"action": "add", "task": "Tick.", "every": "1h"}, limits=first)
+        second = jalon.Limits(max_tokens=5000, max_steps=900, max_tool_calls=7)
+        await manage(engine, team, {"action": "update", "task": "Tock."}, limits=second, timeout="10m")
+        await manage(engine, team, {"action": "update", "every": "2h"}, timeout="1h")
+        shown = await engine.schedules.show("mine")
+    assert shown["limits"] == {"max_tokens": 5000, "max_steps": 500, "max_tool_calls": 7}
+    assert (shown["timeoutSeconds"], shown["preview"], shown["when"]) == (600, "Tock.", "every 2h")
+
+
+@pytest.mark.parametrize("way", ["pause", "stop"])
+async def test_an_agent_lifts_its_own_pause_but_not_a_persons(team, way):
+    pause, resume = {"action": "pause"}, {"action": "resume"}
+    async with Engine() as engine:
+        own = await manage(engine, team, {"action": "add", "task": "Tick.", "every": "1h"}, pause, resume, pause)
+        assert [json.loads(each)["status"] for each in own] == ["active", "paused", "active", "paused"]
+        await (engine.schedules.pause("mine") if way == "pause" else engine.stop(json.loads(own[0])["id"]))
+        refused, _, again = await manage(engine, team, resume, pause, resume)
+        assert "only a person can resume it" in refused and again == refused
+        await engine.advance("2h")
+        assert await engine.schedules.runs("mine") == []
+        assert (await engine.schedules.resume("mine"))["status"] == "active"

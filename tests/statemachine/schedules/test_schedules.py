@@ -199,7 +199,7 @@ async def test_no_run_starts_once_a_pause_or_a_removal_has_been_accepted(site, m
 async def test_a_single_time_is_completed_and_needs_a_new_one_to_run_again():
     async with Engine() as engine:
         book = engine.schedules
-        with pytest.raises(jalon.InvalidInput, match=r"in the past.*--at 2030-01-02T09:00"):
+        with pytest.raises(jalon.InvalidInput, match=r"in the past.*such as 2030-01-02T09:00"):
             await book.add("job", tick(), "at 2029-12-31T09:00")
         await book.add("job", tick(), when := "at 2030-01-01T09:00:59.5", tz="Europe/Paris")
         await engine.advance("2d")
