@@ -1,8 +1,6 @@
 """`schedule` and its verbs."""
 
-import dataclasses
 import json
-import os
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import datetime
 from typing import Annotated, Any, Final, TypeVar
@@ -10,12 +8,11 @@ from typing import Annotated, Any, Final, TypeVar
 import typer
 from rich.text import Text
 
-from jalon.cli import calls, display, foreground, inputs, programs
+from jalon.cli import calls, display, foreground, programs
 from jalon.cli.context import Db, Json, context, listing, with_engine
-from jalon.cli.running import Limit
+from jalon.cli.schedule_terms import Name, Terms, Zone, changed_call, new_call, with_terms, without
 from jalon.cli.terminal import as_text, line, note, print_json, show
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.workflows import WorkflowCall
 from jalon.statemachine.engine import Engine
 
 T = TypeVar("T")
@@ -28,109 +25,55 @@ schedule = typer.Typer(
 )
 commands.add_typer(schedule, name="schedule")
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name, which its runs have too.")]
-Target = Annotated[str | None, typer.Argument(metavar="[TARGET]", help="What runs, as for `run`.")]
-Shell = Annotated[str | None, typer.Option(metavar="CMD", help="A line for bash, in place of a target.")]
-Cron = Annotated[str | None, typer.Option(metavar="EXPR", help="Five fields; six with seconds; seven with the year.")]
-Every = Annotated[str | None, typer.Option(metavar="5m", help="An interval, counted from the end of each run.")]
-At = Annotated[str | None, typer.Option(metavar="TIME", help="Once, at a time in ISO 8601.")]
-Zone = Annotated[str | None, typer.Option("--tz", metavar="ZONE", help="Such as Europe/Paris. Default: UTC.")]
-Plan = Annotated[bool | None, typer.Option("--plan/--no-plan", help="Arm or lift the plan gate. Default: the tier's.")]
-Timeout = Annotated[str | None, typer.Option(metavar="30m", help="The time-out of each run.")]
-PerDay = Annotated[int | None, typer.Option(metavar="N", help="Start no more runs than this in a day.")]
-
 _SAY_WHEN: Final = "Say when it runs, with --cron '30 9 * * MON-FRI', --every 5m or --at 2030-06-01T09:00."
 _STYLES: Final = {"active": "green", "paused": "yellow", "completed": "dim", "removed": "dim", "error": "red"}
 
 
 @schedule.command()
-@programs.with_program_flags
-def add(
-    name: Name,
-    target: Target = None,
-    shell: Shell = None,
-    cron: Cron = None,
-    every: Every = None,
-    at: At = None,
-    tz: Zone = None,
-    input: calls.Input = None,
-    task: calls.Task = None,
-    model: calls.Model = None,
-    permission_mode: calls.PermissionMode = None,
-    autonomy: calls.Autonomy = None,
-    plan: Plan = None,
-    goal: calls.Goal = False,
-    skill: calls.Skill = None,
-    max_rounds: calls.MaxRounds = None,
-    timeout: Timeout = None,
-    limit: Limit = None,
-    max_runs_per_day: PerDay = None,
-    as_json: Json = False,
-    db: Db = None,
-    *,
-    program: programs.ProgramFlags,
-) -> None:
+@with_terms
+def add(terms: Terms, as_json: Json = False, db: Db = None) -> None:
     """Make a schedule. Its runs work in this directory. Given no time, a .tb file's triggers each make one.
 
     Example: jalon schedule add report flow.py:report --cron '30 9 * * MON-FRI' --tz Europe/Paris
     """
     _ = context.journal
-    when, limits = _when(cron, every, at), inputs.read_limits(limit)
-    flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, False, skill, max_rounds, program)
-    bounds: Shown = {"tz": tz, "timeout": timeout, "limits": limits, "max_runs_per_day": max_runs_per_day}
+    name, target, shell, flags, when, bounds = terms
     if when is None and target and shell is None and programs.split(target):
         _add_triggers(name, target, flags, bounds, as_json)
     elif when is None:
         raise InvalidInput(_SAY_WHEN)
     else:
         with foreground.stdout_kept_clean(as_json):
-            call = _call(target, shell, flags)
+            call = new_call(target, shell, flags)
         _report(with_engine(lambda engine: engine.schedules.add(name, call, when, **bounds)), as_json)
         calls.tell_of_the_gate(call, is_scheduled=True)
     note("It fires while `jalon worker` is running.")
 
 
 @schedule.command()
-@programs.with_program_flags
+@with_terms
 def update(
-    name: Name,
-    target: Target = None,
-    shell: Shell = None,
-    cron: Cron = None,
-    every: Every = None,
-    at: At = None,
-    tz: Zone = None,
-    input: calls.Input = None,
-    task: calls.Task = None,
-    model: calls.Model = None,
-    permission_mode: calls.PermissionMode = None,
-    autonomy: calls.Autonomy = None,
-    plan: Plan = None,
-    goal: calls.Goal = False,
-    skill: calls.Skill = None,
-    max_rounds: calls.MaxRounds = None,
-    timeout: Timeout = None,
-    limit: Limit = None,
-    max_runs_per_day: PerDay = None,
+    terms: Terms,
+    unset: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Take away an option or a limit, such as goal or max_steps. Repeatable."),
+    ] = None,
     as_json: Json = False,
     db: Db = None,
-    *,
-    program: programs.ProgramFlags,
 ) -> None:
     """Change what is given. A pause stays, and so does the next time unless the timing differs.
 
-    Example: jalon schedule update report --cron '0 8 * * MON-FRI'
+    Example: jalon schedule update report --cron '0 8 * * MON-FRI' --unset max_steps
     """
-    when, limits = _when(cron, every, at), inputs.read_limits(limit)
-    flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, False, skill, max_rounds, program)
-    given: Shown = {"tz": tz, "timeout": timeout, "limits": limits, "max_runs_per_day": max_runs_per_day}
+    name, target, shell, flags, when, _ = terms
     was, call = _with_schedules(name, lambda engine: engine.schedules.show(name)), None
-    if (target, shell, flags) != (None, None, calls.Flags()):
+    bounds, dropped = without(unset or [], terms, was)
+    if dropped or (target, shell, flags) != (None, None, calls.Flags()):
         with foreground.stdout_kept_clean(as_json):
-            call = _changed_call(was, target, shell, flags)
-    elif all(value is None for value in (when, *given.values())):
+            call = changed_call(was, terms, dropped)
+    elif all(value is None for value in (when, unset, *terms.bounds.values())):
         raise InvalidInput(f"Say what to change, as in: jalon schedule update {name} --every 10m")
-    _report(with_engine(lambda engine: engine.schedules.update(name, call, when, **given)), as_json)
+    _report(with_engine(lambda engine: engine.schedules.update(name, call, when, **bounds)), as_json)
     if call:
         calls.tell_of_the_gate(call, is_scheduled=True)
 
@@ -146,71 +89,6 @@ def _add_triggers(name: str, target: str, flags: calls.Flags, bounds: Shown, as_
         print_json(added[0] if len(added) == 1 else added)
     for shown in () if as_json else added:
         _report(shown, as_json)
-
-
-def _when(cron: str | None, every: str | None, at: str | None) -> str | None:
-    forms = (("cron ", cron), ("every ", every and every.removeprefix("every ")), ("at ", at))
-    given = [word + text for word, text in forms if text is not None]
-    if len(given) > 1:
-        raise InvalidInput("Give only one of --cron, --every and --at.")
-    return next(iter(given), None)
-
-
-def _call(target: str | None, shell: str | None, flags: calls.Flags) -> WorkflowCall[Any]:
-    from jalon.statemachine.schedules.shell import shell_call
-
-    if shell is None and target is not None:
-        return calls.call_for(target, flags)
-    if shell is None or target is not None or flags != calls.Flags():
-        raise InvalidInput("Give either a TARGET, with its --input or --task, or else --shell CMD alone.")
-    return shell_call(shell)
-
-
-def _changed_call(was: Shown, target: str | None, shell: str | None, flags: calls.Flags) -> WorkflowCall[Any]:
-    """What is not given stays, and so does the working directory. Paths that are typed start here."""
-    from jalon.statemachine.agents.outside import anchored
-
-    here, recorded, is_same_target = os.getcwd(), was["input"], target is None
-    if target is not None and os.path.exists(target.partition(":")[0]):
-        target = os.path.join(here, target)
-    target = was["target"] if target is None and shell is None else target
-    given = flags.input and bytes(inputs.read_arguments(flags.input)).decode()
-    flags = dataclasses.replace(flags, input=given, model=anchored(flags.model, here))
-    is_agent = target is not None and calls.is_agent(target)
-    if is_agent and was["kind"] == "agent":
-        kept = {key: recorded[key] for key, value in vars(flags).items() if value is None and key in recorded}
-        flags = _with_commands_of(recorded["task"], dataclasses.replace(flags, **kept))
-    elif target is not None and programs.split(target) and was["kind"] == "program":
-        kept = programs.flags_of(recorded["options"])
-        model = kept.pop("model", None)
-        is_same_file = target == os.path.join(was["cwd"], was["target"])
-        entry = {"entry": recorded["entry"]} if is_same_target or is_same_file else {}
-        flags = dataclasses.replace(
-            flags,
-            input=given or json.dumps(recorded["inputs"]),
-            model=flags.model or model,
-            program=kept | entry | programs.from_here(flags.program),
-        )
-    elif target is not None and not is_agent and was["kind"] == "python" and given is None:
-        flags = dataclasses.replace(flags, input=json.dumps(recorded))
-    foreground.enter_folder(was["id"], was["cwd"])
-    call = _call(target, shell, flags)
-    if is_agent and is_same_target:
-        # Such as the sub-agent that it is for, which no flag sets.
-        call.given, call.name = recorded | call.given, was["workflow"]
-    return call
-
-
-def _with_commands_of(old_task: str, flags: calls.Flags) -> calls.Flags:
-    """New words leave a goal a goal, and a read-only task read-only."""
-    from jalon.statemachine.agents.launch import order_of
-
-    old, new = order_of(old_task), order_of(flags.task or "")
-    skill = flags.skill or new.skill or old.skill
-    task = " ".join(["/side"] * (old.is_side or new.is_side) + [new.text])
-    return dataclasses.replace(
-        flags, task=task, goal=flags.goal or old.is_goal or new.is_goal, loop=new.is_loop, skill=skill
-    )
 
 
 def _with_schedules(name: str, work: Callable[[Engine], Awaitable[T]]) -> T:

@@ -72,6 +72,36 @@ def test_an_agents_schedule_says_when_it_is_gated_and_an_update_keeps_the_rest(h
     assert times == "2026-03-08T03:00:00-04:00\n2026-03-09T02:30:00-04:00\n"
 
 
+def test_an_update_unsets_options_and_limits_and_keeps_the_others(here, team):
+    team.write(".jalon/skills/notes/SKILL.md", "---\ndescription: Notes.\n---\nDraft notes.")
+    options = "--goal --max-rounds 3 --skill notes --model haiku --no-plan --timeout 5m --max-runs-per-day 2"
+    limits = "--limit max_steps=9 --limit max_tokens=99"
+    here(f"schedule add job .jalon/agents/Main.md --task '/side Look' --every 1h {options} {limits}")
+
+    def unset(*names):
+        return json.loads(here(f"schedule update job --json {' '.join(f'--unset {name}' for name in names)}").stdout)
+
+    shown = unset("goal", "plan", "max_steps", "max-runs-per-day")
+    assert shown["input"] == {"file": str(team.main), "task": "/skill notes /side Look", "model": "haiku"}
+    assert (shown["limits"], shown["maxRunsPerDay"], shown["timeoutSeconds"]) == ({"max_tokens": 99}, None, 300)
+    with pytest.raises(InvalidInput, match="What it has: side, skill, model, timeout, max_tokens"):
+        unset("goal")
+    with pytest.raises(InvalidInput, match="both given and unset"):
+        here("schedule update job --unset max_tokens --limit max_tokens=5")
+    shown = unset("side", "skill", "model", "timeout")
+    assert (shown["input"], shown["timeoutSeconds"]) == ({"file": str(team.main), "task": "Look"}, None)
+    assert unset("max_tokens")["limits"] == {}
+
+
+def test_an_update_unsets_a_programs_flag(here, project):
+    for name in ("headline.tb", "rules.py"):
+        shutil.copy(ROOT / "examples/programs" / name, project.folder)
+    flags = """--input '{"text": "A"}' --agent-decision-provider rules.py --max-agent-steps 3"""
+    here(f"schedule add job headline.tb:Publish --every 1h {flags}")
+    options = json.loads(here("schedule update job --unset max-agent-steps --json").stdout)["input"]["options"]
+    assert "max_agent_steps" not in options and options["agent_decision_provider"].endswith("rules.py")
+
+
 @pytest.mark.parametrize(
     ("line", "says"),
     [
