@@ -4,6 +4,7 @@ None of it runs a run's code.
 """
 
 import asyncio
+import functools
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
@@ -19,11 +20,16 @@ from jalon.statemachine import triggers
 from jalon.statemachine.audit.story import Story, tell_story
 from jalon.statemachine.batches.roster import Cause, Tally, likeness
 from jalon.statemachine.batches.spec import PassSpec
+from jalon.statemachine.core import control
 from jalon.statemachine.core.answers import require_run
 from jalon.statemachine.core.errors import Refused, UnknownRun
+from jalon.statemachine.core.events import Event
+from jalon.statemachine.core.failures import storable_text
+from jalon.statemachine.core.feed import Feed
 from jalon.statemachine.core.runs import Run, RunSummary, history_of
 from jalon.statemachine.core.workflows import WorkflowCall
 from jalon.statemachine.engine import Engine
+from jalon.statemachine.schedules.book import Schedules
 from jalon.statemachine.schedules.job import key_of
 
 if TYPE_CHECKING:
@@ -31,6 +37,8 @@ if TYPE_CHECKING:
 
 _MOST_CAUSES: Final = 10
 _LATEST_RUNS: Final = 20
+# Each holds its run's history in memory.
+_FEEDS_KEPT: Final = 16
 
 
 class Listed(NamedTuple):
@@ -72,6 +80,29 @@ class Browser(Engine):
             if row.name != reference:
                 raise UnknownRun(f"There is no run {reference!r}. Give a whole id, or a name.")
         return id
+
+    async def has_run(self, id: str) -> bool:
+        return await self._host.journal.read(lambda reader: reader.run(storable_text(id))) is not None
+
+    @functools.cached_property
+    def _feeds(self) -> dict[tuple[str, str | None, int], Feed]:
+        return {}
+
+    async def events(self, id: str, agent: str | None, *, after: int) -> list[Event]:
+        """An event's words depend on all before it, so a caller's feed is kept for when it asks for the next ones."""
+        feed = self._feeds.pop((id, agent, after), None) or self.logs(id, agent)
+        events = [event for event in await feed if event.seq > after]
+        if after:
+            self._feeds[id, agent, events[-1].seq if events else after] = feed
+        if len(self._feeds) > _FEEDS_KEPT:
+            del self._feeds[next(iter(self._feeds))]
+        return events
+
+    async def stop_as(self, id: str, by: str) -> Run[Any]:
+        return await control.stop(self._host, id, by=by)
+
+    def schedules_as(self, by: str) -> Schedules:
+        return Schedules(self._host, by=by)
 
     async def page(self, wanted: Filter, *, limit: int, cursor: str | None = None, newer: bool = False) -> Page:
         """The runs just older than the run `cursor`, or just `newer`."""

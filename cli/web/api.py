@@ -8,9 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from jalon.cli import inputs
+from jalon.cli import calls
 from jalon.cli.context import context
 from jalon.cli.web import reading
+from jalon.cli.web.advice import for_the_api
 from jalon.cli.web.guard import has_bearer
 from jalon.cli.web.launcher import Launcher
 from jalon.cli.web.offers import Offers, Served
@@ -24,10 +25,13 @@ from jalon.statemachine.core.answers import TypedText, expand
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.clock import optional_microseconds
 from jalon.statemachine.core.errors import InvalidInput, Refused
+from jalon.statemachine.core.failures import storable_text
 from jalon.statemachine.core.runs import history_of
+from jalon.statemachine.schedules.book import LIMIT_NAMES
 
 # Runs are read so many at a time, so that a long list holds up nobody else.
 _STRIDE: Final = 2000
+_NAME_CHARACTERS: Final = 200
 _ABSENT: Final = Raw()
 
 
@@ -59,7 +63,9 @@ class _Terms(_Body):
     limits: dict[str, int] = {}
 
     def read_limits(self) -> Limits | None:
-        return inputs.read_limits([f"{name}={value}" for name, value in self.limits.items()])
+        if unknown := [name for name in self.limits if name not in LIMIT_NAMES]:
+            raise InvalidInput(f"`limits` has no {unknown[0]!r:.80}. Its names are: {', '.join(LIMIT_NAMES)}.")
+        return Limits(**self.limits) if self.limits else None
 
     def flags(self) -> list[str]:
         self.read_limits()
@@ -74,6 +80,20 @@ class _Start(_Terms):
     id: str | None = None
     name: str | None = None
 
+    def check(self, *, is_agent: bool) -> None:
+        if is_agent and self.input:
+            raise InvalidInput("An agent takes `task`, not `input`.")
+        if not is_agent and self.task is not None:
+            raise InvalidInput("Only an agent takes `task`. This target takes `input`.")
+        if self.input and not bytes(self.input).startswith(b"{"):
+            raise InvalidInput('`input` is an object of arguments by name, as in {"count": 3}.')
+        if order_of(self.task or "").is_loop:
+            raise HTTPException(403, "A request starts one run, and /loop goes on for ever. Give it with `jalon run`.")
+
+
+class _Signed(_Body):
+    by: str | None = None
+
 
 class _Cancel(_Body):
     clean_up: bool = True
@@ -82,6 +102,11 @@ class _Cancel(_Body):
 def _flags(**given: str | None) -> list[str]:
     """Each in one piece, so that no value can pass for a flag."""
     return [f"--{name}={value}" for name, value in given.items() if value is not None]
+
+
+def _signer(request: Request, claimed: str | None) -> str:
+    """Never the server's own account, whose holder may have had no part in it."""
+    return storable_text((claimed or "").strip(), _NAME_CHARACTERS) or ("API" if has_bearer(request) else "dashboard")
 
 
 class Api:
@@ -129,34 +154,38 @@ class Api:
 
     async def events(self, request: Request) -> Response:
         after, agent = reading.number(request, "after", least=0) or 0, reading.text(request, "agent") or None
-        events = await self._engine.logs(await reading.run_id(request, self._engine), agent)
-        return as_json([event.to_json() for event in events if event.seq > after])
+        events = await self._engine.events(await reading.run_id(request, self._engine), agent, after=after)
+        return as_json([event.to_json() for event in events])
 
     async def requests(self, request: Request) -> Response:
         found = await self._engine.requests(await reading.named_run(request, self._engine, "run"))
         return as_json([request_json(each, context.command) for each in found])
 
     async def start(self, request: Request) -> Response:
-        given, offers = await reading.body(request, _Start), self._offers
-        if given.target in offers.commands:
-            if order_of(given.task or "").is_loop:
-                raise HTTPException(
-                    403, "A request starts one run, and /loop goes on for ever. Give it with `jalon run`."
-                )
-            flags = [*given.flags(), *_flags(id=given.id, name=given.name, task=given.task)]
-            flags += offers.commands[given.target]
-            run_id = await self._launcher.record(given.target, flags, bytes(given.input) or None)
-        elif given.target in offers.programs:
-            if given.task is not None:
-                raise InvalidInput("A program takes `input`, not `task`.")
-            program, entry = offers.programs[given.target]
-            call = program.call(entry, JSON.load(given.input or b"{}"))
-            terms: dict[str, Any] = {"timeout": given.timeout, "limits": given.read_limits()}
-            run_id = (await self._engine.start(call, id=given.id, name=given.name, **terms)).id
-        else:
-            listed = ", ".join([*offers.commands, *offers.programs]) or "none; name one with `jalon ui --serve TARGET`"
+        given, served = await reading.body(request, _Start), [*self._offers.commands, *self._offers.programs]
+        if given.target not in served:
+            listed = ", ".join(served) or "none; name one with `jalon ui --serve TARGET`"
             raise HTTPException(403, f"`target` is not one that this server starts. Its targets: {listed}.")
+        given.check(is_agent=calls.is_agent(given.target))
+        flags = given.flags()
+        try:
+            run_id = await self._record(given, flags)
+        except InvalidInput as error:
+            # Another process may have refused it, so the error's class doesn't tell a clash from a misfit.
+            if given.id is not None and await self._engine.has_run(given.id):
+                raise Refused(str(error)) from None
+            raise
         return await self._report(run_id, carries_on=True)
+
+    async def _record(self, given: _Start, flags: list[str]) -> str:
+        if given.target in self._offers.commands:
+            named = _flags(id=given.id, name=given.name, task=given.task)
+            flags = [*flags, *named, *self._offers.commands[given.target]]
+            return await self._launcher.record(given.target, flags, bytes(given.input) or None)
+        program, entry = self._offers.programs[given.target]
+        call = program.call(entry, JSON.load(given.input or b"{}"))
+        terms: dict[str, Any] = {"timeout": given.timeout, "limits": given.read_limits()}
+        return (await self._engine.start(call, id=given.id, name=given.name, **terms)).id
 
     async def fire(self, served: Served, request: Request) -> Response:
         take_as_api(request)
@@ -175,11 +204,9 @@ class Api:
             raise InvalidInput("Answer one request at a time, as in r1.")
         if given.digest is not None:
             await engine.require_digest(run_id, named, given.digest)
-        if not (name := (given.by or "").strip()) and given.approve is True:
+        if not (given.by or "").strip() and given.approve is True:
             await engine.allow_nameless(run_id, named)
-        # Never the server's own account, whose holder may have had no part in it.
-        by = name or ("API" if has_bearer(request) else "dashboard")
-        who: dict[str, Any] = {"by": by, "comment": given.comment}
+        who: dict[str, Any] = {"by": _signer(request, given.by), "comment": given.comment}
         if given.approve is not UNSET:
             new = await engine.approve(run_id, named, deny=not given.approve, roles=given.roles, **who)
         elif given.text is not UNSET or given.value:
@@ -199,8 +226,8 @@ class Api:
         return await self._report(run_id, carries_on=resume == "true")
 
     async def stop(self, request: Request) -> Response:
-        await reading.body(request, _Body)
-        return as_json((await self._engine.stop(await reading.run_id(request, self._engine))).to_json())
+        given, run_id = await reading.body(request, _Signed), await reading.run_id(request, self._engine)
+        return as_json((await self._engine.stop_as(run_id, _signer(request, given.by))).to_json())
 
     async def cancel(self, request: Request) -> Response:
         given, run_id = await reading.body(request, _Cancel), await reading.run_id(request, self._engine)
@@ -220,12 +247,12 @@ class Api:
         return as_json(await self._engine.schedules.list())
 
     async def pause_schedule(self, request: Request) -> Response:
-        await reading.body(request, _Body)
-        return as_json(await self._engine.schedules.pause(reading.part(request, "name")))
+        by = _signer(request, (await reading.body(request, _Signed)).by)
+        return as_json(await self._engine.schedules_as(by).pause(reading.part(request, "name")))
 
     async def resume_schedule(self, request: Request) -> Response:
-        await reading.body(request, _Body)
-        return as_json(await self._engine.schedules.resume(reading.part(request, "name")))
+        by = _signer(request, (await reading.body(request, _Signed)).by)
+        return as_json(await self._engine.schedules_as(by).resume(reading.part(request, "name")))
 
     async def _report(self, run_id: str, *, carries_on: bool = False, **more: object) -> Response:
         try:
@@ -233,5 +260,5 @@ class Api:
                 await self._launcher.carry_on(run_id)
         except JalonError as error:
             # What was asked for is recorded, and the caller must not think otherwise.
-            more["resumeError"] = str(error)
+            more["resumeError"] = for_the_api(str(error))
         return as_json((await self._engine.inspect(run_id)).to_json() | more)

@@ -13,6 +13,7 @@ from starlette.routing import BaseRoute, Match, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
+from jalon.cli.web.advice import for_the_api
 from jalon.cli.web.api import Api
 from jalon.cli.web.guard import STATIC, Access, Guard, sign_in
 from jalon.cli.web.launcher import Launcher
@@ -46,8 +47,10 @@ def _explain(request: Request, error: Exception) -> Response:
     )
     if isinstance(error, HTTPException):
         status, why, headers = error.status_code, _WHY.get(error.status_code, error.detail), error.headers
-    is_page = request.method == "GET" and not is_api(request)
-    response = render("problem.html", status, why=why, code=status) if is_page else as_json({"error": why}, status)
+    if request.method == "GET" and not is_api(request):
+        response = render("problem.html", status, why=why, code=status)
+    else:
+        response = as_json({"error": for_the_api(why)}, status)
     response.headers.update(headers or {})
     return response
 

@@ -8,7 +8,8 @@ from support.tampering import refund
 from support.world import Crash
 
 import jalon
-from jalon.cli.web.offers import Offers
+from jalon.cli.web.offers import Offers, read_offers
+from jalon.journal.reader import Reader
 
 ANSWER = "/api/runs/run/requests/r1/answer"
 
@@ -185,3 +186,72 @@ async def test_an_approval_that_needs_another_person_needs_a_name(world, site, t
     async with site() as client:
         replies = [await client.post(ANSWER, json={"approve": True, "by": by}) for by in (None, " ", "ada", "bob")]
     assert [reply.status_code for reply in replies] == [409, 409, 409, 200] and "your name" in replies[0].text
+
+
+async def test_a_stop_and_a_pause_are_recorded_under_the_callers_name(world, site):
+    await world.run(refund(120))
+    async with jalon.Engine(world.db, clock=world.clock) as engine:
+        made = await engine.schedules.add("job", engine.schedules.shell("true"), "@yearly")
+    async with site() as client:
+        assert (await client.post("/api/runs/run/stop")).json()["error"] == "Stopped by API"
+        await client.post("/api/schedules/job/pause", json={"by": "finance"})
+        assert "signal edit sent by finance" in (await client.get(f"/api/runs/{made['id']}/events")).text
+
+
+async def test_following_a_runs_events_reads_each_entry_once(world, site, monkeypatch):
+    await world.run(refund(120))
+    read, entries = [], Reader.entries
+    async with site() as client:
+
+        async def after(seq):
+            return (await client.get("/api/runs/run/events", params={"after": seq})).json()
+
+        seen = await after(1)
+        await client.post(ANSWER, json={"approve": True})
+        await world.resume()
+        whole = await after(0)
+        monkeypatch.setattr(
+            Reader, "entries", lambda *given, **more: read.extend(got := entries(*given, **more)) or got
+        )
+        news = await after(seen[-1]["seq"])
+        assert (seen + news, await after(news[-1]["seq"]), len(read)) == (whole[1:], [], len(news))
+        assert await after(seen[-1]["seq"]) == news
+
+
+GUARDED = """module shop
+strategy Main
+    takes cents as Int
+    gives Int
+    do
+        human.approve
+            with context as cents
+            with role as "finance"
+            with distinct_from as "initiator"
+        give cents
+"""
+
+
+async def test_a_clash_of_ids_is_409_and_no_error_sends_a_caller_to_the_command_line(world, site, tmp_path):
+    (file := tmp_path / "shop.tb").write_text(GUARDED)
+    offers = read_offers([str(file)], {"initiator": "ada"}, None)
+    offers.commands |= {"flow.py:main": [], "Main.md": []}
+    start = {"target": str(file), "id": "run", "input": {"cents": 1}}
+    async with site(offers=offers) as client:
+        assert (await client.post("/api/runs", json=start)).status_code == 200
+        await world.resume()
+        for path, body, status, says in [
+            ("/api/runs", start | {"input": {"cents": 2}}, 409, "already exists, with other input"),
+            ("/api/runs", start | {"id": "new", "input": {}}, 400, "`cents`"),
+            ("/api/runs", start | {"limits": {"max_step": 1}}, 400, "`limits` has no 'max_step'"),
+            ("/api/runs", {"target": "flow.py:main", "task": "Go."}, 400, "takes `input`"),
+            ("/api/runs", {"target": "flow.py:main", "input": [1]}, 400, "`input` is an object"),
+            ("/api/runs", {"target": "Main.md", "input": {}}, 400, "takes `task`"),
+            ("/api/runs/other/stop", {}, 404, "GET /api/runs"),
+            ("/api/schedules/other/pause", {}, 404, "GET /api/schedules"),
+            (ANSWER, {"text": "Yes."}, 409, "with `approve`"),
+            (ANSWER, {"approve": True, "by": "bo"}, 409, "in `roles`"),
+            (ANSWER, {"approve": True, "by": "ada", "roles": ["finance"]}, 409, "as `by`"),
+        ]:
+            reply = await client.post(path, json=body)
+            assert (reply.status_code, says in reply.json()["error"]) == (status, True), reply.text
+            assert " --" not in reply.text

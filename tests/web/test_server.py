@@ -52,6 +52,7 @@ def test_a_served_target_is_started_answered_stopped_and_resumed_outside_the_ser
     started = client.post("/api/runs", json={"target": "flow.py:main", "input": {"amount": 7}, "id": "run"})
     assert (started.status_code, started.json()["id"]) == (200, "run")
     settled(client, "waiting for an answer")
+    assert client.post("/api/runs", json={"target": "flow.py:main", "id": "run"}).status_code == 409
     assert client.post("/api/runs/run/stop").json()["reason"] == "stopped"
 
     printed = project.python("-c", FOUR_COMMANDS).stdout
