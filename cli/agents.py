@@ -5,12 +5,14 @@ They import what they need themselves, so that the other commands start without 
 
 import dataclasses
 import json
+import os
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from jalon.cli import display, inputs, programs
+from jalon.cli import calls, display, inputs, programs
 from jalon.cli.context import Db, Json, context
 from jalon.cli.terminal import complain, line, note, print_json, show
 from jalon.statemachine.core.errors import InvalidInput
@@ -38,6 +40,12 @@ def check(
 
     if programs.split(file):
         raise typer.Exit(0 if programs.check_program(file, source_root, as_json=as_json) else 2)
+    if file.partition(".py:")[1] or file.endswith(".py"):
+        raise InvalidInput(
+            "`check` takes an agent's .md file or a .tb program. "
+            "To check Python workflows against their unfinished runs, use: jalon replay --all"
+        )
+    calls.refuse_agents_name(file)
     found = check_agent(file)
     if as_json:
         print_json(dataclasses.asdict(found))
@@ -107,7 +115,7 @@ def new(
     except OSError as error:
         raise InvalidInput(f"Can't create {file}: {error.strerror}. Choose another name, or edit that file.") from None
     show([line(str(file))])
-    note("Fill in its description and sections, then check it with `jalon check`.")
+    note(f"Fill in its description and sections, then: jalon run {shlex.quote(os.path.relpath(file))} --task TEXT")
 
 
 @agent.command("set")

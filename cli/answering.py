@@ -146,7 +146,7 @@ def resolve(
 def signal(
     id: Id,
     name: Annotated[str, typer.Argument(metavar="NAME", help="The signal that the workflow waits for.")],
-    value: Annotated[str, typer.Argument(metavar="[JSON]", help="Its value.")] = "null",
+    value: Annotated[str, typer.Argument(metavar="JSON", help="Its value.")] = "null",
     resume: Resume = False,
     db: Db = None,
 ) -> None:

@@ -3,9 +3,10 @@
 import gc
 import importlib
 import sys
-from typing import Annotated, Final
+from typing import Annotated, Any, Final
 
 import typer
+from typer.core import TyperGroup
 
 from jalon.cli.context import Db, exit_code_of
 from jalon.cli.terminal import complain, complain_of, prepare_streams
@@ -28,6 +29,26 @@ MODULES: Final = {
     "keeping": ("verify", "export", "prune", "backup"),
     "migrating": ("migrate",),
 }
+# What other tools call them, which no likeness of spelling would find.
+_MEANT: Final = {
+    **dict.fromkeys(("runs", "list", "ls", "ps"), "workflows"),
+    **dict.fromkeys(("status", "show", "inspect"), "workflow ID"),
+    **dict.fromkeys(("deny", "reject"), "approve ID rN --deny"),
+    **dict.fromkeys(("serve", "dashboard"), "ui"),
+}
+
+
+class _Commands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """With each one's whole first sentence, which would otherwise be cut at the end of the line."""
+        for command in self.commands.values():
+            command.short_help = command.get_short_help_str(limit=sys.maxsize)
+        super().format_commands(ctx, formatter)
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in _MEANT:
+            ctx.fail(f"No such command {args[0]!r}. Did you mean `jalon {_MEANT[args[0]]}`?")
+        return super().resolve_command(ctx, args)
 
 
 def _print_version(wanted: bool) -> None:
@@ -55,6 +76,7 @@ def _before_any_command(
 def build(command: str = "") -> typer.Typer:
     """With every command, unless `command` is one: then only with those of its module."""
     app = typer.Typer(
+        cls=_Commands,
         callback=_before_any_command,
         add_completion=False,
         no_args_is_help=True,

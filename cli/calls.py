@@ -1,6 +1,8 @@
 """From a TARGET and its flags to a call, the same way for `run`, `batch` and `schedule`."""
 
 import dataclasses
+import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Final
 
@@ -65,6 +67,15 @@ def is_agent(target: str) -> bool:
     return target.lower().endswith(".md") or Path(target, "AGENT.md").is_file()
 
 
+def refuse_agents_name(target: str) -> None:
+    """A bare name is a module's, so an agent is given by its file."""
+    from jalon.specs.project import find_project
+
+    for agent in () if ":" in target or os.path.exists(target) else find_project().agents:
+        if agent.name == target:
+            raise InvalidInput(f"{target} is an agent's name. Give its file: {shlex.quote(agent.path)}")
+
+
 def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCall[Any]:
     """It carries the target and working directory to record. `per_row` leaves a workflow's arguments to a batch."""
     if programs.split(target):
@@ -74,11 +85,16 @@ def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCal
     if is_agent(target):
         return _agent_call(target, flags)
     if unfit := flags.for_an_agent:
-        takes = "gets the columns" if per_row else "takes --input"
+        refuse_agents_name(target)
+        takes = "gets the columns" if per_row else """takes --input, as in --input '{"count": 3}'"""
         are = "is" if len(unfit) == 1 else "are"
         raise InvalidInput(f"{', '.join(unfit)} {are} for an agent's .md file. A workflow {takes}.")
     arguments = inputs.read_arguments(flags.input)
-    workflow, place = targets.resolve(target)
+    try:
+        workflow, place = targets.resolve(target)
+    except InvalidInput:
+        refuse_agents_name(target)
+        raise
     call = workflow.call({} if per_row else workflow.signature.load(arguments, Codec.parse))
     call.target = place
     return call

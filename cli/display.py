@@ -1,5 +1,6 @@
 """A run in lines for people: where it stands, its tree of machines, and what to type next."""
 
+import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,11 @@ from jalon.statemachine.core.runs import Request, Run, RunSummary, history_of, l
 STYLES: Final = {"pending": "dim", "running": "cyan", "waiting": "yellow", "done": "green", "error": "red"}
 _MAX_SUBJECT_CHARACTERS: Final = 20_000
 _MAX_WAITS: Final = 10
+_BEFORE_A_RESUME: Final[dict[str | None, str]] = {
+    "failed": "Try it again with",
+    "budget": "Once the limit is raised, go on with",
+    "diverged": "Once the code is restored or patched, go on with",
+}
 
 
 def span(seconds: float) -> str:
@@ -226,5 +232,10 @@ def next_step(run: Run[Any]) -> Iterator[Text]:
         if run.counts and run.counts["error"]:
             yield line("Retry the failed rows with --retry-failed, or: ", (context.command("resume", run.id), "cyan"))
             return
-        when = "Once it is answered, go on with" if run.requests and run.state == "waiting" else "Go on with"
-        yield line(f"{when}: ", (context.command("resume", run.id), "cyan"))
+        recorded = history_of(run).root.failure
+        # A failure that only a higher bound can lift names the flag for it.
+        raised = recorded and re.search(r"with: resume (--.+)$", recorded.note)
+        when = "Go on with" if raised else _BEFORE_A_RESUME.get(run.reason, "Go on with")
+        if run.requests and run.state == "waiting":
+            when = "Once it is answered, go on with"
+        yield line(f"{when}: ", (context.command("resume", run.id, raised[1] if raised else ""), "cyan"))

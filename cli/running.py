@@ -32,7 +32,7 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 @programs.with_program_flags
 def run(
     target: Annotated[str, typer.Argument(metavar="TARGET", help=calls.TARGETS)],
-    words: Annotated[str | None, typer.Argument(metavar="[TASK]", help="An agent's task, like --task.")] = None,
+    words: Annotated[str | None, typer.Argument(metavar="TASK", help="An agent's task, like --task.")] = None,
     input: calls.Input = None,
     id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="A known id continues or returns that run.")
@@ -126,7 +126,7 @@ def run(
 
 @commands.command()
 def resume(
-    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The run: an id, a name, or `last`.")] = None,
+    id: Annotated[str | None, typer.Argument(metavar="ID", help="The run: an id, a name, or `last`.")] = None,
     all: Annotated[
         bool, typer.Option("--all", help="Every run that is interrupted or ready. Retries no failure, lifts no stop.")
     ] = False,

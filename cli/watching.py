@@ -100,7 +100,7 @@ def workflow(
 def logs(
     id: Id,
     agent: Annotated[
-        str | None, typer.Argument(metavar="[AGENT]", help="Only the machines with this name, or under this path.")
+        str | None, typer.Argument(metavar="AGENT", help="Only the machines with this name, or under this path.")
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
@@ -148,7 +148,7 @@ def result(id: Id, as_json: Json = False, db: Db = None) -> None:
 
 @commands.command()
 def requests(
-    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only this run's.")] = None,
+    id: Annotated[str | None, typer.Argument(metavar="ID", help="Only this run's.")] = None,
     as_json: Json = False,
     db: Db = None,
 ) -> None:

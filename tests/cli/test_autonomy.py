@@ -3,12 +3,14 @@ import re
 import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from support.team import use
 from typer.testing import CliRunner
 
+from jalon import JalonError
 from jalon.cli import context
 from jalon.cli.app import build
 from jalon.statemachine.core.errors import InvalidInput
@@ -119,6 +121,11 @@ def test_an_update_unsets_a_programs_flag(here, project):
         ("run .jalon/agents/Main.md --max-rounds 3", "--goal"),
         ("run .jalon/agents/Main.md --loop '5m Go' --max-rounds 3", "until it is removed"),
         ("run flow.py --plan", "--plan is for an agent"),
+        ("run flow.py:main count=3", """as in --input '{"count": 3}'"""),
+        ("run Main", "Give its file: .*/agents/Main.md"),
+        ("run Main --task Go", "Give its file: .*/agents/Main.md"),
+        ("check Main", "Give its file: .*/agents/Main.md"),
+        ("check flow.py:main", "jalon replay --all"),
     ],
 )
 def test_a_mistake_says_what_to_type(here, team, line, says):
@@ -136,3 +143,30 @@ def test_run_says_when_it_lifts_a_chosen_gate_and_side_and_result_work_on_it(her
     assert here("tell run '/btw Why?'").stdout == "Aside.\n"
     assert here("reply run r1 Yes. --resume", code=1).stdout == "Three.\n"
     assert project.jalon("result", "run", code=1).stdout == "Three.\n"
+
+
+def test_a_goal_out_of_rounds_prints_the_command_that_gives_it_more(here, team):
+    team.in_order(Main=["Half.", "Whole."], verifier=['{"complete": false}', '{"complete": true}'])
+    said = here("run .jalon/agents/Main.md Go --goal --max-rounds 1 --id run -q", code=1).stderr
+    command = said.splitlines()[-1].removeprefix("Go on with: jalon ")
+    assert here(command.replace("max_rounds=N", "max_rounds=2")).stdout == "Whole.\n"
+
+
+def test_the_help_cuts_no_sentence_short_and_a_guessed_command_is_pointed_to_ours(here):
+    assert "..." not in here("--help").stdout.partition("Commands:")[2]
+    assert "`jalon workflows`?" in here("runs", code=2).stderr
+    assert "[[" not in here("run --help").stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "extra", "module"),
+    [
+        ("ui", "ui", "jalon.cli.web"),
+        ("workflows --db postgresql:///none", "postgres", "jalon.journal.postgres.database"),
+    ],
+)
+def test_a_missing_extra_is_named_with_the_command_that_installs_it(here, monkeypatch, line, extra, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(context.context, "_flag", "")
+    with pytest.raises(JalonError, match=rf"source folder, run: pip install '\.\[{extra}\]'"):
+        here(line)
