@@ -38,6 +38,9 @@ def test_an_install_runs_the_example_beside_a_users_own_modules(tmp_path, source
     shutil.rmtree(copy)
     [packages] = env.glob("lib/*/site-packages")
     assert [path.name for path in packages.iterdir() if path.suffix != ".dist-info"] == ["jalon"]
+    for folder in ("cli", "journal", "providers", "specs", "statemachine"):
+        files = (file for file in (ROOT / folder).rglob("*.*") if file.suffix != ".pyc" and file.name[0] != ".")
+        assert [file for file in files if not (packages / "jalon" / file.relative_to(ROOT)).exists()] == []
     # The dependencies are borrowed, to spare a download. Their folder's own .pth files are not read.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
 

@@ -6,15 +6,29 @@ import runpy
 import shlex
 from pathlib import Path
 
+import pytest
 import typer.main
+from support.commands import in_process
 
 from jalon.cli.app import MODULES, build
+from jalon.specs.mcp import read_mcp_servers
+from jalon.specs.settings import read_settings
 
 ROOT = Path(__file__).resolve().parents[2]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands_in(block):
+    """What follows `jalon` on each line, without its comment."""
+    return re.findall(r"^(?:\$ )?jalon (.*?)(?: +#.*)?$", block, re.MULTILINE)
+
+
+@pytest.fixture
+def here(project, monkeypatch):
+    return in_process(project, monkeypatch)
 
 
 def test_the_readmes_first_workflow_runs_as_it_says(project):
@@ -50,6 +64,69 @@ def test_the_code_of_the_agents_page_runs(project):
     (project.folder / "replies.json").write_text(json.dumps({"Main": replies}))
     assert project.json("run", "flow.py", "--input", '{"branches": ["a", "b"]}')["result"] == ["a", "b"]
     assert project.jalon("logs", "last").stdout.count("stock done") == 2
+
+
+TRIAGE = """module triage
+agent Sorter
+    gives Text
+    responsibility "Sort the queue."
+strategy Main
+    gives Text
+    uses Sorter
+    do
+        Sorter
+            into answer
+        give answer
+"""
+
+
+def test_the_readmes_other_commands_and_those_of_the_batches_page_run(here, project):
+    (project.folder / "flow.py").write_text(blocks("README.md", "python")[0])
+    (project.folder / "triage.tb").write_text(TRIAGE)
+    (project.folder / "refunds.csv").write_text("order,amount\nA1,5\nA2,7\n")
+    replies = {"Main": ["Built."], "Main:verifier": ['{"complete": true}'], "Sorter": ["Sorted."]}
+    (project.folder / "replies.json").write_text(json.dumps(replies))
+    new, goal, program, batch, schedule, _ = commands_in(blocks("README.md", "sh")[-1])
+    here(new)
+    assert here(f"{goal} --model scripted:replies.json").stdout == "Built.\n"
+    assert here(f"{program} --model scripted:replies.json").stdout == "Sorted.\n"
+    [keyed] = commands_in(blocks("docs/batches.md", "sh")[0])
+    assert project.json(*shlex.split(batch), "--no-wait", code=3)["counts"]["waiting"] == 2
+    assert project.json(*shlex.split(keyed), "--name", "keyed", "--no-wait", code=3)["counts"]["waiting"] == 2
+    assert project.json(*shlex.split(schedule))["status"] == "active"
+
+
+def test_the_files_of_the_agents_reference_are_read_as_it_says(here, project, tmp_path):
+    [agent], [settings] = blocks("docs/agent-files.md", "markdown"), blocks("docs/agent-files.md", "json")
+    here("agent new Main")
+    (project.folder / ".jalon/agents/reviewer.md").write_text(agent)
+    (project.folder / "replies.json").write_text(blocks("docs/models.md", "json")[0])
+    (project.folder / "notes.txt").write_text("In order.")
+    (home := tmp_path / "jalon-home").mkdir(exist_ok=True)
+    ceiling = json.loads(blocks("docs/autonomy.md", "json")[0])
+    (home / "settings.json").write_text(json.dumps(json.loads(settings) | ceiling))
+    checked = json.loads(here("check .jalon/agents/reviewer.md --json").stdout)
+    assert (checked["tools"], checked["warnings"]) == (["Read", "Grep", "Bash"], [])
+    assert read_settings().ceiling.tool_calls == ceiling["ceiling"]["toolCalls"]
+    assert here(*commands_in(blocks("docs/permissions.md", "console")[0])).stdout.startswith("deny: Bash(git push *)")
+    _, run = commands_in(blocks("docs/agents.md", "sh")[0])
+    assert here(f"{run} --model scripted:replies.json").stdout == "The notes are in order.\n"
+    (servers := tmp_path / "mcp.json").write_text(blocks("docs/tools.md", "json")[0])
+    assert list(read_mcp_servers(servers)) == ["files", "tickets"]
+
+
+def test_every_command_that_the_manual_names_exists_with_those_flags():
+    top, named = typer.main.get_command(build()), 0
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for line in re.findall(r"(?:^|`|\$ |bin/)jalon ([a-z][^`#\n]*)", page.read_text(), re.MULTILINE):
+            command, words = top, line.split()
+            while hasattr(command, "commands") and words:
+                assert words[0] in command.commands, f"{page.name}: jalon {line}"
+                command = command.commands[words.pop(0)]
+            known = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+            assert set(re.findall(r"--[a-z][\w-]*", line)) <= known, f"{page.name}: jalon {line}"
+            named += 1
+    assert named > 100
 
 
 def test_every_command_has_an_example_and_is_found_by_its_name():

@@ -7,12 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.commands import in_process
 from support.team import use
-from typer.testing import CliRunner
 
 from jalon import JalonError
 from jalon.cli import context
-from jalon.cli.app import build
 from jalon.statemachine.core.errors import InvalidInput
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -24,18 +23,7 @@ def block(page, language):
 
 @pytest.fixture
 def here(project, monkeypatch):
-    """The command line in this process, for the commands that run none of a user's code."""
-    monkeypatch.chdir(project.folder)
-    monkeypatch.setenv("JALON_DB", str(project.db))
-    monkeypatch.setattr(context.context, "_journal", None)
-    monkeypatch.setattr("gc.freeze", lambda: None)
-
-    def jalon(line, code=0):
-        done = CliRunner().invoke(build(line.split()[0]), shlex.split(line), catch_exceptions=False)
-        assert done.exit_code == code, done.output
-        return done
-
-    return jalon
+    return in_process(project, monkeypatch)
 
 
 def test_the_goal_example_runs_the_commands_of_the_manual(project):
