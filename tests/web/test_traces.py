@@ -1,6 +1,7 @@
 """OTLP, against a loopback receiver."""
 
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -135,3 +136,10 @@ async def test_a_refusal_or_a_bad_address_is_an_error(world, collector):
         with pytest.raises(jalon.InvalidInput, match="address"):
             await world.export_trace(url)
     assert len(collector.bodies) == 4
+
+
+async def test_without_the_sdk_the_error_says_how_to_install_it(world, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jalon.statemachine.audit.otlp", None)
+    monkeypatch.delattr("jalon.statemachine.audit.otlp", raising=False)
+    with pytest.raises(jalon.InvalidInput, match=r"pip install '\.\[otel\]'"):
+        await world.export_trace("http://127.0.0.1:1")
