@@ -3,14 +3,15 @@ import re
 import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
+from support.commands import in_process
 from support.team import use
-from typer.testing import CliRunner
 
+from jalon import JalonError
 from jalon.cli import context
-from jalon.cli.app import build
 from jalon.statemachine.core.errors import InvalidInput
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -22,18 +23,7 @@ def block(page, language):
 
 @pytest.fixture
 def here(project, monkeypatch):
-    """The command line in this process, for the commands that run none of a user's code."""
-    monkeypatch.chdir(project.folder)
-    monkeypatch.setenv("JALON_DB", str(project.db))
-    monkeypatch.setattr(context.context, "_journal", None)
-    monkeypatch.setattr("gc.freeze", lambda: None)
-
-    def jalon(line, code=0):
-        done = CliRunner().invoke(build(line.split()[0]), shlex.split(line), catch_exceptions=False)
-        assert done.exit_code == code, done.output
-        return done
-
-    return jalon
+    return in_process(project, monkeypatch)
 
 
 def test_the_goal_example_runs_the_commands_of_the_manual(project):
@@ -72,6 +62,36 @@ def test_an_agents_schedule_says_when_it_is_gated_and_an_update_keeps_the_rest(h
     assert times == "2026-03-08T03:00:00-04:00\n2026-03-09T02:30:00-04:00\n"
 
 
+def test_an_update_unsets_options_and_limits_and_keeps_the_others(here, team):
+    team.write(".jalon/skills/notes/SKILL.md", "---\ndescription: Notes.\n---\nDraft notes.")
+    options = "--goal --max-rounds 3 --skill notes --model haiku --no-plan --timeout 5m --max-runs-per-day 2"
+    limits = "--limit max_steps=9 --limit max_tokens=99"
+    here(f"schedule add job .jalon/agents/Main.md --task '/side Look' --every 1h {options} {limits}")
+
+    def unset(*names):
+        return json.loads(here(f"schedule update job --json {' '.join(f'--unset {name}' for name in names)}").stdout)
+
+    shown = unset("goal", "plan", "max_steps", "max-runs-per-day")
+    assert shown["input"] == {"file": str(team.main), "task": "/skill notes /side Look", "model": "haiku"}
+    assert (shown["limits"], shown["maxRunsPerDay"], shown["timeoutSeconds"]) == ({"max_tokens": 99}, None, 300)
+    with pytest.raises(InvalidInput, match="What it has: side, skill, model, timeout, max_tokens"):
+        unset("goal")
+    with pytest.raises(InvalidInput, match="both given and unset"):
+        here("schedule update job --unset max_tokens --limit max_tokens=5")
+    shown = unset("side", "skill", "model", "timeout")
+    assert (shown["input"], shown["timeoutSeconds"]) == ({"file": str(team.main), "task": "Look"}, None)
+    assert unset("max_tokens")["limits"] == {}
+
+
+def test_an_update_unsets_a_programs_flag(here, project):
+    for name in ("headline.tb", "rules.py"):
+        shutil.copy(ROOT / "examples/programs" / name, project.folder)
+    flags = """--input '{"text": "A"}' --agent-decision-provider rules.py --max-agent-steps 3"""
+    here(f"schedule add job headline.tb:Publish --every 1h {flags}")
+    options = json.loads(here("schedule update job --unset max-agent-steps --json").stdout)["input"]["options"]
+    assert "max_agent_steps" not in options and options["agent_decision_provider"].endswith("rules.py")
+
+
 @pytest.mark.parametrize(
     ("line", "says"),
     [
@@ -89,6 +109,11 @@ def test_an_agents_schedule_says_when_it_is_gated_and_an_update_keeps_the_rest(h
         ("run .jalon/agents/Main.md --max-rounds 3", "--goal"),
         ("run .jalon/agents/Main.md --loop '5m Go' --max-rounds 3", "until it is removed"),
         ("run flow.py --plan", "--plan is for an agent"),
+        ("run flow.py:main count=3", """as in --input '{"count": 3}'"""),
+        ("run Main", "Give its file: .*/agents/Main.md"),
+        ("run Main --task Go", "Give its file: .*/agents/Main.md"),
+        ("check Main", "Give its file: .*/agents/Main.md"),
+        ("check flow.py:main", "jalon replay --all"),
     ],
 )
 def test_a_mistake_says_what_to_type(here, team, line, says):
@@ -106,3 +131,30 @@ def test_run_says_when_it_lifts_a_chosen_gate_and_side_and_result_work_on_it(her
     assert here("tell run '/btw Why?'").stdout == "Aside.\n"
     assert here("reply run r1 Yes. --resume", code=1).stdout == "Three.\n"
     assert project.jalon("result", "run", code=1).stdout == "Three.\n"
+
+
+def test_a_goal_out_of_rounds_prints_the_command_that_gives_it_more(here, team):
+    team.in_order(Main=["Half.", "Whole."], verifier=['{"complete": false}', '{"complete": true}'])
+    said = here("run .jalon/agents/Main.md Go --goal --max-rounds 1 --id run -q", code=1).stderr
+    command = said.splitlines()[-1].removeprefix("Go on with: jalon ")
+    assert here(command.replace("max_rounds=N", "max_rounds=2")).stdout == "Whole.\n"
+
+
+def test_the_help_cuts_no_sentence_short_and_a_guessed_command_is_pointed_to_ours(here):
+    assert "..." not in here("--help").stdout.partition("Commands:")[2]
+    assert "`jalon workflows`?" in here("runs", code=2).stderr
+    assert "[[" not in here("run --help").stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "extra", "module"),
+    [
+        ("ui", "ui", "jalon.cli.web"),
+        ("workflows --db postgresql:///none", "postgres", "jalon.journal.postgres.database"),
+    ],
+)
+def test_a_missing_extra_is_named_with_the_command_that_installs_it(here, monkeypatch, line, extra, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(context.context, "_flag", "")
+    with pytest.raises(JalonError, match=rf"source folder, run: pip install '\.\[{extra}\]'"):
+        here(line)
