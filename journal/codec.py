@@ -48,6 +48,8 @@ class Codec:
 
     def __init__(self, annotation: Any = Any) -> None:
         self.annotation = annotation
+        # Values of these types fit, and can't be changed.
+        self.kept_types = [kind for kind in (int, str, bool) if annotation is kind or annotation is Any]
         try:
             self._decoder = msgspec.json.Decoder(annotation, dec_hook=_decode_foreign)
         except (TypeError, NameError) as error:
@@ -79,9 +81,11 @@ class Codec:
         """The JSON to record, and the value that every reader of it will get."""
         data = _encode(value)
         kept = self._load_back(data, value)
+        if kept == value:
+            return msgspec.Raw(data), kept
         if loss := _find_loss(value, kept, "$"):
             raise Unstorable(loss)
-        return (kept != value and self.completed(data, kept)) or msgspec.Raw(data), kept
+        return self.completed(data, kept) or msgspec.Raw(data), kept
 
     def completed(self, data: bytes | msgspec.Raw, kept: object) -> msgspec.Raw | None:
         """`kept` as JSON, if decoding `data` filled something in: a default may be a new id each time."""
@@ -102,7 +106,7 @@ class Codec:
 
     def copy(self, value: object) -> Any:
         """A checked copy of an argument. Replay computes arguments again, so they need not survive JSON."""
-        if type(value) in (int, str, bool) and self.annotation in (type(value), Any):
+        if type(value) in self.kept_types:
             return value
         kept = self._load_back(_encode(value), value)
         return copy.deepcopy(value) if _find_loss(value, kept, "$", strict=True) else kept
@@ -133,7 +137,7 @@ def _encode(value: object) -> bytes:
         data = check_size(_encoder.encode(value))
     except (TypeError, ValueError, RecursionError) as error:
         raise explain(error) from None
-    if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+    if len(data) > 2 * MAX_DEPTH and data.count(b"[") + data.count(b"{") > MAX_DEPTH:
         plain(value)
     return data
 

@@ -1,6 +1,7 @@
 """Accepting what others send to a run. Each is checked, timed and stored in one transaction."""
 
 import itertools
+import functools
 import os
 import pwd
 import re
@@ -50,10 +51,15 @@ class TypedText(str):
 
 def system_user() -> str:
     """The account that this process runs as, which no environment variable can change."""
+    return _name_of(os.getuid())
+
+
+@functools.cache
+def _name_of(uid: int) -> str:
     try:
-        return pwd.getpwuid(os.getuid()).pw_name
+        return pwd.getpwuid(uid).pw_name
     except KeyError:
-        return f"uid {os.getuid()}"
+        return f"uid {uid}"
 
 
 def require_run(reader: "Reader", run_id: str) -> RunRow:

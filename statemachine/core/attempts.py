@@ -56,6 +56,8 @@ class Attempts:
         if self._position not in machine.record.operations:
             machine.check_may_go_on()
             await self._in_turn(self._attempt, None)
+            if self._value is not _UNSET:
+                return self._value
         while (record := self._record).status != "done":
             if record.status == "failed":
                 assert record.failure
@@ -99,17 +101,19 @@ class Attempts:
 
     async def _in_turn(self, work: Callable[[Any], Any], record: StepRecord | None) -> None:
         """The lock comes first, so that steps queued behind it don't use up the outside calls."""
+        machine, calls = self._machine, self._run.calls
         lock = None if self._step.lock is None else self._run.locks[self._step.lock]
         if lock:
-            await lock.enter(self._machine)
+            await lock.enter(machine)
         try:
-            await self._run.calls.enter(self._machine)
+            if not calls.try_to_enter():
+                await calls.enter(machine)
             try:
-                if self._machine.frozen is Freeze.HALT:
-                    raise self._machine.unwind()
+                if machine.frozen and machine.frozen is Freeze.HALT:
+                    raise machine.unwind()
                 await work(record)
             finally:
-                self._run.calls.leave()
+                calls.leave()
         finally:
             if lock:
                 lock.leave()
@@ -133,9 +137,9 @@ class Attempts:
         while self._run.lease.may_have_lapsed and machine.frozen is not Freeze.HALT:
             with self._run.outside:
                 await self._run.host.tenures[self._run.id].confirm()
-        if machine.frozen is Freeze.HALT and settles:
+        if settles and machine.frozen is Freeze.HALT:
             raise machine.unwind()
-        if not settles and (machine.frozen >= Freeze.ABANDON or machine.must_cancel):
+        if not settles and ((machine.frozen and machine.frozen >= Freeze.ABANDON) or machine.must_cancel):
             self._void("it was not started")
             return
         landing = await self._fly(step.fn, is_async=step.is_async)
@@ -190,7 +194,7 @@ class Attempts:
             step.counts_toward,
         )
 
-    async def _fly(self, fn: Callable[..., Any], *, is_async: bool) -> Landing:
+    def _fly(self, fn: Callable[..., Any], *, is_async: bool) -> Awaitable[Landing]:
         step, record = self._step, self._record
         # Fresh copies each time: an attempt may have changed the ones it got.
         arguments = step.signature.prepare(self._call.given) if self._has_flown else self._call.arguments
@@ -198,7 +202,7 @@ class Attempts:
         fn = self._run.host.code_to_run(step, fn)
         context = StepContext(self._machine, self._position, step.name, record.intent.key, record.intent.attempt)
         flight = Flight(context, self._effect, step.timeout_us, hurried=record.failures >= step.retry.retries)
-        return await flight.fly(functools.partial(step.signature.invoke, fn, arguments.values), is_async=is_async)
+        return flight.fly(functools.partial(step.signature.invoke, fn, arguments.values), is_async=is_async)
 
     def _finish(self, value: object, *, reconciled: bool = False) -> None:
         step = self._step
@@ -211,7 +215,8 @@ class Attempts:
             else:
                 self._fail(unstorable, may_retry=False)
             return
-        self._run.append(e.StepFinished(self._machine.path, self._position, data, reconciled, self._spend(self._value)))
+        tokens = self._spend(self._value) if step.tokens else 0
+        self._run.append(e.StepFinished(self._machine.path, self._position, data, reconciled, tokens))
 
     def _spend(self, outcome: object) -> int:
         tokens = self._step.tokens(outcome) if self._step.tokens else 0

@@ -37,9 +37,13 @@ class Call(Coroutine[Any, Any, T_co]):
     def __init__(self, name: str) -> None:
         self.name = name
         machine = RUNNING.get()
-        if isinstance(machine, Machine):
+        if type(machine) is Machine:
             self._builder = machine
-            machine.unrun[id(self)] = _origin(name)
+            # Past the constructors, and the function that called them: all are ours.
+            frame = sys._getframe(3)
+            while frame.f_code.co_filename.startswith(_CORE) and frame.f_back:
+                frame = frame.f_back
+            machine.unrun[id(self)] = name, frame.f_code, frame.f_lasti
 
     def __del__(self) -> None:
         if self._builder and not self._builder.unwinding:
@@ -71,7 +75,7 @@ class Call(Coroutine[Any, Any, T_co]):
 
     def __await__(self) -> Generator[Any, Any, T_co]:
         machine = RUNNING.get()
-        if not isinstance(machine, Machine) or asyncio.current_task() is not machine.task:
+        if type(machine) is not Machine or asyncio.current_task(machine.run.loop) is not machine.task:
             self._refuse()
         self.take()
         return machine.perform(self).__await__()
@@ -106,11 +110,3 @@ def never_run(origin: Origin) -> str:
     name, code, offset = origin
     line = next(line for start, end, line in code.co_lines() if start <= offset < end)
     return f"The call of {name} ({code.co_filename}:{line}) was never run. Await it, or pass it to jalon.gather."
-
-
-def _origin(name: str) -> Origin:
-    # Past the constructors, and the function that called them: all are ours.
-    frame = sys._getframe(4)
-    while frame.f_code.co_filename.startswith(_CORE) and frame.f_back:
-        frame = frame.f_back
-    return name, frame.f_code, frame.f_lasti

@@ -8,7 +8,9 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from jalon.journal.entries import Effect, MessageLogged
 from jalon.statemachine.core.calls import RUNNING, Call
@@ -41,7 +43,7 @@ def current() -> StepContext:
     return running
 
 
-class Landing(NamedTuple):
+class Landing(Struct):
     how: Literal["returned", "raised", "timed out", "interrupted"]
     value: Any = None
 
@@ -59,19 +61,6 @@ class Flight:
         self._in_thread = False
 
     async def fly(self, invoke: Callable[[], Any], *, is_async: bool) -> Landing:
-        landing = await self._fly(invoke, is_async)
-        if landing.how != "returned" and self.effect != "none" and self._context.offloaded:
-            run = self._machine.run
-            run.threads += 1
-            try:
-                with run.outside:
-                    run.note_progress()
-                    await asyncio.wait(self._context.offloaded)
-            finally:
-                run.threads -= 1
-        return landing
-
-    async def _fly(self, invoke: Callable[[], Any], is_async: bool) -> Landing:
         machine, run = self._machine, self._machine.run
         assert machine.task
         timer = None
@@ -84,11 +73,9 @@ class Flight:
                 return Landing("returned", await (invoke() if is_async else self._fly_in_thread(invoke)))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             # Whatever a step raises on being cut short says nothing of its effect.
-            if self._cut:
-                return Landing(self._cut)
-            if isinstance(error, asyncio.CancelledError) and machine.task.cancelling():
+            if not self._cut and isinstance(error, asyncio.CancelledError) and machine.task.cancelling():
                 raise
-            return Landing("raised", error)
+            landing = Landing(self._cut) if self._cut else Landing("raised", error)
         finally:
             RUNNING.reset(token)
             machine.flight = None
@@ -96,6 +83,19 @@ class Flight:
                 timer.cancel()
             if self._cut:
                 machine.task.uncancel()
+        if self.effect != "none" and self._context.offloaded:
+            await self._outlast_offloaded()
+        return landing
+
+    async def _outlast_offloaded(self) -> None:
+        run = self._machine.run
+        run.threads += 1
+        try:
+            with run.outside:
+                run.note_progress()
+                await asyncio.wait(self._context.offloaded)
+        finally:
+            run.threads -= 1
 
     async def _fly_in_thread(self, invoke: Callable[[], Any]) -> Any:
         run, key = self._machine.run, self._context.key

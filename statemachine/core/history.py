@@ -56,7 +56,7 @@ class History:
         # When an owner last wrote: the best guess at when a dead one died.
         self.worked_at = created.at
         for entry in entries:
-            self.apply(entry)
+            _FOLD[type(entry)](self, entry)
 
     def apply(self, entry: e.Entry) -> None:
         _FOLD[type(entry)](self, entry)
@@ -165,7 +165,9 @@ class History:
         step.status, step.failure = "failed", entry.failure
 
     def _settle(self, entry: e.Placed) -> StepRecord:
-        step = self._operation(entry, StepRecord)
+        self.worked_at = entry.at
+        step = self.machines[entry.path].operations[entry.position]
+        assert type(step) is StepRecord
         step.doubt = step.lapsed_at = None
         self.unsettled.pop(step.intent.key, None)
         return step

@@ -54,6 +54,13 @@ class Freeze(IntEnum):
 
 
 class Machine:
+    __slots__ = (
+        "_failed_at", "_unwinds", "active", "budgets", "busy", "children", "closed", "depth", "fault", "flight",
+        "forced", "forced_out", "frozen", "is_in_own_code", "logged", "mistake", "parent", "patches", "path",
+        "position", "queued", "racing", "record", "returning", "run", "seated", "seats", "task", "unrun",
+        "unwinding", "wait", "__weakref__",
+    )  # fmt: skip
+
     def __init__(self, run: "LiveRun", parent: "Machine | None", record: MachineRecord) -> None:
         self.run = run
         self.parent = parent
@@ -91,10 +98,29 @@ class Machine:
         """Run or replay `call` at the next position."""
         self.is_in_own_code = False
         try:
-            if self.unwinding or self.frozen is Freeze.HALT:
+            if self.unwinding or (self.frozen and self.frozen is Freeze.HALT):
                 await self._check_it_lets_go()
                 raise self.unwind()
-            return await self._perform(call)
+            if self.mistake:
+                raise self.mistake
+            call.prepare()
+            position = self.position
+            self.position += 1
+            if self._failed_at is not None:
+                self.withdraw_leftovers()
+            if self.run.replay or position == self.record.cancelled_at:
+                await self._look_before(call, position)
+            try:
+                if not self.position % _POSITIONS_PER_TURN:
+                    # A long replay must not starve the other runs on the loop.
+                    await asyncio.sleep(0)
+                result = await call.perform(self, position)
+            except (OperationFailed, Cancelled, asyncio.CancelledError) as error:
+                self._after_error(error, position)
+                raise
+            if self.frozen or self.run.history.cancel:
+                self._after(position)
+            return result
         finally:
             self.is_in_own_code = True
 
@@ -107,37 +133,23 @@ class Machine:
             self.run.root.force()
             await self.run.loop.create_future()
 
-    async def _perform(self, call: "Call[T]") -> T:
-        if self.mistake:
-            raise self.mistake
-        call.prepare()
-        position = self.position
-        self.position += 1
-        self.withdraw_leftovers()
+    async def _look_before(self, call: "Call[T]", position: int) -> None:
+        replay = self.run.replay
         if position == self.record.cancelled_at:
-            if self.run.replay:
-                await self.run.replay.look_into(self, call, position)
+            if replay:
+                await replay.look_into(self, call, position)
             raise Cancelled
-        if self.run.replay and position not in self.record.operations:
-            self.run.replay.note_beyond(self, f"asks for {call.describe()}")
-        try:
-            if not self.position % _POSITIONS_PER_TURN:
-                # A long replay must not starve the other runs on the loop.
-                await asyncio.sleep(0)
-            result = await call.perform(self, position)
-        except OperationFailed as error:
-            error.origin = (self.path, e.Cause(position, error.origin[1].branch if error.origin else None))
-            self._failed_at = position
-            self._after(position)
-            raise
-        except Cancelled:
-            self._after(position)
-            raise
-        except asyncio.CancelledError:
+        if replay and position not in self.record.operations:
+            replay.note_beyond(self, f"asks for {call.describe()}")
+
+    def _after_error(self, error: BaseException, position: int) -> None:
+        if isinstance(error, asyncio.CancelledError):
             self.run.root.end_with(_FOREIGN_CANCEL, Freeze.HALT)
             raise self.unwind() from None
+        if isinstance(error, OperationFailed):
+            error.origin = (self.path, e.Cause(position, error.origin[1].branch if error.origin else None))
+            self._failed_at = position
         self._after(position)
-        return result
 
     def _after(self, position: int) -> None:
         if self.frozen is Freeze.HALT:
@@ -150,9 +162,9 @@ class Machine:
 
     @property
     def must_cancel(self) -> bool:
-        record = self.record
-        is_spared = record.cleans_up or record.has_outcome or record.cancelled_at is not None
-        return self.run.history.cancel is not None and not is_spared
+        if self.run.history.cancel is None:
+            return False
+        return not (self.record.cleans_up or self.record.has_outcome or self.record.cancelled_at is not None)
 
     def is_racing_at(self, position: int) -> bool:
         """Whether the outcome at `position`, though known, must wait for its turn among a race's rivals."""
@@ -171,12 +183,18 @@ class Machine:
     def check_may_go_on(self, *, in_replay: bool = False) -> None:
         if self.frozen or (self.run.replay and not in_replay):
             raise self.unwind()
-        if self.must_cancel:
+        if self.run.history.cancel and self.must_cancel:
             raise Cancelled
 
     def begin(self, *limits: str) -> None:
         """Before anything new is recorded: check that it may start, and reserve a unit of each of `limits`."""
         self.check_may_go_on()
+        if self.budgets:
+            self._reserve(limits)
+        if self.record.state != "running":
+            self.wake()
+
+    def _reserve(self, limits: tuple[str, ...]) -> None:
         # A spent budget must not keep a cancelled run from cleaning up.
         for owner, budget in () if self.run.history.cancel else self.budgets:
             if failure := budget.refusal(limits):
@@ -184,7 +202,6 @@ class Machine:
                 raise self.unwind()
         for _, budget in self.budgets:
             budget.spent.update(limits)
-        self.wake()
 
     def keep_within(self, budget: Budget) -> None:
         self.budgets = (*self.budgets, (self, budget))

@@ -52,10 +52,10 @@ async def conclude(machine: Machine, body: Callable[[], Awaitable[object]], resu
 
 
 def _check_replay_is_complete(machine: Machine, ending: object) -> None:
-    unreached = [position for position in machine.record.operations if position >= machine.position]
-    if unreached and not machine.unwinding:
+    operations = machine.record.operations
+    if max(operations, default=-1) >= machine.position and not machine.unwinding:
         how = f"raises {capture(ending).describe()}" if isinstance(ending, BaseException) else "returns"
-        machine.diverge(unreached[0], f"now {how} before it")
+        machine.diverge(next(at for at in operations if at >= machine.position), f"now {how} before it")
 
 
 def _record_fault(machine: Machine) -> None:
@@ -102,7 +102,8 @@ async def _tidy_up(root: Machine, failure: e.Failure | None) -> None:
     if root.frozen is Freeze.HALT:
         raise Unwind
     if (failure is None or failure.stands) and not run.history.cancel:
-        run.extend(endings.withdraw(root.record))
+        if len(run.history.machines) > 1 or run.history.open_requests():
+            run.extend(endings.withdraw(root.record))
         try:
             await doubts.settle_leftovers(root)
         except Cancelled:

@@ -9,7 +9,7 @@ from typing import Any, Final
 import msgspec
 from msgspec import Raw
 
-from jalon.journal.canonical import SCALARS, digest, is_default, plain, to_json
+from jalon.journal.canonical import digest, is_default, plain, to_json
 from jalon.journal.codec import Codec, object_schema
 from jalon.journal.errors import Unstorable
 from jalon.statemachine.core.errors import InvalidInput
@@ -69,6 +69,11 @@ class Signature:
         if kind is inspect.Parameter.VAR_POSITIONAL:
             return tuple[annotation, ...]
         return dict[str, annotation] if kind is inspect.Parameter.VAR_KEYWORD else annotation
+
+    @functools.cached_property
+    def _takes_as_they_are(self) -> frozenset[tuple[str, type]]:
+        """The arguments, with their types, that need neither a check nor a copy."""
+        return frozenset((name, kind) for name, codec in self._codecs.items() for kind in codec.kept_types)
 
     @functools.cached_property
     def result(self) -> Codec:
@@ -132,7 +137,12 @@ class Signature:
     def prepare(self, given: Mapping[str, Any]) -> Arguments:
         """Check and copy arguments. Defaults stay out of the digest, so that adding one changes nothing."""
         if self._defaults:
-            values = self._convert(self.without_defaults(given), Codec.copy)
+            given = self.without_defaults(given)
+        if self._takes_as_they_are.issuperset(zip(given, map(type, given.values()))):  # noqa: B905 - as in bind
+            values = dict(given)
+            data = self._encode(values)
+        elif self._defaults:
+            values = self._convert(given, Codec.copy)
             data = self.to_json(self.without_defaults(values), whole=False)
         else:
             values = self._convert(given, Codec.copy)
@@ -143,11 +153,18 @@ class Signature:
 
     def to_json(self, values: dict[str, Any], *, whole: bool) -> bytes:
         try:
-            if SCALARS.issuperset(map(type, values.values())):
-                return to_json(values)
             return to_json({name: plain(value, defaults=whole) for name, value in values.items()})
         except Unstorable as error:
-            raise InvalidInput(f"The arguments of {self._name} can't be stored: {error}.") from None
+            raise self._unstorable(error) from None
+
+    def _encode(self, scalars: dict[str, Any]) -> bytes:
+        try:
+            return to_json(scalars)
+        except Unstorable as error:
+            raise self._unstorable(error) from None
+
+    def _unstorable(self, error: Unstorable) -> InvalidInput:
+        return InvalidInput(f"The arguments of {self._name} can't be stored: {error}.")
 
     def store(self, given: Mapping[str, Any]) -> Raw:
         """A run's input, whole."""

@@ -119,9 +119,13 @@ class Gate:
         self._inside = 0
         self._queue: deque[asyncio.Future[bool]] = deque()
 
-    async def enter(self, machine: "Machine") -> None:
-        if self._inside < self._width:
+    def try_to_enter(self) -> bool:
+        if has_room := self._inside < self._width:
             self._inside += 1
+        return has_room
+
+    async def enter(self, machine: "Machine") -> None:
+        if self.try_to_enter():
             return
         machine.queued = turn = machine.run.loop.create_future()
         self._queue.append(turn)
@@ -135,7 +139,8 @@ class Gate:
 
     def leave(self) -> None:
         self._inside -= 1
-        self.resize(self._width)
+        if self._queue:
+            self.resize(self._width)
 
     def resize(self, width: int) -> None:
         self._width = width

@@ -33,6 +33,7 @@ class _FromSource(importlib.machinery.SourceFileLoader):
 
 
 @functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256)
 def target_of(workflow: AnyWorkflow) -> Target:
     namespace = workflow.namespace
     file, spec = namespace.get("__file__"), namespace.get("__spec__")
