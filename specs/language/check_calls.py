@@ -39,11 +39,11 @@ class Authority:
         if ref not in caller.uses:
             message = f"`{caller.name}` calls `{target.name}` without declaring it."
             hint = f"Add `uses {target.name}` to the {caller.kind} `{caller.name}`."
-            report(
-                at, "CapabilityNotDeclaredInUses", message, "Call it from a skill." if caller.kind == "tool" else hint
-            )
+            if caller.kind == "tool":
+                hint = "Call it from a skill."
+            report(at, "CapabilityNotDeclaredInUses", message, hint)
         if target.callable_by and self._ref not in target.callable_by and ref not in damaged:
-            allowed = listed(map(name_of, target.callable_by), "and")
+            allowed = listed((_as_written(it, ref) for it in target.callable_by), "and")
             name = caller.name if target.file == caller.file else f"{self._module.name}.{caller.name}"
             hint = f"Add `callable_by {caller.kind} {name}` to the agent, at {target.file}:{target.line}."
             if caller.kind not in ("strategy", "agent"):
@@ -57,6 +57,12 @@ class Authority:
                 if any(scope.memory == held.memory for held in caller.scopes):
                     hint += " Neither `read` nor `write` implies the other."
                 report(at, "OwnerMemoryScopeMissing", message, hint)
+
+
+def _as_written(caller: str, agent: str) -> str:
+    """With its module where that is not the agent's, since the mistake may be in that."""
+    module, own = (ref.partition(":")[2].partition("/")[0] for ref in (caller, agent))
+    return name_of(caller) if module == own else f"{module}.{name_of(caller)}"
 
 
 def bound_lines(module: Module, lines: list[Line], ref: str | None) -> dict[str, Line]:

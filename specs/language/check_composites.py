@@ -19,6 +19,7 @@ AT_FAULT: Final[Typed] = (x.Constant(False), UNKNOWN)
 MISMATCH: Final = "IncompatibleExpressionType"
 NUMBERS: Final = (x.INT, x.FLOAT)
 
+_COUNT: Final = "Count a list's items with `sum([1 for item in items])`."
 _BUILTINS: Final = {
     "text": "text(value)",
     "date": "date(text)",
@@ -35,7 +36,7 @@ def _held(wanted: x.Type | None, wrapper: str) -> x.Type | None:
     return wanted.of if wanted and wanted.name == wrapper else UNKNOWN if wanted == UNKNOWN else None
 
 
-def _is_empty_list(node: Node) -> bool:
+def is_empty_list(node: Node) -> bool:
     return node.data == "list" and not node.parts
 
 
@@ -47,11 +48,11 @@ class Composites:
 
     def items(self, node: Node, wanted: x.Type | None) -> Typed:
         parts, type = node.parts, _held(wanted, "List")
-        if type is None and all(map(_is_empty_list, parts)):
+        if type is None and all(map(is_empty_list, parts)):
             hint = "Give it one first: `bind items as List of Text = []`."
             self._report(node, MISMATCH, "Nothing here tells the type of this empty list.", hint)
             return AT_FAULT
-        typed = [None if _is_empty_list(part) else self._typer.infer(part, type) for part in parts]
+        typed = [None if is_empty_list(part) else self._typer.infer(part, type) for part in parts]
         if type is None:
             types = [it[1] for it in typed if it]
             type = x.FLOAT if types[0] == x.INT and x.FLOAT in types else types[0]
@@ -88,6 +89,8 @@ class Composites:
             hint = "Only a record has fields."
             if fields:
                 hint = suggest(name.text, fields, f"Its fields are {listed(fields, 'and')}.")
+            elif type.name == "List" and name.text in ("length", "count", "size"):
+                hint = _COUNT
             elif type.name == "Optional":
                 hint = "Open it first, with `if present value as name`."
             self._report(name, "UnknownField", f"{type} has no field `{name.text}`.", hint)
@@ -142,7 +145,9 @@ class Composites:
         typer, (word, *arguments) = self._typer, node.parts
         if (name := word.text) not in _BUILTINS:
             hint = suggest(name, _BUILTINS, f"The built-ins are {listed(_BUILTINS, 'and')}.")
-            if name[0].isupper():
+            if name in ("len", "length", "count", "size"):
+                hint = _COUNT
+            elif name[0].isupper():
                 hint = "Call a function on a line of its own, with `with` and `into` under it."
             self._report(word, "UnknownReference", f"There is no built-in named `{name}`.", hint)
             return AT_FAULT
@@ -170,7 +175,7 @@ class Composites:
         return self._sum_or_sort(name, first, wanted)
 
     def _concat(self, node: Node, wanted: x.Type | None) -> Typed:
-        order = -1 if _is_empty_list(node.parts[1]) else 1
+        order = -1 if is_empty_list(node.parts[1]) else 1
         leading, other = node.parts[1:][::order]
         first, item_type = self._typer.inside(leading, "List", "Each argument of `concat`", wanted)
         type = self._wrapped(node, first, "List", item_type)[1]
@@ -179,7 +184,7 @@ class Composites:
 
     def _sum_or_sort(self, name: str, node: Node, wanted: x.Type | None) -> Typed:
         if name == "sum":
-            wanted = x.Type("List", wanted) if wanted in NUMBERS and _is_empty_list(node) else None
+            wanted = x.Type("List", wanted) if wanted in NUMBERS and is_empty_list(node) else None
         items, type = self._typer.inside(node, "List", f"The argument of `{name}`", wanted)
         allowed = NUMBERS if name == "sum" else (*NUMBERS, x.TEXT, x.DATE)
         if type in allowed and name == "sum":

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import UNSET
 
 from jalon.specs.language import expressions as x
-from jalon.specs.language.check_composites import AT_FAULT, MISMATCH, NUMBERS, Composites, Typed
+from jalon.specs.language.check_composites import AT_FAULT, MISMATCH, NUMBERS, Composites, Typed, is_empty_list
 from jalon.specs.language.faults import MAX_LEVELS, listed, suggest
 from jalon.specs.language.modules import UNKNOWN
 from jalon.specs.language.parsing import Node
@@ -97,7 +97,8 @@ class Typer:
     def positive(self, node: Node, what: str, code: str, most: int = MAX_INT) -> int | None:
         value = self.constant(node, x.INT, what, code)
         if value is not UNSET and not 0 < value <= most:
-            self.report(node, code, f"{what} must be from 1 to {most:,}, and is {value}.", "Choose one in that range.")
+            allowed = "from 1 up" if most == MAX_INT else f"from 1 to {most:,}"
+            self.report(node, code, f"{what} must be {allowed}, and is {value}.", "Choose one in that range.")
         return None if value is UNSET or value <= 0 else int(value)
 
     def fold(self, node: Node, expression: x.Expression) -> Any:
@@ -172,8 +173,12 @@ class Typer:
         if chained:
             self.report(chained[0], "AstError", "Comparisons can't be chained.", "Write `a < b and b < c`.")
             return AT_FAULT
-        left, type = self.infer(first)
-        right, other = self.infer(second, type)
+        if is_empty_list(first):
+            right, other = self.infer(second)
+            left, type = self.infer(first, other)
+        else:
+            left, type = self.infer(first)
+            right, other = self.infer(second, type)
         if UNKNOWN in (type, other):
             return AT_FAULT
         if type != other and not (type in NUMBERS and other in NUMBERS):

@@ -91,9 +91,9 @@ class _Clauses:
             self._scope.bind(name, self._module.type(type))
         return dict(self._scope.types)
 
-    def _find(self, space: str, name: Node, kind: str | None = None) -> str | None:
+    def _find(self, space: str, name: Node, kind: str | None = None, **advice: str) -> str | None:
         """A clause that names nothing may have meant anything, so no more is held against this routine."""
-        if not (ref := self._module.find(space, name)):
+        if not (ref := self._module.find(space, name, **advice)):
             self._module.build.damaged.add(self._ref)
         elif kind and kind != kind_of(ref):
             message = f"`{name.text}` is {a(kind_of(ref))}, not {a(kind)}."
@@ -126,7 +126,8 @@ class _Clauses:
         kind, (*path, name) = line.parts[0].text, line.parts[1].parts
         module = ".".join(word.text for word in path)
         if module in ("", self._module.name):
-            return self._find("routine", name, kind)
+            advice = f"A caller in another module is named with it, and not imported: `a.b.{name.text}`."
+            return self._find("routine", name, kind, advice=advice)
         # That module imports this one, so it may not be part of what is being compiled.
         return f"{kind}:{module}/{name.text}"
 

@@ -14,6 +14,7 @@ from jalon.specs.language.outline import Line
 from jalon.specs.language.parsing import Node
 from jalon.specs.language.scope import Scope
 from jalon.specs.language.values import MAX_INT
+from jalon.specs.timing import read_timing
 
 # With the most that each may be.
 _RUN_LIMITS: Final = dict.fromkeys(
@@ -59,6 +60,7 @@ def _trigger(module: Module, ref: str, line: Line) -> Trigger:
     method, path, schedule = None, None, None
     if event and event.kind == "on_schedule":
         schedule = event.parts[0].text
+        _check_schedule(module, event.parts[0])
     elif event:
         method, path = (part.text for part in event.parts)
         if not path.startswith("/") or not path.isprintable() or set(path) & set(" ?#"):
@@ -90,6 +92,14 @@ def _trigger(module: Module, ref: str, line: Line) -> Trigger:
         path=path,
         **limits,
     )
+
+
+def _check_schedule(module: Module, text: Node) -> None:
+    try:
+        read_timing(text.text)
+    except ValueError as error:
+        hint = 'Write it like "every 5m", "0 9 * * MON-FRI" or "at 2030-06-01T09:00".'
+        module.report(text, _INVALID, str(error).partition(" Write it like")[0], hint)
 
 
 def _strategy(module: Module, name: Node) -> str | None:

@@ -21,12 +21,13 @@ SPACES: Final = {"record": "type", "enum": "type"} | {it: it for it in ("type", 
 _MOST_CONSTANT_SIZE: Final = 8_000_000
 _SIZE_OF_A_TURN: Final = 40
 _OTHER_NAMES: Final = {
-    "String": "Text",
-    "Str": "Text",
-    "Bool": "Boolean",
-    "Integer": "Int",
-    "Number": "Float",
-    "Array": "List",
+    "string": "Text",
+    "str": "Text",
+    "bool": "Boolean",
+    "integer": "Int",
+    "number": "Float",
+    "array": "List",
+    "datetime": "Date",
 }
 
 
@@ -84,14 +85,14 @@ class Module:
     def lines(self, kind: str) -> list[tuple[str, Line]]:
         return [(ref, line) for ref, line in self.declared.items() if line.kind == kind]
 
-    def find(self, space: str, name: Node) -> str | None:
+    def find(self, space: str, name: Node, advice: str = "Declare it in this module, or import it.") -> str | None:
         """Its reference. If it has none, that is reported."""
         text = name.text
         if (ref := self.visible[space].get(text)) or text in self.excused:
             return ref
         wanted = "function, tool, agent, strategy or skill" if space == "routine" else space
         known = [*self.visible[space], *((*SIMPLE_TYPES, *WRAPPERS) if space == "type" else ())]
-        hint = suggest(_OTHER_NAMES.get(text, text), known, "Declare it in this module, or import it.")
+        hint = suggest(_OTHER_NAMES.get(text.lower(), text), known, advice)
         if others := [names[text] for names in self.visible.values() if text in names]:
             hint = f"`{text}` is {a(kind_of(others[0]))}."
         code = "UnknownTypeReference" if space == "type" else "UnknownReference"

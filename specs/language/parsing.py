@@ -8,7 +8,8 @@ from typing import Final, cast
 from lark import Lark, Token, Tree, UnexpectedToken
 from lark.parsers.lalr_interactive_parser import InteractiveParser
 
-from jalon.specs.language.faults import listed, suggest
+from jalon.specs.language import advice
+from jalon.specs.language.faults import suggest
 from jalon.specs.language.tokens import Misspelt, tokens_of
 
 # What a line may be, and how to tell someone who wrote something else.
@@ -121,6 +122,7 @@ def _explain(tokens: list[Token], index: int, rule: str) -> Misspelt:
         parser.feed_token(before)
     accepted = set(_choices(parser)) if index > 200 else _accepted(parser)
     keywords = sorted(word for word, name in terminals.items() if name in accepted)
+    choices = {*keywords, *accepted.difference(terminals.values())}
     found = {"$END": "the end of the line", "TEXT": "Text", "OPEN_TEMPLATE": "a template"}.get(token.type, f"`{token}`")
     if "OPEN_TEMPLATE" in accepted:
         wanted, keywords = "a value", []
@@ -128,12 +130,16 @@ def _explain(tokens: list[Token], index: int, rule: str) -> Misspelt:
         keywords = [word for word in keywords if "or" not in keywords or word not in _OPERATORS]
         names = [name for kind, name in _NAMES.items() if kind in accepted]
         names = [name for name in names if "LOWER" not in accepted or name != _NAMES["UPPER"]]
-        wanted = " or ".join([listed(keywords)] * bool(keywords) + names)
+        *others, last = [*(f"`{word}`" for word in keywords), *names] or ["an operator"]
+        wanted = f"{', '.join(others)} or {last}" if others else last
     if not index:
-        hint = _misplaced(token, rule) or suggest(token, keywords, f"This line must start with {wanted}.")
+        hint = advice.for_first_word(tokens, rule) or _misplaced(token, rule)
+        hint = hint or suggest(token, keywords, f"This line must start with {wanted}.")
         wanted = RULES[rule]
     else:
-        hint = _advice(tokens, index, wanted, accepted) or suggest(token, keywords, _plainly(token, wanted))
+        form = None if wanted == "a value" else advice.form_of(tokens, index, rule)
+        hint = advice.for_habit(tokens, index, rule, choices)
+        hint = hint or suggest(token, keywords, form or _plainly(token, wanted))
     return Misspelt(token.start_pos or 0, token.end_pos or 0, f"Expected {wanted}, and found {found}.", hint)
 
 
@@ -143,7 +149,7 @@ def _accepted(parser: InteractiveParser) -> set[str]:
 
 def _plainly(token: Token, wanted: str) -> str:
     if token.type == "$END":
-        return "Finish it on this line: a line can't go on to the next one."
+        return f"Add {wanted} on this line: a line can't go on to the next one."
     return "Remove it, or start a new line." if wanted == _NAMES["$END"] else f"Write {wanted} here."
 
 
@@ -156,26 +162,7 @@ def _misplaced(token: Token, rule: str) -> str | None:
         "option": "belongs to the statement above. Indent it four spaces more than that statement",
         "case": "belongs to a `match`. Indent it four spaces more than the `match`",
     }
-    if rule == "statement" and token in ("elif", "return", "let"):
-        return f"Write `{ {'elif': 'else if', 'return': 'give', 'let': 'bind'}[token] }`."
-    for home, advice in homes.items():
+    for home, where in homes.items():
         if home != rule and terminals.get(token) in _choices(lark.parse_interactive("", start=home)):
-            return f"`{token}` {advice}."
-    return None
-
-
-def _advice(tokens: list[Token], index: int, wanted: str, accepted: set[str]) -> str | None:
-    token = tokens[index]
-    if token.type == "TEXT":
-        return None
-    if token == "-" and wanted == "a value":
-        return "There is no unary minus. Write `0 - x`."
-    if token == "=":
-        return "Write `as`." if "AS" in accepted else "Write `==` to compare."
-    if token == "(" and tokens[index - 2] == ".":
-        return "Values have no methods. Use a built-in, or call a function as a statement."
-    if index == 1 and tokens[0].type == "UPPER" and accepted == {"$END"}:
-        return "A call stands alone on its line. Put `with name as value` and `into name` under it."
-    if token.type == "LOWER" and wanted == _NAMES["UPPER"]:
-        return f"Write `{token[0].upper()}{token[1:]}`."
+            return f"`{token}` {where}."
     return None

@@ -1,5 +1,7 @@
-"""The bytes of a source or of a compiled program."""
+"""The bytes of a source or of a compiled program, and what a file that is to be replaced holds."""
 
+import os
+import re
 import stat
 from pathlib import Path
 
@@ -19,3 +21,9 @@ def read_bytes(path: Path, most: int) -> bytes:
             return file.read(most)
     except OSError as error:
         raise Unreadable(f"{path} can't be read: {error.strerror}. Check its path and permissions.") from None
+
+
+def may_replace(path: Path, format: str) -> bool:
+    """Whether it is missing, empty, or JSON that we wrote in some version of this format."""
+    start = read_bytes(path, 200) if os.path.isfile(path) else b""
+    return not start or bool(re.match(rf'\W*"version":\s*"{format}-\d'.encode(), start))

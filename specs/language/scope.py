@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from jalon.specs.language.expressions import Type
 from jalon.specs.language.faults import suggest
-from jalon.specs.language.modules import UNKNOWN, Module, a, kind_of
+from jalon.specs.language.modules import UNKNOWN, Module, a, kind_of, name_of
 from jalon.specs.language.parsing import Node
 
 
@@ -52,6 +52,8 @@ class Scope:
             hint = f"`{name}` is {a(kind_of(module.visible['routine'][name]))}. Call it on a line of its own."
         elif name in module.visible["type"]:
             hint = f"`{name}` is a type. Name a value of it."
+        elif enums := [ref for ref in module.visible["type"].values() if name in module.program.enums.get(ref, ())]:
+            hint = f"Write `{name_of(enums[0])}.{name}`."
         elif name in ("null", "none", "None", "nil"):
             hint = "An absent value is written `none(Text)`, with its type."
         module.report(word, "UnknownReference", f"There is no value named `{name}` here.", hint)

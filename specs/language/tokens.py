@@ -25,13 +25,15 @@ _TOKEN: Final = re.compile(
 _PIECE: Final = re.compile(r'(?:[^"\\{}]|\\.|\{\{|\}\})*+')
 _CURLY: Final = "\u201c\u201d\u201e\xab\xbb\u2018\u2019"
 _ADVICE: Final = {
-    ":": "Remove it: a block needs no colon, and a name gets its type or value with `as`.",
+    ":": "Remove it: a block needs no colon. A field's type follows `is`, and any other type or value follows `as`.",
+    "?": "Remove it. A type whose value may be absent is written `Optional of Text`, say.",
+    "`": "Remove it. Text goes between double quotes, and a source holds no Markdown fence.",
     ";": "Remove it, and write one statement a line.",
     "!": "Write `not`.",
     "&": "Write `and`.",
     "|": "Write `or`.",
     "\\": "Remove it: a line can't go on to the next one.",
-} | dict.fromkeys(f"'`{_CURLY}", 'Put Text between straight double quotes: "like this".')
+} | dict.fromkeys(f"'{_CURLY}", 'Put Text between straight double quotes: "like this".')
 
 
 class Misspelt(Exception):
@@ -68,6 +70,8 @@ def tokens_of(line: str, number: int) -> list[Token]:
         value, (start, at) = found[kind], found.span(kind)
         if kind == "OTHER" or (kind == "ESCAPED_TEXT" and "f" not in opened):
             raise _stray(line, start, in_template="f" in opened)
+        if not tokens and line.startswith(("//", "/*", "--"), start):
+            raise Misspelt(start, start + 2, "This is not how a comment starts.", "Write `#`.")
         if kind == "ESCAPED_TEXT":
             kind, value = "TEXT", _decoded(f'"{value}"', start, at)
         add(kind, _decoded(value, start, at) if kind == "TEXT" else value, start, at)
@@ -100,6 +104,8 @@ def _stray(line: str, at: int, *, in_template: bool) -> Misspelt:
         return Misspelt(at, len(line), "This Text never ends.", 'Close it with a straight `"` on the same line.')
     name = f"U+{ord(character):04X} {unicodedata.name(character, 'a control character')}"
     shown = f"`{character}`" if character.isascii() and character.isprintable() else name
+    if character == "`":
+        shown = "A backquote"
     if character in _CURLY:
         shown = f"The curly quote `{character}`"
     otherwise = "Names hold only ASCII letters, digits and `_`." if character.isalnum() else "Remove it."

@@ -23,11 +23,6 @@ async def schedule_triggers(
     triggers = [trigger for trigger in launcher.program.triggers.values() if trigger.schedule]
     if not triggers:
         raise InvalidInput(f"{launcher.program.module} has no `on schedule` trigger. Say when, as with --every 5m.")
-    for trigger in triggers:
-        try:
-            schedules.next(trigger.schedule or "", tz=tz)
-        except InvalidInput as error:
-            raise InvalidInput(f"In the trigger {trigger.name}: {error}") from None
     added: list[dict[str, Any]] = []
     try:
         for trigger in triggers:
@@ -41,8 +36,8 @@ async def schedule_triggers(
                 max_runs_per_day=max_runs_per_day or trigger.max_runs_per_day,
             )
             added.append(shown)
-    except InvalidInput:
+    except InvalidInput as error:
         for shown in added:
             await schedules.remove(shown["name"])
-        raise
+        raise InvalidInput(f"In the trigger {triggers[len(added)].name}: {error}") from None
     return added

@@ -46,6 +46,11 @@ def test_every_clause_reaches_the_compiled_form(compiled, depot):
     assert plain.payload == {"order": ("order",)}
 
 
+def test_an_empty_list_takes_its_type_from_either_side_of_a_comparison(compiled):
+    program = compiled("module m\ndefine A as Boolean = [] == [1]\ndefine B as Boolean = [1] != []")
+    assert list(program.constants.values()) == [False, True]
+
+
 KEYWORDS = """text type date agent role limits request context message prompt description min max length format default
 record copy present in if for as and of is are with into each give stop do on some none sum module from human case"""
 
@@ -256,6 +261,7 @@ def compiles_or_is_located(path, text):
 
 PROPERTY = settings(deadline=None, max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 SIGNS = [*'()[]{}.,"\\#\t\n=<+-', 'f"', "++", "[]", "    ", "\n        ", "0", "1.5", "not", "of", "List", "true"]
+SIGNS += [":", ";", "//", "..", '""', "_"]
 
 
 @PROPERTY

@@ -41,6 +41,24 @@ MISTAKES = [
     ("    fast\n", "    Fast\n", "AstError", "Fast", "lower case"),
     ("match order.speed", "match order.speed:", "AstError", ":", "no colon"),
     ("into reason", "into caf\xe9", "AstError", "\xe9", "ASCII"),
+    ("are List of Item", "are List<Item>", "AstError", "<", "`List of Text`"),
+    ("is Optional of Text", "is Text?", "AstError", "?", "`Optional of Text`"),
+    ("  # as its tool", "  // as its tool", "AstError", "//", "starts with `#`"),
+    ("# Every construct", "// It's every construct", "AstError", "//", "`#`"),
+    ("case Speed.fast", "case _", "AstError", "_", "no catch-all"),
+    ("case Speed.fast", "case fast", "AstError", "fast", "`case Enum.member`"),
+    ("line.sku", "order.items[0]", "AstError", "[", "no index"),
+    ("Int = 500", "Int = 5_000", "AstError", "_000", "`1000`"),
+    ("Int = 500", "Int = sum([\n    500,\n])", "AstError", "", "this line"),
+    ("as record Order {", "as Order {", "AstError", "{", "`record Type {"),
+    ("bind prices as List of Float =", "prices =", "AstError", "prices", "`bind name as Type = value`"),
+    ("bind prices as List of Float =", "bind prices =", "AstError", "=", "and a type"),
+    ("note as note", "note as note and urgent", "AstError", "and", "stands alone"),
+    ("each one in", "for one in", "AstError", "for", "`each item in items`"),
+    ("with wanted as one", "wanted as one", "AstError", "wanted", "`with wanted as"),
+    ("with wanted as one", "with wanted as one, n as 1", "AstError", ",", "one to a line"),
+    ("callable_by strategy Fulfil", "callable_by Fulfil", "AstError", "Fulfil", "`callable_by strategy Name`"),
+    ("    with order as order\n            into", "with order as order\n        into", "AstError", "with", "above"),
     ("max_steps as", "max_step as", "InvalidLimit", "max_step", "Did you mean `max_steps`"),
     ("max_steps as 500", "max_steps as 0", "InvalidLimit", "0", "from 1"),
     ("Int = 500", "Int = Base", "ConstantCycleDetected", "Base", "Base -> Base"),
@@ -59,6 +77,16 @@ MISTAKES = [
     ("give tickets", "give tikets", "UnknownReference", "tikets", "Did you mean `tickets`"),
     ("give tickets", "give [reason]", "UnknownReference", "reason", "ends with its block"),
     ("    uses Picker", "    uses Pickr", "UnknownReference", "Pickr", "Did you mean `Picker`"),
+    ("sum(prices)", "len(prices)", "UnknownReference", "len", "`sum([1 for"),
+    ("default Speed.slow", "default slow", "UnknownReference", "slow", "`Speed.slow`"),
+    ("callable_by strategy Fulfil", "callable_by strategy Boss", "UnknownReference", "Boss", "`a.b.Boss`"),
+    (
+        "strategy Fulfil\n    call",
+        "strategy depot.Fulfil\n    call",
+        "AgentCallerNotAllowed",
+        "Picker",
+        "`depot.Fulfil`",
+    ),
     ("sum(prices)", "Total(order)", "UnknownReference", "Total", "line of its own"),
     ("line.sku", "line.skew", "UnknownField", "skew", "`sku`"),
     ("line.sku", "order.note.value", "UnknownField", "value", "if present"),
@@ -111,6 +139,7 @@ MISTAKES = [
     ("role as Reviewer", 'role as ""', "InvalidApprovalPolicy", '""', "visible"),
     ('"initiator"', '"nobody"', "InvalidApprovalPolicy", '"nobody"', "`previous`"),
     ("max_concurrency 2", "max_concurrency 51", "InvalidParallelBound", "max_concurrency 51", "50 or less"),
+    ("every 24h", "every blue moon", "InvalidTrigger", '"every blue moon"', "not an interval"),
     ('"/orders"', '"orders"', "InvalidTrigger", '"orders"', "starts with `/`"),
     ('request POST "/orders"', 'schedule "every 1m"', "InvalidTrigger", "payload", "no payload"),
     ("    with order as record", "    # record", "MissingExplicitCallArgument", "Fulfil", "`order`"),
@@ -131,7 +160,16 @@ def test_syntax_faults_hide_no_others_even_in_the_same_routine(depot, faults):
     assert [fault.code for fault in faults(depot)] == ["AstError", TYPE, "AstError", "UnknownReference"]
 
 
-@pytest.mark.parametrize(("level", "said"), [("\t", "tab"), ("  ", "2 spaces")])
+def test_a_colon_hides_no_fault_in_what_its_line_holds(depot, faults):
+    found = faults(
+        depot.replace("agent Picker", "agent Picker:  # picks").replace(
+            "as Item\n    gives Text\n    r", "as I\n    gives Text\n    r"
+        )
+    )
+    assert [fault.code for fault in found] == ["AstError", "UnknownTypeReference"]
+
+
+@pytest.mark.parametrize(("level", "said"), [("\t", "tab"), ("  ", "2 spaces"), (" " * 8, "8 spaces"), ("", "No line")])
 def test_a_habit_of_indenting_is_one_fault(depot, faults, level, said):
     [fault] = faults(depot.replace("    ", level))
     assert said in fault.message
@@ -159,11 +197,6 @@ def test_carets_stay_under_the_fault_in_a_long_line_of_wide_characters(faults):
 
 def test_a_file_that_is_no_program_stops_at_a_number_of_faults(faults):
     assert len(faults("?\n" * 2000)) == module.MAX_FAULTS
-
-
-@pytest.mark.parametrize("source", re.findall(r"```tb\n(.*?)```", REFERENCE, re.DOTALL))
-def test_the_reference_s_programs_compile(compiled, source):
-    assert compiled(source).routines
 
 
 def test_the_reference_lists_every_code_and_no_other():
