@@ -7,9 +7,25 @@ from jalon.cli import foreground, programs
 from jalon.cli.context import with_run
 from jalon.cli.foreground import Manner
 from jalon.statemachine.core.budgets import Limits
-from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runs import Run, history_of
 from jalon.statemachine.engine import Engine
+
+
+def check(target: str, out: Path | None, resumed: Path | None) -> None:
+    """Before anything is recorded or answered: a pointer may go to `out`, and `resumed` is one to a run of `target`."""
+    if not (out or resumed):
+        return
+    from jalon.specs.hosting.options import Options
+    from jalon.statemachine.strategies import pointers
+
+    if out:
+        pointers.check_place(out)
+    if resumed:
+        run_id = pointers.read_pointer(resumed).id
+        run = with_run(run_id, lambda engine, _: engine.inspect(run_id))
+        file, entry = programs.split(target) or (target, None)
+        pointers.check_program(run, file)
+        pointers.check_options(run, entry, Options(), [])
 
 
 def point_at(run: Run[Any], file: Path | None) -> Run[Any]:
@@ -33,8 +49,6 @@ def resume_from(
 
     async def answer(engine: Engine, run_id: str) -> Run[Any]:
         run = await engine.inspect(pointer.id)
-        if history_of(run).created.target.kind != "program":
-            raise InvalidInput(f"{file} names {run.id}, which is not a program's run. Use `jalon resume`.")
         pointers.check_options(run, entry, options, [name for name in given if name != "human_decisions"])
         await pointers.decide(engine, pointer, options.human_decisions)
         return run

@@ -153,10 +153,15 @@ def compile_program(
     """
     from jalon.specs.language.faults import Faults
     from jalon.specs.language.loading import compile_file, dump
+    from jalon.specs.language.reading import may_replace
 
+    if file.lower().endswith(".json"):
+        raise InvalidInput(f"{file} is not a source. Give the .tb file, or run a compiled one with `jalon run`.")
     written = Path(file).with_suffix(".air.json") if out is None and Path(file).name else Path(out or "")
     if written.suffix.lower() != ".json":
         raise InvalidInput(f"--out must end in .json, as in program.air.json, and {written} doesn't.")
+    if not written.name.lower().endswith(".air.json") and not may_replace(written, "jalon-air"):
+        raise InvalidInput(f"{written} is not a compiled program, so it is kept. Choose another --out, or delete it.")
     try:
         program = compile_file(Path(file), source_root=_root(source_root))
     except Faults as faults:

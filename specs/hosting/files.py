@@ -1,6 +1,9 @@
 """Reading one of the host's JSON files into a checked struct."""
 
+import codecs
+import json
 from collections.abc import Collection
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,15 +16,24 @@ from jalon.specs.mcp import read_json_object
 T = TypeVar("T")
 
 
-def read_versioned(path: Path, key: str, version: str, others: Collection[str] = ()) -> dict[str, Any]:
+def read_versioned(path: Path, key: str, version: str, others: Collection[str]) -> dict[str, Any]:
+    """`others` are its other keys, the one that holds its entries first."""
     try:
-        document = read_json_object(path)
+        document = {} if _is_blank(path) else read_json_object(path)
     except RecursionError:
         raise InvalidFile(f"{path}: it nests too deep to be read. Check the path.") from None
     if document.get(key) != version:
-        raise InvalidFile(f'{path}: it must have "{key}": "{version}". Check the path, or write that.')
+        least = json.dumps({key: version, next(iter(others)): {}})
+        problem = f'it must have "{key}": "{version}"' if document else "it is empty"
+        raise InvalidFile(f"{path}: {problem}. Check the path, or start from {least}")
     _refuse_slips(document, others, path, "the file")
     return document
+
+
+def _is_blank(path: Path) -> bool:
+    with suppress(OSError):
+        return path.is_file() and not path.read_bytes().removeprefix(codecs.BOM_UTF8).strip()
+    return False
 
 
 def convert(value: object, kind: type[T], path: Path, where: str) -> T:

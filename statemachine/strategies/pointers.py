@@ -1,22 +1,29 @@
 """The file of `--parallel-checkpoint-out`: a pointer to a run. The journal stays the only state."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
 import msgspec
 
 from jalon.journal.files import write_whole
-from jalon.specs.hosting.files import convert, read_versioned
+from jalon.specs.errors import InvalidFile
 from jalon.specs.hosting.options import Options
+from jalon.specs.language.loading import load_program
+from jalon.specs.language.reading import may_replace
+from jalon.specs.mcp import read_json_object
 from jalon.statemachine.core.approvers import describe
 from jalon.statemachine.core.engine import Engine
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.requests import HOST, place_of
 from jalon.statemachine.core.runs import Run, history_of
+from jalon.statemachine.strategies.launch import decode
 
-_VERSION: Final = "jalon-pointer-1"
+_FORMAT: Final = "jalon-pointer"
+_VERSION: Final = f"{_FORMAT}-1"
 
 
 class _Listed(msgspec.Struct):
@@ -29,7 +36,17 @@ class Pointer(msgspec.Struct):
     requests: list[_Listed] = []
 
 
+def check_place(path: Path, advice: str = "Choose another --parallel-checkpoint-out.") -> None:
+    """Refuse a path where a pointer can't go, or would destroy something else."""
+    if not os.path.isdir(path.parent):
+        raise InvalidInput(f"Can't write {path}: there is no folder {path.parent}. {advice}")
+    if os.path.isdir(path) or not may_replace(path, _FORMAT):
+        raise InvalidInput(f"{path} is not a pointer to a run, so it is kept. {advice}")
+
+
 def write_pointer(path: Path, run: Run[Any]) -> None:
+    advice = f"Go on with: jalon resume {run.id}"
+    check_place(path, advice)
     opened = history_of(run).requests
     requests = [each.to_json() | {"approval_ref": place_of(opened[each.id].opened)} for each in run.requests]
     pointer = {"version": _VERSION, "id": run.id, "state": run.state, "head": run.head, "requests": requests}
@@ -37,28 +54,56 @@ def write_pointer(path: Path, run: Run[Any]) -> None:
     try:
         write_whole(path, json.dumps(pointer | {"approval_ref": first}, indent=2).encode() + b"\n")
     except OSError as error:
-        raise InvalidInput(f"Can't write {path}: {error.strerror}. Go on with: jalon resume {run.id}") from None
+        raise InvalidInput(f"Can't write {path}: {error.strerror}. {advice}") from None
 
 
 def read_pointer(path: Path) -> Pointer:
-    return convert(read_versioned(path, "version", _VERSION), Pointer, path, "the pointer")
+    with suppress(InvalidFile, RecursionError, msgspec.ValidationError, UnicodeEncodeError):
+        if (document := read_json_object(path)).get("version") == _VERSION:
+            return msgspec.convert(document, Pointer)
+    problem = "is not a pointer to a run" if os.path.exists(path) else "doesn't exist"
+    raise InvalidFile(f"{path} {problem}. Give the file that --parallel-checkpoint-out wrote, or use `jalon resume`.")
 
 
 class _Input(msgspec.Struct):
+    file: str
     entry: str
     options: Options
+    program: str
+
+
+def _input_of(run: Run[Any]) -> _Input:
+    created = history_of(run).created
+    if created.target.kind != "program":
+        raise InvalidInput(f"The pointer names {run.id}, which is not a program's run. Use `jalon resume`.")
+    return msgspec.json.decode(created.input, type=_Input)
+
+
+def _is_same_file(run: Run[Any], recorded: str, given: str) -> bool:
+    was, now = (os.path.expanduser(path) for path in (recorded, given))
+    return os.path.realpath(Path(history_of(run).created.cwd, was)) == os.path.realpath(now)
+
+
+def check_program(run: Run[Any], file: str) -> None:
+    """Refuse all but the run's own file, however it has changed, and another that holds the same program."""
+    recorded = _input_of(run)
+    if _is_same_file(run, recorded.file, file):
+        return
+    with suppress(InvalidFile):
+        if load_program(os.path.expanduser(file)) == decode(recorded.program):
+            return
+    own = Path(history_of(run).created.cwd, os.path.expanduser(recorded.file))
+    raise InvalidInput(f"Run {run.id} is a run of {own}, not of {file}. Check the pointer's path.")
 
 
 def check_options(run: Run[Any], entry: str | None, given: Options, names: Iterable[str]) -> None:
     """Refuse one that differs from the run's own, rather than pass over it."""
-    created = history_of(run).created
-    recorded = msgspec.json.decode(created.input, type=_Input)
+    recorded = _input_of(run)
     if entry and entry not in (recorded.entry, recorded.entry.rpartition("/")[2]):
         raise InvalidInput(f"Run {run.id} is a run of {recorded.entry}, not of {entry}. Check the pointer's path.")
     for name in names:
         was, now = getattr(recorded.options, name), getattr(given, name)
-        is_same_file = isinstance(was, str) and Path(created.cwd, was).resolve() == Path(now).resolve()
-        if was != now and not is_same_file:
+        if was != now and not (isinstance(was, str) and _is_same_file(run, was, now)):
             shown = msgspec.json.encode(was).decode()
             raise InvalidInput(f"Run {run.id} keeps the {name} that it began with, {shown}. Leave that flag out.")
 

@@ -6,9 +6,13 @@ import stat
 import sys
 
 import pytest
-from support.programs import EXAMPLES, TOKEN, copy_examples
+from support.programs import EXAMPLES, TOKEN, copy_examples, writes
 
 import jalon
+from jalon.cli.programs import compile_program
+from jalon.specs.hosting.options import Options
+from jalon.specs.language.loading import load_program
+from jalon.statemachine.strategies.launch import Launcher
 from jalon.testing import Script, crash_sweep
 
 COMPLAINT = {"complaint": {"customer": "c-17", "days_late": 9}}
@@ -84,6 +88,18 @@ def test_a_compiled_program_runs_without_its_source(project, monkeypatch):
     (folder / "headline.tb").unlink()
     run = ["run", "headline.air.json", "--entry=strategy:press.headline/Publish", *flags(RULES), "--output=result"]
     assert project.jalon(*run, "--input", '{"text": "a b c d e"}').stdout == '"a b c d"\n'
+
+
+def test_compiling_replaces_no_file_but_a_compiled_program(here):
+    manifest = (here / "manifest.json").read_text()
+    with pytest.raises(jalon.InvalidInput, match="so it is kept"):
+        compile_program("credit.tb", "manifest.json")
+    assert (here / "manifest.json").read_text() == manifest
+    for source in ("credit.tb", "headline.tb"):
+        compile_program(source, "out.json")
+    assert load_program("out.json").module == "press.headline"
+    with pytest.raises(jalon.InvalidInput, match="not a source"):
+        compile_program("out.json")
 
 
 async def test_a_rejection_posts_nothing(here, world):
@@ -180,3 +196,32 @@ def test_the_code_of_the_programs_page_runs(project, monkeypatch):
     (folder / "flow.py").write_text(flow)
     titles = json.dumps({"titles": ["a b", "a b c d e"]})
     assert project.json("run", "flow.py", "--input", titles)["result"] == ["a", "a b c d"]
+
+
+async def test_the_programs_of_the_reference_run(shop, world):
+    page = (EXAMPLES.parents[1] / "docs/language.md").read_text()
+    returns, stock, tickets = re.findall(r"```tb\n(.*?)```", page, re.DOTALL)
+    shop.handlers("def repay(claim):\n    return 'repaid'")
+    shop.bind("Repay", writes(), grants=["external_api"])
+    shop.provider("def decide(request):\n    return answer(request['inputs']['ticket']['title'].upper())")
+    async with world.engine() as engine:
+
+        async def shown(run):
+            return [event.text for event in await engine.logs(run.id)]
+
+        shop.write("t.tb", returns.replace("shop.returns", "t"))
+        assert (await engine.run(shop.call({"claim": {"order": "A1", "cents": 5000}}))).result == "repaid"
+        run = await engine.run(shop.call({"claim": {"order": "A2", "cents": 5001}}))
+        await engine.approve(run.id, "r1", deny=True)
+        assert (await engine.resume(run.id)).result == "Order A2 is not repaid."
+
+        shop.write("t.tb", stock)
+        launcher = Launcher("t.tb", Options())
+        hourly, on_sale = launcher.program.triggers.values()
+        assert "Counting all in north" in await shown(await engine.run(launcher.call_on(hourly)))
+        sale = launcher.call_on(on_sale, {"warehouse": "south", "item": {"sku": "7"}})
+        assert "Counting 7 in south" in await shown(await engine.run(sale))
+
+        shop.write("t.tb", tickets)
+        run = await engine.run(shop.call({"tickets": [{"title": "a"}, {"title": "b", "urgency": "high"}]}))
+        assert run.result == ["B"] and "b (needs an owner)" in await shown(run)

@@ -3,7 +3,9 @@
 import pytest
 
 import jalon
+from jalon.specs.errors import InvalidFile
 from jalon.specs.hosting.options import Options
+from jalon.specs.language.loading import compile_file, dump
 from jalon.statemachine.strategies import pointers
 
 SOURCE = """
@@ -37,3 +39,30 @@ async def test_a_pointer_to_another_strategy_is_refused(shop, world):
         pointers.check_options(run, entry, Options(), [])
     with pytest.raises(jalon.InvalidInput, match="not of Other"):
         pointers.check_options(run, "Other", Options(), [])
+
+
+async def test_a_pointer_to_another_program_is_refused(shop, world):
+    run, _ = await paused(shop, world)
+    (shop.folder / "same.json").write_bytes(dump(compile_file("t.tb")))
+    shop.write("other.tb", "module other")
+    shop.write("t.tb", "since broken")
+    for file in ("t.tb", str(shop.folder / "t.tb"), "same.json"):
+        pointers.check_program(run, file)
+    for file in ("other.tb", "missing.tb", "flow.py:main"):
+        with pytest.raises(jalon.InvalidInput, match=f"t.tb, not of {file}"):
+            pointers.check_program(run, file)
+
+
+@pytest.mark.parametrize("held", ["module t", '{"version": "1.0"}', '{"manifest_version": "touba-manifest-v1"}'])
+async def test_a_pointer_replaces_only_a_pointer_or_an_empty_file(shop, world, held):
+    run, _ = await paused(shop, world)
+    shop.write("mine", held)
+    with pytest.raises(jalon.InvalidInput, match="so it is kept"):
+        pointers.write_pointer(shop.folder / "mine", run)
+    assert (shop.folder / "mine").read_text() == held
+    with pytest.raises(InvalidFile, match="not a pointer"):
+        pointers.read_pointer(shop.folder / "mine")
+    shop.write("mine", "")
+    for name in ("mine", "at.json"):
+        pointers.write_pointer(shop.folder / name, run)
+        assert pointers.read_pointer(shop.folder / name).id == run.id

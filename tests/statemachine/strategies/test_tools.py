@@ -237,6 +237,16 @@ async def test_a_mangled_secrets_file_is_named(shop, world, secrets):
         await world.run(shop.call(entry="Main"))
 
 
+@pytest.mark.parametrize("option", ["manifest", "secrets", "resource_bindings"])
+@pytest.mark.parametrize("held", ["", "\ufeff\r\n", "{}"])
+async def test_what_is_advised_for_an_empty_file_can_be_read(shop, world, option, held):
+    shop.write("host.json", held)
+    with pytest.raises(jalon.InvalidInput, match="it is empty") as caught:
+        await world.run(shop.call(entry="Main", **{option: "host.json"}))
+    shop.write("host.json", str(caught.value).partition("start from ")[2])
+    assert shop.call(entry="Main", **{option: "host.json"}).compiled()
+
+
 async def test_what_a_handler_logs_holds_no_secret(shop, world):
     shop.handlers("def write(n, context):\n    jalon.log('with ' + context['secrets']['TOKEN'])\n    return 'ok'")
     await world.run(shop.call(entry="Main"))
