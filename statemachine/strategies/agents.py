@@ -18,7 +18,7 @@ from jalon.statemachine.core.failures import StepFailed
 from jalon.statemachine.core.flights import current
 from jalon.statemachine.core.steps import Step
 from jalon.statemachine.strategies import humans
-from jalon.statemachine.strategies.faults import Fault, ProviderFault, fault, guarded
+from jalon.statemachine.strategies.faults import Fault, Lasting, ProviderFault, fault, guarded
 from jalon.statemachine.strategies.stage import Stage, load_function
 
 Use = Callable[[str, dict[str, Any]], Awaitable[Any]]
@@ -32,6 +32,11 @@ def _tokens(outcome: Decision | BaseException) -> int:
     if isinstance(outcome, Decision):
         return outcome.tokens
     return outcome.usage.total_tokens if isinstance(outcome, ModelError) else 0
+
+
+def _needs_a_provider(code: str, problem: str) -> Exception:
+    message = f"{problem.rstrip('.')}. Start a new run with --agent-decision-provider or --model"
+    return fault(code, message, ProviderFault, Lasting)
 
 
 class Invocation:
@@ -67,7 +72,7 @@ class Invocation:
         decision = await self._decide(options.max_agent_steps + 1, "finalization")
         if decision.action == "cannot_complete":
             message = f"{agent.name} has no result after {options.max_agent_steps} steps. {decision.reason}"
-            raise fault("AgentStepLimitExceeded", message.strip(), ProviderFault)
+            raise fault("AgentStepLimitExceeded", message.strip(), ProviderFault, Lasting)
         return decision.result
 
     async def _act_on(self, decision: Decision) -> Any:
@@ -79,9 +84,8 @@ class Invocation:
     async def _pass_on(self) -> Any:
         """With no provider, it calls its one capability with its own inputs."""
         program, agent = self._stage.program, self._agent
-        advice = "Run it with --agent-decision-provider or --model"
         if len(agent.uses) != 1:
-            raise fault("AgentDecisionProviderMissing", f"Nothing decides for {agent.name}. {advice}", ProviderFault)
+            raise _needs_a_provider("AgentDecisionProviderMissing", f"Nothing decides for {agent.name}")
         used = program.routines[agent.uses[0]]
         given = {name: value for name, value in self._inputs.items() if name in used.takes}
         if len(used.takes) == len(self._inputs) == 1:
@@ -89,12 +93,12 @@ class Invocation:
         try:
             arguments = conform_arguments(program, used.takes, given, f"the arguments of {used.name}")
         except ValueFault as error:
-            raise fault("AgentArgumentsInvalid", f"{error.message.rstrip('.')}. {advice}", ProviderFault) from None
+            raise _needs_a_provider("AgentArgumentsInvalid", error.message) from None
         value = await self._use(agent.uses[0], arguments)
         try:
             return agent.gives and conform(program, agent.gives, value, f"the result of {agent.name}")
         except ValueFault as error:
-            raise fault("AgentResultInvalid", f"{error.message.rstrip('.')}. {advice}", ProviderFault) from None
+            raise _needs_a_provider("AgentResultInvalid", error.message) from None
 
     async def _decide(self, index: int, mode: Mode) -> Decision:
         try:

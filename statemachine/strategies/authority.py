@@ -12,7 +12,7 @@ from jalon.specs.errors import InvalidFile
 from jalon.specs.hosting.manifest import Binding, Contract, Manifest, MemoryGrant, PythonHandler
 from jalon.specs.hosting.resources import Resource
 from jalon.specs.language.compiled import Routine
-from jalon.statemachine.strategies.faults import AuthorityFault, fault
+from jalon.statemachine.strategies.faults import AuthorityFault, Lasting, fault
 from jalon.statemachine.strategies.stage import Frame, Stage, load_function
 
 _READS: Final = frozenset({"filesystem_read", "memory_read", "secret_read", "human_approval"})
@@ -33,8 +33,9 @@ class Permit(NamedTuple):
     is_undeclared: bool
 
 
-def _refusal(code: str, message: str) -> Exception:
-    return fault(code, message, AuthorityFault)
+def _refusal(code: str, message: str, *, lasts: bool = False) -> Exception:
+    """It `lasts` if no change to the run's files would lift it."""
+    return fault(code, message, AuthorityFault, *[Lasting] * lasts)
 
 
 def permit(stage: Stage, ref: str, caller: Frame) -> Permit:
@@ -48,14 +49,16 @@ def permit(stage: Stage, ref: str, caller: Frame) -> Permit:
 def _permit(stage: Stage, ref: str, caller: Frame) -> Permit:
     tool, manifest, vault = stage.program.routines[ref], stage.manifest(), stage.vault()
     if (binding := manifest.bindings.get(ref)) is None:
-        advice = f"Add it to {stage.options.manifest}, then resume" if stage.options.manifest else "Run with --manifest"
-        raise _refusal("ToolBindingMissing", f"No handler is bound to {ref}. {advice}")
+        file = stage.options.manifest
+        advice = f"Add it to {file}, then resume" if file else "Start a new run with --manifest"
+        raise _refusal("ToolBindingMissing", f"No handler is bound to {ref}. {advice}", lasts=not file)
     _check_binding(tool, binding)
     if caller.agent:
         _check_agent(tool, caller.agent, stage.program.routines[caller.agent], manifest)
     for handle in tool.secrets:
         if why := vault.why_missing(handle):
-            raise _refusal("SecretNotResolved", f"It needs the secret {handle}, and {why}")
+            message = f"It needs the secret {handle}, and {why}"
+            raise _refusal("SecretNotResolved", message, lasts=not stage.options.secrets)
     resources = _resources(tool, ref, stage.resources())
     limits = {name: getattr(binding, name) for name in ("timeout_ms", "max_payload_bytes")}
     for resource in resources.values():
@@ -91,7 +94,8 @@ def _check_agent(tool: Routine, ref: str, agent: Routine, manifest: Manifest) ->
     for scope in tool.scopes:
         if scope not in agent.scopes:
             line = f"memory {scope.memory.rpartition('/')[2]} {scope.access}"
-            raise _refusal("AgentMemoryScopeMissing", f"It runs under {agent.name}, which doesn't declare `{line}`")
+            message = f"It runs under {agent.name}, which doesn't declare `{line}`"
+            raise _refusal("AgentMemoryScopeMissing", message, lasts=True)
     if missing := [handle for handle in tool.secrets if handle not in manifest.agent_secret_scopes.get(ref, ())]:
         message = f"It runs under {ref}, whose `agent_secret_scopes` in the manifest lack {', '.join(missing)}"
         raise _refusal("AgentSecretScopeMissing", message)

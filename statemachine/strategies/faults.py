@@ -17,7 +17,11 @@ class Fault(Exception):
     """One of no family, such as a limit, is never caught."""
 
 
-class BusinessFault(Fault):
+class Lasting(Fault):
+    """It follows from what the run has recorded, its program and options included, so a resume would meet it again."""
+
+
+class BusinessFault(Lasting):
     pass
 
 

@@ -8,7 +8,7 @@ from jalon.specs.language.evaluate import evaluate
 from jalon.specs.language.expressions import Expression
 from jalon.statemachine.core.allowances import count_statements
 from jalon.statemachine.core.machine import Machine
-from jalon.statemachine.strategies.faults import fault
+from jalon.statemachine.strategies.faults import Lasting, fault
 
 MAX_UNRECORDED: Final = 1_000_000
 _CHARGE_EVERY: Final = 4096
@@ -35,7 +35,7 @@ class Meter:
         self._unrecorded += weight
         if self._unrecorded > MAX_UNRECORDED:
             message = f"{MAX_UNRECORDED:,} statements ran with no call or wait between them. Is there an endless loop?"
-            raise fault("LoopLimitExceeded", message)
+            raise fault("LoopLimitExceeded", message, Lasting)
 
     def charge(self) -> None:
         """Before anything that outlasts the machine's memory. Until then, a statement too many changes nothing."""

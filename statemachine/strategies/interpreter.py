@@ -5,12 +5,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, Final
 
+from msgspec.structs import replace
+
 from jalon.journal.codec import Codec
+from jalon.journal.entries import ROOT
 from jalon.specs.language import compiled as c
 from jalon.specs.language.values import ValueFault, as_text
 from jalon.statemachine.core import toolkit
 from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.failures import Expired, Rejected, StepFailed
+from jalon.statemachine.core.failures import Expired, Rejected, StepFailed, capture
 from jalon.statemachine.core.groups import parallel
 from jalon.statemachine.core.recorded import log
 from jalon.statemachine.core.records import walk
@@ -18,7 +21,7 @@ from jalon.statemachine.core.requests import ask
 from jalon.statemachine.core.workflows import Workflow
 from jalon.statemachine.strategies import humans
 from jalon.statemachine.strategies.agents import Invocation
-from jalon.statemachine.strategies.faults import FAMILIES, BusinessFault, Fault, Stopped, fault
+from jalon.statemachine.strategies.faults import FAMILIES, BusinessFault, Fault, Lasting, Stopped, fault
 from jalon.statemachine.strategies.flow import Flow, Meter
 from jalon.statemachine.strategies.stage import Frame, Stage
 from jalon.statemachine.strategies.tools import ToolCall, is_lost
@@ -32,6 +35,10 @@ _FLAG: Final = Codec(bool)
 _GOES_ON: Final = object()
 
 
+def _is_a(error: Fault | StepFailed, kind: type[Fault]) -> bool:
+    return error.matches(kind) if isinstance(error, StepFailed) else isinstance(error, kind)
+
+
 class Interpreter:
     """Of one machine. In a group, it keeps what it is to show for the join."""
 
@@ -42,6 +49,19 @@ class Interpreter:
         self._meter = Meter(self._machine)
         self._shown: list[str] = []
         self._last_turn = 0
+
+    async def run_entry(self, ref: str, inputs: Values) -> Any:
+        """A lasting fault ends the program's own run for good. A workflow's run may yet be given code to catch it."""
+        try:
+            return await self.run(Frame(ref), inputs)
+        except (Fault, StepFailed) as error:
+            # A fallback that a doubt has held back runs at the resume.
+            if self._machine.path != ROOT or not _is_a(error, Lasting) or self._has_doubts():
+                raise
+            raise StepFailed(replace(capture(error), final=True)) from error
+
+    def _has_doubts(self) -> bool:
+        return toolkit.has_doubts() or any(map(is_lost, walk(self._machine.record)))
 
     async def run(self, frame: Frame, inputs: Values, caller: Frame | None = None) -> Any:
         routine = self._routines[frame.ref]
@@ -67,11 +87,10 @@ class Interpreter:
         try:
             return await self._body(frame, inputs, routine.body)
         except (Fault, StepFailed) as error:
-            if not (error.matches(family) if isinstance(error, StepFailed) else isinstance(error, family)):
+            if not _is_a(error, family):
                 raise
             # The fallback might repeat what another branch of the skill has left in doubt.
-            has_doubts = toolkit.has_doubts() or any(map(is_lost, walk(self._machine.record)))
-            if not await toolkit.remember("recovers", _FLAG, not has_doubts):
+            if not await toolkit.remember("recovers", _FLAG, not self._has_doubts()):
                 raise
             why = str(error) if isinstance(error, StepFailed) else f"{type(error).__name__}: {error}"
         if recovery.fallback is None:
@@ -150,7 +169,8 @@ class Interpreter:
     def _enter(self, caller: Frame, ref: str, *, in_group: bool = False) -> Frame:
         routine, most = self._routines[ref], self._stage.options.parallel_limits.max_depth
         if caller.depth >= most:
-            raise fault("InvocationDepthLimitExceeded", f"{routine.name} would be call {most + 1} deep, past maxDepth")
+            message = f"{routine.name} would be call {most + 1} deep, past maxDepth"
+            raise fault("InvocationDepthLimitExceeded", message, Lasting)
         return Frame(
             ref, caller.depth + 1, ref if routine.kind == "agent" else caller.agent, caller.in_group or in_group
         )
@@ -198,7 +218,7 @@ class Interpreter:
                 "max_items" if most == group.max_items else "the host's maxItems",
             )
             message = f"The group at {routine.file}:{group.line} got {len(items):,} items, and {whose} is {most:,}"
-            raise fault("ParallelItemLimitExceeded", message)
+            raise fault("ParallelItemLimitExceeded", message, Lasting)
         arguments = []
         for item in items:
             flow.names[group.each] = item

@@ -24,7 +24,7 @@ from jalon.statemachine.core.allowances import add_limits
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.workflows import Workflow, WorkflowCall
 from jalon.statemachine.strategies.interpreter import Interpreter
-from jalon.statemachine.strategies.stage import Frame, Stage
+from jalon.statemachine.strategies.stage import Stage
 
 _TEXT: Final = Codec(str)
 _ENTRIES: Final = ("strategy", "skill", "function")
@@ -62,7 +62,7 @@ async def _main(
     checked = check_inputs(stage.program, ref, inputs)
     if not machine.run.replay:
         _keep_within_limits(stage)
-    return await Interpreter(stage).run(Frame(ref), checked)
+    return await Interpreter(stage).run_entry(ref, checked)
 
 
 def _keep_within_limits(stage: Stage) -> None:

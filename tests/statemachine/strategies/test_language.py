@@ -2,12 +2,14 @@
 
 import getpass
 import json
+from contextlib import suppress
 
 import pytest
 from support.liveness import wait_for
 from support.programs import writes
 
 import jalon
+from jalon.cli.display import next_step
 
 LOOKUP = """
     tool Lookup
@@ -68,6 +70,75 @@ async def test_inputs_that_do_not_fit_record_nothing(shop, world):
 async def test_an_endless_loop_ends(shop, world, limits, body, code):
     shop.source(f"strategy Main\n    do\n        while true\n            {body}\n")
     assert code in (await world.run(shop.call(), limits=jalon.Limits(**limits))).error
+
+
+LASTING = """
+    tool Lookup
+    agent Judge
+        responsibility "Judge."
+    strategy Divide
+        takes n as Int
+        gives Int
+        do
+            give 1 // n
+    strategy Main
+        takes n as Int
+        uses Divide, Judge, Lookup, Main
+        do
+            bind share as Int = 6 // n
+            if n == 1
+                Judge
+            if n == 2
+                Lookup
+            if n == 3
+                Main
+                    with n as n
+            parallel Divide
+                each item in [it for it in [0, 4, 5] if it <= n]
+                with n as item
+                max_concurrency 2
+                max_items 2
+"""
+
+
+LASTING_CODES = ["DivisionByZero", "ProviderMissing", "BindingMissing", "DepthLimit", "DivisionByZero", "ItemLimit"]
+
+
+@pytest.mark.parametrize(("n", "code"), list(enumerate(LASTING_CODES)))
+async def test_an_error_that_a_resume_would_meet_again_ends_the_run_for_good(shop, world, n, code):
+    shop.source(LASTING)
+    run = await world.run(shop.call({"n": n}, "Main", parallel_limits={"maxDepth": 3}))
+    assert run.reason == "failed" and code in run.error
+    assert list(next_step(run)) == []
+    assert (await world.resume()).head == run.head
+    async with world.engine() as engine:
+        assert (await engine.replay("run")).divergence is None
+
+
+async def test_a_binding_that_the_manifest_lacks_can_be_added_before_a_resume(shop, world):
+    shop.source(LASTING)
+    shop.save_manifest()
+    assert list(next_step(await world.run(shop.call({"n": 2}, "Main"))))
+    shop.handlers("def lookup():\n    mark('looked')")
+    shop.bind("Lookup")
+    await world.resume()
+    assert world.effects == ["looked"]
+
+
+async def test_a_workflow_may_still_be_changed_to_catch_its_program_s_error(shop, world):
+    shop.source(LASTING)
+    caught = []
+
+    @jalon.workflow
+    async def main() -> None:
+        with suppress(*caught):
+            await shop.call({"n": 0}, "Main")
+
+    assert "DivisionByZero" in (await world.run(main())).error
+    caught.append(jalon.StepFailed)
+    async with world.engine() as engine:
+        await engine.start(main(), id="run")
+        assert (await engine.resume("run")).state == "done"
 
 
 async def test_statements_are_charged_once_across_restarts_and_finished_children(shop, world):
@@ -290,7 +361,7 @@ def test_a_files_triggers_become_schedules_that_a_worker_fires(project):
     trigger = 'trigger {0}\n    on schedule "{1}"\n    runs strategy Echo\n    with word as "{0}"\n'
     source = "module t\nstrategy Echo\n    takes word as Text\n    gives Text\n    do\n        give word\n"
     file = project.folder / "t.tb"
-    file.write_text(source + trigger.format("Often", "every 1s") + trigger.format("Odd", "every blue moon"))
+    file.write_text(source + trigger.format("Often", "every 1s") + trigger.format("Odd", "at 2001-01-01T00:00"))
     assert "In the trigger Odd" in project.jalon("schedule", "add", "echo", "t.tb", code=2).stderr
     file.write_text(source + trigger.format("Often", "every 1s") + trigger.format("Yearly", "0 0 1 1 *"))
     added = project.json("schedule", "add", "echo", "t.tb")
