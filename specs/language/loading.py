@@ -1,6 +1,7 @@
 """A program from its source or its compiled file, and that file from a program."""
 
 import codecs
+import gc
 from hashlib import sha256
 from pathlib import Path
 from typing import Final
@@ -30,7 +31,14 @@ def compile_file(path: str | Path, *, source_root: str | Path | None = None) -> 
     """Raises Faults with all that is wrong in it and its imports, or InvalidFile if it can't be opened."""
     from jalon.specs.language.checker import check
 
-    return check(Path(path), None if source_root is None else Path(source_root))
+    # A source's trees all live to the end, and collections that went over them would take two thirds of the time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return check(Path(path), None if source_root is None else Path(source_root))
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def dump(program: Program) -> bytes:
