@@ -9,7 +9,7 @@ from msgspec import UNSET
 from jalon.specs.language import expressions as x
 from jalon.specs.language.check_composites import AT_FAULT, MISMATCH, NUMBERS, Composites, Typed, is_empty_list
 from jalon.specs.language.faults import MAX_LEVELS, listed, suggest
-from jalon.specs.language.modules import UNKNOWN
+from jalon.specs.language.modules import UNKNOWN, a
 from jalon.specs.language.parsing import Node
 from jalon.specs.language.scope import Scope
 from jalon.specs.language.values import MAX_INT, ValueFault
@@ -79,8 +79,10 @@ class Typer:
         if type.of and type.name == wrapper:
             return expression, type.of
         if type != UNKNOWN:
-            needed = x.Type(wrapper, x.Type("something"))
-            self.report(node, MISMATCH, f"{what} must be {needed}, and this is {type}.", self._remedy(type, needed))
+            hint = "Name a list, or write one: `[a, b]`." if wrapper == "List" else "It is always present: just use it."
+            if type.name == "Optional":
+                hint = "Open it first, with `if present value as name`."
+            self.report(node, MISMATCH, f"{what} must be {a(wrapper)}, and this is {type}.", hint)
         return AT_FAULT
 
     def constant(self, node: Node, wanted: x.Type, what: str, code: str = MISMATCH) -> Any:
@@ -202,7 +204,13 @@ class Typer:
 
     def _result(self, sign: Node, left: x.Type, right: x.Type) -> x.Type:
         hint = "Both sides must be Int." if sign.text in ("//", "%") else "Both sides must be Int or Float."
-        if sign.text == "++" or x.TEXT in (left, right):
+        if "Optional" in (left.name, right.name):
+            hint = "Open the Optional first, with `if present value as name`."
+        elif sign.text in ("+", "++") and left.name == right.name == "List":
+            hint = "Write `concat(a, b)` to join two lists."
+        elif sign.text == "+" and x.TEXT in (left, right):
+            hint = 'Join Text with `++`, or write a template: `f"{a}{b}"`.'
+        elif sign.text == "++" or x.TEXT in (left, right):
             hint = "`++` joins Text to Text, and the other signs take numbers. Convert a number with `text(a + b)`."
         elif left == right == x.INT:
             return x.FLOAT if sign.text == "/" else x.INT

@@ -102,7 +102,8 @@ class Sources:
         if not os.path.isfile(path):
             beside = self._modules_in(importer.path.parent)
             if name not in beside:
-                hint = suggest(name, beside, f"Write it as {path}, or give the source root that holds it.")
+                known = {*beside, *self._modules_in(path.parent)} - {name, importer.name}
+                hint = suggest(name, sorted(known), f"Write it as {path}, or give the source root that holds it.")
                 importer.report(named, "ModuleNotFound", f"There is no module `{name}`.", hint)
                 return None
             path, *others = beside[name]
@@ -123,7 +124,7 @@ class Sources:
     def _modules_in(self, folder: Path) -> dict[str, list[Path]]:
         if folder not in self._folders:
             modules = self._folders[folder] = {}
-            for path in sorted(folder.glob("*.tb")):
+            for path in sorted(folder.glob("*.tb")) if os.path.isdir(folder) else ():
                 try:
                     text = read_bytes(path, MAX_SOURCE_BYTES).decode("utf-8-sig", errors="replace")
                 except Unreadable:

@@ -1,6 +1,7 @@
 """Whether a tool may be called now, by this caller, and with what."""
 
 from collections.abc import Callable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -51,6 +52,8 @@ def _permit(stage: Stage, ref: str, caller: Frame) -> Permit:
     if (binding := manifest.bindings.get(ref)) is None:
         file = stage.options.manifest
         advice = f"Add it to {file}, then resume" if file else "Start a new run with --manifest"
+        if strays := get_close_matches(ref, manifest.bindings.keys() - stage.program.routines.keys(), n=1, cutoff=0.8):
+            advice = f"Is {strays[0]} meant for it? {advice}"
         raise _refusal("ToolBindingMissing", f"No handler is bound to {ref}. {advice}", lasts=not file)
     _check_binding(tool, binding)
     if caller.agent:

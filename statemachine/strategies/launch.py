@@ -29,6 +29,10 @@ from jalon.statemachine.strategies.stage import Stage
 _TEXT: Final = Codec(str)
 _ENTRIES: Final = ("strategy", "skill", "function")
 _PROVIDERS: Final = (".py", ".mjs", ".js")
+_ADVICE: Final = {
+    "human_decisions": 'Write them like {"/:2": "approved", "/0.1:0": "rejected"}, by each request\'s approval_ref.',
+    "parallel_limits": f"The limits are {', '.join(ParallelLimits.__struct_encode_fields__)}.",
+}
 
 
 def _encode(program: Program) -> str:
@@ -113,6 +117,8 @@ def find_entry(program: Program, entry: str | None) -> str:
     if len(found) == 1:
         return found[0]
     problem = "Name the strategy to run, with --entry" if entry is None else f"No strategy or skill is named {entry!r}"
+    if imported := [ref for ref, routine in routines.items() if routine.name == entry]:
+        raise InvalidInput(f"{entry} is in another module than {program.module}. Name it as {' or '.join(imported)}.")
     names = ", ".join(own[ref].name for ref in strategies or own) or "none"
     raise InvalidInput(f"{problem}. Those of {program.module}: {names}.")
 
@@ -131,8 +137,8 @@ def read_options(given: Mapping[str, object]) -> Options:
     try:
         options = msgspec.convert(values, Options)
     except msgspec.ValidationError as error:
-        example = ' Write them like {"/:2": "approved"}.' if "human_decisions" in str(error) else ""
-        raise InvalidInput(f"That option can't be used: {error}.{example}") from None
+        advice = next((f" {it}" for name, it in _ADVICE.items() if f"$.{name}" in str(error)), "")
+        raise InvalidInput(f"That option can't be used: {error}.{advice}") from None
     if options.model and options.agent_decision_provider:
         raise InvalidInput("A model and a decision provider can't both decide. Give one of them.")
     if options.agent_decision_provider and not options.agent_decision_provider.endswith(_PROVIDERS):

@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -233,6 +234,16 @@ def test_64_levels_compile_and_more_are_refused_by_name(compiled, faults, write,
     assert load_program(write("a.json", dump(program))) == program
     for levels in (65, 1200):
         assert [fault.code for fault in faults(nested(levels))] == ["NestingTooDeep"]
+
+
+def test_garbage_collection_goes_on_after_a_fault(faults):
+    assert faults("?") and gc.isenabled()
+
+
+def test_a_misspelt_module_is_told_of_its_neighbour(write, faults):
+    write("shelf/things.tb", "module shelf.things\nmemory M")
+    [fault] = faults("module main\nimport memory M from shelf.thing")
+    assert "`shelf.things`" in fault.hint
 
 
 def test_sizes_past_the_limits_are_refused_by_name(compiled, faults, monkeypatch):

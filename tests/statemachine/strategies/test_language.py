@@ -117,12 +117,21 @@ async def test_an_error_that_a_resume_would_meet_again_ends_the_run_for_good(sho
 
 async def test_a_binding_that_the_manifest_lacks_can_be_added_before_a_resume(shop, world):
     shop.source(LASTING)
-    shop.save_manifest()
-    assert list(next_step(await world.run(shop.call({"n": 2}, "Main"))))
+    shop.bind("LookUp")
+    run = await world.run(shop.call({"n": 2}, "Main"))
+    assert "Is tool:t/LookUp meant for it?" in run.error and list(next_step(run))
     shop.handlers("def lookup():\n    mark('looked')")
     shop.bind("Lookup")
     await world.resume()
     assert world.effects == ["looked"]
+
+
+def test_an_imported_entry_is_named_by_its_reference(shop):
+    shop.write("lib.tb", "module lib\nstrategy Other\n    do\n        give")
+    shop.source("import strategy Other from lib")
+    with pytest.raises(jalon.InvalidInput, match="as strategy:lib/Other"):
+        shop.call(entry="Other").compiled()
+    assert shop.call(entry="strategy:lib/Other").compiled().name == "Other"
 
 
 async def test_a_workflow_may_still_be_changed_to_catch_its_program_s_error(shop, world):

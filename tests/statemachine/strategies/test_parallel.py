@@ -118,7 +118,7 @@ async def test_calls_nest_64_deep_and_no_deeper(shop, world):
 
 @pytest.mark.parametrize("limits", [{"maxDepth": 65}, {"maxItem": 3}, {"maxItems": 0}])
 def test_a_limit_that_makes_no_sense_is_refused(shop, limits):
-    with pytest.raises(jalon.InvalidInput, match="max"):
+    with pytest.raises(jalon.InvalidInput, match="The limits are maxBranches, "):
         shop.call(FOUR, "Group", parallel_limits=limits)
 
 
