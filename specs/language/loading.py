@@ -4,15 +4,12 @@ import codecs
 import gc
 from hashlib import sha256
 from pathlib import Path
-from typing import Final
 
 import msgspec
 
 from jalon.specs.errors import InvalidFile
 from jalon.specs.language.compiled import VERSION, Program
-from jalon.specs.language.reading import read_bytes
-
-MAX_COMPILED_BYTES: Final = 128 * 2**20
+from jalon.specs.language.reading import MAX_COMPILED_BYTES, read_bytes
 
 
 class _File(msgspec.Struct):

@@ -1,11 +1,20 @@
 """The bytes of a source or of a compiled program, and what a file that is to be replaced holds."""
 
+import codecs
 import os
-import re
 import stat
 from pathlib import Path
+from typing import Final
+
+import msgspec
 
 from jalon.specs.errors import InvalidFile
+
+MAX_COMPILED_BYTES: Final = 128 * 2**20
+
+
+class _Versioned(msgspec.Struct):
+    version: str
 
 
 class Unreadable(InvalidFile):
@@ -25,5 +34,9 @@ def read_bytes(path: Path, most: int) -> bytes:
 
 def may_replace(path: Path, format: str) -> bool:
     """Whether it is missing, empty, or JSON that we wrote in some version of this format."""
-    start = read_bytes(path, 200) if os.path.isfile(path) else b""
-    return not start or bool(re.match(rf'\W*"version":\s*"{format}-\d'.encode(), start))
+    if not os.path.isfile(path) or not (data := read_bytes(path, MAX_COMPILED_BYTES)):
+        return True
+    try:
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_Versioned).version.startswith(f"{format}-")
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return False

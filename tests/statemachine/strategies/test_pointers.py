@@ -1,5 +1,7 @@
 """Deciding from a script, through a pointer to the run."""
 
+import json
+
 import pytest
 
 import jalon
@@ -63,6 +65,7 @@ async def test_a_pointer_replaces_only_a_pointer_or_an_empty_file(shop, world, h
     with pytest.raises(InvalidFile, match="not a pointer"):
         pointers.read_pointer(shop.folder / "mine")
     shop.write("mine", "")
-    for name in ("mine", "at.json"):
+    shop.write("sorted.json", json.dumps(json.loads((shop.folder / "at.json").read_text()), sort_keys=True))
+    for name in ("mine", "at.json", "sorted.json"):
         pointers.write_pointer(shop.folder / name, run)
         assert pointers.read_pointer(shop.folder / name).id == run.id
