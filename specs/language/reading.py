@@ -1,9 +1,20 @@
-"""The bytes of a source or of a compiled program."""
+"""The bytes of a source or of a compiled program, and what a file that is to be replaced holds."""
 
+import codecs
+import os
 import stat
 from pathlib import Path
+from typing import Final
+
+import msgspec
 
 from jalon.specs.errors import InvalidFile
+
+MAX_COMPILED_BYTES: Final = 128 * 2**20
+
+
+class _Versioned(msgspec.Struct):
+    version: str
 
 
 class Unreadable(InvalidFile):
@@ -19,3 +30,13 @@ def read_bytes(path: Path, most: int) -> bytes:
             return file.read(most)
     except OSError as error:
         raise Unreadable(f"{path} can't be read: {error.strerror}. Check its path and permissions.") from None
+
+
+def may_replace(path: Path, format: str) -> bool:
+    """Whether it is missing, empty, or JSON that we wrote in some version of this format."""
+    if not os.path.isfile(path) or not (data := read_bytes(path, MAX_COMPILED_BYTES)):
+        return True
+    try:
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_Versioned).version.startswith(f"{format}-")
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return False
