@@ -85,6 +85,7 @@ def run(
         raise InvalidInput("Give the task once, in quotes: after the file, or with --task.")
     task = task if words is None else words
     pointer = parallel_checkpoint_out and parallel_checkpoint_out.absolute()
+    pointing.check(target, pointer, parallel_resume_checkpoint)
     manner = Manner(not (no_wait or pointer or parallel_resume_checkpoint), as_json, quiet, result_as_json=bool(output))
     if parallel_resume_checkpoint:
         if input is not None or id or name or timeout or queue or detach:

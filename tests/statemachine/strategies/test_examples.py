@@ -65,6 +65,9 @@ def test_a_credit_pauses_then_is_posted_once_and_its_secret_shows_nowhere(projec
     edit(folder / "credit.tb", "give posting", "this no longer compiles")
     decision = json.dumps({pointer["requests"][0]["approval_ref"]: "approved"})
     resume = [*start, "--parallel-resume-checkpoint=at.json", "--human-decisions-json", decision, "--output=result"]
+    assert "not of headline.tb" in project.jalon("run", "headline.tb", *resume[2:], code=2).stderr
+    assert "so it is kept" in project.jalon(*resume, "--parallel-checkpoint-out=manifest.json", code=2).stderr
+    assert postings(folder) == []
     first, second = project.jalon(*resume), project.jalon(*resume)
     assert [json.loads(first.stdout)] == [json.loads(second.stdout)] == postings(folder)
     logs = project.jalon("logs", "last", "--json").stdout
