@@ -21,7 +21,7 @@ from jalon.journal.database import GONE, Database
 from jalon.journal.entries import RunClaimed
 from jalon.journal.pruned import PrunedRun, StoredRecord, link_record
 from jalon.journal.rows import Link
-from jalon.journal.schema import APPLICATION_ID
+from jalon.journal.format import APPLICATION_ID
 from jalon.journal.sqlite.database import scratch_journal
 from jalon.journal.store import Store
 

@@ -89,7 +89,8 @@ class Locks:
 
     def owners(self) -> list[str]:
         """Those that have a file, alive or dead."""
-        return [path.name for path in self._folder.glob("owner-*")]
+        names = os.listdir(self._folder) if self._folder.is_dir() else []
+        return [name for name in names if name.startswith("owner-")]
 
     def forget(self, owners: Iterable[str]) -> None:
         for owner in owners:

@@ -15,7 +15,7 @@ from jalon.journal.errors import InvalidJournal, JournalError
 from jalon.journal.fleet import Fleet
 from jalon.journal.location import Location
 from jalon.journal.locks import Locks, WriteLock, new_owner_name
-from jalon.journal.schema import APPLICATION_ID, FORMAT_VERSION, migrate
+from jalon.journal.format import APPLICATION_ID, FORMAT_VERSION
 
 if TYPE_CHECKING:
     from jalon.journal.keeper import Keeper
@@ -24,6 +24,12 @@ _BUSY_SECONDS: Final = 60
 _SMALLEST_PAGE_BYTES: Final = 512
 # A short log is soon written over, and syncing that costs half as much as syncing a file that has grown.
 _LOG_PAGES: Final = 200
+# Each statement pays once for its trigger, and once for taking the GIL back from the event loop.
+_ROWS_PER_INSERT: Final = 16
+_INSERTS: Final = [
+    "INSERT INTO entries VALUES " + ", ".join(["(?, ?, CAST(? AS TEXT), ?)"] * count)
+    for count in range(_ROWS_PER_INSERT + 1)
+]
 
 
 class SqliteDatabase(Database):
@@ -81,7 +87,12 @@ class SqliteDatabase(Database):
     def lock_name(self, name: str) -> None: ...
 
     def insert_entries(self, rows: Sequence[EntryRow]) -> None:
-        self.conn.executemany("INSERT INTO entries VALUES (?, ?, CAST(? AS TEXT), ?)", rows)
+        for start in range(0, len(rows), _ROWS_PER_INSERT):
+            values: list[object] = []
+            for run_id, seq, body, link in rows[start : start + _ROWS_PER_INSERT]:
+                # The driver looks for an adapter for bytes, and not for a bytearray.
+                values += run_id, seq, bytearray(body), bytearray(link)
+            self.conn.execute(_INSERTS[len(values) // 4], values)
 
     @property
     def changes(self) -> int:
@@ -148,8 +159,15 @@ def scratch_journal() -> sqlite3.Connection:
     """Empty, and in memory."""
     connection = connect(Path(":memory:"))
     with _transaction(connection, "BEGIN"):
-        migrate(connection)
+        _migrate(connection)
     return connection
+
+
+def _migrate(connection: sqlite3.Connection) -> None:
+    # Here, since sqlite-utils takes as long to import as Jalon does, and most journals are up to date.
+    from jalon.journal.sqlite.schema import migrate
+
+    migrate(connection)
 
 
 @contextmanager
@@ -211,7 +229,7 @@ def _open_journal(location: Location, locks: Locks) -> sqlite3.Connection:
                 db.execute("PRAGMA journal_mode = WAL")
                 with _transaction(db, "BEGIN IMMEDIATE"):
                     if _read_version(location, db) < FORMAT_VERSION:
-                        migrate(db)
+                        _migrate(db)
     except BaseException:
         db.close()
         raise

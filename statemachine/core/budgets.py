@@ -1,7 +1,7 @@
 """Limits, and what a machine's subtree has spent of them."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Final
 
@@ -102,15 +102,21 @@ class Budget:
 def count_spending(top: Operation) -> Counter[str]:
     spent: Counter[str] = Counter()
     for operation in walk(top):
-        if isinstance(operation, StepRecord) and operation.intent.attempt:
-            spent["max_steps"] += 1
-            spent[operation.intent.counts_toward] += 1
-            spent["max_tokens"] += operation.tokens
-        elif isinstance(operation, MachineRecord):
-            spent[operation.counts_toward] += 1
-            spent["max_steps"] += operation.statements
-            spent.update(operation.spent)
+        add_spending(operation, spent)
     return spent
+
+
+def add_spending(operation: Operation, spent: Counter[str] | defaultdict[str, int]) -> None:
+    """Its own, and not that of the operations under it."""
+    if isinstance(operation, StepRecord) and operation.intent.attempt:
+        spent["max_steps"] += 1
+        spent[operation.intent.counts_toward] += 1
+        spent["max_tokens"] += operation.tokens
+    elif isinstance(operation, MachineRecord):
+        spent[operation.counts_toward] += 1
+        spent["max_steps"] += operation.statements
+        for limit, count in operation.spent.items():
+            spent[limit] += count
 
 
 def exceeded(machine: MachineRecord, name: str, limit: int, advice: str = "") -> Failure:

@@ -1,6 +1,6 @@
 """Keeping a history small: dropping the states that machines have left, and summing up what remains."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import TYPE_CHECKING, Final
 
 import msgspec
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from jalon.journal import changes
 from jalon.journal import entries as e
-from jalon.statemachine.core.budgets import count_spending
+from jalon.statemachine.core.budgets import add_spending
 from jalon.statemachine.core.records import MachineRecord, RequestRecord, SignalRecord, StepRecord, walk
 
 if TYPE_CHECKING:
@@ -58,11 +58,11 @@ class _Summary(Struct):
 def forget_left_state(history: "History", entered: e.StateEntered) -> None:
     """Drop a machine's operations, but for those that linger, and keep only what they add up to."""
     machine = history.machines[entered.path]
-    spent = Counter(machine.spent)
+    spent = defaultdict(int, machine.spent)
     for position in [at for at in machine.operations if at not in entered.lingering]:
         left = machine.operations.pop(position)
-        spent += count_spending(left)
         for operation in walk(left):
+            add_spending(operation, spent)
             match operation:
                 case MachineRecord():
                     del history.machines[operation.path]

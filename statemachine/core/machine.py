@@ -54,11 +54,12 @@ class Freeze(IntEnum):
 
 
 class Machine:
+    # Past 30 attributes, Python gives each instance a dict of its own, and reads them slowly.
     __slots__ = (
         "_failed_at", "_unwinds", "active", "budgets", "busy", "children", "closed", "depth", "fault", "flight",
         "forced", "forced_out", "frozen", "is_in_own_code", "logged", "mistake", "parent", "patches", "path",
-        "position", "queued", "racing", "record", "returning", "run", "seated", "seats", "task", "unrun",
-        "unwinding", "wait", "__weakref__",
+        "position", "queued", "racing", "record", "returning", "run", "seated", "seats", "task", "unrun", "unwinding",
+        "wait",
     )  # fmt: skip
 
     def __init__(self, run: "LiveRun", parent: "Machine | None", record: MachineRecord) -> None:

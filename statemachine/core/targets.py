@@ -60,12 +60,12 @@ def source_digest(workflow: AnyWorkflow) -> str:
     file = Path(workflow.namespace.get("__file__") or "").absolute()
     if not file.is_file():
         return ""
-    files = {file}
-    for value in list(workflow.namespace.values()):
-        module = sys.modules.get(value.fn.__module__) if isinstance(value, Step | Workflow) else value
-        other = Path(getattr(module, "__file__", None) or "") if isinstance(module, ModuleType) else file
-        if other.is_relative_to(file.parent) and "site-packages" not in other.parts and other.is_file():
-            files.add(other)
+    values = list(workflow.namespace.values())
+    modules = (sys.modules.get(v.fn.__module__) if isinstance(v, (Step, Workflow)) else v for v in values)
+    names = {getattr(module, "__file__", None) or "" for module in modules if isinstance(module, ModuleType)}
+    folder = os.path.join(file.parent, "")
+    others = (Path(name) for name in names if name.startswith(folder))
+    files = {file, *(other for other in others if "site-packages" not in other.parts and other.is_file())}
     return sha256(b"".join(each.read_bytes() for each in sorted(files))).hexdigest()
 
 

@@ -18,7 +18,7 @@ import msgspec
 import jalon
 from jalon.journal.chain import KEY_VARIABLE
 from jalon.journal.entries import Target
-from jalon.journal.schema import FORMAT_VERSION
+from jalon.journal.format import FORMAT_VERSION
 from jalon.statemachine.agents.setup import Setup, read_setup
 from jalon.statemachine.core.targets import import_plug_in
 from jalon.testing import Engine
@@ -121,7 +121,7 @@ def make():
         chdir(folder),
         mock.patch.dict(os.environ, {KEY_VARIABLE: "", "JALON_HOME": "home"}),
         mock.patch.object(read_setup, "fn", relative_setup),
-        mock.patch("pwd.getpwuid", return_value=mock.Mock(pw_name="operator")),
+        mock.patch("jalon.statemachine.core.answers._name_of", return_value="operator"),
         mock.patch("os.getpid", return_value=1),
         mock.patch("jalon.statemachine.core.failures.user_frames", return_value=(f"{FILE}:1 in step\nraise",)),
         mock.patch("jalon.statemachine.core.targets.loaded", lambda target: getattr(flow, target.name, None)),

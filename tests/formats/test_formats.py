@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from formats import make
 
-from jalon.journal.schema import FORMAT_VERSION
+from jalon.journal.format import FORMAT_VERSION
 from jalon.testing import Engine, Script
 
 HERE = Path(__file__).parent

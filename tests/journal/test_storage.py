@@ -12,7 +12,7 @@ import pytest
 from support.project import KILLED
 
 import jalon
-from jalon.journal.schema import FORMAT_VERSION
+from jalon.journal.format import FORMAT_VERSION
 from jalon.statemachine.core.lifecycle import next_state
 
 WRITES = """

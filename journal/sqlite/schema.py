@@ -1,12 +1,10 @@
 """The SQLite tables, as migrations. A journal's format version is the number of them that it has had."""
 
 import sqlite3
-from typing import Final
 
 from sqlite_utils import Database, Migrations
 
-APPLICATION_ID: Final = int.from_bytes(b"JALN")
-FORMAT_VERSION: Final = 1
+from jalon.journal.format import APPLICATION_ID, FORMAT_VERSION
 
 migrations = Migrations("jalon")
 
