@@ -19,9 +19,9 @@ from jalon.journal.breaks import Finding, StoredEntry, Tip
 from jalon.journal.chain import chain_of
 from jalon.journal.database import GONE, Database
 from jalon.journal.entries import RunClaimed
+from jalon.journal.format import APPLICATION_ID
 from jalon.journal.pruned import PrunedRun, StoredRecord, link_record
 from jalon.journal.rows import Link
-from jalon.journal.format import APPLICATION_ID
 from jalon.journal.sqlite.database import scratch_journal
 from jalon.journal.store import Store
 

@@ -4,9 +4,9 @@ from typing import Final
 
 from jalon.journal.database import too_new
 from jalon.journal.errors import InvalidJournal
+from jalon.journal.format import FORMAT_VERSION
 from jalon.journal.location import Location
 from jalon.journal.postgres.server import Connection
-from jalon.journal.format import FORMAT_VERSION
 
 # Ids are compared byte by byte, as on SQLite: a batch finds its rows by a range of them.
 _ID: Final = 'text COLLATE "C" NOT NULL'

@@ -13,9 +13,9 @@ import msgspec
 from jalon.journal.database import Cursor, Database, EntryRow, Values, damaged, too_new
 from jalon.journal.errors import InvalidJournal, JournalError
 from jalon.journal.fleet import Fleet
+from jalon.journal.format import APPLICATION_ID, FORMAT_VERSION
 from jalon.journal.location import Location
 from jalon.journal.locks import Locks, WriteLock, new_owner_name
-from jalon.journal.format import APPLICATION_ID, FORMAT_VERSION
 
 if TYPE_CHECKING:
     from jalon.journal.keeper import Keeper

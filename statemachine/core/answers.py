@@ -1,7 +1,7 @@
 """Accepting what others send to a run. Each is checked, timed and stored in one transaction."""
 
-import itertools
 import functools
+import itertools
 import os
 import pwd
 import re
