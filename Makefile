@@ -7,7 +7,7 @@ SOURCE := api cli journal providers specs statemachine
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
-.PHONY: install demo demo-agents test test-model chaos lint format bench bench-batches bench-postgres docs clean
+.PHONY: install demo demo-agents test test-model chaos lint format bench bench-breakdown bench-batches bench-postgres docs clean
 
 # Compiled here, since PYTHONDONTWRITEBYTECODE would make each of the tests' commands do it again.
 install: $(INSTALLED)
@@ -61,6 +61,9 @@ format: install
 # Installs the peers into an environment of their own the first time.
 bench: install $(VENV)/peers/installed
 	$(BIN)/python benchmarks/compare.py $(VENV)/peers/bin/python
+
+bench-breakdown: install
+	$(BIN)/python benchmarks/breakdown.py
 
 bench-batches: install
 	$(BIN)/python benchmarks/batches.py

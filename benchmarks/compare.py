@@ -56,11 +56,14 @@ class Bench:
         self._peers_python = peers_python
         self._folder = folder
 
+    def script(self, engine: str, name: str) -> Path:
+        return HERE / f"on_{engine}.py"
+
     def _run(self, engine: str, name: str, size: int, folder: Path, under: tuple[str, ...] = ()) -> Measures:
         python = self._peers_python if engine in EVERY_PEER else sys.executable
         started = time.perf_counter()
         done = subprocess.run(
-            [*under, python, str(HERE / f"on_{engine}.py"), name, str(size), str(folder)],
+            [*under, python, str(self.script(engine, name)), name, str(size), str(folder)],
             capture_output=True,
             text=True,
         )

@@ -29,6 +29,7 @@ _RUN_COLUMNS: Final = (
 )
 
 _SUMMARY: Final = b'{"type":"history_summed"'
+_SUMMARY_BYTES: Final = len(_SUMMARY)
 
 
 class Reader:
@@ -129,21 +130,22 @@ class Reader:
         if first:
             self._check(row, first, first[0][1])
         self._check(row, bodies, row.head, before)
-        entries: list[Entry] = [decode_entry(body) for body, _ in first + bodies]
+        texts = [body for body, _ in first + bodies]
+        entries: list[Entry] = list(map(decode_entry, texts))
         # The chain ties a summary to its run only when it is followed from the start.
         if before and not _belong_together(*entries[:2]):
             raise damaged(self.location, f"entry {before[0] + 1} of run {row.id} sums up another run")
-        unsummed = sum(len(body) for body, _ in bodies[1:])
+        unsummed = sum(map(len, texts[len(first) + 1 :]))
         return Snapshot(row, entries, self.letters(row.id), is_whole=False, unsummed_bytes=unsummed)
 
     def _since_summary(self, run_id: str) -> tuple[list[tuple[bytes, bytes]], tuple[int, bytes] | None]:
         """The entries from the last summary on, and the number and hash of the one before them."""
         bodies: list[tuple[bytes, bytes]] = []
         with closing(self.db.execute(self.db.newest_first, {"run": run_id})) as newest_first:
-            for seq, body, link in newest_first:
-                if bodies and bodies[-1][0].startswith(_SUMMARY):
-                    return bodies[::-1], (seq, link)
+            for _, body, link in newest_first:
                 bodies.append((body, link))
+                if body[:_SUMMARY_BYTES] == _SUMMARY and (before := newest_first.fetchone()):
+                    return bodies[::-1], (before[0], before[2])
         return bodies[::-1], None
 
     def _check(

@@ -24,6 +24,7 @@ _BUSY_SECONDS: Final = 60
 _SMALLEST_PAGE_BYTES: Final = 512
 # A short log is soon written over, and syncing that costs half as much as syncing a file that has grown.
 _LOG_PAGES: Final = 200
+_PAGE_BYTES: Final = 4096
 # Each statement pays once for its trigger, and once for taking the GIL back from the event loop.
 _ROWS_PER_INSERT: Final = 16
 _INSERTS: Final = [
@@ -252,6 +253,7 @@ def _create(location: Location, locks: Locks) -> None:
             raise damaged(location, "it is empty, but its write-ahead log is not")
         path.chmod(0o600)
         with closing(connect(path)) as db:
+            db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
             # Only an empty file takes this. It lets `prune` shrink the file a little at a time, with no VACUUM.
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
             db.execute("PRAGMA journal_mode = WAL")
