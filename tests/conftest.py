@@ -4,6 +4,7 @@ import os
 
 import pytest
 from support import postgres
+from support.forking import Forker
 from support.programs import Workshop
 from support.project import Project
 from support.team import KEY, Team
@@ -75,9 +76,15 @@ def world(tmp_path, url):
     return World(tmp_path, url)
 
 
+@pytest.fixture(scope="session")
+def forker():
+    with Forker() as started:
+        yield started
+
+
 @pytest.fixture
-def project(tmp_path, url):
-    made = Project(tmp_path / "project", url)
+def project(tmp_path, url, forker):
+    made = Project(tmp_path / "project", url, forker)
     yield made
     made.end_processes()
 

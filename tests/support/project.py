@@ -19,11 +19,12 @@ HEADER = "import asyncio, dataclasses, os, random, time\nimport jalon\nimport pr
 
 
 class Project:
-    def __init__(self, folder, url=None):
+    def __init__(self, folder, url=None, forker=None):
         folder.mkdir()
         self.folder = folder
         self.db = url or folder / "journal.db"
         self.processes = []
+        self._forker = forker
         shutil.copy(Path(__file__).with_name("probe.py"), folder)
         self.touch("effects")
 
@@ -54,14 +55,17 @@ class Project:
     def wait_for_effect(self, effect):
         wait_for(lambda: effect in self.effects)
 
-    def spawn(self, *arguments, program=(JALON,), cwd=None, env=None, **options):
-        process = subprocess.Popen(
-            [*program, *map(str, arguments)],
-            cwd=cwd or self.folder,
-            env=os.environ | {"JALON_DB": str(self.db)} | (env or {}),
-            **{"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
-            text=True,
-        )
+    def spawn(self, *arguments, program=(JALON,), cwd=None, env=None, fresh=False, **options):
+        """`fresh` asks for a new interpreter even where a fork would do."""
+        command = [*program, *map(str, arguments)]
+        script = command[1:] if program == (sys.executable,) else command
+        place = {"cwd": cwd or self.folder, "env": os.environ | {"JALON_DB": str(self.db)} | (env or {})}
+        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        may_fork = self._forker and not fresh and (script[0] == JALON or script[0].endswith(".py"))
+        if may_fork and self._forker.can_start(place["env"], options):
+            process = self._forker.start(script, **place, **options)
+        else:
+            process = subprocess.Popen(command, **place, **options, text=True)
         self.processes.append(process)
         return process
 
