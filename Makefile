@@ -43,7 +43,7 @@ soak: install
 
 # Needs PostgreSQL's server. Option: SEED=17 for the same order of blows.
 chaos: install
-	$(BIN)/pytest -q -m chaos tests/journal
+	$(BIN)/pytest -q -n auto -m chaos
 	JALON_TESTS_STORE=postgres $(BIN)/pytest -q tests/journal/test_storage.py tests/statemachine/core/test_approvals.py \
 		-k 'sixteen_processes or eight_processes'
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(SEED)

@@ -1,6 +1,7 @@
 import asyncio
 import os
 
+import pytest
 from hypothesis import given
 from properties import nodes
 from properties.generating import WORKFLOWS
@@ -14,10 +15,11 @@ from jalon.testing import Script, crash_sweep
 SEED = int(os.environ.get("SEED", 1))
 
 
-def test_generated_workflows_keep_the_promises_whatever_befalls_them():
-    counts = search(SEED, 250)
+@pytest.mark.parametrize("examples", [120, pytest.param(250, marks=pytest.mark.chaos)])
+def test_generated_workflows_keep_the_promises_whatever_befalls_them(examples):
+    counts = search(SEED, examples)
     # Or a change to the generator could leave the search with nothing to find.
-    assert counts["crash"] > 400
+    assert counts["crash"] > 1.6 * examples
     for event in ("outage", "stop", "cancel", "drain", "takeover", "answer", "retried"):
         assert counts[event], event
     for ending in ("done", "failed", "expired", "cancelled"):

@@ -78,8 +78,9 @@ class Project:
     def jalon(self, *arguments, code=0, **options):
         return self.finish(self.spawn(*arguments, **options), code)
 
-    def python(self, *arguments, code=0, **options):
-        return self.jalon(*arguments, code=code, program=(sys.executable,), **options)
+    def python(self, *arguments, code=0, fresh=True, **options):
+        """A user's script starts with nothing loaded, so that Jalon's late imports are really made."""
+        return self.jalon(*arguments, code=code, program=(sys.executable,), fresh=fresh, **options)
 
     def json(self, *arguments, code=0, **options):
         return json.loads(self.jalon(*arguments, "--json", code=code, **options).stdout)

@@ -26,11 +26,15 @@ PAUSED = """
 """
 
 
+def pause(project, **options):
+    project.write(PAUSED)
+    project.run(code=3, **options)
+    project.jalon("approve", "run", "r1")
+
+
 @pytest.fixture
 def paused(project):
-    project.write(PAUSED)
-    project.run(code=3, env={"PYTHONHASHSEED": "1"})
-    project.jalon("approve", "run", "r1")
+    pause(project)
     return project
 
 
@@ -61,12 +65,13 @@ def test_a_changed_past_diverges_and_resumes_once_restored(paused, old, new, now
     assert paused.effects == ["first"]
 
 
-def test_a_new_default_a_log_line_and_another_hash_seed_change_nothing(paused):
-    paused.edit("tags: set[str]", "tags: set[str]\n    note: str = ''")
-    paused.edit("def first(order: Order)", "def first(order: Order, extra: int = 3)")
-    paused.edit("await first(order)", "jalon.log('new line'); await first(order, extra=3)")
-    assert paused.resume(env={"PYTHONHASHSEED": "2"})["result"] == "end"
-    assert paused.effects == ["first"]
+def test_a_new_default_a_log_line_and_another_hash_seed_change_nothing(project):
+    pause(project, env={"PYTHONHASHSEED": "1"})
+    project.edit("tags: set[str]", "tags: set[str]\n    note: str = ''")
+    project.edit("def first(order: Order)", "def first(order: Order, extra: int = 3)")
+    project.edit("await first(order)", "jalon.log('new line'); await first(order, extra=3)")
+    assert project.resume(env={"PYTHONHASHSEED": "2"})["result"] == "end"
+    assert project.effects == ["first"]
 
 
 async def test_patched_keeps_old_runs_on_the_old_path(world):

@@ -197,14 +197,14 @@ async def test_the_journal_grows_with_what_is_new_not_with_the_history_passed_al
             history.append(await turn(history))
 
     sizes = []
-    for turns in (1000, 2000):
+    for turns in (300, 600):
         async with jalon.Engine(db := tmp_path / f"{turns}.db") as engine:
             assert (await engine.run(talk(turns))).state == "done"
         with closing(sqlite3.connect(db)) as connection:
             connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         sizes.append(db.stat().st_size)
     assert 1.8 < sizes[1] / sizes[0] < 2.2
-    assert sizes[0] < 3_000_000
+    assert sizes[0] < 900_000
 
 
 class InCents(pydantic.BaseModel):

@@ -174,7 +174,8 @@ async def test_a_result_that_varies_with_no_crash_is_named_and_can_be_left_out()
     await crash_sweep(just(order), compare=lambda result: result["status"], crash_recovery=False)
 
 
-async def test_times_ids_keys_answers_and_long_timers_are_the_same_in_every_trial():
+@pytest.mark.parametrize("crash_recovery", [False, pytest.param(True, marks=pytest.mark.chaos)])
+async def test_times_ids_keys_answers_and_long_timers_are_the_same_in_every_trial(crash_recovery):
     @jalon.step
     async def key() -> str:
         await asyncio.sleep(0)
@@ -188,7 +189,8 @@ async def test_times_ids_keys_answers_and_long_timers_are_the_same_in_every_tria
         said = [await jalon.ask("name?"), await jalon.signal("paid"), await jalon.signal("paid")]
         return {"days": (approval.at - before).days, "said": said, "ids": ids, "at": str(await jalon.now())}
 
-    report = await crash_sweep(main(), script=Script(approve=[True], reply=["Ada"], signals={"paid": [1, 2]}))
+    script = Script(approve=[True], reply=["Ada"], signals={"paid": [1, 2]})
+    report = await crash_sweep(main(), script=script, crash_recovery=crash_recovery)
     result = report.run.result
     assert (result["days"], result["said"], len(set(result["ids"]))) == (30, ["Ada", 1, 2], 3)
     assert not report.missed and not report.uncompared

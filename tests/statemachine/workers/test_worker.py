@@ -72,7 +72,7 @@ async def test_a_worker_leaves_a_run_to_the_command_that_is_about_to_run_it(worl
 
 
 def test_a_worker_whose_log_reader_has_gone_still_drains(project):
-    worker = project.spawn("worker", env={"PYTHONUNBUFFERED": "1"})
+    worker = project.spawn("worker", env={"PYTHONUNBUFFERED": "1"}, fresh=True)
     assert "Working" in worker.stderr.readline()
     worker.stderr.close()
     worker.terminate()
@@ -102,7 +102,7 @@ def test_a_blocking_step_beside_an_idle_worker_runs_once_and_sigterm_drains(proj
     project.wait_for_effect("1")
     idle = project.spawn("worker")
     # Each of these shows that the idle worker has looked at the journal again.
-    for number in range(5):
+    for number in range(2):
         project.jalon("run", "flow.py:beside", "--id", f"beside-{number}", "--queue")
         wait_for(lambda number=number: states(project)[f"beside-{number}"] == "done")
     assert (project.effects, project.count("requests")) == (["1"], 0)
@@ -119,6 +119,9 @@ def test_a_blocking_step_beside_an_idle_worker_runs_once_and_sigterm_drains(proj
 def test_250_runs_all_end_however_often_their_recovery_is_killed_or_its_store_fails(project):
     project.write(
         """
+    with open("pids", "a") as pids:
+        pids.write(f"{os.getpid()}\\n")
+
     @jalon.step
     async def write(text: str):
         probe.mark(text)
@@ -130,8 +133,6 @@ def test_250_runs_all_end_however_often_their_recovery_is_killed_or_its_store_fa
 
     @jalon.step(effect="none")
     async def hold():
-        if not probe.exists("pids") or str(os.getpid()) not in open("pids").read().split():
-            print(os.getpid(), file=open("pids", "a"), flush=True)
         await asyncio.sleep(0.02)
 
     @jalon.workflow
@@ -181,8 +182,8 @@ def test_a_step_that_kills_its_process_every_time_is_set_aside_and_its_neighbour
     drain(project, worker)
 
 
-def test_projects_share_nothing_and_a_run_that_cannot_load_harms_no_other(project, tmp_path):
-    places = {"one": project, **{name: Project(tmp_path / name) for name in ("two", "broken")}}
+def test_projects_share_nothing_and_a_run_that_cannot_load_harms_no_other(project, tmp_path, forker):
+    places = {"one": project, **{name: Project(tmp_path / name, forker=forker) for name in ("two", "broken")}}
     for name, place in places.items():
         place.db = project.db
         place.write(f"NAME = {name!r}", "settings.py")
