@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import os
+import signal
 
 import pytest
 from support import postgres
@@ -11,6 +12,12 @@ from support.team import KEY, Team
 from support.world import World
 
 from jalon.specs.endpoint import KEY_VARIABLES
+
+
+def pytest_configure():
+    # A shell starts its background jobs with Ctrl-C ignored, and the tests' processes would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

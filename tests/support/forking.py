@@ -89,7 +89,8 @@ class Forked:
 
     def _receive(self, timeout):
         self._line.settimeout(timeout)
-        assert (number := self._line.recv(4)), "the forking process has died"
+        number = self._line.recv(4)
+        assert number, "the forking process has died"
         return int.from_bytes(number, signed=True)
 
     def wait(self, timeout=None):
