@@ -4,14 +4,13 @@ import dataclasses
 import json
 import os
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from jalon.journal.canonical import MAX_BYTES, TOO_DEEP
+from jalon.specs.json_text import RepeatedKey, once_each
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.errors import InvalidInput
 
@@ -26,12 +25,14 @@ def read_json(given: str, what: str) -> msgspec.Raw:
 
 def parse_json(text: str, source: str, hint: str = "") -> msgspec.Raw:
     try:
-        json.loads(text, object_pairs_hook=_refuse_repeats)
+        json.loads(text, object_pairs_hook=once_each)
         return msgspec.Raw(msgspec.json.format(text.encode(), indent=-1))
     except json.JSONDecodeError as error:
         raise InvalidInput(
             f"{source} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}.{hint}"
         ) from None
+    except RepeatedKey as error:
+        raise InvalidInput(f"{source}: {error}. Keep one.") from None
     except RecursionError:
         raise InvalidInput(f"{source} can't be stored: {TOO_DEEP}.") from None
     except (ValueError, msgspec.DecodeError) as error:
@@ -53,12 +54,6 @@ def _read_file(name: str) -> str:
         raise InvalidInput(f"Can't read {name}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
         raise InvalidInput(f"{name} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
-
-
-def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} is given {count} times; keep one")
 
 
 def read_arguments(given: str | None) -> msgspec.Raw:

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from jalon.specs.errors import InvalidFile
+from jalon.specs.json_text import read_json_object
 
 Transport = Literal["stdio", "http", "sse"]
 
@@ -135,30 +135,3 @@ def _read_server(path: Path, name: str, written: object) -> McpServer | None:
 
 def _as_text(value: _Scalar) -> str:
     return value if isinstance(value, str) else json.dumps(value)
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    """The object in a JSON file. A repeated key is an error, since either value could be the one meant."""
-
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for key, count in Counter(key for key, _ in pairs).items():
-            if count > 1:
-                raise InvalidFile(f"{path}: the key {key!r} appears twice in one object. Keep one.")
-        return dict(pairs)
-
-    try:
-        document = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
-    except OSError as error:
-        raise InvalidFile(f"{path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise InvalidFile(f"{path}: it is not UTF-8. Save it as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        if not error.doc.strip():
-            raise InvalidFile(f"{path}: it is empty. Write {{}} for no entries.") from None
-        raise InvalidFile(
-            f"{path}:{error.lineno}: {error.msg} (column {error.colno}). "
-            "Write plain JSON: straight double quotes, no comments and no trailing commas."
-        ) from None
-    if not isinstance(document, dict):
-        raise InvalidFile(f"{path}: it holds no JSON object. Put its entries between {{ and }}, by name.")
-    return document

@@ -1,9 +1,7 @@
 """`settings.json` and `settings.local.json`, global and per project."""
 
-import json
 import os
 import shlex
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ from msgspec import Struct
 
 from jalon.specs.errors import InvalidFile
 from jalon.specs.folders import SETTINGS_FILES, global_folder, is_global
+from jalon.specs.json_text import RepeatedKey, once_each, parse_object
 from jalon.specs.permissions.rules import Rules, read_rules
 from jalon.specs.text import read_text
 from jalon.specs.tiers import CHOICES, Ceiling, TierName, tier_named
@@ -41,13 +40,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     """In tokens, by a piece of a model's name. The empty piece fits every model."""
     on_request: tuple[str, ...] | None = None
     """A command, as its words."""
-    files: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
 def read_settings(project_folders: Iterable[str | Path] = ()) -> Settings:
     """The global settings and those of these folders. Raises InvalidFile if any of them can't be read."""
-    rules, files = [], []
+    rules = []
     warnings: list[str] = []
     model = None
     tiers: list[tuple[str, str, TierName]] = []
@@ -55,7 +53,6 @@ def read_settings(project_folders: Iterable[str | Path] = ()) -> Settings:
     own: dict[str, Any] = {}
     for folder in [global_folder(), *(f for f in map(Path, project_folders) if not is_global(f))]:
         for path, values in settings_files(folder):
-            files.append(str(path))
             rules.append(read_rules(values.get("permissions"), str(path), warnings))
             model = text_setting(values, "DefaultModel", path) or model
             tiers += _agent_tiers(values.get("agents"), path)
@@ -80,7 +77,6 @@ def read_settings(project_folders: Iterable[str | Path] = ()) -> Settings:
         default_model=model,
         agent_tiers=tuple(tiers),
         context_windows=windows,
-        files=tuple(files),
         warnings=tuple(warnings),
         **own,
     )
@@ -160,28 +156,19 @@ def text_setting(values: dict[str, object], key: str, path: Path) -> str | None:
     return str(value or "").strip() or None
 
 
-def _read_file(path: Path) -> dict[str, object]:
-    def once_each(pairs: list[tuple[str, object]]) -> dict[str, object]:
-        # JSON readers keep the last of two `deny` lists and drop the first.
-        for key, times in Counter(key for key, _ in pairs).items():
-            if times > 1 and key.lower() in (*_KEYS, "allow", "ask", "deny", "url", "apikey"):
-                raise InvalidFile(f"{path}: `{key}` is given twice. Merge the two.")
-        return dict(pairs)
+def _is_ours(key: str) -> bool:
+    """Other programs' keys may be repeated, but the last of two `deny` lists would drop the first."""
+    return key.lower() in (*_KEYS, "allow", "ask", "deny", "url", "apikey")
 
-    try:
-        values = json.loads(read_text(path), object_pairs_hook=once_each)
-    except json.JSONDecodeError as error:
-        raise InvalidFile(
-            f"{path}:{error.lineno}: this is not valid JSON: {error.msg}. JSON has double quotes, no comments"
-            " and no comma before a closing bracket; a file with no settings holds `{}`."
-        ) from None
-    except (RecursionError, ValueError):
-        raise InvalidFile(f"{path}: it is nested too deeply or holds too long a number. Simplify it.") from None
-    if not isinstance(values, dict):
-        raise InvalidFile(f'{path}: settings must be a JSON object, such as {{"permissions": {{}}}}.')
+
+def _read_file(path: Path) -> dict[str, object]:
+    values = parse_object(read_text(path), path, _is_ours)
     for key, value in values.items():
         holds_rules = isinstance(value, dict) and ("deny" in value or "ask" in value)
         is_misspelt = key.lower().startswith("perm") and key.lower().strip() != "permissions"
         if key.lower() in ("ask", "deny") or (holds_rules and is_misspelt):
             raise InvalidFile(f"{path}: the rules in `{key}` would be lost. Put them under `permissions`.")
-    return once_each([(_KEYS.get(key.lower().strip()) or key, value) for key, value in values.items()])
+    try:
+        return once_each(((_KEYS.get(key.lower().strip()) or key, value) for key, value in values.items()), _is_ours)
+    except RepeatedKey as error:
+        raise InvalidFile(f"{path}: {error}, in two spellings. Merge the two.") from None

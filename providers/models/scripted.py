@@ -18,7 +18,7 @@ from jalon.providers.models.messages import (
 )
 from jalon.providers.text import storable_json
 from jalon.specs.errors import InvalidFile
-from jalon.specs.mcp import read_json_object
+from jalon.specs.json_text import read_json_object
 
 _EXAMPLE = '{"Main": [{"tool_calls": [{"name": "Read", "arguments": {"file_path": "a.txt"}}]}, "Done."]}'
 

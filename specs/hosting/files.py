@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from jalon.specs.errors import InvalidFile
-from jalon.specs.mcp import read_json_object
+from jalon.specs.json_text import read_json_object
 
 T = TypeVar("T")
 

@@ -106,7 +106,7 @@ def test_an_error_shows_the_users_line_and_not_our_stack(flow):
         (["flow.py:main", "--input", '{"paymnet": 1}'], "Its arguments are: payment, gated"),
         (["flow.py:main", "--input", '{"payment": {"amount": []}}'], "$.amount"),
         (["flow.py:main", "--input", '{"payment": {"amount": 1, "meno": ""}}'], "$.meno"),
-        (["flow.py:main", "--input", '{"payment": 1, "payment": 2}'], "given 2 times"),
+        (["flow.py:main", "--input", '{"payment": 1, "payment": 2}'], "given twice"),
         (["flow.py:main", "--input", "[1]"], "object of arguments"),
         (["flow.py:main", "--input", "{amount: 1}"], "line 1, column 2"),
         (["flow.py:main", "--input", "@nowhere.json"], "Can't read nowhere.json"),

@@ -55,7 +55,9 @@ def test_a_variable_that_is_not_set_is_named(read):
     ("content", "cause"),
     [
         ('{\n"a": {"command": "x"} // mine\n}', r"mcp\.json:2: .*no comments"),
-        ('{"a": {"command": "x"}, "a": {"command": "y"}}', "'a' appears twice"),
+        ('{"a": {"command": "x"}, "a": {"command": "y"}}', "'a' is given twice"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param(f'{{"a": {"9" * 5000}}}', "too long a number", id="long number"),
         ("", "it is empty"),
         ({"a": {}}, "'a': it needs either"),
         ({"a": {"command": "x", "url": "y"}}, "'a': it needs either"),

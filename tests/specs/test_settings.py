@@ -31,9 +31,9 @@ def test_rules_add_up_and_the_nearest_model_wins(write, project):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "not valid JSON"),
+        ("", "it is empty"),
         ('{\n"permissions": {"deny": ["Bash",]}}', ":2: this is not valid JSON"),
-        ("[]", "a JSON object"),
+        ("[]", "no JSON object"),
         ("[" * 100_000, "too deeply"),
         ('{"permissions": {"deny": ["Bash"], "deny": []}}', "given twice"),
         ('{"permissions": {"deny": ["Bash"]}, "Permissions": {}}', "given twice"),
