@@ -51,7 +51,6 @@ class Agent(Struct, frozen=True, kw_only=True):
     permission_mode: PermissionMode = "wait"
     permissions: Rules = Rules()
     omit_context: bool = False
-    trace: bool = False
     autonomy: TierName | None = None
     planning: Planning = "never"
     warnings: tuple[str, ...] = ()
@@ -97,7 +96,6 @@ def read_agent(file: str | Path, custom_tools: Collection[str] = ()) -> Agent:
         permission_mode=header.permission_mode(),
         permissions=read_rules(fields.get("permissions"), str(path), header.warnings),
         omit_context=header.flag("omitMd"),
-        trace=header.flag("trace"),
         autonomy=header.autonomy(),
         planning=header.planning(),
         warnings=tuple(header.warnings),

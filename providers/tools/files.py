@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from jalon.providers.tools.workspace import ToolFailure
+from jalon.specs.syncing import sync_folder
 
 SAMPLE_BYTES = 8192
 
@@ -69,10 +70,4 @@ def replace_file(path: Path, data: bytes) -> None:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
-    # The file has changed by now, so a folder that can't be synced must not make this look failed.
-    with suppress(OSError):
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    sync_folder(target.parent)

@@ -29,20 +29,7 @@ _INTERPRETER = re.compile(r"python[\d.]*|node|deno|bun|perl|ruby|php|[gm]?awk|sq
 _PRINTERS = frozenset({"echo", "printf", "grep", "egrep", "fgrep", "rg", "man", "which"})
 _READERS = _PRINTERS | {
     *("[", "basename", "cat", "cd", "cmp", "cut", "diff", "dirname", "du", "file", "head", "jalon", "jq"),
-    *(
-        "less",
-        "ls",
-        "md5sum",
-        "nl",
-        "pushd",
-        "readlink",
-        "realpath",
-        "sha256sum",
-        "stat",
-        "tail",
-        "test",
-        "wc",
-    ),
+    *("less", "ls", "md5sum", "nl", "pushd", "readlink", "realpath", "sha256sum", "stat", "tail", "test", "wc"),
 }
 _GIT_READERS = ("add", "blame", "check-ignore", "commit", "diff", "grep", "log", "ls-files", "show", "status")
 _COPIERS = ("cp", "install", "ln", "mv", "rsync")

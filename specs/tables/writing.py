@@ -13,6 +13,7 @@ from typing import Any, Final, TextIO
 import msgspec
 
 from jalon.specs.errors import InvalidFile
+from jalon.specs.syncing import sync_folder
 from jalon.specs.tables.names import number_repeats
 
 _FORMULA_START: Final = re.compile(r"[\t\r]|[\s\ufeff\u200b]*[-=+@\uff0d\uff1d\uff0b\uff20]")
@@ -36,7 +37,7 @@ def write_table(path: Path, columns: Sequence[str], rows: _Rows) -> None:
         draft.flush()
         os.fsync(draft.fileno())
         os.replace(draft.name, target)
-        _sync_folder(target.parent)
+        sync_folder(target.parent)
 
 
 def _choose_writer(path: Path) -> Callable[[TextIO, Sequence[str], _Rows], None]:
@@ -71,16 +72,6 @@ def _open_draft(path: Path) -> Iterator[tuple[TextIO, Path]]:
     finally:
         with suppress(OSError):
             draft_path.unlink()
-
-
-def _sync_folder(folder: Path) -> None:
-    # Some file systems refuse this. The file is whole either way.
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _write_json_lines(file: TextIO, columns: Sequence[str], rows: _Rows) -> None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Final
+from typing import Final, NoReturn
 
 from jalon.journal.chain import KEY_VARIABLE
 from jalon.journal.location import journal_secrets
@@ -21,6 +22,8 @@ from jalon.specs.errors import InvalidFile
 from jalon.specs.mcp import McpServer, read_mcp_servers
 from jalon.specs.project import Project
 from jalon.statemachine.core import relocation
+from jalon.statemachine.core.errors import OutcomeUnknown
+from jalon.statemachine.core.flights import current
 from jalon.statemachine.core.live import LiveRun
 
 SCRIPTED: Final = "scripted:"
@@ -61,6 +64,24 @@ def model_client(run: LiveRun, model: str | None) -> Model:
 def process_lock(run: LiveRun, name: str) -> Path:
     """Held by a step's processes while they live, so that the run's next owner can wait for their end."""
     return Path(f"{run.host.journal.path}.locks") / f"processes-{name}"
+
+
+@contextmanager
+def command_lock() -> Iterator[Path]:
+    """The lock for the running step's command, which must have ended when the block does."""
+    lock = process_lock(current().machine.run, current().key)
+    try:
+        yield lock
+    finally:
+        lock.unlink(missing_ok=True)
+
+
+async def outlast_command() -> NoReturn:
+    """The reconcile of a step that runs a command: nobody may judge it while a killed engine's copy still acts."""
+    # Not `command_lock`: if this wait is cut short, the next one needs the file.
+    await wait_until_gone(lock := process_lock(current().machine.run, current().key))
+    lock.unlink(missing_ok=True)
+    raise OutcomeUnknown("Its processes have ended, and it may have done all, part or none of its work.")
 
 
 def declared_servers(files: Sequence[str], warnings: list[str]) -> dict[str, McpServer]:

@@ -14,7 +14,6 @@ from jalon.journal.canonical import plain
 from jalon.journal.codec import Codec
 from jalon.journal.entries import Effect
 from jalon.providers.mcp import McpNotSent, McpOutcomeUnknown, McpTool
-from jalon.providers.processes import wait_until_gone
 from jalon.providers.tools import bash, catalog, edit, read, search, write
 from jalon.providers.tools.results import ToolResult, present
 from jalon.statemachine.agents import custom, outside, prompts
@@ -102,23 +101,18 @@ class Tools:
 
     def _bash_step(self) -> ToolStep:
         async def run_command(arguments: Given) -> Any:
-            lock = outside.process_lock(current().machine.run, current().key)
             try:
-                return as_text(await bash.bash(checked("Bash", arguments), self._workspace(), lock_path=lock))
+                with outside.command_lock() as lock:
+                    return as_text(await bash.bash(checked("Bash", arguments), self._workspace(), lock_path=lock))
             except asyncio.CancelledError:
                 machine = current().machine
                 if machine.frozen is not Freeze.HALT or machine.run.root.frozen is Freeze.HALT:
                     raise
                 # Only this agent's time is up. As with a command's own time-out, we saw how it ended.
                 return "Error: killed at the agent's time-out. It may have done part of its work."
-            finally:
-                lock.unlink(missing_ok=True)
 
         async def outlast_command(arguments: Given) -> Any:
-            lock = outside.process_lock(current().machine.run, current().key)
-            await wait_until_gone(lock)
-            lock.unlink(missing_ok=True)
-            raise OutcomeUnknown("Its processes have ended, and it may have done all, part or none of its work.")
+            await outside.outlast_command()
 
         made = _step("Bash", run_command, "once")
         made.reconcile(outlast_command)

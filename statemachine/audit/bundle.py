@@ -12,7 +12,7 @@ from jalon.journal.breaks import Finding
 from jalon.journal.canonical import digest
 from jalon.journal.chain import chain_of
 from jalon.journal.errors import KeyNeeded
-from jalon.journal.files import sync
+from jalon.journal.files import sync, write_draft
 from jalon.journal.rows import Link
 from jalon.statemachine.audit.bundle_files import REQUESTS, Files, bundle_files
 from jalon.statemachine.audit.bundle_manifest import BUNDLE_FORMAT, MANIFEST, Manifest, check_files, read_manifest
@@ -84,7 +84,7 @@ def _write(folder: Path, files: Files, replaced: Sequence[str]) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as drafts:
-            paths = {folder / name: _draft(drafts, content) for name, content in files.items()}
+            paths = {folder / name: write_draft(drafts, content) for name, content in files.items()}
             folders = {folder / REQUESTS, *(path.parent for path in paths)}
             for inner in sorted(folders):
                 inner.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -99,12 +99,3 @@ def _write(folder: Path, files: Files, replaced: Sequence[str]) -> None:
         (folder / name).unlink()
     for changed in (*folders, folder.parent) if is_new else folders:
         sync(changed)
-
-
-def _draft(folder: str, content: bytes) -> str:
-    descriptor, name = tempfile.mkstemp(dir=folder)
-    with open(descriptor, "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(descriptor)
-    return name

@@ -126,10 +126,14 @@ async def moment(host: Host, run_id: str, seq: int) -> Moment:
     history, at = fold(snapshot.entries[:seq], forgets=True), snapshot.entries[seq - 1].at
     # As if owned: a machine that was running at that entry is shown running, not interrupted.
     run: Run[Any] = Run(run_id, history, head, is_owned=True, now=at)
+    steps = [step for machine in history.machines.values() for step in _steps(machine)]
+    return Moment(seq, to_datetime(at), run, JSON.load(history.created.input), data_by_path(history), steps)
+
+
+def data_by_path(history: History) -> dict[str, Any]:
+    """That of each declared machine."""
     machines = history.machines.values()
-    data = {machine.path: JSON.load(changes.rebuild(machine.changes)) for machine in machines if machine.changes}
-    steps = [step for machine in machines for step in _steps(machine)]
-    return Moment(seq, to_datetime(at), run, JSON.load(history.created.input), data, steps)
+    return {machine.path: JSON.load(changes.rebuild(machine.changes)) for machine in machines if machine.changes}
 
 
 def _steps(machine: MachineRecord) -> Iterator[dict[str, Any]]:

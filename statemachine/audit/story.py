@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any
 
-from jalon.journal import changes
-from jalon.journal.codec import JSON
 from jalon.journal.entries import Entry
 from jalon.journal.errors import InvalidJournal
 from jalon.journal.rows import Letter, RunRow
 from jalon.statemachine.agents.transcripts import Scribe, Transcript
+from jalon.statemachine.audit.places import data_by_path
 from jalon.statemachine.audit.spans import Mark, Span, Tracer
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.events import Event, Narrator
@@ -59,8 +58,7 @@ def tell_story(row: RunRow, entries: list[Entry], letters: list[Letter], now: in
     run: Run[Any] = Run(
         row.id, history, row.head, is_owned=row.is_owned or at is not None, now=entries[at - 1].at if at else now
     )
-    machines = history.machines.values()
-    data = {machine.path: JSON.load(changes.rebuild(machine.changes)) for machine in machines if machine.changes}
+    data = data_by_path(history)
     has_ended = row.state in ("done", "error") or (row.state == "running" and not row.is_owned)
     last_us = max(0 if has_ended else now, *(entry.at for entry in (*entries, *unread)))
     return Story(run, at, len(entries), events, scribe.transcripts(), data, tracer.spans, tracer.marks, last_us)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from jalon.journal.entries import Target
 from jalon.journal.errors import JalonError
-from jalon.providers.processes import run_process, wait_until_gone
+from jalon.providers.processes import run_process
 from jalon.providers.tools.bash import KEPT_BYTES, output_text
 from jalon.statemachine.agents import outside
-from jalon.statemachine.core.errors import InvalidInput, OutcomeUnknown
+from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.flights import current
 from jalon.statemachine.core.steps import step
 from jalon.statemachine.core.workflows import WorkflowCall, workflow
@@ -18,14 +18,10 @@ class CommandFailed(JalonError):
     pass
 
 
-def _lock() -> Path:
-    return outside.process_lock(current().machine.run, current().key)
-
-
 @step(name="command")
 async def _run_command(command: str) -> str:
     secrets, folder = outside.secrets(), Path(current().machine.run.history.created.cwd)
-    try:
+    with outside.command_lock() as lock:
         finished = await run_process(
             ["bash", "-c", "--", command],
             cwd=folder,
@@ -33,10 +29,8 @@ async def _run_command(command: str) -> str:
             timeout_seconds=math.inf,
             merge_stderr=True,
             kept_bytes=KEPT_BYTES,
-            lock_path=_lock(),
+            lock_path=lock,
         )
-    finally:
-        _lock().unlink(missing_ok=True)
     output = secrets.redact(output_text(finished.stdout, secrets)).rstrip("\n")
     if finished.exit_code:
         raise CommandFailed(f"exit code {finished.exit_code}\n{output[-3000:]}".rstrip())
@@ -45,9 +39,7 @@ async def _run_command(command: str) -> str:
 
 @_run_command.reconcile
 async def _outlast_command(command: str) -> str:
-    await wait_until_gone(_lock())
-    _lock().unlink(missing_ok=True)
-    raise OutcomeUnknown("Its processes have ended, and it may have done all, part or none of its work.")
+    await outside.outlast_command()
 
 
 @workflow

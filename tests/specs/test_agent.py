@@ -57,7 +57,6 @@ def test_every_field_is_read_however_the_file_was_saved(write, saved):
         permission_mode="deny",
         permissions=Rules(allow=("Agent", "Bash(git diff *)"), deny=("Bash(rm *)", "Read(.env)")),
         omit_context=True,
-        trace=True,
     )
     assert msgspec.json.decode(msgspec.json.encode(agent), type=Agent) == agent
 
