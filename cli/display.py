@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any, Final
@@ -21,6 +21,7 @@ from jalon.statemachine.core.clock import to_datetime
 from jalon.statemachine.core.events import Event
 from jalon.statemachine.core.records import SignalRecord, TimerRecord, excerpt
 from jalon.statemachine.core.runs import Request, Run, RunSummary, history_of, label_of
+from jalon.statemachine.wording import count_of, duration, local_time
 
 STYLES: Final = {"pending": "dim", "running": "cyan", "waiting": "yellow", "done": "green", "error": "red"}
 _MAX_SUBJECT_CHARACTERS: Final = 20_000
@@ -32,19 +33,9 @@ _BEFORE_A_RESUME: Final[dict[str | None, str]] = {
 }
 
 
-def span(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
-
-
-def local_time(at: datetime) -> str:
-    return f"{at.astimezone():%Y-%m-%d %H:%M:%S}"
-
-
-def table(rows: Sequence[Sequence[Text]]) -> Iterator[Text]:
+def table(rows: Sequence[Sequence[Text]], titles: Sequence[str] = ()) -> Iterator[Text]:
     """Aligned columns that are never cut or wrapped, since ids get copied from them."""
+    rows = [[line((title, "bold")) for title in titles], *rows] if titles else rows
     widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*rows, strict=True)]
     for row in rows:
         text = Text()
@@ -66,12 +57,11 @@ def event_line(event: Event, *, whole: bool = False) -> Text:
 
 
 def run_table(runs: Sequence[RunSummary]) -> Iterator[Text]:
-    header = [line((title, "bold")) for title in ("ID", "NAME", "WORKFLOW", "STATE", "STARTED")]
     rows = [
         [line(run.id), line(run.name or "-"), line(run.workflow), _state(run), line(local_time(run.created_at))]
         for run in runs
     ]
-    return table([header, *rows])
+    return table(rows, ("ID", "NAME", "WORKFLOW", "STATE", "STARTED"))
 
 
 def _state(run: Run[Any] | RunSummary) -> Text:
@@ -100,7 +90,7 @@ def facts(run: Run[Any]) -> dict[str, str]:
     else:
         what = {"Workflow": f"{created.target.file}:{created.target.name}", "Input": excerpt(created.input, 300)}
     known = what | {
-        "State": visit and f"{visit.state}, after {visit.number:,} transition{'s' * (visit.number != 1)}",
+        "State": visit and f"{visit.state}, after {count_of(visit.number, 'transition')}",
         "Folder": created.cwd,
         "Started": local_time(run.created_at),
         "Started by": created.parent,
@@ -115,14 +105,14 @@ def facts(run: Run[Any]) -> dict[str, str]:
     return {name: value for name, value in known.items() if value}
 
 
-def details(run: Run[Any]) -> Iterator[Text]:
-    return table([[line((f"  {name}", "dim")), line(value)] for name, value in facts(run).items()])
+def details(known: Mapping[str, object]) -> Iterator[Text]:
+    return table([[line((f"  {name}", "dim")), line(str(value))] for name, value in known.items() if value])
 
 
 def _cost(machine: Child) -> str:
     tokens = f"{machine.tokens:,} tokens" if machine.tokens else None
     model = machine.about.get("model", "")
-    return ", ".join(filter(None, (span(machine.seconds), tokens, "scripted" if "scripted:" in model else model)))
+    return ", ".join(filter(None, (duration(machine.seconds), tokens, "scripted" if "scripted:" in model else model)))
 
 
 def _in_state(state: str | None) -> str:

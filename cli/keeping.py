@@ -20,6 +20,7 @@ from jalon.statemachine.audit.verify_entries import Verification
 from jalon.statemachine.core.clock import to_datetime
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.engine import Engine
+from jalon.statemachine.wording import count_of, local_time
 
 T = TypeVar("T")
 
@@ -35,10 +36,6 @@ def on_existing_journal(work: Callable[[Engine], Awaitable[T]]) -> T:
     if not context.journal.exists() or (file.exists() and not file.stat().st_size):
         raise InvalidInput(f"There is no journal at {context.journal}. Name one with --db or JALON_DB.")
     return with_engine(work)
-
-
-def _count(number: int, one: str, many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or f'{one}s'}"
 
 
 def _first_of(messages: list[str]) -> Iterator[Text]:
@@ -89,8 +86,8 @@ def verify(
 
 
 def _verification_lines(outcome: Verification) -> Iterator[Text]:
-    counts = [_count(outcome.runs, "run"), _count(outcome.entries, "entry", "entries")]
-    counts += [_count(outcome.pruned, "pruned run")] * bool(outcome.pruned)
+    counts = [count_of(outcome.runs, "run"), count_of(outcome.entries, "entry", "entries")]
+    counts += [count_of(outcome.pruned, "pruned run")] * bool(outcome.pruned)
     checked = f" ({', '.join(counts)})" if outcome.ok else ""
     yield line(f"{outcome.subject}: ", (outcome.verdict, _VERDICTS[outcome.verdict][1]), checked)
     yield from _first_of([finding.message for finding in outcome.findings])
@@ -122,7 +119,7 @@ def export(
     if otlp is not None and out is None:
         sent = with_run(id, lambda engine, run_id: engine.export_trace(run_id, otlp))
         print_json(sent.to_json()) if as_json else print(sent.trace_id)
-        note(f"Sent {_count(sent.spans, 'span')} of run {sent.id}.")
+        note(f"Sent {count_of(sent.spans, 'span')} of run {sent.id}.")
         return
     if out is None or otlp is not None:
         raise InvalidInput("Give one of --out DIR and --otlp URL.")
@@ -167,16 +164,16 @@ def prune(
 
 
 def _pruned_table(runs: list[PrunedRun]) -> Iterator[Text]:
-    rows = [[line((title, "bold")) for title in ("ID", "WORKFLOW", "OUTCOME", "ENDED", "PRUNED", "BY", "HEAD")]]
+    rows = []
     for run in runs:
-        times = [display.local_time(to_datetime(at)) for at in (run.ended_at, run.at)]
+        times = [local_time(to_datetime(at)) for at in (run.ended_at, run.at)]
         rows.append([line(cell) for cell in (run.id, run.workflow, run.outcome, *times, run.by, run.head)])
-    return display.table(rows)
+    return display.table(rows, ("ID", "WORKFLOW", "OUTCOME", "ENDED", "PRUNED", "BY", "HEAD"))
 
 
 def _show_pruning(outcome: Pruning) -> None:
     show(display.table([[line(run.id), line(run.workflow), line(run.outcome)] for run in outcome.removed]))
-    runs = _count(len(outcome.removed), "run")
+    runs = count_of(len(outcome.removed), "run")
     note(f"Would remove {runs}." if outcome.dry_run else f"Removed {runs}, and freed {decimal(outcome.freed_bytes)}.")
     show(_first_of([f"Kept {id}: {why}" for id, why in outcome.kept.items()]), stderr=True)
 
@@ -199,4 +196,4 @@ def backup(
         print_json(copy.to_json())
     else:
         show([line(str(copy.file))])
-        note(f"Copied {_count(copy.runs, 'run')} ({decimal(copy.size_bytes)}). Use the copy with --db.")
+        note(f"Copied {count_of(copy.runs, 'run')} ({decimal(copy.size_bytes)}). Use the copy with --db.")

@@ -7,6 +7,7 @@ import typer
 from jalon.cli.context import Db, Json, context
 from jalon.cli.keeping import on_existing_journal
 from jalon.cli.terminal import line, note, print_json, show
+from jalon.statemachine.wording import count_of
 
 commands = typer.Typer()
 
@@ -26,5 +27,5 @@ def migrate(
         print_json(copy.to_json())
     else:
         show([line(copy.to)])
-        note(f"Copied {copy.runs:,} run{'s' * (copy.runs != 1)}. Set JALON_DB to the new journal everywhere.")
+        note(f"Copied {count_of(copy.runs, 'run')}. Set JALON_DB to the new journal everywhere.")
         note(f"Never resume a run from {context.journal} again: its effects would happen twice.")

@@ -18,6 +18,7 @@ from jalon.statemachine.core.events import Event
 from jalon.statemachine.core.records import StepRecord
 from jalon.statemachine.core.runs import Request
 from jalon.statemachine.engine import Engine
+from jalon.statemachine.wording import duration
 
 _REFRESH_SECONDS: Final = 0.1
 # Between two bars where there is no terminal to redraw one.
@@ -134,6 +135,6 @@ class Progress:
         if bar := tallies.bar(history):
             return bar
         asked = len(history.open_requests())
-        parts = [history.root.state, f"{self._steps:,} steps", display.span(time.monotonic() - self._started)]
+        parts = [history.root.state, f"{self._steps:,} steps", duration(time.monotonic() - self._started)]
         parts += [f"in {history.root.visit.state}"] if history.root.visit else []
         return line(" · ".join(parts + ([f"{asked} to answer"] if asked else [])), ("  Ctrl-C stops it", "dim"))

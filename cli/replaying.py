@@ -27,6 +27,7 @@ from jalon.statemachine.core.declared import Machine
 from jalon.statemachine.core.errors import InvalidInput, Refused, UnknownRun
 from jalon.statemachine.core.runs import history_of
 from jalon.statemachine.engine import Engine
+from jalon.statemachine.wording import local_time
 
 commands = typer.Typer()
 
@@ -55,11 +56,11 @@ def checkpoints(
     if as_json:
         print_json([place.to_json() for place in places])
         return
-    rows = [[line((title, "bold")) for title in ("SEQ", "TIME", "PATH", "FORK", "WHAT")]]
+    rows = []
     for place in places:
-        cells = (str(place.seq), display.local_time(place.at), place.path, "no" if place.obstacle else "yes")
+        cells = (str(place.seq), local_time(place.at), place.path, "no" if place.obstacle else "yes")
         rows.append([*map(line, cells), line(place.text)])
-    show(display.table(rows))
+    show(display.table(rows, ("SEQ", "TIME", "PATH", "FORK", "WHAT")))
 
 
 @commands.command()
@@ -167,7 +168,7 @@ def _report_lines(report: Report) -> Iterator[Text]:
 
 def _moment_lines(moment: Moment) -> Iterator[Text]:
     run = moment.run
-    yield display.headline(run) + line(f", at entry {moment.seq} ({display.local_time(moment.at)})")
+    yield display.headline(run) + line(f", at entry {moment.seq} ({local_time(moment.at)})")
     yield line(("Input: ", "bold"), _brief(moment.input))
     yield from display.tree(run, most=50)
     for path, data in moment.data.items():

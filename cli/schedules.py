@@ -14,6 +14,7 @@ from jalon.cli.schedule_terms import Name, Terms, Zone, changed_call, new_call, 
 from jalon.cli.terminal import as_text, line, note, print_json, show
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.engine import Engine
+from jalon.statemachine.wording import duration, local_time
 
 T = TypeVar("T")
 Shown = dict[str, Any]
@@ -117,7 +118,7 @@ def list_schedules(as_json: Json = False, db: Db = None) -> None:
             ]
             for shown in found
         ]
-        show(display.table([_header("NAME", "STATUS", "WHEN", "NEXT", "LAST RUN", "WHAT"), *rows]))
+        show(display.table(rows, ("NAME", "STATUS", "WHEN", "NEXT", "LAST RUN", "WHAT")))
     else:
         note("No schedules. Make one with: jalon schedule add NAME TARGET --every 5m")
 
@@ -181,7 +182,7 @@ def runs(
             ]
             for run in found
         ]
-        show(display.table([_header("ID", "STARTED", "STATE", "OUTCOME"), *rows]))
+        show(display.table(rows, ("ID", "STARTED", "STATE", "OUTCOME")))
     else:
         note(f"{name} has no runs. Schedules fire while `jalon worker` is running.")
 
@@ -218,7 +219,7 @@ def _page(shown: Shown) -> Iterator[Text]:
         "Target": shown["target"],
         "Input": json.dumps(shown["input"], ensure_ascii=False),
         "Folder": shown["cwd"],
-        "Time-out": timeout and display.span(timeout),
+        "Time-out": timeout and duration(timeout),
         "Limits": ", ".join(f"{name}={value}" for name, value in shown["limits"].items()),
         "Most a day": shown["maxRunsPerDay"],
         "Made by": shown["madeBy"],
@@ -226,13 +227,9 @@ def _page(shown: Shown) -> Iterator[Text]:
         "Last run": last and f"{last['id']}, {last['label']}",
         "Error": shown["error"] and f"{shown['error']}. Go on with: jalon schedule resume {shown['name']}",
     }
-    yield from display.table([[line((f"  {name}", "dim")), line(str(value))] for name, value in facts.items() if value])
+    yield from display.details(facts)
     if (outcome := last.get("error") or last.get("result")) is not None:
         yield from display.quoted(as_text(outcome), "  ")
-
-
-def _header(*titles: str) -> list[Text]:
-    return [line((title, "bold")) for title in titles]
 
 
 def _status(shown: Shown) -> Text:
@@ -248,4 +245,4 @@ def _what(shown: Shown) -> str:
 
 
 def _local(time: str | None) -> str:
-    return "-" if time is None else display.local_time(datetime.fromisoformat(time))
+    return "-" if time is None else local_time(datetime.fromisoformat(time))

@@ -6,11 +6,12 @@ from typing import Any, Final
 from rich.text import Text
 
 from jalon.cli.context import context
-from jalon.cli.display import STYLES, span
+from jalon.cli.display import STYLES
 from jalon.cli.terminal import line
 from jalon.journal.codec import JSON
 from jalon.statemachine.core.clock import SECOND
 from jalon.statemachine.core.history import History
+from jalon.statemachine.wording import duration
 
 _BAR_CELLS: Final = 24
 _WORDS: Final = {"done": "done", "error": "failed", "waiting": "waiting", "running": "running", "pending": "to do"}
@@ -32,7 +33,7 @@ def bar(history: History) -> Text | None:
     if tally.get("ran") and history.worked_at > tally["since"]:
         rate = tally["ran"] * SECOND / (history.worked_at - tally["since"])
         pace = f"{rate:,.0f}" if rate >= 100 else f"{rate:.2g}" if rate < 10 else f"{rate:.0f}"
-        text += line((f" · {pace} rows/s" + (f" · {span(left / rate)} left" if left else ""), "dim"))
+        text += line((f" · {pace} rows/s" + (f" · {duration(left / rate)} left" if left else ""), "dim"))
     return text
 
 

@@ -48,7 +48,7 @@ def workflows(
 
 def _page(run: Run[Any]) -> Iterator[Text]:
     yield display.headline(run)
-    yield from display.details(run)
+    yield from display.details(display.facts(run))
     yield line("")
     yield from display.tree(run, most=50)
     rest = [

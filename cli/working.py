@@ -9,12 +9,12 @@ from typing import Annotated, Final
 import typer
 from rich.text import Text
 
-from jalon.cli import display
 from jalon.cli.context import Db, context
 from jalon.cli.terminal import line, show
 from jalon.journal.errors import Unreachable
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.engine import Engine
+from jalon.statemachine.wording import local_time
 
 commands = typer.Typer()
 
@@ -44,7 +44,7 @@ def worker(
 
     def tell(run_id: str, news: str) -> None:
         if not (quiet and news.startswith(("done", "waiting"))):
-            time = display.local_time(datetime.now())
+            time = local_time(datetime.now())
             say(line((f"{time} ", "dim"), (run_id, "bold"), ": ", " ".join(news.split())))
 
     async def work() -> None:

@@ -16,8 +16,7 @@ from jalon.cli.web import subjects
 from jalon.journal.codec import JSON
 from jalon.statemachine.core import runs
 from jalon.statemachine.core.clock import SECOND, to_datetime
-
-_UNITS: Final = ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s"))
+from jalon.statemachine.wording import count_of, duration, zoned_time
 
 
 def is_api(request: Request) -> bool:
@@ -47,23 +46,11 @@ def run_path(run_id: str) -> str:
     return f"/runs/{segment(run_id if run_id.strip('.') else f'{run_id} ')}"
 
 
-def duration(seconds: float) -> str:
-    for size, unit, lesser_size, lesser in _UNITS:
-        if seconds >= size:
-            count, rest = divmod(int(seconds), size)
-            return f"{count:,} {unit}" + (f" {rest // lesser_size} {lesser}" if rest >= lesser_size else "")
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms" if seconds >= 0.001 else "<1 ms"
-
-
 def _time(at: int | datetime, style: str = "full") -> Markup:
     """The page's script puts it in the reader's words and time zone."""
     moment = to_datetime(at) if isinstance(at, int) else at
-    stamp, shown = moment.isoformat(timespec="milliseconds"), f"{moment:%Y-%m-%d %H:%M:%S %Z}"
+    stamp, shown = moment.isoformat(timespec="milliseconds"), zoned_time(moment)
     return Markup('<time datetime="{}" data-style="{}">{}</time>').format(stamp, style, shown)
-
-
-def _count(number: int, one: str, many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or f'{one}s'}"
 
 
 def _as_text(value: object) -> object:
@@ -91,7 +78,7 @@ _TEMPLATES.filters |= {
     "micro": lambda microseconds: duration(microseconds / SECOND),
     "time": _time,
     "moment": datetime.fromisoformat,
-    "count_of": _count,
+    "count_of": count_of,
     "grouped": "{:,}".format,
     "segment": segment,
     "load": JSON.load,

@@ -15,6 +15,7 @@ from jalon.statemachine.core.clock import to_datetime
 from jalon.statemachine.core.events import Event
 from jalon.statemachine.core.records import excerpt
 from jalon.statemachine.core.runs import Run, history_of, label_of
+from jalon.statemachine.wording import zoned_time
 
 _SUBJECT_CHARACTERS: Final = 4000
 _VALUE_BYTES: Final = 300
@@ -42,7 +43,7 @@ def write_report(run: Run[Any], events: Sequence[Event], now: int) -> str:
 
 
 def _time(at: int) -> str:
-    return f"{to_datetime(at):%Y-%m-%d %H:%M:%S} UTC"
+    return zoned_time(to_datetime(at))
 
 
 def _when(event: Event) -> str:

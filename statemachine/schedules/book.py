@@ -23,6 +23,7 @@ from jalon.statemachine.core.tenure import Terms as Tenancy
 from jalon.statemachine.schedules import firing
 from jalon.statemachine.schedules.job import Edit, Job, Launch, Progress, Terms, key_of
 from jalon.statemachine.schedules.standing import Standing, preview, read_standing, run_json
+from jalon.statemachine.wording import wall_time
 
 if TYPE_CHECKING:
     from jalon.journal.reader import Reader
@@ -312,7 +313,7 @@ def _first_time(timing: Timing, now: int) -> int:
     example = timing.local(now + 86400 * SECOND).strftime("%Y-%m-%dT09:00")
     problem = "is in the past" if timing.kind == "at" else "names no time that is still to come"
     advice = f"Give a later one, such as {example}" if timing.kind == "at" else "Write it like '0 9 1 * *'"
-    present = timing.local(now).strftime("%Y-%m-%d %H:%M:%S")
+    present = wall_time(timing.local(now))
     raise InvalidInput(f"{timing.text!r} {problem}: it is {present} in {timing.zone}. {advice}.")
 
 

@@ -1,0 +1,31 @@
+"""Times, durations and counts as people read them, the same in the terminal, the dashboard and reports."""
+
+from datetime import datetime
+from typing import Final
+
+_UNITS: Final = ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s"))
+
+
+def wall_time(moment: datetime) -> str:
+    """In its own zone, which is not named."""
+    return f"{moment:%Y-%m-%d %H:%M:%S}"
+
+
+def local_time(moment: datetime) -> str:
+    return wall_time(moment.astimezone())
+
+
+def zoned_time(moment: datetime) -> str:
+    return f"{wall_time(moment)} {moment:%Z}"
+
+
+def duration(seconds: float) -> str:
+    for size, unit, lesser_size, lesser in _UNITS:
+        if seconds >= size:
+            count, rest = divmod(int(seconds), size)
+            return f"{count:,} {unit}" + (f" {rest // lesser_size} {lesser}" if rest >= lesser_size else "")
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms" if seconds >= 0.001 else "<1 ms"
+
+
+def count_of(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or f'{one}s'}"
