@@ -25,9 +25,11 @@ MODULES: Final = {
     "steering": ("tell", "side"),
     "agents": ("check", "permit", "agent"),
     "programs": ("compile",),
-    "replaying": ("checkpoints", "replay", "fork", "diagram"),
-    "keeping": ("verify", "export", "prune", "backup"),
-    "migrating": ("migrate",),
+    "replaying": ("checkpoints", "replay"),
+    "forking": ("fork",),
+    "drawing": ("diagram",),
+    "verifying": ("verify", "export"),
+    "keeping": ("prune", "backup", "migrate"),
 }
 # What other tools call them, which no likeness of spelling would find.
 _MEANT: Final = {

@@ -18,6 +18,7 @@ from jalon.statemachine.core.workflows import WorkflowCall
 if TYPE_CHECKING:
     from jalon.statemachine.strategies.launch import Launcher
 
+AGENT_OPTIONS: Final = ("model", "permission_mode", "autonomy", "plan", "max_rounds")
 TARGETS: Final = "flow.py:name, module:name, an agent's .md file, or program.tb[:Strategy]."
 
 Input = Annotated[
@@ -115,8 +116,7 @@ def _agent_call(file: str, flags: Flags) -> WorkflowCall[Any]:
         raise InvalidInput(f"--skill takes one skill's name, as in --skill release-notes, not {flags.skill!r:.80}.")
     commands = ["/loop"] * flags.loop + ["/goal"] * flags.goal + [f"/skill {flags.skill}"] * bool(flags.skill)
     task = " ".join([*commands, flags.task or ""])
-    names = ("model", "permission_mode", "autonomy", "plan", "max_rounds")
-    return from_command_line(file, task, **{name: getattr(flags, name) for name in names})
+    return from_command_line(file, task, **{name: getattr(flags, name) for name in AGENT_OPTIONS})
 
 
 def tell_of_the_gate(call: WorkflowCall[Any], *, is_scheduled: bool = False) -> None:

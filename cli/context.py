@@ -84,6 +84,14 @@ def with_run(reference: str, work: Callable[[Engine, str], Awaitable[T]]) -> T:
     return with_engine(found)
 
 
+def on_existing_journal(work: Callable[[Engine], Awaitable[T]]) -> T:
+    """A mistyped path must not pass for an intact journal, or give an empty backup."""
+    file = context.journal.path
+    if not context.journal.exists() or (file.exists() and not file.stat().st_size):
+        raise InvalidInput(f"There is no journal at {context.journal}. Name one with --db or JALON_DB.")
+    return with_engine(work)
+
+
 def listing(work: Callable[[Engine], Awaitable[list[T]]]) -> list[T]:
     """Looking at a journal that isn't there doesn't create one."""
     return with_engine(work) if context.journal.exists() else []

@@ -26,6 +26,7 @@ from jalon.statemachine.wording import count_of, duration, local_time
 STYLES: Final = {"pending": "dim", "running": "cyan", "waiting": "yellow", "done": "green", "error": "red"}
 _MAX_SUBJECT_CHARACTERS: Final = 20_000
 _MAX_WAITS: Final = 10
+_MAX_MESSAGES: Final = 20
 _BEFORE_A_RESUME: Final[dict[str | None, str]] = {
     "failed": "Try it again with",
     "budget": "Once the limit is raised, go on with",
@@ -48,6 +49,12 @@ def table(rows: Sequence[Sequence[Text]], titles: Sequence[str] = ()) -> Iterato
 def quoted(text: str, indent: str = "    ") -> Iterator[Text]:
     """Behind a bar, so that a run's text can't pass for a command of ours."""
     return (line((f"{indent}│ ", "dim"), part) for part in text.split("\n"))
+
+
+def first_of(messages: list[str]) -> Iterator[Text]:
+    yield from (line("  ", message) for message in messages[:_MAX_MESSAGES])
+    if len(messages) > _MAX_MESSAGES:
+        yield line(f"  … and {len(messages) - _MAX_MESSAGES:,} more, which --json lists.")
 
 
 def event_line(event: Event, *, whole: bool = False) -> Text:

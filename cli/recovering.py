@@ -4,17 +4,16 @@ import asyncio
 import json
 import signal
 import subprocess
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jalon.cli import foreground
-from jalon.cli.background import resume_command
+from jalon.cli.background import by_project, own_command
 from jalon.cli.context import PARKED, STOPPED, context, exit_code_of, with_engine
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import complain, note, print_json
 from jalon.journal.errors import JalonError
-from jalon.statemachine.core.runs import Run, history_of
+from jalon.statemachine.core.runs import Run
 from jalon.statemachine.engine import Engine
 
 Endings = dict[str, Run[Any] | JalonError]
@@ -22,7 +21,8 @@ Endings = dict[str, Run[Any] | JalonError]
 
 def resume_all(only: Sequence[str] | None, manner: Manner) -> NoReturn:
     async def main(engine: Engine) -> list[dict[str, Any]]:
-        projects, reports = await _by_project(engine, only)
+        projects, unreadable = await by_project(engine, await engine.resumable(only))
+        reports = [_report(run_id, error, Manner()) for run_id, error in unreadable.items()]
         if len(projects) > 1:
             return reports + await _in_processes(list(projects.values()), manner)
         for (folder, _), run_ids in projects.items():
@@ -36,19 +36,6 @@ def resume_all(only: Sequence[str] | None, manner: Manner) -> NoReturn:
         note("No run is interrupted or ready.")
     codes = {report["exitCode"] for report in reports}
     foreground.leave(next((code for code in (1, 2, STOPPED, PARKED) if code in codes), 0))
-
-
-async def _by_project(
-    engine: Engine, only: Sequence[str] | None
-) -> tuple[dict[tuple[str, str], list[str]], list[dict[str, Any]]]:
-    projects, unreadable = defaultdict(list), []
-    for run_id in await engine.resumable(only):
-        try:
-            created = history_of(await engine.inspect(run_id)).created
-            projects[created.cwd, created.target.root].append(run_id)
-        except JalonError as error:
-            unreadable.append(_report(run_id, error, Manner()))
-    return projects, unreadable
 
 
 async def _here(engine: Engine, folder: str, run_ids: list[str], manner: Manner) -> list[dict[str, Any]]:
@@ -82,7 +69,7 @@ async def _in_processes(projects: list[list[str]], manner: Manner) -> list[dict[
     processes = [
         # In groups of their own, or Ctrl-C would reach them twice: from the terminal and from us.
         await asyncio.create_subprocess_exec(
-            *resume_command(flags), stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
+            *own_command("resume", flags), stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
         )
         for _ in projects
     ]

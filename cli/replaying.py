@@ -1,10 +1,9 @@
-"""The commands that go back over a run: `checkpoints`, `replay`, `fork` and `diagram`."""
+"""The commands that go back over a run: `checkpoints` and `replay`."""
 
 import json
 import subprocess
 import sys
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Final
 
@@ -12,19 +11,13 @@ import typer
 from rich.text import Text
 
 from jalon.cli import display, foreground
-from jalon.cli.background import own_command
+from jalon.cli.background import by_project, own_command
 from jalon.cli.context import Db, Id, Json, context, listing, with_engine, with_run
-from jalon.cli.foreground import Manner
-from jalon.cli.running import NoWait, Quiet, resume_here
-from jalon.cli.terminal import as_text, line, note, print_json, show
-from jalon.journal.entries import RunCreated
+from jalon.cli.terminal import as_text, brief, line, note, print_json, show
 from jalon.journal.errors import JalonError
-from jalon.statemachine.audit.diagram import of_table
-from jalon.statemachine.audit.fork import Repeat
 from jalon.statemachine.audit.places import Moment
 from jalon.statemachine.core import targets
-from jalon.statemachine.core.declared import Machine
-from jalon.statemachine.core.errors import InvalidInput, Refused, UnknownRun
+from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runs import history_of
 from jalon.statemachine.engine import Engine
 from jalon.statemachine.wording import local_time
@@ -32,13 +25,7 @@ from jalon.statemachine.wording import local_time
 commands = typer.Typer()
 
 _MAX_STEPS: Final = 20
-_MAX_VALUE_CHARACTERS: Final = 200
 Report = dict[str, Any]
-
-
-def _brief(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _MAX_VALUE_CHARACTERS else f"{text[:_MAX_VALUE_CHARACTERS]}…"
 
 
 @commands.command()
@@ -106,12 +93,8 @@ def replay(
     raise typer.Exit(int(any(report["verdict"] != "identical" for report in reports)))
 
 
-def _creation(run_id: str) -> RunCreated:
-    return history_of(with_engine(lambda engine: engine.inspect(run_id))).created
-
-
-def _load_code(run_id: str) -> None:
-    created = _creation(run_id)
+def load_code(run_id: str) -> None:
+    created = history_of(with_engine(lambda engine: engine.inspect(run_id))).created
     # Only steps need the folder itself, and the runs of a folder that is gone can still be audited.
     with suppress(InvalidInput):
         foreground.enter_folder(run_id, created.cwd)
@@ -120,7 +103,7 @@ def _load_code(run_id: str) -> None:
 
 def _replay_here(run_id: str, as_resume: bool) -> Report:
     with foreground.stdout_kept_clean(True):
-        _load_code(run_id)
+        load_code(run_id)
         return with_engine(lambda engine: engine.replay(run_id, as_resume=as_resume)).to_json()
 
 
@@ -137,14 +120,9 @@ def _replay_or_explain(run_id: str, as_resume: bool) -> Report:
 
 def _replay_unfinished(as_resume: bool) -> list[Report]:
     """Each project's runs get a process of their own, since two projects may have modules of the same name."""
-    projects: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    reports = []
-    for run_id in listing(Engine.unfinished):
-        try:
-            created = _creation(run_id)
-            projects[created.cwd, created.target.root].append(run_id)
-        except JalonError as error:
-            reports.append(_unchecked(run_id, error))
+    unfinished = listing(Engine.unfinished)
+    projects, unreadable = with_engine(lambda engine: by_project(engine, unfinished)) if unfinished else ({}, {})
+    reports = [_unchecked(run_id, error) for run_id, error in unreadable.items()]
     for run_ids in projects.values():
         command = own_command("replay", ["--all", "--ids-from-stdin", "--json", *["--as-resume"] * as_resume])
         done = subprocess.run(command, input="\n".join(run_ids).encode(), stdout=subprocess.PIPE)
@@ -169,7 +147,7 @@ def _report_lines(report: Report) -> Iterator[Text]:
 def _moment_lines(moment: Moment) -> Iterator[Text]:
     run = moment.run
     yield display.headline(run) + line(f", at entry {moment.seq} ({local_time(moment.at)})")
-    yield line(("Input: ", "bold"), _brief(moment.input))
+    yield line(("Input: ", "bold"), brief(moment.input))
     yield from display.tree(run, most=50)
     for path, data in moment.data.items():
         yield line((f"Data of {path}:", "bold"))
@@ -178,80 +156,9 @@ def _moment_lines(moment: Moment) -> Iterator[Text]:
         more = f" (the last {_MAX_STEPS}; --json has all)" if len(moment.steps) > _MAX_STEPS else ""
         yield line((f"Steps{more}:", "bold"))
     for step in moment.steps[-_MAX_STEPS:]:
-        outcome = _brief(step["result"]) if step["status"] == "done" else step["error"] or "no outcome yet"
-        yield line((f"  {step['path']} ", "dim"), f"{step['name']}({_brief(step['input'])}): {outcome}")
+        outcome = brief(step["result"]) if step["status"] == "done" else step["error"] or "no outcome yet"
+        yield line((f"  {step['path']} ", "dim"), f"{step['name']}({brief(step['input'])}): {outcome}")
     yield from display.failure(run)
     for request in run.requests:
         yield line((f"Open {request.kind} {request.id}", "bold yellow"), f" from {request.path}:")
         yield from display.quoted(as_text(request.subject), "  ")
-
-
-@commands.command()
-def fork(
-    id: Id,
-    at: Annotated[int, typer.Option(metavar="SEQ", help="The last entry to keep. See `jalon checkpoints`.")],
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Go on, though the listed effects may repeat.")] = False,
-    fork_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The new run's id.")] = None,
-    no_wait: NoWait = False,
-    as_json: Json = False,
-    quiet: Quiet = False,
-    db: Db = None,
-) -> None:
-    """Start a new run from a point in another, which is left as it is.
-
-    Example: jalon fork last --at 12
-    """
-    run_id = with_run(id, Engine.inspect).id
-    repeats = with_engine(lambda engine: engine.fork_effects(run_id, at=at))
-    show(_repeat_lines(run_id, at, repeats), stderr=True)
-    # Before anything is recorded: a fork that can't run would only be left lying about.
-    with foreground.stdout_kept_clean(True):
-        _load_code(run_id)
-    if not (yes or (sys.stdin.isatty() and sys.stderr.isatty() and typer.confirm("Fork it?", err=True))):
-        if as_json:
-            print_json({"id": None, "forkOf": run_id, "at": at, "effects": [each.to_json() for each in repeats]})
-        raise Refused("Nothing was forked. To go on, give the same command with --yes.")
-    forked = with_engine(lambda engine: engine.fork(run_id, at=at, fork_id=fork_id))
-    resume_here(forked.id, Manner(not no_wait, as_json, quiet))
-
-
-def _repeat_lines(run_id: str, at: int, repeats: Sequence[Repeat]) -> Iterator[Text]:
-    if not repeats:
-        yield line(f"Run {run_id} has started no effect after entry {at}.")
-        return
-    yield line((f"Run {run_id} started these effects after entry {at}. The fork may repeat them:", "bold"))
-    yield from display.table(
-        [
-            [
-                line(f"  {each.seq}"),
-                line((each.path, "dim")),
-                line(each.outcome),
-                line(f"{each.step}({_brief(each.input)})"),
-            ]
-            for each in repeats
-        ]
-    )
-
-
-@commands.command()
-def diagram(
-    target: Annotated[str, typer.Argument(metavar="TARGET|ID", help="A machine, as in flow.py:order, or a run.")],
-    db: Db = None,
-) -> None:
-    """Print a Mermaid diagram of a machine's table, or of the way that a run took.
-
-    Example: jalon diagram flow.py:order
-    """
-    could_be_code = ":" in target or target.endswith(".py")
-    try:
-        print(with_run(target, Engine.diagram))
-    except UnknownRun:
-        if not could_be_code:
-            raise
-        with foreground.stdout_kept_clean(True):
-            workflow, _ = targets.resolve(target)
-        if not isinstance(workflow, Machine):
-            raise InvalidInput(
-                f"{workflow.name} is not a jalon.Machine, so it has no table to draw. Run it, then: jalon diagram last"
-            ) from None
-        print(of_table(workflow.table))

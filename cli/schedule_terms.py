@@ -6,7 +6,7 @@ import inspect
 import json
 import os
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Final, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -26,8 +26,6 @@ _At = Annotated[str | None, typer.Option(metavar="TIME", help="Once, at a time i
 _Plan = Annotated[bool | None, typer.Option("--plan/--no-plan", help="Arm or lift the plan gate. Default: the tier's.")]
 _Timeout = Annotated[str | None, typer.Option(metavar="30m", help="The time-out of each run.")]
 _PerDay = Annotated[int | None, typer.Option(metavar="N", help="Start no more runs than this in a day.")]
-
-_AGENT_OPTIONS: Final = ("model", "permission_mode", "autonomy", "plan", "max_rounds")
 
 
 class Terms(NamedTuple):
@@ -126,7 +124,7 @@ def _options_of(was: dict[str, Any]) -> list[str]:
         return []
     order = read_order(recorded["task"])
     commands = {"goal": order.is_goal, "side": order.is_side, "skill": order.skill}
-    return [name for name in commands if commands[name]] + [name for name in _AGENT_OPTIONS if name in recorded]
+    return [name for name in commands if commands[name]] + [name for name in calls.AGENT_OPTIONS if name in recorded]
 
 
 def changed_call(was: dict[str, Any], terms: Terms, dropped: set[str]) -> WorkflowCall[Any]:
@@ -171,7 +169,7 @@ def _over_agent(recorded: dict[str, Any], flags: calls.Flags, dropped: set[str])
         goal=flags.goal or new.is_goal or (old.is_goal and "goal" not in dropped),
         loop=new.is_loop,
         skill=flags.skill or new.skill or (None if "skill" in dropped else old.skill),
-        **{name: recorded[name] for name in _AGENT_OPTIONS if name in recorded and getattr(flags, name) is None},
+        **{name: recorded[name] for name in calls.AGENT_OPTIONS if name in recorded and getattr(flags, name) is None},
     )
 
 

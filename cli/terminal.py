@@ -11,6 +11,7 @@ from typing import Final
 from rich.console import Console
 from rich.text import Text
 
+_BRIEF_CHARACTERS: Final = 200
 # Control characters but for newline and tab, and those that reorder text or can't be seen.
 _UNSAFE: Final = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u034f\u061c\u115f\u1160\u180e\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f"
@@ -80,6 +81,11 @@ def as_text(value: object) -> str:
         return value
     compact = json.dumps(value, ensure_ascii=False)
     return compact if len(compact) <= 100 else json.dumps(value, ensure_ascii=False, indent=2)
+
+
+def brief(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _BRIEF_CHARACTERS else f"{text[:_BRIEF_CHARACTERS]}…"
 
 
 def print_result(value: object) -> None:

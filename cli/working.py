@@ -1,16 +1,15 @@
 """`worker`."""
 
 import asyncio
-import signal
 from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Final
 
 import typer
-from rich.text import Text
 
 from jalon.cli.context import Db, context
-from jalon.cli.terminal import line, show
+from jalon.cli.draining import DRAINING, drain_at_signal, say
+from jalon.cli.terminal import line
 from jalon.journal.errors import Unreachable
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.engine import Engine
@@ -37,27 +36,19 @@ def worker(
     Example: jalon worker --concurrency 8
     """
 
-    def say(text: Text) -> None:
-        # A log reader that has gone away is no reason for a worker to end, or to fail to.
-        with suppress(OSError):
-            show([text], stderr=True)
-
     def tell(run_id: str, news: str) -> None:
         if not (quiet and news.startswith(("done", "waiting"))):
             time = local_time(datetime.now())
             say(line((f"{time} ", "dim"), (run_id, "bold"), ": ", " ".join(news.split())))
 
     async def work() -> None:
-        loop, engine, is_draining = asyncio.get_running_loop(), Engine(context.journal), asyncio.Event()
+        engine, is_draining = Engine(context.journal), asyncio.Event()
 
         def drain() -> None:
             is_draining.set()
-            loop.remove_signal_handler(signal.SIGINT)
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            say(line("Draining: the steps in flight may end. Ctrl-C again leaves them cut short."))
+            say(line(DRAINING))
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, drain)
+        drain_at_signal(drain)
         draining, pause = asyncio.create_task(is_draining.wait()), _FIRST_PAUSE_SECONDS
         while not is_draining.is_set():
             try:

@@ -2,16 +2,16 @@
 
 import asyncio
 import ipaddress
-import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Final, NamedTuple
 
 import uvicorn
 
 from jalon.cli.context import context
-from jalon.cli.terminal import note
+from jalon.cli.draining import DRAINING, drain_at_signal, say
+from jalon.cli.terminal import line
 from jalon.cli.web.app import make_app
 from jalon.cli.web.guard import Access, host_name
 from jalon.cli.web.launcher import Launcher
@@ -66,9 +66,7 @@ def _link(address: str, port: int) -> str:
 
 
 def _say(text: str) -> None:
-    # A log reader that has gone away is no reason to stop serving.
-    with suppress(OSError):
-        note(text)
+    say(line(text))
 
 
 async def _serve(options: Options, listener: socket.socket, access: Access, offers: Offers, link: str) -> None:
@@ -84,18 +82,15 @@ async def _serve(options: Options, listener: socket.socket, access: Access, offe
             server_header=False,
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
-        server, loop = _Server(config), asyncio.get_running_loop()
+        server = _Server(config)
 
         def end() -> None:
             server.should_exit = True
             engine.drain()
-            loop.remove_signal_handler(signal.SIGINT)
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
             if options.has_worker:
-                _say("Draining: the steps in flight may end. Ctrl-C again leaves them cut short.")
+                _say(DRAINING)
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, end)
+        drain_at_signal(end)
         _say(f"Serving {context.journal}{', with a worker' if options.has_worker else ''}. Ctrl-C ends it.")
         if access.takes_any_address:
             _say("warning: other machines can reach this, and HTTP shows them the token. Put HTTPS in front of it.")

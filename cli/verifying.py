@@ -1,0 +1,111 @@
+"""The commands that vouch for what was recorded: `verify` and `export`."""
+
+import asyncio
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Final
+
+import typer
+from rich.text import Text
+
+from jalon.cli import display
+from jalon.cli.context import Db, Id, Json, context, on_existing_journal, with_run
+from jalon.cli.terminal import line, note, print_json, show
+from jalon.statemachine.audit.verify_entries import Verification
+from jalon.statemachine.core.errors import InvalidInput, UnknownRun
+from jalon.statemachine.engine import Engine
+from jalon.statemachine.wording import count_of
+
+commands = typer.Typer()
+
+_VERDICTS: Final = {"intact": (0, "green"), "broken": (1, "bold red"), "unchecked": (2, "yellow")}
+
+
+@commands.command()
+def verify(
+    target: Annotated[
+        str | None, typer.Argument(metavar="[ID|DIR]", help="A run, or an exported folder. Default: the whole journal.")
+    ] = None,
+    head: Annotated[
+        str | None, typer.Option("--head", metavar="HASH", help="A head or seal kept earlier, which must be there.")
+    ] = None,
+    reindex: Annotated[bool, typer.Option("--reindex", help="Rebuild the indexes and triggers that differ.")] = False,
+    allow_plain: Annotated[
+        bool, typer.Option("--allow-plain", help="With JALON_AUDIT_KEY set, accept runs that are not keyed.")
+    ] = False,
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """Check that nothing recorded was changed. Exits 0 if intact, 1 if broken, 2 if it can't tell.
+
+    Example: jalon verify last
+    """
+    from jalon.statemachine.audit.verify_bundle import is_bundle
+
+    def check_bundle(folder: str) -> Verification:
+        if reindex:
+            raise InvalidInput(f"{folder} is a folder, which has no index. Leave --reindex out.")
+        return asyncio.run(Engine.verify_bundle(folder, head=head, allow_plain=allow_plain))
+
+    if target and (is_bundle(Path(target)) or (target.startswith(("/", "./", "../")) and not context.journal.exists())):
+        outcome = check_bundle(target)
+    else:
+        try:
+            outcome = on_existing_journal(
+                lambda engine: engine.verify(target, head=head, reindex=reindex, allow_plain=allow_plain)
+            )
+        except UnknownRun:
+            if not (target and os.path.exists(target)):
+                raise
+            outcome = check_bundle(target)
+    print_json(outcome.to_json()) if as_json else show(_verification_lines(outcome))
+    raise typer.Exit(_VERDICTS[outcome.verdict][0])
+
+
+def _verification_lines(outcome: Verification) -> Iterator[Text]:
+    counts = [count_of(outcome.runs, "run"), count_of(outcome.entries, "entry", "entries")]
+    counts += [count_of(outcome.pruned, "pruned run")] * bool(outcome.pruned)
+    checked = f" ({', '.join(counts)})" if outcome.ok else ""
+    yield line(f"{outcome.subject}: ", (outcome.verdict, _VERDICTS[outcome.verdict][1]), checked)
+    yield from display.first_of([finding.message for finding in outcome.findings])
+    yield from display.first_of([f"Repaired: {finding.message}" for finding in outcome.repaired])
+    yield from display.first_of(outcome.notes)
+    if outcome.ok and outcome.head:
+        yield line(f"  Head{' of the record of prunes' * outcome.subject.startswith('Journal')}: {outcome.head}")
+    kinds = {finding.kind for finding in outcome.findings}
+    if kinds - {"index", "schema", "key", "plain"}:
+        yield line("Keep it as it is, and compare it with a backup or an earlier export.")
+    elif kinds & {"index", "schema"}:
+        yield line("Find out who changed the journal. Then --reindex rebuilds the indexes and triggers.")
+
+
+@commands.command()
+def export(
+    id: Id,
+    out: Annotated[
+        str | None, typer.Option("--out", metavar="DIR", help="A new or empty folder, or an earlier export.")
+    ] = None,
+    otlp: Annotated[str | None, typer.Option("--otlp", metavar="URL", help="An OpenTelemetry collector.")] = None,
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """Write a run into a folder that verifies alone, with a report for people; or send it as a trace.
+
+    Example: jalon export last --out audit/refund-17
+    """
+    if otlp is not None and out is None:
+        sent = with_run(id, lambda engine, run_id: engine.export_trace(run_id, otlp))
+        print_json(sent.to_json()) if as_json else print(sent.trace_id)
+        note(f"Sent {count_of(sent.spans, 'span')} of run {sent.id}.")
+        return
+    if out is None or otlp is not None:
+        raise InvalidInput("Give one of --out DIR and --otlp URL.")
+    bundle = with_run(id, lambda engine, run_id: engine.export(run_id, out))
+    if as_json:
+        print_json(bundle.to_json())
+    else:
+        show([line(str(bundle.folder))])
+        note(f"Exported run {bundle.id}: start with report.md. To check it later, keep this line elsewhere:")
+        note(f"jalon verify {shlex.quote(str(bundle.folder))} --head {bundle.seal}")
