@@ -64,3 +64,18 @@ def test_the_demo_ends_with_one_ledger_line_for_each_approved_plan():
 def test_importing_jalon_loads_nothing_heavy():
     loaded = run(sys.executable, "-P", "-c", "import jalon, sys; print(*sys.modules)").split()
     assert not {"typer", "rich", "sqlite_utils", "tenacity", "transitions", "jsonschema", "pydantic"} & set(loaded)
+
+
+ALONE = """
+import importlib, sys
+from jalon.cli.app import MODULES
+for module in MODULES:
+    for name in [name for name in sys.modules if name.startswith("jalon")]:
+        del sys.modules[name]
+    importlib.import_module("jalon.cli.app").build(MODULES[module][0])
+"""
+
+
+def test_each_module_of_commands_loads_without_the_others():
+    """The forked commands find them all loaded, which would hide a circle of imports."""
+    run(sys.executable, "-P", "-c", ALONE)

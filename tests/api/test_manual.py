@@ -35,7 +35,8 @@ def test_the_readmes_first_workflow_runs_as_it_says(project):
     (project.folder / "flow.py").write_text(blocks("README.md", "python")[0])
     commands = next(block for block in blocks("README.md", "sh") if "flow.py" in block)
     for line in commands.splitlines():
-        output = project.jalon(*shlex.split(line, comments=True)[1:], code=3 if "exits 3" in line else 0).stdout
+        words = shlex.split(line, comments=True)[1:]
+        output = project.jalon(*words, code=3 if "exits 3" in line else 0, fresh=True).stdout
     assert output == "paid 120\n"
 
 
