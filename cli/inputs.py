@@ -1,6 +1,5 @@
 """What people type after a flag: JSON, a file of it, or limits."""
 
-import dataclasses
 import json
 import os
 import sys
@@ -11,7 +10,7 @@ import msgspec
 
 from jalon.journal.canonical import MAX_BYTES, TOO_DEEP
 from jalon.specs.json_text import RepeatedKey, once_each
-from jalon.statemachine.core.budgets import Limits
+from jalon.statemachine.core.budgets import LIMIT_NAMES, Limits
 from jalon.statemachine.core.errors import InvalidInput
 
 
@@ -64,12 +63,13 @@ def read_arguments(given: str | None) -> msgspec.Raw:
 
 
 def read_limits(settings: Sequence[str] | None) -> Limits | None:
-    names = [field.name for field in dataclasses.fields(Limits)]
     limits = {}
     for setting in settings or ():
         name, _, value = setting.partition("=")
         name = name.strip().replace("-", "_")
-        if name not in names or not value.strip().isdecimal() or len(value) > 15:
-            raise InvalidInput(f"--limit {setting} is not NAME=N, with a whole number and one of: {', '.join(names)}.")
+        if name not in LIMIT_NAMES or not value.strip().isdecimal() or len(value) > 15:
+            raise InvalidInput(
+                f"--limit {setting} is not NAME=N, with a whole number and one of: {', '.join(LIMIT_NAMES)}."
+            )
         limits[name] = int(value)
     return Limits(**limits) if limits else None

@@ -22,12 +22,11 @@ from jalon.statemachine.agents.launch import order_of
 from jalon.statemachine.asking import request_json
 from jalon.statemachine.browsing import Browser
 from jalon.statemachine.core.answers import TypedText, expand
-from jalon.statemachine.core.budgets import Limits
+from jalon.statemachine.core.budgets import LIMIT_NAMES, Limits
 from jalon.statemachine.core.clock import optional_microseconds
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.failures import storable_text
 from jalon.statemachine.core.runs import history_of
-from jalon.statemachine.schedules.book import LIMIT_NAMES
 
 # Runs are read so many at a time, so that a long list holds up nobody else.
 _STRIDE: Final = 2000

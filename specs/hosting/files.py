@@ -18,10 +18,7 @@ T = TypeVar("T")
 
 def read_versioned(path: Path, key: str, version: str, others: Collection[str]) -> dict[str, Any]:
     """`others` are its other keys, the one that holds its entries first."""
-    try:
-        document = {} if _is_blank(path) else read_json_object(path)
-    except RecursionError:
-        raise InvalidFile(f"{path}: it nests too deep to be read. Check the path.") from None
+    document = {} if _is_blank(path) else read_json_object(path)
     if document.get(key) != version:
         least = json.dumps({key: version, next(iter(others)): {}})
         problem = f'it must have "{key}": "{version}"' if document else "it is empty"

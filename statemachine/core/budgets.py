@@ -57,6 +57,9 @@ class Limits:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
+LIMIT_NAMES: Final = tuple(field.name for field in dataclasses.fields(Limits))
+
+
 class Budget:
     """What one machine may spend. It is counted from the journal, so a restart refunds nothing."""
 

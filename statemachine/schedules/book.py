@@ -1,6 +1,5 @@
 """Adding, changing and looking at schedules. Each change is one transaction, and needs no worker."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from jalon.journal.entries import SignalSent
 from jalon.specs.orders import read_order
 from jalon.specs.timing import Timing, read_time, read_timing
 from jalon.statemachine.core import answers, control, creation
-from jalon.statemachine.core.budgets import Limits
+from jalon.statemachine.core.budgets import LIMIT_NAMES, Limits
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.clock import SECOND, Clock, Duration, optional_microseconds
 from jalon.statemachine.core.errors import InvalidInput, Refused
@@ -35,7 +34,6 @@ Listed = list[Shown]
 Times = list[str]
 
 MAX_LISTED: Final = 10_000
-LIMIT_NAMES: Final = tuple(field.name for field in dataclasses.fields(Limits))
 
 
 class UnknownSchedule(InvalidInput):

@@ -12,9 +12,9 @@ import msgspec
 from jalon.journal.files import write_whole
 from jalon.specs.errors import InvalidFile
 from jalon.specs.hosting.options import Options
+from jalon.specs.json_text import read_json_object
 from jalon.specs.language.loading import load_program
 from jalon.specs.language.reading import may_replace
-from jalon.specs.mcp import read_json_object
 from jalon.statemachine.core.approvers import describe
 from jalon.statemachine.core.engine import Engine
 from jalon.statemachine.core.errors import InvalidInput, Refused
@@ -58,7 +58,7 @@ def write_pointer(path: Path, run: Run[Any]) -> None:
 
 
 def read_pointer(path: Path) -> Pointer:
-    with suppress(InvalidFile, RecursionError, msgspec.ValidationError, UnicodeEncodeError):
+    with suppress(InvalidFile, msgspec.ValidationError, UnicodeEncodeError):
         if (document := read_json_object(path)).get("version") == _VERSION:
             return msgspec.convert(document, Pointer)
     problem = "is not a pointer to a run" if os.path.exists(path) else "doesn't exist"
