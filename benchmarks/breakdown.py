@@ -2,7 +2,7 @@
 
 python breakdown.py [--rounds N]
 
-It wraps a few private functions that are called once a commit or once a resume, so it slows no step as a profiler would.
+It wraps private functions that are called once a commit or a resume, so it slows no step as a profiler would.
 """
 
 import argparse
