@@ -16,6 +16,7 @@ from jalon.journal.fleet import Fleet
 from jalon.journal.format import APPLICATION_ID, FORMAT_VERSION
 from jalon.journal.location import Location
 from jalon.journal.locks import Locks, WriteLock, new_owner_name
+from jalon.journal.sqlite.schema import migrate
 
 if TYPE_CHECKING:
     from jalon.journal.keeper import Keeper
@@ -161,15 +162,8 @@ def scratch_journal() -> sqlite3.Connection:
     """Empty, and in memory."""
     connection = connect(Path(":memory:"))
     with _transaction(connection, "BEGIN"):
-        _migrate(connection)
+        migrate(connection)
     return connection
-
-
-def _migrate(connection: sqlite3.Connection) -> None:
-    # Here, since sqlite-utils takes as long to import as Jalon does, and most journals are up to date.
-    from jalon.journal.sqlite.schema import migrate
-
-    migrate(connection)
 
 
 @contextmanager
@@ -231,7 +225,7 @@ def _open_journal(location: Location, locks: Locks) -> sqlite3.Connection:
                 db.execute("PRAGMA journal_mode = WAL")
                 with _transaction(db, "BEGIN IMMEDIATE"):
                     if _read_version(location, db) < FORMAT_VERSION:
-                        _migrate(db)
+                        migrate(db)
     except BaseException:
         db.close()
         raise

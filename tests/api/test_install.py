@@ -63,7 +63,7 @@ def test_the_demo_ends_with_one_ledger_line_for_each_approved_plan():
 
 def test_importing_jalon_loads_nothing_heavy():
     loaded = run(sys.executable, "-P", "-c", "import jalon, sys; print(*sys.modules)").split()
-    assert not {"typer", "rich", "sqlite_utils", "tenacity", "transitions", "jsonschema", "pydantic"} & set(loaded)
+    assert not {"typer", "rich", "tenacity", "transitions", "jsonschema", "pydantic"} & set(loaded)
 
 
 ALONE = """

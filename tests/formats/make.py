@@ -107,7 +107,6 @@ def dump(db):
     with closing(sqlite3.connect(db)) as connection:
         # Each store names itself at random, and only a crash leaves its name behind.
         connection.execute("UPDATE runs SET owner = 'gone' WHERE owner IS NOT NULL")
-        connection.execute("UPDATE _sqlite_migrations SET applied_at = '2030-01-01 00:00:00+00:00'")
         names = ("application_id", "user_version")
         pragmas = [f"PRAGMA {name} = {connection.execute(f'PRAGMA {name}').fetchone()[0]};" for name in names]
         return "\n".join([*pragmas, "PRAGMA journal_mode = WAL;", *connection.iterdump(), ""])
