@@ -29,6 +29,8 @@ _TURN_SECONDS: Final = 0.005
 class Batch(Struct):
     leases: dict[Lease, None] = {}
     jobs: list[_Job] = []
+    # With no job, or one that is brief.
+    is_brief: bool = True
     waiters: "list[asyncio.Future[None]]" = []
     appends: Sequence[Append] = ()
     lapsed: Sequence[Lease] = ()
@@ -79,12 +81,14 @@ class Writer:
         self._schedule()
         return waiter
 
-    def transact(self, job: Callable[["Store"], T]) -> "asyncio.Future[T]":
+    def transact(self, job: Callable[["Store"], T], *, is_brief: bool = False) -> "asyncio.Future[T]":
         """Run `job` in the next commit, after its entries. A job that refuses must do so before it writes.
 
         If the commit is lost on its way, the job is run again: it must change nothing outside the journal.
+        One that `is_brief` may be run on the event loop.
         """
         result: asyncio.Future[T] = self._loop.create_future()
+        self._next.is_brief = is_brief and not self._next.jobs
         self._next.jobs.append((job, result))
         self._schedule()
         return result
@@ -113,7 +117,7 @@ class Writer:
 
     def _is_alone(self) -> bool:
         """A run that is alone has nothing else to do during a commit, and is spared two thread switches."""
-        return self._disk_is_quick and len(self._on_loss) == 1
+        return self._disk_is_quick and len(self._on_loss) <= 1
 
     def _begin(self) -> None:
         self._scheduled = False
@@ -125,7 +129,8 @@ class Writer:
         batch = self._committing = self._next
         self._next = Batch()
         batch.appends = list(map(Lease.take, batch.leases))
-        if batch.jobs or (batch.appends and not (self._is_alone() and self._commit(batch, wait=False))):
+        is_empty = not (batch.appends or batch.jobs)
+        if not (is_empty or (batch.is_brief and self._is_alone() and self._commit(batch, wait=False))):
             self._thread.submit(self._commit_in_thread, batch)
             return False
         self._end()

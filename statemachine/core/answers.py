@@ -42,6 +42,7 @@ _HOW_TO_ANSWER: Final = {
     "question": "a question: answer it with `jalon reply`",
     "doubt": "a doubt: answer it with `jalon resolve`",
 }
+_RANGE: Final = re.compile(r"r([0-9]{1,9})(?:-r?([0-9]{1,9}))?")
 _MAX_RANGE: Final = 100_000
 
 
@@ -79,7 +80,7 @@ def expand(references: Sequence[str]) -> list[str]:
     """Request ids from ids and ranges, such as `r1` and `r4-r9`."""
     ids: list[str] = []
     for reference in (part for text in references for part in text.split(",") if part):
-        match = re.fullmatch(r"r([0-9]{1,9})(?:-r?([0-9]{1,9}))?", reference.strip().lower())
+        match = _RANGE.fullmatch(reference.strip().lower())
         first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
         if not 0 <= last - first < _MAX_RANGE:
             raise Refused(f"{reference!r} is not a request. Name each one, as in r1, or a range, as in r4-r9.")

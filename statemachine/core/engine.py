@@ -221,7 +221,9 @@ class Engine:
         answered = await self._send(
             lambda store: answers.answer(
                 store, self._time_to_answer(store, [id]), {id: ids}, verdict, value, by=by, comment=comment, roles=roles
-            )
+            ),
+            # A value is checked against its schema.
+            is_brief=len(ids) == 1 and verdict in ("approved", "denied"),
         )
         return answered[id]
 
@@ -230,9 +232,9 @@ class Engine:
         earliest = store.fleet.heard_until([storable_text(run_id) for run_id in run_ids])
         return _Stopped(max(earliest, self._clock.now()))
 
-    async def _send(self, post: Callable[["Store"], T]) -> T:
+    async def _send(self, post: Callable[["Store"], T], *, is_brief: bool = False) -> T:
         """Commit messages, and hand over at once those that are for this engine's own runs."""
-        posted = await self._host.journal.writer.transact(post)
+        posted = await self._host.journal.writer.transact(post, is_brief=is_brief)
         await self._host.read_inbox()
         return posted
 

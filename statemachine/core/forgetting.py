@@ -55,6 +55,9 @@ class _Summary(Struct):
     worked_at: int
 
 
+_decode_summary = msgspec.json.Decoder(_Summary).decode
+
+
 def forget_left_state(history: "History", entered: e.StateEntered) -> None:
     """Drop a machine's operations, but for those that linger, and keep only what they add up to."""
     machine = history.machines[entered.path]
@@ -109,7 +112,7 @@ def sum_up(history: "History") -> e.HistorySummed:
 
 def restore(history: "History", summed: e.HistorySummed) -> None:
     """Bring a history that has only its first entry to where it stood at `summed`."""
-    summary = msgspec.json.decode(summed.summary, type=_Summary)
+    summary = _decode_summary(summed.summary)
     for name in _AS_THEY_ARE:
         setattr(history, name, getattr(summary, name))
     root = history.root = replace(summary.root, input=history.created.input)

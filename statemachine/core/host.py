@@ -1,6 +1,7 @@
 """The runs that one engine owns, and what they share: a journal, a clock, threads and an inbox."""
 
 import asyncio
+import functools
 import time
 import uuid
 import weakref
@@ -8,6 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final
+
+from msgspec.structs import replace
 
 from jalon.journal.codec import JSON
 from jalon.journal.entries import RunCreated
@@ -28,6 +31,7 @@ from jalon.statemachine.core.targets import AnyWorkflow
 from jalon.statemachine.core.tenure import Tenure, Terms
 
 if TYPE_CHECKING:
+    from jalon.journal.reader import Reader
     from jalon.journal.store import Store
     from jalon.statemachine.core.live import LiveRun
     from jalon.statemachine.core.machine import Machine
@@ -101,7 +105,7 @@ class Host:
             return lease
 
         async with self._turn(run_id):
-            lease = await self.journal.writer.transact(job)
+            lease = await self.journal.writer.transact(job, is_brief=True)
             if "<locals>" in workflow.fn.__qualname__ and created.batch is None:
                 self._closures[run_id] = workflow
             return self._begin(lease, History(created, forgets=True), [], workflow, terms) if lease and terms else None
@@ -119,23 +123,24 @@ class Host:
         `admit` is called in the claim's transaction, and refuses it or gives the terms in place of `terms`.
         """
 
-        def job(store: "Store") -> tuple[Lease, Snapshot, Terms]:
+        def job(seen: Snapshot, store: "Store") -> tuple[Lease, Snapshot, Terms]:
             row = require_run(store, run_id)
             _refuse_if_owned(row)
             final_terms = admit(store) if admit else terms
-            return *_claim(store, store.evict(row, self.clock.now())), final_terms
+            return *_claim(store, store.evict(row, self.clock.now()), seen), final_terms
 
         async with self._turn(run_id):
             if tenure := self.tenures.get(run_id):
                 if not tenure.outcome.done():
                     return tenure
                 await asyncio.wait([self._tasks[run_id]])
-            row, created = await self.journal.read(lambda r: (require_run(r, run_id), r.creation(run_id)))
-            if row.final:
+            # Before the claim, so that a long history holds up no other run's commits.
+            if (seen := await self.journal.read(lambda reader: _read_to_claim(reader, run_id))) is None:
                 return None
-            _refuse_if_owned(row)
+            created = seen.entries[0]
+            assert isinstance(created, RunCreated)
             workflow = workflow or self.workflow_of(run_id, created)
-            lease, snapshot, agreed = await self.journal.writer.transact(job)
+            lease, snapshot, agreed = await self.journal.writer.transact(functools.partial(job, seen), is_brief=True)
             return self._begin(lease, fold(snapshot.entries, forgets=True), snapshot.letters, workflow, agreed)
 
     def workflow_of(self, run_id: str, created: RunCreated) -> AnyWorkflow:
@@ -244,8 +249,16 @@ def _refuse_if_owned(row: RunRow) -> None:
         )
 
 
-def _claim(store: "Store", row: RunRow) -> tuple[Lease, Snapshot]:
-    snapshot = store.recent(row)
+def _read_to_claim(reader: "Reader", run_id: str) -> Snapshot | None:
+    row = require_run(reader, run_id)
+    if row.final:
+        return None
+    _refuse_if_owned(row)
+    return reader.recent(row)
+
+
+def _claim(store: "Store", row: RunRow, seen: Snapshot) -> tuple[Lease, Snapshot]:
+    snapshot = replace(seen, letters=store.letters(row.id)) if row.head == seen.row.head else store.recent(row)
     lease = store.claim(row)
     lease.unsummed_bytes = snapshot.unsummed_bytes
     for letter in snapshot.letters:

@@ -212,7 +212,7 @@ class Tenure:
 
     async def _release(self) -> bool:
         self._is_releasing = True
-        letters = await self._writer.transact(lambda store: store.release(self._lease))
+        letters = await self._writer.transact(lambda store: store.release(self._lease), is_brief=True)
         if self._crash:
             raise self._crash
         if not letters:
