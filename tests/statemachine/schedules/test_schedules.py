@@ -7,7 +7,7 @@ import pytest
 from support.world import Crash
 
 import jalon
-from jalon.journal.store import Store
+from jalon.journal.reader import Reader
 from jalon.statemachine.core import control
 from jalon.statemachine.core.errors import RunOwned
 from jalon.statemachine.schedules import firing
@@ -268,8 +268,8 @@ async def test_schedules_are_not_listed_resumed_or_pruned_as_runs(site):
 
 async def test_an_old_schedule_reads_little_and_its_past_can_be_pruned(monkeypatch):
     monkeypatch.setattr(firing, "TURNS_PER_GENERATION", 40)
-    read, recent = [], Store.recent
-    monkeypatch.setattr(Store, "recent", lambda *given: read.append(len((got := recent(*given)).entries)) or got)
+    read, recent = [], Reader.recent
+    monkeypatch.setattr(Reader, "recent", lambda *given: read.append(len((got := recent(*given)).entries)) or got)
     async with Engine() as engine:
         await engine.schedules.add("job", tick(), "@hourly")
         await engine.advance("100h")
