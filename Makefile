@@ -7,7 +7,7 @@ SOURCE := api cli journal providers specs statemachine
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
-.PHONY: install demo demo-agents test test-model chaos lint format bench bench-batches bench-postgres docs clean
+.PHONY: install demo demo-agents test test-model chaos lint format bench bench-breakdown bench-batches bench-postgres docs clean
 
 # Compiled here, since PYTHONDONTWRITEBYTECODE would make each of the tests' commands do it again.
 install: $(INSTALLED)
@@ -43,7 +43,7 @@ soak: install
 
 # Needs PostgreSQL's server. Option: SEED=17 for the same order of blows.
 chaos: install
-	$(BIN)/pytest -q -m chaos tests/journal
+	$(BIN)/pytest -q -n auto -m chaos
 	JALON_TESTS_STORE=postgres $(BIN)/pytest -q tests/journal/test_storage.py tests/statemachine/core/test_approvals.py \
 		-k 'sixteen_processes or eight_processes'
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(SEED)
@@ -61,6 +61,9 @@ format: install
 # Installs the peers into an environment of their own the first time.
 bench: install $(VENV)/peers/installed
 	$(BIN)/python benchmarks/compare.py $(VENV)/peers/bin/python
+
+bench-breakdown: install
+	$(BIN)/python benchmarks/breakdown.py
 
 bench-batches: install
 	$(BIN)/python benchmarks/batches.py

@@ -1,15 +1,23 @@
 import asyncio
 import inspect
 import os
+import signal
 
 import pytest
 from support import postgres
+from support.forking import Forker
 from support.programs import Workshop
 from support.project import Project
 from support.team import KEY, Team
 from support.world import World
 
 from jalon.specs.endpoint import KEY_VARIABLES
+
+
+def pytest_configure():
+    # A shell starts its background jobs with Ctrl-C ignored, and the tests' processes would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -75,9 +83,15 @@ def world(tmp_path, url):
     return World(tmp_path, url)
 
 
+@pytest.fixture(scope="session")
+def forker():
+    with Forker() as started:
+        yield started
+
+
 @pytest.fixture
-def project(tmp_path, url):
-    made = Project(tmp_path / "project", url)
+def project(tmp_path, url, forker):
+    made = Project(tmp_path / "project", url, forker)
     yield made
     made.end_processes()
 

@@ -6,16 +6,17 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final, Self
+from typing import TYPE_CHECKING, Any, Final, NoReturn, Self
 
 import msgspec
 
 from jalon.journal.database import Cursor, Database, EntryRow, Values, damaged, too_new
 from jalon.journal.errors import InvalidJournal, JournalError
 from jalon.journal.fleet import Fleet
+from jalon.journal.format import APPLICATION_ID, FORMAT_VERSION
 from jalon.journal.location import Location
-from jalon.journal.locks import Locks, new_owner_name
-from jalon.journal.schema import APPLICATION_ID, FORMAT_VERSION, migrate
+from jalon.journal.locks import Locks, WriteLock, new_owner_name
+from jalon.journal.sqlite.schema import migrate
 
 if TYPE_CHECKING:
     from jalon.journal.keeper import Keeper
@@ -23,7 +24,15 @@ if TYPE_CHECKING:
 _BUSY_SECONDS: Final = 60
 _SMALLEST_PAGE_BYTES: Final = 512
 # A short log is soon written over, and syncing that costs half as much as syncing a file that has grown.
-_LOG_PAGES: Final = 200
+_LOG_PAGES: Final = 400
+# A lone step's commit writes some four pages, however little of each it changes.
+_PAGE_BYTES: Final = 2048
+# Each statement pays once for its trigger, and once for taking the GIL back from the event loop.
+_ROWS_PER_INSERT: Final = 16
+_INSERTS: Final = [
+    "INSERT INTO entries VALUES " + ", ".join(["(?, ?, CAST(? AS TEXT), ?)"] * count)
+    for count in range(_ROWS_PER_INSERT + 1)
+]
 
 
 class SqliteDatabase(Database):
@@ -35,6 +44,7 @@ class SqliteDatabase(Database):
         self.locks = locks
         self.fleet = Fleet()
         self._is_first = is_first
+        self._write_lock = locks.write_lock()
         self._owner: str | None = None
 
     @classmethod
@@ -58,6 +68,7 @@ class SqliteDatabase(Database):
 
     def close(self) -> None:
         self.conn.close()
+        self._write_lock.disown()
         if self._is_first:
             self.locks.close()
 
@@ -74,12 +85,17 @@ class SqliteDatabase(Database):
         return _transaction(self.conn, "BEGIN")
 
     def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
-        return _writing(self.conn, self.locks, wait)
+        return _Writing(self, self._write_lock, wait)
 
     def lock_name(self, name: str) -> None: ...
 
     def insert_entries(self, rows: Sequence[EntryRow]) -> None:
-        self.conn.executemany("INSERT INTO entries VALUES (?, ?, CAST(? AS TEXT), ?)", rows)
+        for start in range(0, len(rows), _ROWS_PER_INSERT):
+            values: list[object] = []
+            for run_id, seq, body, link in rows[start : start + _ROWS_PER_INSERT]:
+                # The driver looks for an adapter for bytes, and not for a bytearray.
+                values += run_id, seq, bytearray(body), bytearray(link)
+            self.conn.execute(_INSERTS[len(values) // 4], values)
 
     @property
     def changes(self) -> int:
@@ -160,10 +176,37 @@ def _transaction(db: sqlite3.Connection, begin: str) -> Iterator[None]:
         db.rollback()
 
 
-@contextmanager
-def _writing(db: sqlite3.Connection, locks: Locks, wait: bool) -> Iterator[None]:
-    with locks.writing(wait=wait), _transaction(db, "BEGIN IMMEDIATE"):
-        yield
+class _Writing:
+    """Written out, since a stack of generators would cost a tenth of a step."""
+
+    def __init__(self, db: SqliteDatabase, lock: WriteLock, wait: bool) -> None:
+        self._db = db
+        self._lock = lock
+        self._wait = wait
+
+    def __enter__(self) -> None:
+        try:
+            self._lock.take(wait=self._wait)
+            self._db.conn.execute("BEGIN IMMEDIATE")
+        except BaseException as error:
+            self._give_up(error)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            self._give_up(error)
+        try:
+            self._db.conn.execute("COMMIT")
+        except BaseException as failure:
+            self._give_up(failure)
+        self._lock.release()
+
+    def _give_up(self, error: BaseException) -> NoReturn:
+        with self._db.explaining_errors():
+            try:
+                self._db.conn.rollback()
+            finally:
+                self._lock.release()
+            raise error
 
 
 def _open_journal(location: Location, locks: Locks) -> sqlite3.Connection:
@@ -205,6 +248,7 @@ def _create(location: Location, locks: Locks) -> None:
             raise damaged(location, "it is empty, but its write-ahead log is not")
         path.chmod(0o600)
         with closing(connect(path)) as db:
+            db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
             # Only an empty file takes this. It lets `prune` shrink the file a little at a time, with no VACUUM.
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
             db.execute("PRAGMA journal_mode = WAL")

@@ -1,5 +1,6 @@
 """Accepting what others send to a run. Each is checked, timed and stored in one transaction."""
 
+import functools
 import itertools
 import os
 import pwd
@@ -41,6 +42,7 @@ _HOW_TO_ANSWER: Final = {
     "question": "a question: answer it with `jalon reply`",
     "doubt": "a doubt: answer it with `jalon resolve`",
 }
+_RANGE: Final = re.compile(r"r([0-9]{1,9})(?:-r?([0-9]{1,9}))?")
 _MAX_RANGE: Final = 100_000
 
 
@@ -50,10 +52,15 @@ class TypedText(str):
 
 def system_user() -> str:
     """The account that this process runs as, which no environment variable can change."""
+    return _name_of(os.getuid())
+
+
+@functools.cache
+def _name_of(uid: int) -> str:
     try:
-        return pwd.getpwuid(os.getuid()).pw_name
+        return pwd.getpwuid(uid).pw_name
     except KeyError:
-        return f"uid {os.getuid()}"
+        return f"uid {uid}"
 
 
 def require_run(reader: "Reader", run_id: str) -> RunRow:
@@ -73,7 +80,7 @@ def expand(references: Sequence[str]) -> list[str]:
     """Request ids from ids and ranges, such as `r1` and `r4-r9`."""
     ids: list[str] = []
     for reference in (part for text in references for part in text.split(",") if part):
-        match = re.fullmatch(r"r([0-9]{1,9})(?:-r?([0-9]{1,9}))?", reference.strip().lower())
+        match = _RANGE.fullmatch(reference.strip().lower())
         first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
         if not 0 <= last - first < _MAX_RANGE:
             raise Refused(f"{reference!r} is not a request. Name each one, as in r1, or a range, as in r4-r9.")

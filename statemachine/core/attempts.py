@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Final
 
+from msgspec.structs import replace
+
 from jalon.journal import entries as e
 from jalon.journal.errors import Unstorable
 from jalon.statemachine.core import doubts
@@ -54,6 +56,8 @@ class Attempts:
         if self._position not in machine.record.operations:
             machine.check_may_go_on()
             await self._in_turn(self._attempt, None)
+            if self._value is not _UNSET:
+                return self._value
         while (record := self._record).status != "done":
             if record.status == "failed":
                 assert record.failure
@@ -71,7 +75,7 @@ class Attempts:
         self._effect = max(record.intent.effect, self._step.effect, key=_STRICTNESS.index)
         if record.doubt:
             await doubts.await_resolution(machine, record, self._step.signature.result)
-        elif record.status == "open" and self._effect == "once":
+        elif self._effect == "once" and self._is_unsettled(record):
             if (ends_at := self._lapsed_attempt_ends_at) and ends_at > self._run.clock.now():
                 await machine.rest(None, ends_at)
             await self._in_turn(self._find_out, record)
@@ -86,6 +90,9 @@ class Attempts:
             may_have_applied = was_tried and self._effect == "once" and self._step.reconciler
             await self._in_turn(self._find_out if may_have_applied else self._attempt, record)
 
+    def _is_unsettled(self, record: StepRecord) -> bool:
+        return self._effect != "none" and (record.status == "open" or record.intent.key in self._run.history.unsettled)
+
     @property
     def _lapsed_attempt_ends_at(self) -> int | None:
         """When reconcile can tell what became of an attempt that a silent owner began. It began none later."""
@@ -94,24 +101,26 @@ class Attempts:
 
     async def _in_turn(self, work: Callable[[Any], Any], record: StepRecord | None) -> None:
         """The lock comes first, so that steps queued behind it don't use up the outside calls."""
+        machine, calls = self._machine, self._run.calls
         lock = None if self._step.lock is None else self._run.locks[self._step.lock]
         if lock:
-            await lock.enter(self._machine)
+            await lock.enter(machine)
         try:
-            await self._run.calls.enter(self._machine)
+            if not calls.try_to_enter():
+                await calls.enter(machine)
             try:
-                if self._machine.frozen is Freeze.HALT:
-                    raise self._machine.unwind()
+                if machine.frozen and machine.frozen is Freeze.HALT:
+                    raise machine.unwind()
                 await work(record)
             finally:
-                self._run.calls.leave()
+                calls.leave()
         finally:
             if lock:
                 lock.leave()
 
     async def _attempt(self, earlier: StepRecord | None) -> None:
         machine, step = self._machine, self._step
-        settles = earlier is not None and earlier.status == "open" and self._effect != "none"
+        settles = earlier is not None and self._is_unsettled(earlier)
         if self._call.authority and await self._is_refused(self._call.authority, earlier, settles):
             return
         if earlier is None or not earlier.intent.attempt:
@@ -121,14 +130,16 @@ class Attempts:
         elif not machine.frozen:
             machine.wake()
         self._run.append(self._intent(earlier))
-        with self._run.outside:
-            await self._run.flush()
-            # This process may have been frozen since the commit, for long enough to lose the run.
-            while self._run.lease.may_have_lapsed and machine.frozen is not Freeze.HALT:
+        if not (self._run.root.busy == 1 and self._run.flush_at_once()):
+            with self._run.outside:
+                await self._run.flush()
+        # This process may have been frozen since the commit, for long enough to lose the run.
+        while self._run.lease.may_have_lapsed and machine.frozen is not Freeze.HALT:
+            with self._run.outside:
                 await self._run.host.tenures[self._run.id].confirm()
-        if machine.frozen is Freeze.HALT and settles:
+        if settles and machine.frozen is Freeze.HALT:
             raise machine.unwind()
-        if not settles and (machine.frozen >= Freeze.ABANDON or machine.must_cancel):
+        if not settles and ((machine.frozen and machine.frozen >= Freeze.ABANDON) or machine.must_cancel):
             self._void("it was not started")
             return
         landing = await self._fly(step.fn, is_async=step.is_async)
@@ -151,7 +162,7 @@ class Attempts:
         if refusal is not None and settles:
             # Calling it failed would hide what the earlier attempt may have done.
             machine.wake()
-            self._doubt(f"{doubts.CUT_SHORT}, and it may no longer be run again: {refusal}")
+            self._doubt(f"{doubts.why_open(self._record)}, and it may no longer be run again: {refusal}")
         elif refusal is not None:
             machine.wake()
             intent = self._intent(earlier)
@@ -183,7 +194,7 @@ class Attempts:
             step.counts_toward,
         )
 
-    async def _fly(self, fn: Callable[..., Any], *, is_async: bool) -> Landing:
+    def _fly(self, fn: Callable[..., Any], *, is_async: bool) -> Awaitable[Landing]:
         step, record = self._step, self._record
         # Fresh copies each time: an attempt may have changed the ones it got.
         arguments = step.signature.prepare(self._call.given) if self._has_flown else self._call.arguments
@@ -191,7 +202,7 @@ class Attempts:
         fn = self._run.host.code_to_run(step, fn)
         context = StepContext(self._machine, self._position, step.name, record.intent.key, record.intent.attempt)
         flight = Flight(context, self._effect, step.timeout_us, hurried=record.failures >= step.retry.retries)
-        return await flight.fly(functools.partial(step.signature.invoke, fn, arguments.values), is_async=is_async)
+        return flight.fly(functools.partial(step.signature.invoke, fn, arguments.values), is_async=is_async)
 
     def _finish(self, value: object, *, reconciled: bool = False) -> None:
         step = self._step
@@ -204,7 +215,8 @@ class Attempts:
             else:
                 self._fail(unstorable, may_retry=False)
             return
-        self._run.append(e.StepFinished(self._machine.path, self._position, data, reconciled, self._spend(self._value)))
+        tokens = self._spend(self._value) if step.tokens else 0
+        self._run.append(e.StepFinished(self._machine.path, self._position, data, reconciled, tokens))
 
     def _spend(self, outcome: object) -> int:
         tokens = self._step.tokens(outcome) if self._step.tokens else 0
@@ -221,10 +233,10 @@ class Attempts:
             # The stop may be what made it raise, so its intent stays open.
             return
         if isinstance(error, OutcomeUnknown) and self._effect != "none":
-            if is_once or self._record.failures >= step.retry.retries:
+            if is_once or not self._retry_unknown(error):
                 self._doubt(f"It raised {capture(error).describe()}")
-                return
-        elif is_once and step.retry.retries and not isinstance(error, NotApplied):
+            return
+        if is_once and step.retry.retries and not isinstance(error, NotApplied):
             if step.reconciler is None:
                 self._fail(error, may_retry=False, note=_NOT_REPEATED)
                 return
@@ -234,9 +246,10 @@ class Attempts:
 
     async def _after_time_out(self) -> None:
         error = TimeoutError(f"it took more than {(self._step.timeout_us or 0) / SECOND:g} s")
-        if self._effect == "idempotent" and self._record.failures >= self._step.retry.retries:
-            self._doubt("It timed out, and has no retry left. Running it again is safe.")
-        elif self._effect != "once" or await self._is_known_unapplied("It timed out"):
+        if self._effect == "idempotent":
+            if not self._retry_unknown(error):
+                self._doubt("It timed out, and has no retry left. Running it again is safe.")
+        elif self._effect == "none" or await self._is_known_unapplied("It timed out"):
             self._fail(error)
 
     async def _find_out(self, record: StepRecord) -> None:
@@ -270,11 +283,21 @@ class Attempts:
         return landing.how == "raised" and isinstance(landing.value, NotApplied)
 
     def _fail(self, error: BaseException, *, may_retry: bool = True, note: str = "") -> None:
-        step = self._step
-        wait_us = step.retry.wait_after(self._record.failures + 1, error) if may_retry else None
-        retry_at = None if wait_us is None else self._run.clock.now() + wait_us
-        failure = capture(error, step=step.name, note=note)
-        self._run.append(e.AttemptFailed(self._machine.path, self._position, failure, retry_at, self._spend(error)))
+        self._run.append(self._failed(error, self._retry_at(error) if may_retry else None, note))
+
+    def _retry_unknown(self, error: BaseException) -> bool:
+        """If there is a retry for it. The step stays unsettled, since its branch may be left behind before then."""
+        if (retry_at := self._retry_at(error)) is not None:
+            self._run.append(replace(self._failed(error, retry_at), may_have_applied=True))
+        return retry_at is not None
+
+    def _retry_at(self, error: BaseException) -> int | None:
+        wait_us = self._step.retry.wait_after(self._record.failures + 1, error)
+        return None if wait_us is None else self._run.clock.now() + wait_us
+
+    def _failed(self, error: BaseException, retry_at: int | None, note: str = "") -> e.AttemptFailed:
+        failure = capture(error, step=self._step.name, note=note)
+        return e.AttemptFailed(self._machine.path, self._position, failure, retry_at, self._spend(error))
 
     def _void(self, why: str) -> None:
         self._run.append(e.AttemptVoided(self._machine.path, self._position, why))

@@ -56,7 +56,7 @@ class History:
         # When an owner last wrote: the best guess at when a dead one died.
         self.worked_at = created.at
         for entry in entries:
-            self.apply(entry)
+            _FOLD[type(entry)](self, entry)
 
     def apply(self, entry: e.Entry) -> None:
         _FOLD[type(entry)](self, entry)
@@ -82,7 +82,7 @@ class History:
 
     def _owner_lapsed(self, entry: e.OwnerLapsed) -> None:
         for step in self.unsettled.values():
-            if step.doubt is None and step.lapsed_at is None:
+            if step.status == "open" and step.doubt is None and step.lapsed_at is None:
                 step.lapsed_at = entry.at
 
     def _parked(self, entry: e.RunParked) -> None:
@@ -165,7 +165,9 @@ class History:
         step.status, step.failure = "failed", entry.failure
 
     def _settle(self, entry: e.Placed) -> StepRecord:
-        step = self._operation(entry, StepRecord)
+        self.worked_at = entry.at
+        step = self.machines[entry.path].operations[entry.position]
+        assert type(step) is StepRecord
         step.doubt = step.lapsed_at = None
         self.unsettled.pop(step.intent.key, None)
         return step
@@ -182,6 +184,8 @@ class History:
         step.failure, step.retry_at = entry.failure, entry.retry_at
         step.failures += 1
         step.tokens += entry.tokens
+        if entry.may_have_applied:
+            self.unsettled[step.intent.key] = step
         self.deaths = self.lone_deaths = 0
 
     def _attempt_voided(self, entry: e.AttemptVoided) -> None:

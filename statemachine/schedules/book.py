@@ -1,6 +1,5 @@
 """Adding, changing and looking at schedules. Each change is one transaction, and needs no worker."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from jalon.journal.entries import SignalSent
 from jalon.specs.orders import read_order
 from jalon.specs.timing import Timing, read_time, read_timing
 from jalon.statemachine.core import answers, control, creation
-from jalon.statemachine.core.budgets import Limits
+from jalon.statemachine.core.budgets import LIMIT_NAMES, Limits
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.clock import SECOND, Clock, Duration, optional_microseconds
 from jalon.statemachine.core.errors import InvalidInput, Refused
@@ -23,6 +22,7 @@ from jalon.statemachine.core.tenure import Terms as Tenancy
 from jalon.statemachine.schedules import firing
 from jalon.statemachine.schedules.job import Edit, Job, Launch, Progress, Terms, key_of
 from jalon.statemachine.schedules.standing import Standing, preview, read_standing, run_json
+from jalon.statemachine.wording import wall_time
 
 if TYPE_CHECKING:
     from jalon.journal.reader import Reader
@@ -34,7 +34,6 @@ Listed = list[Shown]
 Times = list[str]
 
 MAX_LISTED: Final = 10_000
-LIMIT_NAMES: Final = tuple(field.name for field in dataclasses.fields(Limits))
 
 
 class UnknownSchedule(InvalidInput):
@@ -312,7 +311,7 @@ def _first_time(timing: Timing, now: int) -> int:
     example = timing.local(now + 86400 * SECOND).strftime("%Y-%m-%dT09:00")
     problem = "is in the past" if timing.kind == "at" else "names no time that is still to come"
     advice = f"Give a later one, such as {example}" if timing.kind == "at" else "Write it like '0 9 1 * *'"
-    present = timing.local(now).strftime("%Y-%m-%d %H:%M:%S")
+    present = wall_time(timing.local(now))
     raise InvalidInput(f"{timing.text!r} {problem}: it is {present} in {timing.zone}. {advice}.")
 
 

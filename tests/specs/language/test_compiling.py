@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -44,6 +45,11 @@ def test_every_clause_reaches_the_compiled_form(compiled, depot):
     assert posted.payload == {"order": ("data", "order")}
     [_, plain] = compiled(depot.replace("with order as payload.data.order", "")).triggers.values()
     assert plain.payload == {"order": ("order",)}
+
+
+def test_an_empty_list_takes_its_type_from_either_side_of_a_comparison(compiled):
+    program = compiled("module m\ndefine A as Boolean = [] == [1]\ndefine B as Boolean = [1] != []")
+    assert list(program.constants.values()) == [False, True]
 
 
 KEYWORDS = """text type date agent role limits request context message prompt description min max length format default
@@ -230,6 +236,16 @@ def test_64_levels_compile_and_more_are_refused_by_name(compiled, faults, write,
         assert [fault.code for fault in faults(nested(levels))] == ["NestingTooDeep"]
 
 
+def test_garbage_collection_goes_on_after_a_fault(faults):
+    assert faults("?") and gc.isenabled()
+
+
+def test_a_misspelt_module_is_told_of_its_neighbour(write, faults):
+    write("shelf/things.tb", "module shelf.things\nmemory M")
+    [fault] = faults("module main\nimport memory M from shelf.thing")
+    assert "`shelf.things`" in fault.hint
+
+
 def test_sizes_past_the_limits_are_refused_by_name(compiled, faults, monkeypatch):
     assert compiled("module m\n#".ljust(4 * 2**20, "x")).module == "m"
     assert [fault.code for fault in faults("module m\n#".ljust(4 * 2**20 + 1, "x"))] == ["SourceTooLarge"]
@@ -256,6 +272,7 @@ def compiles_or_is_located(path, text):
 
 PROPERTY = settings(deadline=None, max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 SIGNS = [*'()[]{}.,"\\#\t\n=<+-', 'f"', "++", "[]", "    ", "\n        ", "0", "1.5", "not", "of", "List", "true"]
+SIGNS += [":", ";", "//", "..", '""', "_"]
 
 
 @PROPERTY

@@ -1,0 +1,63 @@
+"""The SQLite tables, as migrations. A journal's format version is the number of them that it has had.
+
+Plain statements, since importing a library of migrations would be a quarter of a short run's whole time.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from typing import Final
+
+from jalon.journal.format import APPLICATION_ID, FORMAT_VERSION
+
+
+def _append_only(table: str, *, same: str, is_kept: str) -> Iterator[str]:
+    # INSERT OR REPLACE skips delete triggers in any client that leaves recursive_triggers off.
+    replaces = f"EXISTS (SELECT 1 FROM {table} WHERE {same}) OR EXISTS (SELECT 1 FROM {table} WHERE rowid = NEW.rowid)"
+    refusals = (("update", "UPDATE", "1"), ("delete", "DELETE", is_kept), ("replace", "INSERT", replaces))
+    for name, action, condition in refusals:
+        yield (
+            f"CREATE TRIGGER {table}_refuse_{name} BEFORE {action} ON {table} WHEN {condition}"
+            " BEGIN SELECT RAISE(ABORT, 'journal entries are append-only'); END"
+        )
+
+
+_FIRST: Final = (
+    """CREATE TABLE entries (run_id TEXT NOT NULL, seq INTEGER NOT NULL, body TEXT NOT NULL, hash BLOB NOT NULL,
+        PRIMARY KEY (run_id, seq))""",
+    "CREATE TABLE pruned (seq INTEGER PRIMARY KEY, run_id TEXT NOT NULL, body TEXT NOT NULL, hash BLOB NOT NULL)",
+    "CREATE UNIQUE INDEX pruned_by_run ON pruned (run_id)",
+    # The only way past the trigger is to leave a record, so no process ever has to switch it off.
+    *_append_only(
+        "entries",
+        same="run_id = NEW.run_id AND seq = NEW.seq",
+        is_kept="NOT EXISTS (SELECT 1 FROM pruned WHERE run_id = OLD.run_id)",
+    ),
+    *_append_only("pruned", same="run_id = NEW.run_id", is_kept="1"),
+    """CREATE TABLE runs (number INTEGER PRIMARY KEY, id TEXT NOT NULL, name TEXT, workflow TEXT NOT NULL,
+        state TEXT NOT NULL, reason TEXT, error TEXT, final INTEGER NOT NULL, created_at INTEGER NOT NULL,
+        updated_at INTEGER, wake_at INTEGER, seq INTEGER NOT NULL, head BLOB NOT NULL, owner TEXT,
+        epoch INTEGER NOT NULL, key_id TEXT NOT NULL, batch TEXT, pass_of TEXT, result_seq INTEGER)""",
+    "CREATE UNIQUE INDEX runs_by_id ON runs (id)",
+    "CREATE INDEX runs_by_state ON runs (batch, state, wake_at)",
+    "CREATE INDEX runs_owned ON runs (batch) WHERE owner IS NOT NULL",
+    "CREATE INDEX runs_passes ON runs (pass_of) WHERE pass_of IS NOT NULL",
+    """CREATE TABLE requests (run_id TEXT NOT NULL, id TEXT NOT NULL, seq INTEGER NOT NULL, state TEXT NOT NULL,
+        answer TEXT, PRIMARY KEY (run_id, id))""",
+    "CREATE INDEX requests_by_state ON requests (state, run_id)",
+    # AUTOINCREMENT: an owner knows a message by its number, so none may be used twice.
+    "CREATE TABLE inbox (number INTEGER PRIMARY KEY AUTOINCREMENT, run_id TEXT NOT NULL, body TEXT NOT NULL)",
+    """CREATE TABLE plans (batch TEXT NOT NULL, number INTEGER NOT NULL, pass_id TEXT NOT NULL, data BLOB NOT NULL,
+        PRIMARY KEY (batch, number))""",
+    "CREATE INDEX plans_by_pass ON plans (pass_id)",
+)
+_MIGRATIONS: Final = (_FIRST,)
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Bring a journal to this format. Call it inside a transaction."""
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    for statements in _MIGRATIONS[version:]:
+        for statement in statements:
+            connection.execute(statement)
+    connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
