@@ -138,7 +138,7 @@ def print_fsyncs(bench: Bench) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers_python")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", nargs="+", choices=[workload.name for workload in WORKLOADS])
     given = parser.parse_args()
     workloads = [workload for workload in WORKLOADS if workload.name in (given.only or [workload.name])]
