@@ -131,7 +131,7 @@ def print_fsyncs(bench: Bench) -> None:
         print("\nfsyncs are not counted, since strace is missing.")
         return
     strace = ("strace", "-f", "-e", "trace=fsync,fdatasync")
-    counts = (f"{NAMES[e]} {bench.measure(e, 'sequence', 1000, strace)['fsyncs'] / 1000:.2f}" for e in NAMES)
+    counts = (f"{NAMES[e]} {bench.measure(e, 'sequence', 1000, strace)['fsyncs'] / 1000:.3f}" for e in NAMES)
     print(f"\nfsyncs a step, in sequence: {', '.join(counts)}")
 
 

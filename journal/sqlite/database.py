@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _BUSY_SECONDS: Final = 60
 _SMALLEST_PAGE_BYTES: Final = 512
 # A short log is soon written over, and syncing that costs half as much as syncing a file that has grown.
-_LOG_PAGES: Final = 400
+_LOG_PAGES: Final = 450
 # A lone step's commit writes some four pages, however little of each it changes.
 _PAGE_BYTES: Final = 2048
 # Each statement pays once for its trigger, and once for taking the GIL back from the event loop.

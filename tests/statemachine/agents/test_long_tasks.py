@@ -9,7 +9,7 @@ from support.team import bash, launch, use
 from support.world import until
 
 import jalon
-from jalon.journal.store import Store
+from jalon.journal.reader import Reader
 from jalon.testing import Engine, Script, crash_sweep
 
 COMPLETE = '{"complete": true, "blocked": false, "reason": "The build passes.", "follow_up": null}'
@@ -63,8 +63,8 @@ async def test_a_goal_out_of_rounds_is_the_error_budget_until_it_gets_more(world
 
 async def test_a_resume_reads_a_bounded_number_of_entries_however_many_rounds_there_were(team, monkeypatch):
     model = scripted(team, Main=["A report. " * 20] * 201, Main_verifier=[UNFINISHED] * 199 + [BLOCKED, COMPLETE])
-    read, recent = [], Store.recent
-    monkeypatch.setattr(Store, "recent", lambda *given: read.append(len((got := recent(*given)).entries)) or got)
+    read, recent = [], Reader.recent
+    monkeypatch.setattr(Reader, "recent", lambda *given: read.append(len((got := recent(*given)).entries)) or got)
     async with Engine() as engine:
         await engine.run(team.call("/goal Go.", model=model, max_rounds=999), id="run")
         await engine.tell("run", "Yes.")
