@@ -7,7 +7,7 @@ SOURCE := api cli journal providers specs statemachine
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
-.PHONY: install demo demo-agents test test-model chaos lint format bench bench-breakdown bench-batches bench-postgres docs clean
+.PHONY: install demo demo-agents test test-model chaos lint format bench bench-breakdown bench-front-ends bench-batches bench-postgres docs clean
 
 # Compiled here, since PYTHONDONTWRITEBYTECODE would make each of the tests' commands do it again.
 install: $(INSTALLED)
@@ -64,6 +64,9 @@ bench: install $(VENV)/peers/installed
 
 bench-breakdown: install
 	$(BIN)/python benchmarks/breakdown.py
+
+bench-front-ends: install
+	$(BIN)/python benchmarks/front_ends.py
 
 bench-batches: install
 	$(BIN)/python benchmarks/batches.py
