@@ -21,7 +21,7 @@ from jalon.statemachine.engine import Engine
 commands = typer.Typer()
 
 OptionalId = Annotated[str | None, typer.Argument(metavar="ID", help="The run: an id, a name, or `last`.")]
-Requests = Annotated[list[str] | None, typer.Argument(metavar="rN...", help="Requests and ranges, as in r1 r4-r9.")]
+Requests = Annotated[list[str] | None, typer.Argument(metavar="rN", help="Requests and ranges, as in r1 r4-r9.")]
 From = Annotated[
     str | None,
     typer.Option("--from", metavar="FILE", help="In place of ID and rN: a list saved from `requests --json`."),
@@ -37,7 +37,10 @@ _DASHES_ARE_TEXT = {"ignore_unknown_options": True, "help_option_names": ["--hel
 
 def _addressed(id: str | None, requests: list[str] | None, listed: str | None) -> tuple[str, list[str]]:
     if id is None or not requests or listed is not None:
-        raise InvalidInput("Name a run and its requests, as in `last r1 r4-r9`, or else give --from FILE.")
+        raise InvalidInput(
+            "Name a run and its requests, as in `last r1 r4-r9`, or else give --from FILE. "
+            "List the open ones with: jalon requests"
+        )
     return id, requests
 
 

@@ -59,8 +59,12 @@ def first_of(messages: list[str]) -> Iterator[Text]:
 
 def event_line(event: Event, *, whole: bool = False) -> Text:
     time = local_time(event.at) if whole else f"{event.at.astimezone():%H:%M:%S}"
-    place = "" if event.path == ROOT else f" {event.path}"
-    return line((f"{time} ", "dim"), (event.agent, "bold"), (f"{place}: ", "dim"), event.text if whole else event.what)
+    text = event.text if whole else event.what
+    return line((f"{time} ", "dim"), (event.agent, "bold"), (f"{_place(event.path)}: ", "dim"), text)
+
+
+def _place(path: str) -> str:
+    return "" if path == ROOT else f" {path}"
 
 
 def run_table(runs: Sequence[RunSummary]) -> Iterator[Text]:
@@ -156,9 +160,8 @@ def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
 
 def request_lines(request: Request, asker: str = "") -> Iterator[Text]:
     expiry = f", expires {local_time(request.expires_at)}" if request.expires_at else ""
-    yield line(
-        (f"  {request.id}", "bold yellow"), f" {request.kind} from {asker or request.run} {request.path}{expiry}"
-    )
+    source = f"{asker or request.run}{_place(request.path)}"
+    yield line((f"  {request.id}", "bold yellow"), f" {request.kind} from {source}{expiry}")
     if request.note:
         yield line("    ", request.note)
     subject = as_text(request.subject)

@@ -24,6 +24,7 @@ _REFRESH_SECONDS: Final = 0.1
 # Between two bars where there is no terminal to redraw one.
 _BAR_SECONDS: Final = 2.0
 _MOST_ROUTINE_LINES: Final = 30
+_HOW_TO_ANSWER: Final = "This command waits, so answer from another shell. With --no-wait it would park and exit."
 _ROUTINE: Final = (e.StepStarted, e.StepFinished, e.MachineStarted, e.Transitioned, e.StateEntered)
 _SILENT: Final = (
     e.RunCreated,
@@ -101,6 +102,9 @@ class Progress:
                 self._shown_requests.add(opened.id)
                 asker = history.machines.get(opened.path, history.root).shown_name
                 yield from display.request_lines(Request.of(self._run_id, opened), asker)
+        if self._shown_requests and not self._has_told_of_waits:
+            self._has_told_of_waits = True
+            yield line(_HOW_TO_ANSWER)
 
     def _batch_lines(self) -> Iterator[Text]:
         history = self._feed.narrator.history
@@ -110,6 +114,7 @@ class Progress:
         if self._stays and not self._has_told_of_waits and JSON.load(history.progress)["counts"]["waiting"]:
             self._has_told_of_waits = True
             yield line("Some rows wait. See what they ask with: ", (context.command("requests", self._run_id), "cyan"))
+            yield line(_HOW_TO_ANSWER)
 
     def _is_worth_a_line(self, event: Event) -> bool:
         if self._feed.narrator.history.created.pass_of:

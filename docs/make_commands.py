@@ -35,7 +35,7 @@ def _rows(command: Any) -> Iterator[tuple[str, str]]:
         flags = ", ".join([*parameter.opts, *parameter.secondary_opts]) if parameter.opts[0].startswith("-") else ""
         has_default = type(parameter.default) in (int, str) and "Default" not in (parameter.help or "")
         default = f" Default: {parameter.default}." if has_default else ""
-        value = parameter.metavar or ""
+        value = (parameter.metavar or "") + ("..." if parameter.nargs == -1 else "")
         if not flags and not parameter.required:
             value = f"[{value.strip('[]')}]"
         yield f"{flags} {value}".strip(), f"{parameter.help or ''}{default}"

@@ -3,6 +3,7 @@ import os
 import pty
 import shlex
 import signal
+from itertools import takewhile
 
 import pytest
 from support.liveness import wait_for
@@ -70,6 +71,15 @@ def test_a_run_stays_in_the_foreground_through_a_wait(flow):
     assert json.loads(flow.finish(owner).stdout)["result"] == "25"
     log, page = (flow.finish(watcher).stdout for watcher in watchers)
     assert "r1 answered by ops: approved (seen)" in log and "Run run: done" in page
+
+
+def test_a_command_that_waits_says_so_and_one_that_parks_does_not(flow):
+    assert "another shell" not in flow.jalon("run", "flow.py", *GATED, "--id", "run", "--no-wait", code=3).stderr
+    owner = flow.spawn("resume", "run")
+    shown = "".join(takewhile(lambda line: "answer from another shell" not in line, owner.stderr))
+    assert "r1 approval from main\n" in shown
+    flow.jalon("approve", "run", "r1")
+    assert "another shell" not in flow.finish(owner).stderr
 
 
 def test_a_detached_run_goes_on_alone_and_its_output_is_kept(flow):
