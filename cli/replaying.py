@@ -19,7 +19,7 @@ from jalon.statemachine.audit.places import Moment
 from jalon.statemachine.core import targets
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runs import history_of
-from jalon.statemachine.engine import Engine
+from jalon.statemachine.engine import Engine, list_unfinished
 from jalon.statemachine.wording import local_time
 
 commands = typer.Typer()
@@ -120,7 +120,7 @@ def _replay_or_explain(run_id: str, as_resume: bool) -> Report:
 
 def _replay_unfinished(as_resume: bool) -> list[Report]:
     """Each project's runs get a process of their own, since two projects may have modules of the same name."""
-    unfinished = listing(Engine.unfinished)
+    unfinished = listing(list_unfinished)
     projects, unreadable = with_engine(lambda engine: by_project(engine, unfinished)) if unfinished else ({}, {})
     reports = [_unchecked(run_id, error) for run_id, error in unreadable.items()]
     for run_ids in projects.values():

@@ -230,12 +230,6 @@ class Engine(core.Engine):
 
         return await replay.replay(self._host, id, as_resume=as_resume)
 
-    async def unfinished(self) -> list[str]:
-        """The ids of the runs that a resume could go on with, stopped and failed ones included, oldest first."""
-        from jalon.statemachine.audit import replay
-
-        return await replay.unfinished(self._host)
-
     async def replay_all(self, *, as_resume: bool = False) -> "dict[str, Replayed | JalonError]":
         """Replay every unfinished run. One whose code or entries can't be loaded gives the error that says why."""
         from jalon.statemachine.audit import replay
@@ -260,6 +254,13 @@ class Engine(core.Engine):
         from jalon.statemachine.audit import diagram
 
         return await diagram.draw(self._host, subject)
+
+
+async def list_unfinished(engine: Engine) -> list[str]:
+    """The ids that `replay_all` goes over. For the command line, which gives each project's a process."""
+    from jalon.statemachine.audit import replay
+
+    return await replay.unfinished(engine._host)
 
 
 def _path(given: str | os.PathLike[str]) -> Path:

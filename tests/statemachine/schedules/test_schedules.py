@@ -258,7 +258,7 @@ async def test_schedules_are_not_listed_resumed_or_pruned_as_runs(site):
         for name in "abcde":
             await engine.schedules.add(name, tick(), "@hourly")
         assert [run.id for run in await engine.runs(limit=1)] == await engine.resumable() == ["mine"]
-        assert (await engine.find("last"), await engine.unfinished()) == ("mine", ["mine"])
+        assert (await engine.find("last"), list(await engine.replay_all())) == ("mine", ["mine"])
         await engine.prune(0, failed=True)
         await engine.stop((await engine.schedules.show("a"))["id"])
         await engine.signal((await engine.schedules.show("b"))["id"], "edit", "nonsense")
