@@ -10,6 +10,7 @@ import pytest
 import typer.main
 from support.commands import in_process
 
+import jalon.testing
 from jalon.cli.app import MODULES, build
 from jalon.specs.mcp import read_mcp_servers
 from jalon.specs.settings import read_settings
@@ -128,6 +129,16 @@ def test_every_command_that_the_manual_names_exists_with_those_flags():
             assert set(re.findall(r"--[a-z][\w-]*", line)) <= known, f"{page.name}: jalon {line}"
             named += 1
     assert named > 100
+
+
+def test_the_manual_names_every_public_name_and_every_method_of_the_engine():
+    def names_in(*pages):
+        prose = re.sub(r"```.*?```", "", "".join(page.read_text() for page in pages), flags=re.DOTALL)
+        return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))
+
+    methods = {name for name in dir(jalon.Engine) if not name.startswith("_")}
+    assert methods - names_in(ROOT / "docs/workflows.md") == set()
+    assert {*jalon.__all__, *jalon.testing.__all__} - names_in(*ROOT.glob("docs/*.md")) == set()
 
 
 def test_every_command_has_an_example_and_is_found_by_its_name():
