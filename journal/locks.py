@@ -43,7 +43,9 @@ class WriteLock:
         self._descriptor: int | None = None
 
     def take(self, *, wait: bool = True) -> None:
-        if self._descriptor is None:
+        # If the file was deleted, others lock a new one.
+        if self._descriptor is None or not os.fstat(self._descriptor).st_nlink:
+            self.disown()
             self._descriptor = _create(self._path)
             _HOLDERS.add(self)
         fcntl.flock(self._descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)

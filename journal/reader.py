@@ -120,8 +120,8 @@ class Reader:
     def snapshot(self, row: RunRow) -> Snapshot:
         """A run's entries, checked against their chain, and its unread letters."""
         bodies = self._bodies(row.id, 0)
-        self._check(row, bodies, row.head)
-        return Snapshot(row, [decode_entry(body) for body, _ in bodies], self.letters(row.id))
+        is_checked = self._check(row, bodies, row.head)
+        return Snapshot(row, [decode_entry(body) for body, _ in bodies], self.letters(row.id), is_checked=is_checked)
 
     def recent(self, row: RunRow) -> Snapshot:
         """Like `snapshot`, but with only the first entry of those before the run's last summary."""
@@ -129,14 +129,15 @@ class Reader:
         first = self._bodies(row.id, 0, limit=1) if before else []
         if first:
             self._check(row, first, first[0][1])
-        self._check(row, bodies, row.head, before)
+        is_checked = self._check(row, bodies, row.head, before)
         texts = [body for body, _ in first + bodies]
         entries: list[Entry] = list(map(decode_entry, texts))
         # The chain ties a summary to its run only when it is followed from the start.
         if before and not _belong_together(*entries[:2]):
             raise damaged(self.location, f"entry {before[0] + 1} of run {row.id} sums up another run")
         unsummed = sum(map(len, texts[len(first) + 1 :]))
-        return Snapshot(row, entries, self.letters(row.id), is_whole=False, unsummed_bytes=unsummed)
+        letters = self.letters(row.id)
+        return Snapshot(row, entries, letters, is_whole=False, unsummed_bytes=unsummed, is_checked=is_checked)
 
     def _since_summary(self, run_id: str) -> tuple[list[tuple[bytes, bytes]], tuple[int, bytes] | None]:
         """The entries from the last summary on, and the number and hash of the one before them."""
@@ -150,8 +151,8 @@ class Reader:
 
     def _check(
         self, row: RunRow, bodies: list[tuple[bytes, bytes]], head: bytes, before: tuple[int, bytes] | None = None
-    ) -> None:
-        # Without its key a run can be read, unchecked, but not added to.
+    ) -> bool:
+        """Whether it could be checked. Without its key a run can be read, but not added to."""
         with suppress(KeyNeeded):
             chain = chain_of(row.id, row.key_id)
             seq, link = before or (0, chain.first_link(row.id))
@@ -159,6 +160,8 @@ class Reader:
                 raise damaged(
                     self.location, f"entry {seq + count} of run {row.id} is missing or doesn't match its hash"
                 )
+            return True
+        return False
 
     def head_at(self, run_id: str, seq: int) -> bytes:
         """The chain's hash as it stood at an entry."""

@@ -75,6 +75,8 @@ class Snapshot(Struct):
     letters: list[Letter]
     is_whole: bool = True
     unsummed_bytes: int = 0
+    # False if the key to its chain was missing.
+    is_checked: bool = True
 
 
 class Link(Struct, gc=False):

@@ -4,12 +4,12 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final, NoReturn, TypeVar
 
 from msgspec import Struct
 
 from jalon.journal.entries import Entry
-from jalon.journal.errors import JalonError, taken_over
+from jalon.journal.errors import JalonError, JournalError, taken_over
 from jalon.journal.rows import Append, Lease
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ _LINGER_SECONDS: Final = 0.002
 _INLINE_SECONDS: Final = 0.002
 # And a run may go from commit to commit for this long before the loop has a turn.
 _TURN_SECONDS: Final = 0.005
+_CUT_SHORT: Final = "The program was interrupted during a commit. Nothing recorded is lost: resume the run."
 
 
 class Batch(Struct):
@@ -36,6 +37,10 @@ class Batch(Struct):
     lapsed: Sequence[Lease] = ()
     results: Sequence[tuple[Any, Exception | None]] = ()
     error: Exception | None = None
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
 
 
 class Writer:
@@ -126,11 +131,18 @@ class Writer:
 
     def _commit_next(self) -> bool:
         """Whether it has ended already."""
-        batch = self._committing = self._next
-        self._next = Batch()
-        batch.appends = list(map(Lease.take, batch.leases))
-        is_empty = not (batch.appends or batch.jobs)
-        if not (is_empty or (batch.is_brief and self._is_alone() and self._commit(batch, wait=False))):
+        batch, self._next = self._next, Batch()
+        self._committing = batch
+        try:
+            batch.appends = list(map(Lease.take, batch.leases))
+            is_empty = not (batch.appends or batch.jobs)
+            has_ended = is_empty or (batch.is_brief and self._is_alone() and self._commit(batch, wait=False))
+        except BaseException as interruption:
+            # From a signal's handler. It may or may not have landed, so its run ends as in a crash.
+            batch.error, has_ended = JournalError(_CUT_SHORT), True
+            # Raised by the loop itself, where no workflow's code can catch it.
+            self._loop.call_soon(_raise, interruption)
+        if not has_ended:
             self._thread.submit(self._commit_in_thread, batch)
             return False
         self._end()

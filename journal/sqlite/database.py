@@ -29,6 +29,8 @@ _LOG_PAGES: Final = 450
 _PAGE_BYTES: Final = 2048
 # Each statement pays once for its trigger, and once for taking the GIL back from the event loop.
 _ROWS_PER_INSERT: Final = 16
+# A statement of many rows copies them all to a temporary table, and keeps them in memory until its next use.
+_LARGE_ROW_BYTES: Final = 32 * 1024
 _INSERTS: Final = [
     "INSERT INTO entries VALUES " + ", ".join(["(?, ?, CAST(? AS TEXT), ?)"] * count)
     for count in range(_ROWS_PER_INSERT + 1)
@@ -45,6 +47,7 @@ class SqliteDatabase(Database):
         self.fleet = Fleet()
         self._is_first = is_first
         self._write_lock = locks.write_lock()
+        self._waits = True
         self._owner: str | None = None
 
     @classmethod
@@ -85,6 +88,10 @@ class SqliteDatabase(Database):
         return _transaction(self.conn, "BEGIN")
 
     def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
+        if wait != self._waits:
+            # An ordinary SQLite client knows nothing of our lock, and may stay in its transaction for long.
+            self.conn.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000 if wait else 0}")
+            self._waits = wait
         return _Writing(self, self._write_lock, wait)
 
     def lock_name(self, name: str) -> None: ...
@@ -92,10 +99,14 @@ class SqliteDatabase(Database):
     def insert_entries(self, rows: Sequence[EntryRow]) -> None:
         for start in range(0, len(rows), _ROWS_PER_INSERT):
             values: list[object] = []
-            for run_id, seq, body, link in rows[start : start + _ROWS_PER_INSERT]:
+            for run_id, seq, body, link in (some := rows[start : start + _ROWS_PER_INSERT]):
+                if len(body) > _LARGE_ROW_BYTES:
+                    self.conn.executemany(_INSERTS[1], some)
+                    break
                 # The driver looks for an adapter for bytes, and not for a bytearray.
                 values += run_id, seq, bytearray(body), bytearray(link)
-            self.conn.execute(_INSERTS[len(values) // 4], values)
+            else:
+                self.conn.execute(_INSERTS[len(values) // 4], values)
 
     @property
     def changes(self) -> int:
@@ -125,6 +136,10 @@ def _foreign(path: Path) -> InvalidJournal:
     )
 
 
+def _code_of(error: BaseException) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
 @contextmanager
 def _explaining_errors(location: Location) -> Iterator[None]:
     try:
@@ -132,7 +147,7 @@ def _explaining_errors(location: Location) -> Iterator[None]:
     except BlockingIOError:
         raise
     except (sqlite3.Error, OSError) as error:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        code = _code_of(error)
         if code == sqlite3.SQLITE_NOTADB:
             raise _foreign(location.path) from None
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
@@ -206,6 +221,8 @@ class _Writing:
                 self._db.conn.rollback()
             finally:
                 self._lock.release()
+            if not self._wait and _code_of(error) == sqlite3.SQLITE_BUSY:
+                raise BlockingIOError from None
             raise error
 
 

@@ -258,7 +258,9 @@ def _read_to_claim(reader: "Reader", run_id: str) -> Snapshot | None:
 
 
 def _claim(store: "Store", row: RunRow, seen: Snapshot) -> tuple[Lease, Snapshot]:
-    snapshot = replace(seen, letters=store.letters(row.id)) if row.head == seen.row.head else store.recent(row)
+    # Importing the workflow may have set the key that was missing.
+    still_holds = seen.is_checked and row.head == seen.row.head
+    snapshot = replace(seen, letters=store.letters(row.id)) if still_holds else store.recent(row)
     lease = store.claim(row)
     lease.unsummed_bytes = snapshot.unsummed_bytes
     for letter in snapshot.letters:

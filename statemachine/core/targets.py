@@ -33,7 +33,6 @@ class _FromSource(importlib.machinery.SourceFileLoader):
 
 
 @functools.lru_cache(maxsize=256)
-@functools.lru_cache(maxsize=256)
 def target_of(workflow: AnyWorkflow) -> Target:
     namespace = workflow.namespace
     file, spec = namespace.get("__file__"), namespace.get("__spec__")
@@ -63,8 +62,7 @@ def source_digest(workflow: AnyWorkflow) -> str:
     values = list(workflow.namespace.values())
     modules = (sys.modules.get(v.fn.__module__) if isinstance(v, (Step, Workflow)) else v for v in values)
     names = {getattr(module, "__file__", None) or "" for module in modules if isinstance(module, ModuleType)}
-    folder = os.path.join(file.parent, "")
-    others = (Path(name) for name in names if name.startswith(folder))
+    others = (other for other in map(Path, names) if other.is_relative_to(file.parent))
     files = {file, *(other for other in others if "site-packages" not in other.parts and other.is_file())}
     return sha256(b"".join(each.read_bytes() for each in sorted(files))).hexdigest()
 

@@ -165,3 +165,13 @@ def test_a_failure_that_a_handler_only_wrapped_is_retried_after_a_fix_in_another
     project.edit("1 // 0", "1000", "steps.py")
     assert project.resume()["result"] == 1000
     assert "source differs" in project.jalon("logs", "run").stdout
+
+
+def test_an_unchanged_source_is_the_same_however_its_folder_was_spelled(project):
+    (project.folder / "src").mkdir()
+    project.write("", "src/helper.py")
+    project.write("import helper\n@jalon.workflow\nasync def main(): await jalon.approve('this')", "src/work.py")
+    project.write("import sys\nsys.path.insert(0, './src')\nimport work\njalon.run(work.main(), id='run')")
+    project.python("flow.py")
+    project.resume(code=3, env={"PYTHONPATH": str(project.folder)})
+    assert "source differs" not in project.jalon("logs", "run").stdout

@@ -147,3 +147,39 @@ def test_each_projects_runs_resume_with_their_own_modules_and_folder(project, tm
         place.jalon("signal", name, "go")
     results = {report["id"]: report["result"] for report in project.json("resume", "--all", cwd="/")}
     assert results == {"one": ["one", str(project.folder)], "two": ["two", str(other.folder)]}
+
+
+RESUME_FROM_PYTHON = """
+    async def resume():
+        async with jalon.Engine() as engine:
+            try:
+                await engine.resume("run")
+            except jalon.JournalError as error:
+                print(error)
+
+    asyncio.run(resume())
+"""
+
+
+def test_a_history_is_checked_with_a_key_that_the_workflows_own_module_sets(project):
+    project.write("""
+        os.environ["JALON_AUDIT_KEY"] = "as a .env file would set it"
+
+        @jalon.step
+        async def pay(to: str) -> str:
+            probe.mark(to)
+            return "ada"
+
+        @jalon.workflow
+        async def main():
+            payee = await pay("first")
+            await jalon.signal("go")
+            await pay(payee)
+    """)
+    project.run(code=3)
+    project.jalon("signal", "run", "go", env={"JALON_AUDIT_KEY": "as a .env file would set it"})
+    project.query("DROP TRIGGER entries_refuse_update")
+    project.query("""UPDATE entries SET body = replace(body, '"result":"ada"', '"result":"bob"')""")
+    project.write(RESUME_FROM_PYTHON, "resume.py")
+    assert "doesn't match its hash" in project.python("resume.py").stdout
+    assert project.effects == ["first"]
