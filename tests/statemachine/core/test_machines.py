@@ -144,10 +144,10 @@ async def test_a_live_machine_holds_no_more_as_it_goes_on(world):
         await jalon.gather(child(count))
         await jalon.race(jalon.now(), jalon.approve(count, timeout="2d"), jalon.signal("never", timeout="2d"))
         await jalon.race(jalon.approve(count, timeout="2d"), jalon.now())
-        if count in (50, 450):
+        if count in range(50, 100, 7) or count in range(450, 500, 7):
             # A step waits until all that is queued has been written.
             await jalon.step(measure, effect="none")()
-        return "again" if count < 450 else "stop", count + 1
+        return "again" if count < 500 else "stop", count + 1
 
     async def measure() -> None:
         gc.collect()
@@ -161,8 +161,9 @@ async def test_a_live_machine_holds_no_more_as_it_goes_on(world):
 
     # On the real clock, since the tests' one keeps every timer.
     async with jalon.Engine(world.db) as engine:
-        assert (await engine.run(main())).result == 451
-    assert held[1] - held[0] < 400, held
+        assert (await engine.run(main())).result == 501
+    # The least of several, since the loop drops its cancelled timers only now and then.
+    assert min(held[8:]) - min(held[:8]) < 400, held
 
 
 @dataclasses.dataclass
