@@ -151,6 +151,7 @@ def compile_program(
 
     Example: jalon compile refunds.tb --out refunds.air.json
     """
+    from jalon.specs.language.compiled import FORMAT
     from jalon.specs.language.faults import Faults
     from jalon.specs.language.loading import compile_file, dump
     from jalon.specs.language.reading import may_replace
@@ -160,7 +161,7 @@ def compile_program(
     written = Path(file).with_suffix(".air.json") if out is None and Path(file).name else Path(out or "")
     if written.suffix.lower() != ".json":
         raise InvalidInput(f"--out must end in .json, as in program.air.json, and {written} doesn't.")
-    if not written.name.lower().endswith(".air.json") and not may_replace(written, "jalon-air"):
+    if not written.name.lower().endswith(".air.json") and not may_replace(written, FORMAT):
         raise InvalidInput(f"{written} is not a compiled program, so it is kept. Choose another --out, or delete it.")
     try:
         program = compile_file(Path(file), source_root=_root(source_root))

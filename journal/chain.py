@@ -31,9 +31,9 @@ class Chain:
 
     def first_break(self, link: bytes, rows: Iterable[tuple[bytes, bytes]], head: bytes) -> int | None:
         """How many entries after `link` the first wrong or missing one is, given each one's body and hash."""
-        count, key = 0, self._key
+        count = 0
         for count, (body, stored) in enumerate(rows, 1):
-            link = self.next_link(link, body) if key else sha256(link + body).digest()
+            link = self.next_link(link, body)
             if link != stored:
                 return count
         return None if link == head else count + 1

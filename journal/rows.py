@@ -105,7 +105,7 @@ class Lease:
 
     @property
     def may_have_lapsed(self) -> bool:
-        return self.sure_until < math.inf and self.sure_until <= uptime()
+        return self.sure_until <= uptime()
 
     def add(self, entry: Entry, letter: int | None = None) -> None:
         """Chain an entry. The inbox `letter` that it came from is removed by the same commit."""

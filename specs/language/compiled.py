@@ -6,7 +6,8 @@ from msgspec import UNSET, Struct
 
 from jalon.specs.language.expressions import Expression, Type
 
-VERSION: Final = "jalon-air-1"
+FORMAT: Final = "jalon-air"
+VERSION: Final = f"{FORMAT}-1"
 
 Kind = Literal["function", "tool", "agent", "strategy", "skill"]
 Access = Literal["read", "write"]

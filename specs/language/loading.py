@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from jalon.specs.errors import InvalidFile
-from jalon.specs.language.compiled import VERSION, Program
+from jalon.specs.language.compiled import FORMAT, VERSION, Program
 from jalon.specs.language.reading import MAX_COMPILED_BYTES, read_bytes
 
 
@@ -56,7 +56,7 @@ def _load_compiled(path: Path) -> Program:
         raise InvalidFile(f"{path} is over {MAX_COMPILED_BYTES >> 20} MiB, the limit for a compiled program.")
     try:
         file = msgspec.json.decode(data, type=_File)
-        if not file.version.startswith("jalon-air-"):
+        if not file.version.startswith(f"{FORMAT}-"):
             raise InvalidFile(f"{path} is not a program that Jalon compiled. Give the .tb source instead.")
         if file.version != VERSION:
             raise InvalidFile(f"{path} is in the format {file.version!r:.40}, and this Jalon reads {VERSION}. {again}")

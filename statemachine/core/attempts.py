@@ -106,10 +106,9 @@ class Attempts:
         if lock:
             await lock.enter(machine)
         try:
-            if not calls.try_to_enter():
-                await calls.enter(machine)
+            await calls.enter(machine)
             try:
-                if machine.frozen and machine.frozen is Freeze.HALT:
+                if machine.frozen is Freeze.HALT:
                     raise machine.unwind()
                 await work(record)
             finally:
@@ -139,7 +138,7 @@ class Attempts:
                 await self._run.host.tenures[self._run.id].confirm()
         if settles and machine.frozen is Freeze.HALT:
             raise machine.unwind()
-        if not settles and ((machine.frozen and machine.frozen >= Freeze.ABANDON) or machine.must_cancel):
+        if not settles and (machine.frozen >= Freeze.ABANDON or machine.must_cancel):
             self._void("it was not started")
             return
         landing = await self._fly(step.fn, is_async=step.is_async)
@@ -215,8 +214,7 @@ class Attempts:
             else:
                 self._fail(unstorable, may_retry=False)
             return
-        tokens = self._spend(self._value) if step.tokens else 0
-        self._run.append(e.StepFinished(self._machine.path, self._position, data, reconciled, tokens))
+        self._run.append(e.StepFinished(self._machine.path, self._position, data, reconciled, self._spend(self._value)))
 
     def _spend(self, outcome: object) -> int:
         tokens = self._step.tokens(outcome) if self._step.tokens else 0

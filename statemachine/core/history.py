@@ -56,7 +56,7 @@ class History:
         # When an owner last wrote: the best guess at when a dead one died.
         self.worked_at = created.at
         for entry in entries:
-            _FOLD[type(entry)](self, entry)
+            self.apply(entry)
 
     def apply(self, entry: e.Entry) -> None:
         _FOLD[type(entry)](self, entry)
@@ -165,9 +165,7 @@ class History:
         step.status, step.failure = "failed", entry.failure
 
     def _settle(self, entry: e.Placed) -> StepRecord:
-        self.worked_at = entry.at
-        step = self.machines[entry.path].operations[entry.position]
-        assert type(step) is StepRecord
+        step = self._operation(entry, StepRecord)
         step.doubt = step.lapsed_at = None
         self.unsettled.pop(step.intent.key, None)
         return step

@@ -99,7 +99,7 @@ class Machine:
         """Run or replay `call` at the next position."""
         self.is_in_own_code = False
         try:
-            if self.unwinding or (self.frozen and self.frozen is Freeze.HALT):
+            if self.unwinding or self.frozen is Freeze.HALT:
                 await self._check_it_lets_go()
                 raise self.unwind()
             if self.mistake:
@@ -184,7 +184,7 @@ class Machine:
     def check_may_go_on(self, *, in_replay: bool = False) -> None:
         if self.frozen or (self.run.replay and not in_replay):
             raise self.unwind()
-        if self.run.history.cancel and self.must_cancel:
+        if self.must_cancel:
             raise Cancelled
 
     def begin(self, *limits: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Final
 import msgspec
 from msgspec import Raw
 
-from jalon.journal.canonical import digest, is_default, plain, to_json
+from jalon.journal.canonical import SCALARS, digest, is_default, plain, to_json
 from jalon.journal.codec import Codec, object_schema
 from jalon.journal.errors import Unstorable
 from jalon.statemachine.core.errors import InvalidInput
@@ -140,31 +140,20 @@ class Signature:
             given = self.without_defaults(given)
         if self._takes_as_they_are.issuperset(zip(given, map(type, given.values()))):  # noqa: B905 - as in bind
             values = dict(given)
-            data = self._encode(values)
-        elif self._defaults:
-            values = self._convert(given, Codec.copy)
-            data = self.to_json(self.without_defaults(values), whole=False)
         else:
             values = self._convert(given, Codec.copy)
-            data = self.to_json(values, whole=False)
+        data = self.to_json(self.without_defaults(values) if self._defaults else values, whole=False)
         if len(data) <= _WHOLE_INPUT_BYTES:
             return Arguments(values, digest(data), Raw(data))
         return Arguments(values, digest(data), Raw(to_json(data[:_PREVIEW_BYTES].decode(errors="ignore") + "…")))
 
     def to_json(self, values: dict[str, Any], *, whole: bool) -> bytes:
         try:
+            if SCALARS.issuperset(map(type, values.values())):
+                return to_json(values)
             return to_json({name: plain(value, defaults=whole) for name, value in values.items()})
         except Unstorable as error:
-            raise self._unstorable(error) from None
-
-    def _encode(self, scalars: dict[str, Any]) -> bytes:
-        try:
-            return to_json(scalars)
-        except Unstorable as error:
-            raise self._unstorable(error) from None
-
-    def _unstorable(self, error: Unstorable) -> InvalidInput:
-        return InvalidInput(f"The arguments of {self._name} can't be stored: {error}.")
+            raise InvalidInput(f"The arguments of {self._name} can't be stored: {error}.") from None
 
     def store(self, given: Mapping[str, Any]) -> Raw:
         """A run's input, whole."""

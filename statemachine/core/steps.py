@@ -96,16 +96,14 @@ class StepCall(Call[T]):
         return f"step {self.name}({excerpt(self.arguments.shown)})"
 
     async def perform(self, machine: Machine, position: int) -> T:
+        record = machine.recorded(position, StepRecord, self)
+        if record and (record.intent.digest != self.arguments.digest or record.intent.name != self.name):
+            raise machine.mismatch(position, self)
         value: T
-        if record := machine.record.operations.get(position):
-            if not isinstance(record, StepRecord):
-                raise machine.mismatch(position, self)
-            if record.intent.digest != self.arguments.digest or record.intent.name != self.name:
-                raise machine.mismatch(position, self)
-            if record.status == "done":
-                value = machine.load(position, self.step.signature.result.load, record.result)
-                return value
-        value = await Attempts(machine, position, self).see_through()
+        if record and record.status == "done":
+            value = machine.load(position, self.step.signature.result.load, record.result)
+        else:
+            value = await Attempts(machine, position, self).see_through()
         return value
 
 

@@ -119,13 +119,9 @@ class Gate:
         self._inside = 0
         self._queue: deque[asyncio.Future[bool]] = deque()
 
-    def try_to_enter(self) -> bool:
-        if has_room := self._inside < self._width:
-            self._inside += 1
-        return has_room
-
     async def enter(self, machine: "Machine") -> None:
-        if self.try_to_enter():
+        if self._inside < self._width:
+            self._inside += 1
             return
         machine.queued = turn = machine.run.loop.create_future()
         self._queue.append(turn)
