@@ -25,6 +25,8 @@ Values = Sequence[Any] | Mapping[str, Any]
 EntryRow = tuple[str, int, bytes, bytes]
 
 NO_LIMIT: Final = 2**62
+# A wait this long for a lock or a server is reported.
+STALL_SECONDS: Final = 2.0
 # Stands for an owner that gave a run up without recording how it ended. It is never alive.
 GONE: Final = "gone"
 
@@ -51,8 +53,10 @@ class Database(ABC):
     fleet: Fleet
     # Ends a SELECT on `runs`, so that while `writing` no other writer changes those runs or their inbox.
     for_update = ""
-    # Once set, an outage is no longer waited out.
+    # Once set, an outage or another process's lock is no longer waited out.
     is_hurried = False
+    # Set while such a wait has lasted STALL_SECONDS.
+    is_stalled = False
     # A run's entries, last first, at least as far back as the one before its last summary.
     newest_first = "SELECT seq, CAST(body AS BLOB), hash FROM entries WHERE run_id = :run ORDER BY seq DESC"
 
