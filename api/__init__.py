@@ -2,6 +2,7 @@
 
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.pruned import RunPruned
+from jalon.journal.values.registry import register_type
 from jalon.statemachine.agents.entry import agent
 from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.calls import Call
@@ -53,6 +54,7 @@ __all__ = [
     "patched",
     "program",
     "race",
+    "register_type",
     "run",
     "signal",
     "sleep",

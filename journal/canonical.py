@@ -4,13 +4,20 @@ import dataclasses
 import functools
 import math
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from hashlib import sha256
 from pathlib import PurePath
 from typing import Any, Final, NamedTuple
+from uuid import UUID
 
 import msgspec
 
 from jalon.journal.errors import Unstorable
+from jalon.journal.values import scalars
+from jalon.journal.values.registry import REGISTERED, registered
 
 MAX_DEPTH: Final = 200
 MAX_BYTES: Final = 32 * 1024 * 1024
@@ -18,7 +25,10 @@ TOO_DEEP: Final = f"it is nested more than {MAX_DEPTH} levels deep, which is the
 
 SCALARS: Final = frozenset({str, int, bool, type(None)})
 _CONTAINERS: Final = (dict, list, tuple, set, frozenset)
+_WRITTEN_AS_TEXT: Final = frozenset({bytes, date, datetime, time, timedelta, Decimal, UUID})
 _NO_DEFAULT: Final = object()
+# The modules whose classes pydantic can store and msgspec can't.
+_FOR_PYDANTIC: Final = ("pydantic", "ipaddress", "fractions", "zoneinfo")
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 _encode_in_order = msgspec.json.Encoder().encode
 
@@ -36,6 +46,11 @@ def is_model(kind: object) -> bool:
     return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
 
 
+def is_for_pydantic(kind: type) -> bool:
+    is_known = kind.__module__.startswith(_FOR_PYDANTIC) or hasattr(kind, "__get_pydantic_core_schema__")
+    return is_known and "pydantic" in sys.modules
+
+
 def _default(value: object, factory: Any, missing: object) -> object:
     if value is not missing:
         return value
@@ -47,7 +62,7 @@ def _default(value: object, factory: Any, missing: object) -> object:
 
 
 def _has_no_default(field: "dataclasses.Field[Any]") -> bool:
-    return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+    return field.init and field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 
 
 @functools.cache
@@ -66,39 +81,91 @@ def fields_of(kind: type) -> tuple[Field, ...] | None:
     return None
 
 
-def encode_foreign(value: Any) -> object:
-    """msgspec's hook for the types that it doesn't know."""
-    if isinstance(value, PurePath):
-        return str(value)
-    if is_model(type(value)):
-        return value.model_dump(mode="json", by_alias=True, round_trip=True)
-    if type(value).__module__.startswith("pydantic"):
-        return sys.modules["pydantic_core"].to_jsonable_python(value)
-    raise Unstorable(
-        f"{type(value).__qualname__} objects can't be stored. Use plain data, a dataclass, a Struct or a "
-        "pydantic model, and hand clients to steps through Engine(resources=...)"
+def cannot_store(kind: type) -> Unstorable:
+    return Unstorable(
+        f"{kind.__qualname__} objects can't be stored. Use plain data, a dataclass, a Struct or a pydantic model, "
+        "or teach Jalon the type with jalon.register_type. Hand clients to steps through Engine(resources=...)"
     )
 
 
+def encode_foreign(value: Any) -> object:
+    """msgspec's hook for the types that it doesn't know."""
+    kind = type(value)
+    if known := registered(kind):
+        return REGISTERED[known].encode(value)
+    if isinstance(value, PurePath):
+        return str(value)
+    if is_model(kind):
+        return _dump_model(value, ("json",), None, round_trip=True)
+    if base := scalars.base_of(kind):
+        return scalars.to_base(value, base)
+    if is_for_pydantic(kind):
+        return _by_pydantic(value)
+    raise cannot_store(kind)
+
+
+def _by_pydantic(value: Any) -> object:
+    # Pydantic would use an iterator up.
+    if not isinstance(value, Iterator):
+        with suppress(Exception):
+            return sys.modules["pydantic_core"].to_jsonable_python(value)
+        with suppress(Exception):
+            return sys.modules["pydantic"].TypeAdapter(type(value)).dump_python(value, mode="json")
+    raise cannot_store(type(value))
+
+
+def class_name(value: object) -> str:
+    return (value if isinstance(value, type) else type(value)).__name__
+
+
+def _dump_model(model: Any, modes: tuple[str, ...], finish: Callable[[Any], Any] | None, **options: bool) -> Any:
+    """Field by field if pydantic can't dump it whole, as when it holds a registered type."""
+    dump = functools.partial(model.model_dump, by_alias=True, warnings=False, **options)
+    by_itself = finish or functools.partial(plain, otherwise=_by_pydantic)
+    finish = finish or (lambda dumped: dumped)
+    is_root = model.__pydantic_root_model__
+    for mode in modes if is_root else modes[:1]:
+        with suppress(Exception):
+            return finish(dump(mode=mode))
+    if is_root:
+        return by_itself(model.root)
+    fields, parts = type(model).model_fields, {}
+    for name, item in ({n: it for n, it in vars(model).items() if n in fields} | (model.model_extra or {})).items():
+        for mode in modes:
+            with suppress(Exception):
+                parts.update(finish(dump(mode=mode, include={name})))
+                break
+        else:
+            parts[getattr(fields.get(name), "serialization_alias", None) or name] = by_itself(item)
+    return parts
+
+
 def is_default(value: object, default: object) -> bool:
-    return type(value) is type(default) and value == default
+    try:
+        return type(value) is type(default) and bool(value == default)
+    except (TypeError, ValueError):  # An `==` that gives an array.
+        return value is default
 
 
-def plain(value: Any, *, defaults: bool = True, depth: int = 0) -> Any:
-    """The value as JSON types, with sets sorted. `defaults=False` leaves out fields at their default."""
+def plain(
+    value: Any, *, defaults: bool = True, depth: int = 0, otherwise: Callable[[Any], object] | None = None
+) -> Any:
+    """The value as JSON types, with sets sorted. `defaults=False` leaves out fields at their default.
+
+    `otherwise` gives what to show for an object that has no such form. With it, a NaN is shown as text.
+    """
     kind: type = type(value)
     if kind in SCALARS:
         return value
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise Unstorable(f"JSON has no {value} (NaN or infinity). Use None, or a Decimal")
-        return float(value)
+    if kind is float:
+        if math.isfinite(value):
+            return value
+        if otherwise:
+            return repr(value)
+        raise Unstorable(f"JSON has no {value} (NaN or infinity). Use None, or a Decimal")
     if not isinstance(value, _CONTAINERS):
-        if is_model(kind):
-            dumped = value.model_dump(by_alias=True, exclude_defaults=not defaults)
-            return plain(dumped, defaults=defaults, depth=depth)
         if (fields := fields_of(kind)) is None:
-            return msgspec.to_builtins(value, enc_hook=encode_foreign)
+            return _plain_object(value, defaults, depth, otherwise)
         value = _as_dict(value, fields, defaults)
     if depth >= MAX_DEPTH:
         raise Unstorable(TOO_DEEP)
@@ -106,15 +173,36 @@ def plain(value: Any, *, defaults: bool = True, depth: int = 0) -> Any:
     if isinstance(value, dict):
         pairs = {}
         for key, item in value.items():
-            text = key if type(key) is str else _key_text(key)
-            pairs[text] = item if type(item) in SCALARS else plain(item, defaults=defaults, depth=depth + 1)
+            if type(item) not in SCALARS:
+                item = plain(item, defaults=defaults, depth=depth + 1, otherwise=otherwise)
+            pairs[key if type(key) is str else _key_text(key)] = item
         if len(pairs) < len(value):
             raise Unstorable("two keys of a dict are the same once written as text")
         return pairs
     items = []
     for item in value:
-        items.append(item if type(item) in SCALARS else plain(item, defaults=defaults, depth=depth + 1))
+        if type(item) not in SCALARS:
+            item = plain(item, defaults=defaults, depth=depth + 1, otherwise=otherwise)
+        items.append(item)
     return sorted(items, key=to_json) if isinstance(value, set | frozenset) else items
+
+
+def _plain_object(value: Any, defaults: bool, depth: int, otherwise: Callable[[Any], object] | None) -> Any:
+    kind = type(value)
+    if kind in _WRITTEN_AS_TEXT:
+        return msgspec.to_builtins(value)
+    again = functools.partial(plain, defaults=defaults, depth=depth, otherwise=otherwise or _by_pydantic)
+    if known := registered(kind):
+        return again(REGISTERED[known].encode(value), depth=depth + 1)
+    if is_model(kind):
+        return _dump_model(value, ("python", "json"), again, exclude_defaults=not defaults)
+    try:
+        simple = msgspec.to_builtins(value, enc_hook=encode_foreign)
+    except Unstorable:
+        if otherwise is None:
+            raise
+        return otherwise(value)
+    return plain(simple, otherwise=otherwise) if type(simple) is float else simple
 
 
 def _as_dict(record: Any, fields: tuple[Field, ...], defaults: bool) -> dict[str, object]:
@@ -158,6 +246,20 @@ def to_json(plain_value: object, *, sort_keys: bool = True) -> bytes:
         return check_size((_encode_sorted if sort_keys else _encode_in_order)(plain_value))
     except (ValueError, RecursionError) as error:
         raise explain(error) from None
+
+
+_encode = msgspec.json.Encoder(enc_hook=encode_foreign).encode
+
+
+def encode(value: object) -> bytes:
+    """The JSON that the journal shows for a value. Unlike `plain`, it writes a NaN as null."""
+    try:
+        data = check_size(_encode(value))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise explain(error) from None
+    if len(data) > 2 * MAX_DEPTH and data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+        plain(value, otherwise=class_name)
+    return data
 
 
 def digest(data: bytes) -> str:

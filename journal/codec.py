@@ -1,214 +1,246 @@
-"""Values in and out of the journal, by their annotations. What would not come back is refused."""
+"""Values in and out of the journal, by their annotations. What would not come back whole is refused.
 
-import copy
+A value is stored as the JSON that people and programs are shown and, if that doesn't say it all, as notes beside it.
+"""
+
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import datetime
-from pathlib import PurePath
-from typing import Any, Final
+from types import MappingProxyType
+from typing import Any, Final, TypeVar
 
 import msgspec
+from msgspec import Raw
 
-from jalon.journal.canonical import (
-    MAX_DEPTH,
-    check_size,
-    encode_foreign,
-    explain,
-    fields_of,
-    is_model,
-    plain,
-)
+from jalon.journal.canonical import check_size, class_name, digest, encode, explain, plain, to_json
+from jalon.journal.entries import NULL
 from jalon.journal.errors import Unstorable
+from jalon.journal.values import notes as noting
+from jalon.journal.values.classes import Scope, check_storable
+from jalon.journal.values.fitting import Fitter, Reader, is_json
+from jalon.journal.values.format1 import seems_changed
+from jalon.journal.values.identity import Identifier
+from jalon.journal.values.keys import find_unknown_key
+from jalon.journal.values.notes import NO_NOTE, read_back
+from jalon.journal.values.objects import MISSING, clone, is_unchanged, layout_of
+from jalon.journal.values.schemas import schemas_of
+from jalon.journal.values.shapes import Shape, decode_foreign
 
-_JSON_TYPES: Final = frozenset({str, int, float, list, dict})
-_encoder = msgspec.json.Encoder(enc_hook=encode_foreign)
+T = TypeVar("T")
+
+_parse: Final = msgspec.json.Decoder().decode
+_write: Final = msgspec.json.Encoder().encode
+_AS_ARGUMENT: Final = Fitter(to_store=False)
+_TO_STORE: Final = Fitter(to_store=True)
 
 
-def _decode_foreign(kind: Any, value: Any) -> object:
-    if kind is object:
-        return value
-    if is_model(kind):
-        return kind.model_validate_json(msgspec.json.encode(value))
-    if isinstance(kind, type) and issubclass(kind, PurePath):
-        return kind(value)
-    raise TypeError(f"{getattr(kind, '__qualname__', kind)} objects can't be stored")
+class Copy(msgspec.Struct, gc=False):
+    """An argument. `shown` is the form of it that is digested, and `note` tells it from others of that form.
+
+    One that `is_plain` holds no set that needs sorting.
+    """
+
+    value: Any
+    shown: Any
+    note: Any = NO_NOTE
+    is_plain: bool = True
 
 
-def _foreign_schema(kind: Any) -> dict[str, Any]:
-    if is_model(kind):
-        # With an id of its own, the model's references resolve inside it.
-        return {"$id": f"urn:jalon:{kind.__name__}", **kind.model_json_schema()}
-    is_path = isinstance(kind, type) and issubclass(kind, PurePath)
-    return {"type": "string"} if is_path else {"description": str(kind)}
+def _explained(function: Callable[..., T], *args: Any) -> T:
+    try:
+        return function(*args)
+    except Exception as error:  # A user's validator may raise anything.
+        raise explain(error) from None
 
 
 class Codec:
-    """Stores and loads the values of one annotation."""
+    """Stores and loads the values of one annotation. Where that is `Any`, they may hold the classes of `namespace`."""
 
-    def __init__(self, annotation: Any = Any) -> None:
+    def __init__(self, annotation: Any = Any, namespace: Mapping[str, Any] = MappingProxyType({})) -> None:
         self.annotation = annotation
         # Values of these types fit, and can't be changed.
         self.kept_types = [kind for kind in (int, str, bool) if annotation is kind or annotation is Any]
-        try:
-            self._decoder = msgspec.json.Decoder(annotation, dec_hook=_decode_foreign)
-        except (TypeError, NameError) as error:
-            raise Unstorable(str(error)) from None
+        self.shape = Shape(annotation)
+        self._decoder = self.shape.decoder
+        self._scope = Scope(annotation, namespace)
+        self._is_checked = False
 
-    def load(self, data: bytes | msgspec.Raw) -> Any:
+    def check_storable(self) -> None:
+        """Refuse now an annotation whose values could only be refused after they have been made."""
+        if not self._is_checked:
+            check_storable(self.shape)
+            self._is_checked = True
+
+    def load(self, data: bytes | Raw, notes: bytes | Raw = NULL) -> Any:
         try:
-            return self._decoder.decode(data)
+            if notes is NULL or (note := _parse(notes)) is None:
+                return self._decoder.decode(data) if self._decoder else Reader().read(self.shape, _parse(data))
+            if noting.is_patch(note):
+                return noting.apply(note, self.load(data), self._scope)
+            value = noting.build(note, self._scope)
+            # The annotation may have changed since.
+            _AS_ARGUMENT.fit(self.shape, value)
+            return value
         except Exception as error:  # A user's validator may raise anything.
             raise explain(error) from None
 
-    def read(self, data: bytes | msgspec.Raw) -> Any:
+    def load_for_caller(self, data: Raw, notes: Raw) -> Any:
+        """For code that is not replayed, and so gets ordinary sets. Without the workflow's classes it gets JSON."""
+        if self is JSON or notes == NULL:
+            return self.load(data)
+        return clone(self.load(data, notes), shares=True)
+
+    def read(self, data: bytes | Raw) -> Any:
         """Load what came from outside, where `3.0` and `"3"` may stand for 3."""
-        try:
-            kept = msgspec.json.decode(data, type=self.annotation, dec_hook=_decode_foreign, strict=False)
-        except Exception as error:
-            raise explain(error) from None
-        plain(kept)  # "nan" must not.
+        if self._decoder and not self.shape.has_pydantic_dataclass:
+            return self.reread(data)
+        kept = _explained(lambda: Reader(strict=False).read(self.shape, _parse(data)))
+        plain(kept)
         return kept
 
-    def parse(self, data: bytes | msgspec.Raw) -> Any:
+    def reread(self, data: bytes | Raw) -> Any:
+        """As format 1 read it, without the validators of a pydantic dataclass."""
+        if not self._decoder:
+            return self.read(data)
+        kept = _explained(
+            lambda: msgspec.json.decode(data, type=self.annotation, dec_hook=decode_foreign, strict=False)
+        )
+        plain(kept)  # "nan" must not stand for a number.
+        return kept
+
+    def parse(self, data: bytes | Raw) -> Any:
         """Read what a person typed, where a field that the annotation lacks is a slip."""
         kept = self.read(data)
-        if unknown := _find_unknown_key(JSON.load(data), plain(kept), "$"):
+        if unknown := find_unknown_key(_parse(data), kept):
             raise Unstorable(f"`{unknown}` is not one of its fields")
         return kept
 
-    def store(self, value: object) -> tuple[msgspec.Raw, Any]:
-        """The JSON to record, and the value that every reader of it will get."""
-        data = _encode(value)
-        kept = self._load_back(data, value)
-        if kept == value:
-            return msgspec.Raw(data), kept
-        if loss := _find_loss(value, kept, "$"):
-            raise Unstorable(loss)
-        return self.completed(data, kept) or msgspec.Raw(data), kept
+    def receive(self, data: Raw, notes: Raw, read: Callable[[Raw], Any]) -> Any:
+        """The object that a program sent, if it is of a class that the annotation names; or else its JSON, `read`."""
+        if notes != NULL and not self._takes_any_json:
+            with suppress(Unstorable):
+                return _TO_STORE.fit(self.shape, _explained(noting.build, _parse(notes), self._scope))
+        return read(data)
 
-    def completed(self, data: bytes | msgspec.Raw, kept: object) -> msgspec.Raw | None:
-        """`kept` as JSON, if decoding `data` filled something in: a default may be a new id each time."""
+    @property
+    def _takes_any_json(self) -> bool:
+        shapes = list(self.shape.walk())
+        return any(it.form == "any" for it in shapes) and not any(layout_of(it.kind) for it in shapes)
+
+    def record(self, value: object) -> tuple[Raw, Raw, Any]:
+        """The JSON and the notes to record, and the value that every reader of them will get."""
+        data = encode(value)
+        kept = read_back(self.shape, data) if self._decoder else MISSING
+        try:
+            return (Raw(data), NULL, kept) if is_unchanged(value, kept) else self._record_noted(value, data, kept)
+        except Exception as error:
+            raise explain(error) from None
+
+    def _record_noted(self, given: object, data: bytes, kept: Any) -> tuple[Raw, Raw, Any]:
+        try:
+            value = _TO_STORE.fit(self.shape, given)
+        except Unstorable:
+            # Its own constructor may have given a field another type than the annotation says.
+            if kept is MISSING or seems_changed(given, kept):
+                raise
+            value = given
+        # Converting it may have filled something in, and a default may be a new id each time.
+        if value is not given and _parse(whole := encode(value)) != _parse(data):
+            data, kept = whole, MISSING
+        if kept is MISSING:
+            kept = read_back(self.shape, data, only_one=True)
+        if (note := noting.Writer(self._scope).note(value, kept)) is NO_NOTE:
+            return Raw(data), NULL, kept
+        notes = check_size(_write(note))
+        return Raw(data), Raw(notes), noting.apply(_parse(notes), kept, self._scope)
+
+    def store(self, value: object) -> tuple[Raw, Any]:
+        """As `record`, for an entry that has no place for notes."""
+        data, notes, kept = self.record(value)
+        if notes is not NULL:
+            raise Unstorable(f"JSON alone would not give back this {class_name(value)}")
+        return data, kept
+
+    def complete(self, data: Raw, value: object) -> tuple[Raw, Raw] | None:
+        """The JSON and notes of a `value` that came from outside as `data`, unless `data` says it all."""
         with suppress(Unstorable):
-            whole = _encode(kept)
-            if JSON.load(whole) != JSON.load(data) and not _find_loss(kept, self.load(whole), "$"):
-                return msgspec.Raw(whole)
+            whole, notes, _ = self.record(value)
+            if notes is not NULL or _parse(whole) != _parse(data):
+                return whole, notes
         return None
 
-    def is_same(self, recorded: bytes | msgspec.Raw, data: bytes | msgspec.Raw) -> bool:
-        """Whether both load as one value, though a set's order or a field with a default may differ."""
-        if bytes(recorded) == bytes(data):
+    def is_same(self, recorded: tuple[bytes | Raw, Raw], now: tuple[bytes | Raw, Raw]) -> bool:
+        """Whether both, as JSON and notes, load as one value, though a field with a default may be new."""
+        if list(map(bytes, recorded)) == list(map(bytes, now)):
             return True
         try:
-            return _encode(plain(self.load(recorded))) == _encode(plain(self.load(data)))
+            was, value = self.load(*recorded), self.load(*now)
+            if _write(plain(was)) != _write(plain(value)):
+                return False
+            # Format 1 kept no notes, so their absence says nothing.
+            return recorded[1] == NULL or self.copy(was).note == self.copy(value).note
         except Unstorable:
             return False
 
-    def copy(self, value: object) -> Any:
+    def copy(self, value: object) -> Copy:
         """A checked copy of an argument. Replay computes arguments again, so they need not survive JSON."""
         if type(value) in self.kept_types:
-            return value
-        kept = self._load_back(_encode(value), value)
-        return copy.deepcopy(value) if _find_loss(value, kept, "$", strict=True) else kept
-
-    def _load_back(self, data: bytes, value: object) -> Any:
+            return Copy(value, value)
+        data = encode(value)
+        kept = read_back(self.shape, data)
         try:
-            return self.load(data)
-        except Unstorable:
-            plain(value)  # A NaN was written as null: name it, rather than the null.
-            raise
+            return Copy(kept, kept) if self._decoder and is_unchanged(value, kept) else self._copy_noted(value, kept)
+        except Exception as error:
+            raise explain(error) from None
+
+    def _copy_noted(self, given: object, kept: Any) -> Copy:
+        was_read = self._decoder is not None and kept is not MISSING
+        if was_read and seems_changed(given, kept):
+            shown = value = clone(given)
+        elif was_read:
+            fitted = kept
+            if not is_json(given):
+                fitted = given
+                with suppress(Unstorable):
+                    fitted = _AS_ARGUMENT.fit(self.shape, given)
+            shown, value = kept, clone(fitted)
+        else:
+            shown = value = clone(_AS_ARGUMENT.fit(self.shape, given))
+        return Copy(value, shown, Identifier().note(value, kept), is_plain=False)
 
     @functools.cached_property
-    def schema(self) -> msgspec.Raw:
+    def schema(self) -> Raw:
         """JSON Schema, with which a process that lacks the code can check an answer."""
-        schema = msgspec.json.schema(self.annotation, schema_hook=_foreign_schema)
-        return msgspec.Raw(msgspec.json.encode(schema))
+        [schema], definitions = schemas_of([self.shape])
+        return Raw(_write(schema | {"$defs": definitions} if definitions else schema))
 
 
 def object_schema(fields: Mapping[str, Codec]) -> dict[str, Any]:
-    annotations = [codec.annotation for codec in fields.values()]
-    schemas, definitions = msgspec.json.schema_components(annotations, schema_hook=_foreign_schema)
+    schemas, definitions = schemas_of(codec.shape for codec in fields.values())
     schema = {"type": "object", "properties": dict(zip(fields, schemas, strict=True))}
     return schema | {"$defs": definitions} if definitions else schema
 
 
-def _encode(value: object) -> bytes:
-    try:
-        data = check_size(_encoder.encode(value))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise explain(error) from None
-    if len(data) > 2 * MAX_DEPTH and data.count(b"[") + data.count(b"{") > MAX_DEPTH:
-        plain(value)
-    return data
+def digest_of_notes(notes: Mapping[str, Any]) -> str:
+    """Empty if none of the values, by name, has a note."""
+    noted = {name: note for name, note in notes.items() if note is not NO_NOTE}
+    return digest(to_json(noted)) if noted else ""
 
 
-def _find_loss(given: Any, kept: Any, where: str, *, strict: bool = False) -> str | None:
-    """What went missing between `given` and `kept`. Unless `strict`, a tuple may become a list and a
-    time zone its offset: nothing a workflow sees then differs between the first run and a replay."""
-    if isinstance(given, datetime) and isinstance(kept, datetime):
-        return "its time zone" if strict and given.tzinfo != kept.tzinfo else None
-    if given == kept:
-        return None
-    if isinstance(given, float):
-        plain(given)
-    pairs = _pair_parts(given, kept, strict)
-    if pairs is not None:
-        for step, given_part, kept_part in pairs:
-            if loss := _find_loss(given_part, kept_part, where + step, strict=strict):
-                return loss
-        return None
-    # Plain data may stand for a record, a date or a Decimal. It must not turn into other plain data.
-    if type(given) in _JSON_TYPES and type(kept) not in (str, bytes, int, float, list, dict):
-        return _dropped_field(given, kept, where)
-    if type(given) is dict and (dropped := _dropped_field(given, kept, where)):
-        return dropped
-    name = type(given).__qualname__
-    if type(given) is type(kept):
-        return f"the {name} at `{where}` would come back with another value"
-    return f"the {name} at `{where}` would come back as {type(kept).__qualname__}. Name {name} in the annotation"
+def digest_of_subject(subject: object, shown: object) -> str:
+    """Of what a request's `subject` holds beyond the JSON that is `shown`."""
+    if is_unchanged(subject, shown):
+        return ""
+    return digest_of_notes({"subject": _explained(Identifier().note, subject, shown)})
 
 
-def _dropped_field(given: Any, kept: Any, where: str) -> str | None:
-    unknown = _find_unknown_key(given, plain(kept), where)
-    return unknown and f"`{unknown}` is not a field of its annotation, and would be dropped"
-
-
-def _pair_parts(given: Any, kept: Any, strict: bool) -> list[tuple[str, Any, Any]] | None:
-    if isinstance(given, list | tuple) and isinstance(kept, list | tuple):
-        if len(given) != len(kept) or (type(given) not in (list, type(kept)) and strict):
-            return None
-        return [(f"[{index}]", *pair) for index, pair in enumerate(zip(given, kept, strict=True))]
-    if isinstance(given, dict) and isinstance(kept, dict):
-        if len(given) != len(kept):
-            plain(given)
-            return None
-        pairs = []
-        for (key, item), (kept_key, kept_item) in zip(given.items(), kept.items(), strict=True):
-            pairs += [(f".{key} (a key)", key, kept_key), (f".{key}", item, kept_item)]
-        return pairs
-    kind: type = type(given)
-    if type(given) is not type(kept):
-        return None
-    if is_model(kind):
-        return [("", dict(given), dict(kept))]
-    fields = fields_of(kind)
-    if fields is None:
-        return None
-    return [(f".{f.key}", getattr(given, f.attribute), getattr(kept, f.attribute)) for f in fields]
-
-
-def _find_unknown_key(given: Any, kept: Any, where: str) -> str | None:
-    if isinstance(given, dict) and isinstance(kept, dict):
-        for key, item in given.items():
-            if key not in kept:
-                return f"{where}.{key}"
-            if found := _find_unknown_key(item, kept[key], f"{where}.{key}"):
-                return found
-    elif isinstance(given, list) and isinstance(kept, list):
-        for index, pair in enumerate(zip(given, kept, strict=False)):
-            if found := _find_unknown_key(*pair, f"{where}[{index}]"):
-                return found
-    return None
+def notes_to_send(value: object) -> tuple[Raw, bool]:
+    """For an answer or a signal, whose annotation is in another process; and whether a schema can judge its JSON."""
+    writer = noting.Writer(None)
+    with suppress(Exception):
+        if not (isinstance(value, Raw) or is_json(value)):
+            return Raw(check_size(_write(writer.describe(value)))), writer.is_readable
+    return NULL, True
 
 
 JSON: Final = Codec()

@@ -2,6 +2,9 @@
 
 Times are microseconds since 1970, UTC. A `path` names a machine: `/` is the run itself, `/2` the child
 awaited at its position 2, and `/2.5` branch 5 of a group there.
+
+`notes` go with the value beside them, and hold what its JSON doesn't (see values/notes.py). A `notes_digest` does
+the same for a digest. The first release wrote neither.
 """
 
 import re
@@ -116,6 +119,9 @@ class RunCreated(Entry):
     fork_of: tuple[str, int] | None = None
     # The system account that recorded it.
     user: str = ""
+    notes: Raw = NULL
+    # None in a run that the first release began: there, a call with no `notes_digest` may have had notes.
+    notes_digest: str | None = None
 
 
 class RunForked(Entry):
@@ -153,6 +159,7 @@ class MachineStarted(Entry):
     digest: str = ""
     input: Raw = NULL
     counts_toward: str = ""
+    notes_digest: str = ""
 
 
 class Transitioned(Entry):
@@ -162,6 +169,7 @@ class Transitioned(Entry):
     result: Raw = NULL
     failure: Failure | None = None
     cause: Cause | None = None
+    notes: Raw = NULL
 
 
 class FailureLifted(Entry):
@@ -189,6 +197,7 @@ class StepStarted(Placed):
     attempt: int = 1
     # A limit that it uses a unit of, beside max_steps.
     counts_toward: str = ""
+    notes_digest: str = ""
 
 
 class StepRefused(Placed):
@@ -205,6 +214,7 @@ class StepFinished(Placed):
     result: Raw
     reconciled: bool = False
     tokens: int = 0
+    notes: Raw = NULL
 
 
 class AttemptFailed(Placed):
@@ -239,6 +249,7 @@ class RequestOpened(Placed):
     deadline: int | None = None
     note: str = ""
     approvers: Approvers | None = None
+    notes_digest: str = ""
 
 
 class RequestAnnounced(Entry):
@@ -258,6 +269,7 @@ class RequestAnswered(Entry):
     value: Raw = NULL
     comment: str | None = None
     claimed_roles: tuple[str, ...] = ()
+    notes: Raw = NULL
 
 
 class RequestClosed(Entry):
@@ -269,6 +281,7 @@ class SignalSent(Entry):
     name: str
     value: Raw
     by: str
+    notes: Raw = NULL
 
 
 class SignalAwaited(Placed):
@@ -292,6 +305,7 @@ class ValueCompleted(Placed):
     """An answer or a signal as the workflow got it, where its type filled in defaults."""
 
     value: Raw
+    notes: Raw = NULL
 
 
 class TimerSet(Placed):
@@ -353,6 +367,8 @@ class StateEntered(Placed):
     changes: Raw
     trigger: str = ""
     lingering: tuple[int, ...] = ()
+    # Changes too, if the data's notes are not those of the state before.
+    notes: Raw = NULL
 
 
 class HistorySummed(Entry):

@@ -7,7 +7,7 @@ import msgspec
 
 from jalon.journal.canonical import digest, plain, to_json
 from jalon.specs.tables import BadRow, Row
-from jalon.statemachine.batches.jobs import RowJob, call_for, cell_checker, require_column
+from jalon.statemachine.batches.jobs import RowJob, cell_checker, require_column
 from jalon.statemachine.batches.plan import MOST_LISTED, Draft, Heading, Item
 from jalon.statemachine.batches.spec import PassSpec, short_digest
 from jalon.statemachine.core.errors import InvalidInput
@@ -55,9 +55,9 @@ class Checker:
         cells = _encode([row.cells.get(column) for column in self._table.columns]) if self._spec.out else _NOTHING
         try:
             arguments = self._job.arguments(row)
-            call = call_for(self._spec.job, self._job.workflow, data := _encode(arguments))
-            values = plain(call.workflow.signature.without_defaults(call.given), defaults=False)
-            content = digest(to_json(_from_cells(values, plain(call.given), arguments)))
+            given = self._job.identifying(data := _encode(arguments))
+            values = plain(self._job.workflow.signature.without_defaults(given), defaults=False)
+            content = digest(to_json(_from_cells(values, plain(given), arguments)))
             key = self._key_of(row, self._key, arguments) if self._key else content
         except BadRow as error:
             return Item(row.line, "", "", _NOTHING, cells, str(error))

@@ -1,13 +1,20 @@
 """From a row's cells to a call: by the workflow's annotations, or through an agent's task."""
 
+import functools
+import operator
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Final, get_origin, get_type_hints, is_typeddict
+from contextlib import suppress
+from typing import Any, Final
 
 import msgspec
 
-from jalon.journal.canonical import fields_of, is_model
+from jalon.journal.canonical import is_for_pydantic, is_model, plain
 from jalon.journal.codec import Codec
+from jalon.journal.values.keys import input_keys
+from jalon.journal.values.registry import registered
+from jalon.journal.values.scalars import base_of
+from jalon.journal.values.shapes import Shape, is_pydantic_dataclass
 from jalon.specs.tables import Converter, Field, Row, Table, read_table
 from jalon.statemachine.batches.spec import Job, PassSpec
 from jalon.statemachine.core import targets
@@ -29,6 +36,7 @@ class RowJob:
         self._record = ""
         self._field_of: dict[str | None, str] = {}
         self._program = None
+        self._has_pydantic_dataclass = False
         if job.target.kind == "program":
             from jalon.statemachine.strategies.rows import ProgramRows
 
@@ -37,6 +45,9 @@ class RowJob:
         else:
             parameters = {name: Field(*found) for name, found in self.workflow.signature.parameters().items()}
             record = _record_fields(parameters) if job.task is None else None
+            self._has_pydantic_dataclass = any(
+                Shape(it.annotation).has_pydantic_dataclass for it in parameters.values()
+            )
         names = _columns_in(job.task) if job.task is not None else list(record or parameters)
         self.table = read_table(spec.file, encoding=spec.encoding, expected=[*names, *filter(None, [spec.key])])
         self.arguments: Callable[[Row], dict[str, Any]]
@@ -59,7 +70,7 @@ class RowJob:
                 f"Its arguments: {', '.join(fields) or 'none'}. The columns: {', '.join(self.table.columns)}."
             )
         try:
-            converter = Converter(self.table, fields)
+            converter = Converter(self.table, {name: _for_cells(field) for name, field in fields.items()})
         except TypeError as error:
             raise InvalidInput(f"The arguments of {self._job.name} can't be read from cells: {error}") from None
         self.warnings = converter.warnings
@@ -82,16 +93,29 @@ class RowJob:
 
         return fill
 
+    def identifying(self, arguments: msgspec.Raw) -> dict[str, Any]:
+        """A row's arguments, checked, in the form from which its key is made."""
+        given = call_for(self._job, self.workflow, arguments).given
+        if self._has_pydantic_dataclass:
+            with suppress(InvalidInput):
+                given = call_for(self._job, self.workflow, arguments, Codec.reread).given
+        return {name: value for name, value in given.items() if name != self.workflow.signature.receiver}
+
     def value_in(self, column: str, arguments: dict[str, Any]) -> object:
         """What a column's cell became among a row's arguments; None if it is not one of them."""
         arguments = arguments["inputs"] if self._program else arguments
         return (arguments[self._record] if self._record else arguments).get(self._field_of.get(column, ""))
 
 
-def call_for(job: Job, workflow: AnyWorkflow, arguments: bytes | msgspec.Raw) -> WorkflowCall[Any]:
+def call_for(
+    job: Job,
+    workflow: AnyWorkflow,
+    arguments: bytes | msgspec.Raw,
+    decode: Callable[[Codec, msgspec.Raw], Any] = Codec.read,
+) -> WorkflowCall[Any]:
     if job.fixed:
         arguments = msgspec.json.encode(job.fixed | msgspec.json.decode(arguments))
-    call = workflow.call(workflow.signature.load(arguments, Codec.read))
+    call = workflow.call(workflow.signature.load(arguments, decode))
     call.name, call.target, call.cwd = job.name, job.target, job.cwd
     return call
 
@@ -114,16 +138,53 @@ def _columns_in(task: str) -> list[str]:
 def _record_fields(parameters: dict[str, Field]) -> dict[str, Field] | None:
     """The fields of the first argument, if it is a record and the only one needed. A dict has none of its own."""
     first, *others = parameters.values() or [Field(None, False)]
-    kind = first.annotation
+    shape = Shape(first.annotation)
+    kind = shape.kind
     if any(other.required for other in others):
         return None
-    if kind is Any or (get_origin(kind) or kind) is dict:
+    if kind is Any or kind is dict:
         return {}
-    if is_model(kind):
-        return {f.alias or name: Field(f.annotation, f.is_required()) for name, f in kind.model_fields.items()}
-    if is_typeddict(kind):
-        return {name: Field(hint, name in kind.__required_keys__) for name, hint in get_type_hints(kind).items()}
-    if isinstance(kind, type) and (fields := fields_of(kind)) is not None:
-        hints = get_type_hints(kind, include_extras=True)
-        return {field.key: Field(hints[field.attribute], field.required) for field in fields}
+    if (is_model(kind) and not registered(kind)) or is_pydantic_dataclass(kind):
+        return _pydantic_fields(kind)
+    if shape.form == "fields" and not shape.is_named_tuple:
+        return {part.key: Field(part.shape.annotation, part.required) for part in shape.parts}
     return None
+
+
+def _pydantic_fields(kind: Any) -> dict[str, Field]:
+    """A column for each key that validation reads. With a choice of keys, it is left to say which is lacking."""
+    found = {}
+    for name, paths in input_keys(kind).items():
+        field = kind.__pydantic_fields__[name]
+        # Format 1 read a field with a plain alias from that column alone, and rows' keys depend on it.
+        paths = [(field.alias,)] if (field.alias,) in paths and isinstance(field.validation_alias, str) else paths
+        for key, *inner in paths:
+            annotation = dict[str, Any] | list[Any] if inner else field.annotation
+            found[str(key)] = Field(annotation, field.is_required() and len(paths) == 1)
+    return found
+
+
+def _for_cells(field: Field) -> Field:
+    """The converter knows only what msgspec does. For the rest, it is told which kinds of JSON to make of a cell."""
+    shape = Shape(field.annotation)
+    members = shape.members if shape.form == "union" else [shape]
+    if shape.decoder and not any(map(_is_foreign, members)):
+        return field
+    return Field(functools.reduce(operator.or_, (kind for it in members for kind in _json_kinds(it))), field.required)
+
+
+def _is_foreign(shape: Shape) -> bool:
+    if shape.form != "leaf" or (is_model(shape.kind) and not registered(shape.kind)):
+        return False
+    return bool(registered(shape.kind)) or is_for_pydantic(shape.kind) or base_of(shape.kind) not in (None, shape.kind)
+
+
+def _json_kinds(shape: Shape) -> list[Any]:
+    if shape.form == "choice":
+        return [type(value) for value in plain(shape.choices)]
+    if shape.form != "leaf" or is_model(shape.kind):
+        return [dict, list]
+    if registered(shape.kind):
+        return [dict, list, str]
+    base = base_of(shape.kind) or shape.kind
+    return [base if base in (bool, int, float, type(None)) else str]

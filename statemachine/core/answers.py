@@ -14,7 +14,7 @@ from msgspec import Raw
 from jalon.journal import entries as e
 from jalon.journal.canonical import plain, to_json
 from jalon.journal.chain import chain_of
-from jalon.journal.codec import JSON
+from jalon.journal.codec import JSON, notes_to_send
 from jalon.journal.errors import Unstorable
 from jalon.journal.rows import RequestRow, RunRow
 from jalon.statemachine.core import approvers
@@ -118,6 +118,8 @@ def answer(
     comment = comment and storable_text(comment, 65536)
     claimed = tuple(storable_text(role.strip(), 200) for role in ([roles] if isinstance(roles, str) else roles))
     accepted = []
+    notes, has_schema = notes_to_send(value)
+    fit = _fit if has_schema else lambda value, _: encode(value)
     for run_id, request_ids in addressed.items():
         row = require_run(store, run_id)
         answers: list[e.RequestAnswered] = []
@@ -125,10 +127,12 @@ def answer(
         try:
             for request_id in dict.fromkeys(request_ids):
                 request = _require_request(store, row, request_id, KIND_OF[verdict])
-                data = _fit(value, request.opened) if verdict in ("replied", "applied") else e.NULL
+                data = fit(value, request.opened) if verdict in ("replied", "applied") else e.NULL
                 if _is_new(request, verdict, data, now):
                     digest = request.opened.digest
-                    given = e.RequestAnswered(request_id, digest, verdict, name, user, data, comment, claimed, at=now)
+                    given = e.RequestAnswered(
+                        request_id, digest, verdict, name, user, data, comment, claimed, notes, at=now
+                    )
                     if request.opened.approvers and verdict == "approved":
                         approvers.check(request.opened.approvers, given, _answers_so_far(store, row, answers))
                     answers.append(given)

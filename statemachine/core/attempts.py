@@ -64,7 +64,7 @@ class Attempts:
                 raise StepFailed(record.failure)
             await self._advance(record)
         if self._value is _UNSET:
-            return machine.load(self._position, self._step.signature.result.load, record.result)
+            return machine.load(self._position, self._step.signature.result.load, record.result, record.notes)
         return self._value
 
     async def _advance(self, record: StepRecord) -> None:
@@ -191,6 +191,7 @@ class Attempts:
             arguments.shown,
             attempt,
             step.counts_toward,
+            arguments.notes_digest,
         )
 
     def _fly(self, fn: Callable[..., Any], *, is_async: bool) -> Awaitable[Landing]:
@@ -206,7 +207,7 @@ class Attempts:
     def _finish(self, value: object, *, reconciled: bool = False) -> None:
         step = self._step
         try:
-            data, self._value = step.signature.result.store(value)
+            data, notes, self._value = step.signature.result.record(value)
         except Unstorable as error:
             unstorable = Unstorable(f"the result of {step.name} can't be stored: {error}")
             if self._effect == "once":
@@ -214,7 +215,8 @@ class Attempts:
             else:
                 self._fail(unstorable, may_retry=False)
             return
-        self._run.append(e.StepFinished(self._machine.path, self._position, data, reconciled, self._spend(self._value)))
+        tokens = self._spend(self._value)
+        self._run.append(e.StepFinished(self._machine.path, self._position, data, reconciled, tokens, notes))
 
     def _spend(self, outcome: object) -> int:
         tokens = self._step.tokens(outcome) if self._step.tokens else 0

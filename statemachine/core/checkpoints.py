@@ -2,6 +2,8 @@
 
 from typing import Any, Final
 
+from msgspec import Raw
+
 from jalon.journal import changes
 from jalon.journal import entries as e
 from jalon.journal.codec import JSON, Codec
@@ -26,23 +28,25 @@ class Checkpoints:
         self._codec = codec
         self._visit: StateRecord
         self._data = b""
+        self._notes = e.NULL
 
     def begin(self, initial: str, given: object) -> tuple[str, Any]:
         """The earliest state that the history has kept, and its data: the last one, unless this is an audit."""
         machine, record = self._machine, self._record
         if not record.operations:
-            data = self._store(given, "The data")
+            data, notes = self._store(given, "The data")
             machine.begin()
-            self._run.append(e.StateEntered(machine.path, 0, initial, changes.whole(data)))
+            self._run.append(e.StateEntered(machine.path, 0, initial, changes.whole(data), notes=self._noted(notes)))
         visits = [operation for operation in record.operations.values() if isinstance(operation, StateRecord)]
         if not visits:
             raise machine.diverge(next(iter(record.operations)), "is now a declared machine")
-        data = self._enter(visits[0], changes.rebuild(record.changes[: len(record.changes) - len(visits) + 1]))
+        data = changes.rebuild(record.changes[: len(record.changes) - len(visits) + 1])
+        loaded = self._enter(visits[0], data, record.notes_at(visits[0].position))
         if self._run.enters_all and visits[0].state != initial:
             raise self.diverge(f"now starts in {initial!r}")
         if not (machine.frozen or self._run.replay):
             self._doubt_what_lingers()
-        return visits[0].state, data
+        return visits[0].state, loaded
 
     async def move(self, trigger: str, state: str, carried: object) -> Any:
         """Record a transition or check it against its record, and give the data as a resume would get it."""
@@ -51,18 +55,19 @@ class Checkpoints:
             raise Unwind
         if machine.mistake or machine.unrun:
             raise machine.mistake or machine.refuse(never_run(next(iter(machine.unrun.values()))))
-        data = self._store(carried, f"The data that the state {self._visit.state!r} returned")
+        data, notes = self._store(carried, f"The data that the state {self._visit.state!r} returned")
         position = machine.position
         if position in self._record.operations:
-            return self._follow(position, trigger, state, data)
+            return self._follow(position, trigger, state, data, notes)
         if run.replay:
             run.replay.note_beyond(machine, f"goes on to the state {state!r}")
         machine.withdraw_leftovers()
         machine.begin()
         difference = changes.changes_between(self._data, data)
-        run.append(e.StateEntered(machine.path, position, state, difference, trigger, self._lingering()))
+        lingering = self._lingering()
+        run.append(e.StateEntered(machine.path, position, state, difference, trigger, lingering, self._noted(notes)))
         assert self._record.visit
-        loaded = self._enter(self._record.visit, data)
+        loaded = self._enter(self._record.visit, data, notes)
         if run.lease.unsummed_bytes > _SUM_AFTER_BYTES + _SUM_AFTER_RATIO * max(run.history.summary_bytes, len(data)):
             run.append(forgetting.sum_up(run.history))
         await self._settle_answered_doubts()
@@ -75,31 +80,38 @@ class Checkpoints:
     def diverge(self, now: str) -> Unwind:
         return self._machine.diverge(self._visit.position, now)
 
-    def _store(self, value: object, what: str) -> bytes:
+    def _store(self, value: object, what: str) -> tuple[bytes, Raw]:
         try:
-            return bytes(self._codec.store(value)[0])
+            data, notes, _ = self._codec.record(value)
         except Unstorable as error:
             raise Unstorable(f"{what} can't be stored: {error}") from None
+        return bytes(data), notes
 
-    def _enter(self, visit: StateRecord, data: bytes) -> Any:
+    def _noted(self, notes: Raw) -> Raw:
+        return e.NULL if notes == self._notes else changes.changes_between(bytes(self._notes), bytes(notes))
+
+    def _enter(self, visit: StateRecord, data: bytes, notes: Raw) -> Any:
         """Nothing of the state before may count from here on, since a resume would not see it."""
         machine = self._machine
-        self._visit, self._data = visit, data
+        self._visit, self._data, self._notes = visit, data, notes
         machine.position, machine.patches, machine.logged = visit.position + 1, {}, None
         self._record.patches = visit.patches
         try:
-            return self._codec.load(data)
+            return self._codec.load(data, notes)
         except Unstorable as error:
             raise self.diverge(f"can no longer read its data, {excerpt(data)}: {error}") from None
 
-    def _follow(self, position: int, trigger: str, state: str, data: bytes) -> Any:
+    def _follow(self, position: int, trigger: str, state: str, data: bytes, notes: Raw) -> Any:
         visit = self._record.operations[position]
         if not isinstance(visit, StateRecord) or (visit.trigger, visit.state) != (trigger, state):
             raise self._machine.diverge(position, f"now goes to the state {state!r} by {trigger!r}")
         # Only an audit gets here, and its history has the changes of every transition.
         recorded = changes.rebuild([changes.whole(self._data), self._record.changes[visit.number]])
-        loaded = self._enter(visit, recorded)
-        if not self._codec.is_same(recorded, data):
+        noted = self._notes
+        if change := self._record.note_changes.get(position):
+            noted = Raw(changes.rebuild([changes.whole(bytes(noted)), change]))
+        loaded = self._enter(visit, recorded, noted)
+        if not self._codec.is_same((recorded, noted), (data, notes)):
             was, now = excerpts_apart(recorded, data)
             raise self._machine.diverge_from(
                 f"At position {position} of {self._record.name} ({self._machine.path}) the journal has the state "

@@ -56,13 +56,15 @@ def describe_run(
     if name is not None:
         check_name("name", name)
     workflow, back = call.workflow, relocation.current.back
-    stored = workflow.signature.store({**call.given, **call.more_input})
+    workflow.signature.check_result()
+    stored, notes = workflow.signature.store({**call.given, **call.more_input})
+    digest, notes_digest = workflow.signature.digests(stored, notes)
     return RunCreated(
         call.name,
         call.target or back.target(target_of(workflow)),
         call.cwd or back.path(os.getcwd()),
         stored,
-        workflow.signature.digest(workflow.signature.load(stored)),
+        digest,
         secrets.token_hex(16),
         source_digest(workflow),
         name,
@@ -71,6 +73,8 @@ def describe_run(
         parent,
         reserved_until=now + _RESERVED_US if call.is_reserved else None,
         user=system_user(),
+        notes=notes,
+        notes_digest=notes_digest,
         at=now,
     )
 
@@ -92,4 +96,7 @@ def start(call: Call[Any], *, id: str | None = None, name: str | None = None) ->
         return run_id
 
     starter: Step[..., str] = Step(start_run, effect="idempotent", name="jalon.start")
-    return starter(other.name, other.arguments.digest, id)
+    starting = starter(other.name, other.arguments.digest, id)
+    starting.prepare()
+    starting.arguments.notes_digest = other.arguments.notes_digest
+    return starting

@@ -54,12 +54,12 @@ async def await_resolution(machine: Machine, step: StepRecord, result: Codec) ->
         run.append(e.AttemptFailed(intent.path, intent.position, failure))
     else:
         try:
-            data, _ = result.store(result.parse(answer.value))
+            data, notes, _ = result.record(result.receive(answer.value, answer.notes, result.parse))
         except Unstorable as error:
             why = f"The result given for {doubt.opened.id} doesn't fit: {error}."
             open_doubt(run, step, why, intent.input, result)
         else:
-            run.append(e.StepFinished(intent.path, intent.position, data, reconciled=True))
+            run.append(e.StepFinished(intent.path, intent.position, data, reconciled=True, notes=notes))
 
 
 async def settle_leftovers(root: Machine) -> None:

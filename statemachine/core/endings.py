@@ -21,10 +21,11 @@ def move(
     *,
     result: Raw = e.NULL,
     cause: e.Cause | None = None,
+    notes: Raw = e.NULL,
 ) -> e.Transitioned:
     state = next_state(machine.state, trigger)
     assert state, f"{machine.path} can't {trigger} from {machine.state}"
-    return e.Transitioned(machine.path, trigger, state, result, failure, cause)
+    return e.Transitioned(machine.path, trigger, state, result, failure, cause, notes)
 
 
 def _machines(top: Operation, *states: e.State) -> list[MachineRecord]:

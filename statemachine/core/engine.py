@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar, get_args
 
 from jalon.journal import entries as e
+from jalon.journal.codec import notes_to_send
 from jalon.journal.database import NO_LIMIT
 from jalon.journal.errors import JalonError
 from jalon.journal.journal import Journal
@@ -267,10 +268,12 @@ class Engine:
         if not name or not name.isprintable():
             raise InvalidInput(f"A signal's name is a line of text, not {name!r}.")
         data = answers.encode(value)
-        answers.check_signal(history_of(await self.inspect(id)), name, data)
+        notes, has_schema = notes_to_send(value)
+        if has_schema:
+            answers.check_signal(history_of(await self.inspect(id)), name, data)
 
         def send(store: "Store") -> None:
-            sent = e.SignalSent(name, data, answers.system_user(), at=self._time_to_answer(store, [id]).now())
+            sent = e.SignalSent(name, data, answers.system_user(), notes, at=self._time_to_answer(store, [id]).now())
             store.post(answers.require_unended(store, id), [sent])
 
         await self._send(send)

@@ -33,6 +33,8 @@ class Event:
 
     def to_json(self) -> dict[str, Any]:
         stored: dict[str, Any] = JSON.load(e.encode_entry(self.entry))
+        # They are for the codec, and may hold a secret that the value's JSON masks.
+        stored = {key: value for key, value in stored.items() if key not in ("notes", "notes_digest")}
         shown = {"seq": self.seq, "at": self.at.isoformat(), "path": self.path, "agent": self.agent}
         return shown | {"type": stored["type"], "text": self.text, "entry": stored}
 

@@ -93,6 +93,8 @@ def sweep(history: "History") -> None:
             wanted.add(operation.number)
         elif isinstance(operation, MachineRecord) and len(operation.changes) > 1:
             operation.changes = [changes.whole(changes.rebuild(operation.changes))]
+            for last in list(operation.note_changes)[-1:]:
+                operation.note_changes = {last: changes.whole(bytes(operation.notes_at(last)))}
     history.signals = {number: sent for number, sent in history.signals.items() if number in wanted}
 
 

@@ -34,6 +34,7 @@ class History:
         self.summary_bytes = 0
         self.root = MachineRecord(e.ROOT, created.workflow, created.digest, created.input)
         self.root.started_at = self.root.changed_at = created.at
+        self.root.notes_digest = created.notes_digest or ""
         self.machines = {e.ROOT: self.root}
         self.requests: dict[str, RequestRecord] = {}
         self.signals: dict[int, e.SignalSent] = {}
@@ -64,6 +65,10 @@ class History:
     def open_requests(self) -> list[RequestRecord]:
         return [request for request in self.requests.values() if request.is_open]
 
+    def has_same_notes(self, recorded: str, now: str) -> bool:
+        """Whether a call's `notes_digest` is the recorded one, as far as the journal can tell."""
+        return recorded == now or (not recorded and self.created.notes_digest is None)
+
     def _operation(self, entry: e.Placed, kind: type[R]) -> R:
         self.worked_at = entry.at
         operation = self.machines[entry.path].operations[entry.position]
@@ -90,7 +95,7 @@ class History:
 
     def _machine_started(self, entry: e.MachineStarted) -> None:
         machine = MachineRecord(entry.path, entry.name, entry.digest, entry.input, entry.counts_toward)
-        machine.state = "running"
+        machine.state, machine.notes_digest = "running", entry.notes_digest
         machine.started_at = machine.changed_at = self.worked_at = entry.at
         machine.cleans_up = self.cancel is not None
         self.machines[entry.path] = machine
@@ -113,10 +118,11 @@ class History:
             self.worked_at = entry.at
         machine.running_us = machine.running_time(max(self.worked_at, machine.changed_at))
         machine.changed_at = self.worked_at
-        machine.state, machine.result = entry.state, entry.result
+        machine.state, machine.result, machine.notes = entry.state, entry.result, entry.notes
         if machine.visit and entry.state == "done":
             # A declared machine's result is its data, which is not stored a second time.
             machine.result = Raw(changes.rebuild(machine.changes))
+            machine.notes = machine.notes_at(machine.visit.position)
         machine.failure, machine.cause = entry.failure, entry.cause
         machine.has_outcome = entry.trigger in ("finish", "fail", "cancel")
         if machine is self.root:
@@ -172,7 +178,7 @@ class History:
 
     def _step_finished(self, entry: e.StepFinished) -> None:
         step = self._settle(entry)
-        step.status, step.result = "done", entry.result
+        step.status, step.result, step.notes = "done", entry.result, entry.notes
         step.tokens += entry.tokens
         self.deaths = self.lone_deaths = 0
 
@@ -234,7 +240,7 @@ class History:
     def _value_completed(self, entry: e.ValueCompleted) -> None:
         wait = self.machines[entry.path].operations[entry.position]
         assert isinstance(wait, RequestRecord | SignalRecord)
-        wait.completed = entry.value
+        wait.completed, wait.notes = entry.value, entry.notes
 
     def _timer_set(self, entry: e.TimerSet) -> None:
         self.machines[entry.path].operations[entry.position] = TimerRecord(entry.deadline)
@@ -292,6 +298,8 @@ class History:
         machine.operations[entry.position] = StateRecord(entry.position, entry.state, entry.trigger, number)
         machine.checkpoint, machine.patches, machine.logged = entry.position, set(), {}
         machine.changes.append(entry.changes)
+        if entry.notes != e.NULL:
+            machine.note_changes[entry.position] = entry.notes
         self.worked_at = entry.at
         self.deaths = self.lone_deaths = 0
 

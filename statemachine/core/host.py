@@ -99,7 +99,8 @@ class Host:
         def job(store: "Store") -> Lease | None:
             lease = store.create(run_id, created, own=terms is not None)
             known = created if lease else store.creation(run_id)
-            if (known.workflow, known.digest) != (created.workflow, created.digest):
+            has_other_notes = known.notes_digest not in (None, created.notes_digest)
+            if (known.workflow, known.digest) != (created.workflow, created.digest) or has_other_notes:
                 other = "other input" if known.workflow == created.workflow else f"the workflow {known.workflow}"
                 raise InvalidInput(f"Run {run_id} already exists, with {other}. Give this one another id.")
             return lease

@@ -27,6 +27,9 @@ T = TypeVar("T")
 
 # How long an effectful step may go on after a stop or a time-out. Cutting it short leaves a doubt.
 GRACE_SECONDS: Final = 3.0
+OTHER_NOTES: Final = (
+    "with a difference that JSON doesn't show: a class, which fields are set, a secret or a private attribute"
+)
 _POSITIONS_PER_TURN: Final = 256
 _MAX_UNWINDS: Final = 10_000
 _SWALLOWS_UNWIND: Final = e.Failure(
@@ -240,6 +243,10 @@ class Machine:
     def mismatch(self, position: int, call: "Call[object]") -> Unwind:
         return self.diverge(position, f"now asks for {call.describe()}")
 
+    def check_notes(self, position: int, call: "Call[object]", recorded: str, now: str) -> None:
+        if not self.run.history.has_same_notes(recorded, now):
+            raise self.diverge(position, f"now asks for {call.describe()}, {OTHER_NOTES}")
+
     def diverge(self, position: int, now: str) -> Unwind:
         recorded = describe(self.record.operations[position])
         return self.diverge_from(
@@ -253,9 +260,9 @@ class Machine:
             self.run.root.end_with(e.Failure("diverged", message, note=note), Freeze.DRAIN)
         return self.unwind()
 
-    def load(self, position: int, decode: Callable[[Raw], Any], data: Raw) -> Any:
+    def load(self, position: int, decode: Callable[..., Any], data: Raw, *notes: Raw) -> Any:
         try:
-            return decode(data)
+            return decode(data, *notes)
         except Unstorable as error:
             raise self.diverge(position, f"can no longer read its result, {excerpt(data)}: {error}") from None
 

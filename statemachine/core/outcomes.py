@@ -70,12 +70,12 @@ def _record_fault(machine: Machine) -> None:
 
 async def _record_outcome(machine: Machine, ending: object, result: Codec | None) -> None:
     run, record = machine.run, machine.record
-    data, failure, cause = e.NULL, None, None
+    data, notes, failure, cause = e.NULL, e.NULL, None, None
     if isinstance(ending, BaseException):
         failure, cause = capture(ending), cause_of(ending, machine.path)
     elif result and not record.visit:
         try:
-            data, _ = result.store(ending)
+            data, notes, _ = result.record(ending)
         except Unstorable as error:
             failure = capture(Unstorable(f"the result of {record.name} can't be stored: {error}"))
     if failure is None:
@@ -90,7 +90,9 @@ async def _record_outcome(machine: Machine, ending: object, result: Codec | None
         run.append(endings.move(record, "cancel", e.Failure("cancelled", "")))
     else:
         machine.wake()
-        run.append(endings.move(record, "fail" if failure else "finish", failure, result=data, cause=cause))
+        run.append(
+            endings.move(record, "fail" if failure else "finish", failure, result=data, cause=cause, notes=notes)
+        )
 
 
 async def _tidy_up(root: Machine, failure: e.Failure | None) -> None:
@@ -114,7 +116,7 @@ def outcome_of(parent: Machine, record: MachineRecord, result: Codec) -> object:
     """What a parent gets from a child's recorded outcome, on the first run as on a replay."""
     if record.failure is None:
         try:
-            return result.load(record.result)
+            return result.load(record.result, record.notes)
         except Unstorable as error:
             raise parent.diverge_from(
                 f"At {record.path} the journal has the result {excerpt(record.result)} of {record.name}, "

@@ -9,6 +9,7 @@ from typing import Final, Literal
 from msgspec import Raw, Struct
 
 from jalon.journal import entries as e
+from jalon.journal.changes import rebuild
 
 # The recorded value that lists the child workflows that a machine means to start.
 EXPECTED: Final = "expected"
@@ -28,6 +29,7 @@ class RequestRecord(_Record):
     closed: e.RequestClosed | None = None
     completed: Raw = _NOTHING
     is_announced: bool = False
+    notes: Raw = e.NULL
 
     @property
     def is_open(self) -> bool:
@@ -48,6 +50,7 @@ class StepRecord(_Record, gc=False):
     doubt: RequestRecord | None = None
     # When the run was taken from the owner of its open attempt, which may still be running it.
     lapsed_at: int | None = None
+    notes: Raw = e.NULL
 
 
 class SignalRecord(_Record):
@@ -55,6 +58,7 @@ class SignalRecord(_Record):
     number: int | None = None
     completed: Raw = _NOTHING
     expired: bool = False
+    notes: Raw = e.NULL
 
 
 class TimerRecord(_Record):
@@ -110,12 +114,22 @@ class MachineRecord(_Record):
     spent: dict[str, int] = {}
     irrevocable: str = ""
     statements: int = 0
+    # Of its input, and of its result.
+    notes_digest: str = ""
+    notes: Raw = e.NULL
+    # Of a declared machine: the changes to its data's notes, by the position of the checkpoint that made them.
+    note_changes: dict[int, Raw] = {}
 
     @property
     def visit(self) -> StateRecord | None:
         """The state that a declared machine is in."""
         found = None if self.checkpoint is None else self.operations[self.checkpoint]
         return found if isinstance(found, StateRecord) else None
+
+    def notes_at(self, checkpoint: int) -> Raw:
+        """Those of a declared machine's data."""
+        made = [change for position, change in self.note_changes.items() if position <= checkpoint]
+        return Raw(rebuild(made)) if made else e.NULL
 
     def running_time(self, now: int) -> int:
         return self.running_us + (now - self.changed_at if self.state == "running" else 0)

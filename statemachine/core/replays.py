@@ -135,10 +135,10 @@ def _outcome(record: MachineRecord) -> str:
 
 def _compare(record: MachineRecord, ending: object, result: Codec | None) -> tuple[str, str] | None:
     """The recorded ending and the code's, if they differ. An error's wording may hold an address, and is let be."""
-    data = e.NULL
+    data = notes = e.NULL
     if result and not isinstance(ending, BaseException):
         try:
-            data, _ = result.store(ending)
+            data, notes, _ = result.record(ending)
         except Unstorable as error:
             ending = error
     if isinstance(ending, BaseException):
@@ -147,7 +147,7 @@ def _compare(record: MachineRecord, ending: object, result: Codec | None) -> tup
         return None if is_same else (_outcome(record), f"raises {now.describe()}")
     if record.failure:
         return _outcome(record), f"returns {excerpt(data)}" if result else "returns"
-    if result and not result.is_same(record.result, data):
+    if result and not result.is_same((record.result, record.notes), (data, notes)):
         recorded, returned = excerpts_apart(record.result, data)
         return f"the result {recorded}", f"returns {returned}"
     return None

@@ -9,14 +9,14 @@ from msgspec import Raw
 
 from jalon.journal import entries as e
 from jalon.journal.canonical import digest, only_adds_defaults, plain, to_json
-from jalon.journal.codec import JSON, Codec
+from jalon.journal.codec import JSON, Codec, digest_of_subject
 from jalon.journal.errors import Unstorable
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.clock import Duration, optional_microseconds, to_datetime
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.failures import Expired, Rejected
 from jalon.statemachine.core.machine import Machine
-from jalon.statemachine.core.records import RequestRecord, excerpt
+from jalon.statemachine.core.records import RequestRecord, SignalRecord, excerpt
 
 if TYPE_CHECKING:
     from jalon.statemachine.core.live import LiveRun
@@ -44,10 +44,12 @@ def open_request(
     deadline: int | None = None,
     note: str = "",
     approvers: e.Approvers | None = None,
+    notes_digest: str = "",
 ) -> RequestRecord:
     request_id = f"r{run.history.request_count + 1}"
     shown = digest(to_json(JSON.load(subject)) if kind != "doubt" else bytes(subject))
-    run.append(e.RequestOpened(path, position, request_id, kind, subject, shown, schema, deadline, note, approvers))
+    terms = (schema, deadline, note, approvers, notes_digest)
+    run.append(e.RequestOpened(path, position, request_id, kind, subject, shown, *terms))
     run.host.announce(run, run.history.requests[request_id], may_repeat=False)
     return run.history.requests[request_id]
 
@@ -65,9 +67,23 @@ async def await_answer(machine: Machine, request: RequestRecord) -> None:
 
 def answer_codec(annotation: Any) -> Codec:
     try:
-        return Codec(annotation)
+        codec = Codec(annotation)
+        codec.check_storable()
     except Unstorable as error:
-        raise InvalidInput(f"type={annotation!r} can't be used: {error}") from None
+        raise InvalidInput(f"type={annotation!r} can't be used: {error}.") from None
+    return codec
+
+
+def record_received(machine: Machine, position: int, codec: Codec, data: Raw, value: object) -> None:
+    """Record an answer or a signal as it was read, unless reading its `data` again is sure to give the same."""
+    if completed := codec.complete(data, value):
+        machine.run.append(e.ValueCompleted(machine.path, position, *completed))
+
+
+def load_received(machine: Machine, position: int, codec: Codec, wait: RequestRecord | SignalRecord, data: Raw) -> Any:
+    if wait.notes != e.NULL:
+        return machine.load(position, codec.load, wait.completed, wait.notes)
+    return machine.load(position, codec.reread, wait.completed or data)
 
 
 class _RequestCall(Call[T]):
@@ -87,6 +103,7 @@ class _RequestCall(Call[T]):
         try:
             self._whole = plain(self._subject)
             self._data = Raw(to_json(self._whole, sort_keys=False))
+            self._notes_digest = digest_of_subject(self._subject, self._whole)
         except Unstorable as error:
             raise InvalidInput(f"What jalon.{self.name} shows can't be stored: {error}.") from None
 
@@ -113,12 +130,15 @@ class _RequestCall(Call[T]):
             deadline=deadline,
             note=note,
             approvers=self._approvers,
+            notes_digest=self._notes_digest,
         )
 
     async def _answered(self, machine: Machine, position: int) -> tuple[RequestRecord, e.RequestAnswered]:
         request = machine.recorded(position, RequestRecord, self)
         if request and not self._is_what_was_shown(request.opened):
             raise machine.mismatch(position, self)
+        if request:
+            machine.check_notes(position, self, request.opened.notes_digest, self._notes_digest)
         was_withdrawn = request and request.closed and request.closed.how == "withdrawn" and not request.answer
         if request is None or was_withdrawn:
             deadline = None if self._timeout_us is None else machine.run.clock.now() + self._timeout_us
@@ -177,17 +197,15 @@ class _AskCall(_RequestCall[T]):
     async def perform(self, machine: Machine, position: int) -> T:
         while True:
             request, answer = await self._answered(machine, position)
-            if request.completed or position < machine.record.last_position:
-                return cast(T, machine.load(position, self._codec.read, request.completed or answer.value))
-            try:
-                value = self._codec.parse(answer.value)
-            except Unstorable as error:
-                note = f"The answer to {request.opened.id} could not be used: {error}."
-                self._open(machine, position, request.opened.deadline, note)
-            else:
-                if whole := self._codec.completed(answer.value, value):
-                    machine.run.append(e.ValueCompleted(machine.path, position, whole))
-                return cast(T, value)
+            if not request.completed and position >= machine.record.last_position:
+                try:
+                    value = self._codec.receive(answer.value, answer.notes, self._codec.parse)
+                except Unstorable as error:
+                    note = f"The answer to {request.opened.id} could not be used: {error}."
+                    self._open(machine, position, request.opened.deadline, note)
+                    continue
+                record_received(machine, position, self._codec, answer.value, value)
+            return cast(T, load_received(machine, position, self._codec, request, answer.value))
 
 
 def approve(subject: object, timeout: Duration | None = None) -> Call[Approval]:

@@ -176,7 +176,7 @@ class Run(Generic[T_co]):
             why = f": {self.error}" if self.error else "."
             raise Refused(f"Run {self.id} has no result, since it is {self.label}{why}")
         try:
-            return cast(T_co, self._codec.load(self._stored_result))
+            return cast(T_co, self._codec.load_for_caller(self._stored_result, self._history.root.notes))
         except Unstorable as error:
             raise Refused(
                 f"The result of run {self.id} no longer fits its workflow's annotation: {error}. "

@@ -2,16 +2,19 @@
 
 import functools
 import inspect
-import typing
 from collections.abc import Callable, Mapping
-from typing import Any, Final
+from typing import Any, Final, Self
 
 import msgspec
 from msgspec import Raw
 
-from jalon.journal.canonical import SCALARS, digest, is_default, plain, to_json
-from jalon.journal.codec import Codec, object_schema
+from jalon.journal.canonical import SCALARS, class_name, digest, is_default, plain, to_json
+from jalon.journal.codec import JSON, Codec, Copy, digest_of_notes, object_schema
+from jalon.journal.entries import NULL
 from jalon.journal.errors import Unstorable
+from jalon.journal.values import hints
+from jalon.journal.values.objects import is_alike
+from jalon.statemachine.core import methods
 from jalon.statemachine.core.errors import InvalidInput
 
 _WHOLE_INPUT_BYTES: Final = 512
@@ -21,11 +24,17 @@ _split = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class Arguments(msgspec.Struct, gc=False):
-    """Copies of a call's arguments. `shown` is their JSON, or the start of it as a string if they are large."""
+    """Copies of a call's arguments. `shown` is their JSON, or the start of it as a string if they are large.
+
+    `digest` is of that JSON, and `notes_digest` of what else a step could see, such as which fields are set.
+    """
 
     values: dict[str, Any]
     digest: str
     shown: Raw
+    notes_digest: str = ""
+    # They hold no set that needs sorting.
+    are_plain: bool = True
 
 
 def _is_required(parameter: inspect.Parameter) -> bool:
@@ -34,9 +43,13 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 
 class Signature:
-    def __init__(self, fn: Callable[..., Any], name: str) -> None:
+    """`receiver` names a method's `self` or `cls`. `namespace` is that of the module which declares the function."""
+
+    def __init__(self, declared: Any, name: str, namespace: dict[str, Any] | None = None) -> None:
+        fn, self.receiver, self.is_of_class = methods.unwrap(declared)
         self._fn = fn
         self._name = name
+        self._namespace: dict[str, Any] = namespace or getattr(inspect.unwrap(fn), "__globals__", {})
         self._signature = inspect.signature(fn)
         self._parameters = self._signature.parameters
         self._takes_names = all(parameter.kind in _BY_NAME for parameter in self._parameters.values())
@@ -46,22 +59,33 @@ class Signature:
         self._defaults = {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
         self._required = len(self._names) - len(self._defaults) if is_plain else -1
 
+    def set_owner(self, owner: type) -> None:
+        self._owner = owner
+
+    @functools.cached_property
+    def _owner(self) -> type | None:
+        """The class in whose body it is. Under `@classmethod` that class doesn't say, and is looked up."""
+        outer, *inner = self._fn.__qualname__.split(".")
+        found = functools.reduce(lambda it, name: getattr(it, name, None), inner[:-1], self._namespace.get(outer))
+        return found if inner and isinstance(found, type) else None
+
     @functools.cached_property
     def _codecs(self) -> dict[str, Codec]:
         """Made at the first call, since an annotation may name a class that is defined further down."""
-        try:
-            hints = typing.get_type_hints(self._fn, include_extras=True)
-        except NameError as error:
-            raise InvalidInput(
-                f"The annotations of {self._name} can't be read: {error}. "
-                "Define or import that type at the top level of its module."
-            ) from None
+        owner, annotations = self._owner, getattr(self._fn, "__annotations__", {})
+        local = {it.__name__: it for it in getattr(self._fn, "__type_params__", ())}
+        if owner:
+            classes = {name: it for name, it in vars(owner).items() if isinstance(it, type)}
+            local = classes | {it.__name__: it for it in (owner, *getattr(owner, "__type_params__", ()))} | local
         codecs = {}
         for name in (*self._parameters, "return"):
             try:
-                codecs[name] = Codec(self._whole_annotation(name, hints.get(name, Any)))
+                hint = Self if name == self.receiver else annotations.get(name, Any)
+                hint = hints.evaluate(hint, self._namespace, local)
+                hint = (owner or Any) if hint is Self else hint
+                codecs[name] = Codec(self._whole_annotation(name, hint), self._namespace)
             except Unstorable as error:
-                raise InvalidInput(f"The annotation of `{name}` in {self._name} can't be used: {error}") from None
+                raise InvalidInput(f"The annotation of `{name}` in {self._name} can't be used: {error}.") from None
         return codecs
 
     def _whole_annotation(self, name: str, annotation: Any) -> Any:
@@ -79,6 +103,13 @@ class Signature:
     def result(self) -> Codec:
         return self._codecs["return"]
 
+    def check_result(self) -> None:
+        """Refuse, before the function runs, a return annotation that no result of it could be stored by."""
+        try:
+            self.result.check_storable()
+        except Unstorable as error:
+            raise InvalidInput(f"{self._name} was not run, since its result could not be kept: {error}.") from None
+
     def schema(self) -> dict[str, Any]:
         """JSON Schema of the arguments, as an object by name."""
         codecs = {name: self._codecs[name] for name in self._parameters}
@@ -87,11 +118,8 @@ class Signature:
 
     def parameters(self) -> dict[str, tuple[Any, bool]]:
         """Each one's annotation, and whether it is required."""
-        return {name: (self._codecs[name].annotation, _is_required(p)) for name, p in self._parameters.items()}
-
-    def digest(self, values: Mapping[str, Any]) -> str:
-        """Of arguments that were just loaded, and so need no copy."""
-        return digest(self.to_json(self.without_defaults(values), whole=False))
+        own = {name: parameter for name, parameter in self._parameters.items() if name != self.receiver}
+        return {name: (self._codecs[name].annotation, _is_required(parameter)) for name, parameter in own.items()}
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if not kwargs and 0 <= self._required <= len(args) <= len(self._names):
@@ -121,11 +149,11 @@ class Signature:
         bound = self._bound(values)
         return fn(*bound.args, **bound.kwargs)
 
-    def _convert(self, given: Mapping[str, Any], how: Callable[[Codec, Any], Any]) -> dict[str, Any]:
-        codecs, values = self._codecs, {}
+    def _convert(self, given: Mapping[str, Any], how: Callable[[str, Any], Any]) -> dict[str, Any]:
+        values = {}
         for name, value in given.items():
             try:
-                values[name] = how(codecs[name], value)
+                values[name] = how(name, value)
             except Unstorable as error:
                 raise InvalidInput(f"The argument `{name}` of {self._name} doesn't fit: {error}.") from None
         return values
@@ -135,14 +163,27 @@ class Signature:
         return {n: value for n, value in values.items() if n not in defaults or not is_default(value, defaults[n])}
 
     def prepare(self, given: Mapping[str, Any]) -> Arguments:
-        """Check and copy arguments. Defaults stay out of the digest, so that adding one changes nothing."""
-        if self._defaults:
-            given = self.without_defaults(given)
+        """Check and copy arguments. Defaults stay out of the digests, so that adding one changes nothing."""
+        differing = given
+        if defaults := self._defaults:
+            differing = self.without_defaults(given)
+            # One that only equals its default is not in the digest either, but it does reach the function.
+            given = {name: it for name, it in given.items() if name in differing or not is_alike(it, defaults[name])}
         if self._takes_as_they_are.issuperset(zip(given, map(type, given.values()))):  # noqa: B905 - as in bind
-            values = dict(given)
-        else:
-            values = self._convert(given, Codec.copy)
-        data = self.to_json(self.without_defaults(values) if self._defaults else values, whole=False)
+            return self._arguments(dict(given), dict(given))
+        copies: dict[str, Copy] = self._convert(given, self._copy)
+        values = {name: copy.value for name, copy in copies.items()}
+        arguments = self._arguments(values, {name: copies[name].shown for name in differing})
+        if not all(copy.is_plain for copy in copies.values()):
+            arguments.notes_digest = digest_of_notes({name: copy.note for name, copy in copies.items()})
+            arguments.are_plain = False
+        return arguments
+
+    def _copy(self, name: str, value: object) -> Copy:
+        return methods.copy_receiver(value) if name == self.receiver else self._codecs[name].copy(value)
+
+    def _arguments(self, values: dict[str, Any], shown: dict[str, Any]) -> Arguments:
+        data = self.to_json(self.without_defaults(shown) if self._defaults else shown, whole=False)
         if len(data) <= _WHOLE_INPUT_BYTES:
             return Arguments(values, digest(data), Raw(data))
         return Arguments(values, digest(data), Raw(to_json(data[:_PREVIEW_BYTES].decode(errors="ignore") + "…")))
@@ -151,25 +192,70 @@ class Signature:
         try:
             if SCALARS.issuperset(map(type, values.values())):
                 return to_json(values)
-            return to_json({name: plain(value, defaults=whole) for name, value in values.items()})
+            return to_json(
+                {
+                    name: plain(value, defaults=whole, otherwise=class_name if name == self.receiver else None)
+                    for name, value in values.items()
+                }
+            )
         except Unstorable as error:
             raise InvalidInput(f"The arguments of {self._name} can't be stored: {error}.") from None
 
-    def store(self, given: Mapping[str, Any]) -> Raw:
-        """A run's input, whole."""
-        stored = self._convert(given, lambda codec, value: codec.store(value)[0])
-        return Raw(msgspec.json.encode(stored))
+    def store(self, given: Mapping[str, Any]) -> tuple[Raw, Raw]:
+        """A run's input, whole: the JSON and the notes of its arguments, each by name."""
+        self._require(given, self.receiver)
+        stored = self._convert(given, self._store)
+        notes = {name: it[1] for name, it in stored.items() if it[1] is not NULL}
+        data = Raw(msgspec.json.encode({name: it[0] for name, it in stored.items()}))
+        return data, Raw(msgspec.json.encode(notes)) if notes else NULL
 
-    def load(self, data: bytes | Raw, decode: Callable[[Codec, Raw], Any] = Codec.load) -> dict[str, Any]:
+    def _store(self, name: str, value: object) -> tuple[Raw, Raw, Any]:
+        if name == self.receiver and not methods.is_data(type(value)):
+            return JSON.record(methods.name_receiver(value, methods.receivers_in(self._namespace, self._owner)))
+        return self._codecs[name].record(value)
+
+    def digests(self, data: Raw, notes: Raw) -> tuple[str, str]:
+        """Of a run's stored input: the digest of its JSON, and that of its notes."""
+        values = self.load(data, notes=notes)
+        try:
+            # As format 1 read it, so that a run which it started is known to have the same input.
+            read = values if notes is NULL else self.load(data)
+        except InvalidInput:
+            read = values
+        return digest(self.to_json(self.without_defaults(read), whole=False)), self.prepare(values).notes_digest
+
+    def load(
+        self, data: bytes | Raw, decode: Callable[[Codec, Raw], Any] = Codec.load, *, notes: Raw = NULL
+    ) -> dict[str, Any]:
         """Arguments from a JSON object of them by name."""
-        given = _split(data)
+        given, noted = _split(data), {} if notes == NULL else _split(notes)
         for name in given:
             if name not in self._parameters:
                 names = ", ".join(self._parameters) or "none"
                 raise InvalidInput(f"{self._name} has no argument `{name}`. Its arguments are: {names}.")
-        for name, parameter in self._parameters.items():
-            if name not in given and _is_required(parameter):
+        self._require(given, *(n for n, p in self._parameters.items() if _is_required(p) and n != self.receiver))
+
+        def load(name: str, value: Raw) -> Any:
+            if name in noted:
+                return self._codecs[name].load(value, noted[name])
+            is_named = name == self.receiver and bytes(value).startswith(b'"') and not self._has_data_as_receiver
+            return self._find_receiver(JSON.load(value)) if is_named else decode(self._codecs[name], value)
+
+        return self._convert(given, load)
+
+    @property
+    def _has_data_as_receiver(self) -> bool:
+        return not self.is_of_class and self._owner is not None and methods.is_data(self._owner)
+
+    def _find_receiver(self, name: str) -> object:
+        receivers = methods.receivers_in(self._namespace, self._owner)
+        if name not in receivers:
+            raise Unstorable(f"the top level of its module has no `{name}` with that method")
+        return receivers[name]
+
+    def _require(self, given: Mapping[str, Any], *names: str) -> None:
+        for name in names:
+            if name and name not in given:
                 raise InvalidInput(
                     f'{self._name} needs the argument `{name}`. Give it in the input, as {{"{name}": ...}}.'
                 )
-        return self._convert(given, decode)

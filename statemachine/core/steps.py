@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine
-from typing import Any, Final, Generic, ParamSpec, Protocol, TypeVar, get_args, overload
+from typing import Any, Concatenate, Final, Generic, ParamSpec, Protocol, Self, TypeVar, get_args, overload
 
 from jalon.journal.entries import NULL, Effect
 from jalon.statemachine.core.attempts import Attempts, Authority
@@ -11,18 +11,20 @@ from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.clock import Duration, optional_microseconds
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.machine import Machine
+from jalon.statemachine.core.methods import Declared, unwrap
 from jalon.statemachine.core.records import StepRecord, excerpt
 from jalon.statemachine.core.retry import Retry
 from jalon.statemachine.core.signature import Arguments, Signature
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _UNPREPARED: Final = Arguments({}, "", NULL)
 
 
-class Step(Generic[P, T]):
+class Step(Declared, Generic[P, T]):
     """Calling it builds a durable call; `fn` is the plain function.
 
     For front ends: `counts_toward` names a limit that each call uses a unit of, and `tokens` reads from a
@@ -41,15 +43,17 @@ class Step(Generic[P, T]):
         counts_toward: str = "",
         tokens: Callable[[T | BaseException], int] | None = None,
     ) -> None:
-        if not inspect.isroutine(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        declared, fn = fn, unwrap(fn)[0]
+        is_function = inspect.isroutine(fn) and not isinstance(fn, Declared)
+        if not is_function or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise InvalidInput(
                 f"@jalon.step takes a function that returns its result, not {fn!r}. "
                 'Options go by name, as in @jalon.step(effect="none").'
             )
         if effect not in get_args(Effect):
             raise InvalidInput(f'effect must be "none", "idempotent" or "once", not {effect!r}.')
-        functools.update_wrapper(self, fn, updated=())
-        self.fn = fn
+        self._wrap(fn)
+        self.fn: Callable[P, Any] = fn
         self.name = name or fn.__name__
         self.effect = effect
         self.retry = retries if isinstance(retries, Retry) else Retry(retries)
@@ -58,22 +62,30 @@ class Step(Generic[P, T]):
         self.counts_toward = counts_toward
         self.tokens = tokens
         self.is_async = inspect.iscoroutinefunction(fn)
-        self.signature = Signature(fn, self.name)
+        self.signature = Signature(declared, self.name)
         self.reconciler: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
         return f"<step {self.name}>"
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> "StepCall[T]":
-        return StepCall(self, self.signature.bind(args, kwargs))
+        return StepCall(self._unbound or self, self.signature.bind(self._receiver + args, kwargs))
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self: "Step[Concatenate[Any, Q], T]", instance: object, owner: type | None = None) -> "Step[Q, T]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._bound_to(instance, owner)
 
     def reconcile(self, fn: F) -> F:
         """Register what finds out whether a doubtful attempt took effect.
 
         It takes the step's arguments, and returns the step's result or raises `jalon.NotApplied`.
         """
-        self.signature.check_same_arguments(fn)
-        self.reconciler = fn
+        function = unwrap(fn)[0]
+        self.signature.check_same_arguments(function)
+        (self._unbound or self).reconciler = function
         return fn
 
 
@@ -97,11 +109,16 @@ class StepCall(Call[T]):
 
     async def perform(self, machine: Machine, position: int) -> T:
         record = machine.recorded(position, StepRecord, self)
-        if record and (record.intent.digest != self.arguments.digest or record.intent.name != self.name):
+        if record is None:
+            # Not at a step that is recorded: a paused run may be past one, or in doubt about its result.
+            self.step.signature.check_result()
+        elif record.intent.digest != self.arguments.digest or record.intent.name != self.name:
             raise machine.mismatch(position, self)
+        elif record.intent.notes_digest != self.arguments.notes_digest:
+            machine.check_notes(position, self, record.intent.notes_digest, self.arguments.notes_digest)
         value: T
         if record and record.status == "done":
-            value = machine.load(position, self.step.signature.result.load, record.result)
+            value = machine.load(position, self.step.signature.result.load, record.result, record.notes)
         else:
             value = await Attempts(machine, position, self).see_through()
         return value

@@ -11,7 +11,7 @@ from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.failures import Expired, storable_text
 from jalon.statemachine.core.machine import Machine
 from jalon.statemachine.core.records import SignalRecord, TimerRecord
-from jalon.statemachine.core.requests import answer_codec
+from jalon.statemachine.core.requests import answer_codec, load_received, record_received
 
 T = TypeVar("T")
 
@@ -39,9 +39,7 @@ class _SignalCall(Call[T]):
             await self._receive(machine, position, record.awaited.deadline)
         if record.number is None:
             raise Expired(f"The signal {self._signal!r} did not come in time")
-        return cast(
-            T, machine.load(position, self._codec.read, record.completed or run.history.signals[record.number].value)
-        )
+        return cast(T, load_received(machine, position, self._codec, record, run.history.signals[record.number].value))
 
     def _first_unread(self, machine: Machine, deadline: int | None) -> tuple[int, e.SignalSent] | None:
         history = machine.run.history
@@ -60,13 +58,12 @@ class _SignalCall(Call[T]):
         if unread:
             number, sent = unread
             try:
-                value = self._codec.read(sent.value)
+                value = self._codec.receive(sent.value, sent.notes, self._codec.read)
             except Unstorable as error:
                 machine.run.append(e.SignalDiscarded(machine.path, position, number, storable_text(str(error))))
             else:
                 machine.run.append(e.SignalReceived(machine.path, position, number))
-                if whole := self._codec.completed(sent.value, value):
-                    machine.run.append(e.ValueCompleted(machine.path, position, whole))
+                record_received(machine, position, self._codec, sent.value, value)
         elif timed_out:
             machine.run.append(e.DeadlinePassed(machine.path, position))
 

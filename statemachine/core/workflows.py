@@ -5,19 +5,22 @@ import inspect
 import os
 from collections.abc import Callable, Coroutine, Mapping
 from types import MappingProxyType
-from typing import Any, Final, Generic, ParamSpec, TypeVar, cast, overload
+from typing import Any, Concatenate, Final, Generic, ParamSpec, Self, TypeVar, cast, overload
 
 from jalon.journal.entries import MachineStarted, Target
+from jalon.journal.values.objects import clone
 from jalon.statemachine.core.budgets import HOST_LIMITS, Budget, Limits
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.history import History
-from jalon.statemachine.core.machine import Machine
+from jalon.statemachine.core.machine import OTHER_NOTES, Machine
+from jalon.statemachine.core.methods import Declared, unwrap
 from jalon.statemachine.core.outcomes import conclude, outcome_of
 from jalon.statemachine.core.records import MachineRecord, child_path, excerpt
 from jalon.statemachine.core.signature import Arguments, Signature
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 T = TypeVar("T")
 
 MAX_NESTING: Final = 64
@@ -25,7 +28,7 @@ MAX_NESTING: Final = 64
 DEFINED: Final[dict[tuple[str, str], "Workflow[..., Any]"]] = {}
 
 
-class Workflow(Generic[P, T]):
+class Workflow(Declared, Generic[P, T]):
     """Calling it builds a durable call; `fn` is the plain function."""
 
     def __init__(
@@ -36,16 +39,17 @@ class Workflow(Generic[P, T]):
         name: str | None = None,
         namespace: dict[str, Any] | None = None,
     ) -> None:
+        declared, fn = fn, unwrap(fn)[0]
         if not inspect.iscoroutinefunction(fn):
             what = getattr(fn, "__name__", repr(fn))
             raise InvalidInput(f"@jalon.workflow takes an `async def` function, and {what} is not one.")
         self.limits = limits.as_dict() if limits else {}
         for limit in HOST_LIMITS.keys() & self.limits.keys():
             raise InvalidInput(f"{limit} is for whoever starts the run: give it to engine.run or --limit.")
-        functools.update_wrapper(self, fn, updated=())
+        self._wrap(fn)
         self.fn: Callable[P, Coroutine[Any, Any, T]] = fn
         self.name = name or fn.__name__
-        self.signature = Signature(fn, self.name)
+        self.signature = Signature(declared, self.name, namespace)
         self.namespace: dict[str, Any] = namespace or inspect.unwrap(fn).__globals__
         file = self.namespace.get("__file__")
         DEFINED[os.path.abspath(file) if file else "", fn.__qualname__] = self
@@ -54,14 +58,25 @@ class Workflow(Generic[P, T]):
         return f"<workflow {self.name}>"
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> "WorkflowCall[T]":
-        return self.call(self.signature.bind(args, kwargs))
+        return self.call(self.signature.bind(self._receiver + args, kwargs))
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Workflow[Concatenate[Any, Q], T]", instance: object, owner: type | None = None
+    ) -> "Workflow[Q, T]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._bound_to(instance, owner)
 
     def call(self, given: dict[str, Any]) -> "WorkflowCall[T]":
+        if self._unbound:
+            return self._unbound.call({self.signature.receiver: self._receiver[0]} | given)
         return WorkflowCall(self, given)
 
     def recall(self, history: History) -> "WorkflowCall[T]":
         """The call that goes on with a recorded run."""
-        return self.call(self.signature.load(history.created.input))
+        return self.call(self.signature.load(history.created.input, notes=history.created.notes))
 
 
 class WorkflowCall(Call[T]):
@@ -114,16 +129,19 @@ class WorkflowCall(Call[T]):
             raise InvalidInput(
                 f"{self.name} can't start: machines nest at most {MAX_NESTING} deep. Use a loop, not recursion."
             )
+        self.workflow.signature.check_result()
         parent.begin(*((self.counts_toward,) if self.counts_toward else ()))
         arguments = self.arguments
-        parent.run.append(MachineStarted(path, self.name, arguments.digest, arguments.shown, self.counts_toward))
+        terms = (arguments.digest, arguments.shown, self.counts_toward, arguments.notes_digest)
+        parent.run.append(MachineStarted(path, self.name, *terms))
         return parent.run.history.machines[path]
 
     def check(self, parent: Machine, record: MachineRecord) -> None:
-        if (record.name, record.digest) != (self.name, self.arguments.digest):
+        is_same = (record.name, record.digest) == (self.name, self.arguments.digest)
+        if not (is_same and parent.run.history.has_same_notes(record.notes_digest, self.arguments.notes_digest)):
             raise parent.diverge_from(
                 f"At {record.path} the journal has workflow {record.name}({excerpt(record.input)}), "
-                f"but the code now asks for {self.describe()}"
+                f"but the code now asks for {self.describe()}{f', {OTHER_NOTES}' if is_same else ''}"
             )
 
     async def enter(self, machine: Machine) -> None:
@@ -136,7 +154,11 @@ class WorkflowCall(Call[T]):
             limits, deadline = workflow.limits, None
         if limits or deadline is not None:
             machine.keep_within(Budget(record, limits, deadline))
-        body = functools.partial(workflow.signature.invoke, workflow.fn, self.arguments.values)
+        values = self.arguments.values
+        # A machine that the first release began may have looped over its sets in their own order.
+        if not self.arguments.are_plain and (record.notes_digest or run.history.created.notes_digest is not None):
+            values = clone(values, sorts=True, shares=True)
+        body = functools.partial(workflow.signature.invoke, workflow.fn, values)
         await conclude(machine, body, workflow.signature.result)
 
     def outcome(self, parent: Machine, record: MachineRecord) -> T:

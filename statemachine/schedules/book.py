@@ -280,7 +280,8 @@ def _launch_of(call: Call[Any]) -> Launch:
         with _as_invalid_input():
             if read_order(msgspec.json.decode(made.input)["task"]).is_loop:
                 raise ValueError("A schedule already repeats its task, so it can't be a loop. Leave out /loop.")
-    return Launch(made.workflow, made.target, made.cwd, bytes(made.input).decode(), made.digest, made.source)
+    given, notes = bytes(made.input).decode(), bytes(made.notes).decode()
+    return Launch(made.workflow, made.target, made.cwd, given, made.digest, made.source, notes, made.notes_digest)
 
 
 def _bounded(terms: Terms, timeout: Duration | None, limits: Limits | None, max_runs_per_day: int | None) -> Terms:

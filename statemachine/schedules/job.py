@@ -22,6 +22,8 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     input: str
     digest: str
     source: str
+    notes: str = "null"
+    notes_digest: str | None = None
 
 
 class Terms(Struct, frozen=True, omit_defaults=True):
@@ -104,7 +106,11 @@ class Job(Struct, frozen=True, omit_defaults=True):
         """The first entry of its next run."""
         terms, launch = self.terms, self.terms.launch
         given = (launch.workflow, launch.target, launch.cwd, Raw(launch.input.encode()), launch.digest)
-        return RunCreated(*given, nonce, launch.source, self.name, terms.limits, terms.timeout_us, parent, at=now)
+        made = RunCreated(*given, nonce, launch.source, self.name, terms.limits, terms.timeout_us, parent, at=now)
+        if launch.notes != "null":
+            made.notes = Raw(launch.notes.encode())
+        made.notes_digest = launch.notes_digest
+        return made
 
 
 def key_of(name: str) -> str:

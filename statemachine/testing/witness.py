@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
+from jalon.journal.entries import NULL
 from jalon.journal.errors import Unstorable
 from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown
 from jalon.statemachine.core.flights import current
@@ -146,7 +147,8 @@ class _Watch:
         if error is None:
             execution.ending = "applied"
             with suppress(Unstorable):
-                execution.resolution = {"applied": self._step.signature.result.store(self.value)[0]}
+                data, notes, kept = self._step.signature.result.record(self.value)
+                execution.resolution = {"applied": data if notes is NULL else kept}
         elif isinstance(error, NotApplied):
             execution.ending, execution.resolution = "not applied", {"retry": True}
         elif not isinstance(error, OutcomeUnknown):

@@ -1,0 +1,135 @@
+"""Which classes a stored value may hold. A journal's name for a class only picks among those that the code names."""
+
+import functools
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from pathlib import PurePath
+from types import ModuleType, NoneType
+from typing import Any, get_args, get_origin
+from uuid import UUID
+
+import msgspec
+
+from jalon.journal.canonical import cannot_store, is_for_pydantic, is_model
+from jalon.journal.errors import Unstorable
+from jalon.journal.values import hints, scalars
+from jalon.journal.values.conversions import BUILT_IN, conversion_of, stored_class
+from jalon.journal.values.objects import layout_of
+from jalon.journal.values.registry import REGISTERED, registered
+from jalon.journal.values.shapes import Shape, is_pydantic_dataclass
+
+
+class Scope:
+    """The classes in an annotation, their subclasses, and those at the top level of the modules that declare them."""
+
+    def __init__(self, annotation: Any, namespace: Mapping[str, Any], outer: "Scope | None" = None) -> None:
+        self._annotation = annotation
+        self._namespace = namespace
+        self._outer = outer
+        self._found: dict[tuple[str, str], type] = {}
+        self._inner: dict[type, Scope] = {}
+
+    @functools.cached_property
+    def _named(self) -> dict[type, None]:
+        found: dict[type, None] = {}
+        _collect(self._annotation, found, set())
+        return found
+
+    def within(self, kind: type) -> "Scope":
+        """For the fields of a record."""
+        if kind in self._named:
+            return self
+        return self._inner.setdefault(kind, Scope(kind, {}, self))
+
+    def find(self, name: str, module: str) -> type:
+        if (name, module) not in self._found:
+            alike = [kind for kind in self._candidates(name) if kind.__qualname__ == name and _is_data(kind)]
+            if not alike:
+                raise Unstorable(
+                    f"its annotation doesn't name the class {name}. "
+                    "Name it there, and define or import it at the top level of the module"
+                )
+            # A script is `__main__` when it starts a run, and has its file's name in a resume.
+            self._found[name, module] = min(alike, key=lambda kind: kind.__module__ != module)
+        return self._found[name, module]
+
+    def _candidates(self, name: str) -> Iterator[type]:
+        yield from (*self._named, *REGISTERED, *BUILT_IN)
+        namespaces = {id(self._namespace): self._namespace}
+        for kind in self._named:
+            if layout_of(kind) or (scalars.base_of(kind) is None and kind.__module__ not in sys.stdlib_module_names):
+                yield from _subclasses(kind)
+                module = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+                namespaces[id(module)] = module
+        for value in [value for namespace in namespaces.values() for value in namespace.values()]:
+            found = vars(value).get(name) if isinstance(value, ModuleType) else value
+            if isinstance(found, type):
+                yield found
+        if self._outer:
+            yield from self._outer._candidates(name)
+
+
+def _is_data(kind: type) -> bool:
+    return bool(layout_of(kind) or conversion_of(kind))
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    # The latest first, where a class has been defined again.
+    children: list[type] = [] if kind in (object, Any) else type.__subclasses__(kind)
+    for child in reversed(children):
+        if stored_class(child) is child or registered(child):
+            yield child
+        yield from _subclasses(child)
+
+
+def _collect(annotation: Any, found: dict[type, None], seen: set[int]) -> None:
+    if id(annotation) in seen:
+        return
+    seen.add(id(annotation))
+    inner = [get_origin(annotation), *get_args(annotation)]
+    inner += [getattr(annotation, name, None) for name in ("__value__", "__supertype__", "__bound__")]
+    if isinstance(annotation, type):
+        found[annotation] = found[stored_class(annotation)] = None
+        if is_model(annotation):
+            inner = [field.annotation for field in annotation.model_fields.values()]  # type: ignore[attr-defined]
+        elif layout_of(annotation) or issubclass(annotation, dict | tuple):
+            with suppress(Unstorable):
+                inner = list(hints.of_class(annotation).values())
+    elif isinstance(annotation, Enum):
+        inner = [type(annotation)]
+    for each in inner:
+        _collect(each, found, seen)
+
+
+def check_storable(shape: Shape) -> None:
+    """Refuse an annotation that names a class whose values can never be stored."""
+    for part in shape.walk(optional_fields=False):
+        kind = part.kind
+        if part.form == "leaf" and not any(map(_can_store, (kind, *_subclasses(kind)))):
+            raise cannot_store(kind)
+        if (is_model(kind) or is_pydantic_dataclass(kind)) and not registered(kind):
+            _check_schema(getattr(kind, "__pydantic_core_schema__", None))
+
+
+def _can_store(kind: type) -> bool:
+    is_leaf = issubclass(kind, PurePath | bytearray | UUID | msgspec.Raw | NoneType) or scalars.base_of(kind)
+    is_other = layout_of(kind) or registered(kind) or is_for_pydantic(kind) or issubclass(kind, Enum)
+    return bool(is_leaf or is_other or getattr(kind, "_is_protocol", False))
+
+
+def _check_schema(schema: Any) -> None:
+    """Of a model, look for an arbitrary type that it requires and has no serializer for."""
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _check_schema(part)
+    elif isinstance(schema, dict) and "serialization" not in schema and schema.get("type") != "default":
+        if schema.get("type") == "generator":
+            raise Unstorable("a model's Iterable field can be read only once. Make it a list")
+        kind = schema["cls"] if schema.get("type") == "is-instance" else None
+        if isinstance(kind, type) and not any(map(_can_store, (kind, *_subclasses(kind)))):
+            raise cannot_store(kind)
+        for key, part in schema.items():
+            if key not in ("python_schema", "strict_schema", "metadata"):
+                _check_schema(part)

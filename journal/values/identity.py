@@ -1,0 +1,89 @@
+"""Telling apart two arguments, or two subjects of an approval, whose JSON is the same.
+
+It leaves out what a change of code may freely add, and what differs each time that an object is made.
+What it gives goes into stored digests, so it is part of the journal's format.
+"""
+
+from collections.abc import Container
+from typing import Any
+
+from jalon.journal.canonical import class_name, fields_of, is_default, is_model, to_json
+from jalon.journal.errors import Unstorable
+from jalon.journal.values.conversions import conversion_of
+from jalon.journal.values.notes import NO_NOTE, Comparer, made_afresh
+from jalon.journal.values.objects import (
+    EXTRA,
+    FIELDS_SET,
+    MISSING,
+    Layout,
+    attributes,
+    is_alike,
+    record_layout,
+)
+
+
+class Identifier(Comparer):
+    """With `fields_only` it makes no object: that of a method may open a connection when it is made."""
+
+    def __init__(self, *, fields_only: bool = False) -> None:
+        super().__init__()
+        self._fields_only = fields_only
+
+    def is_same_object(self, given: Any, kept: Any) -> bool:
+        # It can't be described, and the state of a client differs from one process to the next.
+        return True
+
+    def describe_object(self, kind: type, value: Any) -> Any:
+        named: dict[str, Any] = {"is": kind.__name__}
+        try:
+            if layout := record_layout(kind):
+                return named | self.of_record(value, MISSING, layout)
+            if conversion := conversion_of(kind):
+                parts = self.describe(conversion.encode(value))
+                return named | {"of": sorted(parts, key=to_json) if kind is dict else parts}
+        except Unstorable:
+            pass
+        return {"is": class_name(value)}
+
+    def patch(self, given: Any, kept: Any, layout: Layout, but: Container[str] = ()) -> dict[str, Any]:
+        ours = attributes(given, layout)
+        theirs = {} if kept is MISSING else attributes(kept, layout)
+        fields_set = ours.pop(FIELDS_SET, None)
+        stated = layout.shown | layout.required | (fields_set or set()) | {EXTRA}
+        notes = {
+            name: self.note(item, theirs.get(name, MISSING))
+            for name, item in ours.items()
+            if name in stated and not _is_at_default(type(given), name, item)
+        }
+        if (others := ours.keys() - stated) and not self._fields_only:
+            notes |= self._of_hidden(given, layout, {name: ours[name] for name in others})
+        patch = {"fields": {name: note for name, note in notes.items() if note is not NO_NOTE}}
+        return patch if fields_set is None else patch | {"set": sorted(fields_set)}
+
+    def _of_hidden(self, given: Any, layout: Layout, hidden: dict[str, Any]) -> dict[str, Any]:
+        """Those that the program has changed since it made the record."""
+        first, second = made_afresh(given, layout), made_afresh(given, layout)
+        made, again = attributes(first, layout), attributes(second, layout)
+        self._inside[id(given), id(first)] = given, first
+        try:
+            return {
+                name: self.note(item, made.get(name, MISSING))
+                if not is_alike(item, made.get(name, MISSING))
+                else NO_NOTE
+                for name, item in hidden.items()
+                if is_alike(made.get(name), again.get(name), {(id(first), id(second)): None})
+            }
+        finally:
+            del self._inside[id(given), id(first)]
+
+
+def _is_at_default(kind: Any, name: str, item: Any) -> bool:
+    if name == EXTRA:
+        return not item
+    if is_model(kind):
+        field = kind.model_fields.get(name)
+        is_empty = field and field.default_factory in (list, dict, set, frozenset, tuple)
+        default = field.default_factory() if is_empty else getattr(field, "default", MISSING)
+    else:
+        default = next((field.default for field in fields_of(kind) or () if field.attribute == name), MISSING)
+    return is_default(item, default) and is_alike(item, default)

@@ -1,0 +1,70 @@
+"""Sets that are looped over in the same order in every process, for workflow code, which is replayed."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from decimal import Decimal
+from typing import Any, Final
+from uuid import UUID
+
+from jalon.journal.canonical import class_name, plain, to_json
+
+# The hash of almost anything else, text above all, changes from one process to the next.
+_FIXED_HASHES: Final = frozenset({int, bool, float, Decimal, UUID})
+_GIVING_A_SET: Final = (
+    "__and__", "__or__", "__sub__", "__xor__", "__rand__", "__ror__", "__rsub__", "__rxor__",
+    "copy", "difference", "intersection", "symmetric_difference", "union",
+)  # fmt: skip
+
+
+def needs_order(items: Collection[Any]) -> bool:
+    """An empty one does, since the workflow may add to it."""
+    return not items or not _FIXED_HASHES.issuperset(map(type, items))
+
+
+def in_order(items: Iterable[Any]) -> list[Any]:
+    listed = list(items)
+    if {*map(type, listed)} in ({str}, {int}):
+        return sorted(listed)
+    return sorted(listed, key=lambda item: (to_json(plain(item, otherwise=class_name)), class_name(item)))
+
+
+class SortedSet(set[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return iter(in_order(super().__iter__()))
+
+    def __repr__(self) -> str:
+        return f"{{{', '.join(map(repr, self))}}}" if self else "set()"
+
+    def pop(self) -> Any:
+        for first in self:
+            self.remove(first)
+            return first
+        return super().pop()
+
+
+class SortedFrozenset(frozenset[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return iter(in_order(super().__iter__()))
+
+    def __repr__(self) -> str:
+        return f"frozenset({SortedSet(self) or ''})"
+
+
+SORTED: Final[dict[type, type]] = {set: SortedSet, frozenset: SortedFrozenset}
+UNSORTED: Final = {kind: base for base, sorted_kind in SORTED.items() for kind in (base, sorted_kind)}
+
+
+def make_set(base: type, items: Collection[Any]) -> Any:
+    return (SORTED[base] if needs_order(items) else base)(items)
+
+
+def _staying_sorted(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*operands: Any) -> Any:
+        result = method(*operands)
+        return SORTED[type(result)](result) if type(result) in SORTED else result
+
+    return call
+
+
+for _base, _kind in SORTED.items():
+    for _name in _GIVING_A_SET:
+        setattr(_kind, _name, _staying_sorted(getattr(_base, _name)))
