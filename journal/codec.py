@@ -6,7 +6,7 @@ A value is stored as the JSON that people and programs are shown and, if that do
 import functools
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from types import MappingProxyType
+from types import MappingProxyType, NoneType
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -37,7 +37,7 @@ _TO_STORE: Final = Fitter(to_store=True)
 class Copy(msgspec.Struct, gc=False):
     """An argument. `shown` is the form of it that is digested, and `note` tells it from others of that form.
 
-    One that `is_plain` holds no set that needs sorting.
+    One that `is_plain` holds nothing that its JSON lacks, and no set that needs sorting.
     """
 
     value: Any
@@ -59,7 +59,9 @@ class Codec:
     def __init__(self, annotation: Any = Any, namespace: Mapping[str, Any] = MappingProxyType({})) -> None:
         self.annotation = annotation
         # Values of these types fit, and can't be changed.
-        self.kept_types = [kind for kind in (int, str, bool) if annotation is kind or annotation is Any]
+        self.kept_types = [
+            kind for kind in (int, float, str, bool, NoneType) if annotation is kind or annotation is Any
+        ]
         self.shape = Shape(annotation)
         self._decoder = self.shape.decoder
         self._scope = Scope(annotation, namespace)
@@ -146,7 +148,9 @@ class Codec:
             value = given
         # Converting it may have filled something in, and a default may be a new id each time.
         if value is not given and _parse(whole := encode(value)) != _parse(data):
-            data, kept = whole, MISSING
+            again = read_back(self.shape, whole, only_one=True)
+            if kept is MISSING or not seems_changed(value, again):
+                data, kept = whole, again
         if kept is MISSING:
             kept = read_back(self.shape, data, only_one=True)
         if (note := noting.Writer(self._scope).note(value, kept)) is NO_NOTE:

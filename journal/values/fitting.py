@@ -44,7 +44,7 @@ def _decode(shape: Shape, value: Any, where: str, *, strict: bool = True) -> Any
 
 
 def _refuse(shape: Shape, value: Any, where: str) -> NoReturn:
-    expected = shape.annotation.__name__ if type(shape.annotation) is type else shape.annotation
+    expected = shape.annotation.__name__ if isinstance(shape.annotation, type) else shape.annotation
     raise Unstorable(f"Expected `{expected}`, got `{class_name(value)}` - at `{where}`")
 
 
@@ -248,17 +248,20 @@ class Fitter:
         return (converted or _refuse_members(shape, value, where, problems))[0]
 
     def _fit_leaf(self, shape: Shape, value: Any, where: str) -> Any:
-        kind = stored_class(shape.kind) if is_model(shape.kind) else shape.kind
-        if scalars.base_of(kind) is not kind:
-            # A Protocol can't be asked, and promises nothing of a value's state.
-            if getattr(kind, "_is_protocol", False):
-                return self.fit(shape.of(Any), value, where)
-            if isinstance(value, kind):
-                return value
-        if is_model(kind) and isinstance(value, dict) and not is_json(value):
+        kind = shape.kind
+        # A Protocol can't be asked, and promises nothing of a value's state.
+        if getattr(kind, "_is_protocol", False):
+            return self.fit(shape.of(Any), value, where)
+        if scalars.base_of(kind) is not kind and isinstance(value, kind):
+            return value
+        if is_model(kind) and stored_class(kind) is stored_class(type(value)):
+            # A `Page` for a `Page[Item]`.
+            _decode(shape, value, where)
+            return value
+        if is_model(kind) and isinstance(value, dict | list) and not is_json(value):
             # The models in it would lose, in JSON, which of their fields are set.
             with suppress(Exception):
-                return self._keeping_keys(value, shape.kind.model_validate(value), where)
+                return self._keeping_keys(value, kind.model_validate(value), where)
         return self._fit_scalar(shape, value, where)
 
     def _fit_scalar(self, shape: Shape, value: Any, where: str) -> Any:

@@ -46,7 +46,8 @@ def _by_key(kept: Any) -> dict[Any, Any] | None:
     if hasattr(kind, "__pydantic_fields__"):
         return _pydantic_by_key(kept)
     if (fields := fields_of(kind)) is None:
-        return None
+        names = getattr(kind, "_fields", None) or [it.name for it in getattr(kind, "__attrs_attrs__", ())]
+        return {name: getattr(kept, name, None) for name in names} or None
     tag = getattr(getattr(kind, "__struct_config__", None), "tag_field", None)
     return {tag: None} | {field.key: getattr(kept, field.attribute, None) for field in fields}
 

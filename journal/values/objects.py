@@ -27,6 +27,7 @@ EXTRA: Final = "__pydantic_extra__"
 _PRIVATE: Final = "__pydantic_private__"
 # Values of these types hold nothing that their JSON lacks, so `==` does show that one came back whole.
 _FLAT: Final = SCALARS | {float, bytes, date, timedelta, Decimal, UUID}
+_TEXT: Final = frozenset({str})
 
 
 class Layout(NamedTuple):
@@ -171,30 +172,36 @@ def clone(value: Any, *, sorts: bool = False, shares: bool = False, made: dict[i
 def is_unchanged(given: Any, kept: Any) -> bool:
     """The quick check for the commonest values: True only if `kept` is certain to hold all of `given`."""
     kind: Any = type(given)
-    if kind in _FLAT:
-        return type(kept) in _FLAT and bool(given == kept)
     if kind is not type(kept):
-        return False
-    if kind is list or kind is tuple:
-        if _FLAT.issuperset(map(type, given)):
-            return bool(given == kept)
-        return len(given) == len(kept) and all(map(is_unchanged, given, kept))
-    if kind is not dict:
-        if (layout := layout_of(kind)) is None:
-            return _is_unchanged_leaf(given, kept)
-        if not layout.slots:
-            given, kept = vars(given), vars(kept)
-        elif FIELDS_SET in layout.slots:
-            return False
-        else:
-            given, kept = attributes(given, layout), attributes(kept, layout)
-        if given.keys() != layout.shown:
-            return False
-    elif not SCALARS.issuperset(map(type, given)) and list(map(type, given)) != list(map(type, kept)):
-        return False
-    if _FLAT.issuperset(map(type, given.values())):
+        return kind is int and type(kept) is float and given == kept
+    if kind in _FLAT:
         return bool(given == kept)
-    return list(given) == list(kept) and all(map(is_unchanged, given.values(), kept.values()))
+    if kind is list or kind is tuple:
+        if len(given) != len(kept):
+            return False
+        pairs: Any = zip(given, kept)  # noqa: B905 - the keyword would double the cost
+    else:
+        if kind is not dict:
+            if (layout := layout_of(kind)) is None:
+                return _is_unchanged_leaf(given, kept)
+            if not layout.slots:
+                given, kept = given.__dict__, kept.__dict__
+            elif FIELDS_SET in layout.slots:
+                return False
+            else:
+                given, kept = attributes(given, layout), attributes(kept, layout)
+            if not layout.shown.issuperset(given):
+                return False
+        elif not _TEXT.issuperset(map(type, given)) and not is_unchanged(list(given), list(kept)):
+            return False
+        if given.keys() != kept.keys():
+            return False
+        pairs = zip(given.values(), map(kept.get, given))  # noqa: B905 - as above
+    for ours, theirs in pairs:
+        # Spares a call for each scalar.
+        if not (ours == theirs if type(ours) is type(theirs) and type(ours) in _FLAT else is_unchanged(ours, theirs)):
+            return False
+    return True
 
 
 def _is_unchanged_leaf(given: Any, kept: Any) -> bool:

@@ -122,7 +122,8 @@ class Shape:
             raise Unstorable(f"{self.annotation!r} is not a type. Name a class, or leave the annotation out")
         if self.collection:
             return "mapping" if self.collection is dict else "items"
-        return "fields" if self.is_named_tuple or self.is_typed_dict or fields_of(kind) is not None else "leaf"
+        is_record = fields_of(kind) is not None or hasattr(kind, "__attrs_attrs__")
+        return "fields" if is_record or self.is_named_tuple or self.is_typed_dict else "leaf"
 
     def of(self, annotation: Any) -> "Shape":
         # By its text too, since `A | B` equals `B | A`.
@@ -182,6 +183,8 @@ class Shape:
             fields = [(name, name, _is_required_key(kind, name, it)) for name, it in annotations.items()]
         elif self.is_named_tuple:
             fields = [(name, name, name not in kind._field_defaults) for name in kind._fields]
+        elif hasattr(kind, "__attrs_attrs__"):
+            fields = [(it.name, it.name, it.default is sys.modules["attr"].NOTHING) for it in kind.__attrs_attrs__]
         else:
             fields = [(field.attribute, field.key, field.required) for field in fields_of(kind) or ()]
         variables = dict(zip(getattr(kind, "__parameters__", ()), self.args, strict=False))

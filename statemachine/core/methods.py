@@ -70,7 +70,7 @@ def is_data(kind: type) -> bool:
 def copy_receiver(receiver: object) -> Copy:
     """Data is copied and compared, but for the clients in it. Any other object is shared, and known by its class."""
     if not is_data(type(receiver)):
-        return Copy(receiver, class_name(receiver))
+        return Copy(receiver, class_name(receiver), is_plain=False)
     value = clone(receiver, shares=True)
     shown = plain(value, defaults=False, otherwise=class_name)
     return Copy(value, shown, Identifier(fields_only=True).describe(value), is_plain=False)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from jalon.journal.canonical import SCALARS, class_name, digest, is_default, plain, to_json
-from jalon.journal.codec import JSON, Codec, Copy, digest_of_notes, object_schema
+from jalon.journal.codec import JSON, Codec, digest_of_notes, object_schema
 from jalon.journal.entries import NULL
 from jalon.journal.errors import Unstorable
 from jalon.journal.values import hints
@@ -33,8 +33,8 @@ class Arguments(msgspec.Struct, gc=False):
     digest: str
     shown: Raw
     notes_digest: str = ""
-    # They hold no set that needs sorting.
-    are_plain: bool = True
+    # What the first release would have passed on. None if they are plain data, where that is the same.
+    format_1_values: dict[str, Any] | None = None
 
 
 def _is_required(parameter: inspect.Parameter) -> bool:
@@ -155,8 +155,11 @@ class Signature:
             try:
                 values[name] = how(name, value)
             except Unstorable as error:
-                raise InvalidInput(f"The argument `{name}` of {self._name} doesn't fit: {error}.") from None
+                raise self._misfit(name, error) from None
         return values
+
+    def _misfit(self, name: str, error: Unstorable) -> InvalidInput:
+        return InvalidInput(f"The argument `{name}` of {self._name} doesn't fit: {error}.")
 
     def without_defaults(self, values: Mapping[str, Any]) -> dict[str, Any]:
         defaults = self._defaults
@@ -170,17 +173,24 @@ class Signature:
             # One that only equals its default is not in the digest either, but it does reach the function.
             given = {name: it for name, it in given.items() if name in differing or not is_alike(it, defaults[name])}
         if self._takes_as_they_are.issuperset(zip(given, map(type, given.values()))):  # noqa: B905 - as in bind
-            return self._arguments(dict(given), dict(given))
-        copies: dict[str, Copy] = self._convert(given, self._copy)
-        values = {name: copy.value for name, copy in copies.items()}
-        arguments = self._arguments(values, {name: copies[name].shown for name in differing})
-        if not all(copy.is_plain for copy in copies.values()):
-            arguments.notes_digest = digest_of_notes({name: copy.note for name, copy in copies.items()})
-            arguments.are_plain = False
+            values = dict(given)
+            return self._arguments(values, values)
+        values, copies = {}, {}
+        for name, value in given.items():
+            try:
+                copy = methods.copy_receiver(value) if name == self.receiver else self._codecs[name].copy(value)
+            except Unstorable as error:
+                raise self._misfit(name, error) from None
+            values[name] = copy.value
+            if not copy.is_plain:
+                copies[name] = copy
+        if not copies and len(given) == len(differing):
+            return self._arguments(values, values)
+        shown = {name: copies[name].shown if name in copies else values[name] for name in differing}
+        arguments = self._arguments(values, shown)
+        arguments.notes_digest = digest_of_notes({name: copy.note for name, copy in copies.items()})
+        arguments.format_1_values = shown | {name: values[name] for name in values.keys() & {self.receiver}}
         return arguments
-
-    def _copy(self, name: str, value: object) -> Copy:
-        return methods.copy_receiver(value) if name == self.receiver else self._codecs[name].copy(value)
 
     def _arguments(self, values: dict[str, Any], shown: dict[str, Any]) -> Arguments:
         data = self.to_json(self.without_defaults(shown) if self._defaults else shown, whole=False)

@@ -154,10 +154,11 @@ class WorkflowCall(Call[T]):
             limits, deadline = workflow.limits, None
         if limits or deadline is not None:
             machine.keep_within(Budget(record, limits, deadline))
-        values = self.arguments.values
-        # A machine that the first release began may have looped over its sets in their own order.
-        if not self.arguments.are_plain and (record.notes_digest or run.history.created.notes_digest is not None):
-            values = clone(values, sorts=True, shares=True)
+        values, earlier = self.arguments.values, self.arguments.format_1_values
+        if earlier is not None:
+            # A machine that the first release began must see what it saw then, or it may make other calls.
+            is_earlier = run.history.created.notes_digest is None and not record.notes_digest
+            values = earlier if is_earlier else clone(values, sorts=True, shares=True)
         body = functools.partial(workflow.signature.invoke, workflow.fn, values)
         await conclude(machine, body, workflow.signature.result)
 
