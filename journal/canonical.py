@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
@@ -24,7 +25,7 @@ MAX_BYTES: Final = 32 * 1024 * 1024
 TOO_DEEP: Final = f"it is nested more than {MAX_DEPTH} levels deep, which is the limit"
 
 SCALARS: Final = frozenset({str, int, bool, type(None)})
-_CONTAINERS: Final = (dict, list, tuple, set, frozenset)
+_CONTAINERS: Final = (dict, list, tuple, set, frozenset, deque)
 _WRITTEN_AS_TEXT: Final = frozenset({bytes, date, datetime, time, timedelta, Decimal, UUID})
 _NO_DEFAULT: Final = object()
 # The modules whose classes pydantic can store and msgspec can't.
@@ -95,6 +96,8 @@ def encode_foreign(value: Any) -> object:
         return REGISTERED[known].encode(value)
     if isinstance(value, PurePath):
         return str(value)
+    if kind is deque:
+        return list(value)
     if is_model(kind):
         return _dump_model(value, ("json",), None, round_trip=True)
     if base := scalars.base_of(kind):

@@ -143,16 +143,18 @@ class Codec:
             value = _TO_STORE.fit(self.shape, given)
         except Unstorable:
             # Its own constructor may have given a field another type than the annotation says.
-            if kept is MISSING or seems_changed(given, kept):
-                raise
-            value = given
+            if kept is not MISSING and not seems_changed(given, kept):
+                with suppress(Unstorable):
+                    return self._with_notes(given, data, kept)
+            raise
         # Converting it may have filled something in, and a default may be a new id each time.
         if value is not given and _parse(whole := encode(value)) != _parse(data):
             again = read_back(self.shape, whole, only_one=True)
             if kept is MISSING or not seems_changed(value, again):
                 data, kept = whole, again
-        if kept is MISSING:
-            kept = read_back(self.shape, data, only_one=True)
+        return self._with_notes(value, data, read_back(self.shape, data, only_one=True) if kept is MISSING else kept)
+
+    def _with_notes(self, value: object, data: bytes, kept: Any) -> tuple[Raw, Raw, Any]:
         if (note := noting.Writer(self._scope).note(value, kept)) is NO_NOTE:
             return Raw(data), NULL, kept
         notes = check_size(_write(note))

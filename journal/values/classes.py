@@ -2,15 +2,16 @@
 
 import functools
 import sys
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import ModuleType, NoneType
-from typing import Any, get_args, get_origin
+from typing import Any, Final, get_args, get_origin
 from uuid import UUID
 
-import msgspec
+from msgspec import Raw, UnsetType
 
 from jalon.journal.canonical import cannot_store, is_for_pydantic, is_model
 from jalon.journal.errors import Unstorable
@@ -19,6 +20,8 @@ from jalon.journal.values.conversions import BUILT_IN, conversion_of, stored_cla
 from jalon.journal.values.objects import layout_of
 from jalon.journal.values.registry import REGISTERED, registered
 from jalon.journal.values.shapes import Shape, is_pydantic_dataclass
+
+_STORABLE: Final = (NoneType, int, str, bytearray, UUID, Path, deque, OrderedDict, Counter, defaultdict, Raw, UnsetType)
 
 
 class Scope:
@@ -107,16 +110,28 @@ def check_storable(shape: Shape) -> None:
     """Refuse an annotation that names a class whose values can never be stored."""
     for part in shape.walk(optional_fields=False):
         kind = part.kind
-        if part.form == "leaf" and not any(map(_can_store, (kind, *_subclasses(kind)))):
-            raise cannot_store(kind)
+        if part.form == "leaf":
+            _check_class(kind)
+        if part.form == "mapping" and ((key := part.members[0]).form in ("items", "fields") or is_model(key.kind)):
+            raise Unstorable(f"a {key.kind.__name__} can't be the key of a stored dict. Use text or a number")
         if (is_model(kind) or is_pydantic_dataclass(kind)) and not registered(kind):
             _check_schema(getattr(kind, "__pydantic_core_schema__", None))
 
 
-def _can_store(kind: type) -> bool:
-    is_leaf = issubclass(kind, PurePath | bytearray | UUID | msgspec.Raw | NoneType) or scalars.base_of(kind)
-    is_other = layout_of(kind) or registered(kind) or is_for_pydantic(kind) or issubclass(kind, Enum)
-    return bool(is_leaf or is_other or getattr(kind, "_is_protocol", False))
+def _check_class(kind: type) -> None:
+    # A Protocol or an abstract class may stand for something that can be stored.
+    if getattr(kind, "_is_protocol", False) or any(issubclass(known, kind) for known in _STORABLE):
+        return
+    for it in (kind, *_subclasses(kind)):
+        if (
+            layout_of(it)
+            or registered(it)
+            or is_for_pydantic(it)
+            or scalars.base_of(it)
+            or issubclass(it, PurePath | Enum)
+        ):
+            return
+    raise cannot_store(kind)
 
 
 def _check_schema(schema: Any) -> None:
@@ -127,9 +142,12 @@ def _check_schema(schema: Any) -> None:
     elif isinstance(schema, dict) and "serialization" not in schema and schema.get("type") != "default":
         if schema.get("type") == "generator":
             raise Unstorable("a model's Iterable field can be read only once. Make it a list")
-        kind = schema["cls"] if schema.get("type") == "is-instance" else None
-        if isinstance(kind, type) and not any(map(_can_store, (kind, *_subclasses(kind)))):
-            raise cannot_store(kind)
+        if schema.get("type") in ("callable", "is-subclass"):
+            raise Unstorable(
+                "a model's field can't hold a class or a function, unless it has a serializer. Give a name"
+            )
+        if schema.get("type") == "is-instance" and isinstance(schema["cls"], type):
+            _check_class(schema["cls"])
         for key, part in schema.items():
             if key not in ("python_schema", "strict_schema", "metadata"):
                 _check_schema(part)

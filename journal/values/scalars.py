@@ -46,6 +46,8 @@ def to_base(value: Any, base: type) -> Any:
     try:
         if not isinstance(value, base):
             simple = value.item()
+            # A datetime64 that counts in days.
+            base = date if type(simple) is date else base
         else:
             simple = _EXTRACT[base](value) if base in _EXTRACT else _construct(base, base, value)
     except (TypeError, ValueError):

@@ -3,13 +3,14 @@
 import collections.abc as abc
 import dataclasses
 import functools
+import os
 import sys
 import types
 import typing
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Annotated, Any, Final, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 import msgspec
@@ -52,6 +53,8 @@ def decode_foreign(kind: Any, value: Any) -> object:
         return kind.model_validate_json(msgspec.json.encode(value))
     if issubclass(kind, PurePath):
         return kind(value)
+    if kind is os.PathLike:
+        return Path(value)
     if is_for_pydantic(kind):
         return sys.modules["pydantic"].TypeAdapter(kind).validate_json(msgspec.json.encode(value))
     if base := scalars.base_of(kind):

@@ -47,6 +47,11 @@ def test_the_code_of_the_workflows_page_runs(project):
     assert project.json("result", "sweep-1") == ["restart search"]
 
 
+def test_the_code_of_the_values_page_runs(project):
+    (project.folder / "page.py").write_text("\n".join(blocks("docs/values.md", "python")))
+    assert project.python("page.py").stdout == "['https://shop.example/orders/rice']\n"
+
+
 def test_the_code_of_the_machines_page_runs(project):
     (project.folder / "flow.py").write_text(blocks("docs/machines.md", "python")[0])
     for line in blocks("docs/machines.md", "sh")[0].splitlines():

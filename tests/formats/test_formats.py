@@ -116,7 +116,11 @@ def test_version_1_resumes_from_the_command_line(project):
 
 def test_every_format_has_a_journal_and_none_tells_where_it_was_made():
     texts = [(HERE / f"v{version}/journal.sql").read_text() for version in range(1, FORMAT_VERSION + 1)]
-    for version, text in [*enumerate(texts, 1), (FORMAT_VERSION, make.make())]:
+    for version, text in [
+        *enumerate(texts, 1),
+        (1, (HERE / "v1_values/journal.sql").read_text()),
+        (FORMAT_VERSION, make.make()),
+    ]:
         assert f"PRAGMA user_version = {version};" in text
         assert not re.search(r"(?<!\w)/(?!goal )[a-zA-Z]", text)
         assert set(re.findall(r'"(?:by|user)":"(.*?)"', text)) == {"operator"}

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import ipaddress
+import os
 import threading
 import uuid
 from collections import OrderedDict, defaultdict, deque
@@ -297,6 +298,8 @@ WHOLE = {
         tuple[Html, numpy.float32, numpy.int64, numpy.bool_, numpy.str_],
         (Html("<b>"), numpy.float32(0.1), numpy.int64(2), numpy.True_, numpy.str_("s")),
     ),
+    "other collections": (tuple[deque[int], OrderedDict[str, int]], (deque([1], 2), OrderedDict(a=1))),
+    "a PathLike": (str | os.PathLike, Path("a")),
     "an Iterable": (Iterable[Change], [Change(name="A")]),
 }
 

@@ -146,6 +146,32 @@ async def test_custom_tools_are_steps_with_their_own_effects(world, team):
     assert any("broken.py" in event.text for event in await world.logs())
 
 
+async def test_a_custom_tool_takes_a_union_of_models_and_sees_which_fields_the_model_gave(world, team):
+    team.write(
+        ".jalon/tools/crm.py",
+        """
+        import jalon, pydantic
+
+        class Rename(pydantic.BaseModel):
+            name: str
+
+        class Contact(pydantic.BaseModel):
+            email: str | None = None
+            phone: str | None = None
+
+        @jalon.step
+        def patch(change: Rename | Contact) -> dict:
+            return change.model_dump(exclude_unset=True)
+        """,
+    )
+    team.permissions(allow=["patch"])
+    team.script = {"Main": [reply(call("patch", {"change": {"phone": None}})), "End."]}
+    await world.run(team.call())
+    assert team.results("Main") == ['{"phone": null}']
+    offered = next(t["function"] for t in team.server.requests[0].body["tools"] if t["function"]["name"] == "patch")
+    assert [it["title"] for it in offered["parameters"]["properties"]["change"]["anyOf"]] == ["Rename", "Contact"]
+
+
 async def test_a_sub_agent_uses_a_real_mcp_server_across_a_park(world, team):
     servers = {"shop": {"command": sys.executable, "args": [MCP_SERVER]}, "gone": {"command": "no-such-program"}}
     team.write(".jalon/mcp.json", json.dumps({"mcpServers": servers}))

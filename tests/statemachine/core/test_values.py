@@ -227,11 +227,11 @@ async def test_a_validator_that_converts_is_not_applied_again_behind_an_approval
     async def main():
         await jalon.approve(payment := InCents(amount=5))
         await pay(payment)
-        await give()
+        return (await give()).amount
 
     assert (await world.run(main())).requests[0].subject == {"amount": 500}
     await world.approve("r1")
-    assert "another value" in (await world.resume()).error
+    assert (await world.resume()).result == 500
     assert world.effects == ["500", "gave"]
 
 

@@ -1,0 +1,53 @@
+"""Runs that the first release left paused, with models and sets in them, go on with the digests that it gave them."""
+
+import json
+import shutil
+import sqlite3
+import sys
+from contextlib import closing
+
+import pytest
+from formats import make_values
+
+import jalon
+from jalon.journal.entries import Target
+from jalon.statemachine.core import targets
+from jalon.testing import Engine, Script
+
+FOLDER = make_values.FOLDER
+
+
+@pytest.fixture
+def flow(project, monkeypatch):
+    shutil.copy(FOLDER / "flow.py", project.folder)
+    with closing(sqlite3.connect(project.folder / "journal.db")) as connection:
+        connection.executescript((FOLDER / "journal.sql").read_text())
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "flow", raising=False)
+    targets.load(Target("python", "models", "flow.py", "flow", "."))
+    yield sys.modules["flow"]
+    del sys.modules["flow"]
+
+
+async def test_what_was_recorded_is_replayed_as_it_was_and_what_is_new_is_kept_whole(flow, project):
+    async with Engine("journal.db", script=Script(approve=True)) as engine:
+        models = await engine.run(make_values.calls_of(flow)["models"], id="models", wait=True)
+        machine = await engine.resume("machine", wait=True)
+        assert models.result == [{"name": "D"}, ["name", "tags"]]
+        assert [change["name"] for change in machine.to_json()["result"]] == ["0", "1"]
+        assert [(await engine.replay(id)).divergence for id in ("models", "machine")] == [None, None]
+        with pytest.raises(jalon.InvalidInput, match="other input"):
+            await engine.run(flow.models(flow.Change(name="other")), id="models")
+    assert project.effects == ["send ['name']", "draft E"]
+
+
+def test_a_loop_over_a_set_keeps_the_order_that_its_fixed_hash_seed_gave_it(flow, project):
+    env = {"PYTHONHASHSEED": "1", "JALON_DB": "journal.db"}
+    assert project.jalon("approve", "sets", "r1", "--resume", env=env, fresh=True).stdout.endswith("5\n")
+    assert project.effects == []
+
+
+async def test_rows_keep_their_keys(flow):
+    async with Engine("rows.db") as engine:
+        assert await make_values.row_ids(engine, flow) == json.loads((FOLDER / "row_ids.json").read_text())
