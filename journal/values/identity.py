@@ -1,11 +1,11 @@
 """Telling apart two arguments, or two subjects of an approval, whose JSON is the same.
 
-It leaves out what a change of code may freely add, and what differs each time that an object is made.
+It leaves out what a change of code may freely add, and the attributes that a class works out by itself.
 What it gives goes into stored digests, so it is part of the journal's format.
 """
 
 from collections.abc import Container
-from typing import Any
+from typing import Any, Final
 
 from jalon.journal.canonical import class_name, fields_of, is_default, is_model, to_json
 from jalon.journal.errors import Unstorable
@@ -20,6 +20,8 @@ from jalon.journal.values.objects import (
     is_alike,
     record_layout,
 )
+
+_EMPTY_WHEN_FALSE: Final = (type(None), bool, int, float, str, list, dict, set, frozenset, tuple)
 
 
 class Identifier(Comparer):
@@ -61,28 +63,25 @@ class Identifier(Comparer):
         return patch if fields_set is None else patch | {"set": sorted(fields_set)}
 
     def _of_hidden(self, given: Any, layout: Layout, hidden: dict[str, Any]) -> dict[str, Any]:
-        """Those that the program has changed since it made the record."""
-        first, second = made_afresh(given, layout), made_afresh(given, layout)
-        made, again = attributes(first, layout), attributes(second, layout)
-        self._inside[id(given), id(first)] = given, first
-        try:
-            return {
-                name: self.note(item, made.get(name, MISSING))
-                if not is_alike(item, made.get(name, MISSING))
-                else NO_NOTE
-                for name, item in hidden.items()
-                if is_alike(made.get(name), again.get(name), {(id(first), id(second)): None})
-            }
-        finally:
-            del self._inside[id(given), id(first)]
+        """Those that the program has set or changed. One that the class works out may come from the clock."""
+        made = attributes(made_afresh(given, layout), layout)
+        return {
+            name: self.describe(item)
+            for name, item in hidden.items()
+            if name not in made or (_is_constant(type(given), name, made[name]) and not is_alike(item, made[name]))
+        }
+
+
+def _is_constant(kind: Any, name: str, item: Any) -> bool:
+    return (type(item) in _EMPTY_WHEN_FALSE and not item) or _is_at_default(kind, name, item)
 
 
 def _is_at_default(kind: Any, name: str, item: Any) -> bool:
     if name == EXTRA:
         return not item
     if is_model(kind):
-        field = kind.model_fields.get(name)
-        is_empty = field and field.default_factory in (list, dict, set, frozenset, tuple)
+        field = kind.model_fields.get(name) or kind.__private_attributes__.get(name)
+        is_empty = field and field.default_factory in _EMPTY_WHEN_FALSE
         default = field.default_factory() if is_empty else getattr(field, "default", MISSING)
     else:
         default = next((field.default for field in fields_of(kind) or () if field.attribute == name), MISSING)

@@ -13,6 +13,9 @@ from jalon.statemachine.core.runs import label_of
 
 _EXCERPT_BYTES: Final = 160
 _DATA_FIELDS: Final = ("input", "result", "subject", "value")
+_NOTES: Final = ("notes", "notes_digest", "note_changes")
+# Their keys are the user's, and may be called anything.
+_USERS_OWN: Final = (*_DATA_FIELDS, "changes", "completed", "schema", "unread_signals")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,15 +35,22 @@ class Event:
         return f"{self.what}: {self.detail}" if self.detail else self.what
 
     def to_json(self) -> dict[str, Any]:
-        stored: dict[str, Any] = JSON.load(e.encode_entry(self.entry))
-        # They are for the codec, and may hold a secret that the value's JSON masks.
-        stored = {key: value for key, value in stored.items() if key not in ("notes", "notes_digest")}
+        stored: dict[str, Any] = _without_notes(JSON.load(e.encode_entry(self.entry)))
         shown = {"seq": self.seq, "at": self.at.isoformat(), "path": self.path, "agent": self.agent}
         return shown | {"type": stored["type"], "text": self.text, "entry": stored}
 
     def concerns(self, agent: str) -> bool:
         """`agent` is a machine's name, or a path, which takes in the machines under it."""
         return agent in (self.agent, self.path) or self.path.startswith(f"{agent.rstrip('/')}/")
+
+
+def _without_notes(stored: Any) -> Any:
+    """Notes are for the codec, and may hold a secret that the JSON masks. A summary has them in its records."""
+    if isinstance(stored, list):
+        return list(map(_without_notes, stored))
+    if not isinstance(stored, dict):
+        return stored
+    return {key: it if key in _USERS_OWN else _without_notes(it) for key, it in stored.items() if key not in _NOTES}
 
 
 class Narrator:

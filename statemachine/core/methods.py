@@ -35,6 +35,10 @@ class Declared(_Routine):
     def _wrap(self, fn: Callable[..., Any]) -> None:
         staticmethod.__init__(self, fn)  # type: ignore[arg-type]
 
+    def __reduce__(self) -> str:
+        """Copied and pickled by name, as a function is."""
+        return self.fn.__qualname__
+
     def __set_name__(self, owner: type, name: str) -> None:
         if self.fn.__qualname__.rpartition(".")[0].rpartition(".")[2] == owner.__name__:
             self.signature.set_owner(owner)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from jalon.journal import scheduled
-from jalon.journal.entries import SignalSent
+from jalon.journal.entries import NULL, SignalSent
 from jalon.specs.orders import read_order
 from jalon.specs.timing import Timing, read_time, read_timing
 from jalon.statemachine.core import answers, control, creation
@@ -280,7 +280,7 @@ def _launch_of(call: Call[Any]) -> Launch:
         with _as_invalid_input():
             if read_order(msgspec.json.decode(made.input)["task"]).is_loop:
                 raise ValueError("A schedule already repeats its task, so it can't be a loop. Leave out /loop.")
-    given, notes = bytes(made.input).decode(), bytes(made.notes).decode()
+    given, notes = bytes(made.input).decode(), None if made.notes == NULL else bytes(made.notes).decode()
     return Launch(made.workflow, made.target, made.cwd, given, made.digest, made.source, notes, made.notes_digest)
 
 

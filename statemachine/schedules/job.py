@@ -22,7 +22,7 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     input: str
     digest: str
     source: str
-    notes: str = "null"
+    notes: str | None = None
     notes_digest: str | None = None
 
 
@@ -107,7 +107,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
         terms, launch = self.terms, self.terms.launch
         given = (launch.workflow, launch.target, launch.cwd, Raw(launch.input.encode()), launch.digest)
         made = RunCreated(*given, nonce, launch.source, self.name, terms.limits, terms.timeout_us, parent, at=now)
-        if launch.notes != "null":
+        if launch.notes:
             made.notes = Raw(launch.notes.encode())
         made.notes_digest = launch.notes_digest
         return made

@@ -196,10 +196,12 @@ def test_an_attribute_that_the_constructor_takes_from_the_clock_is_kept_though_i
         def __post_init__(self):
             self.day, self.first = today[0], self.rows[0]
 
-    data, notes, _ = Codec(Report).record(Report([[1]]))
+    data, notes, live = Codec(Report).record(Report([[1]]))
+    passed_on = identity(Report, live)
     today[0] = "tuesday"
     report = Codec(Report).load(data, notes)
     assert report.day == "monday" and report.first is report.rows[0]
+    assert identity(Report, report) == passed_on
 
 
 @pytest.mark.parametrize("module", ["this", "support.values", "subprocess"])

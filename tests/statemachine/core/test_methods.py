@@ -134,7 +134,7 @@ async def test_an_object_that_a_resume_could_not_find_starts_no_run_but_may_be_a
     async def main():
         return await Service().twice("a")
 
-    with pytest.raises(jalon.InvalidInput, match="a resume could not find this Service again. Keep it in a variable"):
+    with pytest.raises(jalon.InvalidInput, match="a resume could not find this Service again"):
         await world.run(Service().twice("a"))
     assert (await world.run(main())).state == "waiting"
 

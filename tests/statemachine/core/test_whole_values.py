@@ -187,7 +187,8 @@ async def test_a_machines_data_is_whole_when_it_resumes_from_a_summary(world):
         return "again" if number < 78 else "end", [made[number + 1], *changes[:6]]
 
     await world.run(edits(made[:1]))
-    assert any("summed" in event.text for event in await world.logs())
+    logged = json.dumps([event.to_json() for event in await world.logs()])
+    assert "history_summed" in logged and "note" not in logged
     await world.approve("r1")
     assert state((await world.resume()).result) == state(made[:-8:-1])
     assert (await world.replay()).divergence is None
