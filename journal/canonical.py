@@ -143,11 +143,15 @@ def _dump_model(model: Any, modes: tuple[str, ...], finish: Callable[[Any], Any]
     return parts
 
 
-def is_default(value: object, default: object) -> bool:
+def is_equal(one: object, other: object) -> bool:
     try:
-        return type(value) is type(default) and bool(value == default)
-    except (TypeError, ValueError):  # An `==` that gives an array.
-        return value is default
+        return bool(one == other)
+    except (TypeError, ValueError, RecursionError):  # An `==` that gives an array, or follows a cycle.
+        return one is other
+
+
+def is_default(value: object, default: object) -> bool:
+    return type(value) is type(default) and is_equal(value, default)
 
 
 def plain(

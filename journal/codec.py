@@ -12,7 +12,7 @@ from typing import Any, Final, TypeVar
 import msgspec
 from msgspec import Raw
 
-from jalon.journal.canonical import check_size, class_name, digest, encode, explain, plain, to_json
+from jalon.journal.canonical import check_size, class_name, digest, encode, explain, is_equal, plain, to_json
 from jalon.journal.entries import NULL
 from jalon.journal.errors import Unstorable
 from jalon.journal.values import notes as noting
@@ -148,7 +148,7 @@ class Codec:
                     return self._with_notes(given, data, kept)
             raise
         # Converting it may have filled something in, and a default may be a new id each time.
-        if value is not given and _parse(whole := encode(value)) != _parse(data):
+        if value is not given and not is_equal(given, kept) and _parse(whole := encode(value)) != _parse(data):
             again = read_back(self.shape, whole, only_one=True)
             if kept is MISSING or not seems_changed(value, again):
                 data, kept = whole, again

@@ -4,7 +4,7 @@ import math
 from datetime import datetime
 from typing import Any, Final
 
-from jalon.journal.canonical import fields_of, is_model, plain
+from jalon.journal.canonical import fields_of, is_equal, is_model, plain
 
 _JSON_TYPES: Final = frozenset({str, int, float, list, dict})
 
@@ -13,11 +13,8 @@ def seems_changed(given: Any, kept: Any) -> bool:
     """Whether `kept`, read from the JSON of `given`, differs from it by more than plain data becoming a record."""
     if isinstance(given, datetime) and isinstance(kept, datetime):
         return given.tzinfo != kept.tzinfo
-    try:
-        if given == kept:
-            return False
-    except (TypeError, ValueError, RecursionError):  # An `==` that gives an array, or follows a cycle.
-        return True
+    if is_equal(given, kept):
+        return False
     if isinstance(given, float) and not math.isfinite(given):
         return True
     if (pairs := _pair_parts(given, kept)) is not None:

@@ -25,7 +25,7 @@ FOLDER = Path(__file__).absolute().parent / "v1_values"
 
 def calls_of(flow):
     return {
-        "models": flow.models(flow.Change(name="given")),
+        "models": flow.models(flow.Change(name="given"), flow.Order(2, flow.Change())),
         "sets": flow.sets(frozenset("pqrs")),
         "machine": flow.edits([]),
     }

@@ -38,7 +38,7 @@ async def test_what_was_recorded_is_replayed_as_it_was_and_what_is_new_is_kept_w
         assert [change["name"] for change in machine.to_json()["result"]] == ["0", "1"]
         assert [(await engine.replay(id)).divergence for id in ("models", "machine")] == [None, None]
         with pytest.raises(jalon.InvalidInput, match="other input"):
-            await engine.run(flow.models(flow.Change(name="other")), id="models")
+            await engine.run(flow.models(flow.Change(name="other"), flow.Order(2, flow.Change())), id="models")
     assert project.effects == ["send ['name']", "draft E"]
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -78,6 +79,11 @@ class Colour(enum.StrEnum):
 )
 def test_a_result_that_stands_for_what_its_annotation_names_comes_back_as_that(annotation, value, kept):
     assert state(round_trip(annotation, value)) == state(kept)
+
+
+def test_a_number_that_equals_the_decimal_it_stands_for_is_shown_as_it_was_given():
+    data, _, kept = Codec(Decimal).record(0)
+    assert (bytes(data), kept) == (b"0", Decimal(0))
 
 
 class Client:

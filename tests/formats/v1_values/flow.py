@@ -87,7 +87,7 @@ async def child(change: Change) -> Change:
 
 
 @jalon.workflow
-async def models(given: Change) -> list[Any]:
+async def models(given: Change, order: Order) -> list[Any]:
     drafted = await draft("A")
     when = datetime(2026, 7, 1, tzinfo=ZoneInfo("Europe/Paris"))
     await send(drafted, Order(1, Change(name="B")), (Decimal("1.0"), when, {"x", "y"}, Login(name="u", password="p")))

@@ -95,12 +95,12 @@ async def test_a_dataclass_is_copied_and_compared_but_for_its_client_and_its_rec
 
         @jalon.step
         def post(self, page: int) -> str:
-            self.url = "changed"
             world.crash_once("posted")
 
         @post.reconcile
         def posted(self, page: int) -> str:
-            return f"{self.url}/{page} {self.client is lock}"
+            self.url += f"/{page}"
+            return f"{self.url} {self.client is lock}"
 
     @jalon.workflow
     async def main() -> list[str]:

@@ -184,13 +184,13 @@ async def test_a_machines_data_is_whole_when_it_resumes_from_a_summary(world):
     async def editing(changes):
         if (number := int(changes[0].name)) == 76:
             await jalon.approve("go on")
-        return "again" if number < 78 else "end", [made[number + 1], *changes[:6]]
+        return "again" if number < 78 else "end", [made[number + 1], *changes[1:]]
 
-    await world.run(edits(made[:1]))
+    await world.run(edits(made[:7]))
     logged = json.dumps([event.to_json() for event in await world.logs()])
     assert "history_summed" in logged and "note" not in logged
     await world.approve("r1")
-    assert state((await world.resume()).result) == state(made[:-8:-1])
+    assert state((await world.resume()).result) == state([made[79], *made[1:7]])
     assert (await world.replay()).divergence is None
 
 
