@@ -104,6 +104,9 @@ class Database(ABC):
         Unless `wait`, raises BlockingIOError rather than depend on another process.
         """
 
+    def roll_back(self) -> None:  # noqa: B027
+        """After an interrupt on the thread that was `writing`, which may have left the transaction open."""
+
     def see_through(self, transaction: Callable[[], object]) -> None:
         """Call what makes one transaction, again if need be, so that it takes effect exactly once or raises."""
         transaction()

@@ -25,6 +25,16 @@ class OwnershipLost(JournalError):
     """Another owner has taken the run, so this one may append nothing more."""
 
 
+class NoThread(JournalError, RuntimeError):
+    """The process is at its limit of threads."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "This process can't start another thread, so the work was not begun. "
+            "Raise its limit on processes or memory, or run less at once, then try again."
+        )
+
+
 class Unstorable(JalonError, ValueError):
     """A value would not come back from the journal as it went in."""
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import tempfile
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Final
@@ -31,6 +32,14 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_ancestors(path: Path) -> None:
+    """Put on disk the name of each folder above `path`, any of which may be new."""
+    for folder in path.parents[1:]:
+        # One that we may not read, or on a read-only file system, is not one that we made.
+        with suppress(OSError):
+            sync(folder)
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -3,16 +3,18 @@
 import asyncio
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from jalon.journal.errors import NoThread
 from jalon.journal.fleet import Topic
 from jalon.journal.location import Location
 from jalon.journal.pruned import PrunedRun
 from jalon.journal.reader import Reader
 from jalon.journal.rows import RunRow
 from jalon.journal.store import Store
+from jalon.journal.threads import ThreadPool, in_own_thread
 from jalon.journal.writer import Writer
 
 if TYPE_CHECKING:
@@ -30,12 +32,20 @@ class Journal:
         self.writer = Writer(store)
         self._store = store
         self._reader = reader
-        self._reading = ThreadPoolExecutor(1, thread_name_prefix="jalon-reader")
+        self._reading = ThreadPool(1, "jalon-reader")
+        self._closing: futures.Future[None] | None = None
         self._news: dict[Topic, asyncio.Event] = {}
 
     @classmethod
     async def open(cls, location: Location) -> Self:
-        return cls(*await asyncio.to_thread(_connect, location))
+        connections = await in_own_thread("jalon-open", lambda: _connect(location), _disconnect)
+        journal = cls(*connections)
+        # Now, so that no commit can ever fail for want of a thread.
+        if not (journal.writer.thread.ensure_idle() and journal._reading.ensure_idle()):
+            journal.writer.thread.shutdown()
+            _disconnect(connections)
+            raise NoThread
+        return journal
 
     @property
     def owner(self) -> str | None:
@@ -43,7 +53,20 @@ class Journal:
         return self._store.db.owner
 
     async def read(self, query: Callable[[Reader], T]) -> T:
-        return await asyncio.wrap_future(self._reading.submit(self._reader.at_one_instant, query))
+        return await asyncio.wrap_future(self.start_reading(query))
+
+    def start_reading(self, query: Callable[[Reader], T]) -> futures.Future[T]:
+        """For any thread."""
+        return self._reading.submit(self._reader.at_one_instant, query)
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether it has been waiting for some time, for another process's lock or for its server."""
+        return self._store.db.is_stalled or self._reader.db.is_stalled
+
+    def hurry(self) -> None:
+        """From now on, fail rather than stay stalled."""
+        self._store.db.is_hurried = self._reader.db.is_hurried = True
 
     async def keep(self, work: Callable[["Keeper"], T]) -> T:
         """Do long work on a thread and a connection of its own, so that no live run waits behind it.
@@ -57,7 +80,7 @@ class Journal:
                 return work(keeper)
 
         try:
-            return await asyncio.to_thread(run)
+            return await in_own_thread("jalon-keeper", run)
         finally:
             given_up.set()
 
@@ -98,12 +121,29 @@ class Journal:
             return self._store.fleet.pick(rows, most)
         return await self.writer.transact(lambda store: store.fleet.pick(rows, most))
 
-    async def close(self) -> None:
-        await self.writer.close()
-        self._reader.db.is_hurried = True
-        self._reading.shutdown()
-        self._reader.db.close()
-        self._store.db.close()
+    async def close(self, outlasting: Sequence[futures.Future[Any]] = ()) -> None:
+        """Commit what is queued and disconnect. The owner stays alive until the work in `outlasting` has ended."""
+        try:
+            await self.writer.close()
+        finally:
+            closing = self.start_closing(outlasting)
+        if not outlasting:
+            await asyncio.shield(asyncio.wrap_future(closing))
+
+    def start_closing(self, outlasting: Sequence[futures.Future[Any]]) -> futures.Future[None]:
+        """Needs no event loop. Each connection is closed by its own thread, which may still be using it."""
+        if self._closing is None:
+            self._reader.db.is_hurried = True
+            first = [self._reading.submit(self._reader.db.close), *outlasting]
+
+            def close() -> None:
+                futures.wait(first)
+                self._store.db.close()
+
+            self._closing = self.writer.thread.submit(close)
+            for thread in (self._reading, self.writer.thread):
+                thread.shutdown(wait=False)
+        return self._closing
 
 
 def _connect(location: Location) -> tuple[Store, Reader]:
@@ -113,3 +153,8 @@ def _connect(location: Location) -> tuple[Store, Reader]:
     except BaseException:
         db.close()
         raise
+
+
+def _disconnect(connections: tuple[Store, Reader]) -> None:
+    for each in reversed(connections):
+        each.db.close()

@@ -59,6 +59,7 @@ class Keeper(Store, ABC):
         with super().writing(wait=wait):
             # Keepers take turns, since each record of a prune is chained to the one before.
             self.db.lock_name("keeper")
+            self.go_on()
             yield
         time.sleep(TURN_SECONDS)
 

@@ -6,8 +6,8 @@ The kernel drops a lock with its process, so a dead owner is seen at once and a 
 import fcntl
 import os
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from weakref import WeakSet
 
@@ -42,13 +42,18 @@ class WriteLock:
         self._path = folder / "write"
         self._descriptor: int | None = None
 
-    def take(self, *, wait: bool = True) -> None:
+    def take(self) -> bool:
+        """False if another has it."""
         # If the file was deleted, others lock a new one.
         if self._descriptor is None or not os.fstat(self._descriptor).st_nlink:
             self.disown()
             self._descriptor = _create(self._path)
             _HOLDERS.add(self)
-        fcntl.flock(self._descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
 
     def release(self) -> None:
         if self._descriptor is not None:
@@ -67,17 +72,6 @@ class Locks:
 
     def write_lock(self) -> WriteLock:
         return WriteLock(self._folder)
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """For a write that is no plain transaction."""
-        lock = self.write_lock()
-        try:
-            lock.take()
-            yield
-        finally:
-            lock.release()
-            lock.disown()
 
     def hold(self, owner: str) -> None:
         """Keep an owner's name alive until `close`."""

@@ -79,6 +79,11 @@ def passes(reader: "Reader", batch: str) -> list[RunRow]:
     return reader.select_runs("WHERE pass_of = ? ORDER BY number", (batch,))
 
 
+def every_pass(reader: "Reader") -> list[RunRow]:
+    """Newest first."""
+    return reader.select_runs("INDEXED BY runs_passes WHERE pass_of IS NOT NULL ORDER BY number DESC")
+
+
 def passes_over(reader: "Reader", run_ids: Sequence[str]) -> list[str]:
     """The passes over the batches that these runs are rows of."""
     batches = "SELECT batch FROM runs WHERE id IN (SELECT value FROM json_each(?))"

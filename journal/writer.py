@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Final, NoReturn, TypeVar
 
 from msgspec import Struct
@@ -11,6 +10,7 @@ from msgspec import Struct
 from jalon.journal.entries import Entry
 from jalon.journal.errors import JalonError, JournalError, taken_over
 from jalon.journal.rows import Append, Lease
+from jalon.journal.threads import ThreadPool
 
 if TYPE_CHECKING:
     from jalon.journal.store import Store
@@ -24,7 +24,6 @@ _LINGER_SECONDS: Final = 0.002
 _INLINE_SECONDS: Final = 0.002
 # And a run may go from commit to commit for this long before the loop has a turn.
 _TURN_SECONDS: Final = 0.005
-_CUT_SHORT: Final = "The program was interrupted during a commit. Nothing recorded is lost: resume the run."
 
 
 class Batch(Struct):
@@ -36,7 +35,16 @@ class Batch(Struct):
     appends: Sequence[Append] = ()
     lapsed: Sequence[Lease] = ()
     results: Sequence[tuple[Any, Exception | None]] = ()
-    error: Exception | None = None
+    error: BaseException | None = None
+
+
+def contain(error: BaseException) -> BaseException:
+    """What to end the work in hand with. An interrupt may have left that work half done, and must not wait for it."""
+    if not isinstance(error, KeyboardInterrupt | SystemExit):
+        return error
+    # Raised again by the loop itself, where no workflow's code can catch it.
+    asyncio.get_running_loop().call_soon(_raise, error)
+    return JournalError("The program was interrupted. Nothing recorded is lost: resume the run.")
 
 
 def _raise(error: BaseException) -> NoReturn:
@@ -47,16 +55,17 @@ class Writer:
     def __init__(self, store: "Store") -> None:
         self._store = store
         self._loop = asyncio.get_running_loop()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="jalon-writer")
+        self.thread = ThreadPool(1, "jalon-writer")
         self._next = Batch()
         self._committing: Batch | None = None
         self._scheduled = False
         self._is_lingering = False
         self._turn_ends_at = 0.0
         self._disk_is_quick = True
-        self._on_loss: dict[Lease, Callable[[Exception], None]] = {}
+        self._is_closed = False
+        self._on_loss: dict[Lease, Callable[[BaseException], None]] = {}
 
-    def hold(self, lease: Lease, on_loss: Callable[[Exception], None]) -> None:
+    def hold(self, lease: Lease, on_loss: Callable[[BaseException], None]) -> None:
         """Accept appends under `lease`. If one fails, `on_loss` is told before any waiter wakes."""
         self._on_loss[lease] = on_loss
 
@@ -99,8 +108,13 @@ class Writer:
         return result
 
     async def close(self) -> None:
-        await self.flush()
-        self._thread.shutdown()
+        """Commit what is queued, without relying on any state that an interrupt may have left half changed."""
+        batch, self._next = self._next, Batch()
+        self._is_closed = True
+        batch.appends = list(map(Lease.take, batch.leases))
+        if batch.appends or batch.jobs:
+            await asyncio.wrap_future(self.thread.submit(self._commit, batch, wait=True))
+        self._report(batch)
 
     def _linger(self, batch: Batch) -> None:
         # Never cancelled: a timer for each commit would cost more than a tenth of a step.
@@ -135,15 +149,16 @@ class Writer:
         self._committing = batch
         try:
             batch.appends = list(map(Lease.take, batch.leases))
-            is_empty = not (batch.appends or batch.jobs)
+            if self._is_closed:
+                batch.error = JournalError("The engine has been closed. Use it inside its `async with` block.")
+            is_empty = self._is_closed or not (batch.appends or batch.jobs)
             has_ended = is_empty or (batch.is_brief and self._is_alone() and self._commit(batch, wait=False))
-        except BaseException as interruption:
-            # From a signal's handler. It may or may not have landed, so its run ends as in a crash.
-            batch.error, has_ended = JournalError(_CUT_SHORT), True
-            # Raised by the loop itself, where no workflow's code can catch it.
-            self._loop.call_soon(_raise, interruption)
+        except BaseException as interrupt:
+            # It may or may not have landed, so its run ends as in a crash.
+            batch.error, has_ended = contain(interrupt), True
+            self._store.db.roll_back()
         if not has_ended:
-            self._thread.submit(self._commit_in_thread, batch)
+            self.thread.submit(self._commit_in_thread, batch)
             return False
         self._end()
         return True
@@ -177,6 +192,11 @@ class Writer:
     def _end(self) -> None:
         batch, self._committing = self._committing, None
         assert batch is not None
+        self._report(batch)
+        if self._scheduled:
+            self._loop.call_soon(self._begin)
+
+    def _report(self, batch: Batch) -> None:
         for lease in batch.leases if batch.error else batch.lapsed:
             if on_loss := self._on_loss.pop(lease, None):
                 on_loss(batch.error or taken_over(lease.run_id))
@@ -191,5 +211,3 @@ class Writer:
                 future.set_exception(error)
             else:
                 future.set_result(value)
-        if self._scheduled:
-            self._loop.call_soon(self._begin)

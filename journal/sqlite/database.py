@@ -4,24 +4,30 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, NoReturn, Self
 
 import msgspec
 
-from jalon.journal.database import Cursor, Database, EntryRow, Values, damaged, too_new
+from jalon.journal.database import GONE, Cursor, Database, EntryRow, Values, damaged, too_new
 from jalon.journal.errors import InvalidJournal, JournalError
+from jalon.journal.files import sync_ancestors
 from jalon.journal.fleet import Fleet
 from jalon.journal.format import APPLICATION_ID, FORMAT_VERSION
 from jalon.journal.location import Location
 from jalon.journal.locks import Locks, WriteLock, new_owner_name
+from jalon.journal.sqlite.guard import Guard
 from jalon.journal.sqlite.schema import migrate
+from jalon.journal.sqlite.waiting import wait_to_write
 
 if TYPE_CHECKING:
     from jalon.journal.keeper import Keeper
 
 _BUSY_SECONDS: Final = 60
+_BRIEFLY_MS: Final = 100
+# Ends the name of an owner that also holds a lock in the journal's file.
+_GUARDED: Final = "-g"
 _SMALLEST_PAGE_BYTES: Final = 512
 # A short log is soon written over, and syncing that costs half as much as syncing a file that has grown.
 _LOG_PAGES: Final = 450
@@ -40,15 +46,21 @@ _INSERTS: Final = [
 class SqliteDatabase(Database):
     """A writer has the whole file to itself, so it needs no other lock."""
 
-    def __init__(self, location: Location, connection: sqlite3.Connection, locks: Locks, *, is_first: bool) -> None:
+    def __init__(self, location: Location, locks: Locks, *, is_first: bool) -> None:
         self.location = location
-        self.conn = connection
         self.locks = locks
         self.fleet = Fleet()
         self._is_first = is_first
         self._write_lock = locks.write_lock()
-        self._waits = True
+        self._waits: bool | None = None
         self._owner: str | None = None
+        self._is_closed = False
+        self._guard = Guard.acquire(location.path)
+        try:
+            self.conn = _open_journal(location, locks) if is_first else connect(location.path)
+        except BaseException:
+            self._guard.release(lambda: None)
+            raise
 
     @classmethod
     def exists(cls, location: Location) -> bool:
@@ -58,11 +70,19 @@ class SqliteDatabase(Database):
     def open(cls, location: Location) -> Self:
         locks = Locks(Path(f"{location.path}.locks"))
         with _explaining_errors(location):
-            return cls(location, _open_journal(location, locks), locks, is_first=True)
+            _ensure_file(location, locks)
+            db = cls(location, locks, is_first=True)
+            try:
+                db._guard.hold_log()
+            except BaseException:
+                db.close()
+                raise
+        return db
 
     def another(self) -> Self:
         with self.explaining_errors():
-            return type(self)(self.location, connect(self.location.path), self.locks, is_first=False)
+            self.require_same_files()
+            return type(self)(self.location, self.locks, is_first=False)
 
     def keeper(self, given_up: threading.Event) -> "Keeper":
         from jalon.journal.sqlite.keeper import SqliteKeeper
@@ -70,10 +90,30 @@ class SqliteDatabase(Database):
         return SqliteKeeper(self.another(), given_up)
 
     def close(self) -> None:
-        self.conn.close()
+        if self._is_closed:
+            return
+        self._is_closed = True
+        with suppress(JournalError, OSError):
+            self.require_same_files()
+        self._guard.drop_owner(self._owner or "")
+        self._guard.release(self.conn.close)
         self._write_lock.disown()
         if self._is_first:
             self.locks.close()
+
+    def require_same_files(self) -> None:
+        """Raises unless what this connection reads and writes is still the journal. Call it between transactions."""
+        if not (problem := self._guard.check()):
+            return
+        advice = "Put the journal back as it was, then resume. Without it, effects that it recorded would be repeated."
+        if self._guard.is_overwritten:
+            advice = "To restore a copy, stop every process, delete the -wal and -shm files, and copy it again."
+        elif self._guard.has_log:
+            # The file may be elsewhere now, and must not lack its last commits. Nor may another file be given them.
+            with suppress(sqlite3.Error):
+                self.conn.execute(f"PRAGMA busy_timeout = {_BRIEFLY_MS}")
+                self.conn.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        raise JournalError(f"The journal is no longer the one that was opened: {problem}. No step will start. {advice}")
 
     def execute(self, sql: str, values: Values = (), /) -> Cursor:
         return self.conn.execute(sql, values)
@@ -85,14 +125,24 @@ class SqliteDatabase(Database):
         return _explaining_errors(self.location)
 
     def reading(self) -> AbstractContextManager[None]:
+        self.require_same_files()
         return _transaction(self.conn, "BEGIN")
 
     def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
+        if self._guard.problem:
+            self.require_same_files()
         if wait != self._waits:
-            # An ordinary SQLite client knows nothing of our lock, and may stay in its transaction for long.
-            self.conn.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000 if wait else 0}")
+            # With no log, even a commit waits for readers. With one, only BEGIN waits, and that is tried again.
+            patience_ms = _BRIEFLY_MS if self._guard.has_log else _BUSY_SECONDS * 1000
+            self.conn.execute(f"PRAGMA busy_timeout = {patience_ms if wait else 0}")
             self._waits = wait
         return _Writing(self, self._write_lock, wait)
+
+    def roll_back(self) -> None:
+        try:
+            self.conn.rollback()
+        finally:
+            self._write_lock.release()
 
     def lock_name(self, name: str) -> None: ...
 
@@ -118,15 +168,24 @@ class SqliteDatabase(Database):
 
     def take_owner(self) -> str:
         if self._owner is None:
-            self.locks.forget(filter(self.locks.has_died, self.locks.owners()))
-            self.locks.hold(owner := new_owner_name())
+            # While a dead owner has runs, its file may be the only proof that it is dead.
+            in_use = {name for (name,) in self.conn.execute("SELECT owner FROM runs WHERE owner IS NOT NULL")}
+            self.locks.forget(filter(self.locks.has_died, set(self.locks.owners()) - in_use))
+            owner = new_owner_name()
+            if self._guard.hold_owner(owner + _GUARDED):
+                owner += _GUARDED
+            self.locks.hold(owner)
             self._owner = owner
         return self._owner
 
     def living(self, owners: set[str]) -> set[str]:
-        return set(filter(self.locks.is_alive, owners))
+        return {owner for owner in owners if self._guard.has_owner(owner) or self.locks.is_alive(owner)}
+
+    def may_still_run(self, owner: str) -> bool:
+        return owner != GONE and not owner.endswith(_GUARDED) and not self.locks.has_died(owner)
 
     def die(self) -> None:
+        self._guard.drop_owner(self._owner or "")
         self.locks.disown()
 
 
@@ -201,33 +260,56 @@ class _Writing:
 
     def __enter__(self) -> None:
         try:
-            self._lock.take(wait=self._wait)
-            self._db.conn.execute("BEGIN IMMEDIATE")
+            if self._wait:
+                wait_to_write(self._db.location.path, self._begin, self._db)
+            elif not self._begin():
+                raise BlockingIOError
         except BaseException as error:
             self._give_up(error)
+
+    def _begin(self) -> bool:
+        try:
+            return self._lock.take() and bool(self._db.conn.execute("BEGIN IMMEDIATE"))
+        except sqlite3.OperationalError as error:
+            # An ordinary SQLite client knows nothing of our lock, and may stay in its transaction for long.
+            if _code_of(error) != sqlite3.SQLITE_BUSY:
+                raise
+            return False
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is not None:
             self._give_up(error)
         try:
             self._db.conn.execute("COMMIT")
+            # Afterwards, so that the commit is known to be in the journal, and not in a file that used to be it.
+            self._db.require_same_files()
         except BaseException as failure:
             self._give_up(failure)
         self._lock.release()
 
     def _give_up(self, error: BaseException) -> NoReturn:
         with self._db.explaining_errors():
-            try:
-                self._db.conn.rollback()
-            finally:
-                self._lock.release()
+            self._db.roll_back()
             if not self._wait and _code_of(error) == sqlite3.SQLITE_BUSY:
                 raise BlockingIOError from None
+            if isinstance(error, sqlite3.Error):
+                self._db.require_same_files()
             raise error
 
 
-def _open_journal(location: Location, locks: Locks) -> sqlite3.Connection:
-    """Any file that is not a journal is left untouched."""
+@contextmanager
+def sole_writer(location: Location, locks: Locks) -> Iterator[None]:
+    """For a write that is no plain transaction."""
+    lock = locks.write_lock()
+    try:
+        wait_to_write(location.path, lock.take)
+        yield
+    finally:
+        lock.release()
+        lock.disown()
+
+
+def _ensure_file(location: Location, locks: Locks) -> None:
     path = location.path
     if path.is_dir():
         raise InvalidJournal(f"{path} is a folder. Name a journal file, such as {path / 'journal.db'}.")
@@ -235,10 +317,14 @@ def _open_journal(location: Location, locks: Locks) -> sqlite3.Connection:
         _create(location, locks)
     if path.stat().st_size < _SMALLEST_PAGE_BYTES:
         raise _foreign(path)
-    db = connect(path)
+
+
+def _open_journal(location: Location, locks: Locks) -> sqlite3.Connection:
+    """Any file that is not a journal is left untouched."""
+    db = connect(location.path)
     try:
         if _read_version(location, db) < FORMAT_VERSION:
-            with locks.writing():
+            with sole_writer(location, locks):
                 db.execute("PRAGMA journal_mode = WAL")
                 with _transaction(db, "BEGIN IMMEDIATE"):
                     if _read_version(location, db) < FORMAT_VERSION:
@@ -252,7 +338,7 @@ def _open_journal(location: Location, locks: Locks) -> sqlite3.Connection:
 def _create(location: Location, locks: Locks) -> None:
     path = location.path
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with locks.writing():
+    with sole_writer(location, locks):
         if not path.exists():
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
         if path.stat().st_size:
@@ -264,6 +350,8 @@ def _create(location: Location, locks: Locks) -> None:
             # SQLite would delete the log of an empty file, and with it all that is left.
             raise damaged(location, "it is empty, but its write-ahead log is not")
         path.chmod(0o600)
+        # SQLite syncs the file's own folder, which a power cut could still take away whole.
+        sync_ancestors(path)
         with closing(connect(path)) as db:
             db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
             # Only an empty file takes this. It lets `prune` shrink the file a little at a time, with no VACUUM.

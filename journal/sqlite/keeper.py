@@ -12,7 +12,7 @@ from jalon.journal.breaks import Finding
 from jalon.journal.database import GONE, damaged
 from jalon.journal.errors import JournalError
 from jalon.journal.keeper import TURN_SECONDS, Keeper
-from jalon.journal.sqlite.database import SqliteDatabase, connect
+from jalon.journal.sqlite.database import SqliteDatabase, connect, sole_writer
 
 _BATCH_PAGES: Final = 1000
 _READER_PATIENCE_MS: Final = 200
@@ -57,7 +57,7 @@ class SqliteKeeper(Keeper):
         # Counted first, so that pages which live runs free meanwhile can't keep this going.
         for _ in range(0, self._pragma("freelist_count"), _BATCH_PAGES):
             self.go_on()
-            with self.db.locks.writing():
+            with sole_writer(self.location, self.db.locks):
                 before = self._pragma("page_count")
                 # As a script, since `execute` would stop after the first page.
                 self.db.conn.executescript(f"PRAGMA incremental_vacuum({_BATCH_PAGES})")
@@ -65,7 +65,7 @@ class SqliteKeeper(Keeper):
             time.sleep(TURN_SECONDS)
         # The file is cut at a checkpoint. If a reader is in the way, a later checkpoint does it.
         self.db.execute(f"PRAGMA busy_timeout = {_READER_PATIENCE_MS}")
-        with self.db.locks.writing():
+        with sole_writer(self.location, self.db.locks):
             self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
         return freed * self._pragma("page_size")
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Final, ParamSpec, TypeVar
 
@@ -13,6 +13,7 @@ from jalon.journal.journal import Journal
 from jalon.journal.reader import Reader
 from jalon.journal.rows import Append, Lease
 from jalon.journal.store import Store
+from jalon.journal.threads import ThreadPool
 from jalon.journal.writer import Batch, Writer
 from jalon.statemachine.testing.points import Pulse, name_entry
 
@@ -26,8 +27,11 @@ class Dead(JournalError):
     """What the remains of a dead process get for any write."""
 
 
-class _Inline(ThreadPoolExecutor):
+class _Inline(ThreadPool):
     """Works at once, since a thread's timing would change what each commit holds from one trial to the next."""
+
+    def __init__(self) -> None:
+        super().__init__(0, "")
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         done: Future[T] = Future()
@@ -72,7 +76,7 @@ class _SteadyWriter(Writer):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        self._thread = _Inline()
+        self.thread = _Inline()
 
     def _is_alone(self) -> bool:
         return False
@@ -95,6 +99,7 @@ class MortalJournal(Journal):
         super().__init__(store := _MortalStore(db), Reader(db.another()))
         store.pulse = pulse
         self.writer = _SteadyWriter(store)
+        self._reading = _Inline()
 
     async def read(self, query: Callable[[Reader], Any]) -> Any:
         # Other tasks get their turn, as they do while the reader's thread works.

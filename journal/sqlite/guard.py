@@ -1,0 +1,217 @@
+"""Keeping hold of a journal's files in a process that does other things with them, and noticing when they change.
+
+SQLite uses POSIX locks, which a process loses when it closes any descriptor of the file, as a step that archives or
+searches the folder does. Another process then thinks that it is alone, and deletes the live log. So the guard takes
+the same locks again, of the kind that belongs to one descriptor. Only Linux has those.
+"""
+
+import fcntl
+import os
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Final
+
+from jalon.journal.errors import JournalError
+
+# A range of bytes to lock, as its start and length. Nothing is stored there.
+Range = tuple[int, int]
+
+# SQLite's own: every connection shares these, in the file and in the log's index, for as long as it is open.
+_CONNECTED: Final[Range] = (0x40000002, 510)
+_INDEX_IN_USE: Final[Range] = (128, 1)
+# Ours: one byte that stands for the three files that a process has open, and one for each live owner.
+_FILE_SETS: Final[Range] = (1 << 48, 1 << 48)
+_OWNERS: Final[Range] = (1 << 56, 1 << 56)
+_ALL: Final[Range] = (0, 0)
+_FLOCK: Final = struct.Struct("hhqqi4x")
+_SET_LOCK: Final[int | None] = getattr(fcntl, "F_OFD_SETLK", None)
+_GET_LOCK: Final[int | None] = getattr(fcntl, "F_OFD_GETLK", None)
+
+_HEADER_BYTES: Final = 100
+_WRITE_VERSION: Final = slice(18, 19)
+# From the log's index: the log's salt, how many of its pages were copied to the file, and how many were to be.
+_CHECKPOINTS: Final = struct.Struct("32x8s56xI28xI")
+
+_guards: dict[tuple[int, int] | None, "Guard"] = {}
+_guards_lock = threading.Lock()
+
+
+class Guard:
+    """One for each journal that the process has open, shared by all its connections."""
+
+    def __init__(self, path: str) -> None:
+        self.problem: str | None = None
+        self.is_overwritten = False
+        self._paths = [path, f"{path}-wal", f"{path}-shm"]
+        self._descriptors = [os.open(path, os.O_RDONLY)]
+        self._identities = [_identify(self._descriptors[0])]
+        self._connections = 0
+        self._owners: set[str] = set()
+        self._seen: tuple[object, object] = (None, None)
+
+    @classmethod
+    def acquire(cls, file: Path) -> "Guard":
+        """Call it before connecting, and `release` in the end."""
+        path = str(file)
+        with _guards_lock:
+            _close_unused()
+            key = _identify(path)
+            guard = _guards[key] = _guards.get(key) or cls(path)
+            if not guard._connections:
+                guard._reset(path)
+            # More than once, since a process that is opening or closing the journal looks the same for an instant.
+            if guard._paths[0] != path or guard.check() or all(guard._is_mixed() for _ in range(3)):
+                raise JournalError(
+                    f"The journal {path}, or a -wal or -shm file beside it, was deleted, moved or replaced while in "
+                    "use, and is still open as it was. Stop every process that uses it, then try again."
+                )
+            guard._connections += 1
+            return guard
+
+    def _reset(self, path: str) -> None:
+        self.problem, self.is_overwritten, self._seen = None, False, (None, None)
+        self._paths = [path, f"{path}-wal", f"{path}-shm"]
+        if self._identities[1:] != list(map(_identify, self._paths[1:])):
+            while self.has_log:
+                os.close(self._descriptors.pop())
+                self._identities.pop()
+
+    def _is_mixed(self) -> bool:
+        """Whether another process has some of these files open together with others than those now beside them."""
+        locked = [_find_lock(self._descriptors[0], _FILE_SETS)]
+        with suppress(OSError), open(self._paths[1], "rb") as log:
+            locked.append(_find_lock(log.fileno(), _FILE_SETS))
+        return bool(set(locked) - {None, _byte_for(list(map(_identify, self._paths)), _FILE_SETS)[0]})
+
+    @property
+    def has_log(self) -> bool:
+        return len(self._descriptors) > 1
+
+    def hold_log(self) -> None:
+        """Call it once a connection has read, by when SQLite has opened its log, if the file uses one."""
+        with _guards_lock:
+            if os.pread(self._descriptors[0], _HEADER_BYTES, 0)[_WRITE_VERSION] != b"\2":
+                return
+            for path in self._paths[len(self._descriptors) :]:
+                descriptor = os.open(path, os.O_RDONLY)
+                self._identities = [*self._identities, _identify(descriptor)]
+                self._descriptors.append(descriptor)
+            file, log, index = self._descriptors
+            ours = _byte_for(self._identities, _FILE_SETS)
+            for descriptor, where in ((file, _CONNECTED), (index, _INDEX_IN_USE), (file, ours), (log, ours)):
+                _set_lock(descriptor, where, fcntl.F_RDLCK)
+            self.check()
+
+    def check(self) -> str | None:
+        """What has become of the files that were opened, if they are no longer the journal. That is final."""
+        if self.problem:
+            return self.problem
+        for path, identity in zip(self._paths, self._identities, strict=False):
+            if (found := _identify(path)) != identity:
+                self.problem = f"{path} was {'replaced' if found else 'deleted or moved'}"
+                return self.problem
+        if len(self._descriptors) == len(self._paths) and self._has_changed_behind_sqlite():
+            self.problem, self.is_overwritten = f"{self._paths[0]} was written over", True
+        return self.problem
+
+    def _has_changed_behind_sqlite(self) -> bool:
+        """Only a checkpoint writes to the file, and it says so in the log's index before and after."""
+        (was, checkpoints_then), checkpoints = self._seen, self._read_checkpoints()
+        header = os.pread(self._descriptors[0], _HEADER_BYTES, 0)
+        self._seen = header, checkpoints
+        if header == was:
+            return False
+        _, copied, attempted = checkpoints = self._read_checkpoints()
+        return not header or (checkpoints == checkpoints_then and copied == attempted)
+
+    def _read_checkpoints(self) -> tuple[bytes, int, int]:
+        data = os.pread(self._descriptors[2], _CHECKPOINTS.size, 0)
+        return _CHECKPOINTS.unpack(data.ljust(_CHECKPOINTS.size))
+
+    def hold_owner(self, owner: str) -> bool:
+        """Show that an owner lives, by a lock that no deletion beside the journal removes. False if we can't."""
+        self._owners.add(owner)
+        return _set_lock(self._descriptors[0], _byte_for(owner, _OWNERS), fcntl.F_RDLCK)
+
+    def drop_owner(self, owner: str) -> None:
+        if owner in self._owners:
+            self._owners.discard(owner)
+            _set_lock(self._descriptors[0], _byte_for(owner, _OWNERS), fcntl.F_UNLCK)
+
+    def has_owner(self, owner: str) -> bool:
+        return owner in self._owners or _find_lock(self._descriptors[0], _byte_for(owner, _OWNERS)) is not None
+
+    def release(self, close_connection: Callable[[], None]) -> None:
+        with _guards_lock:
+            self._connections -= 1
+            # Unlocked first, so that the last connection of all can fold the log into the file.
+            if not self._connections and not self.is_overwritten:
+                self._unlock()
+            close_connection()
+            if not self._connections:
+                self._unlock()
+            _close_unused()
+
+    def _unlock(self) -> None:
+        for descriptor in self._descriptors:
+            _set_lock(descriptor, _ALL, fcntl.F_UNLCK)
+
+    def _close(self) -> None:
+        self._identities, self._owners = [], set()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+
+def _close_unused() -> None:
+    """While its index exists, the program may have its own connection to a journal, whose locks a close would drop."""
+    for key, guard in list(_guards.items()):
+        if not guard._connections and (guard.problem or not os.path.exists(guard._paths[2])):
+            _guards.pop(key)._close()
+
+
+def _disown_in_child() -> None:
+    """A child shares these locks, and would keep a dead parent alive."""
+    global _guards_lock
+    _guards_lock = threading.Lock()
+    while _guards:
+        guard = _guards.popitem()[1]
+        guard.problem = "this process was forked from the one that opened it"
+        guard._close()
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
+
+
+def _identify(file: str | int) -> tuple[int, int] | None:
+    try:
+        status = os.stat(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _byte_for(what: str | list[tuple[int, int] | None], among: Range) -> Range:
+    # Without the devices' numbers, which may differ between two containers that share a folder.
+    text = what if isinstance(what, str) else " ".join(str(identity and identity[1]) for identity in what)
+    return among[0] + int.from_bytes(sha256(text.encode()).digest()) % among[1], 1
+
+
+def _set_lock(descriptor: int, where: Range, kind: int) -> bool:
+    """False if the system or the file system has no such locks."""
+    with suppress(OSError):
+        return bool(_SET_LOCK and fcntl.fcntl(descriptor, _SET_LOCK, _FLOCK.pack(kind, os.SEEK_SET, *where, 0)))
+    return False
+
+
+def _find_lock(descriptor: int, where: Range) -> int | None:
+    """The start of a lock there that is held through another descriptor."""
+    with suppress(OSError):
+        if _GET_LOCK:
+            found = fcntl.fcntl(descriptor, _GET_LOCK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, *where, 0))
+            kind, _, start, _, _ = _FLOCK.unpack(found)
+            return None if kind == fcntl.F_UNLCK else int(start)
+    return None
