@@ -7,7 +7,6 @@ from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.creation import start
 from jalon.statemachine.core.declared import Machine
-from jalon.statemachine.core.engine import run
 from jalon.statemachine.core.errors import Cancelled, InvalidInput, NotApplied, OutcomeUnknown, Refused
 from jalon.statemachine.core.failures import Expired, Rejected, StepFailed
 from jalon.statemachine.core.flights import current
@@ -19,7 +18,7 @@ from jalon.statemachine.core.runs import Request, Run
 from jalon.statemachine.core.steps import step
 from jalon.statemachine.core.waits import signal, sleep
 from jalon.statemachine.core.workflows import workflow
-from jalon.statemachine.engine import Engine
+from jalon.statemachine.engine import Engine, run
 from jalon.statemachine.strategies.entry import program
 
 __all__ = [

@@ -1,6 +1,5 @@
 """What every command shares: the journal that it works on, its common options, and the exit codes."""
 
-import asyncio
 import os
 import shlex
 from collections.abc import Awaitable, Callable
@@ -13,6 +12,7 @@ from jalon.journal.errors import InvalidJournal, JalonError
 from jalon.journal.files import log_file
 from jalon.journal.location import Location, locate
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
+from jalon.statemachine.core.process import run_loop
 from jalon.statemachine.core.runs import Run
 from jalon.statemachine.engine import Engine
 
@@ -72,7 +72,7 @@ def with_engine(work: Callable[[Engine], Awaitable[T]]) -> T:
         async with Engine(context.journal) as engine:
             return await work(engine)
 
-    return asyncio.run(main())
+    return run_loop(main())
 
 
 def with_run(reference: str, work: Callable[[Engine, str], Awaitable[T]]) -> T:

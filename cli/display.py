@@ -208,6 +208,9 @@ def warnings(run: Run[Any]) -> Iterator[str]:
         cut = machine.about.get("cutShort")
         for text in filter(None, (cut and f"was cut short by {cut}", machine.about.get("warning"))):
             yield f"{machine.name}: {text}"
+    for name, count in Counter(signal.name for signal in run.unread_signals).items():
+        what = f"a signal {name!r} was" if count == 1 else f"{count:,} signals {name!r} were"
+        yield f"{what} accepted, and left unread when the run ended"
 
 
 def cautions(run: Run[Any]) -> Iterator[Text]:

@@ -14,11 +14,12 @@ import typer
 from jalon.cli import display, tallies
 from jalon.cli.context import STOPPED, exit_code_of, with_engine
 from jalon.cli.progress import Progress
-from jalon.cli.terminal import line, print_json, print_result, show
+from jalon.cli.terminal import complain, line, print_json, print_result, show
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.host import STEP_THREADS
+from jalon.statemachine.core.process import on_signal
 from jalon.statemachine.core.runs import Run, history_of
-from jalon.statemachine.engine import Engine
+from jalon.statemachine.core.threads import STEP_THREADS
+from jalon.statemachine.engine import Engine, is_stalled, own_process
 
 T = TypeVar("T")
 
@@ -62,15 +63,15 @@ def enter_folder(run_id: str, folder: str) -> None:
 def under_signals(engine: Engine, work: Awaitable[T]) -> "asyncio.Future[T]":
     """Ctrl-C stops the runs that `work` holds, and SIGTERM drains them."""
     task = asyncio.ensure_future(work)
-    loop = asyncio.get_running_loop()
 
     def interrupt() -> None:
         # With nothing left to stop, only steps' threads can be keeping the process.
         if not task.cancel():
             leave_now(STOPPED)
 
-    loop.add_signal_handler(signal.SIGINT, interrupt)
-    loop.add_signal_handler(signal.SIGTERM, engine.drain)
+    on_signal(signal.SIGINT, interrupt)
+    on_signal(signal.SIGTERM, engine.drain)
+    own_process(engine)
     return task
 
 
@@ -89,6 +90,7 @@ def hold(
             await (progress.show_until(task) if progress else asyncio.wait([task]))
         if task.cancelled():
             engine.drain()
+        leave_if_stalled(engine, task)
         run = await engine.inspect(run_id) if task.cancelled() else task.result()
         report(run, manner)
         if run.is_owned:
@@ -101,11 +103,17 @@ def hold(
     leave(with_engine(main))
 
 
+def leave_if_stalled(engine: Engine, work: "asyncio.Future[Any]") -> None:
+    if work.cancelled() and is_stalled(engine):
+        complain("The journal can't take the stop now, so the work is left as a crash would leave it. Resume it later.")
+        leave_now(STOPPED)
+
+
 def summary(run: Run[Any]) -> dict[str, Any]:
     whole = run.to_json() | {"exitCode": exit_code_of(run)}
     return {
         key: whole[key]
-        for key in (*REPORT_KEYS, "counts", "verification", "cutShort", "warning", "rounds")
+        for key in (*REPORT_KEYS, "counts", "verification", "cutShort", "warning", "rounds", "unreadSignals")
         if key in whole
     }
 

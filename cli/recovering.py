@@ -50,6 +50,7 @@ async def _here(engine: Engine, folder: str, run_ids: list[str], manner: Manner)
         with foreground.stdout_kept_clean(manner.as_json):
             task = foreground.under_signals(engine, engine.resume_all(run_ids, wait=manner.stays))
             await asyncio.wait([task])
+        foreground.leave_if_stalled(engine, task)
         endings = {run_id: await engine.inspect(run_id) for run_id in run_ids} if task.cancelled() else task.result()
     return [_report(run_id, ending, manner) for run_id, ending in endings.items()]
 

@@ -84,7 +84,11 @@ async def run_process(
     They hold a lock at `lock_path` while they live, for `wait_until_gone`. Calls may share a path.
     """
     command = supervised(argv, cwd=cwd, env=env, lock_path=lock_path)
+    # A thread of its own: it can't be cancelled half-way, and waits for no place in a shared pool.
+    thread = ThreadPoolExecutor(1, "jalon-process")
     try:
+        # Started first, or the program could be left running with nobody to watch it.
+        thread.submit(int)
         # A file, so that a program which never reads its input can't block us.
         with tempfile.TemporaryFile() if stdin else open(os.devnull, "r+b") as source:
             source.write(stdin)
@@ -98,10 +102,11 @@ async def run_process(
                 stderr=subprocess.STDOUT if merge_stderr else subprocess.PIPE,
                 start_new_session=True,
             )
-    except (OSError, ValueError) as error:
-        raise NotStarted(f"{argv[0]} could not be started: {error}. Shorten or fix its arguments.") from None
-    # A thread of its own: it can't be cancelled half-way, and waits for no place in a shared pool.
-    thread = ThreadPoolExecutor(1, "jalon-process")
+    except (OSError, ValueError, RuntimeError) as error:
+        thread.shutdown(wait=False)
+        is_full = isinstance(error, RuntimeError | BlockingIOError)
+        advice = "Raise the limit on processes, or run less at once" if is_full else "Shorten or fix its arguments"
+        raise NotStarted(f"{argv[0]} could not be started: {error}. {advice}.") from None
     watching = asyncio.get_running_loop().run_in_executor(thread, _watch, process, timeout_seconds, kept_bytes)
     thread.shutdown(wait=False)
     try:

@@ -3,18 +3,22 @@
 import asyncio
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from jalon.journal import scheduled
 from jalon.journal.errors import JalonError
-from jalon.journal.location import locate
+from jalon.journal.location import Address, locate
 from jalon.journal.pruned import PrunedRun
 from jalon.statemachine.core import engine as core
+from jalon.statemachine.core.budgets import Limits
+from jalon.statemachine.core.calls import Call
 from jalon.statemachine.core.clock import Duration
 from jalon.statemachine.core.declared import Machine
-from jalon.statemachine.core.errors import UnknownRun
+from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.failures import storable_text
+from jalon.statemachine.core.process import run_loop
 from jalon.statemachine.core.runs import Run, RunSummary
 from jalon.statemachine.notices import AnnouncingHost
 
@@ -30,6 +34,8 @@ if TYPE_CHECKING:
     from jalon.statemachine.audit.traces import Sent
     from jalon.statemachine.audit.verify_entries import Verification
     from jalon.statemachine.schedules.book import Schedules
+
+T = TypeVar("T")
 
 
 class Engine(core.Engine):
@@ -108,7 +114,7 @@ class Engine(core.Engine):
         from jalon.statemachine.batches import passes, spec
 
         job = passes.job_of(target, task)
-        name = passes.name_of(job, _path(file), name)
+        is_named, name = name is not None, passes.name_of(job, _path(file), name)
         asked = spec.PassSpec(
             spec.batch_id(name),
             job,
@@ -123,6 +129,8 @@ class Engine(core.Engine):
             rerun_changed=rerun_changed,
             skip_invalid=skip_invalid,
         )
+        if not is_named:
+            await self._host.journal.read(lambda reader: passes.refuse_if_moved(reader, asked))
         run_id = await passes.record_pass(self._host, asked, name, is_reserved=True)
         return await (self.inspect(run_id) if queue else self.resume(run_id, wait=wait, lift=False))
 
@@ -256,11 +264,50 @@ class Engine(core.Engine):
         return await diagram.draw(self._host, subject)
 
 
+def run(
+    call: Call[T],
+    *,
+    db: Address | None = None,
+    id: str | None = None,
+    name: str | None = None,
+    timeout: Duration | None = None,
+    limits: Limits | None = None,
+    wait: bool = False,
+    resources: Any = None,
+) -> Run[T]:
+    """The blocking form of `Engine.run`, for scripts."""
+    core.refuse_while_importing()
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        raise InvalidInput("jalon.run blocks, so it can't be used in async code. Await engine.run(...) there.")
+    with ExitStack() as in_any_case:
+
+        async def main() -> Run[T]:
+            async with Engine(db, resources=resources) as engine:
+                # An interrupt inside asyncio itself can lose this task, and the program may go on.
+                in_any_case.callback(engine._host.release)
+                return await engine.run(call, id=id, name=name, timeout=timeout, limits=limits, wait=wait)
+
+        return run_loop(main())
+
+
 async def list_unfinished(engine: Engine) -> list[str]:
     """The ids that `replay_all` goes over. For the command line, which gives each project's a process."""
     from jalon.statemachine.audit import replay
 
     return await replay.unfinished(engine._host)
+
+
+def own_process(engine: Engine) -> None:
+    """For the command line: the process has nothing else to do, so code that blocks its loop may be ended."""
+    engine._host.watchdog.allow_interrupts()
+
+
+def is_stalled(engine: Engine) -> bool:
+    return engine._host.journal.is_stalled
 
 
 def _path(given: str | os.PathLike[str]) -> Path:

@@ -11,11 +11,12 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, Final
 
 from jalon.journal.entries import RequestAnnounced
+from jalon.journal.errors import NoThread
+from jalon.journal.threads import ThreadPool
 from jalon.statemachine.asking import request_json
 from jalon.statemachine.core.host import Host
 from jalon.statemachine.core.live import LiveRun
@@ -77,7 +78,7 @@ async def _announce(
     notice |= {"workflow": created.workflow, "name": created.name, "mayRepeat": may_repeat}
     try:
         await courier.take(json.dumps([label, command, json.dumps(notice)]).encode() + b"\n")
-    except OSError as error:
+    except (OSError, NoThread) as error:
         _complain(f"{label}: it could not be handed over: {error}")
     else:
         if not run.history.is_final:
@@ -103,7 +104,7 @@ class _Courier:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="jalon-notices")
+        self._thread = ThreadPool(1, "jalon-notices")
 
     async def take(self, line: bytes) -> None:
         await asyncio.wrap_future(self._thread.submit(self._write, line))

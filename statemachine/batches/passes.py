@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import shlex
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -129,6 +130,28 @@ def name_of(job: Job, file: Path, given: str | None) -> str:
     return f"{stem}-{short_digest(f'{what} {file}', 8)}"
 
 
+def refuse_if_moved(reader: "Reader", spec: PassSpec) -> None:
+    """For a batch that is named after its paths. Under a new name, all that it had paid for would run again."""
+    if queue.a_row_id(reader, spec.batch):
+        return
+    for row in queue.every_pass(reader):
+        was = _spec_of(reader, row)
+        if (was.scheme, Path(was.file).name) != (spec.scheme, Path(spec.file).name) or was.batch == spec.batch:
+            continue
+        # If the rows' file is the same one, it is the code that may have moved.
+        old = (was.job.fixed.get("file") or was.job.target.file) if was.file == spec.file else was.file
+        if old and not os.path.exists(Path(was.job.cwd or "", old)) and queue.a_row_id(reader, was.batch):
+            raise InvalidInput(
+                f"This looks like the batch {row.name}, which ran with {old}, and that file is gone. As a new batch, "
+                f"every row would run again. To continue that one, add: --name {shlex.quote(row.name or '')}\n"
+                "To start afresh, give a --name that is new."
+            )
+
+
+def _spec_of(reader: "Reader", row: RunRow) -> PassSpec:
+    return msgspec.json.decode(reader.creation(row.id).input, type=dict[str, PassSpec])["spec"]
+
+
 async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: bool) -> str:
     """Check every row, then record a pending pass in place of any that is unfinished."""
     if spec.out == spec.file:
@@ -138,11 +161,11 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
     call = batch_pass(spec)
     call.target = Target("batch", "batch_pass", module=__name__, root=spec.job.target.root, needs=spec.job.target)
     call.cwd, call.is_reserved = spec.job.cwd, is_reserved
-    await host.journal.read(lambda reader: _earlier_passes(reader, spec, name, now()))
+    await host.journal.read(lambda reader: _earlier_passes(reader, spec, name))
 
     def record(store: "Store") -> list[RunRow]:
         store.lock_batch(spec.batch)
-        earlier = _earlier_passes(store, spec, name, now())
+        earlier = _earlier_passes(store, spec, name)
         created = creation.describe_run(call, now(), name=name)
         created.pass_of = spec.batch
         plans.save(store, spec.batch, run_id, file)
@@ -164,17 +187,18 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
     return run_id
 
 
-def _earlier_passes(reader: "Reader", spec: PassSpec, name: str, now: int) -> list[RunRow]:
+def _earlier_passes(reader: "Reader", spec: PassSpec, name: str) -> list[RunRow]:
     """Those that would go on. Refuses what would run this batch's rows a second time, or pass them off as run."""
     passes = queue.passes(reader, spec.batch)
     for row in passes:
-        if row.is_owned or (row.state == "pending" and (row.wake_at or 0) > now):
+        # One that is only recorded can be taken over: if its command still lives, it finds that it was.
+        if row.is_owned:
             raise RunOwned(f"The batch {name} is being run. Follow it with: jalon workflow {row.id} --watch")
     known = queue.a_row_id(reader, spec.batch)
     if known and not known.startswith(f"{spec.batch}_{spec.scheme}"):
         how = "another workflow or --key"
         if passes:
-            was = msgspec.json.decode(reader.creation(passes[-1].id).input, type=dict[str, PassSpec])["spec"]
+            was = _spec_of(reader, passes[-1])
             how = f"{was.job.name} and {f'--key {was.key}' if was.key else 'no --key'}"
         raise InvalidInput(f"The batch {name} began with {how}, so all would run again. Keep to that, or rename it.")
     return [row for row in passes if row.state not in ("done", "error")]

@@ -11,6 +11,7 @@ import msgspec
 from jalon.journal import queue
 from jalon.journal.entries import ProgressReported
 from jalon.journal.rows import RunRow
+from jalon.journal.writer import contain
 from jalon.statemachine.batches import output
 from jalon.statemachine.batches.plan import Item, Plan
 from jalon.statemachine.batches.roster import Entrant, Roster, Tally
@@ -103,7 +104,7 @@ class Sweeper:
                 await self._try_alone(self._suspects.pop(next(iter(self._suspects))))
             elif len(self._flying) + sum(self._elsewhere.values()) >= self._spec.concurrency:
                 await self._changed.wait()
-            elif (self._woken or coming) and (early_us := self._next_start - self._run.clock.now()) > 0:
+            elif (self._woken or coming) and (early_us := self._until_next_start()) > 0:
                 await self._pause(early_us)
             elif self._woken:
                 self._start(self._woken.pop(next(iter(self._woken))), None, "recover")
@@ -119,6 +120,12 @@ class Sweeper:
         await asyncio.gather(*map(asyncio.shield, self._flying.values()))
         if self._crash:
             raise self._crash
+
+    def _until_next_start(self) -> int:
+        now = self._run.clock.now()
+        # Never more than one gap away, even if the clock has been set back.
+        self._next_start = min(self._next_start, now + self._spec.gap_us)
+        return self._next_start - now
 
     async def _pause(self, duration_us: int) -> None:
         timer = self._run.clock.call_at(self._run.clock.now() + duration_us, self._changed.set)
@@ -139,7 +146,8 @@ class Sweeper:
             self._ran += entrant.rows
             self._failures += entrant.state == "error"
         except BaseException as crash:
-            self._crash = self._crash or crash
+            contained = contain(crash)
+            self._crash = self._crash or contained
         finally:
             del self._flying[entrant.key]
             if entrant.state == "running":
@@ -180,7 +188,9 @@ class Sweeper:
 
     async def _look(self, *, for_changes: bool) -> None:
         """Find the rows that were answered, are due or were interrupted, and what other processes did to any."""
-        now, since = self._run.clock.now(), self._looked_at - _OVERLAP_US if for_changes else None
+        now = self._run.clock.now()
+        self._looked_at = min(self._looked_at, now)
+        since = self._looked_at - _OVERLAP_US if for_changes else None
         flying, elsewhere = set(self._flying), list(self._elsewhere)
         await self._rows.offers.look_for_workers()
         rows = await self._host.journal.read(

@@ -21,8 +21,7 @@ from jalon.statemachine.core import approvers
 from jalon.statemachine.core.clock import Clock, to_datetime
 from jalon.statemachine.core.errors import InvalidInput, Refused, UnknownRun
 from jalon.statemachine.core.failures import storable_text
-from jalon.statemachine.core.history import History
-from jalon.statemachine.core.records import SignalRecord, excerpt, walk
+from jalon.statemachine.core.records import excerpt
 from jalon.statemachine.core.runs import Request, is_answerable, label_of
 
 if TYPE_CHECKING:
@@ -216,19 +215,3 @@ def schema_problem(value: object, schema: Any, *, formats: bool = False) -> str 
     if error is None:
         return None
     return storable_text(error.message, 300) + (f" (at {error.json_path})" if error.absolute_path else "")
-
-
-def check_signal(history: History, name: str, value: Raw) -> None:
-    """Refuse a signal that every wait for it would have to discard."""
-    waits = [
-        wait.awaited
-        for wait in walk(history.root)
-        if isinstance(wait, SignalRecord)
-        and wait.awaited.name == name
-        and wait.number is None
-        and not wait.expired
-        and history.machines[wait.awaited.path].state in ("running", "waiting")
-    ]
-    problems = [schema_problem(JSON.load(value), JSON.load(wait.schema)) for wait in waits]
-    if problems and all(problems):
-        raise Refused(f"That doesn't fit the signal {name!r}: {problems[0]}. Its schema is {excerpt(waits[0].schema)}.")

@@ -15,7 +15,7 @@ from jalon.statemachine.core import doubts
 from jalon.statemachine.core.clock import SECOND
 from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown
 from jalon.statemachine.core.failures import StepFailed, capture, storable_text
-from jalon.statemachine.core.flights import Flight, Landing, StepContext
+from jalon.statemachine.core.flights import Flight, Landing, StepContext, warn
 from jalon.statemachine.core.machine import Freeze, Machine
 from jalon.statemachine.core.records import StepRecord
 
@@ -132,13 +132,14 @@ class Attempts:
         if not (self._run.root.busy == 1 and self._run.flush_at_once()):
             with self._run.outside:
                 await self._run.flush()
+        has_thread = step.is_async or self._run.host.threads.ensure_idle() or await self._await_thread(settles=settles)
         # This process may have been frozen since the commit, for long enough to lose the run.
         while self._run.lease.may_have_lapsed and machine.frozen is not Freeze.HALT:
             with self._run.outside:
                 await self._run.host.tenures[self._run.id].confirm()
-        if settles and machine.frozen is Freeze.HALT:
+        if settles and (machine.frozen is Freeze.HALT or not has_thread):
             raise machine.unwind()
-        if not settles and (machine.frozen >= Freeze.ABANDON or machine.must_cancel):
+        if not settles and (machine.frozen >= Freeze.ABANDON or machine.must_cancel or not has_thread):
             self._void("it was not started")
             return
         landing = await self._fly(step.fn, is_async=step.is_async)
@@ -151,6 +152,20 @@ class Attempts:
             await self._after_time_out()
         else:
             await self._after_error(landing.value)
+
+    async def _await_thread(self, *, settles: bool) -> bool:
+        """False if the machine was frozen or cancelled first. Queued work could start after a stop."""
+        machine, threads = self._machine, self._run.host.threads
+        if threads.size < threads.limit:
+            warn(machine, self._position, f"{self._step.name} waits for a thread: this process can start no more")
+        with self._run.outside:
+            while not threads.ensure_idle():
+                if machine.frozen or (machine.must_cancel and not settles):
+                    return False
+                await threads.await_room()
+            # The intent is old by now, and the journal may have changed.
+            await self._run.host.tenures[self._run.id].confirm()
+        return machine.frozen is not Freeze.HALT
 
     async def _is_refused(self, authority: Authority, earlier: StepRecord | None, settles: bool) -> bool:
         machine = self._machine
@@ -199,8 +214,9 @@ class Attempts:
         arguments = step.signature.prepare(self._call.given) if self._has_flown else self._call.arguments
         self._has_flown = True
         fn = self._run.host.code_to_run(step, fn)
-        context = StepContext(self._machine, self._position, step.name, record.intent.key, record.intent.attempt)
-        flight = Flight(context, self._effect, step.timeout_us, hurried=record.failures >= step.retry.retries)
+        intent = record.intent
+        context = StepContext(self._machine, self._position, step.name, intent.key, intent.attempt, self._effect)
+        flight = Flight(context, step.timeout_us, hurried=record.failures >= step.retry.retries)
         return flight.fly(functools.partial(step.signature.invoke, fn, arguments.values), is_async=is_async)
 
     def _finish(self, value: object, *, reconciled: bool = False) -> None:
@@ -269,7 +285,10 @@ class Attempts:
         if reconcile is None:
             self._doubt(f"{why}, and it has no reconcile.")
             return False
-        landing = await self._fly(reconcile, is_async=inspect.iscoroutinefunction(reconcile))
+        is_async = inspect.iscoroutinefunction(reconcile)
+        if not (is_async or self._run.host.threads.ensure_idle() or await self._await_thread(settles=True)):
+            raise self._machine.unwind()
+        landing = await self._fly(reconcile, is_async=is_async)
         if landing.how == "returned":
             self._finish(landing.value, reconciled=True)
         elif landing.how == "timed out":

@@ -10,7 +10,7 @@ from jalon.journal import entries as e
 from jalon.journal import queue
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.rows import RunRow
-from jalon.statemachine.core import endings
+from jalon.statemachine.core import endings, targets
 from jalon.statemachine.core.answers import require_run, require_unended, system_user
 from jalon.statemachine.core.errors import InvalidInput, Refused, RunOwned
 from jalon.statemachine.core.history import History
@@ -137,6 +137,7 @@ async def recover(host: Host, run_ids: Sequence[str], *, stays: bool) -> dict[st
 
     async def take(run_id: str, terms: Terms) -> None:
         try:
+            targets.refuse_other_project(await host.journal.read(lambda reader: reader.creation(run_id)))
             outcomes[run_id] = await host.see_out(run_id, functools.partial(host.take_up, run_id, terms))
         except RunOwned:
             pass

@@ -1,6 +1,5 @@
 """The engine: all that can be done to runs, from Python as from the command line."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar, get_args
@@ -18,7 +17,8 @@ from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.failures import storable_text
 from jalon.statemachine.core.feed import Feed
 from jalon.statemachine.core.host import Host
-from jalon.statemachine.core.runs import Request, Run, RunSummary, history_of, is_answerable
+from jalon.statemachine.core.runs import Request, Run, RunSummary, is_answerable
+from jalon.statemachine.core.signal_checks import SignalChecker
 from jalon.statemachine.core.targets import IMPORTING
 from jalon.statemachine.core.tenure import Purpose, Tenure, Terms
 
@@ -53,9 +53,10 @@ class Engine:
         self._resources = {} if resources is None else resources
         self._clock = clock or Clock()
         self._open_host: Host | None = None
+        self._signals = SignalChecker()
 
     async def __aenter__(self) -> Self:
-        _refuse_while_importing()
+        refuse_while_importing()
         if self._open_host:
             raise InvalidInput("This engine is already open. Enter it once, and share it.")
         self._open_host = await self._make_host()
@@ -69,6 +70,8 @@ class Engine:
     ) -> None:
         if error:
             self.drain()
+            if not isinstance(error, Exception):
+                self._host.journal.hurry()
         try:
             await self._host.close()
         finally:
@@ -81,8 +84,7 @@ class Engine:
         return self._open_host
 
     def _terms(self, purpose: Purpose, wait: bool, timeout: Duration | None, limits: Limits | None) -> Terms:
-        alone = not self._host.tenures
-        return Terms(purpose, wait, alone, optional_microseconds(timeout), limits.as_dict() if limits else {})
+        return Terms(purpose, wait, True, optional_microseconds(timeout), limits.as_dict() if limits else {})
 
     async def run(
         self,
@@ -153,7 +155,7 @@ class Engine:
     ) -> dict[str, Run[Any] | JalonError]:
         """Continue the runs (among `ids`) that are interrupted or ready. Retries no failure, lifts no stop.
 
-        Gives each by its id or, if its code or its entries can't be loaded, the error that says why.
+        Gives each by its id or, if it is another project's or can't be loaded, the error that says why.
         """
         return await control.recover(self._host, await self.resumable(ids), stays=wait)
 
@@ -267,7 +269,7 @@ class Engine:
         if not name or not name.isprintable():
             raise InvalidInput(f"A signal's name is a line of text, not {name!r}.")
         data = answers.encode(value)
-        answers.check_signal(history_of(await self.inspect(id)), name, data)
+        await self._host.journal.read(lambda reader: self._signals.check(reader, id, name, data))
 
         def send(store: "Store") -> None:
             sent = e.SignalSent(name, data, answers.system_user(), at=self._time_to_answer(store, [id]).now())
@@ -311,33 +313,6 @@ class Engine:
         return Feed(self._host, id, agent)
 
 
-def _refuse_while_importing() -> None:
+def refuse_while_importing() -> None:
     if IMPORTING.get():
         raise InvalidInput('A run was started on import. Put that line under `if __name__ == "__main__":`.')
-
-
-def run(
-    call: Call[T],
-    *,
-    db: Address | None = None,
-    id: str | None = None,
-    name: str | None = None,
-    timeout: Duration | None = None,
-    limits: Limits | None = None,
-    wait: bool = False,
-    resources: Any = None,
-) -> Run[T]:
-    """The blocking form of `Engine.run`, for scripts."""
-    _refuse_while_importing()
-
-    async def main() -> Run[T]:
-        async with Engine(db, resources=resources) as engine:
-            return await engine.run(call, id=id, name=name, timeout=timeout, limits=limits, wait=wait)
-
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        raise InvalidInput("jalon.run blocks, so it can't be used in async code. Await engine.run(...) there.")
-    return asyncio.run(main())

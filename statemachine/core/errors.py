@@ -35,5 +35,9 @@ class Cancelled(BaseException):
     """The run was cancelled. Raised once in each machine, which may then run clean-up steps."""
 
 
+class SimulatedCrash(BaseException):
+    """For tests. Raised in a step, it ends the engine's hold on the run with nothing more recorded."""
+
+
 class Unwind(BaseException):
     """Takes a workflow off the stack, to be replayed later. No durable call runs while it passes."""

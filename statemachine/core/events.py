@@ -53,6 +53,7 @@ class Narrator:
     def tell(self, entry: e.Entry) -> Event:
         self.seq += 1
         left = self.history.machines[entry.path].visit if isinstance(entry, e.StateEntered) else None
+        claim = self.history.claim if isinstance(entry, e.RunClaimed) else None
         if isinstance(entry, e.RunCreated):
             self.history = History(entry, forgets=self._forgets)
         else:
@@ -62,6 +63,8 @@ class Narrator:
             path = self.history.requests[entry.id].opened.path
         machine = self.history.machines.get(path, self.history.root)
         what = self._of_run(entry) or self._of_step(entry) or _of_wait(entry) or _of_code(entry)
+        if claim and claim.alone and isinstance(entry, e.RunClaimed) and claim.epoch == entry.epoch and not entry.alone:
+            what = f"process {entry.pid} has other runs too"
         if left:
             what = f"{left.state} → {what}"
         if machine.errand_of and isinstance(entry, e.MachineStarted | e.Transitioned):

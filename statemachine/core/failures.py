@@ -3,11 +3,14 @@
 import builtins
 import dis
 import linecache
+import signal
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
+from types import FrameType
 from typing import Final
 
 from msgspec.structs import replace
@@ -15,7 +18,7 @@ from msgspec.structs import replace
 from jalon.journal.entries import Cause, Failure, Reason
 from jalon.journal.errors import JalonError
 from jalon.statemachine.core.clock import to_datetime
-from jalon.statemachine.core.errors import GaveUp
+from jalon.statemachine.core.errors import GaveUp, SimulatedCrash
 
 _MAX_MESSAGE_CHARACTERS: Final = 4000
 _MAX_FRAMES: Final = 12
@@ -124,6 +127,22 @@ def _was_raised_on_purpose(error: BaseException) -> bool:
     return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
 
 
+def is_interrupt(error: BaseException) -> bool:
+    """Whether it came from outside the code that it passed through, and so says nothing of how that code went."""
+    if isinstance(error, Exception):
+        return False
+    frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, GeneratorExit):
+        # A coroutine that is being closed gets it at its own `await`.
+        return len(frames) <= 1
+    handlers = (getattr(handler, "func", handler) for handler in map(signal.getsignal, signal.valid_signals()))
+    if isinstance(error, SimulatedCrash) or any(getattr(handler, "__code__", None) in frames for handler in handlers):
+        return True
+    if isinstance(error, KeyboardInterrupt) and not _was_raised_on_purpose(error):
+        return True
+    return isinstance(error.__context__, KeyboardInterrupt) and is_interrupt(error.__context__)
+
+
 def storable_text(text: str, limit: int = _MAX_MESSAGE_CHARACTERS) -> str:
     cut = text if len(text) <= limit else f"{text[:limit]}… ({len(text):,} characters)"
     return cut.encode(errors="backslashreplace").decode()
@@ -151,13 +170,17 @@ def describe_line(file: str, line: int, function: str) -> str:
     return storable_text(f"{file}:{line} in {function}\n{linecache.getline(file, line).strip()}", 600)
 
 
+def is_plumbing(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).split(".")[0] in _PLUMBING
+
+
 def user_frames(error: BaseException) -> tuple[str, ...]:
-    """The user's own lines in a traceback; those of libraries only when there are no others."""
+    return user_lines(traceback.walk_tb(error.__traceback__))
+
+
+def user_lines(stack: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
+    """The user's own lines in a stack; those of libraries only when there are no others."""
     libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    frames = [
-        (frame.f_code.co_filename, line, frame.f_code.co_name)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if str(frame.f_globals.get("__name__")).split(".")[0] not in _PLUMBING
-    ]
+    frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in stack if not is_plumbing(frame)]
     own = [frame for frame in frames if not frame[0].startswith(libraries)]
     return tuple(describe_line(*frame) for frame in (own or frames)[-_MAX_FRAMES:])

@@ -6,7 +6,6 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final
 
@@ -23,12 +22,13 @@ from jalon.statemachine.core.answers import require_run, system_user
 from jalon.statemachine.core.attachments import Attachments
 from jalon.statemachine.core.clock import SECOND, Clock
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
-from jalon.statemachine.core.executors import watch_executors
 from jalon.statemachine.core.history import History, fold
 from jalon.statemachine.core.records import RequestRecord
 from jalon.statemachine.core.runs import Run
 from jalon.statemachine.core.targets import AnyWorkflow
 from jalon.statemachine.core.tenure import Tenure, Terms
+from jalon.statemachine.core.threads import StepThreads, watch_executors
+from jalon.statemachine.core.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from jalon.journal.reader import Reader
@@ -39,8 +39,6 @@ if TYPE_CHECKING:
 
 POLL_SECONDS: Final = 0.05
 _ROLL_CALL_SECONDS: Final = 1.0
-_MAX_THREADS: Final = 1024
-STEP_THREADS: Final = "jalon-step"
 
 
 def fold_snapshot(snapshot: Snapshot) -> History:
@@ -58,15 +56,18 @@ class Host:
         self.clock = clock
         self.resources = resources
         self.attachments = Attachments()
-        self.threads = ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix=STEP_THREADS)
-        self.threads_by_key: dict[str, Future[Any]] = {}
+        self.threads = StepThreads()
+        self.watchdog = Watchdog(self)
         self.tenures: dict[str, Tenure] = {}
+        # Runs that this engine has stopped running, and that the journal still says are its own.
+        self.dropped: dict[str, Lease] = {}
         self.is_draining = False
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         # Workflows defined inside a function, which their name alone doesn't tell apart.
         self._closures: dict[str, AnyWorkflow] = {}
         self._polling: asyncio.Task[None] | None = None
+        self._lone: Tenure | None = None
 
     def code_to_run(self, step: "Step[Any, Any]", fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn` is a step's body or its reconcile. A test's host wraps it, to watch it and crash in it."""
@@ -77,10 +78,6 @@ class Host:
 
     def new_uuid(self, machine: "Machine") -> uuid.UUID:
         return uuid.uuid4()
-
-    def forget_thread(self, key: str, thread: Future[Any]) -> None:
-        if self.threads_by_key.get(key) is thread:
-            self.threads_by_key.pop(key, None)
 
     async def inspect(self, run_id: str) -> Run[Any]:
         snapshot = await self.journal.read(lambda reader: reader.recent(require_run(reader, run_id)))
@@ -134,6 +131,8 @@ class Host:
                 if not tenure.outcome.done():
                     return tenure
                 await asyncio.wait([self._tasks[run_id]])
+            if run_id in self.dropped:
+                await self.abandon_dropped()
             # Before the claim, so that a long history holds up no other run's commits.
             if (seen := await self.journal.read(lambda reader: _read_to_claim(reader, run_id))) is None:
                 return None
@@ -157,20 +156,45 @@ class Host:
         self, lease: Lease, history: History, letters: list[Letter], workflow: AnyWorkflow, terms: Terms
     ) -> Tenure:
         run_id = lease.run_id
-        tenure = self.tenures[run_id] = Tenure(self, lease, history, workflow, terms)
+        if self._lone:
+            self._lone.note_company()
+        is_alone = terms.alone and self._has_no_company(history)
+        tenure = self.tenures[run_id] = Tenure(self, lease, history, workflow, replace(terms, alone=is_alone))
+        self._lone = tenure if is_alone else None
         tenure.deliver(letters)
         if self.is_draining:
             tenure.drain()
-        self._tasks[run_id] = asyncio.create_task(self._serve(run_id, tenure))
-        if self._polling is None:
-            self._polling = asyncio.create_task(self._poll())
+        task = self._tasks[run_id] = asyncio.create_task(self._serve(run_id, tenure))
+        # It may be cancelled before its first line.
+        task.add_done_callback(lambda _: self._end(run_id, tenure))
+        self._polling = self._polling or asyncio.create_task(self._poll())
         return tenure
+
+    def _has_no_company(self, history: History) -> bool:
+        """A row's own pass runs no user's code, and so doesn't count. Runs that are being claimed do."""
+        if not all(tenure.is_pass_of(history) for tenure in self.tenures.values()):
+            return False
+        return sum(turn.locked() for turn in self._turns.values()) <= 1
 
     async def _serve(self, run_id: str, tenure: Tenure) -> None:
         try:
             await tenure.serve()
         finally:
+            self._end(run_id, tenure)
+
+    def _end(self, run_id: str, tenure: Tenure) -> None:
+        if self.tenures.get(run_id) is tenure:
             del self.tenures[run_id], self._tasks[run_id]
+            tenure.outcome.cancel()
+            self._lone = None if self._lone is tenure else self._lone
+
+    async def abandon_dropped(self) -> None:
+        """Leave them for their next owner. If the journal can't be written yet, this is tried again later."""
+        busy = set(self.threads.effectful.copy().values()) if self.dropped else ()
+        if leases := [lease for run_id, lease in self.dropped.items() if run_id not in busy]:
+            with suppress(JournalError):
+                await self.journal.writer.transact(lambda store: list(map(store.abandon, leases)))
+                self.dropped = {run_id: lease for run_id, lease in self.dropped.items() if lease not in leases}
 
     async def see_out(self, run_id: str, begin: Callable[[], Any]) -> Run[Any]:
         """Take a run up with `begin`, and wait until it ends or parks. Being cancelled stops the run."""
@@ -180,29 +204,34 @@ class Host:
             tenure = await asyncio.shield(beginning)
             return await (asyncio.shield(tenure.outcome) if tenure else self.inspect(run_id))
         except asyncio.CancelledError:
-            await asyncio.wait([beginning])
-            if not beginning.cancelled() and not beginning.exception() and (tenure := beginning.result()):
-                await self._stop_and_wait(tenure)
+            beginning.add_done_callback(_stop)
+            await self._wait_unless_stalled(beginning)
+            while (tenure := _tenure_of(beginning)) and not (tenure.outcome.done() or self.journal.is_stalled):
+                try:
+                    await self._wait_unless_stalled(tenure.outcome)
+                except asyncio.CancelledError:
+                    # Each further cancellation is a further stop.
+                    _stop(beginning)
             raise
 
-    async def _stop_and_wait(self, tenure: Tenure) -> None:
-        while not tenure.outcome.done():
-            tenure.stop(system_user())
-            # Each further cancellation is a further stop.
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([tenure.outcome])
+    async def _wait_unless_stalled(self, future: asyncio.Future[Any]) -> None:
+        """A stop that can't be recorded yet stays queued, and whoever asked for it need not wait."""
+        while (await asyncio.wait([future], timeout=POLL_SECONDS * 4))[1] and not self.journal.is_stalled:
+            pass
 
     async def _poll(self) -> None:
         called_at = time.monotonic()
+        self.watchdog.start()
         try:
-            while self.tenures:
-                await self.journal.await_news("letters", POLL_SECONDS)
+            while self.tenures or self.dropped:
+                await self.journal.await_news("letters", POLL_SECONDS if self.tenures else _ROLL_CALL_SECONDS / 2)
                 # A journal that can't be read will soon fail a write too, and that ends its runs.
                 with suppress(JournalError):
                     await self.read_inbox()
                     if self.journal.is_spread and time.monotonic() > called_at + _ROLL_CALL_SECONDS:
                         called_at = time.monotonic()
                         await self._call_the_roll()
+                await self.abandon_dropped()
         finally:
             self._polling = None
 
@@ -215,9 +244,12 @@ class Host:
 
     async def read_inbox(self) -> None:
         if self.tenures and (owner := self.journal.owner):
-            for letter in await self.journal.read(lambda reader: reader.letters_for(owner)):
-                if tenure := self.tenures.get(letter.run_id):
-                    tenure.deliver([letter])
+            self.deliver(await self.journal.read(lambda reader: reader.letters_for(owner)))
+
+    def deliver(self, letters: list[Letter]) -> None:
+        for letter in letters:
+            if tenure := self.tenures.get(letter.run_id):
+                tenure.deliver([letter])
 
     def drain(self) -> None:
         self.is_draining = True
@@ -236,9 +268,26 @@ class Host:
             for task in (*self._tasks.values(), self._polling):
                 if task:
                     task.cancel()
-            self.threads.shutdown(wait=False)
-            await self.attachments.aclose()
-            await self.journal.close()
+            try:
+                await self.attachments.aclose()
+                await self.journal.close(list(self.threads.effectful))
+            finally:
+                self.release()
+
+    def release(self) -> None:
+        """Give up the journal and the threads, with no help from the event loop. It can be called again."""
+        self.journal.start_closing(list(self.threads.effectful))
+        self.threads.shutdown(wait=False)
+        self.watchdog.close()
+
+
+def _tenure_of(beginning: "asyncio.Task[Tenure | None]") -> Tenure | None:
+    return beginning.result() if beginning.done() and not (beginning.cancelled() or beginning.exception()) else None
+
+
+def _stop(beginning: "asyncio.Task[Tenure | None]") -> None:
+    if (tenure := _tenure_of(beginning)) and not tenure.outcome.done():
+        tenure.stop(system_user())
 
 
 def _refuse_if_owned(row: RunRow) -> None:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
+from jalon.journal.writer import contain
 from jalon.statemachine.core.agenda import Agenda
 from jalon.statemachine.core.attachments import Attachments
 from jalon.statemachine.core.budgets import HOST_LIMITS, Budget
@@ -101,5 +102,6 @@ class LiveRun:
 
     def give_up(self, error: BaseException) -> None:
         """End as a crash would, since nothing more can be recorded."""
+        error = contain(error)
         self.crash = self.crash or error
         self.root.freeze(Freeze.HALT)

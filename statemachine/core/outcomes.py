@@ -9,7 +9,7 @@ from jalon.journal.errors import Unstorable
 from jalon.statemachine.core import doubts, endings
 from jalon.statemachine.core.calls import RUNNING, never_run
 from jalon.statemachine.core.errors import Cancelled, Unwind
-from jalon.statemachine.core.failures import capture, cause_of, to_exception
+from jalon.statemachine.core.failures import OperationFailed, capture, cause_of, is_interrupt, to_exception
 from jalon.statemachine.core.machine import Freeze, Machine
 from jalon.statemachine.core.records import MachineRecord, excerpt
 
@@ -29,12 +29,16 @@ async def conclude(machine: Machine, body: Callable[[], Awaitable[object]], resu
         ending = await body()
         if machine.mistake or machine.unrun:
             raise machine.mistake or machine.refuse(never_run(next(iter(machine.unrun.values()))))
-    except (Exception, SystemExit, Cancelled, Unwind) as error:
+    except (Cancelled, Unwind) as error:
         ending = error
     except asyncio.CancelledError as error:
         if machine.task and machine.task.cancelling() and not machine.forced_out:
             raise
         ending = error
+    except BaseException as error:
+        if is_interrupt(error):
+            raise
+        ending = _unwrapped(error)
     finally:
         machine.is_in_own_code = False
         if machine.task and machine.forced_out:
@@ -49,6 +53,14 @@ async def conclude(machine: Machine, body: Callable[[], Awaitable[object]], resu
     elif not machine.record.has_outcome:
         await _record_outcome(machine, ending, result)
     return ending
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """What a durable call raised, if an `asyncio.TaskGroup` around it has put that in a group."""
+    inner = error
+    while isinstance(inner, BaseExceptionGroup) and len(inner.exceptions) == 1:
+        inner = inner.exceptions[0]
+    return inner if isinstance(inner, OperationFailed | Cancelled | Unwind) else error
 
 
 def _check_replay_is_complete(machine: Machine, ending: object) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from datetime import datetime
 from typing import Any, Final, Generic, Self, TypeVar, cast, get_args
 
@@ -64,6 +65,19 @@ class Request:
     def to_json(self) -> dict[str, Any]:
         shown = {key: getattr(self, key) for key in ("id", "run", "kind", "path", "subject", "digest")}
         return shown | {"role": self.role} if self.role else shown
+
+
+@dataclasses.dataclass(frozen=True)
+class Signal:
+    """A signal that was accepted for a run. `by` is who sent it."""
+
+    name: str
+    value: Any
+    by: str
+    at: datetime
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "value": self.value, "by": self.by, "at": self.at.isoformat()}
 
 
 def is_answerable(opened: e.RequestOpened, now: int) -> bool:
@@ -193,6 +207,15 @@ class Run(Generic[T_co]):
         """The run's child machines, parents first. One that has yet to start is `pending`."""
         return self._machines[1:]
 
+    @functools.cached_property
+    def unread_signals(self) -> list[Signal]:
+        """Those that the run had not read when it ended or failed, oldest first."""
+        history = self._history
+        if not history.root.has_outcome:
+            return []
+        sent = (history.signals[number] for number in sorted(itertools.chain(*history.unread_signals.values())))
+        return [Signal(each.name, JSON.load(each.value), each.by, to_datetime(each.at)) for each in sent]
+
     @property
     def counts(self) -> dict[str, int] | None:
         """For a pass over a batch: how many of its rows were in each state when it last said."""
@@ -230,6 +253,7 @@ class Run(Generic[T_co]):
             "head": self.head,
             **self.root.about,
             **({} if self.counts is None else {"counts": self.counts}),
+            **({"unreadSignals": [each.to_json() for each in self.unread_signals]} if self.unread_signals else {}),
             **({"machineState": self.machine_state} if self.machine_state else {}),
         }
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Final, TypeVar, cast
 
-from jalon.journal.entries import Target
-from jalon.statemachine.core import relocation
+from jalon.journal.entries import RunCreated, Target
+from jalon.statemachine.core import projects, relocation
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.failures import capture
+from jalon.statemachine.core.failures import capture, is_interrupt
 from jalon.statemachine.core.steps import Step
 from jalon.statemachine.core.workflows import DEFINED, Workflow
 
@@ -79,7 +79,7 @@ def resolve(reference: str) -> tuple[AnyWorkflow, Target]:
         target = _place(file, name, "")
         module = _import(target)
     else:
-        _add_to_path(os.getcwd())
+        projects.add_to_path(os.getcwd())
         module = _guarded(place, lambda: _import_by_name(place))
         if not getattr(module, "__file__", None):
             raise InvalidInput(f"{place} is not a module with a file. A target is flow.py:name or module:name.")
@@ -115,6 +115,15 @@ def loaded(target: Target) -> AnyWorkflow | None:
     """The workflow, if this process has it already. Runs no code."""
     found = _attribute(_loaded_module(target), target.name)
     return found if isinstance(found, Workflow) else DEFINED.get((target.file, target.name))
+
+
+def refuse_other_project(created: RunCreated) -> None:
+    """Code that is not this program's own expects the working directory that its run recorded."""
+    target = relocation.current.target(created.target.needs or created.target)
+    if not target.file or loaded(target) or projects.is_on_own_path(target.root):
+        return
+    if Path(target.file).is_file() and os.path.realpath(created.cwd) != os.getcwd():
+        raise InvalidInput(f"It is another project's, and works in {created.cwd}. {projects.ELSEWHERE}")
 
 
 def load(target: Target) -> AnyWorkflow:
@@ -163,16 +172,11 @@ def _loaded_module(target: Target) -> ModuleType | None:
     return None
 
 
-def _add_to_path(folder: str) -> None:
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-
-
 def _import(target: Target) -> ModuleType:
     if module := _loaded_module(target):
         return module
-    for folder in (os.getcwd(), target.root):
-        _add_to_path(folder)
+    projects.add_to_path(os.getcwd())
+    projects.add_to_path(target.root, target.file)
     if target.module != Path(target.file).stem:
         return _guarded(target.file, lambda: importlib.import_module(target.module))
     is_taken = target.module in sys.modules or target.module in sys.stdlib_module_names
@@ -182,9 +186,10 @@ def _import(target: Target) -> ModuleType:
 def import_plug_in(file: str) -> ModuleType:
     """Load a file that only adds to a run, without letting it or its neighbours shadow any module."""
     target = Target("python", "", os.path.abspath(file))
-    if (folder := os.path.dirname(target.file)) not in sys.path:
-        sys.path.append(folder)
-    return _loaded_module(target) or _execute(target, _private_name(target))
+    if module := _loaded_module(target):
+        return module
+    projects.add_to_path(os.path.dirname(target.file), target.file, first=False)
+    return _execute(target, _private_name(target))
 
 
 def _execute(target: Target, name: str) -> ModuleType:
@@ -207,7 +212,9 @@ def _guarded(what: str, do_import: Callable[[], T]) -> T:
     except SyntaxError as error:
         line = (error.text or "").strip()
         raise InvalidInput(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}\n  {line}") from None
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
+        if is_interrupt(error):
+            raise
         failure = capture(error)
         if isinstance(error, InvalidInput) and not failure.trace:
             raise

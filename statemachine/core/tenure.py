@@ -2,14 +2,15 @@
 
 import asyncio
 import os
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jalon.journal import entries as e
 from jalon.journal.errors import JournalError, taken_over
 from jalon.journal.rows import Lease, Letter
+from jalon.journal.writer import contain
 from jalon.statemachine.core import endings
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.history import History
@@ -39,6 +40,7 @@ Purpose = Literal["run", "resume", "recover"]
 class Terms(Struct, frozen=True):
     purpose: Purpose
     stays: bool = False
+    # Whether it is to be blamed if the process dies, provided that the engine has no other run.
     alone: bool = False
     timeout_us: int | None = None
     limits: dict[str, int] = {}
@@ -55,6 +57,7 @@ class Tenure:
         self._recorder = Recorder(self._writer, lease, history, host.clock)
         self._workflow = workflow
         self._terms = terms
+        self._is_alone = terms.alone
         self._stays = terms.stays
         self._supervisor: Supervisor | None = None
         self._crash: BaseException | None = None
@@ -68,13 +71,11 @@ class Tenure:
         try:
             refusal = await self._work_until_released()
         except BaseException as crash:
-            self._lose(crash)
-            if isinstance(crash, asyncio.CancelledError):
-                self.outcome.cancel()
+            self._host.dropped[self._lease.run_id] = self._lease
+            self._lose(refusal := contain(crash))
+            if isinstance(crash, asyncio.CancelledError | GeneratorExit):
                 raise
-            refusal = crash
-            with suppress(JournalError):
-                await self._writer.transact(lambda store: store.abandon(self._lease))
+            await self._host.abandon_dropped()
         finally:
             self._writer.drop(self._lease)
         if refusal and not self.outcome.done():
@@ -90,7 +91,7 @@ class Tenure:
         except Refused as error:
             refusal = error
         while self._has_news or not await self._release():
-            await self._work(Terms("recover", alone=self._terms.alone))
+            await self._work(Terms("recover"))
         return refusal
 
     async def _wait_for_turn(self) -> None:
@@ -163,11 +164,21 @@ class Tenure:
             os.getpid(),
             source,
             source_changed=has_changed,
-            alone=terms.alone,
+            alone=self._is_alone,
             lifts=terms.purpose == "resume",
             limits=terms.limits,
             deadline=None if timeout_us is None else self._host.clock.now() + timeout_us,
         )
+
+    def is_pass_of(self, row: History) -> bool:
+        return row.created.batch is not None and self._history.created.pass_of == row.created.batch
+
+    def note_company(self) -> None:
+        """The engine has taken up another run, which may be the one that kills the process."""
+        history, self._is_alone = self._history, False
+        # Recorded only for a run that has died before. One death wrongly counted can't set a run aside.
+        if (claim := history.claim) and claim.epoch == self._lease.epoch and history.deaths and not self._is_releasing:
+            self._recorder.append(replace(claim, alone=False, source_changed=False))
 
     async def _run_code(self, call: WorkflowCall[Any]) -> None:
         run = LiveRun(self._host, self._recorder)

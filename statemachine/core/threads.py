@@ -1,27 +1,94 @@
-"""Seeing the threads that async steps start, since cancelling a step doesn't end them."""
+"""The threads of steps: those that sync steps run in, and those that async steps start. None can be cancelled."""
 
 import asyncio
+import contextvars
+import functools
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor
-from typing import Any
+from concurrent import futures
+from typing import Any, Final
 
+from jalon.journal.threads import ThreadPool, fulfil
 from jalon.statemachine.core.calls import RUNNING
 from jalon.statemachine.core.flights import StepContext
+
+STEP_THREADS: Final = "jalon-step"
+_MAX_THREADS: Final = 1024
+# Room may also come from outside the engine, with no notice.
+_RETRY_SECONDS: Final = 0.25
+
+
+class StepThreads(ThreadPool):
+    def __init__(self) -> None:
+        super().__init__(_MAX_THREADS, STEP_THREADS)
+        # What is running for steps with an effect, and for which run. Its owner must outlive it.
+        self.effectful: dict[futures.Future[Any], str] = {}
+        self._by_key: dict[str, futures.Future[Any]] = {}
+        self._waiters: deque[asyncio.Future[None]] = deque()
+
+    async def await_room(self) -> None:
+        """Return when `ensure_idle` is worth trying again."""
+        self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+        await asyncio.wait([waiter], timeout=_RETRY_SECONDS)
+        if waiter.cancel():
+            self._waiters.remove(waiter)
+
+    async def run(self, step: StepContext, work: Callable[[], Any]) -> Any:
+        """It starts once the thread of the step's earlier attempt has ended."""
+        key, earlier = step.key, self._by_key.get(step.key)
+
+        def in_turn() -> Any:
+            if earlier:
+                futures.wait([earlier])
+            return work()
+
+        thread = self._by_key[key] = self.submit(contextvars.copy_context().run, in_turn)
+        self.keep_track(step, thread)
+        try:
+            return await asyncio.wrap_future(thread)
+        finally:
+            thread.add_done_callback(lambda _: self._by_key.get(key) is thread and self._by_key.pop(key, None))
+            if self._waiters:
+                self._waiters.popleft().set_result(None)
+
+    def keep_track(self, step: StepContext, thread: futures.Future[Any]) -> None:
+        if step.effect != "none":
+            self.effectful[thread] = step.run_id
+            thread.add_done_callback(self.effectful.pop)
 
 
 class _Watched:
     def __init__(self, run_in_executor: Callable[..., "asyncio.Future[Any]"]) -> None:
         self._run_in_executor = run_in_executor
 
-    def __call__(self, executor: Executor | None, func: Callable[..., Any], *args: Any) -> "asyncio.Future[Any]":
-        future = self._run_in_executor(executor, func, *args)
+    def __call__(
+        self, executor: futures.Executor | None, func: Callable[..., Any], *args: Any
+    ) -> "asyncio.Future[Any]":
         step = RUNNING.get()
         if not isinstance(step, StepContext):
-            return future
+            return self._run_in_executor(executor, func, *args)
+        if executor is None or type(executor) is futures.ThreadPoolExecutor:
+            future = self._run_or_refuse(step, executor, functools.partial(func, *args))
+        else:
+            future = self._run_in_executor(executor, func, *args)
         step.offloaded.add(future)
         future.add_done_callback(step.offloaded.discard)
         # Shielded, so that it stays pending for as long as its thread runs.
         return asyncio.shield(future)
+
+    def _run_or_refuse(
+        self, step: StepContext, executor: futures.Executor | None, work: Callable[[], Any]
+    ) -> "asyncio.Future[Any]":
+        """A standard pool that can't start a thread raises, and yet keeps the work for later."""
+        thread: futures.Future[Any] = futures.Future()
+        try:
+            # Its own future ends first only if the pool drops the work.
+            self._run_in_executor(executor, fulfil, thread, work).add_done_callback(lambda _: thread.cancel())
+        except RuntimeError:
+            if thread.cancel():
+                raise
+        step.machine.run.host.threads.keep_track(step, thread)
+        return asyncio.wrap_future(thread)
 
 
 def watch_executors() -> None:

@@ -8,9 +8,7 @@ from typing import Any, Final
 
 from jalon.specs.language.compiled import Family
 from jalon.statemachine.core.errors import GaveUp
-
-# All that the core would record as a step's failure.
-_ENDINGS: Final = (Exception, SystemExit, asyncio.CancelledError)
+from jalon.statemachine.core.failures import is_interrupt
 
 
 class Fault(Exception):
@@ -65,15 +63,20 @@ def guarded(
     async def finish_later(coming: Awaitable[Any]) -> Any:
         try:
             value = await coming
-        except _ENDINGS as error:
+        except BaseException as error:
             # The engine cuts a step short by cancelling its task.
-            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+            is_cut = (
+                isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling()
+            )
+            if is_cut or is_interrupt(error):
                 raise
             raise explain(error).with_traceback(error.__traceback__) from None
         return finish(value)
 
     try:
         value = call()
-    except _ENDINGS as error:
+    except BaseException as error:
+        if is_interrupt(error):
+            raise
         raise explain(error).with_traceback(error.__traceback__) from None
     return finish_later(value) if inspect.isawaitable(value) else finish(value)

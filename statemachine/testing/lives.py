@@ -4,7 +4,7 @@ import asyncio
 import functools
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 from types import TracebackType
@@ -13,11 +13,12 @@ from typing import Any, ParamSpec, Self, TypeVar
 from jalon.journal.database import Database
 from jalon.journal.location import Location, locate
 from jalon.journal.reader import Reader
-from jalon.statemachine.core.host import STEP_THREADS, Host
+from jalon.statemachine.core.host import Host
 from jalon.statemachine.core.runs import Request
 from jalon.statemachine.core.steps import Step
 from jalon.statemachine.core.targets import AnyWorkflow
 from jalon.statemachine.core.tenure import Tenure
+from jalon.statemachine.core.threads import StepThreads
 from jalon.statemachine.testing.clock import ManualClock
 from jalon.statemachine.testing.engine import Engine, RepeatableHost
 from jalon.statemachine.testing.mortal import Dead, MortalJournal
@@ -88,9 +89,9 @@ class Stage:
                 raise
 
 
-class _StepThreads(ThreadPoolExecutor):
+class _StepThreads(StepThreads):
     def __init__(self, patience_seconds: float) -> None:
-        super().__init__(1024, thread_name_prefix=STEP_THREADS)
+        super().__init__()
         self.slow: list[Future[Any]] = []
         self._patience_seconds = patience_seconds
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
 from jalon.journal import entries as e
+from jalon.statemachine.core.errors import SimulatedCrash
 
 MAIN_RUN: Final = "sweep"
 
 
-class Killed(BaseException):
+class Killed(SimulatedCrash):
     """Takes a step off the stack once its process is dead."""
 
 

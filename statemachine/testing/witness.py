@@ -1,5 +1,6 @@
 """Watching steps from outside the journal: what really ran, how it ended, and whether its reconcile lied."""
 
+import asyncio
 import dataclasses
 import inspect
 import types
@@ -10,6 +11,7 @@ from typing import Any, Literal
 
 from jalon.journal.errors import Unstorable
 from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown
+from jalon.statemachine.core.failures import is_interrupt
 from jalon.statemachine.core.flights import current
 from jalon.statemachine.core.runs import Request
 from jalon.statemachine.core.steps import Step
@@ -127,13 +129,14 @@ class _Watch:
     def ending(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
-            self._end(error)
+        except BaseException as error:
+            if not (isinstance(error, asyncio.CancelledError) or is_interrupt(error)):
+                self._end(error)
             raise
         if not self.is_deferred:
             self._end(None)
 
-    def _end(self, error: Exception | None) -> None:
+    def _end(self, error: BaseException | None) -> None:
         if self._is_reconcile:
             self._judge(error)
         else:
@@ -141,7 +144,7 @@ class _Watch:
         if not self._pulse.survives([f"at the end of {self._name}"]):
             raise Killed
 
-    def _note(self, error: Exception | None) -> None:
+    def _note(self, error: BaseException | None) -> None:
         execution = self._execution
         if error is None:
             execution.ending = "applied"
@@ -152,7 +155,7 @@ class _Watch:
         elif not isinstance(error, OutcomeUnknown):
             execution.ending, execution.resolution = "failed", {"fail": True}
 
-    def _judge(self, error: Exception | None) -> None:
+    def _judge(self, error: BaseException | None) -> None:
         name = self._name[0].upper() + self._name[1:]
         if isinstance(error, NotApplied) and self._was_applied:
             self._faults.append(f"{name} raised NotApplied, but the step had run to its end: its effect repeats.")

@@ -20,6 +20,11 @@ from jalon.statemachine.workers.hand import Order, Report
 # After this it ends, which frees its memory and lets the project's next run load today's code.
 _IDLE_SECONDS: Final = 1.0
 _LONGEST_REPORT_BYTES: Final = 1 << 20
+# Silence is counted in looks, so that the worker's own suspension isn't taken for it.
+_LOOK_SECONDS: Final = 0.5
+_SILENT_LOOKS: Final = 4
+# Longer than the process takes to end by itself, which it can't while native code holds Python's lock.
+_LOOKS_TO_KILL: Final = 24
 
 
 class Crew:
@@ -35,7 +40,13 @@ class Crew:
         self._idle: asyncio.TimerHandle | None = None
         self._process: asyncio.subprocess.Process | None = None
         self._is_draining = False
+        # None until its first heartbeat.
+        self._silent_looks: int | None = None
         self.task = asyncio.create_task(self._live(journal, folder, moved))
+
+    @property
+    def is_blocked(self) -> bool:
+        return self._silent_looks is not None and self._silent_looks >= _SILENT_LOOKS
 
     def give(self, order: Order) -> None:
         if self._idle:
@@ -51,6 +62,7 @@ class Crew:
 
     def drain(self) -> None:
         self._is_draining = True
+        self._silent_looks = self._silent_looks and min(self._silent_looks, _SILENT_LOOKS)
         self.dismiss()
         if self._process:
             with suppress(ProcessLookupError):
@@ -78,15 +90,27 @@ class Crew:
             self.drain()
         reader, writer = await asyncio.open_unix_connection(sock=ours, limit=_LONGEST_REPORT_BYTES)
         sending, hearing = asyncio.create_task(self._send(writer)), asyncio.create_task(self._hear(reader))
+        watching = asyncio.create_task(self._watch(self._process))
         try:
             await self._process.wait()
             # Not for ever: a process that a step forked may hold the socket open.
             await asyncio.wait([hearing], timeout=0.1)
         finally:
-            sending.cancel()
-            hearing.cancel()
+            for task in (sending, hearing, watching):
+                task.cancel()
             writer.close()
         self._end(None)
+
+    async def _watch(self, process: asyncio.subprocess.Process) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            if self._silent_looks is not None:
+                self._silent_looks += 1
+                if self.is_blocked:
+                    self.dismiss()
+                if self._is_draining and self._silent_looks > _LOOKS_TO_KILL:
+                    with suppress(ProcessLookupError):
+                        process.kill()
 
     async def _send(self, writer: asyncio.StreamWriter) -> None:
         while True:
@@ -95,6 +119,9 @@ class Crew:
     async def _hear(self, reader: asyncio.StreamReader) -> None:
         with suppress(OSError):
             while (text := await reader.readline()).endswith(b"\n"):
+                if text == hand.HEARTBEAT:
+                    self._silent_looks = 0
+                    continue
                 report = msgspec.json.decode(text, type=Report)
                 self.run_ids.discard(report.run_id)
                 if report.label is None and report.error:

@@ -10,20 +10,31 @@ import signal
 import socket
 import sys
 import threading
-from typing import cast
+from contextlib import suppress
+from typing import Final, cast
 
 import msgspec
 
-from jalon.journal.errors import JalonError
+from jalon.journal.errors import JalonError, NoThread
 from jalon.journal.journal import Journal
 from jalon.journal.location import locate
 from jalon.journal.store import Store
+from jalon.journal.threads import start_thread
 from jalon.statemachine.core import relocation
 from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.errors import RunOwned
+from jalon.statemachine.core.failures import capture
 from jalon.statemachine.core.host import Host
+from jalon.statemachine.core.process import on_signal, run_loop
 from jalon.statemachine.core.tenure import Purpose, Terms
 from jalon.statemachine.notices import AnnouncingHost
+
+# An empty line, sent for as long as no run's code blocks the event loop.
+HEARTBEAT: Final = b"\n"
+# After its last run, for the project's own exit handlers and threads.
+_EXIT_SECONDS: Final = 5
+
+_sending = threading.Lock()
 
 
 class Order(msgspec.Struct):
@@ -52,17 +63,21 @@ async def _carry_out(host: Host, run_id: str, order: Order, line: socket.socket)
     report = Report(run_id)
     admit = functools.partial(_take_offer, run_id) if order.is_offered else None
     try:
-        run = await host.see_out(run_id, lambda: host.take_up(run_id, Terms("recover", alone=order.alone), admit=admit))
+        # Not `see_out`: if this task is cancelled the process is ending, and nobody has asked for a stop.
+        tenure = await host.take_up(run_id, Terms("recover", alone=order.alone), admit=admit)
+        run = await (tenure.outcome if tenure else host.inspect(run_id))
         report.label, report.error = run.label, run.error
     except RunOwned:
         pass
-    except JalonError as error:
-        report.error = str(error)
-    _send(report, line)
+    except Exception as error:
+        report.error = str(error) if isinstance(error, JalonError) else capture(error).describe()
+    _send(msgspec.json.encode(report) + b"\n", line)
 
 
-def _send(report: Report, line: socket.socket) -> None:
-    line.sendall(msgspec.json.encode(report) + b"\n")
+def _send(text: bytes, line: socket.socket) -> None:
+    # If the worker is gone, this process is about to follow it.
+    with _sending, suppress(OSError):
+        line.sendall(text)
 
 
 async def _serve(db: str, line: socket.socket) -> None:
@@ -77,20 +92,26 @@ async def _serve(db: str, line: socket.socket) -> None:
             # The worker was killed. Its runs go with it, even if a step is holding up the loop.
             os._exit(1)
 
-    threading.Thread(target=listen, daemon=True).start()
+    if not start_thread("jalon-orders", listen):
+        sys.exit(str(NoThread()))
     try:
         host = AnnouncingHost(await Journal.open(locate(db)), Clock(), {})
     except JalonError as error:
         while run_id := (await orders.get()).run_id:
-            _send(Report(run_id, error=str(error)), line)
+            _send(msgspec.json.encode(Report(run_id, error=str(error))) + b"\n", line)
         return
-    loop.add_signal_handler(signal.SIGTERM, host.drain)
+    on_signal(signal.SIGTERM, host.drain)
+    host.watchdog.allow_interrupts()
+    host.watchdog.on_tick = lambda is_blocked: None if is_blocked else _send(HEARTBEAT, line)
     async with asyncio.TaskGroup() as runs:
         while (order := await orders.get()).run_id is not None:
             runs.create_task(_carry_out(host, order.run_id, order, line))
     await host.close()
+    # A pool's thread that a step left hanging would keep the process for ever.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_EXIT_SECONDS)
 
 
 if __name__ == "__main__":
     relocation.current = relocation.Relocation(*sys.argv[3:])
-    asyncio.run(_serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2]))))
+    run_loop(_serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2]))))

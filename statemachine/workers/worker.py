@@ -47,7 +47,6 @@ class Worker:
         self._ready: list[RunRow] = []
         self._offered: set[str] = set()
         self._looked_at = 0.0
-        self._busy: set[str] = set()
         self._crews: set[Crew] = set()
         self._by_project: dict[tuple[str, str, relocation.Relocation], Crew] = {}
         self._changed = host.journal.news("work")
@@ -70,8 +69,14 @@ class Worker:
             await asyncio.gather(*(crew.task for crew in self._crews))
 
     @property
+    def _busy(self) -> set[str]:
+        """A blocked process may never claim the runs that it was given, so those are free to go to another."""
+        return {run_id for crew in self._crews if not crew.is_blocked for run_id in crew.run_ids}
+
+    @property
     def _room(self) -> int:
-        return 0 if self._host.is_draining else self._concurrency - len(self._busy)
+        used = sum(bool(crew.run_ids) if crew.is_blocked else len(crew.run_ids) for crew in self._crews)
+        return 0 if self._host.is_draining else max(self._concurrency - used, 0)
 
     async def _fill(self) -> None:
         # A long backlog must not hide a run that was interrupted since.
@@ -112,7 +117,6 @@ class Worker:
 
     def _give(self, order: Order, created: RunCreated) -> None:
         assert order.run_id
-        self._busy.add(order.run_id)
         moved = relocation.find(created, str(self._root)) if self._root else relocation.Relocation()
         project = (created.cwd, created.target.root, moved)
         crew = None if order.alone else self._by_project.get(project)
@@ -135,7 +139,6 @@ class Worker:
         return crew
 
     def _take_back(self, run_id: str, report: Report | None) -> None:
-        self._busy.discard(run_id)
         self._changed.set()
         if report is None:
             self._strikes[run_id] += 1

@@ -20,16 +20,13 @@ from jalon.journal.chain import KEY_VARIABLE
 from jalon.journal.entries import Target
 from jalon.journal.format import FORMAT_VERSION
 from jalon.statemachine.agents.setup import Setup, read_setup
+from jalon.statemachine.core.errors import SimulatedCrash as Crash
 from jalon.statemachine.core.targets import import_plug_in
 from jalon.testing import Engine
 
 FOLDER = Path(__file__).absolute().parent / f"v{FORMAT_VERSION}"
 # A bare file name, looked for in the working directory, holds for any checkout.
 FILE = "flow.py"
-
-
-class Crash(BaseException):
-    """Ends the engine's hold on a run with nothing more recorded."""
 
 
 async def record_runs(db, flow):

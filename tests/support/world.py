@@ -5,10 +5,7 @@ import time
 
 import jalon
 from jalon.statemachine.core.clock import Clock, to_microseconds
-
-
-class Crash(BaseException):
-    """Raised in a step, it ends the engine's hold on the run with nothing more recorded."""
+from jalon.statemachine.core.errors import SimulatedCrash as Crash
 
 
 class SkippingClock(Clock):

@@ -1,0 +1,90 @@
+"""Running an event loop and handling signals, where the loop or the whole process is Jalon's own."""
+
+import asyncio
+import os
+import signal
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, Final, TypeVar
+
+from jalon.journal.threads import ThreadPool
+
+T = TypeVar("T")
+
+# Each cancellation gets a task past one more wait for something that an interrupt has lost.
+_CANCELLATIONS: Final = 4
+_CANCELLATION_SECONDS: Final = 0.5
+# As many as asyncio's own default executor has.
+_EXECUTOR_THREADS: Final = min(32, (os.cpu_count() or 1) + 4)
+
+# Whether a signal that we handle has come. It is set even while the event loop is blocked.
+is_signalled = False
+# For each signal that we handle, what the process did with it before.
+_displaced: dict[int, Any] = {}
+_forking = threading.local()
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    """Like `asyncio.run`, but its end waits only a moment for a task or a thread that is stuck."""
+    runner, executor = asyncio.Runner(), ThreadPool(_EXECUTOR_THREADS, "asyncio")
+    loop, displaced = runner.get_loop(), dict(_displaced)
+    try:
+        loop.set_default_executor(executor)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            # The runner is about to replace it.
+            _displaced.setdefault(signal.SIGINT, signal.default_int_handler)
+        return runner.run(main)
+    finally:
+        for _ in range(_CANCELLATIONS):
+            _cancel_tasks(loop)
+        # An interrupt may have left the loop marked as running, or about to stop.
+        with suppress(RuntimeError):
+            loop.run_until_complete(loop.shutdown_asyncgens())
+        executor.shutdown()
+        asyncio.set_event_loop(None)
+        with suppress(RuntimeError):
+            loop.close()
+        for number in _displaced.keys() - displaced.keys():
+            del _displaced[number]
+
+
+def _cancel_tasks(loop: asyncio.AbstractEventLoop) -> None:
+    if tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        with suppress(RuntimeError):
+            loop.run_until_complete(asyncio.wait(tasks, timeout=_CANCELLATION_SECONDS))
+
+
+def on_signal(number: int, callback: Callable[[], object]) -> None:
+    """Have the running loop call it at each such signal. A child that a step forks doesn't inherit this."""
+
+    def note(*_: object) -> None:
+        global is_signalled
+        is_signalled = True
+
+    _displaced.setdefault(number, signal.getsignal(number))
+    asyncio.get_running_loop().add_signal_handler(number, callback)
+    # The loop hears of signals through its socket, so the handler itself is free for this.
+    signal.signal(number, note)
+
+
+def _before_fork() -> None:
+    """A signal sent to the child must wait until it has its own handlers, or it would be lost or reach our loop."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_displaced))
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+    if _displaced:
+        signal.set_wakeup_fd(-1)
+    while _displaced:
+        signal.signal(*_displaced.popitem())
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
