@@ -133,7 +133,7 @@ class Journal:
     def start_closing(self, outlasting: Sequence[futures.Future[Any]]) -> futures.Future[None]:
         """Needs no event loop. Each connection is closed by its own thread, which may still be using it."""
         if self._closing is None:
-            self._reader.db.is_hurried = True
+            self.writer.is_closed = self._reader.db.is_hurried = True
             first = [self._reading.submit(self._reader.db.close), *outlasting]
 
             def close() -> None:

@@ -62,7 +62,7 @@ class Writer:
         self._is_lingering = False
         self._turn_ends_at = 0.0
         self._disk_is_quick = True
-        self._is_closed = False
+        self.is_closed = False
         self._on_loss: dict[Lease, Callable[[BaseException], None]] = {}
 
     def hold(self, lease: Lease, on_loss: Callable[[BaseException], None]) -> None:
@@ -110,7 +110,7 @@ class Writer:
     async def close(self) -> None:
         """Commit what is queued, without relying on any state that an interrupt may have left half changed."""
         batch, self._next = self._next, Batch()
-        self._is_closed = True
+        self.is_closed = True
         batch.appends = list(map(Lease.take, batch.leases))
         if batch.appends or batch.jobs:
             await asyncio.wrap_future(self.thread.submit(self._commit, batch, wait=True))
@@ -149,9 +149,9 @@ class Writer:
         self._committing = batch
         try:
             batch.appends = list(map(Lease.take, batch.leases))
-            if self._is_closed:
+            if self.is_closed:
                 batch.error = JournalError("The engine has been closed. Use it inside its `async with` block.")
-            is_empty = self._is_closed or not (batch.appends or batch.jobs)
+            is_empty = self.is_closed or not (batch.appends or batch.jobs)
             has_ended = is_empty or (batch.is_brief and self._is_alone() and self._commit(batch, wait=False))
         except BaseException as interrupt:
             # It may or may not have landed, so its run ends as in a crash.

@@ -69,9 +69,9 @@ class Call(Coroutine[Any, Any, T_co]):
         self.close()
 
     def close(self) -> None:
-        if self._builder:
-            del self._builder.unrun[id(self)]
+        if builder := self._builder:
             self._builder = None
+            del builder.unrun[id(self)]
 
     def __await__(self) -> Generator[Any, Any, T_co]:
         machine = RUNNING.get()

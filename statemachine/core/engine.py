@@ -70,11 +70,10 @@ class Engine:
     ) -> None:
         if error:
             self.drain()
-            if not isinstance(error, Exception):
-                self._host.journal.hurry()
         try:
-            await self._host.close()
+            await self._host.close(is_interrupted=not isinstance(error, Exception | None))
         finally:
+            self._host.release()
             self._open_host = None
 
     @property

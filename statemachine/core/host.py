@@ -23,6 +23,7 @@ from jalon.statemachine.core.attachments import Attachments
 from jalon.statemachine.core.clock import SECOND, Clock
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
 from jalon.statemachine.core.history import History, fold
+from jalon.statemachine.core.process import end_lost_tasks
 from jalon.statemachine.core.records import RequestRecord
 from jalon.statemachine.core.runs import Run
 from jalon.statemachine.core.targets import AnyWorkflow
@@ -217,7 +218,7 @@ class Host:
     async def _wait_unless_stalled(self, future: asyncio.Future[Any]) -> None:
         """A stop that can't be recorded yet stays queued, and whoever asked for it need not wait."""
         while (await asyncio.wait([future], timeout=POLL_SECONDS * 4))[1] and not self.journal.is_stalled:
-            pass
+            await end_lost_tasks()
 
     async def _poll(self) -> None:
         called_at = time.monotonic()
@@ -257,9 +258,12 @@ class Host:
         for tenure in self.tenures.values():
             tenure.drain()
 
-    async def close(self) -> None:
+    async def close(self, *, is_interrupted: bool = False) -> None:
         """Wait for the runs still owned to end or park."""
         try:
+            if is_interrupted:
+                self.journal.hurry()
+                await end_lost_tasks()
             while self._tasks:
                 for tenure in self.tenures.values():
                     tenure.park_when_idle()
@@ -268,11 +272,8 @@ class Host:
             for task in (*self._tasks.values(), self._polling):
                 if task:
                     task.cancel()
-            try:
-                await self.attachments.aclose()
-                await self.journal.close(list(self.threads.effectful))
-            finally:
-                self.release()
+            await self.attachments.aclose()
+            await self.journal.close(list(self.threads.effectful))
 
     def release(self) -> None:
         """Give up the journal and the threads, with no help from the event loop. It can be called again."""

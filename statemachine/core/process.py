@@ -15,6 +15,7 @@ T = TypeVar("T")
 # Each cancellation gets a task past one more wait for something that an interrupt has lost.
 _CANCELLATIONS: Final = 4
 _CANCELLATION_SECONDS: Final = 0.5
+_TURNS_TO_RUN: Final = 3
 # As many as asyncio's own default executor has.
 _EXECUTOR_THREADS: Final = min(32, (os.cpu_count() or 1) + 4)
 
@@ -55,6 +56,17 @@ def _cancel_tasks(loop: asyncio.AbstractEventLoop) -> None:
             task.cancel()
         with suppress(RuntimeError):
             loop.run_until_complete(asyncio.wait(tasks, timeout=_CANCELLATION_SECONDS))
+
+
+async def end_lost_tasks() -> None:
+    """An interrupt inside asyncio can drop a task's wake-up. `asyncio.run` would wait for that task for ever."""
+    # It is set on a task that was cancelled when already due to run, and cleared as soon as it does.
+    lost = [task for task in asyncio.all_tasks() if getattr(task, "_must_cancel", False)]
+    for _ in range(_TURNS_TO_RUN):
+        await asyncio.sleep(0)
+        lost = [task for task in lost if getattr(task, "_must_cancel", False)]
+    for task in lost:
+        asyncio.Future.cancel(task)
 
 
 def on_signal(number: int, callback: Callable[[], object]) -> None:

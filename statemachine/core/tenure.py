@@ -73,6 +73,9 @@ class Tenure:
         except BaseException as crash:
             self._host.dropped[self._lease.run_id] = self._lease
             self._lose(refusal := contain(crash))
+            if self._supervisor:
+                # Nobody is left to wait for its async steps, and the run is about to be another's.
+                self._supervisor.run.root.force()
             if isinstance(crash, asyncio.CancelledError | GeneratorExit):
                 raise
             await self._host.abandon_dropped()

@@ -67,8 +67,10 @@ class Watchdog:
         signal.signal(_SIGNAL, self._interrupt)
         self._may_interrupt = True
 
-    def start(self) -> None:
+    def start(self) -> bool:
+        """False if there is no thread for it yet."""
         self._is_started = self._is_started or start_thread("jalon-watchdog", self._watch)
+        return self._is_started
 
     def close(self) -> None:
         self._closing.put(None)

@@ -64,9 +64,9 @@ async def _carry_out(host: Host, run_id: str, order: Order, line: socket.socket)
     admit = functools.partial(_take_offer, run_id) if order.is_offered else None
     try:
         # Not `see_out`: if this task is cancelled the process is ending, and nobody has asked for a stop.
-        tenure = await host.take_up(run_id, Terms("recover", alone=order.alone), admit=admit)
-        run = await (tenure.outcome if tenure else host.inspect(run_id))
-        report.label, report.error = run.label, run.error
+        if tenure := await host.take_up(run_id, Terms("recover", alone=order.alone), admit=admit):
+            run = await tenure.outcome
+            report.label, report.error = run.label, run.error
     except RunOwned:
         pass
     except Exception as error:
@@ -103,10 +103,13 @@ async def _serve(db: str, line: socket.socket) -> None:
     on_signal(signal.SIGTERM, host.drain)
     host.watchdog.allow_interrupts()
     host.watchdog.on_tick = lambda is_blocked: None if is_blocked else _send(HEARTBEAT, line)
+    if host.watchdog.start():
+        _send(HEARTBEAT, line)
     async with asyncio.TaskGroup() as runs:
         while (order := await orders.get()).run_id is not None:
             runs.create_task(_carry_out(host, order.run_id, order, line))
     await host.close()
+    host.release()
     # A pool's thread that a step left hanging would keep the process for ever.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_EXIT_SECONDS)

@@ -56,7 +56,11 @@ def _trees(depth):
 WORKFLOWS = _trees(3)
 
 _BLOWS = st.sampled_from(
-    ["crash"] * 24 + ["answer"] * 5 + ["stop"] * 3 + ["outage", "drain", "takeover"] * 2 + ["cancel"]
+    ["crash"] * 22
+    + ["answer"] * 5
+    + ["stop", "deploy", "failed write"] * 3
+    + ["outage", "drain", "takeover"] * 2
+    + ["cancel"]
 )
 SCHEDULES = st.builds(
     Schedule,
@@ -65,4 +69,7 @@ SCHEDULES = st.builds(
     picks=st.lists(st.integers(0, 5), min_size=1, max_size=4).map(tuple),
     stays=st.booleans(),
     retries_failure=st.booleans(),
+    commits=st.sampled_from([(), ("inline",)]) | st.lists(st.sampled_from(["inline", "late"]), max_size=4).map(tuple),
+    refused_threads=st.sampled_from([0, 0, 1, 3]),
+    company=st.just(()) | st.lists(_trees(1), max_size=2).map(tuple),
 )

@@ -40,7 +40,7 @@ class Node(msgspec.Struct, frozen=True, tag=True, omit_defaults=True, repr_omit_
 
     def call(self, label, context):
         """One durable call, to be a branch of a group."""
-        return subtree(dump(self), label, context)
+        return subtree(dump(self), label, OUTSIDE.get().as_deployed("machine_started", label, context))
 
     def text(self, value):
         """What the value of `call` stands for."""
@@ -77,6 +77,8 @@ def kind_of(error):
 
 async def evaluate(node, label, context):
     """Run a node, and show the outside world what the workflow saw: live, and again on every replay."""
+    if OUTSIDE.get().deploys % 2:
+        jalon.log(f"Any deploy may add a line like this, at {label}.")
     try:
         value = await node.run(label, context)
     except (Exception, jalon.Cancelled) as error:
@@ -87,6 +89,7 @@ async def evaluate(node, label, context):
 
 
 async def _subtree(node: str, label: str, context: str) -> str:
+    OUTSIDE.get().on_call(label, context)
     return await evaluate(load(node), label, context)
 
 
@@ -95,8 +98,8 @@ _LIMITED = {most: jalon.workflow(limits=jalon.Limits(max_steps=most))(_subtree) 
 
 
 @jalon.workflow
-async def main(node: str) -> str:
-    return await evaluate(load(node), "n", "")
+async def main(node: str, label: str = "n") -> str:
+    return await evaluate(load(node), label, "")
 
 
 def after(context, value):
@@ -127,7 +130,7 @@ class Step(Node):
     timeout: int | None = None
 
     def call(self, label, context):
-        return _step(self)(label, context)
+        return _step(self)(label, OUTSIDE.get().as_deployed("step_started", label, context))
 
     def model(self, label, healed):
         # A time-out uses up a retry, which may leave too few for the refusals.
@@ -160,6 +163,7 @@ def _step(step):
 
     async def look(label: str, context: str) -> str:
         outside = jalon.current().resources
+        outside.on_call(label, context)
         await asyncio.sleep(outside.pause())
         if not outside.has_applied(label, jalon.current().key):
             raise jalon.NotApplied
@@ -184,6 +188,7 @@ class Request(Node):
         if self.kind == "signal":
             return jalon.signal(label, str, timeout=self.timeout)
         wait = jalon.approve if self.kind == "approval" else jalon.ask
+        context = OUTSIDE.get().as_deployed("request_opened", label, context)
         return wait({"label": label, "context": context}, timeout=self.timeout)
 
     def text(self, value):
@@ -325,6 +330,7 @@ class Child(Node):
 
     async def run(self, label, context):
         [(node, below)] = self.labelled(label)
+        context = OUTSIDE.get().as_deployed("machine_started", below, context)
         return await _LIMITED.get(self.max_steps, subtree)(dump(node), below, context)
 
     def model(self, label, healed):

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 
 import jalon
 
+EDITED = " as edited"
 _MAX_PAUSES = 80
 
 
@@ -18,6 +19,9 @@ class Outside:
 
     def __init__(self, pauses=(0,)):
         self.is_healed = False
+        self.deploys = 0
+        # The call that the deployed code makes with other arguments: the type of its entry, and its label.
+        self.edited = None
         self.effects = defaultdict(list)
         self.refusals = Counter()
         # The outcome that the workflow saw for each node, if a checker keeps them.
@@ -31,6 +35,9 @@ class Outside:
         # Or a step that always outlasts its time-out would be doubted and tried again for ever.
         return self._pauses[self._paused % len(self._pauses)] if self._paused < _MAX_PAUSES else 0
 
+    def as_deployed(self, kind, label, context):
+        return context + EDITED if self.edited == (kind, label) else context
+
     def note(self, event, label, key, context):
         if event == "refused":
             self.refusals[label] += 1
@@ -40,6 +47,7 @@ class Outside:
     def apply(self, step, label, context):
         """The effect of a step. An idempotent one is dropped if its key has been seen."""
         key = jalon.current().key
+        self.on_call(label, context)
         if step.is_broken and not self.is_healed:
             raise ValueError(label)
         if self.refusals[label] < step.refusals and not step.is_broken:
@@ -51,6 +59,7 @@ class Outside:
     def has_applied(self, label, key):
         return any(key == seen for seen, _ in self.effects.get(label, ()))
 
+    def on_call(self, label, context): ...
     def on_start(self, label): ...
     def on_end(self, label): ...
     def on_outcome(self, label, node, outcome): ...

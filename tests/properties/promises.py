@@ -67,6 +67,13 @@ class Auditor:
                 self.open.pop(place, None)
             getattr(self, f"_{entry['type']}", lambda *_: None)(entry, place)
 
+    def calls(self):
+        """The steps, children and requests that are recorded, as `Outside.edited` names them."""
+        shown = ((entry["type"], entry.get("input") or entry.get("subject")) for entry in self.entries)
+        return sorted(
+            {(kind, given["label"]) for kind, given in shown if isinstance(given, dict) and "context" in given}
+        )
+
     def _once(self, entry, place, promise):
         event = (entry["type"], *place)
         require(event not in self._once_only, promise, f"{entry['type']} is recorded twice at {place}")
@@ -189,15 +196,15 @@ def outcome_of(run, auditor):
     return "error", {"rejected": "Rejected", "expired": "Expired"}.get(run.reason, run.reason or run.state)
 
 
-def check_ending(tree, run, auditor, outside):
+def check_ending(tree, run, auditor, outside, top="n"):
     """Check a run that has ended against the model, and against the effects that the outside world counted."""
     auditor.catch_up()
     outcome = outcome_of(run, auditor)
     require(run.reason != "diverged", 7, f"unchanged code diverged: {run.error}")
-    allowed = {("error", "cancelled")} if auditor.is_cancelled else model(tree, "n", outside.is_healed)
+    allowed = {("error", "cancelled")} if auditor.is_cancelled else model(tree, top, outside.is_healed)
     require(outcome in allowed, 6, f"the run gave {outcome} ({run.error}), and the model allows {sorted(allowed)}")
     require(run.reason in ("failed", "budget") or not run.requests, 9, f"it ended with {run.requests} open")
-    for node, label in tree.walk():
+    for node, label in tree.walk(top):
         effects = outside.effects.get(label, ())
         if isinstance(node, Step) and node.effect != "none":
             require(len(effects) <= 1, 4, f"the {node.effect} effect {label} happened {len(effects)} times")
@@ -208,9 +215,9 @@ def check_ending(tree, run, auditor, outside):
             spent = [below for _, below in node.walk(label) if outside.effects.get(below)]
             require(len(spent) <= node.max_steps, 9, f"{label} may take {node.max_steps} steps, and took {spent}")
     if run.state == "done":
-        _check_none_is_skipped(tree, "n", outside)
+        _check_none_is_skipped(tree, top, outside)
     if run.reason == "cancelled" and not outside.is_healed:
-        _check_clean_ups(tree, "n", outside)
+        _check_clean_ups(tree, top, outside)
 
 
 def _check_none_is_skipped(node, label, outside):
@@ -236,7 +243,7 @@ def _check_clean_ups(node, label, outside):
 
 def check_concurrency(nodes, running):
     """`running` has the labels of the steps in flight."""
-    locks = Counter(nodes[label].lock for label in running if nodes[label].lock)
+    locks = Counter((label.split(".")[0], nodes[label].lock) for label in running if nodes[label].lock)
     require(max(locks.values(), default=0) <= 1, 9, f"{sorted(running)} share a lock")
     for label, node in nodes.items():
         if isinstance(node, Group) and node.width and not any(isinstance(it, Race) for it, _ in node.walk()):

@@ -1,14 +1,16 @@
-"""One generated workflow under one schedule, on the production engine and SQLite, with the promises watched."""
+"""Generated workflows under one schedule, on the production engine and SQLite, with the promises watched."""
 
 import asyncio
 import contextvars
+import functools
 import itertools
 from collections import Counter
 from contextlib import suppress
 
 import msgspec
 from properties import nodes, promises
-from properties.outside import Broken, Outside
+from properties.host_faults import DiskFull, SimulatedWriter, refusing_threads
+from properties.outside import EDITED, Broken, Outside
 from properties.people import RUN, things_to_say
 from properties.promises import require
 from properties.virtual_time import LoopClock, run_in_virtual_time
@@ -23,14 +25,16 @@ from jalon.statemachine.testing.lives import Stage
 from jalon.statemachine.testing.script import Player, Script
 
 _MAX_TURNS = 300
+_FATAL = ("crash", "outage", "deploy")
 
 
 class Schedule(msgspec.Struct, frozen=True, repr_omit_defaults=True):
     """Each of `blows` says how many crash points to let pass, and what then happens.
 
-    An `outage` is a crash that lasts a minute, a `takeover` is another owner claiming the run from a live one,
-    and an `answer` reaches the run while it works. `pauses` are the steps' durations, and `picks` choose among
-    the answers that a parked run could get. If it `stays`, the run doesn't park for near timers.
+    An `outage` is a crash that lasts a minute, and a `deploy` is one after which the code differs. A `takeover` is
+    another owner claiming a run from a live one, and an `answer` reaches a run while it works. `pauses` are the steps'
+    durations, and `picks` make every other choice. If it `stays`, a run doesn't park for near timers. `commits` are the
+    writer's manners, each process is refused its first `refused_threads`, and `company` runs in the same engine.
     """
 
     blows: tuple[tuple[int, str], ...] = ()
@@ -38,18 +42,45 @@ class Schedule(msgspec.Struct, frozen=True, repr_omit_defaults=True):
     picks: tuple[int, ...] = (0,)
     stays: bool = False
     retries_failure: bool = False
+    commits: tuple[str, ...] = ()
+    refused_threads: int = 0
+    company: tuple[nodes.Node, ...] = ()
+
+
+class _Subject:
+    """One run. Its nodes' labels start with `top`."""
+
+    def __init__(self, tree, number):
+        self.tree = tree
+        self.id, self.top = (f"other-{number}", f"m{number}") if number else (RUN, "n")
+        self.nodes = {label: node for node, label in tree.walk(self.top)}
+        self.auditor = None
+        self.was_retried = False
 
 
 class _Watchful(Outside):
     """Checks the promises that are about a moment. It keeps a fault, since the engine would catch one raised."""
 
-    def __init__(self, tree, pauses):
+    def __init__(self, subjects, pauses):
         super().__init__(pauses)
-        self.nodes = {label: node for node, label in tree.walk()}
-        self.auditor = None
+        self.nodes = {label: node for subject in subjects for label, node in subject.nodes.items()}
         self.faults = []
-        self.unsaved = {}
         self.running = set()
+        self._subjects = {subject.id: subject for subject in subjects}
+        # An outcome binds later replays only once the entries behind it are committed.
+        self._queued, self._committing = {}, {}
+
+    def on_take(self):
+        self._committing |= self._queued
+        self._queued.clear()
+
+    def on_commit(self):
+        self.seen |= self._committing
+        self._committing.clear()
+
+    def on_loss(self):
+        self._queued.clear()
+        self._committing.clear()
 
     def _check(self, check, *arguments):
         try:
@@ -57,14 +88,17 @@ class _Watchful(Outside):
         except Broken as fault:
             self.faults.append(fault)
 
+    def on_call(self, label, context):
+        self._check(require, not context.endswith(EDITED), 7, f"{label} went on with other arguments than it recorded")
+
     def on_start(self, label):
         self._check(self._check_start, label, jalon.current())
         self.running.add(label)
         self._check(promises.check_concurrency, self.nodes, self.running)
 
     def _check_start(self, label, step):
-        self.auditor.catch_up()
-        intent = self.auditor.open.get((step.machine.path, step.position), {})
+        (auditor := self._subjects[step.run_id].auditor).catch_up()
+        intent = auditor.open.get((step.machine.path, step.position), {})
         is_on_disk = (intent.get("key"), intent.get("attempt", 1)) == (step.key, step.attempt)
         require(is_on_disk, 3, f"{label} started before its intent was on disk")
         require(label not in self.running, 4, f"two attempts of {label} overlap")
@@ -80,8 +114,9 @@ class _Watchful(Outside):
         self._check(
             require, outcome in (first, promises.CANCELLED), 5, f"{label} gave {first}, and on replay {outcome}"
         )
-        # It binds later replays only once the entries behind it are committed.
-        self.unsaved[label] = outcome
+        if self.edited in (("step_started", label), ("request_opened", label)):
+            self._check(require, outcome == promises.CANCELLED, 7, f"{label} was edited, and still gave {outcome}")
+        self._queued[label] = outcome
 
 
 class _Stage(Stage):
@@ -91,56 +126,76 @@ class _Stage(Stage):
 
 class Simulation:
     def __init__(self, tree, schedule):
-        self.tree = tree
         self.schedule = schedule
-        self.outside = _Watchful(tree, schedule.pauses)
+        self.subjects = [_Subject(each, number) for number, each in enumerate((tree, *schedule.company))]
+        self.outside = _Watchful(self.subjects, schedule.pauses)
         self.counts = Counter()
         self._blows = list(schedule.blows)
         self._passed = 0
         self._picks = itertools.cycle(schedule.picks)
         self._turns = iter(range(_MAX_TURNS))
         self._errands = []
-        self._usurper = self._engine = self._loop = None
-        self._downtime = 0
+        self._usurper = self._engine = self._loop = self._last_blow = None
+        self._has_lost_writes = False
 
     def run(self):
         """Raises Broken, or gives how many points were passed and how many of each blow fell."""
         with _Stage(Player(Script()), self.outside) as self._stage:
             self._stage.clock = LoopClock(START)
-            self._auditor = self.outside.auditor = promises.Auditor(self._stage.reader.db.conn, RUN)
+            for subject in self.subjects:
+                subject.auditor = promises.Auditor(self._stage.reader.db.conn, subject.id)
             run_in_virtual_time(self._run())
         return self.counts
+
+    def _pick(self, among):
+        return among[next(self._picks) % len(among)]
 
     async def _run(self):
         nodes.OUTSIDE.set(self.outside)
         self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
-        run = await self._see_through()
-        if run.reason in ("failed", "budget") and self.schedule.retries_failure:
-            self.outside.is_healed = True
+        runs = await self._see_through()
+        if self.schedule.retries_failure and any(run.reason in ("failed", "budget") for run in runs):
+            # A retry voids calls, which may then rightly be made with other arguments.
+            self.outside.is_healed, self.outside.edited = True, None
             self.outside.seen.clear()
-            run = await self._see_through()
-        self.counts[f"ended {run.reason or run.state}"] += 1
-        if run.state == "done" or run.reason in ("rejected", "expired", "cancelled"):
-            await self._check_resume_changes_nothing(run)
+            self.outside.on_loss()
+            runs = await self._see_through()
+        for run in runs:
+            self.counts[f"ended {run.reason or run.state}"] += 1
+            if run.state == "done" or run.reason in ("rejected", "expired", "cancelled"):
+                await self._check_resume_changes_nothing(run)
 
     async def _see_through(self):
-        while (run := await self._live()) is None:
-            self.outside.unsaved.clear()
-            self._stage.clock.move_to(self._stage.clock.now() + self._downtime)
-        promises.check_ending(self.tree, run, self._auditor, self.outside)
-        return run
+        while (runs := await self._live()) is None:
+            self.outside.on_loss()
+            blow, self._last_blow = self._last_blow, None
+            self._stage.clock.move_to(self._stage.clock.now() + 60 * SECOND * (blow == "outage"))
+            if blow == "deploy":
+                self._deploy()
+        for subject, run in zip(self.subjects, runs, strict=True):
+            promises.check_ending(subject.tree, run, subject.auditor, self.outside, subject.top)
+        return runs
+
+    def _deploy(self):
+        """Log lines come or go, which is harmless, and one recorded call gets other arguments, which is not."""
+        self.outside.deploys += 1
+        (auditor := self._pick(self.subjects).auditor).catch_up()
+        if (calls := auditor.calls()) and not (self.outside.edited or self.outside.is_healed):
+            self.outside.edited = self._pick(calls[::-1])
 
     async def _live(self):
-        """One process. Gives the run if it saw it to its end."""
-        run = None
+        """One process. Gives the runs if it saw them to their ends."""
+        runs, self._has_lost_writes = None, False
         async with self._stage.life(self._is_fatal) as engine:
-            self._engine = engine
+            self._engine, journal = engine, engine._host.journal
             engine._host.near_us = Host.near_us if self.schedule.stays else 0
+            journal.writer = writer = SimulatedWriter(journal._store, self.schedule.commits, self.counts)
+            writer.on_take, writer.on_failure = self.outside.on_take, self._after_failed_write
             try:
-                with suppress(OwnershipLost):
-                    run = await self._work(engine)
+                with suppress(OwnershipLost), refusing_threads(self.schedule.refused_threads, self.counts):
+                    runs = await self._work(engine)
             finally:
-                self._engine = None
+                self._engine, writer.failures_due = None, 0
                 for errand in self._errands:
                     errand.cancel()
                 await asyncio.gather(*self._errands, return_exceptions=True)
@@ -148,52 +203,98 @@ class Simulation:
         is_usurped = self._end_takeover()
         for fault in self.outside.faults:
             raise fault
-        return None if engine.pulse.is_dead or is_usurped else run
+        return None if engine.pulse.is_dead or is_usurped else runs
 
     async def _work(self, engine):
-        reader = self._stage.reader
+        host = engine._host
         while True:
-            require(next(self._turns, None) is not None, 12, f"after {_MAX_TURNS} turns the run has not ended")
+            require(next(self._turns, None) is not None, 12, f"after {_MAX_TURNS} turns the runs have not ended")
             while self._errands:
                 await asyncio.wait(self._errands[:1])
                 if not (errand := self._errands.pop(0)).cancelled():
                     errand.result()
-            if self._usurper or engine._host.is_draining:
+            if self._usurper or host.is_draining:
                 return None
-            self._auditor.catch_up()
-            if reader.run(RUN) is None:
-                await jalon.Engine.run(engine, nodes.main(nodes.dump(self.tree)), id=RUN)
-            elif not await self._take_a_turn(engine, reader.run(RUN)):
-                run = await engine.inspect(RUN)
+            is_stuck = not (host.tenures or engine.pulse.is_dead) and self._stage.reader.owned_runs()
+            require(not is_stuck, 13, "a run that the engine dropped is still its own")
+            self._has_lost_writes = False
+            if not await self._take_a_turn(engine):
+                runs = [await engine.inspect(subject.id) for subject in self.subjects]
                 if not self._errands:
-                    return run
-            require(self._errands or self._usurper or not engine._host.tenures, 11, "a parked run is still held")
+                    return runs
+            require(self._errands or self._usurper or not host.tenures, 11, "a parked run is still held")
 
-    async def _take_a_turn(self, engine, row):
-        """Do what a worker or a person would do next. False if the run has ended."""
-        if row.reason in ("stopped", "crashing"):
-            await jalon.Engine.resume(engine, RUN)
-        elif row.reason in ("failed", "budget") and self.outside.is_healed and not self._has_been_retried():
-            with suppress(jalon.Refused):
-                await jalon.Engine.resume(engine, RUN)
-            self.counts["retried"] = 1
-        elif RUN in await engine.resumable():
-            for outcome in (await engine.resume_all()).values():
-                if isinstance(outcome, Exception):
-                    raise outcome
-        elif row.state in ("done", "error"):
-            return False
-        elif not await self._say_something(engine, may_wait=row.wake_at is not None):
-            require(row.wake_at is not None, 12, "the run waits, and for nothing that could come")
-            self._stage.clock.move_to(row.wake_at)
-        return True
+    def _after_failed_write(self):
+        self._has_lost_writes = True
+        self._errands.append(self._loop.create_task(self._poll(self._engine)))
 
-    def _has_been_retried(self):
-        return self.counts["retried"] or any(entry["type"] == "failure_lifted" for entry in self._auditor.entries)
+    async def _poll(self, engine):
+        """The part of the engine's own poll that follows a failed write. All of it would take too many turns."""
+        host = engine._host
+        await asyncio.sleep(0.5)
+        while not engine.pulse.is_dead and (host.dropped or any(tenure._crash for tenure in host.tenures.values())):
+            await host.abandon_dropped()
+            await asyncio.sleep(0.5)
+        self.outside.on_loss()
 
-    async def _say_something(self, engine, *, may_wait):
+    async def _take_a_turn(self, engine):
+        """Do for every run, side by side, what a worker or a person would do next. False if all have ended."""
+        ready = await engine.resumable()
+        rows = {subject: self._stage.reader.run(subject.id) for subject in self.subjects}
+        acts = [act for subject, row in rows.items() if (act := self._act_on(engine, subject, row))]
+        acts += [functools.partial(self._resume_all, engine, ready)] * bool(ready)
+        parked = {s: row for s, row in rows.items() if row and row.state == "waiting" and row.id not in ready}
+        acts += [
+            functools.partial(self._say_something, engine, subject, may_wait=row.wake_at is not None)
+            for subject, row in parked.items()
+        ]
+        endings = await asyncio.gather(*(act() for act in acts), return_exceptions=True)
+        for error in (ending for ending in endings if isinstance(ending, BaseException)):
+            if not isinstance(error, DiskFull):
+                raise error
+        if parked and all(ending is False for ending in endings):
+            wake_times = [row.wake_at for row in parked.values()]
+            require(None not in wake_times, 12, "a run waits, and for nothing that could come")
+            self._stage.clock.move_to(min(wake_times))
+        return bool(acts)
+
+    def _act_on(self, engine, subject, row):
+        subject.auditor.catch_up()
+        if row is None:
+            call = nodes.main(nodes.dump(subject.tree), subject.top)
+            return functools.partial(jalon.Engine.run, engine, call, id=subject.id)
+        if row.reason == "diverged" and self._was_edited(subject):
+            self.counts["diverged"] += 1
+            if self.outside.edited and self.outside.edited[1] in subject.nodes:
+                self.outside.edited = None
+        elif row.reason in ("failed", "budget") and self.outside.is_healed and not self._has_been_retried(subject):
+            return functools.partial(self._retry, engine, subject)
+        elif row.reason not in ("stopped", "crashing"):
+            return None
+        return functools.partial(jalon.Engine.resume, engine, subject.id)
+
+    def _was_edited(self, subject):
+        """Whether its latest divergence shows an edit. Any other is a fault."""
+        halts = (entry.get("failure", {}) for entry in reversed(subject.auditor.entries) if entry.get("path") == "/")
+        return EDITED in next(failure for failure in halts if failure.get("reason") == "diverged")["message"]
+
+    async def _resume_all(self, engine, ids):
+        for outcome in (await engine.resume_all(ids)).values():
+            if isinstance(outcome, Exception):
+                raise outcome
+
+    async def _retry(self, engine, subject):
+        with suppress(jalon.Refused):
+            await jalon.Engine.resume(engine, subject.id)
+        subject.was_retried = True
+        self.counts["retried"] = 1
+
+    def _has_been_retried(self, subject):
+        return subject.was_retried or any(entry["type"] == "failure_lifted" for entry in subject.auditor.entries)
+
+    async def _say_something(self, engine, subject, *, may_wait):
         """Give one or two of the answers that are due, or else let time pass. False if it gave none."""
-        things = await things_to_say(engine, self.outside.nodes, self.outside)
+        things = await things_to_say(engine, subject.nodes, self.outside, subject.id)
         pick = next(self._picks)
         if not things or (may_wait and pick == 5):
             return False
@@ -205,61 +306,66 @@ class Simulation:
     def _is_fatal(self, point):
         self.counts["points"] += 1
         if point.name.startswith("after"):
-            self.outside.seen |= self.outside.unsaved
-            self.outside.unsaved.clear()
+            self.outside.on_loss() if self._has_lost_writes else self.outside.on_commit()
         self._passed += 1
         if not self._blows or self._passed <= self._blows[0][0] or self._usurper:
             return False
         blow = self._blows[0][1]
-        if blow not in ("crash", "outage") and not self._deal(blow, point):
+        if blow not in _FATAL and not self._deal(blow, point):
             return False
-        self._passed = 0
+        self._passed, self._last_blow = 0, blow
         del self._blows[0]
         self.counts[blow] += 1
-        self._downtime = 60 * SECOND * (blow == "outage")
-        return blow in ("crash", "outage")
+        self.counts["crashes beside another run"] += blow in _FATAL and bool(self._engine) and self._has_company()
+        return blow in _FATAL
+
+    def _has_company(self):
+        return len(self._engine._host.tenures) > 1
 
     def _deal(self, blow, point):
         """Start a blow that is no crash. False if it must wait for a later point."""
-        row = self._stage.reader.run(RUN)
+        subject = self._pick(self.subjects)
+        row = self._stage.reader.run(subject.id)
         if row is None or self._engine is None or (blow == "takeover" and point.name.startswith("before")):
             return False
-        if blow == "takeover":
+        if blow == "failed write":
+            self._engine._host.journal.writer.failures_due = self._pick((1, 2, 3))
+        elif blow == "takeover":
             self._take_over(row)
             # A stop would wait, in real time, for a new owner that never acts.
             for errand in self._errands:
                 self._loop.call_soon_threadsafe(errand.cancel)
         else:
-            errand = self._errand(self._engine, blow)
+            errand = self._errand(self._engine, subject, blow)
             self._errands.append(self._loop.create_task(errand, context=self._context.copy()))
         return True
 
-    async def _errand(self, engine, blow):
-        with suppress(jalon.Refused):
+    async def _errand(self, engine, subject, blow):
+        with suppress(jalon.Refused, DiskFull):
             if blow == "answer":
-                await self._say_something(engine, may_wait=False)
+                await self._say_something(engine, subject, may_wait=False)
             elif blow == "drain":
                 engine.drain()
             else:
-                await getattr(engine, blow)(RUN)
+                await getattr(engine, blow)(subject.id)
 
     def _take_over(self, row):
         self._usurper = store = Store(self._stage.connect())
         with store.writing():
-            self._usurped_at = store.claim(row).seq
+            self._usurped = store.claim(row)
 
     def _end_takeover(self):
         store, self._usurper = self._usurper, None
         if store:
-            seq = store.run(RUN).seq
+            seq = store.run(self._usurped.run_id).seq
             store.db.die()
             store.db.close()
-            require(seq == self._usurped_at, 10, "an owner appended after another had taken its run")
+            require(seq == self._usurped.seq, 10, "an owner appended after another had taken its run")
         return store is not None
 
     async def _check_resume_changes_nothing(self, run):
         async with self._stage.life(lambda point: False) as engine:
-            again = await jalon.Engine.resume(engine, RUN)
+            again = await jalon.Engine.resume(engine, run.id)
         require(again.to_json() == run.to_json(), 12, f"a resume changed {run} to {again}")
 
 

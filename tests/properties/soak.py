@@ -24,7 +24,7 @@ def positive(text):
 
 
 def crashes_in(counts):
-    return counts["crash"] + counts["outage"]
+    return counts["crash"] + counts["outage"] + counts["deploy"]
 
 
 def soak(seed, crashes, jobs):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from hypothesis import strategies as st
 from properties.generating import STEPS, WORKFLOWS
-from properties.nodes import Child, Group, Race, Series
+from properties.nodes import Child, Group, Race, Series, Step
 from properties.outside import Broken
 from properties.searching import search
 
@@ -16,9 +16,11 @@ from jalon.statemachine.core import doubts
 from jalon.statemachine.core.attempts import Attempts
 from jalon.statemachine.core.branches import Branches
 from jalon.statemachine.core.budgets import Budget
+from jalon.statemachine.core.host import Host
 from jalon.statemachine.core.live import LiveRun
 from jalon.statemachine.core.strands import Seats
 from jalon.statemachine.core.supervisor import Supervisor
+from jalon.statemachine.core.workflows import WorkflowCall
 
 BUGS = {}
 THREE_STEPS = st.tuples(STEPS, STEPS, STEPS)
@@ -104,10 +106,31 @@ def a_stop_is_ignored(real, supervisor, message):
         real(supervisor, message)
 
 
+@planted(Writer, "flush_at_once", "Promise 3: .* before its intent was on disk", SERIES)
+def a_commit_that_went_to_the_thread_is_taken_for_done(real, writer):
+    was_idle = writer._committing is None
+    return real(writer) or (was_idle and writer._committing is not None)
+
+
+@planted(WorkflowCall, "check", "Promise 7: .* went on with other arguments", st.builds(Child, st.tuples(SERIES)))
+def a_childs_arguments_are_not_checked(real, call, parent, record):
+    pass
+
+
+@planted(Host, "abandon_dropped", "Promise 13: a run that the engine dropped is still its own", SERIES)
+async def a_dropped_run_is_forgotten(real, host):
+    host.dropped.clear()
+
+
+@planted(Attempts, "_await_thread", "Promise 6: .* gave .*NoThread", st.just(Step(is_sync=True)))
+async def a_step_with_no_thread_has_failed(real, attempts, settles):
+    return True
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_found(monkeypatch, name):
     owner, attribute, bug, found, workflows = BUGS[name]
     real = getattr(owner, attribute)
-    monkeypatch.setattr(owner, attribute, lambda *arguments: bug(real, *arguments))
+    monkeypatch.setattr(owner, attribute, lambda *arguments, **options: bug(real, *arguments, **options))
     with pytest.raises(Broken, match=found):
         search(1, 1500, workflows, shrinks=False)

@@ -20,7 +20,9 @@ def test_generated_workflows_keep_the_promises_whatever_befalls_them(examples):
     counts = search(SEED, examples)
     # Or a change to the generator could leave the search with nothing to find.
     assert counts["crash"] > 1.6 * examples
-    for event in ("outage", "stop", "cancel", "drain", "takeover", "answer", "retried"):
+    for event in ("outage", "stop", "cancel", "drain", "takeover", "answer", "retried", "deploy", "diverged"):
+        assert counts[event], event
+    for event in ("failed write", "refused threads", "commits on the loop", "crashes beside another run"):
         assert counts[event], event
     for ending in ("done", "failed", "expired", "cancelled"):
         assert counts[f"ended {ending}"], ending

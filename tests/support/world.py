@@ -23,6 +23,9 @@ class SkippingClock(Clock):
         self._timers.append((when, callback, timer))
         return timer
 
+    def set_back(self, duration):
+        self._skipped -= to_microseconds(duration)
+
     def advance(self, duration):
         self._skipped += to_microseconds(duration)
         for when, callback, timer in list(self._timers):

@@ -147,3 +147,12 @@ async def test_a_command_that_never_ends_is_killed_with_its_children(world, hook
     await world.run(refund(1))
     await until(lambda: "was killed after" in hook.read(notices.LOG_FILE))
     await until(lambda: not is_alive(read_pid(hook.home / "pid")))
+
+
+def test_the_blocking_form_of_a_run_announces_its_requests_too(world, hook):
+    @jalon.workflow
+    async def main() -> None:
+        await jalon.approve("this")
+
+    jalon.run(main(), db=world.db, id="run")
+    assert hook.told(1) == [("run", "r1", False)]

@@ -3,6 +3,7 @@ import csv
 import dataclasses
 import itertools
 import json
+import re
 import signal
 import uuid
 from decimal import Decimal
@@ -205,6 +206,63 @@ async def test_rows_start_no_faster_than_the_rate(world, shop):
     async with world.engine() as engine:
         times = [(await engine.inspect(row["run"])).created_at for row in shop.results]
     assert all((later - earlier).total_seconds() > 3599 for earlier, later in itertools.pairwise(times))
+
+
+async def test_a_clock_that_is_set_back_does_not_stall_the_rate(world, shop):
+    shop.write("a,1,", "b,2,", "c,3,")
+    running = asyncio.create_task(shop.go(rate="10/s"))
+    await until(lambda: world.effects)
+    world.clock.set_back("1h")
+    await until(running.done)
+    assert shop.counts == {"done": 3}
+
+
+async def test_a_pass_that_was_recorded_and_never_claimed_holds_up_no_other(world, shop):
+    shop.write("a,1,")
+    await shop.go(queue=True)
+    never_claimed = shop.last.id
+    assert await shop.go() == ["a 1"]
+    async with world.engine() as engine:
+        assert (await engine.resume(never_claimed)).reason == "cancelled"
+    assert world.effects == ["a 1"]
+
+
+@pytest.mark.parametrize("rows", ["orders.csv", "../orders.csv"], ids=["with its rows", "without them"])
+def test_a_batch_whose_folder_was_renamed_is_refused_until_it_is_named(project, rows):
+    (old := project.folder / "old").mkdir()
+    (old / "probe.py").write_text(f"def mark(text): open({str(project.folder / 'effects')!r}, 'a').write(text + '\\n')")
+    (old / rows).write_text("order\nA\n")
+    project.write(
+        """
+        @jalon.step
+        def pay(order: str): probe.mark(order)
+
+        @jalon.workflow
+        async def main(order: str): await pay(order)
+        """,
+        "old/flow.py",
+    )
+
+    def batch(folder, *options, code=0):
+        return project.jalon("batch", "flow.py", rows, "--key", "order", *options, cwd=folder, code=code)
+
+    batch(old)
+    new = old.rename(project.folder / "new")
+    name = re.search(r"add: --name (\S+)", batch(new, code=2).stderr)[1]
+    batch(new, "--name", name)
+    batch(new, code=2)
+    assert project.effects == ["A"]
+    batch(new, "--name", "afresh")
+    assert project.effects == ["A", "A"]
+
+
+async def test_another_file_of_the_same_name_is_a_new_batch_while_the_first_is_there(world, shop, tmp_path):
+    shop.write("a,1,")
+    await shop.go()
+    (tmp_path / "june").mkdir()
+    shop.file = tmp_path / "june" / shop.file.name
+    shop.write("a,1,")
+    assert await shop.go() == ["a 1"]
 
 
 async def test_pruned_rows_are_not_paid_again(world, shop):

@@ -7,6 +7,7 @@ import pytest
 from support.world import until
 
 import jalon
+from jalon.journal import reader
 
 
 @jalon.workflow
@@ -204,3 +205,47 @@ async def test_a_signal_that_could_not_be_read_back_is_refused(world):
     await world.run(main())
     with pytest.raises(jalon.InvalidInput, match="can't be stored"):
         await world.signal("other", msgspec.Raw(b"1e999"))
+
+
+def test_a_signal_that_the_run_never_read_is_reported_when_it_ends(project):
+    project.write("""
+        @jalon.workflow
+        async def main() -> int:
+            return await jalon.signal("payment", int)
+    """)
+    project.run(code=3)
+    for value in "123":
+        project.jalon("signal", "run", "payment", value)
+    assert "unreadSignals" not in project.json("workflow", "run")
+    warning = "2 signals 'payment' were accepted, and left unread"
+    assert warning in project.jalon("resume", "run").stderr
+    assert warning in project.jalon("workflow", "run").stdout
+    unread = project.resume()["unreadSignals"]
+    assert [(signal["name"], signal["value"]) for signal in unread] == [("payment", 2), ("payment", 3)]
+
+
+@pytest.mark.parametrize("is_live", [True, False])
+async def test_each_signal_reads_only_the_entries_since_the_last(world, monkeypatch, is_live):
+    @jalon.workflow
+    async def main() -> int:
+        total = sum([await jalon.signal("part", int) for _ in range(60)])
+        return total + len(await jalon.signal("part", str))
+
+    decoded, decode = [], reader.decode_entry
+    async with world.engine() as engine:
+        await engine.run(main(), id="run")
+        running = is_live and asyncio.create_task(engine.resume("run", wait=True))
+        monkeypatch.setattr(reader, "decode_entry", lambda body: decoded.append(body) or decode(body))
+        for _ in range(60):
+            await engine.signal("run", "part", 1)
+        assert len(decoded) < 60 * 10
+
+        async def waits_for_text():
+            await (asyncio.sleep(0) if is_live else engine.resume("run"))
+            return sum("waits for the signal" in event.text for event in await engine.logs("run")) == 61
+
+        await until(waits_for_text)
+        with pytest.raises(jalon.Refused, match="doesn't fit the signal"):
+            await engine.signal("run", "part", 1)
+        await engine.signal("run", "part", "text")
+        assert (await (running or engine.resume("run"))).result == 64
