@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
@@ -25,9 +26,13 @@ class StepThreads(ThreadPool):
         self.effectful: dict[futures.Future[Any], str] = {}
         self._by_key: dict[str, futures.Future[Any]] = {}
         self._waiters: deque[asyncio.Future[None]] = deque()
+        self._has_warned = False
 
     async def await_room(self) -> None:
         """Return when `ensure_idle` is worth trying again."""
+        if self.size < self.limit and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("jalon").warning("This process can start no more threads, so sync steps wait for one.")
         self._waiters.append(waiter := asyncio.get_running_loop().create_future())
         await asyncio.wait([waiter], timeout=_RETRY_SECONDS)
         if waiter.cancel():

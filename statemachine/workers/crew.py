@@ -82,9 +82,13 @@ class Crew:
                     pass_fds=[theirs.fileno()],
                     process_group=0,
                 )
-        except OSError as error:
+        except (OSError, RuntimeError) as error:
+            # If it did start, it ends when it finds this closed.
             ours.close()
-            self._end(f"Its folder {folder} can't be entered: {error.strerror}. Put it back.")
+            if isinstance(error, OSError) and error.filename == folder:
+                self._end(f"Its folder {folder} can't be entered: {error.strerror}. Put it back.")
+            else:
+                self._end(f"No process can be started for it: {error}. Raise the limit on processes or memory.")
             return
         if self._is_draining:
             self.drain()
