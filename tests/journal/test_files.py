@@ -108,7 +108,7 @@ def test_what_was_in_the_log_is_kept_when_the_file_is_moved_or_the_log_deleted(p
     os.rename(f"{project.db}{suffix}", moved := project.folder / "moved")
     project.touch("go")
     project.finish(owner, 1)
-    moved.unlink() if suffix else moved.rename(project.db)
+    project.db = project.db if suffix else moved
     # The commit that found it out may have held the next intent.
     for doubt in project.resume(code=None)["requests"]:
         assert doubt["subject"]["input"] == {"number": 1}

@@ -79,7 +79,7 @@ async def test_a_step_that_waits_for_a_thread_says_so_and_never_starts_once_its_
         threads.is_full = False
         run = await running
         assert (run.state, run.requests, world.effects) == ("error", [], [])
-        assert "took effect" not in run.error
+        assert await has_logged(engine, "pay had no effect: it was not started")
         await engine.resume("run")
     assert world.effects == ["paid"] * (end == "stop")
 
