@@ -67,7 +67,7 @@ class Journal:
     def news(self, topic: Topic) -> asyncio.Event:
         """Set when another process has announced something."""
         if topic not in self._news:
-            event, loop = self._news.setdefault(topic, asyncio.Event()), asyncio.get_running_loop()
+            event, loop = asyncio.Event(), asyncio.get_running_loop()
 
             def hear() -> None:
                 # The loop may have closed.
@@ -75,6 +75,7 @@ class Journal:
                     loop.call_soon_threadsafe(event.set)
 
             self._store.fleet.listen(topic, hear)
+            self._news[topic] = event
         return self._news[topic]
 
     async def await_news(self, topic: Topic, poll_seconds: float) -> None:

@@ -1,31 +1,45 @@
-"""A connection to a journal on PostgreSQL, which outlives the server's restarts.
+"""A connection to a journal on PostgreSQL, which outlives the server's restarts and failovers.
 
 Writers run at READ COMMITTED, and whoever changes a run, its requests or its inbox first locks its row in `runs`.
 """
 
-import re
+import itertools
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Final, Self
+from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
 import psycopg
 from psycopg.pq import TransactionStatus
 
 from jalon.journal.database import Cursor, Database, EntryRow, Values, without_nul
-from jalon.journal.errors import Unreachable
+from jalon.journal.errors import JournalError, Unreachable
 from jalon.journal.location import Location
 from jalon.journal.postgres import schema
+from jalon.journal.postgres.connection import Connection
+from jalon.journal.postgres.errors import (
+    IDLE_TOO_LONG,
+    READ_ONLY,
+    Dropped,
+    PassingError,
+    explaining_errors,
+    read_only,
+    refusal,
+)
 from jalon.journal.postgres.fleet import PostgresFleet
-from jalon.journal.postgres.pulse import Pulse
-from jalon.journal.postgres.server import Connection, connect, explaining_errors, lease_seconds, refused
+from jalon.journal.postgres.link import Link
+from jalon.journal.postgres.outage import Outage, Warnings
+from jalon.journal.postgres.pulse import RECONNECT_SECONDS, Pulse
+from jalon.journal.postgres.server import Server
 from jalon.journal.postgres.spelling import respell
 from jalon.journal.rows import Append
 
 if TYPE_CHECKING:
     from jalon.journal.keeper import Keeper
+
+T = TypeVar("T")
 
 # How long an outage is waited out. An owner holds outcomes that would otherwise become doubts.
 PATIENCE_SECONDS = 30.0
@@ -33,8 +47,8 @@ OWNERS_PATIENCE_SECONDS = 600.0
 _LONGEST_PAUSE_SECONDS: Final = 1.0
 # A statement over arrays costs about as much as this many plain ones.
 _WORTH_AN_ARRAY: Final = 4
-# What no wait will mend.
-_REFUSAL: Final = re.compile(r"authentication failed|no password supplied|does not exist|pg_hba|permission denied")
+# A connection to a standby is opened again this often, in case the URL now leads to the primary.
+STANDBY_SECONDS = 5.0
 
 # Each transaction stores its number, which tells afterwards whether it landed. Its xid would not: after a crash
 # the server may give that to another. The time-out frees the runs that a frozen process has locked.
@@ -75,48 +89,75 @@ class PostgresDatabase(Database):
             ORDER BY seq DESC LIMIT 1), 0) ORDER BY seq DESC
     """
 
-    def __init__(self, location: Location, shared: Pulse | None = None) -> None:
+    def __init__(self, location: Location, first: Self | None = None, given_up: threading.Event | None = None) -> None:
+        """It connects when first used."""
         self.location = location
-        self.pulse = shared or Pulse(location)
+        self._server: Server = first._server if first else Server(location)
+        self._warnings: Warnings = first._warnings if first else Warnings(location)
+        self.pulse: Pulse = first.pulse if first else Pulse(self._server)
         self.fleet = PostgresFleet(self, self.pulse)
-        self._is_first = shared is None
+        self._first, self._given_up = first, given_up
+        self._outage = Outage(self._must_hurry, self._set_stalled, self._warnings)
+        self._link = Link(self._server, self._outage)
         self._writer = secrets.token_hex(16)
         self._number = self._changes = 0
         self._manner = ""
-        self._is_commit_unanswered = False
-        with self.explaining_errors():
-            self.conn = _first_connection(location)
+        self._is_commit_unanswered = self._was_read_only = False
+
+    def _must_hurry(self) -> bool:
+        if self._first and self._given_up and (self._given_up.is_set() or self._first.is_hurried):
+            return True
+        return self.is_hurried
+
+    def _set_stalled(self, is_stalled: bool) -> None:
+        self.is_stalled = is_stalled
+
+    @property
+    def conn(self) -> Connection:
+        return self._link.connection
 
     @classmethod
     def exists(cls, location: Location) -> bool:
-        with explaining_errors(location), closing(_first_connection(location)) as connection:
-            return bool(schema.table_names(connection))
+        with closing(cls(location)) as db:
+            db._connect_first()
+            return bool(db.wait_out(lambda: schema.table_names(db._link.open())))
 
     @classmethod
     def open(cls, location: Location) -> Self:
         db = cls(location)
         try:
-            with db.explaining_errors():
-                schema.prepare(db.conn, location)
+            db._connect_first()
+            db.wait_out(lambda: schema.prepare(db._link.open(), location))
         except BaseException:
             db.close()
             raise
         return db
 
-    def another(self) -> Self:
-        return type(self)(self.location, self.pulse)
+    def _connect_first(self) -> None:
+        """A server that says that it is starting or read-only is waited for. Any other failure may be a mistake."""
+
+        def connect() -> None:
+            try:
+                self._link.open()
+            except psycopg.OperationalError as error:
+                raise refusal(self.location, error) or error from None
+
+        self.wait_out(connect, lambda error: error.sqlstate == READ_ONLY or "the database system is" in error.cause)
+
+    def another(self, given_up: threading.Event | None = None) -> Self:
+        db = type(self)(self.location, self, given_up)
+        db.wait_out(db._link.open)
+        return db
 
     def keeper(self, given_up: threading.Event) -> "Keeper":
         from jalon.journal.postgres.keeper import PostgresKeeper
 
-        return PostgresKeeper(self.another(), given_up)
+        return PostgresKeeper(self.another(given_up), given_up)
 
     def close(self) -> None:
-        if self._number:
-            with suppress(psycopg.Error):
-                self.conn.execute("DELETE FROM commits WHERE writer = %s", [self._writer])
-        self.conn.close()
-        if self._is_first:
+        self._link.close("DELETE FROM commits WHERE writer = %s" if self._number else "", (self._writer,))
+        self._warnings.discard(self._outage)
+        if not self._first:
             self.pulse.close()
 
     def execute(self, sql: str, values: Values = (), /) -> Cursor:
@@ -142,11 +183,20 @@ class PostgresDatabase(Database):
     def writing(self, *, wait: bool = True) -> Iterator[None]:
         if not wait:
             raise BlockingIOError
+        if self._was_read_only:
+            self._let_owners_renew()
         self._number += 1
-        lease_ms = round(self.pulse.lease_seconds * 1000)
+        lease_ms = round(self._server.lease_seconds * self._link.leeway * 1000)
         begin = _BEGIN.format(lease_ms=lease_ms, writer=self._writer, number=self._number)
         with self.explaining_errors(), self._transaction(begin + self._manner, " FOR UPDATE"):
             yield
+
+    def _let_owners_renew(self) -> None:
+        """No lease could be renewed while the server was read-only, so the first to write could take any run."""
+        with self.explaining_errors():
+            self._last_commit()
+        self._was_read_only = False
+        time.sleep(RECONNECT_SECONDS * 3)
 
     @contextmanager
     def _transaction(self, begin: str, for_update: str) -> Iterator[None]:
@@ -154,13 +204,17 @@ class PostgresDatabase(Database):
         self._reconnect()
         try:
             self.conn.execute(begin, prepare=False)
+            self._outage.note_progress()
             self.for_update = for_update
             yield
             # Or COMMIT would roll back, and say nothing.
             assert self.conn.info.transaction_status != TransactionStatus.INERROR
-            self._is_commit_unanswered = bool(for_update)
-            self.conn.commit()
-            self._is_commit_unanswered = False
+            if for_update:
+                self._commit()
+            else:
+                # What was read stands even if the connection is lost now.
+                with suppress(psycopg.Error):
+                    self.conn.commit()
         except BaseException:
             with suppress(psycopg.Error):
                 self.conn.rollback()
@@ -168,38 +222,81 @@ class PostgresDatabase(Database):
         finally:
             self.for_update = ""
 
+    def _commit(self) -> None:
+        self._is_commit_unanswered = self._server.was_written_to = True
+        self.conn.commit()
+        self._is_commit_unanswered = False
+
     def _reconnect(self) -> None:
-        if self.conn.broken:
-            self.conn = connect(self.location, self.pulse.lease_seconds)
+        is_old = time.monotonic() > self._link.opened_at + STANDBY_SECONDS
+        if self.conn.is_standby and (is_old or self._server.was_written_to):
+            self._link.drop()
+        if self._link.open().is_standby and self._server.was_written_to:
+            raise read_only(self.location, "it is a standby, which may lack what this process has written")
 
     def see_through(self, transaction: Callable[[], object]) -> None:
-        self._is_commit_unanswered, self._manner = False, _GIVE_WAY
-        give_up_at, pause = None, 0.0
-        while True:
-            try:
-                if not (self._is_commit_unanswered and self._has_landed()):
-                    transaction()
-                return
-            except Unreachable as error:
-                patience = OWNERS_PATIENCE_SECONDS if self.owner else PATIENCE_SECONDS
-                give_up_at = give_up_at or time.monotonic() + patience
-                if self.is_hurried or time.monotonic() > give_up_at:
-                    raise self._give_up(error) from None
-            self._manner = _TAKE_TURNS
-            time.sleep(pause)
-            pause = min(pause * 2 + 0.02, _LONGEST_PAUSE_SECONDS)
+        # Upkeep may be long, so it must not hold up the writers that take turns.
+        manners = (
+            itertools.repeat("") if self._given_up else itertools.chain([_GIVE_WAY], itertools.repeat(_TAKE_TURNS))
+        )
 
-    def _has_landed(self) -> bool:
-        with self.explaining_errors():
-            self._reconnect()
-            return self.conn.execute(_LAST_COMMIT, [self._writer]).fetchone() == (self._number,)
+        def attempt() -> None:
+            self._manner = next(manners)
+            if not (self._is_commit_unanswered and self._last_commit() == self._number):
+                transaction()
 
-    def _give_up(self, error: Unreachable) -> Unreachable:
-        if self._number:
+        self._is_commit_unanswered = False
+        try:
+            self.wait_out(attempt)
+        except JournalError as error:
+            if isinstance(error, Unreachable) or self.conn.broken or self._is_commit_unanswered:
+                raise self._give_up(error) from None
+            raise
+
+    def wait_out(self, work: Callable[[], T], may_pass: Callable[[PassingError], bool] = lambda _: True) -> T:
+        """Call `work` until no outage interrupts it. It must be safe to repeat."""
+        pause, is_over = 0.0, True
+        try:
+            while True:
+                try:
+                    with self.explaining_errors():
+                        return work()
+                except PassingError as error:
+                    if not (may_pass(error) and self._prepare_to_retry(error, pause)):
+                        is_over = False
+                        raise
+                pause = min(pause * 2 + 0.02, _LONGEST_PAUSE_SECONDS)
+        finally:
+            self._outage.end(is_over=is_over)
+            self._link.leeway = 1
+
+    def _prepare_to_retry(self, error: PassingError, pause: float) -> bool:
+        """False if it is time to give up."""
+        if error.sqlstate == READ_ONLY:
+            # The session may be on a standby, or keep a setting that has been switched off since.
+            self._link.drop()
+            self._was_read_only = True
+        elif error.sqlstate == IDLE_TOO_LONG:
+            self._link.allow_more_time()
+        if self._outage.lost_seconds > (OWNERS_PATIENCE_SECONDS if self.owner else PATIENCE_SECONDS):
+            return False
+        try:
+            self._outage.pause(error.cause, pause)
+        except Dropped:
+            return False
+        return True
+
+    def _last_commit(self) -> int:
+        self._reconnect()
+        [(number,)] = self.conn.execute(_LAST_COMMIT, [self._writer]).fetchall()
+        return int(number)
+
+    def _give_up(self, error: JournalError) -> JournalError:
+        if self._number and not self._first:
             # This process may now hold runs that it won't run, and only their lease's end can free them.
             self.pulse.retire()
         if self._is_commit_unanswered:
-            return Unreachable(f"{error} The last change may or may not be recorded: look before you repeat it.")
+            return type(error)(f"{error} The last change may or may not be recorded: look before you repeat it.")
         return error
 
     def lock_name(self, name: str) -> None:
@@ -239,7 +336,8 @@ class PostgresDatabase(Database):
         return self.pulse.owner
 
     def take_owner(self) -> str:
-        return self.pulse.take_owner()
+        with self._outage.waiting("this process's lease can't be renewed") as tick:
+            return self.pulse.take_owner(tick)
 
     def living(self, owners: set[str]) -> set[str]:
         others = [owner for owner in owners if owner != self.owner and not self.pulse.has_died_here(owner)]
@@ -257,21 +355,6 @@ class PostgresDatabase(Database):
 
     def die(self) -> None:
         self.pulse.close(as_if_killed=True)
-
-
-def _first_connection(location: Location) -> Connection:
-    """A server that says that it is starting is waited for. Any other failure may be a mistake, and is told at once."""
-    give_up_at = time.monotonic() + PATIENCE_SECONDS
-    while True:
-        try:
-            return connect(location, lease_seconds())
-        except psycopg.OperationalError as error:
-            # Its words are all that a failed connection gives.
-            if _REFUSAL.search(str(error)):
-                raise refused(location, error) from None
-            if "the database system is" not in str(error) or time.monotonic() > give_up_at:
-                raise
-        time.sleep(_LONGEST_PAUSE_SECONDS / 5)
 
 
 def _storable(values: Values) -> Values:

@@ -14,11 +14,13 @@ from jalon.journal.rows import RunRow
 _COUNT_SECONDS: Final = 1.0
 # A pick ends with the run's claim, or after the time that a project's process may need to start.
 # The epoch leaves out a run that has had an owner since the worker saw it.
+# A pick that would end later than a new one was made before the clock was set back.
 _PICK: Final = """
     WITH free AS (
         SELECT runs.number FROM unnest(CAST(:ids AS text[]), CAST(:epochs AS bigint[]))
             WITH ORDINALITY AS seen (id, epoch, place) JOIN runs ON runs.id = seen.id AND runs.epoch = seen.epoch
-        WHERE runs.id = ANY(:ids) AND (picked_epoch IS DISTINCT FROM runs.epoch OR picked_until < now())
+        WHERE runs.id = ANY(:ids) AND (picked_epoch IS DISTINCT FROM runs.epoch
+            OR picked_until NOT BETWEEN now() AND clock_timestamp() + interval '3 s')
         ORDER BY place LIMIT :most FOR UPDATE OF runs SKIP LOCKED)
     UPDATE runs SET picked_epoch = epoch, picked_until = now() + interval '3 s'
     WHERE number = ANY(ARRAY(SELECT number FROM free)) RETURNING id
@@ -27,10 +29,21 @@ _OFFER: Final = """
     INSERT INTO offers VALUES (?, ?, ?, ?, now() + ?)
     ON CONFLICT (run_id) DO UPDATE SET purpose = excluded.purpose, gap_us = excluded.gap_us, until = excluded.until
 """
+# A batch has two rows: its latest turn, and the time at which that was booked. A turn can't be further ahead than it
+# was then, unless the clock was set back.
+BOOKED_SUFFIX: Final = " booked"
 _BOOK_START: Final = """
-    INSERT INTO paces VALUES (?, clock_timestamp())
-    ON CONFLICT (batch) DO UPDATE SET started_at = greatest(paces.started_at + ?, clock_timestamp())
-    RETURNING started_at - clock_timestamp()
+    WITH turn AS (
+        INSERT INTO paces VALUES (:batch, clock_timestamp())
+        ON CONFLICT (batch) DO UPDATE SET started_at = greatest(clock_timestamp(), :gap + least(
+            paces.started_at,
+            clock_timestamp() + coalesce(
+                paces.started_at - (SELECT booked.started_at FROM paces AS booked WHERE booked.batch = :booked), '0')))
+        RETURNING started_at),
+    booking AS (
+        INSERT INTO paces SELECT :booked, clock_timestamp() FROM turn
+        ON CONFLICT (batch) DO UPDATE SET started_at = excluded.started_at)
+    SELECT started_at - clock_timestamp() FROM turn
 """
 
 
@@ -44,7 +57,8 @@ class PostgresFleet(Fleet):
         self._workers, self._counted_at = 0, -math.inf
 
     def listen(self, topic: Topic, hear: Callable[[], None]) -> None:
-        self._pulse.listen(topic, hear)
+        with self._db.explaining_errors():
+            self._pulse.listen(topic, hear)
 
     def announce_work(self) -> None:
         self._db.execute("NOTIFY jalon_work")
@@ -90,5 +104,9 @@ class PostgresFleet(Fleet):
     def book_start(self, offer: Offer) -> int:
         if not offer.gap_us:
             return 0
-        (wait,) = self._db.execute(_BOOK_START, (offer.batch, timedelta(microseconds=offer.gap_us))).fetchone()
+        # First, so that the statement sees both rows as the last booking left them.
+        self._db.lock_name(f"pace {offer.batch}")
+        gap = timedelta(microseconds=offer.gap_us)
+        values = {"batch": offer.batch, "booked": offer.batch + BOOKED_SUFFIX, "gap": gap}
+        (wait,) = self._db.execute(_BOOK_START, values).fetchone()
         return max(int(wait / timedelta(microseconds=1)), 0)

@@ -1,6 +1,6 @@
 """The upkeep that is particular to PostgreSQL: checking and mending the schema."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Final
@@ -13,6 +13,7 @@ from jalon.journal.keeper import Keeper
 from jalon.journal.location import locate
 from jalon.journal.postgres import schema
 from jalon.journal.postgres.database import PostgresDatabase
+from jalon.journal.postgres.fleet import BOOKED_SUFFIX
 
 _COLUMNS: Final = "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = 'jalon'"
 _INDEXES: Final = "SELECT indexname FROM pg_indexes WHERE schemaname = 'jalon'"
@@ -21,6 +22,9 @@ _TRIGGERS: Final = """
     SELECT relname, tgname, CASE WHEN tgenabled IN ('O', 'A') THEN pg_get_triggerdef(pg_trigger.oid) END
     FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid
     WHERE relnamespace = 'jalon'::regnamespace AND NOT tgisinternal
+"""
+_FORGET_PACES: Final = """
+    DELETE FROM paces WHERE NOT EXISTS (SELECT 1 FROM runs WHERE pass_of = replace(paces.batch, ?, ''))
 """
 
 
@@ -59,14 +63,23 @@ class PostgresKeeper(Keeper):
     def _mend(self, statement: str) -> None:
         self.db.conn.execute(statement)
 
+    def delete_entries(self, run_ids: Sequence[str]) -> None:
+        delete = super().delete_entries
+        self.db.wait_out(lambda: delete(run_ids))
+
     def shrink(self) -> int:
         """The server's own vacuum reuses the room. This forgets what processes and batches left long ago."""
-        with self.writing():
-            self.db.execute("DELETE FROM commits WHERE at < now() - interval '30 days'")
-            self.db.execute("DELETE FROM offers WHERE until < now() - interval '1 day'")
-            self.db.execute("DELETE FROM paces WHERE NOT EXISTS (SELECT 1 FROM runs WHERE pass_of = paces.batch)")
+        self.commit(self._forget_leftovers)
         return 0
 
+    def _forget_leftovers(self) -> None:
+        self.db.execute("DELETE FROM commits WHERE at < now() - interval '30 days'")
+        self.db.execute("DELETE FROM offers WHERE until < now() - interval '1 day'")
+        self.db.execute(_FORGET_PACES, (BOOKED_SUFFIX,))
+
     def _copy_to(self, draft: Path) -> int:
-        with closing(locate(draft).open()) as copy, self.reading():
-            return copy_journal(self.db, copy, self.go_on)
+        def copy_all() -> int:
+            with closing(locate(draft).open()) as copy, self.reading():
+                return copy_journal(self.db, copy, self.go_on)
+
+        return self.db.wait_out(copy_all)

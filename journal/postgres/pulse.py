@@ -3,23 +3,28 @@
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Final
 
 import psycopg
 
+from jalon.journal.errors import JournalError
 from jalon.journal.fleet import Topic
-from jalon.journal.location import Location
 from jalon.journal.locks import Locks, new_owner_name
-from jalon.journal.postgres.server import Connection, connect, lease_seconds
+from jalon.journal.postgres.connection import Connection
+from jalon.journal.postgres.errors import NoHeartbeat
+from jalon.journal.postgres.link import QUIET_SECONDS, Link
+from jalon.journal.postgres.outage import TICK_SECONDS, Outage
+from jalon.journal.postgres.server import Server
 from jalon.journal.rows import uptime
 
 WORKER_NAME: Final = "jalon worker"
 _RENEWALS_A_LEASE: Final = 5
-_RECONNECT_SECONDS: Final = 0.2
+RECONNECT_SECONDS: Final = 0.2
 _CLOSING_SECONDS: Final = 2
 _RENEW: Final = """
     INSERT INTO owners VALUES (%s, now(), %s) ON CONFLICT (name) DO UPDATE SET renewed_at = excluded.renewed_at
@@ -33,35 +38,42 @@ _FORGET: Final = """
 class Pulse:
     """Its thread starts when first needed. Steps that block the event loop don't hold it up."""
 
-    def __init__(self, location: Location) -> None:
-        self.lease_seconds = lease_seconds()
+    def __init__(self, server: Server) -> None:
+        self.lease_seconds = server.lease_seconds
         # Also held by each owner, so that the processes of its machine see its death at once and for certain.
-        self.locks = Locks(Path(f"{location.path}.locks"))
+        self.locks = Locks(Path(f"{server.location.path}.locks"))
         self.owner: str | None = None
         self.is_closed = False
-        self._location = location
+        self._outage = Outage(lambda: self.is_closed)
+        # Silence must be noticed while there is time to renew the lease on another connection.
+        self._link = Link(server, self._outage, min(QUIET_SECONDS, self.lease_seconds / 4))
         self._sure_until: dict[str, float] = {}
         self._hearers: dict[Topic, Callable[[], None]] = {}
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._has_died = False
-        self._trouble: Exception | None = None
+        self._checked_at = 0.0
+        self._trouble: psycopg.Error | None = None
 
     def sure_until(self, owner: str | None) -> float:
         return self._sure_until.get(owner or "", 0.0)
 
-    def take_owner(self) -> str:
-        """Return once the name's lease is good."""
+    def take_owner(self, tick: Callable[[], None]) -> str:
+        """Return once the name's lease is good. `tick` is called during the wait, and may raise to end it."""
         with self._changed:
             if self.owner is None:
-                self.owner = new_owner_name(socket.gethostname())
+                self._start()
+                name = new_owner_name(socket.gethostname())
                 # With no folder to write in, the lease alone says whether we live.
                 with suppress(OSError):
-                    self.locks.hold(self.owner)
+                    self.locks.hold(name)
+                self.owner = name
                 self._stir()
-            owner = self.owner
-            if not self._changed.wait_for(lambda: self.sure_until(owner) > uptime(), self.lease_seconds / 2):
-                raise self._trouble or psycopg.OperationalError("this process's lease can't be renewed")
+            owner, give_up_at = self.owner, time.monotonic() + self.lease_seconds / 2
+            while not self._changed.wait_for(lambda: self.sure_until(owner) > uptime(), TICK_SECONDS):
+                if time.monotonic() > give_up_at:
+                    raise self._trouble or psycopg.OperationalError("this process's lease can't be renewed")
+                tick()
         return owner
 
     def retire(self) -> None:
@@ -73,6 +85,7 @@ class Pulse:
 
     def listen(self, topic: Topic, hear: Callable[[], None]) -> None:
         with self._changed:
+            self._start()
             self._hearers[topic] = hear
             self._stir()
 
@@ -88,11 +101,20 @@ class Pulse:
             self._bell.close()
         self.locks.disown() if as_if_killed else self.locks.close()
 
+    def _start(self) -> None:
+        if self._thread:
+            return
+        bell, ear = socket.socketpair()
+        thread = threading.Thread(target=self._live, args=[ear], name="jalon-pulse", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            bell.close()
+            ear.close()
+            raise NoHeartbeat(str(error)) from None
+        self._bell, self._thread = bell, thread
+
     def _stir(self) -> None:
-        if self._thread is None:
-            self._bell, ear = socket.socketpair()
-            self._thread = threading.Thread(target=self._live, args=[ear], name="jalon-pulse", daemon=True)
-            self._thread.start()
         # The thread may have ended already, if this is to close it.
         with suppress(OSError):
             self._bell.send(b".")
@@ -101,27 +123,30 @@ class Pulse:
         with ear:
             while not self.is_closed:
                 try:
-                    with closing(connect(self._location, self.lease_seconds)) as connection:
-                        self._attend(connection, ear)
-                except psycopg.Error as error:
-                    self._trouble = error
-                    _sleep(ear, _RECONNECT_SECONDS)
+                    self._attend(self._link.open(), ear)
+                except (psycopg.Error, JournalError) as error:
+                    self._trouble = error if isinstance(error, psycopg.Error) else psycopg.OperationalError(str(error))
+                    # Whatever the error: a session that is read-only may stay so after the server is not.
+                    self._link.drop()
+                    _sleep(ear, RECONNECT_SECONDS)
+        self._link.close("" if self._has_died else "DELETE FROM owners WHERE name = %s", (self.owner,))
 
     def _attend(self, connection: Connection, ear: socket.socket) -> None:
+        connection.is_listening = True
         topics: set[Topic] = set()
         while not self.is_closed:
             for topic in self._hearers.copy().keys() - topics:
                 self._subscribe(connection, topic)
                 topics.add(topic)
             nap = self._renew_if_due(connection)
+            self._outage.end(is_over=True)
+            self._link.leeway = 1
             for notice in connection.notifies(timeout=0):
                 if notice.channel == "jalon_work":
                     self._hearers["work"]()
                 elif notice.payload == self.owner:
                     self._hearers["letters"]()
             _sleep(ear, nap, connection)
-        if not self._has_died:
-            connection.execute("DELETE FROM owners WHERE name = %s", [self.owner])
 
     def _subscribe(self, connection: Connection, topic: Topic) -> None:
         connection.execute(f"LISTEN jalon_{topic}".encode())
@@ -136,6 +161,10 @@ class Pulse:
         # Read before the server reads its own clock, so that the lease ends here first.
         sent_at = uptime()
         if owner is None:
+            if sent_at >= self._checked_at + interval:
+                # Or a listener would never learn that its connection had gone silent.
+                connection.execute("SELECT 1")
+                self._checked_at = sent_at
             return interval
         if (left := self.sure_until(owner) - self.lease_seconds + interval - sent_at) > 0:
             return left

@@ -6,7 +6,7 @@ from jalon.journal.database import too_new
 from jalon.journal.errors import InvalidJournal
 from jalon.journal.format import FORMAT_VERSION
 from jalon.journal.location import Location
-from jalon.journal.postgres.server import Connection
+from jalon.journal.postgres.connection import Connection
 
 # Ids are compared byte by byte, as on SQLite: a batch finds its rows by a range of them.
 _ID: Final = 'text COLLATE "C" NOT NULL'

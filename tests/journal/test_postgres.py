@@ -17,6 +17,7 @@ from support.world import SkippingClock, until
 import jalon
 from jalon.journal import location, scheduled
 from jalon.journal.entries import SignalSent
+from jalon.journal.fleet import Offer
 from jalon.journal.postgres import database
 from jalon.journal.postgres.fleet import PostgresFleet
 from jalon.journal.rows import uptime
@@ -52,7 +53,9 @@ def flow(world):
 
 
 @pytest.mark.parametrize("fates", [["after"], ["before", None], ["before", "after", None]])
-async def test_a_connection_cut_at_any_commit_loses_and_repeats_nothing(world, server, flow, fates):
+async def test_a_connection_cut_at_any_commit_loses_and_repeats_nothing(world, server, flow, monkeypatch, fates):
+    # As for a user who may not end sessions: the lost one's COMMIT is still on its way when it is looked up.
+    monkeypatch.setattr("jalon.journal.postgres.server.end_session", lambda *_: None)
     coming, dealt = itertools.cycle(fates), []
     with Relay(server, f"{world.db}?sslmode=disable", lambda: dealt.append(next(coming)) or dealt[-1]) as relay:
         async with jalon.Engine(relay.url) as engine:
@@ -273,19 +276,81 @@ async def test_a_full_disk_starts_no_effect_and_the_run_goes_on_afterwards(world
     assert world.effects == ["first", "second"]
 
 
+async def test_an_errors_advice_fits_its_cause(world, monkeypatch):
+    monkeypatch.setattr(database, "PATIENCE_SECONDS", 0)
+    advice_by_error = {
+        "insufficient_privilege": "this user may",
+        "out_of_memory": "memory to spare",
+        "query_canceled": "statement_timeout",
+        "io_error": "server's log",
+        "too_many_connections": "allow more connections",
+        "lock_not_available": "pg_stat_activity",
+        "idle_in_transaction_session_timeout": "JALON_LEASE_SECONDS",
+        "read_only_sql_transaction": "name the primary",
+    }
+    async with world.engine() as engine:
+        for error, advice in advice_by_error.items():
+            fail = f"DO 'BEGIN RAISE {error}; END'"
+            with pytest.raises(jalon.JournalError, match=advice) as caught:
+                await engine._host.journal.writer.transact(lambda store, fail=fail: store.db.execute(fail))
+            assert "disk" not in str(caught.value)
+
+
+async def test_a_batch_keeps_its_rate_when_the_databases_clock_is_set_back(world):
+    def book(store):
+        return round(store.fleet.book_start(Offer("batch", "run", 100_000_000)) / 100_000_000)
+
+    async with world.engine() as one, world.engine() as two:
+        turns = await asyncio.gather(*(engine._host.journal.writer.transact(book) for engine in (one, two, one)))
+        assert sorted(turns) == [0, 1, 2]
+        query(world.db, "UPDATE paces SET started_at = started_at + interval '5 hours'")
+        assert [await engine._host.journal.writer.transact(book) for engine in (one, two)] == [3, 4]
+
+
+async def test_a_run_picked_before_the_databases_clock_was_set_back_can_be_picked_again(world):
+    async with world.engine() as engine:
+        journal = engine._host.journal
+        await engine.start(tick(), id="run")
+        rows = await journal.read(lambda reader: reader.runs_among(["run"]))
+        assert await journal.pick(rows, 1) and not await journal.pick(rows, 1)
+        query(world.db, "UPDATE runs SET picked_until = picked_until + interval '1 hour'")
+        assert await journal.pick(rows, 1)
+
+
+async def test_with_no_thread_for_the_heartbeat_nothing_is_recorded_and_a_later_try_works(world, flow, monkeypatch):
+    def start_or_refuse(thread, start=threading.Thread.start):
+        if thread.name in ("jalon-pulse", "jalon-connect"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(PostgresFleet, "poll_seconds", 3600)
+    with monkeypatch.context() as shortage:
+        shortage.setattr(threading.Thread, "start", start_or_refuse)
+        async with world.engine() as engine:
+            journal = engine._host.journal
+            with pytest.raises(jalon.JournalError, match="can't start the thread"):
+                await engine.run(flow(), id="run")
+            with pytest.raises(jalon.JournalError, match="can't start the thread"):
+                journal.news("work")
+            assert (journal.owner, await engine.runs(all=True), world.effects) == (None, [], [])
+            shortage.undo()
+            await until(journal.news("work").is_set)
+            assert (await engine.run(flow(), id="run")).requests and world.effects == ["first"]
+
+
 @pytest.mark.parametrize(
     ("spoil", "says"),
     [
         ("UPDATE format SET version = 2", "Upgrade Jalon"),
         ("DROP TABLE format", "not a Jalon journal"),
         ("ALTER TABLE runs DROP COLUMN head", "is damaged"),
-        ("ALTER DATABASE {name} SET default_transaction_read_only = on", "read-only"),
     ],
 )
 async def test_a_database_that_cannot_be_used_is_named_and_left_as_it_is(world, flow, spoil, says):
     await world.run(flow())
     await world.approve("r1")
-    query(world.db, spoil.format(name=(name := world.db.rpartition("/")[2])))
+    query(world.db, spoil)
+    name = world.db.rpartition("/")[2]
     before = query(world.db, "SELECT * FROM entries")
     with pytest.raises(jalon.JournalError, match=says) as caught:
         await world.resume()

@@ -3,6 +3,7 @@
 import itertools
 import os
 import pwd
+import re
 import shutil
 import socket
 import subprocess
@@ -24,6 +25,24 @@ def programs():
     return next((folder for folder in folders if (folder / "initdb").exists()), None)
 
 
+def not_root():
+    """Options for a server's process, since neither PostgreSQL nor PgBouncer will run as root."""
+    if os.getuid():
+        return {}
+    user = pwd.getpwnam("postgres")
+    return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+
+
+def hand_over(folder):
+    if who := not_root():
+        for path in (folder, *folder.iterdir()):
+            os.chown(path, who["user"], who["group"])
+
+
+def at_port(url, port):
+    return re.sub(r":\d+/", f":{port}/", url)
+
+
 def query(url, sql, values=None):
     import psycopg
 
@@ -35,19 +54,22 @@ def query(url, sql, values=None):
 class Server:
     """With `fsync=False` it still loses nothing when it is killed, only when the machine is."""
 
-    def __init__(self, *, fsync=False, parent=None):
+    def __init__(self, *, fsync=False, parent=None, standby_of=None):
+        self._primary = standby_of
         self.port = free_port()
         self._folder = Path(tempfile.mkdtemp(prefix="jalon-postgres-", dir=parent))
         self._names = itertools.count()
-        # The server refuses to run as root.
-        self._user = pwd.getpwnam("postgres") if os.getuid() == 0 else None
         self._settings = f"-p {self.port} -h 127.0.0.1 -k '' -N 200 -c fsync={fsync}"
 
     def __enter__(self):
         (self._folder / "password").write_text(PASSWORD)
-        for path in (self._folder, self._folder / "password") if self._user else ():
-            os.chown(path, self._user.pw_uid, self._user.pw_gid)
-        self._run("initdb", "--no-sync", "-E", "UTF8", "--locale=C", "-U", "jalon", "-A", "md5", "--pwfile=password")
+        hand_over(self._folder)
+        if self._primary:
+            self._run("pg_basebackup", "-d", self._primary.url(), "--no-sync", "--checkpoint=fast", "-R")
+        else:
+            self._run(
+                "initdb", "--no-sync", "-E", "UTF8", "--locale=C", "-U", "jalon", "-A", "md5", "--pwfile=password"
+            )
         self.start()
         return self
 
@@ -57,9 +79,8 @@ class Server:
         shutil.rmtree(self._folder)
 
     def _run(self, program, *arguments):
-        who = {"user": self._user.pw_uid, "group": self._user.pw_gid, "extra_groups": []} if self._user else {}
         command = [programs() / program, "-D", "data", *arguments]
-        subprocess.run(command, cwd=self._folder, check=True, stdout=subprocess.DEVNULL, timeout=90, **who)
+        subprocess.run(command, cwd=self._folder, check=True, stdout=subprocess.DEVNULL, timeout=90, **not_root())
 
     def start(self):
         self._run("pg_ctl", "start", "-l", "log", "-o", self._settings)
@@ -70,6 +91,9 @@ class Server:
     def restart(self):
         self.crash()
         self.start()
+
+    def promote(self):
+        self._run("pg_ctl", "promote")
 
     def url(self, database="postgres"):
         return f"postgresql://jalon:{PASSWORD}@127.0.0.1:{self.port}/{database}"

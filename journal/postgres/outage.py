@@ -1,0 +1,92 @@
+"""How long a connection has been waiting for its server, and whether to go on."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Final
+
+from jalon.journal.database import STALL_SECONDS
+from jalon.journal.location import Location
+from jalon.journal.postgres.errors import Dropped
+
+TICK_SECONDS: Final = 0.1
+
+
+class Warnings:
+    """Warns once of an outage, however many of a journal's connections meet it."""
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self._affected: set[Outage] = set()
+        self._lock = threading.Lock()
+
+    def add(self, outage: "Outage", why: str) -> None:
+        with self._lock:
+            is_news = not self._affected
+            self._affected.add(outage)
+        if is_news:
+            logging.getLogger("jalon").warning("Waiting for the journal %s: %s.", self._location, why)
+
+    def discard(self, outage: "Outage") -> None:
+        with self._lock:
+            self._affected.discard(outage)
+
+
+class Outage:
+    """Counts the time that one piece of work has lost. Time in which the server works for it is not lost."""
+
+    def __init__(
+        self,
+        is_hurried: Callable[[], bool],
+        set_stalled: Callable[[bool], None] = lambda _: None,
+        warnings: Warnings | None = None,
+    ) -> None:
+        self.lost_seconds = 0.0
+        self._is_hurried = is_hurried
+        self._set_stalled = set_stalled
+        self._warnings = warnings
+        self._is_stalled = False
+
+    def check(self, why: str, more_seconds: float = 0.0) -> None:
+        """Call it at each tick of a wait, with the length of that wait. Raises Dropped if it must end."""
+        if self.lost_seconds + more_seconds < STALL_SECONDS and not self._is_stalled:
+            return
+        if self._is_hurried():
+            raise Dropped(f"{why}, and the wait was cut short")
+        if not self._is_stalled:
+            self._is_stalled = True
+            self._set_stalled(True)
+            if self._warnings:
+                self._warnings.add(self, why)
+
+    @contextmanager
+    def waiting(self, why: str) -> Iterator[Callable[[], None]]:
+        """Gives what to call at each tick. The time counts as lost if the wait ends in an error."""
+        began = time.monotonic()
+        try:
+            yield lambda: self.check(why, time.monotonic() - began)
+        except Exception:
+            self.lost_seconds += time.monotonic() - began
+            raise
+
+    def pause(self, why: str, seconds: float) -> None:
+        self.check(why)
+        while seconds > 0:
+            time.sleep(nap := min(seconds, TICK_SECONDS))
+            seconds -= nap
+            self.lost_seconds += nap
+            self.check(why)
+
+    def note_progress(self) -> None:
+        if self._is_stalled:
+            self._is_stalled = False
+            self._set_stalled(False)
+
+    def end(self, *, is_over: bool) -> None:
+        """Unless it `is_over`, the work was given up, and the next that meets the same outage doesn't warn again."""
+        self.note_progress()
+        self.lost_seconds = 0.0
+        if is_over and self._warnings:
+            self._warnings.discard(self)
