@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from jalon.journal.copying import copy_journal
 from jalon.journal.location import Location
+from jalon.statemachine.audit.transactions import read
 from jalon.statemachine.audit.verify import Verifier
 from jalon.statemachine.core.errors import InvalidInput, Refused
 
@@ -34,17 +35,27 @@ def migrate(keeper: "Keeper", to: Location, now: int) -> Migration:
     for finding in verifier.verify(keeper, None).findings:
         if finding.kind != "key":
             raise Refused(f"{finding.message} Nothing was copied. Look into it with: jalon verify")
+    before = _copy(keeper, to)
+    if read(keeper, keeper.extent) != before:
+        raise Refused(
+            f"{keeper.location} was written to while it was copied, so the copy would repeat effects: don't "
+            "use it. Stop what uses the journal, drop the schema `jalon` of the copy, and migrate again."
+        )
+    return Migration(str(to), runs=before[0])
+
+
+def _copy(keeper: "Keeper", to: Location) -> tuple[int, ...]:
+    """Gives the extent of what was copied. It starts again if either connection is lost before the commit."""
+    extents: list[tuple[int, ...]] = []
+
+    def attempt() -> None:
+        with keeper.db.explaining_errors(), keeper.reading():
+            extents.append(keeper.extent())
+            copy_journal(keeper.db, copy, keeper.go_on)
+
     with closing(to.open()) as copy:
-        with keeper.reading():
-            before = keeper.extent()
-            runs = copy_journal(keeper.db, copy, keeper.go_on)
-        with keeper.reading():
-            if keeper.extent() != before:
-                raise Refused(
-                    f"{keeper.location} was written to while it was copied, so the copy would repeat effects: don't "
-                    "use it. Stop what uses the journal, drop the schema `jalon` of the copy, and migrate again."
-                )
-    return Migration(str(to), runs)
+        copy.see_through(attempt)
+    return extents[-1]
 
 
 def _refuse_if_in_use(keeper: "Keeper") -> None:

@@ -1,12 +1,14 @@
 """Removing whole finished runs, on record."""
 
 import dataclasses
+import functools
 import re
 from typing import TYPE_CHECKING, Any, Final
 
 from jalon.journal.files import log_file
 from jalon.journal.pruned import PrunedRun, decode_pruned
 from jalon.journal.rows import RunRow
+from jalon.statemachine.audit.transactions import read, write
 from jalon.statemachine.audit.verify import check_records, check_run
 from jalon.statemachine.core.answers import system_user
 from jalon.statemachine.core.clock import Duration, to_microseconds
@@ -52,28 +54,27 @@ def parse_age(older_than: Duration) -> int:
 
 
 def list_pruned(keeper: "Keeper") -> list[PrunedRun]:
-    with keeper.reading():
-        return [decode_pruned(stored.body) for stored in keeper.stored_records()]
+    return read(keeper, lambda: [decode_pruned(stored.body) for stored in keeper.stored_records()])
 
 
 def prune(keeper: "Keeper", *, age_us: int, now: int, failed: bool, dry_run: bool) -> Pruning:
     outcome = Pruning(dry_run)
-    with keeper.reading():
-        for finding in check_records(keeper.stored_records(), allow_plain=True):
-            if finding.kind != "key":
-                raise Refused(f"{finding.message} Nothing was pruned. Look into it with: jalon verify")
-        rows = keeper.runs(include_ended=True)
+    for finding in read(keeper, lambda: check_records(keeper.stored_records(), allow_plain=True)):
+        if finding.kind != "key":
+            raise Refused(f"{finding.message} Nothing was pruned. Look into it with: jalon verify")
+    rows = read(keeper, lambda: keeper.runs(include_ended=True))
     old = [row for row in reversed(rows) if row.state in ("done", "error") and row.updated_at <= now - age_us]
     for start in range(0, len(old), _BATCH_RUNS):
         chosen = _choose(keeper, old[start : start + _BATCH_RUNS], outcome, failed=failed)
         if dry_run:
             outcome.removed += [_record_of(row, now) for row in chosen]
         elif chosen:
-            _record(keeper, chosen, outcome, now)
+            recorded = write(keeper, functools.partial(_record, keeper, chosen, now))
+            outcome.removed += recorded.removed
+            outcome.kept |= recorded.kept
     if not dry_run:
-        with keeper.reading():
-            # With those that an earlier prune recorded and didn't live to delete.
-            run_ids = keeper.half_pruned_ids()
+        # With those that an earlier prune recorded and didn't live to delete.
+        run_ids = read(keeper, keeper.half_pruned_ids)
         for run_id in run_ids:
             log_file(keeper.location.path, run_id).unlink(missing_ok=True)
         keeper.delete_entries(run_ids)
@@ -83,9 +84,8 @@ def prune(keeper: "Keeper", *, age_us: int, now: int, failed: bool, dry_run: boo
 
 def _choose(keeper: "Keeper", rows: list[RunRow], outcome: Pruning, *, failed: bool) -> list[RunRow]:
     for row in rows:
-        with keeper.reading():
-            if why := _why_keep(keeper, row, failed=failed):
-                outcome.kept[row.id] = why
+        if why := read(keeper, functools.partial(_why_keep, keeper, row, failed=failed)):
+            outcome.kept[row.id] = why
     return [row for row in rows if row.id not in outcome.kept]
 
 
@@ -106,15 +106,16 @@ def _why_keep(keeper: "Keeper", row: RunRow, *, failed: bool) -> str | None:
     return None
 
 
-def _record(keeper: "Keeper", rows: list[RunRow], outcome: Pruning, now: int) -> None:
-    with keeper.writing():
-        for row in rows:
-            present = keeper.run(row.id)
-            if present == row:
-                keeper.record_pruned(record := _record_of(row, now))
-                outcome.removed.append(record)
-            elif present:
-                outcome.kept[row.id] = "It was taken up again meanwhile."
+def _record(keeper: "Keeper", rows: list[RunRow], now: int) -> Pruning:
+    outcome = Pruning(dry_run=False)
+    for row in rows:
+        present = keeper.run(row.id)
+        if present == row:
+            keeper.record_pruned(record := _record_of(row, now))
+            outcome.removed.append(record)
+        elif present:
+            outcome.kept[row.id] = "It was taken up again meanwhile."
+    return outcome
 
 
 def _record_of(row: RunRow, now: int) -> PrunedRun:

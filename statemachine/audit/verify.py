@@ -8,6 +8,7 @@ from jalon.journal.breaks import Finding
 from jalon.journal.chain import chain_for_new_runs
 from jalon.journal.pruned import PrunedRun, StoredRecord, decode_pruned, link_record
 from jalon.journal.rows import Link
+from jalon.statemachine.audit.transactions import read, write
 from jalon.statemachine.audit.verify_entries import (
     Verification,
     check_entries,
@@ -61,8 +62,23 @@ def check_records(records: list[StoredRecord], *, allow_plain: bool) -> list[Fin
 
 def is_exact(keeper: "Keeper", reference: str) -> bool:
     """Whether to take this for an id without asking the index, which may be what is broken."""
-    with keeper.reading():
-        return not keeper.has_every_table() or keeper.has_entries(reference) or keeper.is_pruned(reference)
+    return read(keeper, lambda: not keeper.has_every_table() or _is_known(keeper, reference))
+
+
+def _is_known(keeper: "Keeper", run_id: str) -> bool:
+    return keeper.has_entries(run_id) or keeper.is_pruned(run_id)
+
+
+def _survey(keeper: "Keeper", run_id: str | None) -> tuple[list[Finding], list[str] | None]:
+    """What is wrong with the schema or the file, and the runs to verify: None if a table is missing."""
+    findings = keeper.check_schema()
+    if not keeper.has_every_table():
+        return findings, None
+    if run_id is None and (of_file := keeper.check_file()):
+        findings.append(of_file)
+    if run_id is not None and not _is_known(keeper, run_id):
+        require_run(keeper, run_id)
+    return findings, keeper.mentioned_ids() if run_id is None else [run_id]
 
 
 class Verifier:
@@ -78,18 +94,11 @@ class Verifier:
     def verify(self, keeper: "Keeper", run_id: str | None) -> Verification:
         outcome = Verification(f"Journal {keeper.location}" if run_id is None else f"Run {run_id}")
         if self._reindexes:
-            with keeper.writing():
-                outcome.repaired += keeper.mend_schema()
-        with keeper.reading():
-            of_schema = keeper.check_schema()
-            if not keeper.has_every_table():
-                outcome.findings += of_schema
-                return outcome
-            if run_id is None and (of_file := keeper.check_file()):
-                of_schema.append(of_file)
-            if run_id is not None and not (keeper.has_entries(run_id) or keeper.is_pruned(run_id)):
-                require_run(keeper, run_id)
-            run_ids = keeper.mentioned_ids() if run_id is None else [run_id]
+            outcome.repaired += write(keeper, keeper.mend_schema)
+        of_schema, run_ids = read(keeper, lambda: _survey(keeper, run_id))
+        if run_ids is None:
+            outcome.findings += of_schema
+            return outcome
         for id in run_ids:
             links = self._verify_run(keeper, id, outcome)
             if links and run_id is not None:
@@ -102,21 +111,23 @@ class Verifier:
         return outcome
 
     def _verify_run(self, keeper: "Keeper", run_id: str, outcome: Verification) -> list[Link]:
-        with keeper.reading():
-            links, finding = check_run(keeper, run_id, allow_plain=self._allow_plain)
+        links, finding = read(keeper, lambda: check_run(keeper, run_id, allow_plain=self._allow_plain))
         if finding and finding.kind == "index" and self._reindexes:
-            with keeper.writing():
-                # Again, since the run may have moved on, and with it held still.
-                keeper.hold_still(run_id)
-                links, finding = check_run(keeper, run_id, allow_plain=self._allow_plain)
-                if finding and finding.kind == "index" and self._repair(keeper, run_id, links):
-                    outcome.repaired.append(finding)
-                    finding = None
+            links, finding, is_repaired = write(keeper, lambda: self._check_and_repair(keeper, run_id))
+            if finding and is_repaired:
+                outcome.repaired.append(finding)
+                finding = None
         outcome.runs += bool(links or finding)
         outcome.entries += len(links)
         outcome.findings += [finding] if finding else []
         self._head_place = self._head_place or locate_head(self._head, run_id, links)
         return links
+
+    def _check_and_repair(self, keeper: "Keeper", run_id: str) -> tuple[list[Link], Finding | None, bool]:
+        # Again, since the run may have moved on, and with it held still.
+        keeper.hold_still(run_id)
+        links, finding = check_run(keeper, run_id, allow_plain=self._allow_plain)
+        return links, finding, bool(finding and finding.kind == "index" and self._repair(keeper, run_id, links))
 
     def _repair(self, keeper: "Keeper", run_id: str, links: list[Link]) -> bool:
         if keeper.is_pruned(run_id):
@@ -132,10 +143,9 @@ class Verifier:
         return True
 
     def _verify_records(self, keeper: "Keeper", run_id: str | None, outcome: Verification) -> None:
-        with keeper.reading():
-            if run_id is not None and not keeper.is_pruned(run_id):
-                return
-            records, half_pruned = keeper.stored_records(), keeper.half_pruned_ids()
+        if run_id is not None and not read(keeper, lambda: keeper.is_pruned(run_id)):
+            return
+        records, half_pruned = read(keeper, lambda: (keeper.stored_records(), keeper.half_pruned_ids()))
         findings = check_records(records, allow_plain=self._allow_plain)
         outcome.findings += findings
         if findings:
