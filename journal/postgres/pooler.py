@@ -10,7 +10,7 @@ import psycopg
 from jalon.journal.postgres.connection import Connection, dial
 
 # Other clients' traffic can hide the sharing in one round, by chance.
-_ROUNDS: Final = 5
+_ROUNDS: Final = 8
 _FULL_POOL_SECONDS: Final = 0.4
 
 
@@ -28,10 +28,7 @@ def shares_sessions(
             if not must_know:
                 second.limit_waits(_FULL_POOL_SECONDS, abandoned)
             for _ in range(_ROUNDS):
-                # Twice each, or a pool that hands out two sessions in turn would pass.
-                if any(_server_process(each) != ours for each in (connection, connection)):
-                    return True
-                if any(_server_process(each) == ours for each in (second, second)):
+                if _server_process(connection) != ours or _server_process(second) == ours:
                     return True
     except psycopg.OperationalError:
         if must_know:

@@ -91,7 +91,8 @@ async def test_session_mode_works_with_no_session_to_spare(world, server):
     with PgBouncer(server, world.db, pool_mode="session", default_pool_size=3) as pooler:
         async with jalon.Engine(pooler.url) as owner, world.engine() as person:
             running = asyncio.create_task(owner.run(asks(), id="run", wait=True))
-            await until(person.requests)
+            # Sooner than a wait for a fourth session would time out.
+            await until(person.requests, 8)
             await person.approve("run", "r1")
             assert (await running).result == "approved"
         assert look_into_sessions(pooler.url, 3) == []

@@ -214,6 +214,19 @@ async def test_a_statement_that_is_slow_to_arrive_gets_there_in_the_end(world, p
 
 
 @pytest.mark.chaos
+async def test_a_transaction_that_always_pauses_for_longer_than_the_lease_is_committed_in_the_end(world, monkeypatch):
+    def dawdle(store):
+        pauses.append(time.sleep(1.3))
+        assert len(pauses) < 5
+
+    pauses = []
+    monkeypatch.setenv("JALON_LEASE_SECONDS", "1")
+    async with world.engine() as engine:
+        await engine._host.journal.writer.transact(dawdle)
+    assert len(pauses) > 1
+
+
+@pytest.mark.chaos
 async def test_a_wait_for_a_lock_is_reported_and_lasts_until_the_lock_is_free(world, flow, caplog, monkeypatch):
     monkeypatch.setattr(database, "PATIENCE_SECONDS", 0.1)
     await world.run(flow())
