@@ -41,7 +41,7 @@ soak: install
 	PYTHONPATH=tests $(BIN)/python -m properties.soak \
 		$(if $(JOBS),--jobs $(JOBS)) $(if $(SEED),--seed $(SEED)) $(if $(CRASHES),--crashes $(CRASHES))
 
-# Needs PostgreSQL's server. Option: SEED=17 for the same order of blows.
+# Needs PostgreSQL's server and gcc. Options: SEED=17 for the same order of blows, CUTS=200 for more power cuts.
 chaos: install
 	$(BIN)/pytest -q -n auto -m chaos
 	JALON_TESTS_STORE=postgres $(BIN)/pytest -q tests/journal/test_storage.py tests/statemachine/core/test_approvals.py \
