@@ -158,6 +158,29 @@ async def test_an_outcome_is_committed_though_nothing_follows_it(world, on_the_l
     assert (await world.run(main())).state == "done"
 
 
+async def test_a_step_waits_for_its_intent_when_the_commit_cannot_be_made_on_the_loop(world, on_the_loop, monkeypatch):
+    @jalon.step
+    async def write(number: int):
+        world.mark(client.execute("SELECT count(*) FROM entries WHERE body LIKE '%step_started%'").fetchone()[0])
+        if number == 1:
+            client.execute("BEGIN IMMEDIATE")
+
+    @jalon.workflow
+    async def main():
+        await write(1)
+        await write(2)
+
+    monkeypatch.setattr(writer, "_TURN_SECONDS", 3600)
+    async with world.engine() as engine:
+        with closing(sqlite3.connect(world.db, isolation_level=None)) as client:
+            running = asyncio.create_task(engine.run(main()))
+            # The writer's thread has the commit by then, and waits for the client.
+            await until(lambda: client.in_transaction and is_write_locked(world.db))
+            client.rollback()
+            assert (await running).state == "done"
+    assert world.effects == ["1", "2"]
+
+
 async def test_the_loop_goes_on_while_another_client_holds_a_write_transaction(world, on_the_loop):
     async with world.engine() as engine:
         await engine.run(asks(), id="run")

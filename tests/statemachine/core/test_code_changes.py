@@ -129,6 +129,41 @@ async def test_workflow_code_cannot_catch_a_divergence_and_finished_children_cha
     assert (await world.run(version("changed", "b"))).result == "ended"
 
 
+@pytest.mark.parametrize("is_finished", [True, False], ids=["finished", "unfinished"])
+@pytest.mark.parametrize("is_branch", [True, False], ids=["branch", "awaited"])
+async def test_a_child_called_with_other_arguments_diverges_and_resumes_once_restored(world, is_branch, is_finished):
+    @jalon.step
+    def do(what: str):
+        world.mark(what)
+
+    # No step that it has recorded shows the amount, so only its own arguments can.
+    @jalon.workflow
+    async def child(amount: int) -> int:
+        await do("check")
+        if not is_finished:
+            await jalon.signal("go")
+            await do(f"pay {amount}")
+        return amount
+
+    def version(amount):
+        @jalon.workflow
+        async def main():
+            paid = (await jalon.gather(child(amount)))[0] if is_branch else await child(amount)
+            if is_finished:
+                await jalon.signal("go")
+                await do(f"pay {amount}")
+            return paid
+
+        return main()
+
+    assert (await world.run(version(10))).state == "waiting"
+    await world.signal("go")
+    changed = await world.run(version(99))
+    assert (changed.reason, world.effects) == ("diverged", ["check"])
+    assert "workflow child" in changed.error and "10" in changed.error and "99" in changed.error
+    assert ((await world.run(version(10))).result, world.effects) == (10, ["check", "pay 10"])
+
+
 def test_a_handlers_own_bug_can_be_fixed_and_the_handled_failure_stands(project):
     project.write("""
         @jalon.step
