@@ -255,6 +255,9 @@ class Host:
     def drain(self) -> None:
         self.is_draining = True
         self.journal.stir()
+        if not self.journal.owner:
+            # It holds no outcome that an outage could lose.
+            self.journal.hurry()
         for tenure in self.tenures.values():
             tenure.drain()
 

@@ -39,7 +39,7 @@ def threads(monkeypatch):
 
 
 async def has_logged(engine, text):
-    return await engine.runs() and any(text in event.text for event in await engine.logs("run"))
+    return await engine.runs(all=True) and any(text in event.text for event in await engine.logs("run"))
 
 
 async def test_steps_with_no_thread_to_start_take_turns_on_those_that_there_are(world, threads):
