@@ -5,10 +5,7 @@ import time
 
 import jalon
 from jalon.statemachine.core.clock import Clock, to_microseconds
-
-
-class Crash(BaseException):
-    """Raised in a step, it ends the engine's hold on the run with nothing more recorded."""
+from jalon.statemachine.core.errors import SimulatedCrash as Crash
 
 
 class SkippingClock(Clock):
@@ -25,6 +22,9 @@ class SkippingClock(Clock):
         timer = super().call_at(when, callback)
         self._timers.append((when, callback, timer))
         return timer
+
+    def set_back(self, duration):
+        self._skipped -= to_microseconds(duration)
 
     def advance(self, duration):
         self._skipped += to_microseconds(duration)
