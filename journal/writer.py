@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from typing import TYPE_CHECKING, Any, Final, NoReturn, TypeVar
 
 from msgspec import Struct
@@ -43,7 +44,7 @@ def contain(error: BaseException) -> BaseException:
     if not isinstance(error, KeyboardInterrupt | SystemExit):
         return error
     # Raised again by the loop itself, where no workflow's code can catch it.
-    asyncio.get_running_loop().call_soon(_raise, error)
+    asyncio.get_running_loop().call_soon(_raise, error, context=Context())
     return JournalError("The program was interrupted. Nothing recorded is lost: resume the run.")
 
 

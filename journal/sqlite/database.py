@@ -17,6 +17,7 @@ from jalon.journal.fleet import Fleet
 from jalon.journal.format import APPLICATION_ID, FORMAT_VERSION
 from jalon.journal.location import Location
 from jalon.journal.locks import Locks, WriteLock, new_owner_name
+from jalon.journal.sqlite import forks
 from jalon.journal.sqlite.guard import Guard
 from jalon.journal.sqlite.schema import migrate
 from jalon.journal.sqlite.waiting import wait_to_write
@@ -69,6 +70,7 @@ class SqliteDatabase(Database):
     @classmethod
     def open(cls, location: Location) -> Self:
         locks = Locks(Path(f"{location.path}.locks"))
+        forks.require_usable(location.path)
         with _explaining_errors(location):
             _ensure_file(location, locks)
             db = cls(location, locks, is_first=True)
@@ -93,6 +95,7 @@ class SqliteDatabase(Database):
         if self._is_closed:
             return
         self._is_closed = True
+        forks.end(self)
         with suppress(JournalError, OSError):
             self.require_same_files()
         self._guard.drop_owner(self._owner or "")
@@ -107,7 +110,10 @@ class SqliteDatabase(Database):
             return
         advice = "Put the journal back as it was, then resume. Without it, effects that it recorded would be repeated."
         if self._guard.is_overwritten:
-            advice = "To restore a copy, stop every process, delete the -wal and -shm files, and copy it again."
+            advice = (
+                "If it was only touched, resume. If a copy was put there, stop every process, move the -wal and -shm "
+                "files away, and copy it again."
+            )
         elif self._guard.has_log:
             # The file may be elsewhere now, and must not lack its last commits. Nor may another file be given them.
             with suppress(sqlite3.Error):
@@ -124,9 +130,15 @@ class SqliteDatabase(Database):
     def explaining_errors(self) -> AbstractContextManager[None]:
         return _explaining_errors(self.location)
 
-    def reading(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def reading(self) -> Iterator[None]:
         self.require_same_files()
-        return _transaction(self.conn, "BEGIN")
+        try:
+            forks.begin(self, self.location.path)
+            with _transaction(self.conn, "BEGIN"):
+                yield
+        finally:
+            forks.end(self)
 
     def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
         if self._guard.problem:
@@ -142,6 +154,7 @@ class SqliteDatabase(Database):
         try:
             self.conn.rollback()
         finally:
+            forks.end(self)
             self._write_lock.release()
 
     def lock_name(self, name: str) -> None: ...
@@ -268,13 +281,18 @@ class _Writing:
             self._give_up(error)
 
     def _begin(self) -> bool:
+        if not self._lock.take():
+            return False
         try:
-            return self._lock.take() and bool(self._db.conn.execute("BEGIN IMMEDIATE"))
+            forks.begin(self._db, self._db.location.path)
+            self._db.conn.execute("BEGIN IMMEDIATE")
         except sqlite3.OperationalError as error:
             # An ordinary SQLite client knows nothing of our lock, and may stay in its transaction for long.
             if _code_of(error) != sqlite3.SQLITE_BUSY:
                 raise
+            forks.end(self._db)
             return False
+        return True
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is not None:
@@ -285,6 +303,7 @@ class _Writing:
             self._db.require_same_files()
         except BaseException as failure:
             self._give_up(failure)
+        forks.end(self._db)
         self._lock.release()
 
     def _give_up(self, error: BaseException) -> NoReturn:

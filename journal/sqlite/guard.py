@@ -31,8 +31,8 @@ _FLOCK: Final = struct.Struct("hhqqi4x")
 _SET_LOCK: Final[int | None] = getattr(fcntl, "F_OFD_SETLK", None)
 _GET_LOCK: Final[int | None] = getattr(fcntl, "F_OFD_GETLK", None)
 
-_HEADER_BYTES: Final = 100
-_WRITE_VERSION: Final = slice(18, 19)
+# The byte of the file's header that is 2 if it uses a log.
+_WRITE_VERSION_AT: Final = 18
 # From the log's index: the log's salt, how many of its pages were copied to the file, and how many were to be.
 _CHECKPOINTS: Final = struct.Struct("32x8s56xI28xI")
 
@@ -94,7 +94,7 @@ class Guard:
     def hold_log(self) -> None:
         """Call it once a connection has read, by when SQLite has opened its log, if the file uses one."""
         with _guards_lock:
-            if os.pread(self._descriptors[0], _HEADER_BYTES, 0)[_WRITE_VERSION] != b"\2":
+            if os.pread(self._descriptors[0], 1, _WRITE_VERSION_AT) != b"\2":
                 return
             for path in self._paths[len(self._descriptors) :]:
                 descriptor = os.open(path, os.O_RDONLY)
@@ -110,25 +110,25 @@ class Guard:
         """What has become of the files that were opened, if they are no longer the journal. That is final."""
         if self.problem:
             return self.problem
-        for path, identity in zip(self._paths, self._identities, strict=False):
-            if (found := _identify(path)) != identity:
-                self.problem = f"{path} was {'replaced' if found else 'deleted or moved'}"
+        # In this order, so that a checkpoint which changes the file is never taken for one already seen.
+        (was, checkpoints_then), checkpoints = self._seen, self._read_checkpoints()
+        statuses = [_stat(path) for path in self._paths[: len(self._identities)]]
+        for path, status, identity in zip(self._paths, statuses, self._identities, strict=False):
+            if not status or (status.st_dev, status.st_ino) != identity:
+                self.problem = f"{path} was {'replaced' if status else 'deleted or moved'}"
                 return self.problem
-        if len(self._descriptors) == len(self._paths) and self._has_changed_behind_sqlite():
-            self.problem, self.is_overwritten = f"{self._paths[0]} was written over", True
+        assert statuses[0]
+        self._seen = (content := (statuses[0].st_size, statuses[0].st_mtime_ns)), checkpoints
+        # Only a checkpoint writes to the file, and it says so in the log's index before and after.
+        if content != was and (checkpoints := self._read_checkpoints()):
+            _, copied, attempted = checkpoints
+            if not statuses[0].st_size or (checkpoints == checkpoints_then and copied == attempted):
+                self.problem, self.is_overwritten = f"{self._paths[0]} was written over or touched", True
         return self.problem
 
-    def _has_changed_behind_sqlite(self) -> bool:
-        """Only a checkpoint writes to the file, and it says so in the log's index before and after."""
-        (was, checkpoints_then), checkpoints = self._seen, self._read_checkpoints()
-        header = os.pread(self._descriptors[0], _HEADER_BYTES, 0)
-        self._seen = header, checkpoints
-        if header == was:
-            return False
-        _, copied, attempted = checkpoints = self._read_checkpoints()
-        return not header or (checkpoints == checkpoints_then and copied == attempted)
-
-    def _read_checkpoints(self) -> tuple[bytes, int, int]:
+    def _read_checkpoints(self) -> tuple[bytes, int, int] | None:
+        if len(self._descriptors) < len(self._paths):
+            return None
         data = os.pread(self._descriptors[2], _CHECKPOINTS.size, 0)
         return _CHECKPOINTS.unpack(data.ljust(_CHECKPOINTS.size))
 
@@ -186,12 +186,15 @@ def _disown_in_child() -> None:
 os.register_at_fork(after_in_child=_disown_in_child)
 
 
-def _identify(file: str | int) -> tuple[int, int] | None:
+def _stat(file: str | int) -> os.stat_result | None:
     try:
-        status = os.stat(file)
+        return os.stat(file)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return status.st_dev, status.st_ino
+
+
+def _identify(file: str | int) -> tuple[int, int] | None:
+    return (status.st_dev, status.st_ino) if (status := _stat(file)) else None
 
 
 def _byte_for(what: str | list[tuple[int, int] | None], among: Range) -> Range:

@@ -139,13 +139,18 @@ def refuse_if_moved(reader: "Reader", spec: PassSpec) -> None:
         if (was.scheme, Path(was.file).name) != (spec.scheme, Path(spec.file).name) or was.batch == spec.batch:
             continue
         # If the rows' file is the same one, it is the code that may have moved.
-        old = (was.job.fixed.get("file") or was.job.target.file) if was.file == spec.file else was.file
-        if old and not os.path.exists(Path(was.job.cwd or "", old)) and queue.a_row_id(reader, was.batch):
+        old, new = (_code_of(was.job), _code_of(spec.job)) if was.file == spec.file else (was.file, spec.file)
+        is_gone = old != new and (not os.path.exists(old) or os.path.realpath(old) == os.path.realpath(new))
+        if is_gone and (not row.final or queue.a_row_id(reader, was.batch)):
             raise InvalidInput(
-                f"This looks like the batch {row.name}, which ran with {old}, and that file is gone. As a new batch, "
+                f"This looks like the batch {row.name}, which ran with {old}, and that file has moved. As a new batch, "
                 f"every row would run again. To continue that one, add: --name {shlex.quote(row.name or '')}\n"
                 "To start afresh, give a --name that is new."
             )
+
+
+def _code_of(job: Job) -> str:
+    return os.path.join(job.cwd or "", job.fixed.get("file") or job.target.file)
 
 
 def _spec_of(reader: "Reader", row: RunRow) -> PassSpec:

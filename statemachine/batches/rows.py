@@ -15,6 +15,7 @@ from jalon.statemachine.core import control, targets
 from jalon.statemachine.core.creation import describe_run
 from jalon.statemachine.core.errors import InvalidInput, Refused, RunOwned
 from jalon.statemachine.core.live import LiveRun
+from jalon.statemachine.core.machine import Freeze
 from jalon.statemachine.core.records import StepRecord, walk
 from jalon.statemachine.core.runs import Run, history_of
 from jalon.statemachine.core.tenure import Purpose, Tenure, Terms
@@ -71,7 +72,7 @@ class Rows:
         self._roster.move(entrant, "pending" if is_put_off else run.state, run.reason, run.error)
 
     def _is_stopping(self) -> bool:
-        return self._host.tenures[self._pass.id].is_halted
+        return self._pass.root.frozen is Freeze.HALT or bool(self._pass.history.cancel)
 
     async def _run(self, entrant: Entrant, item: Item | None, terms: Terms) -> Run[Any]:
         host, run_id, workflow = self._host, self._roster.run_id(entrant), self._workflow
@@ -98,7 +99,7 @@ class Rows:
 
     def land(self, tenure: Tenure) -> None:
         # A pass that this process has lost is not stopped: its next owner goes on with the rows.
-        tenure.drain() if self._pass.crash else tenure.stop("its batch")
+        tenure.stop("its batch") if self._is_stopping() and not self._pass.crash else tenure.drain()
 
     async def _retire(self, entrant: Entrant) -> bool:
         """End a changed row's earlier run, unless it is part-way through effects that a new one would repeat."""

@@ -64,7 +64,7 @@ class Flight:
         self._deadline = None if timeout_us is None else context.machine.run.clock.now() + timeout_us
         self._hurried = hurried
         self._cut: Cut | None = None
-        self._in_thread = self._has_cancelled = self._was_blocking = False
+        self._in_thread = self._has_cancelled = self.was_blocking = False
 
     @property
     def is_overdue(self) -> bool:
@@ -90,7 +90,7 @@ class Flight:
                 timer.cancel()
             if self._has_cancelled:
                 machine.task.uncancel()
-        if self._was_blocking:
+        if self.was_blocking:
             # What it kept from the loop, such as a stop, comes before any further attempt.
             with run.outside:
                 await asyncio.sleep(_CATCH_UP_SECONDS)
@@ -146,7 +146,7 @@ class Flight:
         """Cancel a step that is blocking the event loop. Call it from a signal's handler, in the step's own code."""
         if asyncio.current_task() is not self._machine.task:
             self._cut_short(cut)
-        self._cut, self._was_blocking = self._cut or cut, True
+        self._cut, self.was_blocking = self._cut or cut, True
         raise asyncio.CancelledError
 
     def _time_out(self) -> None:

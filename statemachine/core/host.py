@@ -192,7 +192,7 @@ class Host:
 
     async def abandon_dropped(self) -> None:
         """Leave them for their next owner. If the journal can't be written yet, this is tried again later."""
-        busy = set(self.threads.effectful.copy().values()) if self.dropped else ()
+        busy = set(self.threads.effectful.values()) if self.dropped else ()
         if leases := [lease for run_id, lease in self.dropped.items() if run_id not in busy]:
             with suppress(JournalError):
                 await self.journal.writer.transact(lambda store: list(map(store.abandon, leases)))

@@ -4,11 +4,17 @@ import asyncio
 import os
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from contextvars import Context
+from types import FrameType
 from typing import Any, Final, TypeVar
 
 from jalon.journal.threads import ThreadPool
+from jalon.statemachine.core.calls import RUNNING
+from jalon.statemachine.core.failures import is_interrupt
+from jalon.statemachine.core.flights import StepContext
 
 T = TypeVar("T")
 
@@ -19,8 +25,8 @@ _TURNS_TO_RUN: Final = 3
 # As many as asyncio's own default executor has.
 _EXECUTOR_THREADS: Final = min(32, (os.cpu_count() or 1) + 4)
 
-# Whether a signal that we handle has come. It is set even while the event loop is blocked.
-is_signalled = False
+# Those of the signals that we handle which have come. They are noted even while the event loop is blocked.
+signals_received: set[int] = set()
 # For each signal that we handle, what the process did with it before.
 _displaced: dict[int, Any] = {}
 _forking = threading.local()
@@ -35,7 +41,13 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             # The runner is about to replace it.
             _displaced.setdefault(signal.SIGINT, signal.default_int_handler)
-        return runner.run(main)
+        task = loop.create_task(main)
+        while True:
+            try:
+                return runner.run(_result_of(task))
+            except (SystemExit, KeyboardInterrupt) as error:
+                if task.done() or is_interrupt(error) or not _ended_a_task_of_a_step(error):
+                    raise
     finally:
         for _ in range(_CANCELLATIONS):
             _cancel_tasks(loop)
@@ -48,6 +60,27 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
             loop.close()
         for number in _displaced.keys() - displaced.keys():
             del _displaced[number]
+
+
+async def _result_of(task: "asyncio.Task[T]") -> T:
+    return await task
+
+
+def _ended_a_task_of_a_step(error: BaseException) -> bool:
+    """asyncio lets an exit out of the loop even from such a task, though the step is about to get it from there."""
+    stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    owner = getattr(getattr(_handle_in(stack), "_callback", None), "__self__", None)
+    return isinstance(owner, asyncio.Task) and isinstance(context_of(stack).get(RUNNING), StepContext)
+
+
+def context_of(stack: list[FrameType]) -> Context:
+    """That of the loop's callback which is running in this stack: it says whose code that is."""
+    return getattr(_handle_in(stack), "_context", Context())
+
+
+def _handle_in(stack: list[FrameType]) -> asyncio.Handle | None:
+    running = (frame for frame in reversed(stack) if frame.f_code is asyncio.Handle._run.__code__)
+    return next((frame.f_locals["self"] for frame in running), None)
 
 
 def _cancel_tasks(loop: asyncio.AbstractEventLoop) -> None:
@@ -71,15 +104,10 @@ async def end_lost_tasks() -> None:
 
 def on_signal(number: int, callback: Callable[[], object]) -> None:
     """Have the running loop call it at each such signal. A child that a step forks doesn't inherit this."""
-
-    def note(*_: object) -> None:
-        global is_signalled
-        is_signalled = True
-
     _displaced.setdefault(number, signal.getsignal(number))
     asyncio.get_running_loop().add_signal_handler(number, callback)
     # The loop hears of signals through its socket, so the handler itself is free for this.
-    signal.signal(number, note)
+    signal.signal(number, lambda *_: signals_received.add(number))
 
 
 def _before_fork() -> None:

@@ -2,7 +2,6 @@
 
 import ast
 import os
-import pkgutil
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -38,16 +37,19 @@ def _refuse_if_mixed(file: str, root: str) -> None:
     libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     names = set() if root.startswith(libraries) else _modules_in(root)
     taken = {
-        name: found
-        for name in names & sys.modules.keys()
-        if (found := getattr(sys.modules[name], "__file__", None))
-        and not (found.startswith(libraries) or _is_module_of(root, name, found))
+        top: found
+        for name, module in sys.modules.copy().items()
+        if (top := name.partition(".")[0]) in names
+        and (found := getattr(module, "__file__", None))
+        and not found.startswith(libraries)
+        and _has_another(root, name, found)
     }
     clashes = {name: taken[name] for name in taken.keys() & _imports_of(file, root)} if taken else {}
     for folder, files in _added.items():
         if files and folder != root and folder in sys.path and (shared := names & _modules_in(folder)):
             wanted = _imports_of(file, root).union(*(_imports_of(earlier, folder) for earlier in files))
-            clashes |= dict.fromkeys(shared & wanted - sys.modules.keys(), folder)
+            unsettled = (name for name in shared & wanted if not getattr(sys.modules.get(name), "__file__", None))
+            clashes |= dict.fromkeys(set(unsettled) - sys.stdlib_module_names, folder)
     for name, other in sorted(clashes.items()):
         raise InvalidInput(
             f"{file} can't be loaded into this process: its folder has a module `{name}`, and the process has "
@@ -56,12 +58,14 @@ def _refuse_if_mixed(file: str, root: str) -> None:
 
 
 def _modules_in(folder: str) -> set[str]:
-    return {module.name for module in pkgutil.iter_modules([folder])}
+    """With every folder, since one needs no `__init__.py` to be imported."""
+    return {path.stem for path in Path(folder).glob("*") if path.suffix == ".py" or not path.suffix}
 
 
-def _is_module_of(root: str, name: str, file: str) -> bool:
-    found = Path(file).resolve()
-    return any(found.is_relative_to(path.resolve()) for path in Path(root).glob(f"{name}*"))
+def _has_another(root: str, name: str, file: str) -> bool:
+    place = Path(root, *name.split("."))
+    own = [path.resolve() for path in (place / "__init__.py", Path(f"{place}.py")) if path.is_file()]
+    return bool(own) and Path(file).resolve() not in own
 
 
 def _imports_of(file: str, root: str) -> set[str]:

@@ -15,7 +15,6 @@ from jalon.statemachine.core import endings
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.history import History
 from jalon.statemachine.core.live import LiveRun
-from jalon.statemachine.core.machine import Freeze
 from jalon.statemachine.core.recorder import Recorder
 from jalon.statemachine.core.recovery import lift_failures
 from jalon.statemachine.core.runs import Run
@@ -247,12 +246,6 @@ class Tenure:
         self._has_news |= supervisor is None or supervisor.is_parking or isinstance(message, e.CancelRequested)
         if supervisor:
             supervisor.receive(message)
-
-    @property
-    def is_halted(self) -> bool:
-        return self._supervisor is not None and (
-            self._supervisor.run.root.frozen is Freeze.HALT or bool(self._history.cancel)
-        )
 
     def stop(self, by: str) -> None:
         if not self._is_releasing:

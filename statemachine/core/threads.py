@@ -22,11 +22,15 @@ _RETRY_SECONDS: Final = 0.25
 class StepThreads(ThreadPool):
     def __init__(self) -> None:
         super().__init__(_MAX_THREADS, STEP_THREADS)
-        # What is running for steps with an effect, and for which run. Its owner must outlive it.
-        self.effectful: dict[futures.Future[Any], str] = {}
+        self.running: dict[futures.Future[Any], StepContext] = {}
         self._by_key: dict[str, futures.Future[Any]] = {}
         self._waiters: deque[asyncio.Future[None]] = deque()
         self._has_warned = False
+
+    @property
+    def effectful(self) -> dict[futures.Future[Any], str]:
+        """What is running for steps with an effect, and for which run. Its owner must outlive it."""
+        return {thread: step.run_id for thread, step in self.running.copy().items() if step.effect != "none"}
 
     async def await_room(self) -> None:
         """Return when `ensure_idle` is worth trying again."""
@@ -57,9 +61,8 @@ class StepThreads(ThreadPool):
                 self._waiters.popleft().set_result(None)
 
     def keep_track(self, step: StepContext, thread: futures.Future[Any]) -> None:
-        if step.effect != "none":
-            self.effectful[thread] = step.run_id
-            thread.add_done_callback(self.effectful.pop)
+        self.running[thread] = step
+        thread.add_done_callback(self.running.pop)
 
 
 class _Watched:

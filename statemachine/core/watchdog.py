@@ -29,14 +29,16 @@ if TYPE_CHECKING:
 # Time is counted in ticks, so that a process which was suspended whole isn't taken for blocked.
 TICK_SECONDS = 0.25
 _TICKS_TO_NOTICE: Final = 12
-# From when there is a reason to end the code, to interrupting it, and to ending the process if that does nothing.
+# A large library can take this long.
+_TICKS_TO_NOTICE_IMPORT: Final = 120
+# From when there is a reason to end the code to interrupting it, and from then to ending the process.
 _TICKS_OF_GRACE: Final = 12
-_TICKS_TO_EXIT: Final = 24
-# A time limit alone is less of a reason to cut the other runs' steps short.
-_TICKS_TO_EXIT_UNASKED: Final = 240
+# A drain lets effects end, and a time limit alone is little reason to cut the other runs' steps short.
+_TICKS_OF_PATIENCE: Final = 120
 # One that programs hardly ever use.
 _SIGNAL: Final = signal.SIGVTALRM
 _ADVICE: Final = "No run of this engine can go on meanwhile. Put blocking calls in a step that is a plain `def`."
+_ADVICE_ON_IMPORT: Final = "Move what waits out of the top level of its module."
 
 _log = logging.getLogger("jalon")
 
@@ -44,11 +46,12 @@ _log = logging.getLogger("jalon")
 class _Reason(NamedTuple):
     text: str
     cut: Cut
-    is_asked: bool = False
+    ticks_to_interrupt: int = _TICKS_OF_GRACE
+    ticks_to_exit: int = 2 * _TICKS_OF_GRACE
 
 
 class Watchdog:
-    """`on_tick` is told whether a run's code is blocking the loop. Only in our own process is that code ever ended."""
+    """Tells `on_tick` whether a run's code, or its import, blocks the loop. Only our own processes end such code."""
 
     def __init__(self, host: "Host") -> None:
         self.on_tick: Callable[[bool], object] = bool
@@ -60,6 +63,7 @@ class Watchdog:
         self._task: asyncio.Task[object] | None = None
         self._has_turned = True
         self._blocked_ticks = self._overdue_ticks = 0
+        self._reason: _Reason | None = None
         self._target: tuple[StepContext, Cut] | None = None
 
     def allow_interrupts(self) -> None:
@@ -90,10 +94,11 @@ class Watchdog:
     def _look(self) -> bool:
         task, earlier = asyncio.current_task(self._loop), self._task
         self._task = task
-        if self._has_turned or task is not earlier or not (self._host.tenures and self._loop.is_running()):
+        is_wanted = self._may_interrupt or bool(self._host.tenures)
+        if self._has_turned or task is not earlier or not (is_wanted and self._loop.is_running()):
             self._blocked_ticks = self._overdue_ticks = 0
             self._target = None
-            if self._has_turned and self._host.tenures:
+            if self._has_turned and is_wanted:
                 self._has_turned = False
                 self._loop.call_soon_threadsafe(self._turn)
             return False
@@ -102,42 +107,52 @@ class Watchdog:
 
     def _act(self) -> bool:
         stack = list(traceback.walk_stack(sys._current_frames()[self._loop_thread]))[::-1]
-        # Each callback of the loop runs in its task's context, which says whose code this is.
-        contexts = [frame.f_locals["self"]._context for frame, _ in stack if frame.f_code is _RUN_CALLBACK]
-        if any(context.get(IMPORTING) for context in contexts):
-            return False
-        running = contexts[-1].get(RUNNING) if contexts else None
-        who = _describe(running) + "".join(f" ({line.splitlines()[0]})" for line in user_lines(stack)[-1:])
-        if self._blocked_ticks == _TICKS_TO_NOTICE:
-            _log.warning("%s has blocked the event loop for %g s. %s", who, _TICKS_TO_NOTICE * TICK_SECONDS, _ADVICE)
-        if running and (reason := self._reason_to_end(running)):
+        context = process.context_of([frame for frame, _ in stack])
+        running, is_importing = context.get(RUNNING), bool(context.get(IMPORTING))
+        who = "An import" if is_importing else _describe(running)
+        who += "".join(f" ({line.splitlines()[0]})" for line in user_lines(stack)[-1:])
+        noticed_at = _TICKS_TO_NOTICE_IMPORT if is_importing else _TICKS_TO_NOTICE
+        if self._blocked_ticks == noticed_at:
+            advice = _ADVICE_ON_IMPORT if is_importing else _ADVICE
+            _log.warning("%s has blocked the event loop for %g s. %s", who, noticed_at * TICK_SECONDS, advice)
+        is_a_runs = is_importing or running is not None
+        if is_a_runs and (reason := self._reason_to_end(running)):
             self._overdue_ticks += 1
             self._end(running, who, reason)
-        return running is not None
+        return is_a_runs and self._blocked_ticks >= noticed_at
 
-    def _end(self, running: Machine | StepContext, who: str, reason: _Reason) -> None:
-        ticks = self._overdue_ticks
-        if ticks == 1:
+    def _end(self, running: Machine | StepContext | None, who: str, reason: _Reason) -> None:
+        if reason != self._reason:
+            self._reason, self._overdue_ticks = reason, 1
+        if self._overdue_ticks == 1:
             _log.warning("%s is still blocking the event loop, though %s.", who, reason.text)
         if not self._may_interrupt:
             return
-        if ticks > (_TICKS_TO_EXIT if reason.is_asked else _TICKS_TO_EXIT_UNASKED):
+        if self._overdue_ticks > reason.ticks_to_exit:
             _log.error("%s can't be interrupted, so this process ends. Its runs can be resumed.", who)
             os._exit(1)
-        if ticks > _TICKS_OF_GRACE and isinstance(running, StepContext):
+        if self._overdue_ticks > reason.ticks_to_interrupt and isinstance(running, StepContext):
             self._target = running, reason.cut
             signal.pthread_kill(self._loop_thread, _SIGNAL)
 
-    def _reason_to_end(self, running: Machine | StepContext) -> _Reason | None:
-        machine, now = running if isinstance(running, Machine) else running.machine, self._host.clock.now()
-        if process.is_signalled:
-            return _Reason("the process was told to end", "interrupted", is_asked=True)
+    def _reason_to_end(self, running: Machine | StepContext | None) -> _Reason | None:
+        has_effect = isinstance(running, StepContext) and running.effect != "none"
+        machine = running.machine if isinstance(running, StepContext) else running
+        if signal.SIGINT in process.signals_received or (process.signals_received and not has_effect):
+            return _Reason("the process was told to end", "interrupted")
+        if machine is None:
+            return None
         if self._is_told_to_stop(machine):
-            return _Reason("its run was told to stop", "interrupted", is_asked=True)
+            return _Reason("its run was told to stop", "interrupted")
+        now = self._host.clock.now()
         if any((end := budget.runs_out_at(now)) is not None and end <= now for _, budget in machine.budgets):
-            return _Reason("its workflow's time has run out", "interrupted")
+            return _Reason("its workflow's time has run out", "interrupted", ticks_to_exit=_TICKS_OF_PATIENCE)
         if machine.flight and machine.flight.is_overdue:
-            return _Reason("its time-out has passed", "timed out")
+            return _Reason("its time-out has passed", "timed out", ticks_to_exit=_TICKS_OF_PATIENCE)
+        if process.signals_received:
+            return _Reason(
+                "the process is draining", "interrupted", _TICKS_OF_PATIENCE, _TICKS_OF_PATIENCE + _TICKS_OF_GRACE
+            )
         return None
 
     def _is_told_to_stop(self, machine: Machine) -> bool:
@@ -158,11 +173,8 @@ class Watchdog:
         """A signal's handler runs in the midst of the code that blocks, so it can raise there."""
         if self._target and frame and not is_plumbing(frame):
             step, cut = self._target
-            if RUNNING.get() is step and step.machine.flight:
+            if RUNNING.get() is step and step.machine.flight and not step.machine.flight.was_blocking:
                 step.machine.flight.raise_inside(cut)
-
-
-_RUN_CALLBACK: Final = asyncio.Handle._run.__code__
 
 
 def _describe(running: Machine | StepContext | None) -> str:

@@ -22,9 +22,9 @@ _IDLE_SECONDS: Final = 1.0
 _LONGEST_REPORT_BYTES: Final = 1 << 20
 # Silence is counted in looks, so that the worker's own suspension isn't taken for it.
 _LOOK_SECONDS: Final = 0.5
-_SILENT_LOOKS: Final = 4
-# Longer than the process takes to end by itself, which it can't while native code holds Python's lock.
-_LOOKS_TO_KILL: Final = 24
+_SILENT_LOOKS: Final = 6
+# In a drain. It can't end by itself while native code holds Python's lock.
+_LOOKS_TO_KILL: Final = _SILENT_LOOKS + 20
 
 
 class Crew:
@@ -35,6 +35,7 @@ class Crew:
     ) -> None:
         self.run_ids: set[str] = set()
         self.is_hiring = True
+        self.is_for_one_run = self._says_blocked = False
         self._on_report = on_report
         self._orders: asyncio.Queue[Order] = asyncio.Queue()
         self._idle: asyncio.TimerHandle | None = None
@@ -46,13 +47,14 @@ class Crew:
 
     @property
     def is_blocked(self) -> bool:
-        return self._silent_looks is not None and self._silent_looks >= _SILENT_LOOKS
+        return self._says_blocked or (self._silent_looks or 0) >= _SILENT_LOOKS
 
     def give(self, order: Order) -> None:
         if self._idle:
             self._idle.cancel()
         assert order.run_id
         self.run_ids.add(order.run_id)
+        self.is_for_one_run = order.alone
         self._orders.put_nowait(order)
 
     def dismiss(self) -> None:
@@ -123,8 +125,10 @@ class Crew:
     async def _hear(self, reader: asyncio.StreamReader) -> None:
         with suppress(OSError):
             while (text := await reader.readline()).endswith(b"\n"):
-                if text == hand.HEARTBEAT:
-                    self._silent_looks = 0
+                if text in (hand.HEARTBEAT, hand.BLOCKED):
+                    self._silent_looks, self._says_blocked = 0, text == hand.BLOCKED
+                    if self.is_blocked:
+                        self.dismiss()
                     continue
                 report = msgspec.json.decode(text, type=Report)
                 self.run_ids.discard(report.run_id)

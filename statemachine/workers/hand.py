@@ -29,8 +29,9 @@ from jalon.statemachine.core.process import on_signal, run_loop
 from jalon.statemachine.core.tenure import Purpose, Terms
 from jalon.statemachine.notices import AnnouncingHost
 
-# An empty line, sent for as long as no run's code blocks the event loop.
+# One of these is sent several times a second, to say whether a run's code is blocking the event loop.
 HEARTBEAT: Final = b"\n"
+BLOCKED: Final = b"!\n"
 # After its last run, for the project's own exit handlers and threads.
 _EXIT_SECONDS: Final = 5
 
@@ -66,7 +67,9 @@ async def _carry_out(host: Host, run_id: str, order: Order, line: socket.socket)
         # Not `see_out`: if this task is cancelled the process is ending, and nobody has asked for a stop.
         if tenure := await host.take_up(run_id, Terms("recover", alone=order.alone), admit=admit):
             run = await tenure.outcome
-            report.label, report.error = run.label, run.error
+            unread = sorted({each.name for each in run.unread_signals})
+            report.label = f"{run.label}, with signals unread ({', '.join(unread)})" if unread else run.label
+            report.error = run.error
     except RunOwned:
         pass
     except Exception as error:
@@ -102,7 +105,7 @@ async def _serve(db: str, line: socket.socket) -> None:
         return
     on_signal(signal.SIGTERM, host.drain)
     host.watchdog.allow_interrupts()
-    host.watchdog.on_tick = lambda is_blocked: None if is_blocked else _send(HEARTBEAT, line)
+    host.watchdog.on_tick = lambda is_blocked: _send(BLOCKED if is_blocked else HEARTBEAT, line)
     if host.watchdog.start():
         _send(HEARTBEAT, line)
     async with asyncio.TaskGroup() as runs:
@@ -110,9 +113,10 @@ async def _serve(db: str, line: socket.socket) -> None:
             runs.create_task(_carry_out(host, order.run_id, order, line))
     await host.close()
     host.release()
-    # A pool's thread that a step left hanging would keep the process for ever.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(_EXIT_SECONDS)
+    if host.threads.running:
+        # Python's exit waits for every pool's threads, and one that a step left behind may never end.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_EXIT_SECONDS)
 
 
 if __name__ == "__main__":

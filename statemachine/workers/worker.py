@@ -71,7 +71,7 @@ class Worker:
     @property
     def _busy(self) -> set[str]:
         """A blocked process may never claim the runs that it was given, so those are free to go to another."""
-        return {run_id for crew in self._crews if not crew.is_blocked for run_id in crew.run_ids}
+        return {id for crew in self._crews if crew.is_for_one_run or not crew.is_blocked for id in crew.run_ids}
 
     @property
     def _room(self) -> int:
@@ -112,8 +112,10 @@ class Worker:
                 self._rest(row.id, created)
                 continue
             has_died = row.state in ("running", "error") and await deaths_of(self._host, row.id)
+            # One that a blocked process was given may be what blocks it, as its code is imported.
+            is_suspect = self._strikes[row.id] or has_died or any(row.id in crew.run_ids for crew in self._crews)
             if self._room:
-                self._give(Order(row.id, bool(self._strikes[row.id] or has_died), row.id in self._offered), created)
+                self._give(Order(row.id, bool(is_suspect), row.id in self._offered), created)
 
     def _give(self, order: Order, created: RunCreated) -> None:
         assert order.run_id

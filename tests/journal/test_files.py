@@ -91,6 +91,7 @@ def copy_a_backup_over(project):
         (lambda project: os.unlink(f"{project.db}-shm"), "journal.db-shm was deleted or moved"),
         (replace_with_a_backup, "journal.db was replaced"),
         (copy_a_backup_over, "journal.db was written over"),
+        (lambda project: project.db.write_bytes(project.db.read_bytes()), "journal.db was written over"),
         (lambda project: project.db.write_bytes(b""), "journal.db was written over"),
     ],
 )
@@ -127,10 +128,9 @@ def test_no_process_opens_half_of_a_journal_that_another_has_open(project, spoil
     assert project.effects == ["paid 0", "waiting"]
 
 
-async def test_checkpoints_and_a_touch_are_not_taken_for_an_overwrite(world):
+async def test_checkpoints_are_not_taken_for_an_overwrite(world):
     @jalon.step
     async def write(number: int) -> str:
-        os.utime(world.db)
         if number % 7 == 0:
             with closing(sqlite3.connect(world.db)) as client:
                 client.execute("PRAGMA wal_checkpoint(TRUNCATE)" if number % 2 else "PRAGMA wal_checkpoint")
@@ -228,3 +228,39 @@ async def test_a_writer_names_a_client_in_a_long_transaction_and_then_goes_on(wo
             running = asyncio.ensure_future(engine.run(main()))
             await until(lambda: f"Process {os.getpid()} " in caplog.text)
         assert (await running).state == "done"
+
+
+def test_a_child_forked_beside_commits_can_open_the_journal_itself(project):
+    project.write("""
+        import multiprocessing, signal
+
+        @jalon.step(effect="none")
+        async def tick(): ...
+
+        @jalon.workflow
+        async def busy():
+            while True:
+                await tick()
+
+        @jalon.workflow
+        async def small():
+            await tick()
+
+        def child():
+            signal.alarm(20)
+            jalon.run(small())
+
+        @jalon.step
+        def fork() -> list:
+            codes = []
+            for _ in range(8):
+                (process := multiprocessing.get_context("fork").Process(target=child)).start()
+                process.join()
+                codes.append(process.exitcode)
+            return codes
+
+        @jalon.workflow
+        async def main() -> list:
+            return (await jalon.race(fork(), busy()))[1]
+    """)
+    assert project.run("-q")["result"] == [0] * 8

@@ -250,10 +250,35 @@ def test_a_batch_whose_folder_was_renamed_is_refused_until_it_is_named(project, 
     new = old.rename(project.folder / "new")
     name = re.search(r"add: --name (\S+)", batch(new, code=2).stderr)[1]
     batch(new, "--name", name)
+    old.symlink_to(new)
     batch(new, code=2)
     assert project.effects == ["A"]
     batch(new, "--name", "afresh")
     assert project.effects == ["A", "A"]
+
+
+async def test_a_batch_that_was_only_queued_before_its_file_moved_is_known_too(shop, tmp_path):
+    shop.write("a,1,")
+    await shop.go(queue=True)
+    (tmp_path / "moved").mkdir()
+    shop.file = shop.file.rename(tmp_path / "moved" / shop.file.name)
+    with pytest.raises(jalon.InvalidInput, match="To continue that one"):
+        await shop.go()
+
+
+def test_an_exit_in_a_task_of_a_rows_step_fails_that_row_alone(project):
+    project.write("""
+        async def leave(n): return n or exit(3)
+
+        @jalon.step
+        async def work(n: int) -> int: return await asyncio.create_task(leave(n))
+
+        @jalon.workflow
+        async def main(n: int) -> int: return await work(n)
+    """)
+    (project.folder / "rows.csv").write_text("n\n1\n0\n2\n")
+    counts = project.json("batch", "flow.py", "rows.csv", code=1)["counts"]
+    assert (counts["done"], counts["error"]) == (2, 1)
 
 
 async def test_another_file_of_the_same_name_is_a_new_batch_while_the_first_is_there(world, shop, tmp_path):

@@ -32,6 +32,8 @@ SERVICE = """
 def make(project, name, file="flow.py", top="import helper", lazy="pass"):
     (project.folder / name / file).parent.mkdir(parents=True, exist_ok=True)
     (project.folder / name / "helper.py").write_text(f"NAME = {name!r}")
+    (project.folder / name / "lib").mkdir()
+    (project.folder / name / "lib/conf.py").write_text(f"NAME = {name!r}")
     (project.folder / name / file).write_text(FLOW.format(top=top, lazy=lazy))
     if "/" in file:
         (project.folder / name / file).with_name("__init__.py").touch()
@@ -54,7 +56,13 @@ def test_a_run_that_works_in_another_folder_is_left_to_a_process_of_its_own(proj
 
 @pytest.mark.parametrize(
     ("shape", "clash"),
-    [({}, "helper"), ({"top": "", "lazy": "import helper"}, "helper"), ({"file": "app/flow.py"}, "app")],
+    [
+        ({}, "helper"),
+        ({"top": "", "lazy": "import helper"}, "helper"),
+        ({"file": "app/flow.py"}, "app"),
+        ({"top": "from lib import conf as helper"}, "lib"),
+        ({"top": "", "lazy": "from lib import conf as helper"}, "lib"),
+    ],
 )
 def test_a_run_is_never_given_the_module_of_another_project_in_the_same_folder(project, shape, clash):
     for name in "ab":

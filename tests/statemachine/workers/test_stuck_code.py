@@ -21,7 +21,12 @@ BLOCKS = """
         if how == "native":
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             ctypes.PyDLL(None).sleep(10**5)
-        time.sleep(10**5)
+        while how == "stubborn":
+            try:
+                time.sleep(10**5)
+            except BaseException:
+                probe.mark("swallowed")
+        probe.block_until("go")
 
     @jalon.step(effect=os.environ.get("EFFECT", "none"), timeout=os.environ.get("TIMEOUT"))
     async def fetch(how: str):
@@ -47,7 +52,7 @@ def test_a_step_that_blocks_the_loop_is_named_and_its_time_out_ends_it(project, 
     project.write(BLOCKS)
     done = project.jalon("run", "flow.py:main", "--id", "run", "--input", json.dumps({"how": how}), "--json",
                          env={"TIMEOUT": "0.1"}, code=1)  # fmt: skip
-    assert "The step fetch of run run (" in done.stderr and "in block) has blocked the event loop" in done.stderr
+    assert "The step fetch of run run (" in done.stderr and "in block_until) has blocked the event loop" in done.stderr
     assert "TimeoutError" in json.loads(done.stdout)["error"]
 
 
@@ -79,6 +84,59 @@ def test_code_that_cannot_be_interrupted_takes_its_process_with_it_when_stopped(
     assert "can't be interrupted" in project.finish(owner, 1).stderr
     project.jalon("resume", "--all", code=130)
     assert len(project.effects) == 1
+
+
+def test_a_step_that_swallows_the_interrupt_gets_no_second_one(project):
+    project.write(BLOCKS)
+    owner = project.start("--input", '{"how": "stubborn"}')
+    blocked_process(project)
+    owner.send_signal(signal.SIGINT)
+    project.finish(owner, 1)
+    assert project.effects[1:] == ["swallowed"]
+
+
+def test_a_drain_lets_an_effect_that_blocks_the_loop_end(project):
+    project.write(BLOCKS + "    watchdog._TICKS_OF_PATIENCE = 10**6")
+    owner = project.start(env={"EFFECT": "once"})
+    blocked_process(project)
+    owner.terminate()
+    wait_for(lambda: "the process is draining" in owner.stderr.readline())
+    project.touch("go")
+    assert json.loads(project.finish(owner).stdout)["state"] == "done"
+
+
+@pytest.mark.chaos
+def test_a_worker_goes_on_beside_an_import_that_never_ends_and_can_be_drained(project):
+    project.write(BLOCKS)
+    project.write(BLOCKS + "    if probe.exists('hangs'): probe.mark('importing'), time.sleep(10**5)", "hangs.py")
+    project.jalon("run", "hangs.py:good", "--queue")
+    project.jalon("run", "flow.py:good", "--queue")
+    project.touch("hangs")
+    worker = project.spawn("worker")
+    wait_for(lambda: project.count("runs WHERE state = 'done'"))
+    worker.terminate()
+    assert "An import (" in project.finish(worker).stderr
+    assert len(project.effects) <= 2
+
+
+def test_a_workers_process_waits_for_a_thread_that_a_step_started_on_purpose(project):
+    project.write("""
+        import signal, threading
+
+        def upload():
+            threading.main_thread().join()
+            probe.mark(f"alarm in {signal.alarm(0)}")
+
+        @jalon.step
+        def begin(): threading.Thread(target=upload).start()
+
+        @jalon.workflow
+        async def main(): await begin()
+    """)
+    project.jalon("run", "flow.py", "--queue")
+    project.spawn("worker")
+    wait_for(lambda: project.effects)
+    assert project.effects == ["alarm in 0"]
 
 
 @pytest.mark.parametrize("how", ["sleep", pytest.param("native", marks=pytest.mark.chaos)])

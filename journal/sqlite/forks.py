@@ -1,0 +1,65 @@
+"""Forking between transactions.
+
+SQLite notes in memory which locks its process holds. A child that was forked during a transaction believes for ever
+that the lock is taken, so its own connections to that file would wait on nobody.
+"""
+
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Final
+
+from jalon.journal.errors import JournalError
+
+_PATIENCE_SECONDS: Final = 1.0
+_PAUSE_SECONDS: Final = 0.0002
+
+# No locks here, since an interrupt could leave one held. These are the connections that are in a transaction.
+_busy: dict[object, Path] = {}
+# The threads that are about to fork, each with the journals whose transactions it could not wait out.
+_forking: dict[int, set[Path]] = {}
+_unusable: set[Path] = set()
+
+
+def begin(connection: object, journal: Path) -> None:
+    _busy[connection] = journal
+    while _forking:
+        end(connection)
+        time.sleep(_PAUSE_SECONDS)
+        _busy[connection] = journal
+
+
+def end(connection: object) -> None:
+    _busy.pop(connection, None)
+
+
+def require_usable(journal: Path) -> None:
+    if journal in _unusable:
+        raise JournalError(
+            f"This process was forked during a long transaction on {journal}, so it can't open that journal. "
+            'Start it with multiprocessing.get_context("spawn") instead.'
+        )
+
+
+def _before_fork() -> None:
+    still_busy = _forking[threading.get_ident()] = set()
+    give_up_at = time.monotonic() + _PATIENCE_SECONDS
+    while _busy:
+        if time.monotonic() > give_up_at:
+            return still_busy.update(_busy.copy().values())
+        time.sleep(_PAUSE_SECONDS)
+    return None
+
+
+def _after_in_parent() -> None:
+    _forking.pop(threading.get_ident(), None)
+
+
+def _after_in_child() -> None:
+    _unusable.update(_forking.get(threading.get_ident(), ()))
+    _busy.clear()
+    _forking.clear()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_in_parent, after_in_child=_after_in_child)
