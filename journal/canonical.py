@@ -235,6 +235,10 @@ def explain(error: Exception) -> Unstorable:
         return Unstorable("its text holds a lone surrogate, which is not valid Unicode")
     if isinstance(error, RecursionError):
         return Unstorable(TOO_DEEP)
+    if (pydantic := sys.modules.get("pydantic")) and isinstance(error, pydantic.ValidationError):
+        # Its own text quotes the input, secrets and all.
+        problems = (f"{'.'.join(map(str, (error.title, *it['loc'])))}: {it['msg']}" for it in error.errors())
+        return Unstorable("; ".join(problems))
     is_plain = isinstance(error, ValueError | TypeError | msgspec.MsgspecError)
     return Unstorable(str(error) if is_plain else f"its validation raised {error!r}")
 

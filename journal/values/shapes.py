@@ -15,7 +15,7 @@ from typing import Annotated, Any, Final, Literal, NamedTuple, TypeVar, get_args
 
 import msgspec
 
-from jalon.journal.canonical import cannot_store, fields_of, is_for_pydantic, is_model
+from jalon.journal.canonical import cannot_store, explain, fields_of, is_for_pydantic, is_model
 from jalon.journal.errors import Unstorable
 from jalon.journal.values import hints, scalars
 from jalon.journal.values.registry import REGISTERED, registered
@@ -50,16 +50,24 @@ def decode_foreign(kind: Any, value: Any) -> object:
     if known := registered(kind):
         return REGISTERED[known].decode(value)
     if is_model(kind):
-        return kind.model_validate_json(msgspec.json.encode(value))
+        return _validate(kind.model_validate_json, value)
     if issubclass(kind, PurePath):
         return kind(value)
     if kind is os.PathLike:
         return Path(value)
     if is_for_pydantic(kind):
-        return sys.modules["pydantic"].TypeAdapter(kind).validate_json(msgspec.json.encode(value))
+        return _validate(sys.modules["pydantic"].TypeAdapter(kind).validate_json, value)
     if base := scalars.base_of(kind):
         return scalars.from_base(kind, msgspec.convert(value, base))
     raise cannot_store(kind)
+
+
+def _validate(validate_json: abc.Callable[[bytes], object], value: Any) -> object:
+    try:
+        return validate_json(msgspec.json.encode(value))
+    except ValueError as error:
+        # Here, since msgspec keeps only the text of what its hook raises.
+        raise explain(error) from None
 
 
 def is_pydantic_dataclass(kind: object) -> bool:

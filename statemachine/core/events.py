@@ -4,8 +4,13 @@ import dataclasses
 from datetime import datetime
 from typing import Any, Final
 
+from msgspec import Raw
+from msgspec.structs import replace
+
 from jalon.journal import entries as e
+from jalon.journal.canonical import encode
 from jalon.journal.codec import JSON
+from jalon.journal.scheduled import SCHEDULE
 from jalon.statemachine.core.clock import SECOND, to_datetime
 from jalon.statemachine.core.history import History
 from jalon.statemachine.core.records import StepRecord, describe_group, excerpt
@@ -16,6 +21,8 @@ _DATA_FIELDS: Final = ("input", "result", "subject", "value")
 _NOTES: Final = ("notes", "notes_digest", "note_changes")
 # Their keys are the user's, and may be called anything.
 _USERS_OWN: Final = (*_DATA_FIELDS, "changes", "completed", "schema", "unread_signals")
+_MASK: Final = Raw(b'"**********"')
+_SECRET_IN_SCHEMA: Final = b'"format":"password"'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +36,15 @@ class Event:
     what: str
     detail: str
     entry: e.Entry
+    # What to show in the place of an entry whose JSON has a secret in it.
+    _masked: e.Entry | None = dataclasses.field(default=None, repr=False)
 
     @property
     def text(self) -> str:
         return f"{self.what}: {self.detail}" if self.detail else self.what
 
     def to_json(self) -> dict[str, Any]:
-        stored: dict[str, Any] = _without_notes(JSON.load(e.encode_entry(self.entry)))
+        stored: dict[str, Any] = _without_notes(JSON.load(e.encode_entry(self._masked or self.entry)))
         shown = {"seq": self.seq, "at": self.at.isoformat(), "path": self.path, "agent": self.agent}
         return shown | {"type": stored["type"], "text": self.text, "entry": stored}
 
@@ -44,13 +53,16 @@ class Event:
         return agent in (self.agent, self.path) or self.path.startswith(f"{agent.rstrip('/')}/")
 
 
-def _without_notes(stored: Any) -> Any:
+def _without_notes(stored: Any, but: tuple[str, ...] = _USERS_OWN) -> Any:
     """Notes are for the codec, and may hold a secret that the JSON masks. A summary has them in its records."""
     if isinstance(stored, list):
-        return list(map(_without_notes, stored))
+        return [_without_notes(item, but) for item in stored]
     if not isinstance(stored, dict):
         return stored
-    return {key: it if key in _USERS_OWN else _without_notes(it) for key, it in stored.items() if key not in _NOTES}
+    if "op" in stored and stored.get("at", [])[-1:] == ["notes"]:
+        # A change to those of a schedule's input.
+        return stored | {"value": JSON.load(_MASK)}
+    return {key: it if key in but else _without_notes(it, but) for key, it in stored.items() if key not in _NOTES}
 
 
 class Narrator:
@@ -81,9 +93,22 @@ class Narrator:
             what = f"{left.state} → {what}"
         if machine.errand_of and isinstance(entry, e.MachineStarted | e.Transitioned):
             what = f"{machine.name} call {what}"
-        data = next((getattr(entry, field) for field in _DATA_FIELDS if hasattr(entry, field)), e.NULL)
+        masked = self._mask(entry)
+        data = next((getattr(masked or entry, field) for field in _DATA_FIELDS if hasattr(entry, field)), e.NULL)
         detail = "" if data == e.NULL else excerpt(data, _EXCERPT_BYTES)
-        return Event(self.seq, to_datetime(entry.at), path, machine.shown_name, what, detail, entry)
+        return Event(self.seq, to_datetime(entry.at), path, machine.shown_name, what, detail, entry, masked)
+
+    def _mask(self, entry: e.Entry) -> e.Entry | None:
+        if self.history.created.workflow == SCHEDULE:
+            # Its data holds the notes of its runs' input.
+            held = {name: data for name in _USERS_OWN if isinstance(data := getattr(entry, name, None), Raw)}
+            return replace(entry, **{name: Raw(encode(_without_notes(JSON.load(it), ()))) for name, it in held.items()})
+        if isinstance(entry, e.RequestAnswered) and entry.notes == e.NULL and entry.value != e.NULL:
+            # It is stored as it was typed. The entry that takes it in shows all but the secret.
+            request = self.history.requests.get(entry.id)
+            if request and _SECRET_IN_SCHEMA in bytes(request.opened.schema):
+                return replace(entry, value=_MASK)
+        return None
 
     def _of_run(self, entry: e.Entry) -> str | None:
         match entry:

@@ -271,3 +271,10 @@ def test_a_data_frame_is_kept_by_the_functions_registered_for_it(monkeypatch):
 def test_importing_jalon_imports_neither_pydantic_nor_numpy():
     check = "import sys, jalon; sys.exit('pydantic' in sys.modules or 'numpy' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize("annotation", [v.Guarded, list[v.Guarded] | v.Guarded, v.Guarded | Paid])
+def test_a_model_that_is_refused_is_not_quoted_since_it_may_hold_a_secret(annotation):
+    with pytest.raises(Unstorable, match=r"Guarded\.id: Field required") as refusal:
+        Codec(annotation).parse(b'{"token": "hunter2"}')
+    assert "hunter2" not in str(refusal.value)

@@ -326,3 +326,26 @@ async def misspelt(bill: Bil): pass
     run = project.run("--input", '{"bill": {"due": "2026-01-02"}, "amounts": ["1.10"]}')
     assert run["result"] == "(datetime.date(2026, 1, 2), Decimal('2.20'))"
     assert "'Bil' is not defined" in project.jalon("run", "flow.py:misspelt", "--input", '{"bill": 1}', code=2).stderr
+
+
+@jalon.workflow
+async def log_in(guarded: Guarded) -> Guarded:
+    return await jalon.ask("Who else?", Guarded)
+
+
+async def test_a_schedules_log_shows_no_secret_of_its_input():
+    async with Engine() as engine:
+        shown = await engine.schedules.add("job", log_in(Guarded(id=1, password="hunter2")), "every 10m")
+        for password in ("hunter3", "hunter" * 200, "hunter" * 201):
+            await engine.schedules.update("job", log_in(Guarded(id=1, password=password)))
+            await engine.advance("1m")
+        logged = json.dumps([event.to_json() for event in await engine.logs(shown["id"])])
+    assert "state_entered" in logged and "hunter" not in logged
+
+
+async def test_a_secret_in_a_typed_answer_is_not_logged(world):
+    await world.run(log_in(Guarded(id=1, password="")))
+    await world.reply("r1", {"id": 7654, "password": "hunter2", "token": "hunter2"})
+    assert (await world.resume()).result.token.get_secret_value() == "hunter2"
+    logged = json.dumps([event.to_json() for event in await world.logs()])
+    assert "7654" in logged and "hunter2" not in logged
