@@ -93,14 +93,17 @@ class Comparer:
         return self.is_same_object(given, kept)
 
     def of_record(self, given: Any, kept: Any, layout: Layout, but: Container[str] = ()) -> dict[str, Any]:
-        if any(id(given) == outer for outer, _ in self._inside):
-            raise Unstorable(f"the {class_name(given)} contains itself. Refer to it by an id")
+        self.refuse_cycle(given)
         self._inside[id(given), id(kept)] = given, kept
         try:
             patch = self.patch(given, kept, layout, but)
         finally:
             del self._inside[id(given), id(kept)]
         return {key: part for key, part in patch.items() if part or key == "set"}
+
+    def refuse_cycle(self, record: Any) -> None:
+        if any(id(record) == outer for outer, _ in self._inside):
+            raise Unstorable(f"the {class_name(record)} contains itself. Refer to it by an id")
 
     def is_same_object(self, given: Any, kept: Any) -> bool:
         return is_alike(given, kept, dict(self._inside))
@@ -181,6 +184,8 @@ class Writer(Comparer):
         return kind
 
     def _describe_record(self, kind: type, value: Any, layout: Layout) -> dict[str, Any]:
+        # Before it is encoded, or each child that refers to its parent would pay for all of them.
+        self.refuse_cycle(value)
         if self._scope is None:
             self.is_readable &= _read_as(kind, to_json(plain(value))) is not MISSING
         if (kept := _read_as(kind, data := encode(value), only_one=True)) is not MISSING:

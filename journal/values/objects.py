@@ -162,11 +162,19 @@ def clone(value: Any, *, sorts: bool = False, shares: bool = False, made: dict[i
     elif kind.__name__ == "ValidatorIterator":
         raise Unstorable("a model's Iterable field can be read only once. Make it a list")
     else:
-        twin = value
-        # A client or a lock in a private attribute.
-        with suppress(Exception):
-            twin = value if shares else copy.deepcopy(value, dict(made))
+        twin = value if shares else _copy_object(value, made)
     return twin
+
+
+def _copy_object(value: Any, made: dict[int, Any]) -> Any:
+    count = len(made)
+    try:
+        return copy.deepcopy(value, made)
+    except Exception:  # A client or a lock in a private attribute.
+        # Its half-made parts must not be taken for copies.
+        while len(made) > count:
+            made.popitem()
+        return value
 
 
 def is_unchanged(given: Any, kept: Any) -> bool:

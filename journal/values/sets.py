@@ -28,6 +28,8 @@ def in_order(items: Iterable[Any]) -> list[Any]:
 
 
 class SortedSet(set[Any]):
+    __slots__ = ("_to_pop",)
+
     def __iter__(self) -> Iterator[Any]:
         return iter(in_order(super().__iter__()))
 
@@ -35,9 +37,12 @@ class SortedSet(set[Any]):
         return f"{{{', '.join(map(repr, self))}}}" if self else "set()"
 
     def pop(self) -> Any:
-        for first in self:
-            self.remove(first)
-            return first
+        # It sorts once for all that it holds, not once for each. What is added meanwhile comes after those.
+        while self:
+            self._to_pop: list[Any] = getattr(self, "_to_pop", None) or list(self)[::-1]
+            if (first := self._to_pop.pop()) in self:
+                self.remove(first)
+                return first
         return super().pop()
 
 

@@ -5,6 +5,8 @@ import enum
 import json
 import subprocess
 import sys
+import time
+import timeit
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime
 from decimal import Decimal
@@ -278,3 +280,34 @@ def test_a_model_that_is_refused_is_not_quoted_since_it_may_hold_a_secret(annota
     with pytest.raises(Unstorable, match=r"Guarded\.id: Field required") as refusal:
         Codec(annotation).parse(b'{"token": "hunter2"}')
     assert "hunter2" not in str(refusal.value)
+
+
+@dataclasses.dataclass
+class Folder:
+    children: list["Folder"]
+
+    def __post_init__(self):
+        for child in self.children:
+            child.parent = self
+
+
+def copy_paths(count):
+    Codec(Any).copy([[Path(str(number)), datetime.min] for number in range(count)])
+
+
+def store_tree(count):
+    Codec(Folder).record(Folder([Folder([]) for _ in range(count // 20)]))
+
+
+def empty_set(count):
+    left = round_trip(set[str], set(map(str, range(count // 4))))
+    while left:
+        left.pop()
+
+
+@pytest.mark.parametrize("work", [copy_paths, store_tree, empty_set])
+def test_the_cost_of_a_value_grows_only_with_its_size(work):
+    def seconds(count):
+        return min(timeit.repeat(lambda: work(count), timer=time.thread_time, number=1, repeat=2))
+
+    assert seconds(16_000) < 40 * seconds(1_000)
