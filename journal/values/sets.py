@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any, Final
 from uuid import UUID
 
-from jalon.journal.canonical import class_name, plain, to_json
+from jalon.journal.canonical import class_name, fields_of, is_model, plain, to_json
 
 # The hash of almost anything else, text above all, changes from one process to the next.
 _FIXED_HASHES: Final = frozenset({int, bool, float, Decimal, UUID})
@@ -24,7 +24,16 @@ def in_order(items: Iterable[Any]) -> list[Any]:
     listed = list(items)
     if {*map(type, listed)} in ({str}, {int}):
         return sorted(listed)
-    return sorted(listed, key=lambda item: (to_json(plain(item, otherwise=class_name)), class_name(item)))
+    return sorted(listed, key=lambda it: (to_json(plain(it, otherwise=class_name)), class_name(it), _secrets_in(it)))
+
+
+def _secrets_in(item: Any) -> list[str]:
+    """They all have the same JSON."""
+    if hasattr(item, "get_secret_value"):
+        return [repr(item.get_secret_value())]
+    is_record = is_model(kind := type(item)) or fields_of(kind)
+    parts = getattr(item, "__dict__", {}).values() if is_record else item if isinstance(item, tuple) else ()
+    return [secret for part in parts for secret in _secrets_in(part)]
 
 
 class SortedSet(set[Any]):

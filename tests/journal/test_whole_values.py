@@ -311,3 +311,9 @@ def test_the_cost_of_a_value_grows_only_with_its_size(work):
         return min(timeit.repeat(lambda: work(count), timer=time.thread_time, number=1, repeat=2))
 
     assert seconds(16_000) < 40 * seconds(1_000)
+
+
+def test_a_set_of_secrets_has_one_order():
+    secrets = {(1, pydantic.SecretStr(letter)) for letter in "qwertyuiop"}
+    stored = round_trip(set[tuple[int, pydantic.SecretStr]], secrets)
+    assert [secret.get_secret_value() for _, secret in stored] == sorted("qwertyuiop")
