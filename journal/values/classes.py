@@ -122,7 +122,8 @@ def _check_class(kind: type) -> None:
     # A Protocol or an abstract class may stand for something that can be stored.
     if getattr(kind, "_is_protocol", False) or any(issubclass(known, kind) for known in _STORABLE):
         return
-    for it in (kind, *_subclasses(kind)):
+    # Pydantic's metaclass is a subclass of `type`.
+    for it in () if kind is type else (kind, *_subclasses(kind)):
         if (
             layout_of(it)
             or registered(it)

@@ -17,7 +17,7 @@ from jalon.journal.values.conversions import state_of, stored_class
 from jalon.journal.values.keys import find_unknown_key
 from jalon.journal.values.objects import MISSING, layout_of, set_attribute, shallow_copy
 from jalon.journal.values.registry import registered
-from jalon.journal.values.shapes import Shape, decode_foreign, is_pydantic_dataclass
+from jalon.journal.values.shapes import Shape, decode_foreign, is_pydantic_check, is_pydantic_dataclass
 
 _Convert = Callable[[Shape, Any, str], Any]
 _JSON_SCALARS: Final = SCALARS | {float}
@@ -35,6 +35,8 @@ def is_json(value: Any) -> bool:
 
 def _decode(shape: Shape, value: Any, where: str, *, strict: bool = True) -> Any:
     try:
+        if is_pydantic_check(shape.kind):
+            return decode_foreign(shape.kind, msgspec.json.decode(encode(value)))
         return msgspec.json.decode(encode(value), type=shape.annotation, dec_hook=decode_foreign, strict=strict)
     except Exception as error:  # A user's validator may raise anything.
         message = str(explain(error))

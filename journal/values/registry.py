@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import sys
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -45,6 +46,9 @@ def register_type(cls: type[T], *, encode: Callable[[T], Any], decode: Callable[
             "If something inside it can't be stored, register the type of that."
         )
     REGISTERED[cls] = Conversion(_guarded(encode, f"the encode of {name}"), _guarded(decode, f"the decode of {name}"))
+    if pandas := sys.modules.get("pandas"):
+        # A missing date in a frame. It claims to be a datetime, and no datetime can hold it.
+        REGISTERED.setdefault(type(pandas.NaT), Conversion(lambda _: None, lambda _: pandas.NaT))
 
 
 def _guarded(function: Callable[[Any], Any], what: str) -> Callable[[Any], Any]:

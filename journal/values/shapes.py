@@ -30,7 +30,8 @@ _COLLECTIONS: Final[dict[object, type]] = {
     **dict.fromkeys((abc.Mapping, abc.MutableMapping), dict),
 }
 _SAYING_NOTHING: Final = (Any, object, typing.Self, typing.NoReturn, typing.Never, abc.Hashable)
-_WRAPPERS: Final = ("Annotated", "Final", "Required", "NotRequired", "ReadOnly")
+_KEY_MARKERS: Final = ("Required", "NotRequired", "ReadOnly")
+_WRAPPERS: Final = ("Annotated", "Final", *_KEY_MARKERS)
 
 
 class Part(NamedTuple):
@@ -72,6 +73,12 @@ def _validate(validate_json: abc.Callable[[bytes], object], value: Any) -> objec
 
 def is_pydantic_dataclass(kind: object) -> bool:
     return dataclasses.is_dataclass(kind) and hasattr(kind, "__pydantic_validator__")
+
+
+def is_pydantic_check(kind: Any) -> bool:
+    """Such as `EmailStr` or `AwareDatetime`, whose values are of another class. msgspec insists on instances."""
+    is_bare = isinstance(kind, type) and kind.__bases__ == (object,) and "__init__" not in vars(kind)
+    return is_bare and kind.__module__.startswith("pydantic.")
 
 
 def _is_typed_dict(kind: object) -> bool:
@@ -147,7 +154,7 @@ class Shape:
     @functools.cached_property
     def decoder(self) -> msgspec.json.Decoder[Any] | None:
         """None if msgspec can't read this annotation, as with a union of records."""
-        if not any(shape.kind is abc.Iterable for shape in self.walk()):
+        if not any(shape.kind is abc.Iterable or is_pydantic_check(shape.kind) for shape in self.walk()):
             with suppress(TypeError, NameError, ValueError):
                 return msgspec.json.Decoder(self.annotation, dec_hook=decode_foreign)
         return None
@@ -192,6 +199,7 @@ class Shape:
         annotations = hints.of_class(kind)
         if self.is_typed_dict:
             fields = [(name, name, _is_required_key(kind, name, it)) for name, it in annotations.items()]
+            annotations = {name: _without_key_markers(it) for name, it in annotations.items()}
         elif self.is_named_tuple:
             fields = [(name, name, name not in kind._field_defaults) for name in kind._fields]
         elif hasattr(kind, "__attrs_attrs__"):
@@ -218,6 +226,12 @@ def _is_required_key(kind: Any, name: str, annotation: Any) -> bool:
     # `__required_keys__` misses these two under `from __future__ import annotations`.
     marker = getattr(get_origin(annotation), "_name", "")
     return marker == "Required" or (marker != "NotRequired" and name in kind.__required_keys__)
+
+
+def _without_key_markers(annotation: Any) -> Any:
+    """msgspec knows them only inside their TypedDict."""
+    is_marked = getattr(get_origin(annotation), "_name", "") in _KEY_MARKERS
+    return _without_key_markers(get_args(annotation)[0]) if is_marked else annotation
 
 
 @functools.cache

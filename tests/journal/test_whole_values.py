@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+from zoneinfo import ZoneInfo
 
 import attrs
 import jsonschema
@@ -124,6 +125,7 @@ def local_record():
         (Annotated[list[str | Path], msgspec.Meta(max_length=1)], ["a", "b"], "length"),
         (datetime, pandas.Timestamp("2026-01-02 03:04:05.000000006"), "a datetime can't hold Timestamp"),
         (float, numpy.float32("nan"), "NaN"),
+        (pydantic.AwareDatetime, datetime(2026, 1, 2), "should have timezone info"),
         (list[int], changed(Batch([1]), cursor="next"), "the attributes of the Batch"),
         (Any, local_record(), "doesn't name the class Local"),
         (Point, {"x": 1, "y": 2}, "`\\$.y` is not a field"),
@@ -146,6 +148,7 @@ def test_an_argument_that_can_be_read_only_once_is_refused():
         list[Client | None],
         Iterator[int],
         Callable[[], int],
+        type[Change],
         Connected,
         Lazy,
         v.Ledger[Client],
@@ -262,7 +265,7 @@ def test_a_sorted_set_stays_sorted_through_what_a_set_can_do():
 def test_a_data_frame_is_kept_by_the_functions_registered_for_it(monkeypatch):
     monkeypatch.setitem(registry.REGISTERED, pandas.DataFrame, None)
     jalon.register_type(pandas.DataFrame, encode=lambda frame: frame.to_dict("list"), decode=pandas.DataFrame)
-    frame = pandas.DataFrame({"x": [1.5, None], 2: ["a", "b"], "at": pandas.to_datetime(["2026-01-02", "2026-01-03"])})
+    frame = pandas.DataFrame({"x": [1.5, None], 2: ["a", "b"], "at": pandas.to_datetime(["2026-01-02", None])})
     for annotation in (pandas.DataFrame, Any, pandas.DataFrame | Paid):
         data, notes, _ = (codec := Codec(annotation)).record(frame)
         assert codec.load(data, notes).equals(frame) and codec.copy(frame).value.equals(frame)
@@ -317,3 +320,24 @@ def test_a_set_of_secrets_has_one_order():
     secrets = {(1, pydantic.SecretStr(letter)) for letter in "qwertyuiop"}
     stored = round_trip(set[tuple[int, pydantic.SecretStr]], secrets)
     assert [secret.get_secret_value() for _, secret in stored] == sorted("qwertyuiop")
+
+
+class Visit(TypedDict):
+    at: NotRequired[pydantic.AwareDatetime]
+    outcome: NotRequired[Paid | Refunded]
+    count: NotRequired[int]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (pydantic.AwareDatetime, datetime(2026, 1, 2, tzinfo=ZoneInfo("Europe/Paris"))),
+        (list[pydantic.PastDate | None], [date(2000, 1, 2), None]),
+        (Visit, {"outcome": Refunded("r"), "count": 1}),
+        (Visit, {"at": datetime(2026, 1, 2, tzinfo=ZoneInfo("Europe/Paris"))}),
+    ],
+)
+def test_pydantics_checked_types_and_optional_keys_work_outside_models(annotation, value):
+    (codec := Codec(annotation)).check_storable()
+    assert state(round_trip(annotation, value)) == state(codec.copy(value).value) == state(value)
+    jsonschema.validate(json.loads(bytes(codec.record(value)[0])), json.loads(bytes(codec.schema)))
