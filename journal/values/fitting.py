@@ -292,15 +292,16 @@ class Fitter:
         if layout_of(type(value)):
             return value
         if isinstance(value, dict):
-            made = _from_parts(shape.of(dict), value, where, self.fit, self._fit_text_key)
+            made = _from_parts(shape.of(dict), value, where, self.fit, self.fit)
+            plain(dict.fromkeys(made))  # Refuses keys that JSON can't show, or can't tell apart.
         elif isinstance(value, list | tuple):
             made = _from_parts(shape.of(list), value, where, self.fit, self.fit)
-        else:
+        elif type(simple := self._simplified(value)) in _JSON_SCALARS:
             return self._fit_scalar(shape, value, where)
+        else:
+            # Such as a date or a Decimal in a database's row: its note names the class.
+            return value if simple is value or state_of(value) else simple
         return self._unless_same(value, made, where)
-
-    def _fit_text_key(self, shape: Shape, key: Any, where: str) -> Any:
-        return self._fit_scalar(shape, key, where) if isinstance(key, str) else _refuse_change(key, "", where)
 
 
 def _refuse_change(value: Any, made: Any, where: str) -> NoReturn:

@@ -70,6 +70,7 @@ class Colour(enum.StrEnum):
         (float, numpy.float64(1.5), 1.5),
         (float, numpy.float32(0.5), 0.5),
         (float | int, numpy.int64(2), 2),
+        (Any, {numpy.int64(1): pandas.Timestamp("2026-01-02")}, {1: datetime(2026, 1, 2)}),
         (bool | None, numpy.True_, True),
         (dict[str, float], {numpy.str_("a"): numpy.int8(1)}, {"a": 1.0}),
         (Any, {numpy.str_("a"): (numpy.float64(1), v.Html("b"), Colour.RED)}, {"a": [1.0, "b", "red"]}),
@@ -294,8 +295,8 @@ class Folder:
             child.parent = self
 
 
-def copy_paths(count):
-    Codec(Any).copy([[Path(str(number)), datetime.min] for number in range(count)])
+def copy_dates(count):
+    Codec(Any).copy([[datetime(2026, 1, 2, microsecond=number)] for number in range(2 * count)])
 
 
 def store_tree(count):
@@ -308,7 +309,7 @@ def empty_set(count):
         left.pop()
 
 
-@pytest.mark.parametrize("work", [copy_paths, store_tree, empty_set])
+@pytest.mark.parametrize("work", [copy_dates, store_tree, empty_set])
 def test_the_cost_of_a_value_grows_only_with_its_size(work):
     def seconds(count):
         return min(timeit.repeat(lambda: work(count), timer=time.thread_time, number=1, repeat=2))

@@ -69,14 +69,15 @@ KEPT = [
     (Frozen | None, Frozen(datetime(2026, 1, 1, tzinfo=UTC))),
     (Path, Path("/tmp/x")),
     (Any, nested(200)),
+    (dict[str, Any], {"total": Decimal("1.50"), "at": datetime(2026, 1, 1), "id": UUID(int=1), "raw": b"\xff"}),
+    (Any, {1: Path("/tmp/x"), date(2026, 1, 1): timedelta(days=1)}),
 ]
 REFUSED = [
     (float, float("nan"), "NaN"),
     (Any, {"x": [float("inf")]}, "infinity"),
     (str, "\ud800", "surrogate"),
     (int, "seven", "Expected `int`"),
-    (Any, Decimal(1), "Decimal"),
-    (Any, {1: "a"}, "key"),
+    (Any, {1: "a", "1": "b"}, "key"),
     (bytes, "password", "bytes"),
     (float, 2**53 + 1, "float"),
     (Any, object(), "object"),
