@@ -17,7 +17,7 @@ from jalon.journal.values.conversions import state_of, stored_class
 from jalon.journal.values.keys import find_unknown_key
 from jalon.journal.values.objects import MISSING, layout_of, set_attribute, shallow_copy
 from jalon.journal.values.registry import registered
-from jalon.journal.values.shapes import Shape, decode_foreign, is_pydantic_dataclass
+from jalon.journal.values.shapes import Shape, decode_foreign, is_pydantic_check, is_pydantic_dataclass
 
 _Convert = Callable[[Shape, Any, str], Any]
 _JSON_SCALARS: Final = SCALARS | {float}
@@ -35,6 +35,8 @@ def is_json(value: Any) -> bool:
 
 def _decode(shape: Shape, value: Any, where: str, *, strict: bool = True) -> Any:
     try:
+        if is_pydantic_check(shape.kind):
+            return decode_foreign(shape.kind, msgspec.json.decode(encode(value)))
         return msgspec.json.decode(encode(value), type=shape.annotation, dec_hook=decode_foreign, strict=strict)
     except Exception as error:  # A user's validator may raise anything.
         message = str(explain(error))
@@ -290,15 +292,16 @@ class Fitter:
         if layout_of(type(value)):
             return value
         if isinstance(value, dict):
-            made = _from_parts(shape.of(dict), value, where, self.fit, self._fit_text_key)
+            made = _from_parts(shape.of(dict), value, where, self.fit, self.fit)
+            plain(dict.fromkeys(made))  # Refuses keys that JSON can't show, or can't tell apart.
         elif isinstance(value, list | tuple):
             made = _from_parts(shape.of(list), value, where, self.fit, self.fit)
-        else:
+        elif type(simple := self._simplified(value)) in _JSON_SCALARS:
             return self._fit_scalar(shape, value, where)
+        else:
+            # Such as a date or a Decimal in a database's row: its note names the class.
+            return value if simple is value or state_of(value) else simple
         return self._unless_same(value, made, where)
-
-    def _fit_text_key(self, shape: Shape, key: Any, where: str) -> Any:
-        return self._fit_scalar(shape, key, where) if isinstance(key, str) else _refuse_change(key, "", where)
 
 
 def _refuse_change(value: Any, made: Any, where: str) -> NoReturn:

@@ -5,11 +5,14 @@ import enum
 import json
 import subprocess
 import sys
+import time
+import timeit
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+from zoneinfo import ZoneInfo
 
 import attrs
 import jsonschema
@@ -67,6 +70,7 @@ class Colour(enum.StrEnum):
         (float, numpy.float64(1.5), 1.5),
         (float, numpy.float32(0.5), 0.5),
         (float | int, numpy.int64(2), 2),
+        (Any, {numpy.int64(1): pandas.Timestamp("2026-01-02")}, {1: datetime(2026, 1, 2)}),
         (bool | None, numpy.True_, True),
         (dict[str, float], {numpy.str_("a"): numpy.int8(1)}, {"a": 1.0}),
         (Any, {numpy.str_("a"): (numpy.float64(1), v.Html("b"), Colour.RED)}, {"a": [1.0, "b", "red"]}),
@@ -122,6 +126,7 @@ def local_record():
         (Annotated[list[str | Path], msgspec.Meta(max_length=1)], ["a", "b"], "length"),
         (datetime, pandas.Timestamp("2026-01-02 03:04:05.000000006"), "a datetime can't hold Timestamp"),
         (float, numpy.float32("nan"), "NaN"),
+        (pydantic.AwareDatetime, datetime(2026, 1, 2), "should have timezone info"),
         (list[int], changed(Batch([1]), cursor="next"), "the attributes of the Batch"),
         (Any, local_record(), "doesn't name the class Local"),
         (Point, {"x": 1, "y": 2}, "`\\$.y` is not a field"),
@@ -144,6 +149,7 @@ def test_an_argument_that_can_be_read_only_once_is_refused():
         list[Client | None],
         Iterator[int],
         Callable[[], int],
+        type[Change],
         Connected,
         Lazy,
         v.Ledger[Client],
@@ -260,7 +266,7 @@ def test_a_sorted_set_stays_sorted_through_what_a_set_can_do():
 def test_a_data_frame_is_kept_by_the_functions_registered_for_it(monkeypatch):
     monkeypatch.setitem(registry.REGISTERED, pandas.DataFrame, None)
     jalon.register_type(pandas.DataFrame, encode=lambda frame: frame.to_dict("list"), decode=pandas.DataFrame)
-    frame = pandas.DataFrame({"x": [1.5, None], 2: ["a", "b"], "at": pandas.to_datetime(["2026-01-02", "2026-01-03"])})
+    frame = pandas.DataFrame({"x": [1.5, None], 2: ["a", "b"], "at": pandas.to_datetime(["2026-01-02", None])})
     for annotation in (pandas.DataFrame, Any, pandas.DataFrame | Paid):
         data, notes, _ = (codec := Codec(annotation)).record(frame)
         assert codec.load(data, notes).equals(frame) and codec.copy(frame).value.equals(frame)
@@ -271,3 +277,68 @@ def test_a_data_frame_is_kept_by_the_functions_registered_for_it(monkeypatch):
 def test_importing_jalon_imports_neither_pydantic_nor_numpy():
     check = "import sys, jalon; sys.exit('pydantic' in sys.modules or 'numpy' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize("annotation", [v.Guarded, list[v.Guarded] | v.Guarded, v.Guarded | Paid])
+def test_a_model_that_is_refused_is_not_quoted_since_it_may_hold_a_secret(annotation):
+    with pytest.raises(Unstorable, match=r"Guarded\.id: Field required") as refusal:
+        Codec(annotation).parse(b'{"token": "hunter2"}')
+    assert "hunter2" not in str(refusal.value)
+
+
+@dataclasses.dataclass
+class Folder:
+    children: list["Folder"]
+
+    def __post_init__(self):
+        for child in self.children:
+            child.parent = self
+
+
+def copy_dates(count):
+    Codec(Any).copy([[datetime(2026, 1, 2, microsecond=number)] for number in range(2 * count)])
+
+
+def store_tree(count):
+    Codec(Folder).record(Folder([Folder([]) for _ in range(count // 20)]))
+
+
+def empty_set(count):
+    left = round_trip(set[str], set(map(str, range(count // 4))))
+    while left:
+        left.pop()
+
+
+@pytest.mark.parametrize("work", [copy_dates, store_tree, empty_set])
+def test_the_cost_of_a_value_grows_only_with_its_size(work):
+    def seconds(count):
+        return min(timeit.repeat(lambda: work(count), timer=time.thread_time, number=1, repeat=2))
+
+    assert seconds(16_000) < 40 * seconds(1_000)
+
+
+def test_a_set_of_secrets_has_one_order():
+    secrets = {(1, pydantic.SecretStr(letter)) for letter in "qwertyuiop"}
+    stored = round_trip(set[tuple[int, pydantic.SecretStr]], secrets)
+    assert [secret.get_secret_value() for _, secret in stored] == sorted("qwertyuiop")
+
+
+class Visit(TypedDict):
+    at: NotRequired[pydantic.AwareDatetime]
+    outcome: NotRequired[Paid | Refunded]
+    count: NotRequired[int]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (pydantic.AwareDatetime, datetime(2026, 1, 2, tzinfo=ZoneInfo("Europe/Paris"))),
+        (list[pydantic.PastDate | None], [date(2000, 1, 2), None]),
+        (Visit, {"outcome": Refunded("r"), "count": 1}),
+        (Visit, {"at": datetime(2026, 1, 2, tzinfo=ZoneInfo("Europe/Paris"))}),
+    ],
+)
+def test_pydantics_checked_types_and_optional_keys_work_outside_models(annotation, value):
+    (codec := Codec(annotation)).check_storable()
+    assert state(round_trip(annotation, value)) == state(codec.copy(value).value) == state(value)
+    jsonschema.validate(json.loads(bytes(codec.record(value)[0])), json.loads(bytes(codec.schema)))
