@@ -1,12 +1,12 @@
 """The codec gives back all that a value holds, or says by name what it can't keep."""
 
+import cProfile
 import dataclasses
 import enum
 import json
+import pstats
 import subprocess
 import sys
-import time
-import timeit
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime
 from decimal import Decimal
@@ -295,26 +295,28 @@ class Folder:
             child.parent = self
 
 
-def copy_dates(count):
-    Codec(Any).copy([[datetime(2026, 1, 2, microsecond=number)] for number in range(2 * count)])
-
-
 def store_tree(count):
-    Codec(Folder).record(Folder([Folder([]) for _ in range(count // 20)]))
+    Codec(Folder).record(Folder([Folder([]) for _ in range(count)]))
 
 
 def empty_set(count):
-    left = round_trip(set[str], set(map(str, range(count // 4))))
+    left = round_trip(set[tuple[str]], {(str(number),) for number in range(count)})
     while left:
         left.pop()
 
 
-@pytest.mark.parametrize("work", [copy_dates, store_tree, empty_set])
+@pytest.mark.parametrize("work", [store_tree, empty_set])
 def test_the_cost_of_a_value_grows_only_with_its_size(work):
-    def seconds(count):
-        return min(timeit.repeat(lambda: work(count), timer=time.thread_time, number=1, repeat=2))
+    def calls(count):
+        (profile := cProfile.Profile()).runcall(work, count)
+        return pstats.Stats(profile).total_calls
 
-    assert seconds(16_000) < 40 * seconds(1_000)
+    assert calls(160) < 12 * calls(20)
+
+
+def test_an_object_that_an_argument_holds_twice_is_one_object_in_its_copy():
+    first, second = Codec(Any).copy([[when := datetime(2026, 1, 2)], [when]]).value
+    assert first[0] is second[0]
 
 
 def test_a_set_of_secrets_has_one_order():
