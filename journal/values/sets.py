@@ -31,7 +31,8 @@ def _secrets_in(item: Any) -> list[str]:
     """They all have the same JSON."""
     if hasattr(item, "get_secret_value"):
         return [repr(item.get_secret_value())]
-    is_record = is_model(kind := type(item)) or fields_of(kind)
+    kind: type = type(item)
+    is_record = is_model(kind) or fields_of(kind)
     parts = getattr(item, "__dict__", {}).values() if is_record else item if isinstance(item, tuple) else ()
     return [secret for part in parts for secret in _secrets_in(part)]
 
