@@ -92,6 +92,9 @@ def cannot_store(kind: type) -> Unstorable:
 def encode_foreign(value: Any) -> object:
     """msgspec's hook for the types that it doesn't know."""
     kind = type(value)
+    if value is None or kind is bool:
+        # It asks for these only as keys.
+        return _key_text(value)
     if known := registered(kind):
         return REGISTERED[known].encode(value)
     if isinstance(value, PurePath):

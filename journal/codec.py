@@ -16,6 +16,7 @@ from jalon.journal.canonical import check_size, class_name, digest, encode, expl
 from jalon.journal.entries import NULL
 from jalon.journal.errors import Unstorable
 from jalon.journal.values import notes as noting
+from jalon.journal.values import waivers
 from jalon.journal.values.classes import Scope, check_storable
 from jalon.journal.values.fitting import Fitter, Reader, is_json
 from jalon.journal.values.format1 import seems_changed
@@ -74,11 +75,14 @@ class Codec:
             self._is_checked = True
 
     def load(self, data: bytes | Raw, notes: bytes | Raw = NULL) -> Any:
+        return waivers.waiving(self._load, data, notes)
+
+    def _load(self, data: bytes | Raw, notes: bytes | Raw = NULL) -> Any:
         try:
             if notes is NULL or (note := _parse(notes)) is None:
                 return self._decoder.decode(data) if self._decoder else Reader().read(self.shape, _parse(data))
             if noting.is_patch(note):
-                return noting.apply(note, self.load(data), self._scope)
+                return noting.apply(note, self._load(data), self._scope)
             value = noting.build(note, self._scope)
             # The annotation may have changed since.
             _AS_ARGUMENT.fit(self.shape, value)
@@ -192,6 +196,12 @@ class Codec:
         """A checked copy of an argument. Replay computes arguments again, so they need not survive JSON."""
         if type(value) in self.kept_types:
             return Copy(value, value)
+        return waivers.waiving(self._copy, value) if waivers.WAS_ACCEPTED.get() else self._copy(value)
+
+    def _copy(self, value: object) -> Copy:
+        # The workflow may have caught the refusal of a dict, and gone on to another call.
+        if waivers.IS_WAIVED.get() and _AS_ARGUMENT.fit(self.shape, value) is not value:
+            raise Unstorable("only a model that has been made may skip its validators")
         data = encode(value)
         kept = read_back(self.shape, data)
         try:
@@ -209,10 +219,19 @@ class Codec:
                 fitted = given
                 with suppress(Unstorable):
                     fitted = _AS_ARGUMENT.fit(self.shape, given)
-            shown, value = kept, clone(fitted)
+            value = clone(fitted)
+            shown = value if fitted is given and self._reads_differently_each_time(given, kept) else kept
         else:
-            shown = value = clone(_AS_ARGUMENT.fit(self.shape, given))
+            fitted = _AS_ARGUMENT.fit(self.shape, given)
+            if kept is MISSING and fitted is given and waivers.can_waive():
+                # A model's digest must not depend on whether it is still valid.
+                return waivers.under(waivers.IS_WAIVED, self._copy, given)
+            shown = value = clone(fitted)
         return Copy(value, shown, Identifier().note(value, kept), is_plain=False)
+
+    def _reads_differently_each_time(self, given: object, kept: Any) -> bool:
+        """As when a constructor stamps a field with the time."""
+        return not is_equal(given, kept) and encode(read_back(self.shape, encode(given))) != encode(kept)
 
     @functools.cached_property
     def schema(self) -> Raw:

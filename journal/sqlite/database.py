@@ -109,10 +109,11 @@ class SqliteDatabase(Database):
         if not (problem := self._guard.check()):
             return
         advice = "Put the journal back as it was, then resume. Without it, effects that it recorded would be repeated."
-        if self._guard.is_overwritten:
+        if self._guard.must_leave_log:
             advice = (
-                "If it was only touched, resume. If a copy was put there, stop every process, move the -wal and -shm "
-                "files away, and copy it again."
+                "Its last commits are in the -wal file. Once the file beside that holds just what it did, resume. To "
+                "use an older copy or none instead, stop every process, move the -wal and -shm files away, and only "
+                "then put the copy there."
             )
         elif self._guard.has_log:
             # The file may be elsewhere now, and must not lack its last commits. Nor may another file be given them.
@@ -358,15 +359,21 @@ def _create(location: Location, locks: Locks) -> None:
     path = location.path
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with sole_writer(location, locks):
+        wal = Path(f"{path}-wal")
+        # SQLite would delete the log of an empty file, and with it all that is left.
+        has_log = wal.exists() and wal.stat().st_size
         if not path.exists():
+            if has_log:
+                raise JournalError(
+                    f"The journal {path} is gone, but its last commits are still in {wal.name}. Put the file back, "
+                    f"or delete {wal.name} to start an empty journal."
+                )
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
         if path.stat().st_size:
             return
         if not path.is_file():
             raise _foreign(path)
-        wal = Path(f"{path}-wal")
-        if wal.exists() and wal.stat().st_size:
-            # SQLite would delete the log of an empty file, and with it all that is left.
+        if has_log:
             raise damaged(location, "it is empty, but its write-ahead log is not")
         path.chmod(0o600)
         # SQLite syncs the file's own folder, which a power cut could still take away whole.

@@ -45,7 +45,8 @@ class Guard:
 
     def __init__(self, path: str) -> None:
         self.problem: str | None = None
-        self.is_overwritten = False
+        # The file's content may be in another by now, such as a copy that was put in its place. That needs the log.
+        self.must_leave_log = False
         self._paths = [path, f"{path}-wal", f"{path}-shm"]
         self._descriptors = [os.open(path, os.O_RDONLY)]
         self._identities = [_identify(self._descriptors[0])]
@@ -73,7 +74,7 @@ class Guard:
             return guard
 
     def _reset(self, path: str) -> None:
-        self.problem, self.is_overwritten, self._seen = None, False, (None, None)
+        self.problem, self.must_leave_log, self._seen = None, False, (None, None)
         self._paths = [path, f"{path}-wal", f"{path}-shm"]
         if self._identities[1:] != list(map(_identify, self._paths[1:])):
             while self.has_log:
@@ -115,6 +116,7 @@ class Guard:
         statuses = [_stat(path) for path in self._paths[: len(self._identities)]]
         for path, status, identity in zip(self._paths, statuses, self._identities, strict=False):
             if not status or (status.st_dev, status.st_ino) != identity:
+                self.must_leave_log = not os.fstat(self._descriptors[0]).st_nlink
                 self.problem = f"{path} was {'replaced' if status else 'deleted or moved'}"
                 return self.problem
         assert statuses[0]
@@ -123,7 +125,7 @@ class Guard:
         if content != was and (checkpoints := self._read_checkpoints()):
             _, copied, attempted = checkpoints
             if not statuses[0].st_size or (checkpoints == checkpoints_then and copied == attempted):
-                self.problem, self.is_overwritten = f"{self._paths[0]} was written over or touched", True
+                self.problem, self.must_leave_log = f"{self._paths[0]} was written over or touched", True
         return self.problem
 
     def _read_checkpoints(self) -> tuple[bytes, int, int] | None:
@@ -149,7 +151,7 @@ class Guard:
         with _guards_lock:
             self._connections -= 1
             # Unlocked first, so that the last connection of all can fold the log into the file.
-            if not self._connections and not self.is_overwritten:
+            if not self._connections and not self.must_leave_log:
                 self._unlock()
             close_connection()
             if not self._connections:

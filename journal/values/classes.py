@@ -48,7 +48,8 @@ class Scope:
 
     def find(self, name: str, module: str) -> type:
         if (name, module) not in self._found:
-            alike = [kind for kind in self._candidates(name) if kind.__qualname__ == name and _is_data(kind)]
+            # One that a function defined may have been moved to the top level since.
+            alike = self._called(name) or self._called(name.rpartition("<locals>.")[2])
             if not alike:
                 raise Unstorable(
                     f"its annotation doesn't name the class {name}. "
@@ -57,6 +58,9 @@ class Scope:
             # A script is `__main__` when it starts a run, and has its file's name in a resume.
             self._found[name, module] = min(alike, key=lambda kind: kind.__module__ != module)
         return self._found[name, module]
+
+    def _called(self, name: str) -> list[type]:
+        return [kind for kind in self._candidates(name) if kind.__qualname__ == name and _is_data(kind)]
 
     def _candidates(self, name: str) -> Iterator[type]:
         yield from (*self._named, *REGISTERED, *BUILT_IN)

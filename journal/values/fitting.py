@@ -10,7 +10,7 @@ from typing import Any, Final, NoReturn
 
 import msgspec
 
-from jalon.journal.canonical import SCALARS, class_name, encode, explain, is_model, plain, to_json
+from jalon.journal.canonical import SCALARS, class_name, encode, explain, fields_of, is_model, plain, to_json
 from jalon.journal.errors import Unstorable
 from jalon.journal.values import scalars
 from jalon.journal.values.conversions import state_of, stored_class
@@ -227,8 +227,12 @@ class Fitter:
     def _fit_record(self, shape: Shape, record: Any, where: str) -> Any:
         layout, made = layout_of(type(record)), record
         assert layout
+        fields = fields_of(shape.kind) or ()
         for part in () if is_pydantic_dataclass(shape.kind) else shape.parts:
             item = getattr(record, part.attribute, MISSING)
+            # `note: str = None` is common, though it should say `str | None`.
+            if item is None and any(it.attribute == part.attribute and it.default is None for it in fields):
+                continue
             if item is not MISSING and (fitted := self.fit(part.shape, item, f"{where}.{part.key}")) is not item:
                 made = shallow_copy(record, layout) if made is record else made
                 set_attribute(made, layout, part.attribute, fitted)

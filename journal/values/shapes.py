@@ -17,7 +17,7 @@ import msgspec
 
 from jalon.journal.canonical import cannot_store, explain, fields_of, is_for_pydantic, is_model
 from jalon.journal.errors import Unstorable
-from jalon.journal.values import hints, scalars
+from jalon.journal.values import hints, scalars, waivers
 from jalon.journal.values.registry import REGISTERED, registered
 
 Form = Literal["any", "union", "choice", "items", "mapping", "fields", "leaf"]
@@ -50,6 +50,8 @@ def decode_foreign(kind: Any, value: Any) -> object:
         return value
     if known := registered(kind):
         return REGISTERED[known].decode(value)
+    if waivers.IS_WAIVED.get() and (is_model(kind) or is_for_pydantic(kind)):
+        return _validate(waivers.lenient_validator(kind).validate_json, value)
     if is_model(kind):
         return _validate(kind.model_validate_json, value)
     if issubclass(kind, PurePath):

@@ -136,7 +136,7 @@ def refuse_if_moved(reader: "Reader", spec: PassSpec) -> None:
         return
     for row in queue.every_pass(reader):
         was = _spec_of(reader, row)
-        if (was.scheme, Path(was.file).name) != (spec.scheme, Path(spec.file).name) or was.batch == spec.batch:
+        if (was.job.name, Path(was.file).name) != (spec.job.name, Path(spec.file).name) or was.batch == spec.batch:
             continue
         # If the rows' file is the same one, it is the code that may have moved.
         old, new = (_code_of(was.job), _code_of(spec.job)) if was.file == spec.file else (was.file, spec.file)

@@ -11,13 +11,16 @@ from msgspec.structs import replace
 
 from jalon.journal import entries as e
 from jalon.journal.errors import Unstorable
+from jalon.journal.values import waivers
 from jalon.statemachine.core import doubts
 from jalon.statemachine.core.clock import SECOND
 from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown
 from jalon.statemachine.core.failures import StepFailed, capture, storable_text
 from jalon.statemachine.core.flights import Flight, Landing, StepContext, warn
 from jalon.statemachine.core.machine import Freeze, Machine
+from jalon.statemachine.core.methods import Snapshot
 from jalon.statemachine.core.records import StepRecord
+from jalon.statemachine.core.signature import Arguments
 
 if TYPE_CHECKING:
     from jalon.statemachine.core.steps import StepCall
@@ -42,6 +45,7 @@ class Attempts:
         self._step = call.step
         self._effect = call.step.effect
         self._has_flown = False
+        self._receiver: Snapshot | None = None
         self._value: object = _UNSET
 
     @property
@@ -212,16 +216,23 @@ class Attempts:
     def _fly(self, fn: Callable[..., Any], *, is_async: bool) -> Awaitable[Landing]:
         step, record = self._step, self._record
         # Fresh copies each time: an attempt may have changed the ones it got.
-        arguments = step.signature.prepare(self._call.given) if self._has_flown else self._call.arguments
+        arguments = self._copy_arguments() if self._has_flown else self._call.arguments
         self._has_flown = True
+        if step.signature.receiver:
+            self._receiver = Snapshot(arguments.values[step.signature.receiver])
         fn = self._run.host.code_to_run(step, fn)
         intent = record.intent
         context = StepContext(self._machine, self._position, step.name, intent.key, intent.attempt, self._effect)
         flight = Flight(context, step.timeout_us, hurried=record.failures >= step.retry.retries)
         return flight.fly(functools.partial(step.signature.invoke, fn, arguments.values), is_async=is_async)
 
+    def _copy_arguments(self) -> Arguments:
+        return waivers.under(waivers.WAS_ACCEPTED, self._step.signature.prepare, self._call.given)
+
     def _finish(self, value: object, *, reconciled: bool = False) -> None:
         step = self._step
+        if self._receiver and (warning := self._receiver.report_changes(step.name)):
+            warn(self._machine, self._position, warning)
         try:
             data, notes, self._value = step.signature.result.record(value)
         except Unstorable as error:
@@ -323,5 +334,5 @@ class Attempts:
 
     def _doubt(self, why: str) -> None:
         signature = self._step.signature
-        arguments = signature.to_json(signature.prepare(self._call.given).values, whole=True)
+        arguments = signature.to_json(self._copy_arguments().values, whole=True)
         doubts.open_doubt(self._run, self._record, why, arguments, signature.result)

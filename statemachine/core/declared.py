@@ -92,8 +92,11 @@ class Machine(Workflow[[D], D]):
         return super().call(given)
 
     def recall(self, history: History) -> WorkflowCall[D]:
+        if not history.root.changes:
+            return super().recall(history)
         # The input belongs to a state already left, and need no longer fit.
-        return self.call({}) if history.root.changes else super().recall(history)
+        (call := self.call({})).prepare()
+        return call
 
     async def _go(self, given: D) -> D:
         checkpoints = Checkpoints(running_machine(), self.signature.result)

@@ -61,6 +61,7 @@ class Flight:
         self.effect = context.effect
         self._context = context
         self._machine = context.machine
+        self._timeout_us = timeout_us
         self._deadline = None if timeout_us is None else context.machine.run.clock.now() + timeout_us
         self._hurried = hurried
         self._cut: Cut | None = None
@@ -150,6 +151,10 @@ class Flight:
         raise asyncio.CancelledError
 
     def _time_out(self) -> None:
+        assert self._deadline is not None and self._timeout_us is not None
+        seen_at, blocker, who = self._machine.run.host.watchdog.last_block or (0, self._context, "")
+        if blocker is not self._context and seen_at > self._deadline - self._timeout_us:
+            self._warn(f"ran out of time while other code blocked the event loop: {who}")
         if not self._in_thread or (self.effect == "none" and self._hurried):
             self._cut_short("timed out")
         else:

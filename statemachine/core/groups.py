@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, Literal, TypeVar, cast, overload
 
 from jalon.journal.entries import GroupKind, GroupOpened
+from jalon.journal.values.sets import SortedFrozenset, SortedSet
 from jalon.statemachine.core import volume
 from jalon.statemachine.core.branches import Branches
 from jalon.statemachine.core.calls import Call
@@ -109,7 +110,7 @@ def parallel(
         raise InvalidInput(f"max_concurrency must be a whole number from 1, not {max_concurrency!r}.")
     if errors not in ("raise", "collect"):
         raise InvalidInput(f'errors must be "raise" or "collect", not {errors!r}.')
-    if isinstance(items, set | frozenset):
+    if isinstance(items, set | frozenset) and not isinstance(items, SortedSet | SortedFrozenset):
         raise InvalidInput("A set's order changes from one process to the next. Pass sorted(items).")
     listed = list(itertools.islice(items, None if max_items is None else max_items + 1))
     if max_items is not None and len(listed) > max_items:

@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from jalon.journal import entries as e
 from jalon.journal.errors import Unstorable
+from jalon.journal.values import waivers
 from jalon.statemachine.core import endings
 from jalon.statemachine.core.budgets import Budget
 from jalon.statemachine.core.errors import Cancelled, InvalidInput, Unwind
@@ -107,8 +108,13 @@ class Machine:
                 raise self.unwind()
             if self.mistake:
                 raise self.mistake
-            call.prepare()
             position = self.position
+            try:
+                call.prepare()
+            except InvalidInput:
+                if position not in self.record.operations:
+                    raise
+                waivers.under(waivers.WAS_ACCEPTED, call.prepare)
             self.position += 1
             if self._failed_at is not None:
                 self.withdraw_leftovers()
@@ -262,7 +268,7 @@ class Machine:
 
     def load(self, position: int, decode: Callable[..., Any], data: Raw, *notes: Raw) -> Any:
         try:
-            return decode(data, *notes)
+            return waivers.waiving(decode, data, *notes)
         except Unstorable as error:
             raise self.diverge(position, f"can no longer read its result, {excerpt(data)}: {error}") from None
 

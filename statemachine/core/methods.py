@@ -1,6 +1,7 @@
 """Steps and workflows that are methods: binding them, and what a call does with its `self` or `cls`."""
 
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Final, Self
@@ -8,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Final, Self
 from jalon.journal.canonical import class_name, plain
 from jalon.journal.codec import Copy
 from jalon.journal.errors import Unstorable
+from jalon.journal.values.conversions import state_of
 from jalon.journal.values.identity import Identifier
-from jalon.journal.values.objects import clone, layout_of
+from jalon.journal.values.objects import attributes, clone, layout_of
 from jalon.journal.values.registry import registered
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ else:
     _Routine = staticmethod
 
 _RECEIVERS: Final = ("self", "cls")
+_warned: set[str] = set()
 
 
 class Declared(_Routine):
@@ -78,6 +81,34 @@ def copy_receiver(receiver: object) -> Copy:
     value = clone(receiver, shares=True)
     shown = plain(value, defaults=False, otherwise=class_name)
     return Copy(value, shown, Identifier(fields_only=True).describe(value), is_plain=False)
+
+
+class Snapshot:
+    """The attributes of a step's `self` as the step begins. No replay would set again those that it changes."""
+
+    def __init__(self, receiver: object) -> None:
+        self._receiver = receiver
+        self._before = self._read()
+
+    def _read(self) -> dict[str, Any]:
+        layout = layout_of(type(self._receiver))
+        return attributes(self._receiver, layout) if layout else state_of(self._receiver)
+
+    def report_changes(self, step_name: str) -> str | None:
+        """A warning, which is also logged the first time. A client that a step opens when it needs one is no loss."""
+        changed = [
+            f"self.{name}"
+            for name, item in self._read().items()
+            if (is_data(type(item)) or isinstance(item, list | dict | set)) and item is not self._before.get(name)
+        ]
+        if not changed:
+            return None
+        kept = "only on its own copy" if is_data(type(self._receiver)) else "only in this process, not in a resume"
+        warning = f"{step_name} set {', '.join(changed)} {kept}. Return what later steps need, and pass it to them."
+        if warning not in _warned:
+            _warned.add(warning)
+            logging.getLogger("jalon").warning("The step %s", warning)
+        return warning
 
 
 def receivers_in(namespace: Mapping[str, Any], owner: type | None) -> dict[str, object]:

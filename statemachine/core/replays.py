@@ -70,7 +70,6 @@ class Replay:
         run, root = self._run, self._run.root
         try:
             call = workflow.recall(run.history)
-            call.prepare()
         except InvalidInput as error:
             return f"The run's recorded input no longer fits its workflow. {error}".rstrip(".")
         # It only starts the code. The rest of its work is with time and messages, and a replay has neither.

@@ -119,7 +119,6 @@ class Tenure:
         self._recorder.extend([self._claim(terms, source, has_changed), *lifted])
         try:
             call = workflow.recall(history)
-            call.prepare()
         except InvalidInput as error:
             message = f"The run's recorded input no longer fits its workflow. {error}"
             failure = e.Failure("diverged", message.rstrip("."), note="Restore the code, then resume")

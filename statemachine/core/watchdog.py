@@ -55,6 +55,8 @@ class Watchdog:
 
     def __init__(self, host: "Host") -> None:
         self.on_tick: Callable[[bool], object] = bool
+        # When the loop was last seen blocked, whose code that was, and its description.
+        self.last_block: tuple[int, object, str] | None = None
         self._host = host
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
@@ -111,6 +113,7 @@ class Watchdog:
         running, is_importing = context.get(RUNNING), bool(context.get(IMPORTING))
         who = "An import" if is_importing else _describe(running)
         who += "".join(f" ({line.splitlines()[0]})" for line in user_lines(stack)[-1:])
+        self.last_block = self._host.clock.now(), running, who
         noticed_at = _TICKS_TO_NOTICE_IMPORT if is_importing else _TICKS_TO_NOTICE
         if self._blocked_ticks == noticed_at:
             advice = _ADVICE_ON_IMPORT if is_importing else _ADVICE

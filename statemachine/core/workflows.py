@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any, Concatenate, Final, Generic, ParamSpec, Self, TypeVar, cast, overload
 
 from jalon.journal.entries import MachineStarted, Target
+from jalon.journal.values import waivers
 from jalon.journal.values.objects import clone
 from jalon.statemachine.core.budgets import HOST_LIMITS, Budget, Limits
 from jalon.statemachine.core.calls import Call
@@ -76,7 +77,9 @@ class Workflow(Declared, Generic[P, T]):
 
     def recall(self, history: History) -> "WorkflowCall[T]":
         """The call that goes on with a recorded run."""
-        return self.call(self.signature.load(history.created.input, notes=history.created.notes))
+        call = self.call(self.signature.load(history.created.input, notes=history.created.notes))
+        waivers.under(waivers.WAS_ACCEPTED, call.prepare)
+        return call
 
 
 class WorkflowCall(Call[T]):

@@ -103,6 +103,14 @@ def test_a_run_whose_journal_changes_under_it_halts_before_its_next_effect(proje
     assert project.effects == ["paid 0", "waiting"]
 
 
+def resume_to_the_end(project):
+    # The commit that found it out may have held the next intent.
+    for doubt in project.resume(code=None)["requests"]:
+        assert doubt["subject"]["input"] == {"number": 1}
+        project.jalon("resolve", "run", doubt["id"], "--retry", "--resume")
+    assert project.effects == ALL_ONCE
+
+
 @pytest.mark.parametrize("suffix", ["", "-wal"])
 def test_what_was_in_the_log_is_kept_when_the_file_is_moved_or_the_log_deleted(project, suffix):
     owner = start(project)
@@ -110,11 +118,23 @@ def test_what_was_in_the_log_is_kept_when_the_file_is_moved_or_the_log_deleted(p
     project.touch("go")
     project.finish(owner, 1)
     project.db = project.db if suffix else moved
-    # The commit that found it out may have held the next intent.
-    for doubt in project.resume(code=None)["requests"]:
-        assert doubt["subject"]["input"] == {"number": 1}
-        project.jalon("resolve", "run", doubt["id"], "--retry", "--resume")
-    assert project.effects == ALL_ONCE
+    resume_to_the_end(project)
+
+
+@pytest.mark.parametrize("is_back_in_time", [True, False])
+def test_a_file_that_is_packed_and_unpacked_still_has_its_log(project, is_back_in_time):
+    owner = start(project)
+    packed = project.db.read_bytes()
+    project.db.unlink()
+    if is_back_in_time:
+        project.db.write_bytes(packed)
+    project.touch("go")
+    project.finish(owner, 1)
+    if not is_back_in_time:
+        assert "Put the file back" in project.jalon("run", "flow.py", "--id", "run", code=1).stderr
+        assert not project.db.exists()
+        project.db.write_bytes(packed)
+    resume_to_the_end(project)
 
 
 @pytest.mark.parametrize(

@@ -344,3 +344,13 @@ def test_pydantics_checked_types_and_optional_keys_work_outside_models(annotatio
     (codec := Codec(annotation)).check_storable()
     assert state(round_trip(annotation, value)) == state(codec.copy(value).value) == state(value)
     jsonschema.validate(json.loads(bytes(codec.record(value)[0])), json.loads(bytes(codec.schema)))
+
+
+class Moved(Change):
+    pass
+
+
+def test_a_class_that_a_function_defined_is_found_once_it_is_at_the_top_level():
+    data, notes, _ = Codec(Change).record(Moved())
+    notes = bytes(notes).replace(b'"Moved"', b'"make.<locals>.Moved"')
+    assert b"<locals>" in notes and type(Codec(Change).load(data, notes)) is Moved

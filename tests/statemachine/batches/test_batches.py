@@ -249,6 +249,7 @@ def test_a_batch_whose_folder_was_renamed_is_refused_until_it_is_named(project, 
     batch(old)
     new = old.rename(project.folder / "new")
     name = re.search(r"add: --name (\S+)", batch(new, code=2).stderr)[1]
+    project.jalon("batch", "flow.py", rows, cwd=new, code=2)
     batch(new, "--name", name)
     old.symlink_to(new)
     batch(new, code=2)

@@ -70,6 +70,8 @@ KEPT = [
     (Path, Path("/tmp/x")),
     (Any, nested(200)),
     (dict[str, Any], {"total": Decimal("1.50"), "at": datetime(2026, 1, 1), "id": UUID(int=1), "raw": b"\xff"}),
+    (dict[bool, int], {True: 2, False: 1}),
+    (dict[str | None, int], {None: 2, "a": 1}),
     (Any, {1: Path("/tmp/x"), date(2026, 1, 1): timedelta(days=1)}),
 ]
 REFUSED = [

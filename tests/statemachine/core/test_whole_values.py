@@ -1,12 +1,17 @@
 """Wherever a value goes in a run it arrives whole, on the first run as on a replay."""
 
+import dataclasses
+import itertools
 import json
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 import numpy
+import pydantic
 import pytest
 from support.values import WHOLE, Aliased, Change, Checked, Grid, Guarded, Paid, Refunded, state
+from support.world import until
 
 import jalon
 from jalon.testing import Engine, Script, crash_sweep
@@ -349,3 +354,174 @@ async def test_a_secret_in_a_typed_answer_is_not_logged(world):
     assert (await world.resume()).result.token.get_secret_value() == "hunter2"
     logged = json.dumps([event.to_json() for event in await world.logs()])
     assert "7654" in logged and "hunter2" not in logged
+
+
+class Upload(pydantic.BaseModel):
+    path: pydantic.FilePath
+    name: str = "a"
+
+    @pydantic.field_validator("name")
+    @classmethod
+    def shouted(cls, name):
+        return name.upper()
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def still_there(cls, data, handler):
+        made = handler(data)
+        assert made.path.exists()
+        return made
+
+
+class Parcel(pydantic.BaseModel):
+    uploads: list[Upload]
+
+
+async def test_a_model_that_was_valid_when_recorded_is_read_though_its_file_is_gone(world, tmp_path):
+    (file := tmp_path / "report").touch()
+
+    @jalon.step
+    def export(parcel: Parcel) -> Parcel:
+        return parcel
+
+    @jalon.step(effect="idempotent", retries=jalon.Retry(1, wait=0))
+    def send(parcel: Parcel):
+        world.mark("sent")
+        if file.exists():
+            file.unlink()
+            raise ConnectionError
+
+    @jalon.workflow
+    async def main(parcel: Parcel) -> list[str]:
+        typed = await jalon.ask("Which?", Upload)
+        await jalon.gather(send(exported := await export(parcel)))
+        await jalon.approve(exported)
+        with pytest.raises(jalon.InvalidInput, match="does not point to a file"):
+            await export(exported.model_dump(mode="json"))
+        return [it.name for it in (typed, *parcel.uploads, *exported.uploads)]
+
+    await world.run(main(Parcel(uploads=[Upload(path=file, name="b")])))
+    await world.reply("r1", {"path": str(file), "name": "c"})
+    await world.resume()
+    await world.approve("r2")
+    assert (await world.resume()).result == ["C", "B", "B"]
+    assert world.effects == ["sent", "sent"]
+
+
+async def test_a_date_that_had_to_be_in_the_future_may_pass_while_a_run_waits(world):
+    class Quote(pydantic.BaseModel):
+        until: pydantic.FutureDatetime
+
+    @jalon.step
+    def quote(end: pydantic.FutureDatetime) -> Quote:
+        return Quote(until=end)
+
+    @jalon.step
+    async def outlast(end: pydantic.FutureDatetime):
+        await until(lambda: datetime.now() > end)
+        raise jalon.OutcomeUnknown
+
+    @jalon.workflow
+    async def main(end: pydantic.FutureDatetime) -> datetime:
+        offer = await quote(end)
+        await outlast(end)
+        with pytest.raises(jalon.InvalidInput, match="should be in the future"):
+            await quote(end)
+        return offer.until
+
+    await world.run(main(end := datetime.now() + timedelta(seconds=3)))
+    async with world.engine() as engine:
+        await engine.resolve("run", "r1", applied=None)
+    assert (await world.resume()).result == end
+
+
+async def test_a_dict_that_a_validator_refused_is_refused_again_in_a_replay(world):
+    @jalon.step
+    def send(upload: Upload): ...
+
+    @jalon.workflow
+    async def main():
+        try:
+            await send({"path": "/nowhere"})
+        except jalon.InvalidInput:
+            await jalon.approve("Go on without it?")
+
+    await world.run(main())
+    await world.approve("r1")
+    assert (await world.resume()).state == "done"
+
+
+async def test_an_argument_whose_class_stamps_it_is_recorded_as_the_step_got_it(world):
+    days = itertools.count()
+
+    @dataclasses.dataclass
+    class Stamped:
+        at: datetime | None = None
+        note: str = None
+
+        def __post_init__(self):
+            self.at = datetime(2026, 1, 1) + timedelta(next(days))
+
+    @dataclasses.dataclass
+    class Noted(Stamped):
+        note: str = ""
+
+    @jalon.step
+    def make() -> tuple[Stamped, Noted]:
+        return Stamped(), Noted()
+
+    @jalon.step
+    def keep(event: Noted):
+        world.mark(event.at.isoformat())
+
+    @jalon.workflow
+    async def main():
+        await keep((await make())[1])
+        await jalon.approve("Again?")
+
+    await world.run(main())
+    await world.approve("r1")
+    assert (await world.resume()).state == "done"
+    assert world.effects == ["2026-01-02T00:00:00"]
+
+
+@pytest.mark.parametrize(
+    ("declare", "says"), [(dataclasses.dataclass, "only on its own copy"), (lambda kind: kind, "only in this process")]
+)
+async def test_data_that_a_step_sets_on_self_is_reported(world, caplog, declare, says):
+    @declare
+    class Bank:
+        account: str = "default"
+
+        @jalon.step
+        def log_in(self, name: str):
+            self.account, self.connection = name, object()
+
+        @jalon.step
+        def connect(self):
+            self.connection = object()
+
+    @jalon.workflow
+    async def main():
+        await (bank := Bank()).connect()
+        await bank.log_in("savings")
+
+    await world.run(main())
+    [warning] = [event.text for event in await world.logs() if " set self." in event.text]
+    assert f"log_in set self.account {says}" in warning and f"log_in set self.account {says}" in caplog.text
+
+
+async def test_a_steps_set_can_be_the_items_of_a_parallel_group(world):
+    @jalon.step
+    def names() -> set[str]:
+        return set("qwertyuiop")
+
+    @jalon.step
+    def shout(name: str) -> str:
+        return name.upper()
+
+    @jalon.workflow
+    async def main() -> list[str]:
+        return await jalon.parallel(shout, await names())
+
+    assert (await world.run(main())).result == sorted("QWERTYUIOP")

@@ -86,6 +86,22 @@ def test_code_that_cannot_be_interrupted_takes_its_process_with_it_when_stopped(
     assert len(project.effects) == 1
 
 
+def test_a_step_that_another_kept_from_ending_in_time_has_that_one_named_in_its_log(project):
+    project.write(f"""{BLOCKS}
+    @jalon.step(timeout=0.5)
+    async def innocent():
+        await asyncio.Event().wait()
+
+    @jalon.workflow
+    async def both():
+        await jalon.gather(innocent(), fetch("sleep"))
+    """)
+    project.jalon("run", "flow.py:both", "--id", "run", "--no-wait", env={"TIMEOUT": "1"}, code=None)
+    logged = project.jalon("logs", "run").stdout
+    assert "innocent ran out of time while other code blocked the event loop: The step fetch" in logged
+    assert "fetch ran out of time while" not in logged
+
+
 def test_a_step_that_swallows_the_interrupt_gets_no_second_one(project):
     project.write(BLOCKS)
     owner = project.start("--input", '{"how": "stubborn"}')
