@@ -74,8 +74,10 @@ class _Watchful(Outside):
         self._committing |= self._queued
         self._queued.clear()
 
-    def on_commit(self):
-        self.seen |= self._committing
+    def on_commit(self, taken_over):
+        """A commit that the runs share refuses the entries of one that another owner has `taken_over`."""
+        refused = self._subjects[taken_over].nodes if taken_over else ()
+        self.seen |= {label: outcome for label, outcome in self._committing.items() if label not in refused}
         self._committing.clear()
 
     def on_loss(self):
@@ -306,7 +308,8 @@ class Simulation:
     def _is_fatal(self, point):
         self.counts["points"] += 1
         if point.name.startswith("after"):
-            self.outside.on_loss() if self._has_lost_writes else self.outside.on_commit()
+            taken_over = self._usurper and self._usurped.run_id
+            self.outside.on_loss() if self._has_lost_writes else self.outside.on_commit(taken_over)
         self._passed += 1
         if not self._blows or self._passed <= self._blows[0][0] or self._usurper:
             return False

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import logging
 import os
 import platform
 import secrets
@@ -56,6 +57,8 @@ def main():
     where = "in memory" if tempfile.gettempdir() == _MEMORY_FOLDER else "in the temporary folder"
     print(f"Seed {options.seed}, {options.jobs} at a time. Journals are {where}, and no commit waits for fsync.")
     print(f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}, {os.cpu_count()} cores", flush=True)
+    # The engine warns of each thread that it is refused.
+    logging.disable(logging.WARNING)
     began = time.monotonic()
     counts = soak(options.seed, options.crashes, options.jobs)
     seconds, crashes = time.monotonic() - began, crashes_in(counts)

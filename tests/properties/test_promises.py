@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from properties import nodes
 from properties.generating import WORKFLOWS
-from properties.nodes import Group, Step
+from properties.nodes import Group, Race, Request, Series, Sleep, Step
 from properties.outside import Outside
 from properties.searching import search, seeded
 from properties.simulation import Schedule, simulate
@@ -55,3 +55,10 @@ def test_a_run_is_recovered_when_its_owner_dies_between_claiming_it_and_running_
     blows = ((3, "crash"), (6, "crash"), (0, "answer"), (2, "crash"))
     counts = simulate(Group((Step(), Step(reconciles=True))), Schedule(blows))
     assert (counts["crash"], counts["ended done"]) == (3, 1)
+
+
+def test_a_race_that_a_former_owner_saw_end_may_end_otherwise_for_the_next():
+    blows = ((3, "crash"), (3, "crash"), (7, "crash"), (8, "takeover"))
+    schedule = Schedule(blows, pauses=(0, 1), picks=(1,), company=(Race((Step(), Sleep(seconds=1))),))
+    counts = simulate(Series((Step(), Request())), schedule)
+    assert (counts["takeover"], counts["ended done"]) == (1, 2)
