@@ -13,15 +13,17 @@ from uuid import UUID
 
 from msgspec import Raw, UnsetType
 
-from jalon.journal.canonical import cannot_store, is_for_pydantic, is_model
+from jalon.journal.canonical import SCALARS, cannot_store, is_for_pydantic, is_model
 from jalon.journal.errors import Unstorable
 from jalon.journal.values import hints, scalars
 from jalon.journal.values.conversions import BUILT_IN, conversion_of, stored_class
 from jalon.journal.values.objects import layout_of
 from jalon.journal.values.registry import REGISTERED, registered
-from jalon.journal.values.shapes import Shape, is_pydantic_dataclass
+from jalon.journal.values.shapes import Part, Shape, is_pydantic_dataclass
 
 _STORABLE: Final = (NoneType, int, str, bytearray, UUID, Path, deque, OrderedDict, Counter, defaultdict, Raw, UnsetType)
+# Types of pydantic's schemas. It wraps that of a bare `type` in "custom-error".
+_SINGLE_OBJECTS: Final = ("callable", "is-subclass", "is-instance", "custom-error", "model", "dataclass")
 
 
 class Scope:
@@ -112,7 +114,7 @@ def _collect(annotation: Any, found: dict[type, None], seen: set[int]) -> None:
 
 def check_storable(shape: Shape) -> None:
     """Refuse an annotation that names a class whose values can never be stored."""
-    for part in shape.walk(optional_fields=False):
+    for part in shape.walk(_is_always_stored):
         kind = part.kind
         if part.form == "leaf":
             _check_class(kind)
@@ -120,6 +122,28 @@ def check_storable(shape: Shape) -> None:
             raise Unstorable(f"a {key.kind.__name__} can't be the key of a stored dict. Use text or a number")
         if (is_model(kind) or is_pydantic_dataclass(kind)) and not registered(kind):
             _check_schema(getattr(kind, "__pydantic_core_schema__", None))
+
+
+def _is_always_stored(kind: Any, part: Part) -> bool:
+    """Required, or filled with an object by default. A union or a collection may hold nothing of its class."""
+    if part.required:
+        return True
+    layout, config = layout_of(kind), getattr(kind, "__struct_config__", None)
+    is_hidden = part.attribute.startswith("_") or (layout and part.attribute not in layout.shown)
+    if is_hidden or (config and config.omit_defaults):
+        return False
+    return part.shape.form in ("leaf", "fields") and type(part.default) not in (*SCALARS, UnsetType)
+
+
+def _is_filled_by_default(field: dict[str, Any]) -> bool:
+    """The same for the schema of a model's field that isn't required."""
+    schema = field.get("schema")
+    if not isinstance(schema, dict) or schema.get("type") != "default" or "serialization" in schema:
+        return False
+    is_object = "default_factory" in schema or type(schema.get("default")) not in SCALARS
+    is_single = schema["schema"]["type"] in _SINGLE_OBJECTS
+    is_hidden = field.get("serialization_exclude") or field.get("serialization_exclude_if")
+    return is_object and is_single and not is_hidden
 
 
 def _check_class(kind: type) -> None:
@@ -140,7 +164,7 @@ def _check_class(kind: type) -> None:
 
 
 def _check_schema(schema: Any) -> None:
-    """Of a model, look for an arbitrary type that it requires and has no serializer for."""
+    """Of a model, look for an arbitrary type that it always holds and has no serializer for."""
     if isinstance(schema, list | tuple):
         for part in schema:
             _check_schema(part)
@@ -153,6 +177,8 @@ def _check_schema(schema: Any) -> None:
             )
         if schema.get("type") == "is-instance" and isinstance(schema["cls"], type):
             _check_class(schema["cls"])
+        if schema.get("type") in ("model-field", "dataclass-field") and _is_filled_by_default(schema):
+            _check_schema(schema["schema"]["schema"])
         for key, part in schema.items():
             if key not in ("python_schema", "strict_schema", "metadata"):
                 _check_schema(part)

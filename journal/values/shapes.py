@@ -41,6 +41,7 @@ class Part(NamedTuple):
     key: str
     shape: "Shape"
     required: bool
+    default: object
 
 
 def decode_foreign(kind: Any, value: Any) -> object:
@@ -199,29 +200,32 @@ class Shape:
         if self.form != "fields":
             return []
         annotations = hints.of_class(kind)
+        fields: list[tuple[str, str, bool, object]]
         if self.is_typed_dict:
-            fields = [(name, name, _is_required_key(kind, name, it)) for name, it in annotations.items()]
+            fields = [(name, name, _is_required_key(kind, name, it), None) for name, it in annotations.items()]
             annotations = {name: _without_key_markers(it) for name, it in annotations.items()}
         elif self.is_named_tuple:
-            fields = [(name, name, name not in kind._field_defaults) for name in kind._fields]
+            defaults = kind._field_defaults
+            fields = [(name, name, name not in defaults, defaults.get(name)) for name in kind._fields]
         elif hasattr(kind, "__attrs_attrs__"):
-            fields = [(it.name, it.name, it.default is sys.modules["attr"].NOTHING) for it in kind.__attrs_attrs__]
+            nothing = sys.modules["attr"].NOTHING
+            fields = [(it.name, it.name, it.default is nothing, it.default) for it in kind.__attrs_attrs__]
         else:
-            fields = [(field.attribute, field.key, field.required) for field in fields_of(kind) or ()]
+            fields = [(it.attribute, it.key, it.required, it.default) for it in fields_of(kind) or ()]
         variables = dict(zip(getattr(kind, "__parameters__", ()), self.args, strict=False))
         return [
-            Part(name, key, self.of(_fill_in(annotations.get(name, Any), variables)), required)
-            for name, key, required in fields
+            Part(name, key, self.of(_fill_in(annotations.get(name, Any), variables)), required, default)
+            for name, key, required, default in fields
         ]
 
-    def walk(self, *, optional_fields: bool = True) -> Iterator["Shape"]:
+    def walk(self, follows: abc.Callable[[Any, Part], bool] = lambda kind, part: True) -> Iterator["Shape"]:
         """It and every shape in it. A pydantic model's fields are pydantic's business."""
         seen, left = set(), [self]
         while left:
             if (shape := left.pop()) not in seen:
                 seen.add(shape)
                 yield shape
-                left += [*shape.members, *(part.shape for part in shape.parts if optional_fields or part.required)]
+                left += [*shape.members, *(part.shape for part in shape.parts if follows(shape.kind, part))]
 
 
 def _is_required_key(kind: Any, name: str, annotation: Any) -> bool:

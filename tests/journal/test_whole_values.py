@@ -161,6 +161,49 @@ def test_an_annotation_that_can_never_be_stored_is_known_ahead(annotation):
         Codec(annotation).check_storable()
 
 
+RECORDS = {
+    "dataclass": lambda kind, default: dataclasses.make_dataclass("Job", [("it", kind, default)]),
+    "struct": lambda kind, default: msgspec.defstruct("Job", [("it", kind, default)]),
+    "attrs": lambda kind, default: attrs.define(type("Job", (), {"__annotations__": {"it": kind}, "it": default})),
+    "model": lambda kind, default: pydantic.create_model(
+        "Job", it=(kind, default), __config__={"arbitrary_types_allowed": True}
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        *(make(*field) for make in RECORDS.values() for field in ((type[Exception], KeyError), (Callable, len))),
+        RECORDS["dataclass"](Client, dataclasses.field(default_factory=Client)),
+        RECORDS["model"](Client, pydantic.Field(default_factory=Client)),
+        RECORDS["model"](type, int),
+    ],
+)
+def test_a_field_that_can_never_be_stored_is_known_ahead_though_it_has_a_default(record):
+    with pytest.raises(Unstorable):
+        Codec(record).record(record())
+    with pytest.raises(Unstorable, match=r"register_type|Give a name"):
+        Codec(record).check_storable()
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        *(make(Client | None, None) for make in RECORDS.values()),
+        *(RECORDS[name](Client, None) for name in ("dataclass", "struct", "model")),
+        RECORDS["dataclass"](list[Client], dataclasses.field(default_factory=list)),
+        RECORDS["dataclass"](Client, dataclasses.field(init=False, repr=False, compare=False)),
+        RECORDS["model"](list[Client], []),
+        RECORDS["model"](type[Exception], pydantic.Field(KeyError, exclude=True)),
+        msgspec.defstruct("Job", [("it", type[Exception], KeyError)], omit_defaults=True),
+    ],
+)
+def test_a_field_that_is_empty_or_left_out_by_default_is_not_refused_ahead(record):
+    Codec(record).check_storable()
+    assert round_trip(record, record()) == record()
+
+
 @pytest.mark.parametrize(
     ("annotation", "one", "other"),
     [
