@@ -12,6 +12,7 @@ from jalon.cli.draining import DRAINING, drain_at_signal, say
 from jalon.cli.terminal import line
 from jalon.journal.errors import Unreachable
 from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.process import run_loop
 from jalon.statemachine.engine import Engine
 from jalon.statemachine.wording import local_time
 
@@ -63,7 +64,7 @@ def worker(
             await asyncio.wait([draining], timeout=pause)
             pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 
-    asyncio.run(work())
+    run_loop(work())
 
 
 def _drain(engine: Engine) -> None:

@@ -18,6 +18,7 @@ from jalon.cli.web.launcher import Launcher
 from jalon.cli.web.offers import Offers
 from jalon.statemachine.browsing import Browser
 from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.process import run_loop
 
 _GRACE_SECONDS: Final = 5
 
@@ -57,7 +58,7 @@ def serve(options: Options, offers: Offers) -> None:
         address, port = listener.getsockname()[:2]
         is_local = ipaddress.ip_address(address).is_loopback
         access = Access(options.token, {*names.values(), host_name(options.host)}, takes_any_address=not is_local)
-        asyncio.run(_serve(options, listener, access, offers, _link(address, port)))
+        run_loop(_serve(options, listener, access, offers, _link(address, port)))
 
 
 def _link(address: str, port: int) -> str:

@@ -56,6 +56,10 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
             loop.run_until_complete(loop.shutdown_asyncgens())
         executor.shutdown()
         asyncio.set_event_loop(None)
+        # `close` would do this only after closing the loop's socket. A signal in between would be written to
+        # that descriptor, which another thread may have reused for a file.
+        for number in list(getattr(loop, "_signal_handlers", ())):
+            loop.remove_signal_handler(number)
         with suppress(RuntimeError):
             loop.close()
         for number in _displaced.keys() - displaced.keys():

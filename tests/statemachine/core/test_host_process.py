@@ -294,6 +294,36 @@ def test_children_that_a_step_forks_keep_their_signals_to_themselves(project):
     assert project.json("result", "queued") == expected
 
 
+@pytest.mark.parametrize("command", ["run flow.py", "worker", "ui --port 0"])
+def test_a_signal_at_the_very_end_is_not_written_to_a_closed_descriptor(project, command):
+    project.write("""
+        import signal
+        from asyncio.selector_events import BaseSelectorEventLoop as Loop
+        from jalon.cli.main import main as command
+
+        @jalon.workflow
+        async def main(): pass
+
+        def close_and_look(loop, close=Loop._close_self_pipe):
+            close(loop)
+            probe.mark(f"signals go to {signal.set_wakeup_fd(-1)}")
+
+        def add_and_tell(loop, number, *handler, add=asyncio.SelectorEventLoop.add_signal_handler):
+            add(loop, number, *handler)
+            probe.mark(number.name)
+
+        if __name__ == "__main__":
+            Loop._close_self_pipe, asyncio.SelectorEventLoop.add_signal_handler = close_and_look, add_and_tell
+            command()
+    """)
+    process = project.spawn("flow.py", *command.split(), program=(sys.executable,))
+    project.wait_for_effect("SIGTERM")
+    if command != "run flow.py":
+        process.terminate()
+    project.finish(process)
+    assert project.effects[-1] == "signals go to -1"
+
+
 @pytest.mark.parametrize("kind", ["def", "async def"])
 def test_a_forked_child_that_leaves_its_step_ends_there(project, kind):
     project.write(f"""
