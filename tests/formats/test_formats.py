@@ -1,39 +1,30 @@
 """A journal of each released format must open, and each of its runs must go on from where it stood."""
 
 import re
-import sqlite3
 import sys
-from contextlib import closing
-from pathlib import Path
 
 import pytest
 from formats import make
+from formats.restoring import HERE, on_both_stores, restore
 
 from jalon.journal.format import FORMAT_VERSION
 from jalon.testing import Engine, Script
 
-HERE = Path(__file__).parent
-
-
-def restore(version, folder):
-    make.copy_project(version, folder)
-    with closing(sqlite3.connect(folder / "journal.db")) as connection:
-        connection.executescript((HERE / f"v{version}/journal.sql").read_text())
-    return folder / "journal.db"
-
 
 @pytest.fixture
-def version_1(tmp_path, monkeypatch):
+def version_1(tmp_path, url, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Loading a run's code adds to both.
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "flow", raising=False)
-    yield restore(1, tmp_path)
+    yield restore("v1", tmp_path, url)
     sys.modules.pop("flow", None)
 
 
+@on_both_stores
 async def test_version_1_shows_each_run_as_it_was_left(version_1):
     async with Engine(version_1) as engine:
+        assert (await engine.verify()).ok
         runs = [await engine.inspect(summary.id) for summary in await engine.runs(all=True)]
     assert {run.id: (run.reason or run.state, *(request.kind for request in run.requests)) for run in runs} == {
         "done": ("done",),
@@ -57,7 +48,8 @@ async def test_version_1_shows_each_run_as_it_was_left(version_1):
     }
 
 
-async def test_version_1_resumes_each_run_and_repeats_no_step(version_1):
+@on_both_stores
+async def test_version_1_resumes_each_run_and_repeats_no_step(version_1, tmp_path):
     script = Script(
         approve=True,
         reply=lambda question: "Use main." if question.run == "goal" else {"item": "asked", "amount": 7},
@@ -90,7 +82,7 @@ async def test_version_1_resumes_each_run_and_repeats_no_step(version_1):
         "goal": "Fixed.",
     }
     assert (runs["agent"].to_json()["verification"], runs["goal"].to_json()["rounds"]) == ("passed", "3")
-    assert (version_1.parent / "shipped").read_text() == "once\n"
+    assert (tmp_path / "shipped").read_text() == "once\n"
     charged = ("failed", "approval", "answered", "stopped", "asked", "ccc", "pending", "interrupted")
     keys = re.findall(r'"name":"ship","effect":"idempotent","key":"(\w+)".*?"item":"(.*?)"', recorded)
     shipped = [f"ship {item} {key}" for key, item in keys]
@@ -99,6 +91,7 @@ async def test_version_1_resumes_each_run_and_repeats_no_step(version_1):
     )
 
 
+@on_both_stores
 async def test_version_1_fires_its_schedule(version_1):
     async with Engine(version_1, resources={"effects": [], "trouble": {}}) as engine:
         assert (await engine.schedules.show("nightly"))["status"] == "paused"
@@ -108,8 +101,9 @@ async def test_version_1_fires_its_schedule(version_1):
     assert (run["createdAt"], run["preview"]) == ("2030-01-01T01:30:00+00:00", "paid 90")
 
 
-def test_version_1_resumes_from_the_command_line(project):
-    restore(1, project.folder).rename(project.db)
+@on_both_stores
+def test_version_1_resumes_from_the_command_line(project, url):
+    restore("v1", project.folder, url)
     project.jalon("signal", "signal", "awaited", "2")
     assert project.json("resume", "signal", "--no-wait")["result"] == [1, 2, 3]
 
@@ -119,6 +113,7 @@ def test_every_format_has_a_journal_and_none_tells_where_it_was_made():
     for version, text in [
         *enumerate(texts, 1),
         (1, (HERE / "v1_values/journal.sql").read_text()),
+        (1, (HERE / "v1_front_ends/journal.sql").read_text()),
         (FORMAT_VERSION, make.make()),
     ]:
         assert f"PRAGMA user_version = {version};" in text

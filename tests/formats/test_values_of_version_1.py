@@ -1,13 +1,11 @@
 """Runs that the first release left paused, with models and sets in them, go on with the digests that it gave them."""
 
 import json
-import shutil
-import sqlite3
 import sys
-from contextlib import closing
 
 import pytest
 from formats import make_values
+from formats.restoring import on_both_stores, restore
 
 import jalon
 from jalon.journal.entries import Target
@@ -18,10 +16,8 @@ FOLDER = make_values.FOLDER
 
 
 @pytest.fixture
-def flow(project, monkeypatch):
-    shutil.copy(FOLDER / "flow.py", project.folder)
-    with closing(sqlite3.connect(project.folder / "journal.db")) as connection:
-        connection.executescript((FOLDER / "journal.sql").read_text())
+def flow(project, url, monkeypatch):
+    restore("v1_values", project.folder, url)
     monkeypatch.chdir(project.folder)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "flow", raising=False)
@@ -30,8 +26,9 @@ def flow(project, monkeypatch):
     del sys.modules["flow"]
 
 
+@on_both_stores
 async def test_what_was_recorded_is_replayed_as_it_was_and_what_is_new_is_kept_whole(flow, project):
-    async with Engine("journal.db", script=Script(approve=True)) as engine:
+    async with Engine(project.db, script=Script(approve=True)) as engine:
         models = await engine.run(make_values.calls_of(flow)["models"], id="models", wait=True)
         machine = await engine.resume("machine", wait=True)
         assert models.result == [{"name": "D"}, ["name", "tags"]]
@@ -42,8 +39,9 @@ async def test_what_was_recorded_is_replayed_as_it_was_and_what_is_new_is_kept_w
     assert project.effects == ["send ['name']", "draft E"]
 
 
+@on_both_stores
 def test_a_loop_over_a_set_keeps_the_order_that_its_fixed_hash_seed_gave_it(flow, project):
-    env = {"PYTHONHASHSEED": "1", "JALON_DB": "journal.db"}
+    env = {"PYTHONHASHSEED": "1"}
     assert project.jalon("approve", "sets", "r1", "--resume", env=env, fresh=True).stdout.endswith("5\n")
     assert project.effects == []
 
