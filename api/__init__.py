@@ -1,24 +1,32 @@
 """Jalon: workflows and agents that can be killed anywhere and picked up where they stood."""
 
 from jalon.journal.errors import JalonError, JournalError
-from jalon.journal.pruned import RunPruned
+from jalon.journal.format.pruned import RunPruned
 from jalon.journal.values.registry import register_type
 from jalon.statemachine.agents.entry import agent
-from jalon.statemachine.core.budgets import Limits
-from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.creation import start
-from jalon.statemachine.core.declared import Machine
-from jalon.statemachine.core.errors import Cancelled, InvalidInput, NotApplied, OutcomeUnknown, Refused
-from jalon.statemachine.core.failures import Expired, Rejected, StepFailed
-from jalon.statemachine.core.flights import current
-from jalon.statemachine.core.groups import gather, parallel, race
-from jalon.statemachine.core.recorded import log, now, patched, uuid
-from jalon.statemachine.core.requests import Approval, approve, ask
-from jalon.statemachine.core.retry import Retry
-from jalon.statemachine.core.runs import Request, Run
-from jalon.statemachine.core.steps import step
-from jalon.statemachine.core.waits import signal, sleep
-from jalon.statemachine.core.workflows import workflow
+from jalon.statemachine.core.engine.creation import start
+from jalon.statemachine.core.errors import (
+    Cancelled,
+    Expired,
+    InvalidInput,
+    NotApplied,
+    OutcomeUnknown,
+    Refused,
+    Rejected,
+    StepFailed,
+)
+from jalon.statemachine.core.operations.declared import Machine
+from jalon.statemachine.core.operations.groups import gather, parallel, race
+from jalon.statemachine.core.operations.requests import Approval, approve, ask
+from jalon.statemachine.core.operations.retry import Retry
+from jalon.statemachine.core.operations.step import step
+from jalon.statemachine.core.operations.values import log, now, patched, uuid
+from jalon.statemachine.core.operations.waits import signal, sleep
+from jalon.statemachine.core.operations.workflow import workflow
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.core.views.run import Request, Run
 from jalon.statemachine.engine import Engine, run
 from jalon.statemachine.strategies.entry import program
 

@@ -12,10 +12,10 @@ from jalon.cli import bulk, display, foreground, inputs, running
 from jalon.cli.context import Db, Id, context, with_engine, with_run
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import note, show
-from jalon.journal.entries import Verdict
-from jalon.statemachine.core.answers import TypedText
+from jalon.journal.format.entries import Verdict
+from jalon.statemachine.core.engine.inbox import TypedText
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
-from jalon.statemachine.core.runs import Run, history_of
+from jalon.statemachine.core.views.run import Run, history_of
 from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()

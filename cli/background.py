@@ -13,8 +13,8 @@ import typer
 from jalon.cli.context import context, with_engine
 from jalon.cli.terminal import note, print_json, safe
 from jalon.journal.errors import JalonError
-from jalon.statemachine.core.host import POLL_SECONDS
-from jalon.statemachine.core.runs import history_of
+from jalon.statemachine.core.engine.host import POLL_SECONDS
+from jalon.statemachine.core.views.run import history_of
 from jalon.statemachine.engine import Engine
 
 

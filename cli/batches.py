@@ -8,7 +8,7 @@ from jalon.cli import background, calls, foreground, programs, running
 from jalon.cli.context import Db, Json, context, with_engine
 from jalon.cli.foreground import Manner
 from jalon.cli.running import Detach, NoWait, Quiet
-from jalon.statemachine.core.runs import Run
+from jalon.statemachine.core.views.run import Run
 from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()

@@ -9,10 +9,10 @@ from jalon.cli import inputs, recovering
 from jalon.cli.context import context, with_engine
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import note
-from jalon.journal.entries import Verdict
-from jalon.statemachine.core.answers import KIND_OF
+from jalon.journal.format.entries import Verdict
+from jalon.statemachine.core.engine.inbox import KIND_OF
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
-from jalon.statemachine.core.runs import Request
+from jalon.statemachine.core.views.run import Request
 from jalon.statemachine.engine import Engine
 
 

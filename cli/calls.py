@@ -10,10 +10,10 @@ import typer
 
 from jalon.cli import inputs, programs
 from jalon.cli.terminal import note
-from jalon.journal.codec import JSON, Codec
-from jalon.statemachine.core import targets
+from jalon.journal.values.codec import JSON, Codec
+from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.workflows import WorkflowCall
+from jalon.statemachine.core.operations.workflow import WorkflowCall
 
 if TYPE_CHECKING:
     from jalon.statemachine.strategies.launch import Launcher
@@ -92,7 +92,7 @@ def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCal
         raise InvalidInput(f"{', '.join(unfit)} {are} for an agent's .md file. A workflow {takes}.")
     arguments = inputs.read_arguments(flags.input)
     try:
-        workflow, place = targets.resolve(target)
+        workflow, place = loading.resolve(target)
     except InvalidInput:
         refuse_agents_name(target)
         raise

@@ -11,9 +11,9 @@ import typer
 from jalon.journal.errors import InvalidJournal, JalonError
 from jalon.journal.files import log_file
 from jalon.journal.location import Location, locate
+from jalon.statemachine.core.engine.event_loop import run_loop
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
-from jalon.statemachine.core.process import run_loop
-from jalon.statemachine.core.runs import Run
+from jalon.statemachine.core.views.run import Run
 from jalon.statemachine.engine import Engine
 
 T = TypeVar("T")

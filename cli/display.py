@@ -13,15 +13,16 @@ from rich.text import Text
 
 from jalon.cli.context import context
 from jalon.cli.terminal import as_text, line
-from jalon.journal.codec import JSON
-from jalon.journal.entries import ROOT, SignalAwaited
-from jalon.statemachine.asking import answer_commands
-from jalon.statemachine.core.census import Child
-from jalon.statemachine.core.clock import to_datetime
-from jalon.statemachine.core.events import Event
-from jalon.statemachine.core.records import SignalRecord, TimerRecord, excerpt
-from jalon.statemachine.core.runs import Request, Run, RunSummary, history_of, label_of
-from jalon.statemachine.wording import count_of, duration, local_time
+from jalon.common.times import to_datetime
+from jalon.common.wording import count_of, duration, local_time
+from jalon.journal.format.entries import ROOT, SignalAwaited
+from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.state.records import SignalRecord, TimerRecord
+from jalon.statemachine.core.text import excerpt
+from jalon.statemachine.core.views.children import Child
+from jalon.statemachine.core.views.events import Event
+from jalon.statemachine.core.views.run import Request, Run, RunSummary, history_of, label_of
+from jalon.statemachine.notifications.requests import answer_commands
 
 STYLES: Final = {"pending": "dim", "running": "cyan", "waiting": "yellow", "done": "green", "error": "red"}
 _MAX_SUBJECT_CHARACTERS: Final = 20_000

@@ -7,9 +7,9 @@ import typer
 from jalon.cli import foreground
 from jalon.cli.context import Db, with_run
 from jalon.statemachine.audit.diagram import of_table
-from jalon.statemachine.core import targets
-from jalon.statemachine.core.declared import Machine
+from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
+from jalon.statemachine.core.operations.declared import Machine
 from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
@@ -31,7 +31,7 @@ def diagram(
         if not could_be_code:
             raise
         with foreground.stdout_kept_clean(True):
-            workflow, _ = targets.resolve(target)
+            workflow, _ = loading.resolve(target)
         if not isinstance(workflow, Machine):
             raise InvalidInput(
                 f"{workflow.name} is not a jalon.Machine, so it has no table to draw. Run it, then: jalon diagram last"

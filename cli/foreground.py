@@ -15,10 +15,10 @@ from jalon.cli import display, tallies
 from jalon.cli.context import STOPPED, exit_code_of, with_engine
 from jalon.cli.progress import Progress
 from jalon.cli.terminal import complain, line, print_json, print_result, show
+from jalon.statemachine.core.engine.event_loop import on_signal
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.process import on_signal
-from jalon.statemachine.core.runs import Run, history_of
-from jalon.statemachine.core.threads import STEP_THREADS
+from jalon.statemachine.core.runtime.threads import STEP_THREADS
+from jalon.statemachine.core.views.run import Run, history_of
 from jalon.statemachine.engine import Engine, is_stalled, own_process
 
 T = TypeVar("T")

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from jalon.journal.canonical import MAX_BYTES, TOO_DEEP
+from jalon.journal.values.canonical import MAX_BYTES, TOO_DEEP
 from jalon.specs.json_text import RepeatedKey, once_each
-from jalon.statemachine.core.budgets import LIMIT_NAMES, Limits
 from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.state.budgets import LIMIT_NAMES, Limits
 
 
 def read_json(given: str, what: str) -> msgspec.Raw:

@@ -10,12 +10,12 @@ from rich.text import Text
 from jalon.cli import display
 from jalon.cli.context import Db, Json, context, listing, on_existing_journal, with_engine
 from jalon.cli.terminal import line, note, print_json, show
-from jalon.journal.pruned import PrunedRun
+from jalon.common.times import to_datetime
+from jalon.common.wording import count_of, local_time
+from jalon.journal.format.pruned import PrunedRun
 from jalon.statemachine.audit.prune import Pruning, parse_age
-from jalon.statemachine.core.clock import to_datetime
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.engine import Engine
-from jalon.statemachine.wording import count_of, local_time
 
 commands = typer.Typer()
 

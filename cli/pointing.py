@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 from jalon.cli import foreground, programs
 from jalon.cli.context import with_run
 from jalon.cli.foreground import Manner
-from jalon.statemachine.core.budgets import Limits
-from jalon.statemachine.core.runs import Run, history_of
+from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.core.views.run import Run, history_of
 from jalon.statemachine.engine import Engine
 
 

@@ -11,14 +11,14 @@ from rich.text import Text
 from jalon.cli import display, tallies
 from jalon.cli.context import context
 from jalon.cli.terminal import console, line, show
-from jalon.journal import entries as e
-from jalon.journal.codec import JSON
+from jalon.common.wording import duration
 from jalon.journal.errors import JalonError
-from jalon.statemachine.core.events import Event
-from jalon.statemachine.core.records import StepRecord
-from jalon.statemachine.core.runs import Request
+from jalon.journal.format import entries as e
+from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.state.records import StepRecord
+from jalon.statemachine.core.views.events import Event
+from jalon.statemachine.core.views.run import Request
 from jalon.statemachine.engine import Engine
-from jalon.statemachine.wording import duration
 
 _REFRESH_SECONDS: Final = 0.1
 # Between two bars where there is no terminal to redraw one.
@@ -94,7 +94,7 @@ class Progress:
                 yield display.event_line(event)
         if routine > _MOST_ROUTINE_LINES:
             yield line((f"… and {routine - _MOST_ROUTINE_LINES:,} more; {self._steps:,} steps so far", "dim"))
-        history = self._feed.narrator.history
+        history = self._feed.formatter.history
         if not is_last and any(isinstance(event.entry, e.ProgressReported) for event in events):
             yield from self._batch_lines()
         for request in history.open_requests() if self._stays and not is_last else ():
@@ -107,7 +107,7 @@ class Progress:
             yield line(_HOW_TO_ANSWER)
 
     def _batch_lines(self) -> Iterator[Text]:
-        history = self._feed.narrator.history
+        history = self._feed.formatter.history
         if not self._is_live and time.monotonic() >= self._bar_due and (bar := tallies.bar(history)):
             self._bar_due = time.monotonic() + _BAR_SECONDS
             yield bar
@@ -117,9 +117,9 @@ class Progress:
             yield line(_HOW_TO_ANSWER)
 
     def _is_worth_a_line(self, event: Event) -> bool:
-        if self._feed.narrator.history.created.pass_of:
+        if self._feed.formatter.history.created.pass_of:
             return isinstance(event.entry, e.MessageLogged)
-        machine = self._feed.narrator.history.machines.get(event.path)
+        machine = self._feed.formatter.history.machines.get(event.path)
         match event.entry:
             case e.RunClaimed(source_changed=source_changed):
                 return source_changed
@@ -136,7 +136,7 @@ class Progress:
         return not isinstance(event.entry, _SILENT)
 
     def _status(self) -> Text:
-        history = self._feed.narrator.history
+        history = self._feed.formatter.history
         if bar := tallies.bar(history):
             return bar
         asked = len(history.open_requests())

@@ -13,7 +13,7 @@ from jalon.cli.context import PARKED, STOPPED, context, exit_code_of, with_engin
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import complain, note, print_json
 from jalon.journal.errors import JalonError
-from jalon.statemachine.core.runs import Run
+from jalon.statemachine.core.views.run import Run
 from jalon.statemachine.engine import Engine
 
 Endings = dict[str, Run[Any] | JalonError]

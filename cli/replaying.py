@@ -14,13 +14,13 @@ from jalon.cli import display, foreground
 from jalon.cli.background import by_project, own_command
 from jalon.cli.context import Db, Id, Json, context, listing, with_engine, with_run
 from jalon.cli.terminal import as_text, brief, line, note, print_json, show
+from jalon.common.wording import local_time
 from jalon.journal.errors import JalonError
 from jalon.statemachine.audit.places import Moment
-from jalon.statemachine.core import targets
+from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.runs import history_of
+from jalon.statemachine.core.views.run import history_of
 from jalon.statemachine.engine import Engine, list_unfinished
-from jalon.statemachine.wording import local_time
 
 commands = typer.Typer()
 
@@ -98,7 +98,7 @@ def load_code(run_id: str) -> None:
     # Only steps need the folder itself, and the runs of a folder that is gone can still be audited.
     with suppress(InvalidInput):
         foreground.enter_folder(run_id, created.cwd)
-    targets.load(created.target)
+    loading.load(created.target)
 
 
 def _replay_here(run_id: str, as_resume: bool) -> Report:

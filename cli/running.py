@@ -10,11 +10,11 @@ from jalon.cli import background, calls, foreground, inputs, pointing, programs,
 from jalon.cli.context import Db, Json, context, with_engine, with_run
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import print_json
-from jalon.statemachine.core import creation, targets
-from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.clock import Clock, optional_microseconds
+from jalon.statemachine.core.engine import creation, loading
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.runs import Run, history_of
+from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.core.views.run import Run, history_of
 from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
@@ -193,4 +193,4 @@ def prepare_to_run(run: Run[Any]) -> None:
     history = history_of(run)
     if not history.is_final and not run.is_owned:
         enter_folder_of(run)
-        targets.load(history.created.target)
+        loading.load(history.created.target)

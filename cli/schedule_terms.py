@@ -14,7 +14,7 @@ from jalon.cli import calls, foreground, inputs, programs
 from jalon.cli.running import Limit
 from jalon.specs.orders import Order, read_order
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.workflows import WorkflowCall
+from jalon.statemachine.core.operations.workflow import WorkflowCall
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name, which its runs have too.")]
 Zone = Annotated[str | None, typer.Option("--tz", metavar="ZONE", help="Such as Europe/Paris. Default: UTC.")]
@@ -129,7 +129,7 @@ def _options_of(was: dict[str, Any]) -> list[str]:
 
 def changed_call(was: dict[str, Any], terms: Terms, dropped: set[str]) -> WorkflowCall[Any]:
     """What is neither given nor dropped stays, and so does the working directory. Paths that are typed start here."""
-    from jalon.statemachine.agents.outside import anchored
+    from jalon.statemachine.connections import anchored
 
     here, recorded, target, flags = os.getcwd(), was["input"], terms.target, terms.flags
     if target is not None and os.path.exists(target.partition(":")[0]):

@@ -12,9 +12,9 @@ from jalon.cli import calls, display, foreground, programs
 from jalon.cli.context import Db, Json, context, listing, with_engine
 from jalon.cli.schedule_terms import Name, Terms, Zone, changed_call, new_call, with_terms, without
 from jalon.cli.terminal import as_text, line, note, print_json, show
+from jalon.common.wording import duration, local_time
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.engine import Engine
-from jalon.statemachine.wording import duration, local_time
 
 T = TypeVar("T")
 Shown = dict[str, Any]
@@ -198,7 +198,7 @@ def next_times(
 
     Example: jalon schedule next '30 2 * * *' --tz America/New_York -n 3
     """
-    from jalon.statemachine.schedules.book import Schedules
+    from jalon.statemachine.schedules.service import Schedules
 
     times = Schedules.next(expression, tz=tz, after=after, count=count)
     show(map(line, times)) if times else note("It names no later time.")

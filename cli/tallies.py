@@ -8,10 +8,10 @@ from rich.text import Text
 from jalon.cli.context import context
 from jalon.cli.display import STYLES
 from jalon.cli.terminal import line
-from jalon.journal.codec import JSON
-from jalon.statemachine.core.clock import SECOND
-from jalon.statemachine.core.history import History
-from jalon.statemachine.wording import duration
+from jalon.common.times import SECOND
+from jalon.common.wording import duration
+from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.state.history import History
 
 _BAR_CELLS: Final = 24
 _WORDS: Final = {"done": "done", "error": "failed", "waiting": "waiting", "running": "running", "pending": "to do"}

@@ -13,10 +13,10 @@ from rich.text import Text
 from jalon.cli import display
 from jalon.cli.context import Db, Id, Json, context, on_existing_journal, with_run
 from jalon.cli.terminal import line, note, print_json, show
+from jalon.common.wording import count_of
 from jalon.statemachine.audit.verify_entries import Verification
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.engine import Engine
-from jalon.statemachine.wording import count_of
 
 commands = typer.Typer()
 

@@ -12,11 +12,11 @@ from rich.text import Text
 from jalon.cli import display, tallies
 from jalon.cli.context import Db, Id, Json, context, listing, with_run
 from jalon.cli.terminal import as_text, console, line, note, print_json, print_result, show
-from jalon.statemachine.asking import request_json
 from jalon.statemachine.core.errors import InvalidInput, Refused
-from jalon.statemachine.core.events import Event
-from jalon.statemachine.core.runs import Request, Run, history_of
+from jalon.statemachine.core.views.events import Event
+from jalon.statemachine.core.views.run import Request, Run, history_of
 from jalon.statemachine.engine import Engine
+from jalon.statemachine.notifications.requests import request_json
 
 commands = typer.Typer()
 

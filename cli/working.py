@@ -10,11 +10,11 @@ import typer
 from jalon.cli.context import Db, context
 from jalon.cli.draining import DRAINING, drain_at_signal, say
 from jalon.cli.terminal import line
+from jalon.common.wording import local_time
 from jalon.journal.errors import Unreachable
+from jalon.statemachine.core.engine.event_loop import run_loop
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.process import run_loop
 from jalon.statemachine.engine import Engine
-from jalon.statemachine.wording import local_time
 
 commands = typer.Typer()
 

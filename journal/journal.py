@@ -7,18 +7,18 @@ from concurrent import futures
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from jalon.journal.coordination import Topic
 from jalon.journal.errors import NoThread
-from jalon.journal.fleet import Topic
+from jalon.journal.format.pruned import PrunedRun
 from jalon.journal.location import Location
-from jalon.journal.pruned import PrunedRun
-from jalon.journal.reader import Reader
 from jalon.journal.rows import RunRow
-from jalon.journal.store import Store
+from jalon.journal.store.reader import Reader
+from jalon.journal.store.store import Store
+from jalon.journal.store.writer import Writer
 from jalon.journal.threads import ThreadPool, in_own_thread
-from jalon.journal.writer import Writer
 
 if TYPE_CHECKING:
-    from jalon.journal.keeper import Keeper
+    from jalon.journal.maintenance.base import Maintenance
 
 T = TypeVar("T")
 
@@ -28,13 +28,13 @@ class Journal:
         self.location = store.location
         # What the journal's files on this machine are named after.
         self.path = store.location.path
-        self.is_spread = store.fleet.is_spread
+        self.is_distributed = store.coordinator.is_distributed
         self.writer = Writer(store)
         self._store = store
         self._reader = reader
         self._reading = ThreadPool(1, "jalon-reader")
         self._closing: futures.Future[None] | None = None
-        self._news: dict[Topic, asyncio.Event] = {}
+        self._notifications: dict[Topic, asyncio.Event] = {}
 
     @classmethod
     async def open(cls, location: Location) -> Self:
@@ -64,11 +64,11 @@ class Journal:
         """Whether it has been waiting for some time, for another process's lock or for its server."""
         return self._store.db.is_stalled or self._reader.db.is_stalled
 
-    def hurry(self) -> None:
+    def fail_fast(self) -> None:
         """From now on, fail rather than stay stalled."""
-        self._store.db.is_hurried = self._reader.db.is_hurried = True
+        self._store.db.fails_fast = self._reader.db.fails_fast = True
 
-    async def keep(self, work: Callable[["Keeper"], T]) -> T:
+    async def maintain(self, work: Callable[["Maintenance"], T]) -> T:
         """Do long work on a thread and a connection of its own, so that no live run waits behind it.
 
         If this is cancelled, the work ends before its next transaction.
@@ -76,8 +76,8 @@ class Journal:
         given_up, db = threading.Event(), self._store.db
 
         def run() -> T:
-            with db.explaining_errors(), closing(db.keeper(given_up)) as keeper:
-                return work(keeper)
+            with db.explaining_errors(), closing(db.maintenance(given_up)) as maintenance:
+                return work(maintenance)
 
         try:
             return await in_own_thread("jalon-keeper", run)
@@ -87,9 +87,9 @@ class Journal:
     async def pruned_run(self, run_id: str) -> PrunedRun | None:
         return await self.read(lambda reader: reader.pruned_run(run_id))
 
-    def news(self, topic: Topic) -> asyncio.Event:
+    def notification(self, topic: Topic) -> asyncio.Event:
         """Set when another process has announced something."""
-        if topic not in self._news:
+        if topic not in self._notifications:
             event, loop = asyncio.Event(), asyncio.get_running_loop()
 
             def hear() -> None:
@@ -97,30 +97,32 @@ class Journal:
                 with suppress(RuntimeError):
                     loop.call_soon_threadsafe(event.set)
 
-            self._store.fleet.listen(topic, hear)
-            self._news[topic] = event
-        return self._news[topic]
+            self._store.coordinator.listen(topic, hear)
+            self._notifications[topic] = event
+        return self._notifications[topic]
 
-    async def await_news(self, topic: Topic, poll_seconds: float) -> None:
+    async def await_notification(self, topic: Topic, poll_seconds: float) -> None:
         """Return when it is time to look again: after `poll_seconds`, or later if this store announces its news."""
-        news = self.news(topic)
-        timer = asyncio.get_running_loop().call_later(max(poll_seconds, self._store.fleet.poll_seconds), news.set)
+        notification = self.notification(topic)
+        timer = asyncio.get_running_loop().call_later(
+            max(poll_seconds, self._store.coordinator.poll_seconds), notification.set
+        )
         try:
-            await news.wait()
+            await notification.wait()
         finally:
             timer.cancel()
-        news.clear()
+        notification.clear()
 
-    def stir(self) -> None:
+    def wake_listeners(self) -> None:
         """End every wait for news."""
-        for news in self._news.values():
-            news.set()
+        for notification in self._notifications.values():
+            notification.set()
 
     async def pick(self, rows: Sequence[RunRow], most: int) -> list[RunRow]:
         """The first few of these for a worker to claim: where workers are many, those that no other is about to."""
-        if not self.is_spread:
-            return self._store.fleet.pick(rows, most)
-        return await self.writer.transact(lambda store: store.fleet.pick(rows, most))
+        if not self.is_distributed:
+            return self._store.coordinator.pick(rows, most)
+        return await self.writer.transact(lambda store: store.coordinator.pick(rows, most))
 
     async def close(self, outlasting: Sequence[futures.Future[Any]] = ()) -> None:
         """Commit what is queued and disconnect. The owner stays alive until the work in `outlasting` has ended."""
@@ -134,7 +136,7 @@ class Journal:
     def start_closing(self, outlasting: Sequence[futures.Future[Any]]) -> futures.Future[None]:
         """Needs no event loop. Each connection is closed by its own thread, which may still be using it."""
         if self._closing is None:
-            self.writer.is_closed = self._reader.db.is_hurried = True
+            self.writer.is_closed = self._reader.db.fails_fast = True
             first = [self._reading.submit(self._reader.db.close), *outlasting]
 
             def close() -> None:

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from jalon.journal.errors import InvalidJournal
 
 if TYPE_CHECKING:
-    from jalon.journal.database import Database
+    from jalon.journal.backend import Database
 
 DB_VARIABLE: Final = "JALON_DB"
 

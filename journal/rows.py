@@ -1,29 +1,17 @@
 """What a store takes and gives, whatever database is behind it."""
 
-import math
-import time
-from typing import Final
-
 from msgspec import Struct
 
-from jalon.journal.chain import Chain, chain_of
-from jalon.journal.entries import (
+from jalon.journal.format.chain import chain_of
+from jalon.journal.format.entries import (
     Entry,
-    HistorySummed,
     Message,
     Reason,
     RequestAnswered,
     RequestOpened,
     State,
-    encode_entry,
 )
-
-# Linux's monotonic clock stands still while the machine is suspended, and a lease runs on meanwhile.
-_UPTIME: Final = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
-
-
-def uptime() -> float:
-    return time.clock_gettime(_UPTIME)
+from jalon.journal.lease import Lease
 
 
 class RunRow(Struct, gc=False):
@@ -58,7 +46,7 @@ class RequestRow(Struct):
     answer: RequestAnswered | None
 
 
-class Letter(Struct):
+class InboxMessage(Struct):
     """A message in the inbox, with the epoch of its run when it was read."""
 
     number: int
@@ -72,58 +60,8 @@ class Snapshot(Struct):
 
     row: RunRow
     entries: list[Entry]
-    letters: list[Letter]
+    inbox: list[InboxMessage]
     is_whole: bool = True
-    unsummed_bytes: int = 0
+    bytes_since_summary: int = 0
     # False if the key to its chain was missing.
     is_checked: bool = True
-
-
-class Link(Struct, gc=False):
-    seq: int
-    body: bytes
-    hash: bytes
-    entry: Entry
-
-
-class Lease:
-    """The right to append to one run while its epoch stands, and the entries not yet committed."""
-
-    def __init__(self, run_id: str, epoch: int, seq: int, head: bytes, chain: Chain) -> None:
-        self._chain = chain
-        self.run_id = run_id
-        self.epoch = epoch
-        self.seq = seq
-        self.head = head
-        self.owner: str | None = None
-        # The `uptime` before which no other process can have taken the run.
-        self.sure_until = math.inf
-        # The size of the entries since the run's history was last summed up.
-        self.unsummed_bytes = 0
-        self._links: list[Link] = []
-        self._letters: list[int] = []
-
-    @property
-    def may_have_lapsed(self) -> bool:
-        return self.sure_until <= uptime()
-
-    def add(self, entry: Entry, letter: int | None = None) -> None:
-        """Chain an entry. The inbox `letter` that it came from is removed by the same commit."""
-        body = encode_entry(entry)
-        self.seq += 1
-        self.unsummed_bytes = 0 if type(entry) is HistorySummed else self.unsummed_bytes + len(body)
-        self.head = self._chain.next_link(self.head, body)
-        self._links.append(Link(self.seq, body, self.head, entry))
-        if letter is not None:
-            self._letters.append(letter)
-
-    def take(self) -> "Append":
-        append = Append(self, self._links, self._letters)
-        self._links, self._letters = [], []
-        return append
-
-
-class Append(Struct):
-    lease: Lease
-    links: list[Link]
-    letters: list[int]

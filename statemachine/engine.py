@@ -7,20 +7,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from jalon.journal import scheduled
 from jalon.journal.errors import JalonError
+from jalon.journal.format.pruned import PrunedRun
 from jalon.journal.location import Address, locate
-from jalon.journal.pruned import PrunedRun
-from jalon.statemachine.core import engine as core
-from jalon.statemachine.core.budgets import Limits
-from jalon.statemachine.core.calls import Call
+from jalon.journal.queries import scheduled
 from jalon.statemachine.core.clock import Duration
-from jalon.statemachine.core.declared import Machine
+from jalon.statemachine.core.engine import engine as core
+from jalon.statemachine.core.engine.event_loop import run_loop
+from jalon.statemachine.core.engine.loading import BUILT_IN
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
-from jalon.statemachine.core.failures import storable_text
-from jalon.statemachine.core.process import run_loop
-from jalon.statemachine.core.runs import Run, RunSummary
-from jalon.statemachine.notices import AnnouncingHost
+from jalon.statemachine.core.operations.declared import Machine
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.core.text import storable_text
+from jalon.statemachine.core.views.run import Run, RunSummary
+from jalon.statemachine.notifications.on_request import NotifyingHost
 
 # Each method imports its own module, so that `import jalon` doesn't pay for them.
 if TYPE_CHECKING:
@@ -33,14 +34,23 @@ if TYPE_CHECKING:
     from jalon.statemachine.audit.replay import Replayed
     from jalon.statemachine.audit.traces import Sent
     from jalon.statemachine.audit.verify_entries import Verification
-    from jalon.statemachine.schedules.book import Schedules
+    from jalon.statemachine.schedules.service import Schedules
 
 T = TypeVar("T")
+
+# Runs record the kind alone, so a front end's workflow can move if its line here follows.
+BUILT_IN.update(
+    agent="jalon.statemachine.agents.launch:lead",
+    program="jalon.statemachine.strategies.launch:main",
+    batch="jalon.statemachine.batches.passes:batch_pass",
+    schedule="jalon.statemachine.schedules.workflow:schedule",
+    shell="jalon.statemachine.schedules.shell:shell",
+)
 
 
 class Engine(core.Engine):
     __doc__ = core.Engine.__doc__
-    _kind_of_host = AnnouncingHost
+    _kind_of_host = NotifyingHost
 
     async def find(self, reference: str) -> str:
         """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""
@@ -69,7 +79,7 @@ class Engine(core.Engine):
     @property
     def schedules(self) -> "Schedules":
         """What workers run at set times: `add`, `list`, `show`, `update`, `pause`, `resume`, `remove`, `runs`."""
-        from jalon.statemachine.schedules.book import Schedules
+        from jalon.statemachine.schedules.service import Schedules
 
         return Schedules(self._host)
 
@@ -162,9 +172,11 @@ class Engine(core.Engine):
 
         verifier = verify.Verifier(head=head, reindex=reindex, allow_plain=allow_plain, now=self._clock.now())
         journal, run_id = self._host.journal, id and storable_text(id)
-        if id is not None and not await journal.keep(lambda keeper: verify.is_exact(keeper, run_id or "")):
+        if id is not None and not await journal.maintain(
+            lambda maintenance: verify.is_exact(maintenance, run_id or "")
+        ):
             run_id = await self.find(id)
-        return await journal.keep(lambda keeper: verifier.verify(keeper, run_id))
+        return await journal.maintain(lambda maintenance: verifier.verify(maintenance, run_id))
 
     @staticmethod
     async def verify_bundle(
@@ -180,7 +192,7 @@ class Engine(core.Engine):
         from jalon.statemachine.audit import bundle
 
         folder, now = _path(out), self._clock.now()
-        return await self._host.journal.keep(lambda keeper: bundle.export(keeper, id, folder, now))
+        return await self._host.journal.maintain(lambda maintenance: bundle.export(maintenance, id, folder, now))
 
     async def export_trace(self, id: str, url: str) -> "Sent":
         """Send a run as it stands to an OpenTelemetry collector, by OTLP over HTTP. It needs the `otel` extra."""
@@ -193,29 +205,29 @@ class Engine(core.Engine):
         from jalon.statemachine.audit import prune
 
         age_us, now = prune.parse_age(older_than), self._clock.now()
-        return await self._host.journal.keep(
-            lambda keeper: prune.prune(keeper, age_us=age_us, now=now, failed=failed, dry_run=dry_run)
+        return await self._host.journal.maintain(
+            lambda maintenance: prune.prune(maintenance, age_us=age_us, now=now, failed=failed, dry_run=dry_run)
         )
 
     async def pruned(self) -> list[PrunedRun]:
         """The record of every run that was pruned, in the order of their removal."""
         from jalon.statemachine.audit import prune
 
-        return await self._host.journal.keep(prune.list_pruned)
+        return await self._host.journal.maintain(prune.list_pruned)
 
     async def backup(self, file: str | os.PathLike[str], *, replace: bool = False) -> "Backup":
         """Copy the journal as it is at one instant. `replace` allows an earlier copy to be replaced."""
         from jalon.statemachine.audit import backup
 
         path = _path(file)
-        return await self._host.journal.keep(lambda keeper: backup.back_up(keeper, path, replace=replace))
+        return await self._host.journal.maintain(lambda maintenance: backup.back_up(maintenance, path, replace=replace))
 
     async def migrate(self, to: str) -> "Migration":
         """Copy the journal to a PostgreSQL database that has no runs. Nothing may be using the journal."""
         from jalon.statemachine.audit import migrate
 
         copy, now = locate(to), self._clock.now()
-        return await self._host.journal.keep(lambda keeper: migrate.migrate(keeper, copy, now))
+        return await self._host.journal.maintain(lambda maintenance: migrate.migrate(maintenance, copy, now))
 
     async def checkpoints(self, id: str, *, all: bool = False) -> "list[Place]":
         """The entries of a run that are worth a look or a fork, or `all` of them."""

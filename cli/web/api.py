@@ -16,17 +16,17 @@ from jalon.cli.web.guard import has_bearer
 from jalon.cli.web.launcher import Launcher
 from jalon.cli.web.offers import Offers, Served
 from jalon.cli.web.rendering import as_json, link, take_as_api
-from jalon.journal.codec import JSON
 from jalon.journal.errors import JalonError
+from jalon.journal.values.codec import JSON
 from jalon.statemachine.agents.launch import order_of
-from jalon.statemachine.asking import request_json
-from jalon.statemachine.browsing import Browser
-from jalon.statemachine.core.answers import TypedText, expand
-from jalon.statemachine.core.budgets import LIMIT_NAMES, Limits
 from jalon.statemachine.core.clock import optional_microseconds
+from jalon.statemachine.core.engine.inbox import TypedText, expand
 from jalon.statemachine.core.errors import InvalidInput, Refused
-from jalon.statemachine.core.failures import storable_text
-from jalon.statemachine.core.runs import history_of
+from jalon.statemachine.core.state.budgets import LIMIT_NAMES, Limits
+from jalon.statemachine.core.text import storable_text
+from jalon.statemachine.core.views.run import history_of
+from jalon.statemachine.notifications.requests import request_json
+from jalon.statemachine.queries import Browser
 
 # Runs are read so many at a time, so that a long list holds up nobody else.
 _STRIDE: Final = 2000

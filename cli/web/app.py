@@ -21,10 +21,10 @@ from jalon.cli.web.offers import Offers, Served
 from jalon.cli.web.pages import Pages
 from jalon.cli.web.rendering import as_json, is_api, render
 from jalon.journal.errors import JalonError, JournalError, Unstorable
-from jalon.statemachine.browsing import Browser
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
-from jalon.statemachine.schedules.book import UnknownSchedule
-from jalon.statemachine.triggers import TooManyRuns
+from jalon.statemachine.queries import Browser
+from jalon.statemachine.schedules.service import UnknownSchedule
+from jalon.statemachine.strategies.trigger_runs import TooManyRuns
 
 MAX_BODY_BYTES: Final = 1 << 20
 _STATUSES: Final = (

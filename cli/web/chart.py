@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Final, NamedTuple
 
+from jalon.common.times import SECOND
+from jalon.common.wording import duration
 from jalon.statemachine.audit.spans import Mark, Span
 from jalon.statemachine.audit.story import Story
-from jalon.statemachine.core.census import Child
-from jalon.statemachine.core.clock import SECOND
-from jalon.statemachine.wording import duration
+from jalon.statemachine.core.views.children import Child
 
 _MOST_CHILDREN: Final = 40
 _MOST_LANES: Final = 300

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Final
 
 from jalon.cli.background import own_command
+from jalon.statemachine.core.engine.host import POLL_SECONDS
 from jalon.statemachine.core.errors import InvalidInput, Refused
-from jalon.statemachine.core.host import POLL_SECONDS
 from jalon.statemachine.engine import Engine
 
 _COMMANDS_AT_ONCE: Final = 4

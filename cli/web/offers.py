@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jalon.cli import calls, programs
 from jalon.journal.errors import JalonError
 from jalon.specs.errors import InvalidFile
-from jalon.statemachine.core import targets
+from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def _check(target: str, model: str) -> None:
         if calls.is_agent(target):
             calls.call_for(target, calls.Flags(model=model or None)).close()
         else:
-            targets.resolve(target)
+            loading.resolve(target)
     except (JalonError, InvalidFile) as error:
         sys.exit(str(error))
 

@@ -14,8 +14,8 @@ from jalon.cli.web.chart import Chart, style_of
 from jalon.cli.web.rendering import render
 from jalon.journal.errors import InvalidJournal
 from jalon.statemachine.audit.story import Story
-from jalon.statemachine.browsing import Browser
-from jalon.statemachine.core.runs import history_of
+from jalon.statemachine.core.views.run import history_of
+from jalon.statemachine.queries import Browser
 
 _RUNS: Final = 50
 _CARDS: Final = 20

@@ -8,12 +8,12 @@ from starlette.requests import Request
 
 from jalon.cli import inputs
 from jalon.cli.web.rendering import is_api
-from jalon.journal.browse import Filter
-from jalon.journal.codec import JSON
-from jalon.journal.entries import State
 from jalon.journal.errors import Unstorable
-from jalon.statemachine.browsing import Browser
+from jalon.journal.format.entries import State
+from jalon.journal.queries.listing import Filter
+from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.queries import Browser
 
 T = TypeVar("T")
 

@@ -13,10 +13,10 @@ from starlette.responses import HTMLResponse, Response
 
 from jalon.cli.terminal import safe
 from jalon.cli.web import subjects
-from jalon.journal.codec import JSON
-from jalon.statemachine.core import runs
-from jalon.statemachine.core.clock import SECOND, to_datetime
-from jalon.statemachine.wording import count_of, duration, zoned_time
+from jalon.common.times import SECOND, to_datetime
+from jalon.common.wording import count_of, duration, zoned_time
+from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.views import run
 
 
 def is_api(request: Request) -> bool:
@@ -69,8 +69,8 @@ _TEMPLATES: Final = jinja2.Environment(
 _TEMPLATES.globals |= {
     "link": link,
     "run_path": run_path,
-    "label_of": runs.label_of,
-    "request_of": runs.Request.of,
+    "label_of": run.label_of,
+    "request_of": run.Request.of,
     "subjects": subjects,
 }
 _TEMPLATES.filters |= {

@@ -16,9 +16,9 @@ from jalon.cli.web.app import make_app
 from jalon.cli.web.guard import Access, host_name
 from jalon.cli.web.launcher import Launcher
 from jalon.cli.web.offers import Offers
-from jalon.statemachine.browsing import Browser
+from jalon.statemachine.core.engine.event_loop import run_loop
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.process import run_loop
+from jalon.statemachine.queries import Browser
 
 _GRACE_SECONDS: Final = 5
 

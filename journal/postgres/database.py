@@ -14,11 +14,14 @@ from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 import psycopg
 from psycopg.pq import TransactionStatus
 
-from jalon.journal.database import Cursor, Database, EntryRow, Values, without_nul
+from jalon.journal.backend import Cursor, Database, EntryRow, Values, without_nul
 from jalon.journal.errors import JournalError, Unreachable
+from jalon.journal.lease import Append
 from jalon.journal.location import Location
 from jalon.journal.postgres import schema
 from jalon.journal.postgres.connection import Connection
+from jalon.journal.postgres.coordination import PostgresCoordinator
+from jalon.journal.postgres.dialect import respell
 from jalon.journal.postgres.errors import (
     IDLE_TOO_LONG,
     READ_ONLY,
@@ -28,16 +31,13 @@ from jalon.journal.postgres.errors import (
     read_only,
     refusal,
 )
-from jalon.journal.postgres.fleet import PostgresFleet
+from jalon.journal.postgres.heartbeat import RECONNECT_SECONDS, Heartbeat
 from jalon.journal.postgres.link import Link
 from jalon.journal.postgres.outage import Outage, Warnings
-from jalon.journal.postgres.pulse import RECONNECT_SECONDS, Pulse
 from jalon.journal.postgres.server import Server
-from jalon.journal.postgres.spelling import respell
-from jalon.journal.rows import Append
 
 if TYPE_CHECKING:
-    from jalon.journal.keeper import Keeper
+    from jalon.journal.maintenance.base import Maintenance
 
 T = TypeVar("T")
 
@@ -94,8 +94,8 @@ class PostgresDatabase(Database):
         self.location = location
         self._server: Server = first._server if first else Server(location)
         self._warnings: Warnings = first._warnings if first else Warnings(location)
-        self.pulse: Pulse = first.pulse if first else Pulse(self._server)
-        self.fleet = PostgresFleet(self, self.pulse)
+        self.heartbeat: Heartbeat = first.heartbeat if first else Heartbeat(self._server)
+        self.coordinator = PostgresCoordinator(self, self.heartbeat)
         self._first, self._given_up = first, given_up
         self._outage = Outage(self._must_hurry, self._set_stalled, self._warnings)
         self._link = Link(self._server, self._outage)
@@ -105,9 +105,9 @@ class PostgresDatabase(Database):
         self._is_commit_unanswered = self._was_read_only = False
 
     def _must_hurry(self) -> bool:
-        if self._first and self._given_up and (self._given_up.is_set() or self._first.is_hurried):
+        if self._first and self._given_up and (self._given_up.is_set() or self._first.fails_fast):
             return True
-        return self.is_hurried
+        return self.fails_fast
 
     def _set_stalled(self, is_stalled: bool) -> None:
         self.is_stalled = is_stalled
@@ -149,16 +149,16 @@ class PostgresDatabase(Database):
         db.wait_out(db._link.open)
         return db
 
-    def keeper(self, given_up: threading.Event) -> "Keeper":
-        from jalon.journal.postgres.keeper import PostgresKeeper
+    def maintenance(self, given_up: threading.Event) -> "Maintenance":
+        from jalon.journal.maintenance.postgres import PostgresMaintenance
 
-        return PostgresKeeper(self.another(given_up), given_up)
+        return PostgresMaintenance(self.another(given_up), given_up)
 
     def close(self) -> None:
         self._link.close("DELETE FROM commits WHERE writer = %s" if self._number else "", (self._writer,))
         self._warnings.discard(self._outage)
         if not self._first:
-            self.pulse.close()
+            self.heartbeat.close()
 
     def execute(self, sql: str, values: Values = (), /) -> Cursor:
         cursor = self.conn.execute(respell(sql), _storable(values))
@@ -234,7 +234,7 @@ class PostgresDatabase(Database):
         if self._link.open().is_standby and self._server.was_written_to:
             raise read_only(self.location, "it is a standby, which may lack what this process has written")
 
-    def see_through(self, transaction: Callable[[], object]) -> None:
+    def retry_transaction(self, transaction: Callable[[], object]) -> None:
         # Upkeep may be long, so it must not hold up the writers that take turns.
         manners = (
             itertools.repeat("") if self._given_up else itertools.chain([_GIVE_WAY], itertools.repeat(_TAKE_TURNS))
@@ -294,7 +294,7 @@ class PostgresDatabase(Database):
     def _give_up(self, error: JournalError) -> JournalError:
         if self._number and not self._first:
             # This process may now hold runs that it won't run, and only their lease's end can free them.
-            self.pulse.retire()
+            self.heartbeat.retire()
         if self._is_commit_unanswered:
             return type(error)(f"{error} The last change may or may not be recorded: look before you repeat it.")
         return error
@@ -304,10 +304,10 @@ class PostgresDatabase(Database):
 
     def move_heads(self, appends: Sequence[Append]) -> list[bool]:
         # Read before the epochs are checked: whoever locks a row afterwards finds this owner alive until then.
-        sure_until = self.sure_until(owner := self.owner)
+        valid_until = self.valid_until(owner := self.owner)
         moved = super().move_heads(appends) if len(appends) < _WORTH_AN_ARRAY else self._move_many_heads(appends)
         for append, has_moved in zip(appends, moved, strict=True):
-            append.lease.sure_until = sure_until if has_moved and append.lease.owner == owner else 0
+            append.lease.valid_until = valid_until if has_moved and append.lease.owner == owner else 0
         return moved
 
     def _move_many_heads(self, appends: Sequence[Append]) -> list[bool]:
@@ -333,28 +333,28 @@ class PostgresDatabase(Database):
 
     @property
     def owner(self) -> str | None:
-        return self.pulse.owner
+        return self.heartbeat.owner
 
     def take_owner(self) -> str:
         with self._outage.waiting("this process's lease can't be renewed") as tick:
-            return self.pulse.take_owner(tick)
+            return self.heartbeat.take_owner(tick)
 
     def living(self, owners: set[str]) -> set[str]:
-        others = [owner for owner in owners if owner != self.owner and not self.pulse.has_died_here(owner)]
+        others = [owner for owner in owners if owner != self.owner and not self.heartbeat.has_died_here(owner)]
         leased = {name for (name,) in self.execute(_LIVING, (others,))} if others else set()
         return {owner for owner in owners if owner == self.owner or owner in leased}
 
     def may_still_run(self, owner: str) -> bool:
         # In this order, since a dead owner's row is deleted before its lock's file.
-        if self.pulse.has_died_here(owner):
+        if self.heartbeat.has_died_here(owner):
             return False
         return bool(self.execute("SELECT 1 FROM owners WHERE name = ?", (owner,)).fetchone())
 
-    def sure_until(self, owner: str | None) -> float:
-        return self.pulse.sure_until(owner)
+    def valid_until(self, owner: str | None) -> float:
+        return self.heartbeat.valid_until(owner)
 
     def die(self) -> None:
-        self.pulse.close(as_if_killed=True)
+        self.heartbeat.close(as_if_killed=True)
 
 
 def _storable(values: Values) -> Values:

@@ -8,7 +8,7 @@ from typing import Final
 import msgspec
 import psycopg
 
-from jalon.journal.database import damaged
+from jalon.journal.backend import damaged
 from jalon.journal.errors import InvalidJournal, JournalError, Unreachable
 from jalon.journal.location import Location
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Final
 
-from jalon.journal.database import STALL_SECONDS
+from jalon.journal.backend import STALL_SECONDS
 from jalon.journal.location import Location
 from jalon.journal.postgres.errors import Dropped
 
@@ -39,12 +39,12 @@ class Outage:
 
     def __init__(
         self,
-        is_hurried: Callable[[], bool],
+        fails_fast: Callable[[], bool],
         set_stalled: Callable[[bool], None] = lambda _: None,
         warnings: Warnings | None = None,
     ) -> None:
         self.lost_seconds = 0.0
-        self._is_hurried = is_hurried
+        self._is_hurried = fails_fast
         self._set_stalled = set_stalled
         self._warnings = warnings
         self._is_stalled = False

@@ -2,9 +2,9 @@
 
 from typing import Final
 
-from jalon.journal.database import too_new
+from jalon.journal.backend import too_new
 from jalon.journal.errors import InvalidJournal
-from jalon.journal.format import FORMAT_VERSION
+from jalon.journal.format.entries import FORMAT_VERSION
 from jalon.journal.location import Location
 from jalon.journal.postgres.connection import Connection
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Final, NoReturn, Self
 
 import msgspec
 
-from jalon.journal.database import GONE, Cursor, Database, EntryRow, Values, damaged, too_new
+from jalon.journal.backend import GONE, Cursor, Database, EntryRow, Values, damaged, too_new
+from jalon.journal.coordination import Coordinator
 from jalon.journal.errors import InvalidJournal, JournalError
 from jalon.journal.files import sync_ancestors
-from jalon.journal.fleet import Fleet
-from jalon.journal.format import APPLICATION_ID, FORMAT_VERSION
+from jalon.journal.format.entries import APPLICATION_ID, FORMAT_VERSION
 from jalon.journal.location import Location
 from jalon.journal.locks import Locks, WriteLock, new_owner_name
 from jalon.journal.sqlite import forks
@@ -23,7 +23,7 @@ from jalon.journal.sqlite.schema import migrate
 from jalon.journal.sqlite.waiting import wait_to_write
 
 if TYPE_CHECKING:
-    from jalon.journal.keeper import Keeper
+    from jalon.journal.maintenance.base import Maintenance
 
 _BUSY_SECONDS: Final = 60
 _BRIEFLY_MS: Final = 100
@@ -50,7 +50,7 @@ class SqliteDatabase(Database):
     def __init__(self, location: Location, locks: Locks, *, is_first: bool) -> None:
         self.location = location
         self.locks = locks
-        self.fleet = Fleet()
+        self.coordinator = Coordinator()
         self._is_first = is_first
         self._write_lock = locks.write_lock()
         self._waits: bool | None = None
@@ -86,10 +86,10 @@ class SqliteDatabase(Database):
             self.require_same_files()
             return type(self)(self.location, self.locks, is_first=False)
 
-    def keeper(self, given_up: threading.Event) -> "Keeper":
-        from jalon.journal.sqlite.keeper import SqliteKeeper
+    def maintenance(self, given_up: threading.Event) -> "Maintenance":
+        from jalon.journal.maintenance.sqlite import SqliteMaintenance
 
-        return SqliteKeeper(self.another(), given_up)
+        return SqliteMaintenance(self.another(), given_up)
 
     def close(self) -> None:
         if self._is_closed:

@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Final
 
-from jalon.journal.format import APPLICATION_ID, FORMAT_VERSION
+from jalon.journal.format.entries import APPLICATION_ID, FORMAT_VERSION
 
 
 def _append_only(table: str, *, same: str, is_kept: str) -> Iterator[str]:

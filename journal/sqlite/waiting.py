@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
-from jalon.journal.database import STALL_SECONDS, Database
+from jalon.journal.backend import STALL_SECONDS, Database
 from jalon.journal.errors import JournalError
 
 _FIRST_PAUSE_SECONDS: Final = 0.00005
@@ -22,7 +22,7 @@ def wait_to_write(journal: Path, take: Callable[[], bool], db: Database | None =
     pause, report_at = _FIRST_PAUSE_SECONDS, None
     while not take():
         report_at = report_at or time.monotonic() + STALL_SECONDS
-        if db and db.is_stalled and db.is_hurried:
+        if db and db.is_stalled and db.fails_fast:
             raise JournalError(f"Gave up waiting to write to the journal {journal}. {_describe_holder(journal)}")
         if pause < _STALLED_PAUSE_SECONDS and time.monotonic() > report_at:
             logging.getLogger("jalon").warning("Waiting to write to %s. %s", journal, _describe_holder(journal))

@@ -13,9 +13,9 @@ from uuid import UUID
 
 from msgspec import Raw, UnsetType
 
-from jalon.journal.canonical import SCALARS, cannot_store, is_for_pydantic, is_model
 from jalon.journal.errors import Unstorable
 from jalon.journal.values import hints, scalars
+from jalon.journal.values.canonical import SCALARS, cannot_store, is_for_pydantic, is_model
 from jalon.journal.values.conversions import BUILT_IN, conversion_of, stored_class
 from jalon.journal.values.objects import layout_of
 from jalon.journal.values.registry import REGISTERED, registered

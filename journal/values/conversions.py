@@ -15,9 +15,9 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from jalon.journal.canonical import is_for_pydantic
 from jalon.journal.errors import Unstorable
 from jalon.journal.values import scalars
+from jalon.journal.values.canonical import is_for_pydantic
 from jalon.journal.values.objects import is_alike
 from jalon.journal.values.registry import REGISTERED, Conversion, registered
 from jalon.journal.values.sets import UNSORTED, in_order, make_set

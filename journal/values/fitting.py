@@ -10,9 +10,9 @@ from typing import Any, Final, NoReturn
 
 import msgspec
 
-from jalon.journal.canonical import SCALARS, class_name, encode, explain, fields_of, is_model, plain, to_json
 from jalon.journal.errors import Unstorable
 from jalon.journal.values import scalars
+from jalon.journal.values.canonical import SCALARS, class_name, encode, explain, fields_of, is_model, plain, to_json
 from jalon.journal.values.conversions import state_of, stored_class
 from jalon.journal.values.keys import find_unknown_key
 from jalon.journal.values.objects import MISSING, layout_of, set_attribute, shallow_copy

@@ -4,7 +4,7 @@ import math
 from datetime import datetime
 from typing import Any, Final
 
-from jalon.journal.canonical import fields_of, is_equal, is_model, plain
+from jalon.journal.values.canonical import fields_of, is_equal, is_model, plain
 
 _JSON_TYPES: Final = frozenset({str, int, float, list, dict})
 

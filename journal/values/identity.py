@@ -7,8 +7,8 @@ What it gives goes into stored digests, so it is part of the journal's format.
 from collections.abc import Container
 from typing import Any, Final
 
-from jalon.journal.canonical import class_name, fields_of, is_default, is_model, to_json
 from jalon.journal.errors import Unstorable
+from jalon.journal.values.canonical import class_name, fields_of, is_default, is_model, to_json
 from jalon.journal.values.conversions import conversion_of
 from jalon.journal.values.notes import NO_NOTE, Comparer, made_afresh
 from jalon.journal.values.objects import (

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from jalon.journal.canonical import class_name, fields_of, is_model, plain
+from jalon.journal.values.canonical import class_name, fields_of, is_model, plain
 from jalon.journal.values.registry import registered
 
 

@@ -19,8 +19,8 @@ from typing import Any, Final
 
 import msgspec
 
-from jalon.journal.canonical import SCALARS, cannot_store, class_name, encode, plain, to_json
 from jalon.journal.errors import Unstorable
+from jalon.journal.values.canonical import SCALARS, cannot_store, class_name, encode, plain, to_json
 from jalon.journal.values.classes import Scope
 from jalon.journal.values.conversions import BUILT_IN, conversion_of, stored_class
 from jalon.journal.values.fitting import Reader

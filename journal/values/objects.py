@@ -16,8 +16,8 @@ from uuid import UUID
 
 import msgspec
 
-from jalon.journal.canonical import SCALARS, fields_of, is_model
 from jalon.journal.errors import Unstorable
+from jalon.journal.values.canonical import SCALARS, fields_of, is_model
 from jalon.journal.values.registry import registered
 from jalon.journal.values.sets import UNSORTED, in_order, make_set, needs_order
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from jalon.journal.canonical import is_for_pydantic, is_model, plain
 from jalon.journal.values import scalars
+from jalon.journal.values.canonical import is_for_pydantic, is_model, plain
 from jalon.journal.values.registry import registered
 from jalon.journal.values.shapes import Shape, is_pydantic_dataclass
 

@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any, Final
 from uuid import UUID
 
-from jalon.journal.canonical import class_name, fields_of, is_model, plain, to_json
+from jalon.journal.values.canonical import class_name, fields_of, is_model, plain, to_json
 
 # The hash of almost anything else, text above all, changes from one process to the next.
 _FIXED_HASHES: Final = frozenset({int, bool, float, Decimal, UUID})

@@ -15,9 +15,9 @@ from typing import Annotated, Any, Final, Literal, NamedTuple, TypeVar, get_args
 
 import msgspec
 
-from jalon.journal.canonical import cannot_store, explain, fields_of, is_for_pydantic, is_model
 from jalon.journal.errors import Unstorable
 from jalon.journal.values import hints, scalars, waivers
+from jalon.journal.values.canonical import cannot_store, explain, fields_of, is_for_pydantic, is_model
 from jalon.journal.values.registry import REGISTERED, registered
 
 Form = Literal["any", "union", "choice", "items", "mapping", "fields", "leaf"]

@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Final
 
-from jalon.journal.codec import Codec
+from jalon.common.times import SECOND
+from jalon.journal.values.codec import Codec
 from jalon.statemachine.agents.occasions import occasion
 from jalon.statemachine.agents.role import Role
-from jalon.statemachine.core import toolkit
-from jalon.statemachine.core.clock import SECOND
+from jalon.statemachine.core import frontend
 
 _MICROSECONDS: Final = Codec(int)
 
@@ -58,9 +58,9 @@ class Allowance:
 
 def _running_us() -> int:
     """The core counts neither waits nor downtime."""
-    machine = toolkit.running_machine()
-    return machine.record.running_time(machine.run.clock.now())
+    scope = frontend.current_scope()
+    return scope.record.running_time(scope.execution.clock.now())
 
 
 async def _mark() -> int:
-    return await toolkit.remember("time at work", _MICROSECONDS, _running_us())
+    return await frontend.remember("time at work", _MICROSECONDS, _running_us())

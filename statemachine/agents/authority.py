@@ -9,7 +9,7 @@ from typing import Final, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from jalon.journal.codec import Codec
+from jalon.journal.values.codec import Codec
 from jalon.providers.models.messages import ToolCall
 from jalon.providers.tools.catalog import check_arguments
 from jalon.providers.tools.results import ToolResult
@@ -19,10 +19,10 @@ from jalon.specs.errors import InvalidFile
 from jalon.specs.permissions import Rules, decide, hider
 from jalon.specs.project import rules_for
 from jalon.specs.text import read_text
-from jalon.statemachine.agents import outside
+from jalon.statemachine import connections
 from jalon.statemachine.agents.role import ARGUMENTS, Role
-from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.toolkit import find_out
+from jalon.statemachine.core.frontend import find_out
+from jalon.statemachine.core.runtime.call import Call
 
 _RESTRICTS: Final = re.compile(r"\b(deny|ask|disallowed.?tools)\W*:", re.IGNORECASE)
 _NO_RULE: Final = "no rule covers it"
@@ -57,7 +57,7 @@ class Authority:
 
     def workspace(self) -> Workspace:
         hides = hider(self._rules(), self._where)
-        return Workspace(Path(self._project.working_directory), lambda path: hides(str(path)), outside.secrets())
+        return Workspace(Path(self._project.working_directory), lambda path: hides(str(path)), connections.secrets())
 
     def ruling(self, call: ToolCall) -> Call[Ruling]:
         """The decision on a call, as an entry."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from jalon.specs.errors import InvalidFile
 from jalon.specs.permissions import Decision, decide
 from jalon.specs.project import find_project, load_agent, rules_for
-from jalon.statemachine.agents.outside import declared_servers
 from jalon.statemachine.agents.setup import timeout_of
+from jalon.statemachine.connections import declared_servers
 from jalon.statemachine.core.errors import InvalidInput
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, Final, NamedTuple
 
-from jalon.journal.codec import Codec
 from jalon.journal.errors import JalonError, Unstorable
+from jalon.journal.values.codec import Codec
 from jalon.providers.models.errors import ContextTooLong, RequestRefused
 from jalon.providers.models.messages import Message, Reply, ToolCall
 from jalon.providers.text import json_in
@@ -17,10 +17,10 @@ from jalon.statemachine.agents.dispatch import Dispatcher, Pause, say
 from jalon.statemachine.agents.occasions import occasion
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.speaking import OWN_VOICE, Speaker
-from jalon.statemachine.core import toolkit
-from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.failures import StepFailed
-from jalon.statemachine.core.recorded import log
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.errors import StepFailed
+from jalon.statemachine.core.operations.values import log
+from jalon.statemachine.core.runtime.call import Call
 
 MAX_MISFITS: Final = 2
 COMPACT_AT: Final = 0.8
@@ -124,7 +124,7 @@ class Conversation:
         while (
             self.brief.output
             and self._misfits < MAX_MISFITS
-            and (problem := await toolkit.remember("misfit", _PROBLEM, self._problem_with(text)))
+            and (problem := await frontend.remember("misfit", _PROBLEM, self._problem_with(text)))
         ):
             self._misfits += 1
             text = await self.reply_to(prompts.misfit(problem))

@@ -7,9 +7,9 @@ from typing import Any
 
 from jalon.providers.models.messages import ToolDefinition
 from jalon.specs.tools import BUILT_IN_TOOLS
+from jalon.statemachine.core.engine.loading import import_plug_in
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.steps import Step
-from jalon.statemachine.core.targets import import_plug_in
+from jalon.statemachine.core.operations.step import Step
 
 AnyStep = Step[..., Any]
 

@@ -5,20 +5,20 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
-from jalon.journal.codec import Codec
+from jalon.journal.values.codec import Codec
 from jalon.providers.models.errors import AccessDenied, InvalidEndpoint, Retryable
 from jalon.providers.models.messages import Message, ToolCall
 from jalon.specs.errors import InvalidFile
 from jalon.specs.intervals import read_interval
-from jalon.statemachine.agents import outside
+from jalon.statemachine import connections
 from jalon.statemachine.agents.authority import Authority
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.tools import PLANNED, Planned, Tools, as_text, checked
-from jalon.statemachine.core import toolkit
-from jalon.statemachine.core.attempts import NOT_AUTHORIZED
-from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.failures import Rejected, StepFailed
-from jalon.statemachine.core.requests import approve, ask
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.errors import Rejected, StepFailed
+from jalon.statemachine.core.operations.attempt import NOT_AUTHORIZED
+from jalon.statemachine.core.operations.requests import approve, ask
+from jalon.statemachine.core.runtime.call import Call
 
 MESSAGE: Final = "message"
 _MESSAGE: Final = Codec(Message)
@@ -35,7 +35,7 @@ class Pause(NamedTuple):
 
 def say(message: Message) -> Call[Message]:
     """Record a message that is no step's result, so that the journal holds the whole conversation."""
-    return toolkit.remember(MESSAGE, _MESSAGE, message)
+    return frontend.remember(MESSAGE, _MESSAGE, message)
 
 
 class Dispatcher:
@@ -45,33 +45,33 @@ class Dispatcher:
         self._role = role
         self._delegate = delegate
         self.pause: Pause | None = None
-        self._authority = Authority(role, toolkit.running_machine().run.host.journal.path)
+        self._authority = Authority(role, frontend.current_scope().execution.host.journal.path)
         self._tools = Tools(role, self._authority)
 
     async def answer(self, calls: Sequence[ToolCall]) -> list[Message]:
         """Every approval opens at once. A write waits for the calls before it, and the others for earlier writes."""
         if len(calls) == 1:
             return [await self._answer(calls[0], [])]
-        errands = []
-        last_write: list[toolkit.Latch] = []
-        reads: list[toolkit.Latch] = []
+        inline_branches = []
+        last_write: list[frontend.Latch] = []
+        reads: list[frontend.Latch] = []
         for call in calls:
-            done, after = toolkit.Latch(), [] if call.name == "RequestIntervention" else last_write
+            done, after = frontend.Latch(), [] if call.name == "RequestIntervention" else last_write
             if self._role.effect_of(call.name) != "none":
                 after, last_write, reads = [*last_write, *reads], [done], []
             elif call.name not in ("Agent", "RequestIntervention"):
                 reads.append(done)
-            errands.append((call.name, functools.partial(self._answer_in_turn, call, after, done)))
-        return await toolkit.errands(errands)
+            inline_branches.append((call.name, functools.partial(self._answer_in_turn, call, after, done)))
+        return await frontend.inline_branches(inline_branches)
 
-    async def _answer_in_turn(self, call: ToolCall, after: list[toolkit.Latch], done: toolkit.Latch) -> Message:
+    async def _answer_in_turn(self, call: ToolCall, after: list[frontend.Latch], done: frontend.Latch) -> Message:
         message = await self._answer(call, after)
         # A refused write still holds its place, or the next would pass the one before.
         await _pass(after)
         done.open()
         return message
 
-    async def _answer(self, call: ToolCall, after: list[toolkit.Latch]) -> Message:
+    async def _answer(self, call: ToolCall, after: list[frontend.Latch]) -> Message:
         ruling = await self._authority.ruling(call)
         if ruling.decision in ("deny", "invalid"):
             return await _tell(call, ruling.as_refusal(call.name))
@@ -102,7 +102,7 @@ class Dispatcher:
 
     async def _use_tool(self, call: ToolCall, *, is_approved: bool) -> Message:
         if call.name == "Edit":
-            planned = await toolkit.find_out("edit", PLANNED, functools.partial(self._plan_edit, call))
+            planned = await frontend.find_out("edit", PLANNED, functools.partial(self._plan_edit, call))
             if planned.plan is None:
                 return await _tell(call, planned.failure)
             use = self._tools.edit_step(planned.plan)(call.arguments)
@@ -129,15 +129,15 @@ class Dispatcher:
             return f"Error: the sub-agent {failure}"
 
     def _is_server_up(self) -> Call[bool]:
-        run = toolkit.running_machine().run
+        run = frontend.current_scope().execution
 
         async def look() -> tuple[bool, str]:
-            return await outside.model_client(run, None).is_reachable(), ""
+            return await connections.model_client(run, None).is_reachable(), ""
 
-        return toolkit.find_out("server is up", _YES_OR_NO, look)
+        return frontend.find_out("server is up", _YES_OR_NO, look)
 
 
-async def _pass(latches: list[toolkit.Latch]) -> None:
+async def _pass(latches: list[frontend.Latch]) -> None:
     for latch in latches:
         await latch.passed()
 

@@ -3,22 +3,22 @@
 import functools
 from typing import Final
 
-from jalon.journal.codec import Codec
 from jalon.journal.errors import JalonError
+from jalon.journal.values.codec import Codec
 from jalon.statemachine.agents import judges, prompts
 from jalon.statemachine.agents.conversation import Brief, Conversation
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.setup import timeout_of
 from jalon.statemachine.agents.speaking import Chosen, Speaker, model_of
-from jalon.statemachine.core import toolkit
-from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.failures import Rejected, StepFailed
-from jalon.statemachine.core.flights import current
-from jalon.statemachine.core.recorded import ValueCall, log
-from jalon.statemachine.core.records import ABOUT, StepRecord
-from jalon.statemachine.core.requests import approve
-from jalon.statemachine.core.steps import Step
-from jalon.statemachine.core.workflows import Workflow
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.errors import Rejected, StepFailed
+from jalon.statemachine.core.operations.requests import approve
+from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.operations.values import ValueCall, log
+from jalon.statemachine.core.operations.workflow import Workflow
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.state.records import ABOUT, StepRecord
 
 LAUNCHES: Final = "max_agent_invocations"
 MAX_REPLANS: Final = 3
@@ -65,7 +65,7 @@ def _delegate(parents_model: Chosen, role: Role, task: str) -> Call[str]:
 
 def limit_time(role: Role) -> None:
     if (timeout_us := timeout_of(role.agent)) is not None:
-        toolkit.limit_time(timeout_us)
+        frontend.limit_time(timeout_us)
 
 
 async def begin(conversation: Conversation, *notes: str) -> None:
@@ -144,7 +144,7 @@ def _fail_until_resumed(faults: str) -> Call[None]:
     """A step, since a resume retries the step that ended a run: then the agent gets more tries."""
 
     async def refuse() -> None:
-        record = current().machine.record.operations[current().position]
+        record = current().scope.record.operations[current().position]
         if isinstance(record, StepRecord) and record.failure is None:
             raise VerificationFailed(f"the result still needs these corrections:\n{faults}")
 

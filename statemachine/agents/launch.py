@@ -6,24 +6,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
-from jalon.journal.codec import JSON, Codec
-from jalon.journal.entries import Target
 from jalon.journal.errors import Unstorable
+from jalon.journal.format.entries import Target
+from jalon.journal.values.codec import JSON, Codec
 from jalon.providers.text import storable
 from jalon.specs.agent import AGENT_FILE, PermissionMode
 from jalon.specs.orders import Order, read_order
 from jalon.specs.project import load_agent
 from jalon.specs.tiers import CHOICES, TIERS, TierName, tier_named
-from jalon.statemachine.agents import outside
+from jalon.statemachine import connections
 from jalon.statemachine.agents.conversation import Output
 from jalon.statemachine.agents.execution import LAUNCHES
 from jalon.statemachine.agents.leading import Lead
 from jalon.statemachine.agents.prompts import DEFAULT_TASK
 from jalon.statemachine.agents.setup import chosen_tier, named_model, skill_named, timeout_of
-from jalon.statemachine.core.answers import schema_problem
+from jalon.statemachine.core.engine.inbox import schema_problem
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.requests import answer_codec
-from jalon.statemachine.core.workflows import Workflow, WorkflowCall
+from jalon.statemachine.core.operations.requests import answer_codec
+from jalon.statemachine.core.operations.workflow import Workflow, WorkflowCall
 
 
 def _workflow(codec: Codec | None) -> Workflow[..., Any]:
@@ -62,7 +62,7 @@ def _read(schema: dict[str, Any], data: bytes) -> object:
 
 # What a run's target names. Stored runs rely on this name, and on these arguments.
 lead = _workflow(None)
-TARGET = Target("agent", "lead", module=__name__)
+TARGET = Target("agent", "lead")
 
 
 def call_of(name: str, workflow: Workflow[..., Any] = lead, /, **given: object) -> WorkflowCall[Any]:
@@ -118,7 +118,7 @@ def from_command_line(file: str, task: str | None, **options: Any) -> WorkflowCa
     agent, project = load_agent(file)
     timeout_of(agent)
     project.read_settings()
-    task = outside.secrets().redact(storable(task or DEFAULT_TASK))
+    task = connections.secrets().redact(storable(task or DEFAULT_TASK))
     order = order_of(task)
     if order.skill:
         skill_named(order.skill, agent, project)
@@ -126,8 +126,8 @@ def from_command_line(file: str, task: str | None, **options: Any) -> WorkflowCa
         raise InvalidInput("--max-rounds is for a goal or a loop. Add --goal or --loop.")
     if options.get("max_rounds") and order.interval and not order.is_goal:
         raise InvalidInput("A loop with an interval is a schedule, and runs until it is removed. Drop --max-rounds.")
-    model = outside.anchored(options.get("model"), os.getcwd())
-    outside.check_model(named_model(agent, project, model))
+    model = connections.anchored(options.get("model"), os.getcwd())
+    connections.check_model(named_model(agent, project, model))
     call = call_of(agent.name, lead, **options | {"file": agent.path, "task": task, "model": model})
     call.cwd = project.working_directory
     return call

@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any
 
-from jalon.journal.codec import JSON
-from jalon.journal.entries import ValueRecorded
+from jalon.journal.format.entries import ValueRecorded
+from jalon.journal.values.codec import JSON
 from jalon.providers.text import json_in
 from jalon.specs.agent import PermissionMode
 from jalon.specs.orders import Order
 from jalon.specs.tiers import DEFAULT_TIER, TierName
-from jalon.statemachine.agents import outside, prompts
+from jalon.statemachine import connections
+from jalon.statemachine.agents import prompts
 from jalon.statemachine.agents.conversation import Brief, Output
 from jalon.statemachine.agents.execution import (
     Facts,
@@ -23,11 +24,11 @@ from jalon.statemachine.agents.execution import (
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.setup import read_setup
 from jalon.statemachine.agents.speaking import Chosen, Speaker, choose_model, model_of
-from jalon.statemachine.core import relocation, toolkit
-from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.failures import StepFailed
-from jalon.statemachine.core.recorded import log
-from jalon.statemachine.core.records import ABOUT, walk
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.engine import relocation
+from jalon.statemachine.core.errors import InvalidInput, StepFailed
+from jalon.statemachine.core.operations.values import log
+from jalon.statemachine.core.state.records import ABOUT, walk
 
 
 @dataclasses.dataclass
@@ -42,8 +43,8 @@ class Lead:
         self, file: str, model: str | None, mode: PermissionMode | None, autonomy: TierName | None, delegates: list[str]
     ) -> Any:
         setup = await read_setup(file, model, self.order.skill)
-        cwd = toolkit.running_machine().run.history.created.cwd
-        given = {"file": setup.agent.path, "model": outside.anchored(model, cwd), "permission_mode": mode}
+        cwd = frontend.current_scope().execution.history.created.cwd
+        given = {"file": setup.agent.path, "model": connections.anchored(model, cwd), "permission_mode": mode}
         setup = setup.moved(relocation.current)
         tier = autonomy or setup.tiers.get(setup.agent.name) or setup.default_tier
         role = Role(setup, setup.agent, (), mode or setup.agent.permission_mode, tier)
@@ -64,7 +65,7 @@ class Lead:
         limit_time(role)
         for warning in setup.warnings:
             log(f"warning: {warning}")
-        await toolkit.expect(setup.project.named_by(role.agent))
+        await frontend.expect(setup.project.named_by(role.agent))
         if role.sub_agents:
             log(f"may start {', '.join(role.sub_agents)}")
         chosen = await choose_model(setup.model, setup.context_windows)
@@ -114,6 +115,6 @@ class Lead:
 
 def _kept_result() -> str | None:
     """That of a loop's last round, which its critic refused."""
-    recorded = (each for each in walk(toolkit.running_machine().record) if isinstance(each, ValueRecorded))
+    recorded = (each for each in walk(frontend.current_scope().record) if isinstance(each, ValueRecorded))
     results = [JSON.load(each.value).get("result") for each in recorded if each.name == ABOUT]
     return next(filter(None, reversed(results)), None)

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from typing import Final
 
-from jalon.journal.codec import Codec
-from jalon.journal.entries import ValueRecorded
-from jalon.statemachine.core import toolkit
-from jalon.statemachine.core.recorded import ValueCall
-from jalon.statemachine.core.records import Operation
+from jalon.journal.format.entries import ValueRecorded
+from jalon.journal.values.codec import Codec
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.operations.values import ValueCall
+from jalon.statemachine.core.state.records import Operation
 
 _TEXT: Final = Codec(str)
 
 
 def comes_next(is_it: Callable[[Operation], bool], is_due: Callable[[], object]) -> bool:
     """Whether an operation belongs at this position: as the journal has it, or else as things are now."""
-    machine = toolkit.running_machine()
-    if (recorded := machine.record.operations.get(machine.position)) is not None:
+    scope = frontend.current_scope()
+    if (recorded := scope.record.operations.get(scope.position)) is not None:
         return is_it(recorded)
-    return not machine.run.replay and bool(is_due())
+    return not scope.execution.replay and bool(is_due())
 
 
 async def occasion(name: str, why: Callable[[], str | None]) -> str | None:

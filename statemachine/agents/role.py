@@ -7,7 +7,7 @@ from typing import Annotated, Any, Final, Literal
 
 from msgspec import Meta
 
-from jalon.journal.entries import Effect
+from jalon.journal.format.entries import Effect
 from jalon.providers.models.messages import ToolDefinition
 from jalon.providers.tools import catalog
 from jalon.providers.tools.workspace import Arguments

@@ -15,13 +15,13 @@ from jalon.statemachine.agents.digests import shortened
 from jalon.statemachine.agents.execution import Facts, begin, converse, finish
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.speaking import Chosen, Speaker
-from jalon.statemachine.core import toolkit
-from jalon.statemachine.core.budgets import Budget
-from jalon.statemachine.core.declared import Machine
-from jalon.statemachine.core.recorded import log
-from jalon.statemachine.core.requests import ask
-from jalon.statemachine.core.waits import sleep
-from jalon.statemachine.core.workflows import Workflow
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.operations.declared import Machine
+from jalon.statemachine.core.operations.requests import ask
+from jalon.statemachine.core.operations.values import log
+from jalon.statemachine.core.operations.waits import sleep
+from jalon.statemachine.core.operations.workflow import Workflow
+from jalon.statemachine.core.state.budgets import Budget
 
 ROUNDS: Final = "max_rounds"
 DEFAULT_ROUNDS: Final = 20
@@ -64,8 +64,8 @@ class Rounds:
         self._notes = notes
 
     async def see_through(self, start: Course, max_rounds: int | None) -> Course:
-        lead = toolkit.running_machine()
-        most = lead.run.history.limits.get(ROUNDS, max_rounds or DEFAULT_ROUNDS)
+        lead = frontend.current_scope()
+        most = lead.execution.history.limits.get(ROUNDS, max_rounds or DEFAULT_ROUNDS)
         lead.keep_within(Budget(lead.record, {ROUNDS: most}, None, f"Raise it with: resume --limit {ROUNDS}=N"))
         name, rest = ("loop", "sleeping") if self._role.paces else ("goal", steering.BLOCKED)
         rows = [("go on", "working", "working"), ("rest", "working", rest), ("go on", rest, "working")]

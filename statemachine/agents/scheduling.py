@@ -5,20 +5,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from jalon.common.times import SECOND
 from jalon.providers.tools.results import present
 from jalon.specs.orders import Order, read_order
 from jalon.specs.timing import read_timing
-from jalon.statemachine.agents import judges, outside
+from jalon.statemachine import connections
+from jalon.statemachine.agents import judges
 from jalon.statemachine.agents.role import Role, Schedule
 from jalon.statemachine.agents.speaking import Speaker
-from jalon.statemachine.core.budgets import Limits
-from jalon.statemachine.core.clock import SECOND
 from jalon.statemachine.core.errors import InvalidInput, Refused
-from jalon.statemachine.core.flights import current
-from jalon.statemachine.core.recorded import log
-from jalon.statemachine.core.steps import Step
-from jalon.statemachine.core.workflows import WorkflowCall
-from jalon.statemachine.schedules.book import Schedules
+from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.operations.values import log
+from jalon.statemachine.core.operations.workflow import WorkflowCall
+from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.schedules.service import Schedules
 
 
 def _call(role: Role, task: str, **changed: object) -> WorkflowCall[Any]:
@@ -28,13 +29,13 @@ def _call(role: Role, task: str, **changed: object) -> WorkflowCall[Any]:
     delegates = [agent.name for agent in (*role.parents, role.agent)][1:]
     given = {**role.given, "task": task, "delegates": delegates or None, **changed}
     call = call_of(role.agent.name, **given)
-    call.cwd = current().machine.run.history.created.cwd
+    call.cwd = current().scope.execution.history.created.cwd
     return call
 
 
 def _bounds() -> dict[str, Any]:
     """Those of this run, which hold for the runs that it schedules."""
-    history = current().machine.run.history
+    history = current().scope.execution.history
     timeout_us = history.created.timeout_us
     return {"timeout": timeout_us and timeout_us / SECOND, "limits": Limits(**history.limits)}
 
@@ -46,12 +47,12 @@ async def _add(book: Schedules, name: str, call: WorkflowCall[Any], when: str, t
 async def use_schedule_tool(role: Role, asked: Schedule) -> str:
     # Changing or resuming another's schedule would be using its authority.
     line = " > ".join(agent.name for agent in (*role.parents, role.agent))
-    book = Schedules(current().machine.run.host, maker=f"{line} ({role.given['file']}, {role.mode} mode)")
+    book = Schedules(current().scope.execution.host, maker=f"{line} ({role.given['file']}, {role.mode} mode)")
     try:
         shown = await _carry_out(book, role, asked)
     except (ValueError, Refused) as error:
         return f"Error: {error}"
-    return present(json.dumps(shown, ensure_ascii=False), outside.secrets()).text
+    return present(json.dumps(shown, ensure_ascii=False), connections.secrets()).text
 
 
 async def _carry_out(book: Schedules, role: Role, asked: Schedule) -> object:
@@ -89,7 +90,7 @@ async def schedule_loop(role: Role, speaker: Speaker, order: Order, max_rounds: 
         return None
 
     async def add(when: str, tz: str | None) -> str:
-        run, name = current().machine.run, f"loop-{current().key[:8]}"
+        run, name = current().scope.execution, f"loop-{current().key[:8]}"
         call = _call(role, order.as_task(), max_rounds=max_rounds if order.is_goal else None)
         shown = await _add(Schedules(run.host), name, call, when, tz)
         notes = " Each run will wait for its plan to be approved." * role.has_gate(role.given.get("plan"))

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from jalon.journal.entries import Effect
+from jalon.journal.format.entries import Effect
 from jalon.providers.mcp import McpError, McpTool
 from jalon.providers.models.messages import ToolDefinition
 from jalon.specs.agent import Agent
@@ -17,12 +17,13 @@ from jalon.specs.project import Project, load_agent, rules_for
 from jalon.specs.settings import Settings
 from jalon.specs.skill import Skill
 from jalon.specs.tiers import Ceiling, TierName
-from jalon.statemachine.agents import custom, outside
-from jalon.statemachine.core import relocation
+from jalon.statemachine import connections
+from jalon.statemachine.agents import custom
 from jalon.statemachine.core.clock import to_microseconds
+from jalon.statemachine.core.engine import relocation
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.flights import current
-from jalon.statemachine.core.steps import step
+from jalon.statemachine.core.operations.step import step
+from jalon.statemachine.core.runtime.context import current
 
 SETUP_STEP: Final = "read agents"
 
@@ -72,7 +73,9 @@ def timeout_of(agent: Agent) -> int | None:
 
 
 def named_model(agent: Agent, project: Project, given: str | None) -> str | None:
-    return given or outside.anchored(agent.model or project.read_settings().default_model, project.working_directory)
+    return given or connections.anchored(
+        agent.model or project.read_settings().default_model, project.working_directory
+    )
 
 
 def chosen_tier(agent: Agent, project: Project, settings: Settings) -> TierName | None:
@@ -97,7 +100,7 @@ def skill_named(name: str, agent: Agent, project: Project) -> Skill:
 
 @step(effect="none", name=SETUP_STEP)
 async def read_setup(file: str, model: str | None = None, skill: str | None = None) -> Setup:
-    run = current().machine.run
+    run = current().scope.execution
     launched_from = relocation.current.path(run.history.created.cwd)
     agent, project = await asyncio.to_thread(load_agent, relocation.current.path(file), launched_from)
     timeout_of(agent)
@@ -107,12 +110,12 @@ async def read_setup(file: str, model: str | None = None, skill: str | None = No
     warnings = [*agent.warnings, *project.warnings, *settings.warnings]
     tools = custom.custom_tools(project.tool_files, warnings)
     listed = await asyncio.gather(
-        *(_list_tools(project, name, warnings) for name in outside.declared_servers(project.mcp_files, warnings))
+        *(_list_tools(project, name, warnings) for name in connections.declared_servers(project.mcp_files, warnings))
     )
     found = Setup(
         agent,
         project,
-        named_model(agent, project, outside.anchored(model, launched_from)),
+        named_model(agent, project, connections.anchored(model, launched_from)),
         tuple(CustomTool(custom.define(tool), tool.effect) for tool in tools.values()),
         tuple(tool for server in listed for tool in server),
         tuple(dict.fromkeys(warnings)),
@@ -122,12 +125,12 @@ async def read_setup(file: str, model: str | None = None, skill: str | None = No
         settings.context_windows,
     ).moved(relocation.current.back)
     # A context file or a tool's import error may quote a key.
-    return msgspec.json.decode(outside.secrets().redact(msgspec.json.encode(found).decode()), type=Setup)
+    return msgspec.json.decode(connections.secrets().redact(msgspec.json.encode(found).decode()), type=Setup)
 
 
 async def _list_tools(project: Project, server: str, warnings: list[str]) -> tuple[McpTool, ...]:
     try:
-        return await (await outside.mcp_servers(current().machine.run, project)).list_tools(server)
+        return await (await connections.mcp_servers(current().scope.execution, project)).list_tools(server)
     except McpError as error:
         warnings.append(f"{error} This run goes on without its tools.")
         return ()

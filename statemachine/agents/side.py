@@ -2,16 +2,16 @@
 
 from typing import Final
 
-from jalon.journal.codec import JSON
+from jalon.journal.values.codec import JSON
 from jalon.statemachine.agents import launch, prompts
 from jalon.statemachine.agents.digests import digest, shortened
 from jalon.statemachine.agents.steering import checked_text
 from jalon.statemachine.agents.transcripts import Scribe
-from jalon.statemachine.core import creation
-from jalon.statemachine.core.answers import require_run
+from jalon.statemachine.core.engine import creation
+from jalon.statemachine.core.engine.host import Host
+from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.errors import Refused
-from jalon.statemachine.core.history import History
-from jalon.statemachine.core.host import Host
+from jalon.statemachine.core.state.history import History
 
 _WORK_CHARACTERS: Final = 12_000
 _TASK_CHARACTERS: Final = 4000

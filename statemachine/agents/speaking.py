@@ -8,11 +8,11 @@ from msgspec import Struct
 
 from jalon.providers.models.errors import ContextTooLong, ModelError, Retryable
 from jalon.providers.models.messages import Message, Reply, ToolDefinition
-from jalon.statemachine.agents import outside
+from jalon.statemachine import connections
 from jalon.statemachine.agents.role import Role
-from jalon.statemachine.core.flights import current
-from jalon.statemachine.core.retry import Retry
-from jalon.statemachine.core.steps import Step, step
+from jalon.statemachine.core.operations.retry import Retry
+from jalon.statemachine.core.operations.step import Step, step
+from jalon.statemachine.core.runtime.context import current
 
 MODEL_CALLS: Final = "max_provider_calls"
 # The step whose replies are the agent's own.
@@ -31,17 +31,17 @@ class Chosen(Struct, frozen=True):
 
 @step(effect="none", retries=RETRY, name="choose model")
 async def choose_model(name: str | None, windows: dict[str, int]) -> Chosen:
-    client = outside.model_client(current().machine.run, name)
+    client = connections.model_client(current().scope.execution, name)
     chosen = await client.choose(name)
     piece = max((piece for piece in windows if piece.casefold() in chosen.casefold()), key=len, default=None)
     window = client.context_window(chosen) if piece is None else windows[piece]
-    return Chosen(name if name and name.startswith(outside.SCRIPTED) else chosen, window or DEFAULT_WINDOW)
+    return Chosen(name if name and name.startswith(connections.SCRIPTED) else chosen, window or DEFAULT_WINDOW)
 
 
 async def model_of(role: Role, parents: Chosen) -> Chosen:
     """A sub-agent's: its own if it names one, unless the replies are scripted."""
-    own = outside.anchored(role.agent.model, role.setup.project.working_directory)
-    if not own or parents.name.startswith(outside.SCRIPTED):
+    own = connections.anchored(role.agent.model, role.setup.project.working_directory)
+    if not own or parents.name.startswith(connections.SCRIPTED):
         return parents
     return await choose_model(own, role.setup.context_windows)
 
@@ -67,7 +67,7 @@ class Speaker:
 
     async def send(self, voice: str, messages: Sequence[Message], tools: Sequence[ToolDefinition] = ()) -> Reply:
         """One attempt, from inside a turn."""
-        client = outside.model_client(current().machine.run, self.model.name)
+        client = connections.model_client(current().scope.execution, self.model.name)
         agent = self._agent if voice == OWN_VOICE else f"{self._agent}:{voice}"
         return await client.reply(
             agent=agent, model=self.model.name, messages=messages, tools=tools, turn=self.replies[voice]

@@ -3,22 +3,26 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final
 
-from jalon.journal.entries import SignalSent
+from jalon.common.accounts import system_user
+from jalon.journal.format.entries import SignalSent
 from jalon.specs.orders import read_order
-from jalon.statemachine.agents import outside, prompts
+from jalon.statemachine import connections
+from jalon.statemachine.agents import prompts
 from jalon.statemachine.agents.occasions import comes_next
-from jalon.statemachine.core import answers, toolkit
-from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.errors import InvalidInput, Refused
-from jalon.statemachine.core.failures import Expired, storable_text
-from jalon.statemachine.core.groups import race
-from jalon.statemachine.core.history import History
-from jalon.statemachine.core.host import Host, fold_snapshot
-from jalon.statemachine.core.records import Operation, SignalRecord
-from jalon.statemachine.core.waits import signal
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.engine import inbox
+from jalon.statemachine.core.engine.host import Host
+from jalon.statemachine.core.engine.lookup import fold_snapshot, require_unended
+from jalon.statemachine.core.errors import Expired, InvalidInput, Refused
+from jalon.statemachine.core.operations.groups import race
+from jalon.statemachine.core.operations.waits import signal
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.state.records import Operation, SignalRecord
+from jalon.statemachine.core.text import storable_text
 
 if TYPE_CHECKING:
-    from jalon.journal.store import Store
+    from jalon.journal.store.store import Store
 
 TELL: Final = "tell"
 BLOCKED: Final = "blocked"
@@ -27,7 +31,7 @@ MAX_CHARACTERS: Final = 100_000
 
 async def listen() -> list[str]:
     """What has been said and not yet heard, as the agent is to read it. Silence takes no entry."""
-    heard, history = [], toolkit.running_machine().run.history
+    heard, history = [], frontend.current_scope().execution.history
     while comes_next(_is_hearing, lambda: history.unread_signals.get(TELL)):
         # With a time-out, since another agent of the run may take it first.
         with suppress(Expired):
@@ -50,7 +54,7 @@ async def unless_told(wait: Call[Any]) -> tuple[Any, str | None]:
 def checked_text(text: str) -> str:
     if not isinstance(text, str) or not text.strip() or len(text) > MAX_CHARACTERS:
         raise InvalidInput(f'Say something, in up to {MAX_CHARACTERS:,} characters, such as "Leave the tests alone".')
-    return outside.secrets().redact(storable_text(text, MAX_CHARACTERS))
+    return connections.secrets().redact(storable_text(text, MAX_CHARACTERS))
 
 
 def is_aside(text: str) -> bool:
@@ -63,16 +67,16 @@ async def tell(host: Host, run_id: str, text: str, by: str | None) -> str | None
     text = checked_text(text)
 
     def send(store: "Store") -> str | None:
-        row = answers.require_unended(store, run_id)
+        row = require_unended(store, run_id)
         history = fold_snapshot(store.recent(row))
         if question := _question_of_a_goal(history):
-            answers.answer(store, host.clock, {run_id: [question]}, "replied", text, by=by, comment=None)
+            inbox.answer(store, host.clock, {run_id: [question]}, "replied", text, by=by, comment=None)
             return question
         if not _has_an_agent(history):
             raise Refused(f"Run {run_id} has no agent at work to hear that. For a workflow, use: jalon signal")
-        user = answers.system_user()
+        user = system_user()
         sender = f"{storable_text(by, 200)} ({user})" if by else user
-        store.post(row, [SignalSent(TELL, answers.encode(text), sender, at=host.clock.now())])
+        store.post(row, [SignalSent(TELL, inbox.encode(text), sender, at=host.clock.now())])
         return None
 
     answered = await host.journal.writer.transact(send)

@@ -10,21 +10,22 @@ from typing import Any, Final
 
 import msgspec
 
-from jalon.journal.canonical import plain
-from jalon.journal.codec import Codec
-from jalon.journal.entries import Effect
+from jalon.journal.format.entries import Effect
+from jalon.journal.values.canonical import plain
+from jalon.journal.values.codec import Codec
 from jalon.providers.mcp import McpNotSent, McpOutcomeUnknown, McpTool
 from jalon.providers.tools import bash, catalog, edit, read, search, write
 from jalon.providers.tools.results import ToolResult, present
-from jalon.statemachine.agents import custom, outside, prompts
+from jalon.statemachine import connections
+from jalon.statemachine.agents import custom, prompts
 from jalon.statemachine.agents.authority import Authority
 from jalon.statemachine.agents.role import ARGUMENTS, Role
 from jalon.statemachine.agents.setup import CustomTool
 from jalon.statemachine.core.errors import InvalidInput, NotApplied, OutcomeUnknown
-from jalon.statemachine.core.flights import current
-from jalon.statemachine.core.machine import Freeze
-from jalon.statemachine.core.retry import Retry
-from jalon.statemachine.core.steps import Step
+from jalon.statemachine.core.operations.retry import Retry
+from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.runtime.scheduler import StopLevel
 
 TOOL_CALLS: Final = "max_tool_calls"
 Given = dict[str, Any]
@@ -102,17 +103,17 @@ class Tools:
     def _bash_step(self) -> ToolStep:
         async def run_command(arguments: Given) -> Any:
             try:
-                with outside.command_lock() as lock:
+                with connections.command_lock() as lock:
                     return as_text(await bash.bash(checked("Bash", arguments), self._workspace(), lock_path=lock))
             except asyncio.CancelledError:
-                machine = current().machine
-                if machine.frozen is not Freeze.HALT or machine.run.root.frozen is Freeze.HALT:
+                scope = current().scope
+                if scope.stop_level is not StopLevel.HALT or scope.execution.root.stop_level is StopLevel.HALT:
                     raise
                 # Only this agent's time is up. As with a command's own time-out, we saw how it ended.
                 return "Error: killed at the agent's time-out. It may have done part of its work."
 
         async def outlast_command(arguments: Given) -> Any:
-            await outside.outlast_command()
+            await connections.outlast_command()
 
         made = _step("Bash", run_command, "once")
         made.reconcile(outlast_command)
@@ -140,7 +141,7 @@ class Tools:
 
     def _mcp_step(self, tool: McpTool) -> ToolStep:
         async def call(arguments: Given) -> Any:
-            servers = await outside.mcp_servers(current().machine.run, self._project)
+            servers = await connections.mcp_servers(current().scope.execution, self._project)
             try:
                 return as_text(await servers.call(tool, arguments))
             except McpNotSent as error:
@@ -149,7 +150,7 @@ class Tools:
                 raise OutcomeUnknown(str(error)) from None
 
         async def outlast_server(arguments: Given) -> Any:
-            await outside.mcp_servers(current().machine.run, self._project)
+            await connections.mcp_servers(current().scope.execution, self._project)
             raise OutcomeUnknown("The call may have reached the server.")
 
         made = _step(tool.definition.name, call, tool.effect, retries=0 if tool.effect == "once" else _MCP_RETRY)
@@ -182,7 +183,7 @@ def _adapted(own: custom.AnyStep, fn: Callable[..., Any]) -> Callable[[Given], A
             return f"Error: {own.name} was not run. {error}"
 
     def finish(result: object) -> str:
-        return present(as_text(result), outside.secrets()).text
+        return present(as_text(result), connections.secrets()).text
 
     def in_thread(arguments: Given) -> Any:
         if isinstance(values := load(arguments), str):
@@ -206,7 +207,7 @@ def _redacting_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (safe := outside.secrets().redact(str(error))) == str(error):
+        if (safe := connections.secrets().redact(str(error))) == str(error):
             raise
         kind = type(error) if type(error) in (NotApplied, OutcomeUnknown) else RuntimeError
         raise kind(safe) from None

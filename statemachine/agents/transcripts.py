@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from jalon.journal.codec import JSON
-from jalon.journal.entries import Entry, ValueRecorded
+from jalon.journal.format.entries import Entry, ValueRecorded
+from jalon.journal.values.codec import JSON
 from jalon.providers.models.messages import Message, Reply, ToolCall, Usage
 from jalon.statemachine.agents.dispatch import MESSAGE
 from jalon.statemachine.agents.speaking import MODEL_CALLS, OWN_VOICE
 from jalon.statemachine.agents.tools import TOOL_CALLS, as_text
-from jalon.statemachine.core.history import History
-from jalon.statemachine.core.records import GroupRecord, MachineRecord, Operation, StepRecord
+from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.state.records import GroupRecord, MachineRecord, Operation, StepRecord
 
 
 class Transcript(NamedTuple):

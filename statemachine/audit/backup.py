@@ -11,7 +11,7 @@ from jalon.journal.files import sync
 from jalon.statemachine.core.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from jalon.journal.keeper import Keeper
+    from jalon.journal.maintenance.base import Maintenance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +24,10 @@ class Backup:
         return {"file": str(self.file), "runs": self.runs, "sizeBytes": self.size_bytes}
 
 
-def back_up(keeper: "Keeper", file: Path, *, replace: bool) -> Backup:
+def back_up(maintenance: "Maintenance", file: Path, *, replace: bool) -> Backup:
     """The copy takes its name only when it is whole and on disk."""
     try:
-        if why := keeper.why_not_copy_to(file):
+        if why := maintenance.why_not_copy_to(file):
             raise InvalidInput(f"Can't back up to {file}: {why}. Name another file.")
         if file.exists() and not replace:
             raise FileExistsError
@@ -36,7 +36,7 @@ def back_up(keeper: "Keeper", file: Path, *, replace: bool) -> Backup:
         os.close(descriptor)
         draft = Path(name)
         try:
-            runs = keeper.copy_to(draft)
+            runs = maintenance.copy_to(draft)
             sync(draft)
             (os.replace if replace else _name_if_free)(draft, file)
         finally:

@@ -8,20 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jalon.journal.breaks import Finding
-from jalon.journal.canonical import digest
-from jalon.journal.chain import chain_of
 from jalon.journal.errors import KeyNeeded
 from jalon.journal.files import sync, write_draft
-from jalon.journal.rows import Link
+from jalon.journal.format.chain import chain_of
+from jalon.journal.lease import ChainedEntry
+from jalon.journal.maintenance.chain_check import Finding
+from jalon.journal.values.canonical import digest
 from jalon.statemachine.audit.bundle_files import REQUESTS, Files, bundle_files
 from jalon.statemachine.audit.bundle_manifest import BUNDLE_FORMAT, MANIFEST, Manifest, check_files, read_manifest
 from jalon.statemachine.audit.verify import check_run
-from jalon.statemachine.core.answers import require_run
+from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.errors import InvalidInput, Refused
 
 if TYPE_CHECKING:
-    from jalon.journal.keeper import Keeper
+    from jalon.journal.maintenance.base import Maintenance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +38,11 @@ class Bundle:
         return dataclasses.asdict(self) | {"folder": str(self.folder)}
 
 
-def export(keeper: "Keeper", run_id: str, folder: Path, now: int) -> Bundle:
+def export(maintenance: "Maintenance", run_id: str, folder: Path, now: int) -> Bundle:
     """Export a run as it stands. One that doesn't verify is refused, since a fresh seal would vouch for it."""
     # Not `reading`: an owner that exits just after the snapshot began would go into the report as a crash.
-    row, (links, finding) = keeper.at_one_instant(
-        lambda _: (require_run(keeper, run_id), check_run(keeper, run_id, allow_plain=True))
+    row, (links, finding) = maintenance.at_one_instant(
+        lambda _: (require_run(maintenance, run_id), check_run(maintenance, run_id, allow_plain=True))
     )
     if finding and finding.kind == "key":
         raise KeyNeeded(finding.message)
@@ -60,7 +60,7 @@ def export(keeper: "Keeper", run_id: str, folder: Path, now: int) -> Bundle:
     return Bundle(run_id, folder, manifest.head, manifest.seal, list(files))
 
 
-def _own_files(folder: Path, links: Sequence[Link]) -> list[str]:
+def _own_files(folder: Path, links: Sequence[ChainedEntry]) -> list[str]:
     """What may be replaced there: an untouched export of this very chain, of which the new one says no less."""
     if not folder.exists() or not any(folder.iterdir()):
         return []

@@ -7,16 +7,16 @@ from typing import Any, Final
 
 import msgspec
 
-from jalon.journal import entries as e
+from jalon.common.times import SECOND, to_datetime
 from jalon.journal.files import file_name
-from jalon.journal.rows import Link
+from jalon.journal.format import entries as e
+from jalon.journal.lease import ChainedEntry
 from jalon.statemachine.agents.transcripts import Scribe, Transcript
 from jalon.statemachine.audit.report import write_report
 from jalon.statemachine.audit.report_text import block
-from jalon.statemachine.core.census import Child
-from jalon.statemachine.core.clock import SECOND, to_datetime
-from jalon.statemachine.core.events import Event, Narrator
-from jalon.statemachine.core.runs import Run, history_of
+from jalon.statemachine.core.views.children import Child
+from jalon.statemachine.core.views.events import Event, EventFormatter
+from jalon.statemachine.core.views.run import Run, history_of
 
 Files = dict[str, bytes]
 
@@ -32,15 +32,15 @@ class EntryLine(msgspec.Struct):
     body: str
 
 
-def bundle_files(run_id: str, links: Sequence[Link], *, is_owned: bool, now: int) -> Files:
+def bundle_files(run_id: str, links: Sequence[ChainedEntry], *, is_owned: bool, now: int) -> Files:
     """Every file but the manifest. Pass any name that comes from a run through `file_name`."""
-    narrator, roll, scribe = Narrator(), _Roll(), Scribe()
+    formatter, roll, scribe = EventFormatter(), _Roll(), Scribe()
     events = []
     for link in links:
-        events.append(event := narrator.tell(link.entry))
-        roll.note(event, narrator)
-        scribe.note(link.entry, narrator.history)
-    run: Run[Any] = Run(run_id, narrator.history, links[-1].hash, is_owned=is_owned, now=now)
+        events.append(event := formatter.tell(link.entry))
+        roll.note(event, formatter)
+        scribe.note(link.entry, formatter.history)
+    run: Run[Any] = Run(run_id, formatter.history, links[-1].hash, is_owned=is_owned, now=now)
     return {
         ENTRIES: _as_lines(EntryLine(link.seq, link.hash.hex(), link.body.decode()) for link in links),
         "workflow.json": as_json(_describe(run, events)),
@@ -64,7 +64,7 @@ def _traces(transcripts: Iterable[Transcript]) -> Files:
     return files
 
 
-def fact_files(run_id: str, links: Sequence[Link]) -> Files:
+def fact_files(run_id: str, links: Sequence[ChainedEntry]) -> Files:
     """The files with none of our wording in them, which `verify` makes again and compares.
 
     So their form is part of the bundle's format, and can't change without its version.
@@ -109,9 +109,9 @@ class _Roll:
         self._children: dict[str, Child] = {}
         self._started_at: dict[str, int] = {}
 
-    def note(self, event: Event, narrator: Narrator) -> None:
+    def note(self, event: Event, formatter: EventFormatter) -> None:
         entry, path = event.entry, event.path
-        if isinstance(entry, e.MachineStarted) and not narrator.history.machines[path].errand_of:
+        if isinstance(entry, e.MachineStarted) and not formatter.history.machines[path].errand_of:
             self._children[path] = Child(path, self._nearest(_above(path)), entry.name, "running")
             self._started_at[path] = entry.at
         elif isinstance(entry, e.Transitioned) and (child := self._children.get(path)):

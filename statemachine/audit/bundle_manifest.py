@@ -10,8 +10,8 @@ from typing import Final
 import msgspec
 from msgspec import Struct
 
-from jalon.journal.breaks import Finding
-from jalon.journal.chain import Chain
+from jalon.journal.format.chain import Chain
+from jalon.journal.maintenance.chain_check import Finding
 
 MANIFEST: Final = "manifest.json"
 BUNDLE_FORMAT: Final = 1

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
-from jalon.journal.entries import ValueRecorded
+from jalon.journal.format.entries import ValueRecorded
 from jalon.statemachine.audit.places import read_whole
-from jalon.statemachine.core.declared import Machine
+from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.history import History, fold
-from jalon.statemachine.core.host import Host
-from jalon.statemachine.core.records import (
+from jalon.statemachine.core.operations.declared import Machine
+from jalon.statemachine.core.operations.transition_table import Table
+from jalon.statemachine.core.state.history import History, fold
+from jalon.statemachine.core.state.records import (
     GroupRecord,
     MachineRecord,
     Operation,
@@ -22,8 +23,7 @@ from jalon.statemachine.core.records import (
     StepRecord,
     TimerRecord,
 )
-from jalon.statemachine.core.runs import label_of
-from jalon.statemachine.core.tables import Table
+from jalon.statemachine.core.views.run import label_of
 
 _MAX_LABEL_CHARACTERS: Final = 80
 # Mermaid reads these as its own, at the start of a name too.

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import replace
 
-from jalon.journal import entries as e
-from jalon.journal.chain import KEY_VARIABLE, chain_for_new_runs, chain_of
-from jalon.journal.codec import JSON
+from jalon.journal.format import entries as e
+from jalon.journal.format.chain import KEY_VARIABLE, chain_for_new_runs, chain_of
 from jalon.journal.rows import Snapshot
+from jalon.journal.values.codec import JSON
 from jalon.statemachine.audit.places import check_seq, list_places, read_whole
-from jalon.statemachine.core import endings
+from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.errors import InvalidInput, Refused
-from jalon.statemachine.core.history import History, fold
-from jalon.statemachine.core.host import Host
-from jalon.statemachine.core.records import GroupRecord, walk
+from jalon.statemachine.core.state import decisions
+from jalon.statemachine.core.state.history import History, fold
+from jalon.statemachine.core.state.records import GroupRecord, walk
 
 if TYPE_CHECKING:
-    from jalon.journal.store import Store
+    from jalon.journal.store.store import Store
 
 Outcome = Literal["done", "failed", "unknown"]
 
@@ -85,7 +85,7 @@ async def fork(host: Host, run_id: str, at: int, fork_id: str) -> None:
     now, nonce = host.clock.now(), secrets.token_hex(16)
     created = replace(original, at=now, nonce=nonce, name=None, parent=None, batch=None, fork_of=(run_id, at))
     entries = [replace(entry, nonce=nonce) if isinstance(entry, e.HistorySummed) else entry for entry in copied]
-    history = fold([created, *entries], forgets=True)
+    history = fold([created, *entries], compact=True)
     for entry in _opening(history, now):
         entry.at = now
         history.apply(entry)
@@ -110,11 +110,11 @@ def _opening(history: History, now: int) -> Iterator[e.Entry]:
     for race in [group for group in walk(history.root) if isinstance(group, GroupRecord)]:
         for index, branch in race.branches.items() if race.opened.kind == "race" else ():
             if race.decided not in (None, index):
-                yield from endings.abandon(branch, "It lost the race.")
+                yield from decisions.abandon(branch, "It lost the race.")
     # Its deadline has probably passed. The code asks again, with the whole of its time-out.
     for request in history.open_requests():
         if request.opened.deadline is not None:
             yield e.RequestClosed(request.opened.id, "withdrawn")
-    yield from endings.suspend(history.root)
+    yield from decisions.suspend(history.root)
     if history.root.state == "waiting":
         yield e.RunParked(now)

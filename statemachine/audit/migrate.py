@@ -4,14 +4,14 @@ import dataclasses
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from jalon.journal.copying import copy_journal
 from jalon.journal.location import Location
+from jalon.journal.maintenance.copy import copy_journal
 from jalon.statemachine.audit.transactions import read
 from jalon.statemachine.audit.verify import Verifier
 from jalon.statemachine.core.errors import InvalidInput, Refused
 
 if TYPE_CHECKING:
-    from jalon.journal.keeper import Keeper
+    from jalon.journal.maintenance.base import Maintenance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,41 +25,41 @@ class Migration:
         return dataclasses.asdict(self)
 
 
-def migrate(keeper: "Keeper", to: Location, now: int) -> Migration:
+def migrate(maintenance: "Maintenance", to: Location, now: int) -> Migration:
     """The original is only read. The copy gets all of it or nothing."""
     if not to.url:
         raise InvalidInput(f"{to} is not a URL like postgresql://user@host/database. `jalon backup` copies to a file.")
-    _refuse_if_in_use(keeper)
+    _refuse_if_in_use(maintenance)
     # What can't be checked without its key is still copied, and can be checked there.
     verifier = Verifier(head=None, reindex=False, allow_plain=True, now=now)
-    for finding in verifier.verify(keeper, None).findings:
+    for finding in verifier.verify(maintenance, None).findings:
         if finding.kind != "key":
             raise Refused(f"{finding.message} Nothing was copied. Look into it with: jalon verify")
-    before = _copy(keeper, to)
-    if read(keeper, keeper.extent) != before:
+    before = _copy(maintenance, to)
+    if read(maintenance, maintenance.extent) != before:
         raise Refused(
-            f"{keeper.location} was written to while it was copied, so the copy would repeat effects: don't "
+            f"{maintenance.location} was written to while it was copied, so the copy would repeat effects: don't "
             "use it. Stop what uses the journal, drop the schema `jalon` of the copy, and migrate again."
         )
     return Migration(str(to), runs=before[0])
 
 
-def _copy(keeper: "Keeper", to: Location) -> tuple[int, ...]:
+def _copy(maintenance: "Maintenance", to: Location) -> tuple[int, ...]:
     """Gives the extent of what was copied. It starts again if either connection is lost before the commit."""
     extents: list[tuple[int, ...]] = []
 
     def attempt() -> None:
-        with keeper.db.explaining_errors(), keeper.reading():
-            extents.append(keeper.extent())
-            copy_journal(keeper.db, copy, keeper.go_on)
+        with maintenance.db.explaining_errors(), maintenance.reading():
+            extents.append(maintenance.extent())
+            copy_journal(maintenance.db, copy, maintenance.go_on)
 
     with closing(to.open()) as copy:
-        copy.see_through(attempt)
+        copy.retry_transaction(attempt)
     return extents[-1]
 
 
-def _refuse_if_in_use(keeper: "Keeper") -> None:
-    for row in keeper.at_one_instant(lambda reader: reader.owned_runs()):
+def _refuse_if_in_use(maintenance: "Maintenance") -> None:
+    for row in maintenance.at_one_instant(lambda reader: reader.owned_runs()):
         raise Refused(
             f"A process is running {row.id}, and the copy would repeat what it does next. "
             "Stop the workers, let the runs end or park, then migrate."

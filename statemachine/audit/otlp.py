@@ -23,14 +23,14 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-from jalon.journal import entries as e
 from jalon.journal.errors import JalonError
+from jalon.journal.format import entries as e
 from jalon.providers.models.messages import Reply
 from jalon.statemachine.agents.tools import TOOL_CALLS
 from jalon.statemachine.audit.spans import Span
 from jalon.statemachine.audit.story import Story
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.runs import history_of
+from jalon.statemachine.core.views.run import history_of
 
 _SPANS_A_REQUEST: Final = 512
 _MOST_EVENTS: Final = 1000

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from jalon.journal import changes
-from jalon.journal import entries as e
-from jalon.journal.codec import JSON
+from jalon.common.times import to_datetime
+from jalon.journal.format import entries as e
 from jalon.journal.rows import Snapshot
-from jalon.statemachine.core.answers import require_run
-from jalon.statemachine.core.clock import to_datetime
+from jalon.journal.values import diff
+from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.engine.host import Host
+from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.events import Event, Narrator
-from jalon.statemachine.core.history import History, fold
-from jalon.statemachine.core.host import Host
-from jalon.statemachine.core.records import MachineRecord, StepRecord
-from jalon.statemachine.core.runs import Run
+from jalon.statemachine.core.state.history import History, fold
+from jalon.statemachine.core.state.records import MachineRecord, StepRecord
+from jalon.statemachine.core.views.events import Event, EventFormatter
+from jalon.statemachine.core.views.run import Run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,10 +67,10 @@ def check_seq(snapshot: Snapshot, seq: int) -> None:
 
 
 def list_places(entries: Sequence[e.Entry], *, every_entry: bool) -> Iterator[Place]:
-    narrator = Narrator(forgets=True)
+    formatter = EventFormatter(compact=True)
     started: dict[tuple[str, int], StepRecord] = {}
     for entry in entries:
-        event, history = narrator.tell(entry), narrator.history
+        event, history = formatter.tell(entry), formatter.history
         if isinstance(entry, e.StepStarted):
             step = history.machines[entry.path].operations[entry.position]
             assert isinstance(step, StepRecord)
@@ -123,7 +123,7 @@ async def moment(host: Host, run_id: str, seq: int) -> Moment:
     snapshot = await read_whole(host, run_id)
     check_seq(snapshot, seq)
     head = await host.journal.read(lambda reader: reader.head_at(run_id, seq))
-    history, at = fold(snapshot.entries[:seq], forgets=True), snapshot.entries[seq - 1].at
+    history, at = fold(snapshot.entries[:seq], compact=True), snapshot.entries[seq - 1].at
     # As if owned: a machine that was running at that entry is shown running, not interrupted.
     run: Run[Any] = Run(run_id, history, head, is_owned=True, now=at)
     steps = [step for machine in history.machines.values() for step in _steps(machine)]
@@ -133,7 +133,7 @@ async def moment(host: Host, run_id: str, seq: int) -> Moment:
 def data_by_path(history: History) -> dict[str, Any]:
     """That of each declared machine."""
     machines = history.machines.values()
-    return {machine.path: JSON.load(changes.rebuild(machine.changes)) for machine in machines if machine.changes}
+    return {machine.path: JSON.load(diff.rebuild(machine.changes)) for machine in machines if machine.changes}
 
 
 def _steps(machine: MachineRecord) -> Iterator[dict[str, Any]]:

@@ -5,19 +5,19 @@ import functools
 import re
 from typing import TYPE_CHECKING, Any, Final
 
+from jalon.common.accounts import system_user
 from jalon.journal.files import log_file
-from jalon.journal.pruned import PrunedRun, decode_pruned
+from jalon.journal.format.pruned import PrunedRun, decode_pruned
 from jalon.journal.rows import RunRow
 from jalon.statemachine.audit.transactions import read, write
 from jalon.statemachine.audit.verify import check_records, check_run
-from jalon.statemachine.core.answers import system_user
 from jalon.statemachine.core.clock import Duration, to_microseconds
 from jalon.statemachine.core.errors import InvalidInput, Refused
-from jalon.statemachine.core.history import fold
-from jalon.statemachine.core.runs import label_of
+from jalon.statemachine.core.state.history import fold
+from jalon.statemachine.core.views.run import label_of
 
 if TYPE_CHECKING:
-    from jalon.journal.keeper import Keeper
+    from jalon.journal.maintenance.base import Maintenance
 
 _BATCH_RUNS: Final = 100
 # A run that was stopped, interrupted or has diverged was never given its chance to end.
@@ -53,43 +53,43 @@ def parse_age(older_than: Duration) -> int:
     return age_us
 
 
-def list_pruned(keeper: "Keeper") -> list[PrunedRun]:
-    return read(keeper, lambda: [decode_pruned(stored.body) for stored in keeper.stored_records()])
+def list_pruned(maintenance: "Maintenance") -> list[PrunedRun]:
+    return read(maintenance, lambda: [decode_pruned(stored.body) for stored in maintenance.stored_records()])
 
 
-def prune(keeper: "Keeper", *, age_us: int, now: int, failed: bool, dry_run: bool) -> Pruning:
+def prune(maintenance: "Maintenance", *, age_us: int, now: int, failed: bool, dry_run: bool) -> Pruning:
     outcome = Pruning(dry_run)
-    for finding in read(keeper, lambda: check_records(keeper.stored_records(), allow_plain=True)):
+    for finding in read(maintenance, lambda: check_records(maintenance.stored_records(), allow_plain=True)):
         if finding.kind != "key":
             raise Refused(f"{finding.message} Nothing was pruned. Look into it with: jalon verify")
-    rows = read(keeper, lambda: keeper.runs(include_ended=True))
+    rows = read(maintenance, lambda: maintenance.runs(include_ended=True))
     old = [row for row in reversed(rows) if row.state in ("done", "error") and row.updated_at <= now - age_us]
     for start in range(0, len(old), _BATCH_RUNS):
-        chosen = _choose(keeper, old[start : start + _BATCH_RUNS], outcome, failed=failed)
+        chosen = _choose(maintenance, old[start : start + _BATCH_RUNS], outcome, failed=failed)
         if dry_run:
             outcome.removed += [_record_of(row, now) for row in chosen]
         elif chosen:
-            recorded = write(keeper, functools.partial(_record, keeper, chosen, now))
+            recorded = write(maintenance, functools.partial(_record, maintenance, chosen, now))
             outcome.removed += recorded.removed
             outcome.kept |= recorded.kept
     if not dry_run:
         # With those that an earlier prune recorded and didn't live to delete.
-        run_ids = read(keeper, keeper.half_pruned_ids)
+        run_ids = read(maintenance, maintenance.half_pruned_ids)
         for run_id in run_ids:
-            log_file(keeper.location.path, run_id).unlink(missing_ok=True)
-        keeper.delete_entries(run_ids)
-        outcome.freed_bytes = keeper.shrink()
+            log_file(maintenance.location.path, run_id).unlink(missing_ok=True)
+        maintenance.delete_entries(run_ids)
+        outcome.freed_bytes = maintenance.shrink()
     return outcome
 
 
-def _choose(keeper: "Keeper", rows: list[RunRow], outcome: Pruning, *, failed: bool) -> list[RunRow]:
+def _choose(maintenance: "Maintenance", rows: list[RunRow], outcome: Pruning, *, failed: bool) -> list[RunRow]:
     for row in rows:
-        if why := read(keeper, functools.partial(_why_keep, keeper, row, failed=failed)):
+        if why := read(maintenance, functools.partial(_why_keep, maintenance, row, failed=failed)):
             outcome.kept[row.id] = why
     return [row for row in rows if row.id not in outcome.kept]
 
 
-def _why_keep(keeper: "Keeper", row: RunRow, *, failed: bool) -> str | None:
+def _why_keep(maintenance: "Maintenance", row: RunRow, *, failed: bool) -> str | None:
     if row.is_owned:
         return "A process still has it."
     if row.open_requests:
@@ -98,7 +98,7 @@ def _why_keep(keeper: "Keeper", row: RunRow, *, failed: bool) -> str | None:
         how = "Prune with --failed" if row.reason in _FAILED_REASONS else "Cancel it"
         return f"It can be resumed ({label_of(row.state, row.reason)}). {how} to give it up."
     # The index alone must not condemn a run, and removing a broken one would remove the evidence.
-    links, finding = check_run(keeper, row.id, allow_plain=True)
+    links, finding = check_run(maintenance, row.id, allow_plain=True)
     if finding:
         return finding.message
     if links and not row.final and fold([link.entry for link in links]).unsettled:
@@ -106,12 +106,12 @@ def _why_keep(keeper: "Keeper", row: RunRow, *, failed: bool) -> str | None:
     return None
 
 
-def _record(keeper: "Keeper", rows: list[RunRow], now: int) -> Pruning:
+def _record(maintenance: "Maintenance", rows: list[RunRow], now: int) -> Pruning:
     outcome = Pruning(dry_run=False)
     for row in rows:
-        present = keeper.run(row.id)
+        present = maintenance.run(row.id)
         if present == row:
-            keeper.record_pruned(record := _record_of(row, now))
+            maintenance.record_pruned(record := _record_of(row, now))
             outcome.removed.append(record)
         elif present:
             outcome.kept[row.id] = "It was taken up again meanwhile."

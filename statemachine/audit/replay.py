@@ -4,14 +4,14 @@ import dataclasses
 from typing import Any, Literal
 
 from jalon.journal.errors import JalonError
-from jalon.journal.scheduled import SCHEDULE
-from jalon.statemachine.core.answers import require_run
+from jalon.journal.queries.scheduled import SCHEDULE
+from jalon.statemachine.core.engine.host import Host
+from jalon.statemachine.core.engine.loading import AnyWorkflow, source_digest
+from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run
+from jalon.statemachine.core.engine.replayer import Replay
 from jalon.statemachine.core.errors import Refused
-from jalon.statemachine.core.history import History
-from jalon.statemachine.core.host import Host, fold_snapshot
-from jalon.statemachine.core.recovery import lift_failures
-from jalon.statemachine.core.replays import Replay
-from jalon.statemachine.core.targets import AnyWorkflow, source_digest
+from jalon.statemachine.core.state.decisions import lift_failures
+from jalon.statemachine.core.state.history import History
 
 
 @dataclasses.dataclass(frozen=True)

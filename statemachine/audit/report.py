@@ -8,14 +8,14 @@ from typing import Any, Final
 
 from msgspec import Raw
 
-from jalon.journal import entries as e
+from jalon.common.times import to_datetime
+from jalon.common.wording import zoned_time
 from jalon.journal.files import file_name
+from jalon.journal.format import entries as e
 from jalon.statemachine.audit.report_text import block, code
-from jalon.statemachine.core.clock import to_datetime
-from jalon.statemachine.core.events import Event
-from jalon.statemachine.core.records import excerpt
-from jalon.statemachine.core.runs import Run, history_of, label_of
-from jalon.statemachine.wording import zoned_time
+from jalon.statemachine.core.text import excerpt
+from jalon.statemachine.core.views.events import Event
+from jalon.statemachine.core.views.run import Run, history_of, label_of
 
 _SUBJECT_CHARACTERS: Final = 4000
 _VALUE_BYTES: Final = 300

@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from jalon.journal import entries as e
-from jalon.statemachine.core.runs import label_of
+from jalon.journal.format import entries as e
+from jalon.statemachine.core.views.run import label_of
 
 Kind = Literal["machine", "step", "request", "signal", "sleep", "backoff"]
 MarkKind = Literal["crash", "resume", "park", "stop", "cancel", "fork", "state"]

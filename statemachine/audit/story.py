@@ -3,15 +3,15 @@
 import dataclasses
 from typing import Any
 
-from jalon.journal.entries import Entry
 from jalon.journal.errors import InvalidJournal
-from jalon.journal.rows import Letter, RunRow
+from jalon.journal.format.entries import Entry
+from jalon.journal.rows import InboxMessage, RunRow
 from jalon.statemachine.agents.transcripts import Scribe, Transcript
 from jalon.statemachine.audit.places import data_by_path
 from jalon.statemachine.audit.spans import Mark, Span, Tracer
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.events import Event, Narrator
-from jalon.statemachine.core.runs import Run
+from jalon.statemachine.core.views.events import Event, EventFormatter
+from jalon.statemachine.core.views.run import Run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,18 +32,18 @@ class Story:
     last_us: int
 
 
-def tell_story(row: RunRow, entries: list[Entry], letters: list[Letter], now: int, at: int | None) -> Story:
+def tell_story(row: RunRow, entries: list[Entry], inbox: list[InboxMessage], now: int, at: int | None) -> Story:
     if at is not None and not 1 <= at <= len(entries):
         raise InvalidInput(f"Run {row.id} has no entry {at}: its entries go from 1 to {len(entries)}.")
-    narrator, scribe, tracer = Narrator(), Scribe(), Tracer()
+    formatter, scribe, tracer = EventFormatter(), Scribe(), Tracer()
     events = []
     try:
         for entry in entries[:at]:
-            events.append(narrator.tell(entry))
-            scribe.note(entry, narrator.history)
-        history = narrator.history
+            events.append(formatter.tell(entry))
+            scribe.note(entry, formatter.history)
+        history = formatter.history
         # An answer counts from the moment that it is accepted, before its owner has journaled it.
-        unread = [letter.message for letter in letters]
+        unread = [item.message for item in inbox]
         for message in unread if at is None else ():
             history.apply(message)
         for entry in (*entries, *unread):

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from jalon.statemachine.audit.places import read_whole
 from jalon.statemachine.audit.story import tell_story
+from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.host import Host
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,5 +44,5 @@ async def export(host: Host, run_id: str, url: str) -> Sent:
             f"Sending a trace needs the `otel` extra ({error}). In Jalon's source folder, run: pip install '.[otel]'"
         ) from None
     whole = await read_whole(host, run_id)
-    story = tell_story(whole.row, whole.entries, whole.letters, host.clock.now(), None)
+    story = tell_story(whole.row, whole.entries, whole.inbox, host.clock.now(), None)
     return Sent(run_id, *await asyncio.to_thread(otlp.send, story, endpoint))

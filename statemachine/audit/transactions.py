@@ -4,24 +4,24 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from jalon.journal.keeper import Keeper
+    from jalon.journal.maintenance.base import Maintenance
 
 T = TypeVar("T")
 
 
-def read(keeper: "Keeper", query: Callable[[], T]) -> T:
+def read(maintenance: "Maintenance", query: Callable[[], T]) -> T:
     results: list[T] = []
 
     def attempt() -> None:
-        with keeper.reading():
+        with maintenance.reading():
             results[:] = [query()]
 
-    keeper.db.see_through(attempt)
+    maintenance.db.retry_transaction(attempt)
     return results[0]
 
 
-def write(keeper: "Keeper", work: Callable[[], T]) -> T:
+def write(maintenance: "Maintenance", work: Callable[[], T]) -> T:
     """Gives the result of the attempt that was committed."""
     results: list[T] = []
-    keeper.commit(lambda: results.append(work()))
+    maintenance.commit(lambda: results.append(work()))
     return results[-1]

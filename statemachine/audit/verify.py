@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from jalon.journal.breaks import Finding
-from jalon.journal.chain import chain_for_new_runs
-from jalon.journal.pruned import PrunedRun, StoredRecord, decode_pruned, link_record
-from jalon.journal.rows import Link
+from jalon.common.accounts import system_user
+from jalon.journal.format.chain import chain_for_new_runs
+from jalon.journal.format.pruned import PrunedRun, StoredRecord, decode_pruned, link_record
+from jalon.journal.lease import ChainedEntry
+from jalon.journal.maintenance.chain_check import Finding
 from jalon.statemachine.audit.transactions import read, write
 from jalon.statemachine.audit.verify_entries import (
     Verification,
@@ -16,22 +17,24 @@ from jalon.statemachine.audit.verify_entries import (
     locate_head,
     parse_head,
 )
-from jalon.statemachine.core.answers import require_run, system_user
+from jalon.statemachine.core.engine.lookup import require_run
 
 if TYPE_CHECKING:
-    from jalon.journal.keeper import Keeper
+    from jalon.journal.maintenance.base import Maintenance
 
 
-def check_run(keeper: "Keeper", run_id: str, *, allow_plain: bool) -> tuple[list[Link], Finding | None]:
+def check_run(
+    maintenance: "Maintenance", run_id: str, *, allow_plain: bool
+) -> tuple[list[ChainedEntry], Finding | None]:
     """A run's entries if they are sound, and its first break. Call it inside a transaction."""
     # What a prune has yet to delete is no longer a run.
-    is_pruned = keeper.is_pruned(run_id)
-    stored, tip = [] if is_pruned else keeper.stored_entries(run_id), keeper.tip(run_id)
+    is_pruned = maintenance.is_pruned(run_id)
+    stored, tip = [] if is_pruned else maintenance.stored_entries(run_id), maintenance.tip(run_id)
     links = check_entries(run_id, stored, tip, allow_plain=allow_plain) if stored else []
     if isinstance(links, Finding):
         return [], links
     try:
-        difference = keeper.check_index(run_id, links)
+        difference = maintenance.check_index(run_id, links)
     except msgspec.DecodeError as error:
         return links, Finding("illegal", f"A message in the inbox of run {run_id} can't be read ({error}).", run_id)
     if difference is None:
@@ -60,25 +63,25 @@ def check_records(records: list[StoredRecord], *, allow_plain: bool) -> list[Fin
     return list(of_keys.values())
 
 
-def is_exact(keeper: "Keeper", reference: str) -> bool:
+def is_exact(maintenance: "Maintenance", reference: str) -> bool:
     """Whether to take this for an id without asking the index, which may be what is broken."""
-    return read(keeper, lambda: not keeper.has_every_table() or _is_known(keeper, reference))
+    return read(maintenance, lambda: not maintenance.has_every_table() or _is_known(maintenance, reference))
 
 
-def _is_known(keeper: "Keeper", run_id: str) -> bool:
-    return keeper.has_entries(run_id) or keeper.is_pruned(run_id)
+def _is_known(maintenance: "Maintenance", run_id: str) -> bool:
+    return maintenance.has_entries(run_id) or maintenance.is_pruned(run_id)
 
 
-def _survey(keeper: "Keeper", run_id: str | None) -> tuple[list[Finding], list[str] | None]:
+def _survey(maintenance: "Maintenance", run_id: str | None) -> tuple[list[Finding], list[str] | None]:
     """What is wrong with the schema or the file, and the runs to verify: None if a table is missing."""
-    findings = keeper.check_schema()
-    if not keeper.has_every_table():
+    findings = maintenance.check_schema()
+    if not maintenance.has_every_table():
         return findings, None
-    if run_id is None and (of_file := keeper.check_file()):
+    if run_id is None and (of_file := maintenance.check_file()):
         findings.append(of_file)
-    if run_id is not None and not _is_known(keeper, run_id):
-        require_run(keeper, run_id)
-    return findings, keeper.mentioned_ids() if run_id is None else [run_id]
+    if run_id is not None and not _is_known(maintenance, run_id):
+        require_run(maintenance, run_id)
+    return findings, maintenance.mentioned_ids() if run_id is None else [run_id]
 
 
 class Verifier:
@@ -91,29 +94,29 @@ class Verifier:
         self._now = now
         self._head_place: str | None = None
 
-    def verify(self, keeper: "Keeper", run_id: str | None) -> Verification:
-        outcome = Verification(f"Journal {keeper.location}" if run_id is None else f"Run {run_id}")
+    def verify(self, maintenance: "Maintenance", run_id: str | None) -> Verification:
+        outcome = Verification(f"Journal {maintenance.location}" if run_id is None else f"Run {run_id}")
         if self._reindexes:
-            outcome.repaired += write(keeper, keeper.mend_schema)
-        of_schema, run_ids = read(keeper, lambda: _survey(keeper, run_id))
+            outcome.repaired += write(maintenance, maintenance.mend_schema)
+        of_schema, run_ids = read(maintenance, lambda: _survey(maintenance, run_id))
         if run_ids is None:
             outcome.findings += of_schema
             return outcome
         for id in run_ids:
-            links = self._verify_run(keeper, id, outcome)
+            links = self._verify_run(maintenance, id, outcome)
             if links and run_id is not None:
                 outcome.head = links[-1].hash.hex()
         # After the runs, so that one pruned meanwhile is found here.
-        self._verify_records(keeper, run_id, outcome)
+        self._verify_records(maintenance, run_id, outcome)
         self._report_head(run_id, outcome)
         outcome.findings += of_schema
         outcome.findings.sort(key=lambda finding: finding.kind == "key")
         return outcome
 
-    def _verify_run(self, keeper: "Keeper", run_id: str, outcome: Verification) -> list[Link]:
-        links, finding = read(keeper, lambda: check_run(keeper, run_id, allow_plain=self._allow_plain))
+    def _verify_run(self, maintenance: "Maintenance", run_id: str, outcome: Verification) -> list[ChainedEntry]:
+        links, finding = read(maintenance, lambda: check_run(maintenance, run_id, allow_plain=self._allow_plain))
         if finding and finding.kind == "index" and self._reindexes:
-            links, finding, is_repaired = write(keeper, lambda: self._check_and_repair(keeper, run_id))
+            links, finding, is_repaired = write(maintenance, lambda: self._check_and_repair(maintenance, run_id))
             if finding and is_repaired:
                 outcome.repaired.append(finding)
                 finding = None
@@ -123,29 +126,33 @@ class Verifier:
         self._head_place = self._head_place or locate_head(self._head, run_id, links)
         return links
 
-    def _check_and_repair(self, keeper: "Keeper", run_id: str) -> tuple[list[Link], Finding | None, bool]:
+    def _check_and_repair(
+        self, maintenance: "Maintenance", run_id: str
+    ) -> tuple[list[ChainedEntry], Finding | None, bool]:
         # Again, since the run may have moved on, and with it held still.
-        keeper.hold_still(run_id)
-        links, finding = check_run(keeper, run_id, allow_plain=self._allow_plain)
-        return links, finding, bool(finding and finding.kind == "index" and self._repair(keeper, run_id, links))
+        maintenance.lock_run(run_id)
+        links, finding = check_run(maintenance, run_id, allow_plain=self._allow_plain)
+        return links, finding, bool(finding and finding.kind == "index" and self._repair(maintenance, run_id, links))
 
-    def _repair(self, keeper: "Keeper", run_id: str, links: list[Link]) -> bool:
-        if keeper.is_pruned(run_id):
+    def _repair(self, maintenance: "Maintenance", run_id: str, links: list[ChainedEntry]) -> bool:
+        if maintenance.is_pruned(run_id):
             # A forged record must not get a run's row dropped, and so its entries deleted by the next prune.
-            if check_records(keeper.stored_records(), allow_plain=self._allow_plain):
+            if check_records(maintenance.stored_records(), allow_plain=self._allow_plain):
                 return False
-        elif not links and (tip := keeper.tip(run_id)):
+        elif not links and (tip := maintenance.tip(run_id)):
             # The row may be all that is left of a run: its id stays taken, and its loss on record.
-            workflow, key_id = str(require_run(keeper, run_id).workflow), chain_for_new_runs().key_id
+            workflow, key_id = str(require_run(maintenance, run_id).workflow), chain_for_new_runs().key_id
             now, user = self._now, system_user()
-            keeper.record_pruned(PrunedRun(run_id, workflow, "lost", tip.head.hex(), tip.seq, now, now, user, key_id))
-        keeper.reindex(run_id, links)
+            maintenance.record_pruned(
+                PrunedRun(run_id, workflow, "lost", tip.head.hex(), tip.seq, now, now, user, key_id)
+            )
+        maintenance.reindex(run_id, links)
         return True
 
-    def _verify_records(self, keeper: "Keeper", run_id: str | None, outcome: Verification) -> None:
-        if run_id is not None and not read(keeper, lambda: keeper.is_pruned(run_id)):
+    def _verify_records(self, maintenance: "Maintenance", run_id: str | None, outcome: Verification) -> None:
+        if run_id is not None and not read(maintenance, lambda: maintenance.is_pruned(run_id)):
             return
-        records, half_pruned = read(keeper, lambda: (keeper.stored_records(), keeper.half_pruned_ids()))
+        records, half_pruned = read(maintenance, lambda: (maintenance.stored_records(), maintenance.half_pruned_ids()))
         findings = check_records(records, allow_plain=self._allow_plain)
         outcome.findings += findings
         if findings:

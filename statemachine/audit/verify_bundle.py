@@ -5,11 +5,11 @@ from pathlib import Path
 
 import msgspec
 
-from jalon.journal.breaks import Finding, StoredEntry, Tip
-from jalon.journal.canonical import digest
-from jalon.journal.chain import chain_of
-from jalon.journal.entries import RunCreated
-from jalon.journal.rows import Link
+from jalon.journal.format.chain import chain_of
+from jalon.journal.format.entries import RunCreated
+from jalon.journal.lease import ChainedEntry
+from jalon.journal.maintenance.chain_check import Finding, StoredEntry, Tip
+from jalon.journal.values.canonical import digest
 from jalon.statemachine.audit.bundle_files import ENTRIES, REQUESTS, EntryLine, fact_files
 from jalon.statemachine.audit.bundle_manifest import MANIFEST, Manifest, check_files, file_finding, read_manifest
 from jalon.statemachine.audit.verify_entries import Verification, check_entries, locate_head, parse_head
@@ -60,7 +60,7 @@ def _check(folder: Path, kept: bytes | None, outcome: Verification, *, allow_pla
     return None
 
 
-def _check_entries(folder: Path, manifest: Manifest, *, allow_plain: bool) -> list[Link] | Finding:
+def _check_entries(folder: Path, manifest: Manifest, *, allow_plain: bool) -> list[ChainedEntry] | Finding:
     if not (folder / ENTRIES).is_file():
         return Finding("missing", f"The bundle's file {ENTRIES} is missing.", file=ENTRIES)
     try:
@@ -77,7 +77,7 @@ def _check_entries(folder: Path, manifest: Manifest, *, allow_plain: bool) -> li
     return check_entries(manifest.run, stored, tip, allow_plain=allow_plain) or file_finding(ENTRIES, "was emptied")
 
 
-def _check_manifest(manifest: Manifest, links: Sequence[Link]) -> Finding | None:
+def _check_manifest(manifest: Manifest, links: Sequence[ChainedEntry]) -> Finding | None:
     created = links[0].entry
     assert isinstance(created, RunCreated)
     if (manifest.entries, manifest.head, manifest.key_id) != (len(links), links[-1].hash.hex(), created.key_id):
@@ -87,7 +87,7 @@ def _check_manifest(manifest: Manifest, links: Sequence[Link]) -> Finding | None
     return None
 
 
-def _check_facts(manifest: Manifest, links: Sequence[Link]) -> Finding | None:
+def _check_facts(manifest: Manifest, links: Sequence[ChainedEntry]) -> Finding | None:
     """A plain seal can be made again by anyone, so these files are tied to the chain as well."""
     due = {name: digest(content) for name, content in fact_files(manifest.run, links).items()}
     for name in (*due, *(name for name in manifest.files if name.startswith(f"{REQUESTS}/"))):

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 import msgspec
 
-from jalon.journal import entries as e
-from jalon.journal.breaks import Finding, StoredEntry, Tip, find_break
-from jalon.journal.chain import KEY_VARIABLE, Chain, ask_for_key, chain_for_new_runs
-from jalon.journal.index import is_final
-from jalon.journal.rows import Link
+from jalon.journal.format import entries as e
+from jalon.journal.format.chain import KEY_VARIABLE, Chain, ask_for_key, chain_for_new_runs
+from jalon.journal.lease import ChainedEntry
+from jalon.journal.maintenance.chain_check import Finding, StoredEntry, Tip, find_break
+from jalon.journal.store.projections import is_final
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.history import History
-from jalon.statemachine.core.lifecycle import next_state
+from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.state.lifecycle import next_state
 
 
 @dataclasses.dataclass
@@ -57,7 +57,7 @@ def parse_head(text: str | None) -> bytes | None:
     return None if text is None else bytes.fromhex(text)
 
 
-def locate_head(head: bytes | None, run_id: str, links: Sequence[Link]) -> str | None:
+def locate_head(head: bytes | None, run_id: str, links: Sequence[ChainedEntry]) -> str | None:
     """In words, where a checked chain has a head that was kept earlier."""
     for link in links if head else ():
         if link.hash == head:
@@ -85,7 +85,7 @@ def choose_chain(what: str, run_id: str, key_id: str, *, allow_plain: bool) -> C
 
 def check_entries(
     run_id: str, stored: Sequence[StoredEntry], tip: Tip | None, *, allow_plain: bool
-) -> list[Link] | Finding:
+) -> list[ChainedEntry] | Finding:
     """A run's entries, decoded, or else the first thing that is wrong with them."""
     chain = choose_chain(f"Run {run_id}", run_id, _key_id(stored, tip), allow_plain=allow_plain)
     if isinstance(chain, Finding):
@@ -102,7 +102,7 @@ def check_entries(
             problem = rules.admit(entry)
         if problem:
             return Finding("illegal", f"Entry {row.seq} of run {run_id} is illegal: {problem}.", run_id, row.seq)
-        links.append(Link(row.seq, row.body, row.hash, entry))
+        links.append(ChainedEntry(row.seq, row.body, row.hash, entry))
     return links
 
 

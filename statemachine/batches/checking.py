@@ -5,7 +5,7 @@ from typing import Any, Final
 
 import msgspec
 
-from jalon.journal.canonical import digest, plain, to_json
+from jalon.journal.values.canonical import digest, plain, to_json
 from jalon.specs.tables import BadRow, Row
 from jalon.statemachine.batches.jobs import RowJob, cell_checker, require_column
 from jalon.statemachine.batches.plan import MOST_LISTED, Draft, Heading, Item

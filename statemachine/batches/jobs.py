@@ -9,18 +9,18 @@ from typing import Any, Final
 
 import msgspec
 
-from jalon.journal.canonical import is_for_pydantic, is_model, plain
-from jalon.journal.codec import Codec
+from jalon.journal.values.canonical import is_for_pydantic, is_model, plain
+from jalon.journal.values.codec import Codec
 from jalon.journal.values.keys import input_keys
 from jalon.journal.values.registry import registered
 from jalon.journal.values.scalars import base_of
 from jalon.journal.values.shapes import Shape, is_pydantic_dataclass
 from jalon.specs.tables import Converter, Field, Row, Table, read_table
 from jalon.statemachine.batches.spec import Job, PassSpec
-from jalon.statemachine.core import targets
+from jalon.statemachine.core.engine import loading
+from jalon.statemachine.core.engine.loading import AnyWorkflow
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.targets import AnyWorkflow
-from jalon.statemachine.core.workflows import WorkflowCall
+from jalon.statemachine.core.operations.workflow import WorkflowCall
 
 # Other braces stay as they are, so a task may show JSON.
 _PLACEHOLDER: Final = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
@@ -31,7 +31,7 @@ class RowJob:
 
     def __init__(self, spec: PassSpec) -> None:
         self._job = job = spec.job
-        self.workflow = targets.load(job.target)
+        self.workflow = loading.load(job.target)
         self.warnings: list[str] = []
         self._record = ""
         self._field_of: dict[str | None, str] = {}

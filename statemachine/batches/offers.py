@@ -7,17 +7,17 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
-from jalon.journal.entries import RunCreated
-from jalon.journal.fleet import OFFER_SECONDS, Offer
+from jalon.journal.coordination import OFFER_SECONDS, Offer
+from jalon.journal.format.entries import RunCreated
 from jalon.journal.rows import RunRow
 from jalon.statemachine.batches.spec import PassSpec
-from jalon.statemachine.core import control
-from jalon.statemachine.core.answers import require_run
-from jalon.statemachine.core.live import LiveRun
-from jalon.statemachine.core.tenure import Purpose
+from jalon.statemachine.core.engine import control
+from jalon.statemachine.core.engine.lookup import require_run
+from jalon.statemachine.core.engine.owner import Purpose
+from jalon.statemachine.core.runtime.execution import Execution
 
 if TYPE_CHECKING:
-    from jalon.journal.store import Store
+    from jalon.journal.store.store import Store
 
 _QUICKEST_LOOK_SECONDS: Final = 0.02
 _SLOWEST_LOOK_SECONDS: Final = 0.25
@@ -28,7 +28,7 @@ _ROWS_TIMED: Final = 16
 
 
 class Offers:
-    def __init__(self, run: LiveRun, spec: PassSpec, is_stopping: Callable[[], bool]) -> None:
+    def __init__(self, run: Execution, spec: PassSpec, is_stopping: Callable[[], bool]) -> None:
         self._run = run
         self._journal = journal = run.host.journal
         self._spec = spec
@@ -36,7 +36,7 @@ class Offers:
         # A worker can load only what is in a file by name, and has none of this process's resources.
         target = spec.job.target
         self.is_portable = (
-            journal.is_spread and bool(target.file) and "<locals>" not in target.name and not run.host.resources
+            journal.is_distributed and bool(target.file) and "<locals>" not in target.name and not run.host.resources
         )
         self._has_workers = False
         self._paused_until, self._pause_seconds = 0.0, OFFER_SECONDS
@@ -56,17 +56,17 @@ class Offers:
 
     async def begin(self) -> None:
         """What an earlier owner of the pass had offered would start beyond this one's count."""
-        if self._journal.is_spread:
-            await self._journal.writer.transact(lambda store: store.fleet.withdraw_offers(self._spec.batch))
+        if self._journal.is_distributed:
+            await self._journal.writer.transact(lambda store: store.coordinator.withdraw_offers(self._spec.batch))
 
     async def look_for_workers(self) -> None:
         if self.is_portable:
-            self._has_workers = bool(await self._journal.read(lambda reader: reader.fleet.count_workers()))
+            self._has_workers = bool(await self._journal.read(lambda reader: reader.coordinator.count_workers()))
 
     async def book_start(self) -> int:
         """For a row that runs here: the microseconds until its turn among those that the workers start."""
         turn = Offer(self._spec.batch, "", self._spec.gap_us)
-        return await self._journal.writer.transact(lambda store: store.fleet.book_start(turn))
+        return await self._journal.writer.transact(lambda store: store.coordinator.book_start(turn))
 
     async def run_elsewhere(self, run_id: str, created: RunCreated | None, purpose: Purpose) -> bool:
         """Offer a row, recorded first if it is new. False if no worker took it; else wait until it is let go."""
@@ -77,7 +77,7 @@ class Offers:
             row = require_run(store, run_id)
             if row.final or row.is_owned:
                 return None
-            store.fleet.offer(run_id, Offer(self._spec.batch, purpose, self._spec.gap_us))
+            store.coordinator.offer(run_id, Offer(self._spec.batch, purpose, self._spec.gap_us))
             return row.epoch
 
         if (epoch := await self._journal.writer.transact(offer)) is None:
@@ -105,7 +105,7 @@ class Offers:
                 return True
         if self._run.crash:
             return True
-        if not await self._journal.writer.transact(lambda store: store.fleet.take_offer(run_id)):
+        if not await self._journal.writer.transact(lambda store: store.coordinator.take_offer(run_id)):
             return True
         if self.are_taken:
             # The workers are busy, or lack this code.

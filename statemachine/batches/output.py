@@ -5,19 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
-from jalon.journal import queue
-from jalon.journal.codec import JSON
+from jalon.journal.queries import batches
+from jalon.journal.values.codec import JSON
 from jalon.specs.tables import write_table
 from jalon.statemachine.batches.plan import Item, Plan
 from jalon.statemachine.batches.roster import Roster
 from jalon.statemachine.batches.spec import PassSpec
-from jalon.statemachine.core import relocation, targets
-from jalon.statemachine.core.answers import require_run
-from jalon.statemachine.core.declared import Machine
-from jalon.statemachine.core.host import fold_snapshot
+from jalon.statemachine.core.engine import loading, relocation
+from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run
+from jalon.statemachine.core.operations.declared import Machine
 
 if TYPE_CHECKING:
-    from jalon.journal.reader import Reader
+    from jalon.journal.store.reader import Reader
 
 _ADDED_COLUMNS: Final = ("state", "result", "error", "run")
 _ROWS_A_READ: Final = 100
@@ -34,9 +33,9 @@ def write(reader: "Reader", spec: PassSpec, plan: Plan, roster: Roster) -> None:
 
 
 def _rows(reader: "Reader", items: Iterator[Item], roster: Roster, spec: PassSpec) -> Iterator[list[Any]]:
-    is_machine = isinstance(targets.load(spec.job.target), Machine)
+    is_machine = isinstance(loading.load(spec.job.target), Machine)
     while chunk := [(item, roster.entrants.get(item.key)) for item in itertools.islice(items, _ROWS_A_READ)]:
-        results = queue.results(reader, [roster.run_id(entrant) for _, entrant in chunk if entrant])
+        results = batches.results(reader, [roster.run_id(entrant) for _, entrant in chunk if entrant])
         for item, entrant in chunk:
             if entrant is None:
                 yield [*JSON.load(item.cells), "skipped", None, item.problem, None]

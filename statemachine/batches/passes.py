@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from jalon.journal import plans, queue
-from jalon.journal.entries import Target
 from jalon.journal.errors import JalonError, JournalError
+from jalon.journal.format.entries import Target
+from jalon.journal.queries import batches, plans
+from jalon.journal.queries.batches import a_row_id, every_pass, rows_of
 from jalon.journal.rows import RunRow
 from jalon.specs.errors import InvalidFile
 from jalon.specs.tables import check_output
@@ -23,17 +24,18 @@ from jalon.statemachine.batches.roster import Roster, Tally
 from jalon.statemachine.batches.rows import Licence
 from jalon.statemachine.batches.spec import Job, PassSpec, short_digest
 from jalon.statemachine.batches.sweeper import POLL_SECONDS, Sweeper
-from jalon.statemachine.core import control, creation, targets, toolkit
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.engine import control, creation, loading
+from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
-from jalon.statemachine.core.flights import current
-from jalon.statemachine.core.host import Host
-from jalon.statemachine.core.recorded import log
-from jalon.statemachine.core.steps import step
-from jalon.statemachine.core.workflows import Workflow, WorkflowCall, workflow
+from jalon.statemachine.core.operations.step import step
+from jalon.statemachine.core.operations.values import log
+from jalon.statemachine.core.operations.workflow import Workflow, WorkflowCall, workflow
+from jalon.statemachine.core.runtime.context import current
 
 if TYPE_CHECKING:
-    from jalon.journal.reader import Reader
-    from jalon.journal.store import Store
+    from jalon.journal.store.reader import Reader
+    from jalon.journal.store.store import Store
 
 
 class RowsFailed(JalonError):
@@ -54,15 +56,15 @@ class _Held:
 @step(effect="none", name="batch")
 async def _sweep(spec: PassSpec, number: int) -> Tally:
     """It has no effect of its own: each row's are in that row's run."""
-    run = current().machine.run
-    held, history, journal = run.attachments.get(_Held, _Held), run.history, run.host.journal
+    run = current().scope.execution
+    held, history, journal = run.cache.get(_Held, _Held), run.history, run.host.journal
     if held.sweeper is None:
         plan = held.plan = Plan()
         await journal.read(lambda reader: plan.load(reader, spec.batch, run.id))
         skipped = itertools.islice((f"skipped: {item.problem}" for item in plan if item.problem), MOST_LISTED)
         for text in (*plan.heading.warnings, *skipped) if number == 0 else ():
             log(f"warning: {text}")
-        roster = await journal.read(lambda reader: Roster(spec.batch, queue.rows_of(reader, spec.batch), plan))
+        roster = await journal.read(lambda reader: Roster(spec.batch, rows_of(reader, spec.batch), plan))
         held.sweeper = Sweeper(run, spec, plan, roster)
     resumed = history.claim if history.claim and history.claim.lifts else None
     tally = await held.sweeper.sweep(Licence((resumed or history.created).at, bool(resumed) or spec.retry_failed))
@@ -77,15 +79,15 @@ async def _sweep(spec: PassSpec, number: int) -> Tally:
 @workflow(name="batch")
 async def batch_pass(spec: PassSpec) -> dict[str, int]:
     """Stored passes rely on this name, and on these calls."""
-    run = toolkit.running_machine().run
-    held = run.attachments.get(_Held, _Held)
+    run = frontend.current_scope().execution
+    held = run.cache.get(_Held, _Held)
 
     async def has_news() -> bool:
         return held.sweeper is None or await held.sweeper.has_news()
 
     number = 0
     while not (tally := await _sweep(spec, number)).is_finished:
-        await toolkit.until(has_news, every_seconds=POLL_SECONDS)
+        await frontend.until(has_news, every_seconds=POLL_SECONDS)
         number += 1
     if held.sweeper:
         # After the last sweep is on disk, since only another sweep would need the rows.
@@ -102,7 +104,7 @@ def job_of(target: Any, task: str | None) -> Job:
     if isinstance(target, Workflow):
         if task is not None:
             raise InvalidInput("A task is for an agent. A workflow gets the columns as its arguments.")
-        return Job(targets.target_of(target), target.name)
+        return Job(loading.target_of(target), target.name)
     if isinstance(target, WorkflowCall) and target.target and target.target.kind == "program" and task is None:
         from jalon.statemachine.strategies.launch import for_each_row
 
@@ -132,16 +134,16 @@ def name_of(job: Job, file: Path, given: str | None) -> str:
 
 def refuse_if_moved(reader: "Reader", spec: PassSpec) -> None:
     """For a batch that is named after its paths. Under a new name, all that it had paid for would run again."""
-    if queue.a_row_id(reader, spec.batch):
+    if a_row_id(reader, spec.batch):
         return
-    for row in queue.every_pass(reader):
+    for row in every_pass(reader):
         was = _spec_of(reader, row)
         if (was.job.name, Path(was.file).name) != (spec.job.name, Path(spec.file).name) or was.batch == spec.batch:
             continue
         # If the rows' file is the same one, it is the code that may have moved.
         old, new = (_code_of(was.job), _code_of(spec.job)) if was.file == spec.file else (was.file, spec.file)
         is_gone = old != new and (not os.path.exists(old) or os.path.realpath(old) == os.path.realpath(new))
-        if is_gone and (not row.final or queue.a_row_id(reader, was.batch)):
+        if is_gone and (not row.final or a_row_id(reader, was.batch)):
             raise InvalidInput(
                 f"This looks like the batch {row.name}, which ran with {old}, and that file has moved. As a new batch, "
                 f"every row would run again. To continue that one, add: --name {shlex.quote(row.name or '')}\n"
@@ -161,10 +163,10 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
     """Check every row, then record a pending pass in place of any that is unfinished."""
     if spec.out == spec.file:
         raise InvalidInput(f"{spec.out} is the input file. Write the results to another.")
-    targets.load(spec.job.target)
+    loading.load(spec.job.target)
     run_id, now = creation.new_id(host.clock.now()), host.clock.now
     call = batch_pass(spec)
-    call.target = Target("batch", "batch_pass", module=__name__, root=spec.job.target.root, needs=spec.job.target)
+    call.target = Target("batch", "batch_pass", root=spec.job.target.root, needs=spec.job.target)
     call.cwd, call.is_reserved = spec.job.cwd, is_reserved
     await host.journal.read(lambda reader: _earlier_passes(reader, spec, name))
 
@@ -194,12 +196,12 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
 
 def _earlier_passes(reader: "Reader", spec: PassSpec, name: str) -> list[RunRow]:
     """Those that would go on. Refuses what would run this batch's rows a second time, or pass them off as run."""
-    passes = queue.passes(reader, spec.batch)
+    passes = batches.passes(reader, spec.batch)
     for row in passes:
         # One that is only recorded can be taken over: if its command still lives, it finds that it was.
         if row.is_owned:
             raise RunOwned(f"The batch {name} is being run. Follow it with: jalon workflow {row.id} --watch")
-    known = queue.a_row_id(reader, spec.batch)
+    known = a_row_id(reader, spec.batch)
     if known and not known.startswith(f"{spec.batch}_{spec.scheme}"):
         how = "another workflow or --key"
         if passes:

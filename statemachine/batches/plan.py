@@ -6,11 +6,11 @@ from typing import IO, TYPE_CHECKING, Final
 
 import msgspec
 
-from jalon.journal import plans
+from jalon.journal.queries import plans
 from jalon.statemachine.core.errors import Refused
 
 if TYPE_CHECKING:
-    from jalon.journal.reader import Reader
+    from jalon.journal.store.reader import Reader
 
 MOST_LISTED: Final = 20
 

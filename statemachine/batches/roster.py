@@ -7,8 +7,8 @@ from typing import Final, get_args
 
 from msgspec import Struct
 
-from jalon.journal.entries import Reason, State
-from jalon.journal.queue import KnownRow
+from jalon.journal.format.entries import Reason, State
+from jalon.journal.queries.batches import KnownRow
 from jalon.statemachine.batches.plan import MOST_LISTED, Item, Plan
 
 # What differs from row to row in errors that have one cause.

@@ -4,21 +4,21 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from jalon.journal.entries import FINAL_REASONS
 from jalon.journal.errors import KeyNeeded, OwnershipLost
+from jalon.journal.format.entries import FINAL_REASONS
 from jalon.statemachine.batches.jobs import call_for
 from jalon.statemachine.batches.offers import Offers
 from jalon.statemachine.batches.plan import Item
 from jalon.statemachine.batches.roster import Entrant, Roster
 from jalon.statemachine.batches.spec import PassSpec
-from jalon.statemachine.core import control, targets
-from jalon.statemachine.core.creation import describe_run
+from jalon.statemachine.core.engine import control, loading
+from jalon.statemachine.core.engine.creation import describe_run
+from jalon.statemachine.core.engine.owner import ClaimOptions, Purpose, RunOwner
 from jalon.statemachine.core.errors import InvalidInput, Refused, RunOwned
-from jalon.statemachine.core.live import LiveRun
-from jalon.statemachine.core.machine import Freeze
-from jalon.statemachine.core.records import StepRecord, walk
-from jalon.statemachine.core.runs import Run, history_of
-from jalon.statemachine.core.tenure import Purpose, Tenure, Terms
+from jalon.statemachine.core.runtime.execution import Execution
+from jalon.statemachine.core.runtime.scheduler import StopLevel
+from jalon.statemachine.core.state.records import StepRecord, walk
+from jalon.statemachine.core.views.run import Run, history_of
 
 
 class Licence(NamedTuple):
@@ -29,12 +29,12 @@ class Licence(NamedTuple):
 
 
 class Rows:
-    def __init__(self, run: LiveRun, spec: PassSpec, roster: Roster) -> None:
+    def __init__(self, run: Execution, spec: PassSpec, roster: Roster) -> None:
         self._pass = run
         self._host = run.host
         self.offers = Offers(run, spec, self._is_stopping)
         self._spec = spec
-        self._workflow = targets.load(spec.job.target)
+        self._workflow = loading.load(spec.job.target)
         self._roster = roster
 
     def purpose(self, entrant: Entrant, licence: Licence) -> Purpose | None:
@@ -48,13 +48,13 @@ class Rows:
             is_new |= entrant.reason == "diverged"
         return "run" if is_new else None
 
-    async def work_on(self, entrant: Entrant, item: Item | None, terms: Terms) -> None:
+    async def work_on(self, entrant: Entrant, item: Item | None, options: ClaimOptions) -> None:
         roster, earlier_reason = self._roster, entrant.reason
         roster.move(entrant, "running")
         try:
             if item and entrant.is_outdated and await self._retire(entrant):
                 roster.renew(entrant, item)
-            run = await self._run(entrant, item, terms)
+            run = await self._run(entrant, item, options)
         except (RunOwned, OwnershipLost):
             return
         except (Refused, InvalidInput, KeyNeeded) as error:
@@ -72,34 +72,34 @@ class Rows:
         self._roster.move(entrant, "pending" if is_put_off else run.state, run.reason, run.error)
 
     def _is_stopping(self) -> bool:
-        return self._pass.root.frozen is Freeze.HALT or bool(self._pass.history.cancel)
+        return self._pass.root.stop_level is StopLevel.HALT or bool(self._pass.history.cancel)
 
-    async def _run(self, entrant: Entrant, item: Item | None, terms: Terms) -> Run[Any]:
+    async def _run(self, entrant: Entrant, item: Item | None, options: ClaimOptions) -> Run[Any]:
         host, run_id, workflow = self._host, self._roster.run_id(entrant), self._workflow
-        created = tenure = None
+        created = owner = None
         if item and not entrant.exists:
             created = describe_run(
                 call_for(self._spec.job, workflow, item.arguments), host.clock.now(), parent=self._pass.id
             )
             created.batch = self._spec.batch
-        if self.offers.are_worth_making and not terms.alone:
-            is_taken = await self.offers.run_elsewhere(run_id, created, terms.purpose)
+        if self.offers.are_worth_making and not options.alone:
+            is_taken = await self.offers.run_elsewhere(run_id, created, options.purpose)
             created, entrant.exists = None, True
             if is_taken:
                 return await host.inspect(run_id)
         if self._spec.gap_us and self.offers.is_portable:
-            terms = replace(terms, delay_us=await self.offers.book_start())
+            options = replace(options, delay_us=await self.offers.book_start())
         if created:
-            tenure = await host.create(run_id, created, workflow, Terms("run", delay_us=terms.delay_us))
+            owner = await host.create(run_id, created, workflow, ClaimOptions("run", delay_us=options.delay_us))
             entrant.exists = True
-        tenure = tenure or await host.take_up(run_id, terms, workflow)
-        if tenure and self._is_stopping():
-            self.land(tenure)
-        return await (tenure.outcome if tenure else host.inspect(run_id))
+        owner = owner or await host.claim(run_id, options, workflow)
+        if owner and self._is_stopping():
+            self.land(owner)
+        return await (owner.outcome if owner else host.inspect(run_id))
 
-    def land(self, tenure: Tenure) -> None:
+    def land(self, owner: RunOwner) -> None:
         # A pass that this process has lost is not stopped: its next owner goes on with the rows.
-        tenure.stop("its batch") if self._is_stopping() and not self._pass.crash else tenure.drain()
+        owner.stop("its batch") if self._is_stopping() and not self._pass.crash else owner.drain()
 
     async def _retire(self, entrant: Entrant) -> bool:
         """End a changed row's earlier run, unless it is part-way through effects that a new one would repeat."""

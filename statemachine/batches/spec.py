@@ -6,8 +6,8 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from jalon.journal.entries import Target
-from jalon.statemachine.core.clock import SECOND
+from jalon.common.times import SECOND
+from jalon.journal.format.entries import Target
 from jalon.statemachine.core.errors import InvalidInput
 
 MAX_CONCURRENCY: Final = 1024

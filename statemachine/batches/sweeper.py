@@ -8,20 +8,20 @@ from typing import Final
 
 import msgspec
 
-from jalon.journal import queue
-from jalon.journal.entries import ProgressReported
+from jalon.common.times import SECOND
+from jalon.journal.format.entries import ProgressReported
+from jalon.journal.queries import ready
 from jalon.journal.rows import RunRow
-from jalon.journal.writer import contain
+from jalon.journal.store.writer import defer_interrupt
 from jalon.statemachine.batches import output
 from jalon.statemachine.batches.plan import Item, Plan
 from jalon.statemachine.batches.roster import Entrant, Roster, Tally
 from jalon.statemachine.batches.rows import Licence, Rows
 from jalon.statemachine.batches.spec import PassSpec
-from jalon.statemachine.core import control
-from jalon.statemachine.core.clock import SECOND
-from jalon.statemachine.core.live import LiveRun
-from jalon.statemachine.core.runs import RunSummary
-from jalon.statemachine.core.tenure import Purpose, Terms
+from jalon.statemachine.core.engine import control
+from jalon.statemachine.core.engine.owner import ClaimOptions, Purpose
+from jalon.statemachine.core.runtime.execution import Execution
+from jalon.statemachine.core.views.run import RunSummary
 
 POLL_SECONDS: Final = 0.25
 _SLOWEST_REPORT_SECONDS: Final = 5.0
@@ -34,7 +34,7 @@ Turn = tuple[Entrant, Item | None, Purpose]
 class Sweeper:
     """Lives as long as one process holds the pass."""
 
-    def __init__(self, run: LiveRun, spec: PassSpec, plan: Plan, roster: Roster) -> None:
+    def __init__(self, run: Execution, spec: PassSpec, plan: Plan, roster: Roster) -> None:
         self._run = run
         self._host = run.host
         self._spec = spec
@@ -97,7 +97,7 @@ class Sweeper:
             self._changed.clear()
             if self._run.lease.may_have_lapsed:
                 # The pass may have been stopped or taken over while this process was frozen.
-                await self._host.tenures[self._run.id].confirm()
+                await self._host.owners[self._run.id].confirm()
             elif self._interrupted:
                 await self._triage(self._interrupted[0])
             elif self._suspects and not self._flying:
@@ -138,15 +138,15 @@ class Sweeper:
         if gap_us := self._spec.gap_us:
             # A timer that fires a little late must not slow the rate, nor a pause be made up for by a burst.
             self._next_start = max(self._next_start, self._run.clock.now() - min(gap_us, SECOND // 100)) + gap_us
-        self._flying[entrant.key] = asyncio.create_task(self._fly(entrant, item, Terms(purpose, alone=alone)))
+        self._flying[entrant.key] = asyncio.create_task(self._fly(entrant, item, ClaimOptions(purpose, alone=alone)))
 
-    async def _fly(self, entrant: Entrant, item: Item | None, terms: Terms) -> None:
+    async def _fly(self, entrant: Entrant, item: Item | None, options: ClaimOptions) -> None:
         try:
-            await self._rows.work_on(entrant, item, terms)
+            await self._rows.work_on(entrant, item, options)
             self._ran += entrant.rows
             self._failures += entrant.state == "error"
         except BaseException as crash:
-            contained = contain(crash)
+            contained = defer_interrupt(crash)
             self._crash = self._crash or contained
         finally:
             del self._flying[entrant.key]
@@ -168,8 +168,8 @@ class Sweeper:
 
     async def _land(self) -> None:
         for key in self._flying:
-            if tenure := self._host.tenures.get(self._roster.run_id(self._roster.entrants[key])):
-                self._rows.land(tenure)
+            if owner := self._host.owners.get(self._roster.run_id(self._roster.entrants[key])):
+                self._rows.land(owner)
         while self._flying:
             with suppress(asyncio.CancelledError):
                 await asyncio.wait(self._flying.values())
@@ -194,7 +194,7 @@ class Sweeper:
         flying, elsewhere = set(self._flying), list(self._elsewhere)
         await self._rows.offers.look_for_workers()
         rows = await self._host.journal.read(
-            lambda reader: [*queue.row_news(reader, self._spec.batch, now, since), *reader.runs_among(elsewhere)]
+            lambda reader: [*ready.row_news(reader, self._spec.batch, now, since), *reader.runs_among(elsewhere)]
         )
         for run_id in elsewhere:
             self._elsewhere.pop(run_id, None)

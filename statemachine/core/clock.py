@@ -5,15 +5,14 @@ import math
 import re
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Final, Protocol
 
+from jalon.common.times import SECOND
 from jalon.statemachine.core.errors import InvalidInput
 
 Duration = float | timedelta | str
 
-SECOND: Final = 1_000_000
-_EPOCH: Final = datetime.fromtimestamp(0, UTC)
 _UNIT_SECONDS: Final = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _NUMBER: Final = r"\d+(?:\.\d+)?"
 _PART: Final = rf"({_NUMBER}) ?(ms|s|m|h|d|w) ?"
@@ -30,10 +29,6 @@ class Clock:
 
     def call_at(self, when: int, callback: Callable[[], None]) -> Timer:
         return asyncio.get_running_loop().call_later((when - self.now()) / SECOND, callback)
-
-
-def to_datetime(at: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=at)
 
 
 def to_microseconds(duration: Duration) -> int:

@@ -1,6 +1,15 @@
 """What the engine raises, to its caller and into workflows, and what steps raise to it."""
 
+import builtins
+import sys
+from datetime import datetime
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from jalon.common.times import to_datetime
 from jalon.journal.errors import JalonError
+from jalon.journal.format.entries import Cause, Failure, Reason
 
 
 class InvalidInput(JalonError, ValueError):
@@ -41,3 +50,66 @@ class SimulatedCrash(BaseException):
 
 class Unwind(BaseException):
     """Takes a workflow off the stack, to be replayed later. No durable call runs while it passes."""
+
+
+class OperationFailed(JalonError):
+    """A durable call ended without a value."""
+
+    _reason: Reason = "failed"
+
+    def __init__(self, failure: Failure | str = "") -> None:
+        self.failure = Failure(self._reason, failure) if isinstance(failure, str) else failure
+        # The path of the machine that it was raised in, and the operation that raised it there.
+        self.origin: tuple[str, Cause] | None = None
+        super().__init__(self.failure.message)
+
+
+class StepFailed(OperationFailed):
+    """A step or child workflow failed. `step` names the call that was awaited."""
+
+    def __init__(self, failure: Failure | str = "", step: str = "") -> None:
+        super().__init__(failure)
+        self.step = step or self.failure.step
+        self.type = self.failure.type
+        self.message = self.failure.message
+
+    def __str__(self) -> str:
+        return replace(self.failure, step=self.step, trace=()).describe()
+
+    def matches(self, cls: builtins.type[BaseException] | tuple[builtins.type[BaseException], ...]) -> bool:
+        """Whether what was first raised was an instance of `cls`."""
+        kinds = cls if isinstance(cls, tuple) else (cls,)
+        return any(stored_class_name(kind) in self.failure.classes for kind in kinds)
+
+
+class Rejected(OperationFailed):
+    """A person denied the approval."""
+
+    _reason = "rejected"
+
+    @property
+    def by(self) -> str:
+        return self.failure.by
+
+    @property
+    def at(self) -> datetime:
+        return to_datetime(self.failure.at)
+
+    @property
+    def comment(self) -> str | None:
+        return self.failure.comment
+
+
+class Expired(OperationFailed):
+    """The time-out passed before the answer or the signal came."""
+
+    _reason = "expired"
+
+
+def stored_class_name(kind: type) -> str:
+    """A name that survives a move within its package, and a script's being imported by the CLI."""
+    module = kind.__module__
+    if module == "__main__":
+        main = sys.modules[module]
+        module = main.__spec__.name if main.__spec__ else Path(getattr(main, "__file__", module)).stem
+    return f"{module.split('.')[0].split('@')[0]}:{kind.__qualname__}"

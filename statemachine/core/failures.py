@@ -1,82 +1,31 @@
 """Exceptions turned into recorded failures and back, so that the first run sees what a replay will."""
 
-import builtins
 import dis
 import linecache
 import signal
-import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
-from datetime import datetime
-from pathlib import Path
 from types import FrameType
 from typing import Final
 
 from msgspec.structs import replace
 
-from jalon.journal.entries import Cause, Failure, Reason
 from jalon.journal.errors import JalonError
-from jalon.statemachine.core.clock import to_datetime
-from jalon.statemachine.core.errors import GaveUp, SimulatedCrash
+from jalon.journal.format.entries import Cause, Failure
+from jalon.statemachine.core.errors import (
+    Expired,
+    GaveUp,
+    OperationFailed,
+    Rejected,
+    SimulatedCrash,
+    StepFailed,
+    stored_class_name,
+)
+from jalon.statemachine.core.text import storable_text
 
-_MAX_MESSAGE_CHARACTERS: Final = 4000
 _MAX_FRAMES: Final = 12
 _PLUMBING: Final = frozenset({"jalon", "asyncio", "concurrent", "threading", "importlib"})
-
-
-class OperationFailed(JalonError):
-    """A durable call ended without a value."""
-
-    _reason: Reason = "failed"
-
-    def __init__(self, failure: Failure | str = "") -> None:
-        self.failure = Failure(self._reason, failure) if isinstance(failure, str) else failure
-        # The path of the machine that it was raised in, and the operation that raised it there.
-        self.origin: tuple[str, Cause] | None = None
-        super().__init__(self.failure.message)
-
-
-class StepFailed(OperationFailed):
-    """A step or child workflow failed. `step` names the call that was awaited."""
-
-    def __init__(self, failure: Failure | str = "", step: str = "") -> None:
-        super().__init__(failure)
-        self.step = step or self.failure.step
-        self.type = self.failure.type
-        self.message = self.failure.message
-
-    def __str__(self) -> str:
-        return replace(self.failure, step=self.step, trace=()).describe()
-
-    def matches(self, cls: builtins.type[BaseException] | tuple[builtins.type[BaseException], ...]) -> bool:
-        """Whether what was first raised was an instance of `cls`."""
-        kinds = cls if isinstance(cls, tuple) else (cls,)
-        return any(_class_name(kind) in self.failure.classes for kind in kinds)
-
-
-class Rejected(OperationFailed):
-    """A person denied the approval."""
-
-    _reason = "rejected"
-
-    @property
-    def by(self) -> str:
-        return self.failure.by
-
-    @property
-    def at(self) -> datetime:
-        return to_datetime(self.failure.at)
-
-    @property
-    def comment(self) -> str | None:
-        return self.failure.comment
-
-
-class Expired(OperationFailed):
-    """The time-out passed before the answer or the signal came."""
-
-    _reason = "expired"
 
 
 def to_exception(failure: Failure, step: str = "") -> OperationFailed:
@@ -95,7 +44,7 @@ def capture(error: BaseException, *, step: str = "", note: str = "") -> Failure:
         "failed",
         _message(error),
         type=type(error).__name__,
-        classes=tuple(_class_name(kind) for kind in type(error).__mro__[:-1]),
+        classes=tuple(stored_class_name(kind) for kind in type(error).__mro__[:-1]),
         step=step,
         note=note,
         trace=user_frames(error),
@@ -143,11 +92,6 @@ def is_interrupt(error: BaseException) -> bool:
     return isinstance(error.__context__, KeyboardInterrupt) and is_interrupt(error.__context__)
 
 
-def storable_text(text: str, limit: int = _MAX_MESSAGE_CHARACTERS) -> str:
-    cut = text if len(text) <= limit else f"{text[:limit]}… ({len(text):,} characters)"
-    return cut.encode(errors="backslashreplace").decode()
-
-
 def _message(error: BaseException) -> str:
     if isinstance(error, BaseExceptionGroup):
         return storable_text("; ".join(f"{type(e).__name__}: {_message(e)}" for e in error.exceptions))
@@ -155,15 +99,6 @@ def _message(error: BaseException) -> str:
         return storable_text(str(error))
     except Exception:
         return "(its __str__ failed)"
-
-
-def _class_name(kind: type) -> str:
-    """A name that survives a move within its package, and a script's being imported by the CLI."""
-    module = kind.__module__
-    if module == "__main__":
-        main = sys.modules[module]
-        module = main.__spec__.name if main.__spec__ else Path(getattr(main, "__file__", module)).stem
-    return f"{module.split('.')[0].split('@')[0]}:{kind.__qualname__}"
 
 
 def describe_line(file: str, line: int, function: str) -> str:

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from jalon.journal import scheduled
-from jalon.journal.entries import RunCreated, Target
+from jalon.journal.format.entries import RunCreated, Target
+from jalon.journal.queries import scheduled
 from jalon.journal.rows import RunRow
 from jalon.specs.timing import Timing
 

@@ -3,15 +3,15 @@
 import math
 from pathlib import Path
 
-from jalon.journal.entries import Target
 from jalon.journal.errors import JalonError
+from jalon.journal.format.entries import Target
 from jalon.providers.processes import run_process
 from jalon.providers.tools.bash import KEPT_BYTES, output_text
-from jalon.statemachine.agents import outside
+from jalon.statemachine import connections
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.flights import current
-from jalon.statemachine.core.steps import step
-from jalon.statemachine.core.workflows import WorkflowCall, workflow
+from jalon.statemachine.core.operations.step import step
+from jalon.statemachine.core.operations.workflow import WorkflowCall, workflow
+from jalon.statemachine.core.runtime.context import current
 
 
 class CommandFailed(JalonError):
@@ -20,8 +20,8 @@ class CommandFailed(JalonError):
 
 @step(name="command")
 async def _run_command(command: str) -> str:
-    secrets, folder = outside.secrets(), Path(current().machine.run.history.created.cwd)
-    with outside.command_lock() as lock:
+    secrets, folder = connections.secrets(), Path(current().scope.execution.history.created.cwd)
+    with connections.command_lock() as lock:
         finished = await run_process(
             ["bash", "-c", "--", command],
             cwd=folder,
@@ -39,7 +39,7 @@ async def _run_command(command: str) -> str:
 
 @_run_command.reconcile
 async def _outlast_command(command: str) -> str:
-    await outside.outlast_command()
+    await connections.outlast_command()
 
 
 @workflow
@@ -50,8 +50,8 @@ async def shell(command: str) -> str:
 def shell_call(command: str) -> WorkflowCall[str]:
     if not command.strip() or "\0" in command:
         raise InvalidInput("A scheduled command is a line for bash, as in --shell 'make backup'.")
-    if outside.secrets().redact(command) != command:
+    if connections.secrets().redact(command) != command:
         raise InvalidInput("That command holds a key, which would be recorded. Have it read the key from a file.")
     call = shell(command)
-    call.target = Target("shell", "shell", module=__name__)
+    call.target = Target("shell", "shell")
     return call

@@ -3,20 +3,20 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, cast
 
-from jalon.journal.canonical import plain, to_json
-from jalon.journal.codec import JSON
 from jalon.journal.errors import Unstorable
+from jalon.journal.values.canonical import plain, to_json
+from jalon.journal.values.codec import JSON
 from jalon.providers.models.errors import ModelError
 from jalon.providers.programs.decisions import BadDecision, Decision, Mode, check_reply, describe_capability
 from jalon.providers.programs.model import ModelProvider
 from jalon.providers.programs.node import NodeFailed, NodeProvider
 from jalon.specs.language.compiled import Human
 from jalon.specs.language.values import ValueFault, conform, conform_arguments
-from jalon.statemachine.agents import outside
+from jalon.statemachine import connections
 from jalon.statemachine.agents.speaking import RETRY
-from jalon.statemachine.core.failures import StepFailed
-from jalon.statemachine.core.flights import current
-from jalon.statemachine.core.steps import Step
+from jalon.statemachine.core.errors import StepFailed
+from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.runtime.context import current
 from jalon.statemachine.strategies import humans
 from jalon.statemachine.strategies.faults import Fault, Lasting, ProviderFault, fault, guarded
 from jalon.statemachine.strategies.stage import Stage, load_function
@@ -160,7 +160,7 @@ class Invocation:
     async def _ask_node(self, step: int, mode: Mode) -> Decision:
         stage = self._stage
         file = stage.path(stage.options.agent_decision_provider or "")
-        node = current().machine.run.attachments.get(
+        node = current().scope.execution.cache.get(
             (file, stage.options.secrets),
             lambda: NodeProvider(file, cwd=stage.folder, env=stage.vault().hidden.environment()),
         )
@@ -170,8 +170,8 @@ class Invocation:
             raise self._failure(error) from None
 
     async def _ask_model(self, step: int, mode: Mode) -> Decision:
-        name = outside.anchored(self._stage.options.model, str(self._stage.folder))
-        client = outside.model_client(current().machine.run, name)
+        name = connections.anchored(self._stage.options.model, str(self._stage.folder))
+        client = connections.model_client(current().scope.execution, name)
         provider = ModelProvider(self._stage.program, self._agent, self._inputs)
         decision = await provider.decide(client, await client.choose(name), mode, self._past)
         if decision.action == "misfit" and sum(it.action == "misfit" for it, _ in self._past) >= _MAX_MISFITS:

@@ -7,18 +7,19 @@ from typing import Any, Final
 
 from msgspec.structs import replace
 
-from jalon.journal.codec import Codec
-from jalon.journal.entries import ROOT
+from jalon.journal.format.entries import ROOT
+from jalon.journal.values.codec import Codec
 from jalon.specs.language import compiled as c
 from jalon.specs.language.values import ValueFault, as_text
-from jalon.statemachine.core import toolkit
-from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.failures import Expired, Rejected, StepFailed, capture
-from jalon.statemachine.core.groups import parallel
-from jalon.statemachine.core.recorded import log
-from jalon.statemachine.core.records import walk
-from jalon.statemachine.core.requests import ask
-from jalon.statemachine.core.workflows import Workflow
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.errors import Expired, Rejected, StepFailed
+from jalon.statemachine.core.failures import capture
+from jalon.statemachine.core.operations.groups import parallel
+from jalon.statemachine.core.operations.requests import ask
+from jalon.statemachine.core.operations.values import log
+from jalon.statemachine.core.operations.workflow import Workflow
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.state.records import walk
 from jalon.statemachine.strategies import humans
 from jalon.statemachine.strategies.agents import Invocation
 from jalon.statemachine.strategies.faults import FAMILIES, BusinessFault, Fault, Lasting, Stopped, fault
@@ -45,8 +46,8 @@ class Interpreter:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._routines = stage.program.routines
-        self._machine = toolkit.running_machine()
-        self._meter = Meter(self._machine)
+        self._scope = frontend.current_scope()
+        self._meter = Meter(self._scope)
         self._shown: list[str] = []
         self._last_turn = 0
 
@@ -56,12 +57,12 @@ class Interpreter:
             return await self.run(Frame(ref), inputs)
         except (Fault, StepFailed) as error:
             # A fallback that a doubt has held back runs at the resume.
-            if self._machine.path != ROOT or not _is_a(error, Lasting) or self._has_doubts():
+            if self._scope.path != ROOT or not _is_a(error, Lasting) or self._has_doubts():
                 raise
             raise StepFailed(replace(capture(error), final=True)) from error
 
     def _has_doubts(self) -> bool:
-        return toolkit.has_doubts() or any(map(is_lost, walk(self._machine.record)))
+        return frontend.has_doubts() or any(map(is_lost, walk(self._scope.record)))
 
     async def run(self, frame: Frame, inputs: Values, caller: Frame | None = None) -> Any:
         routine = self._routines[frame.ref]
@@ -90,7 +91,7 @@ class Interpreter:
             if not _is_a(error, family):
                 raise
             # The fallback might repeat what another branch of the skill has left in doubt.
-            if not await toolkit.remember("recovers", _FLAG, not self._has_doubts()):
+            if not await frontend.remember("recovers", _FLAG, not self._has_doubts()):
                 raise
             why = str(error) if isinstance(error, StepFailed) else f"{type(error).__name__}: {error}"
         if recovery.fallback is None:

@@ -8,21 +8,22 @@ from typing import Any, Final
 
 import msgspec
 
-from jalon.journal.canonical import plain, to_json
-from jalon.journal.codec import JSON, Codec
-from jalon.journal.entries import ROOT, Failure, Target
 from jalon.journal.errors import Unstorable
+from jalon.journal.format.entries import ROOT, Failure, Target
+from jalon.journal.values.canonical import plain, to_json
+from jalon.journal.values.codec import JSON, Codec
 from jalon.specs.errors import InvalidFile
 from jalon.specs.hosting.options import Options, ParallelLimits
 from jalon.specs.language.compiled import VERSION, Program, Trigger
 from jalon.specs.language.evaluate import evaluate
 from jalon.specs.language.loading import load_program
 from jalon.specs.language.values import ValueFault, conform_arguments
-from jalon.statemachine.agents import outside
-from jalon.statemachine.core import relocation, toolkit
-from jalon.statemachine.core.allowances import add_limits
+from jalon.statemachine import connections
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.engine import relocation
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.workflows import Workflow, WorkflowCall
+from jalon.statemachine.core.frontend import add_limits
+from jalon.statemachine.core.operations.workflow import Workflow, WorkflowCall
 from jalon.statemachine.strategies.interpreter import Interpreter
 from jalon.statemachine.strategies.stage import Stage
 
@@ -53,41 +54,41 @@ def _load(file: str, options: Options, folder: Path) -> Program:
 async def _main(
     file: str, entry: str | None, inputs: dict[str, Any], options: Options, program: str | None = None
 ) -> Any:
-    machine = toolkit.running_machine()
-    folder = Path(relocation.current.path(machine.run.history.created.cwd))
+    scope = frontend.current_scope()
+    folder = Path(relocation.current.path(scope.execution.history.created.cwd))
     if program is None:
 
         async def compile_it() -> tuple[str, str]:
             return _encode(_load(file, options, folder)), f"compiled {file} ({VERSION})"
 
-        program = await toolkit.find_out("program", _TEXT, compile_it)
+        program = await frontend.find_out("program", _TEXT, compile_it)
     stage = Stage(decode(program), options, folder)
     ref = find_entry(stage.program, entry)
     checked = check_inputs(stage.program, ref, inputs)
-    if not machine.run.replay:
+    if not scope.execution.replay:
         _keep_within_limits(stage)
     return await Interpreter(stage).run_entry(ref, checked)
 
 
 def _keep_within_limits(stage: Stage) -> None:
-    machine, given = toolkit.running_machine(), stage.options.parallel_limits
+    scope, given = frontend.current_scope(), stage.options.parallel_limits
     try:
         manifest = stage.check_files()
     except InvalidFile as error:
-        raise toolkit.halt(Failure("failed", str(error).rstrip("."), "HostFileInvalid", note="Then resume")) from None
-    add_limits(machine, stage.program.limits, "The program sets it: change that, and start a new run")
-    add_limits(machine, manifest.run_limits, f"Raise it in {stage.options.manifest}, then resume")
+        raise frontend.halt(Failure("failed", str(error).rstrip("."), "HostFileInvalid", note="Then resume")) from None
+    add_limits(scope, stage.program.limits, "The program sets it: change that, and start a new run")
+    add_limits(scope, manifest.run_limits, f"Raise it in {stage.options.manifest}, then resume")
     limits = _host_limits(given)
-    if machine.path == ROOT:
-        machine.run.assume_host_limits(limits)
-    elif machine.position > machine.record.last_position:
+    if scope.path == ROOT:
+        scope.execution.assume_host_limits(limits)
+    elif scope.position > scope.record.last_position:
         # They are for a whole run, so whoever started the workflow must have set any that the program asks for.
         usual = _host_limits(ParallelLimits())
         for name, limit in limits.items():
-            if usual[name] != limit < machine.run.host_limit(name):
-                message = f"{machine.record.name} asks for {name}={limit}, which only its whole run can be held to"
+            if usual[name] != limit < scope.execution.host_limit(name):
+                message = f"{scope.record.name} asks for {name}={limit}, which only its whole run can be held to"
                 note = f"Set it with: resume --limit {name}={limit}"
-                raise toolkit.halt(Failure("failed", message, "HostLimitNotInForce", note=note))
+                raise frontend.halt(Failure("failed", message, "HostLimitNotInForce", note=note))
 
 
 def _host_limits(given: ParallelLimits) -> dict[str, int]:
@@ -101,7 +102,7 @@ def _host_limits(given: ParallelLimits) -> dict[str, int]:
 
 # What a run's target names. Stored runs rely on this name, and on these arguments.
 main = Workflow(_main)
-TARGET: Final = Target("program", "main", module=__name__)
+TARGET: Final = Target("program", "main")
 
 
 def find_entry(program: Program, entry: str | None) -> str:
@@ -155,7 +156,7 @@ class Launcher:
         self.recorded = _encode(self.program)
         Stage(self.program, options, self._folder).check_files()
         if options.model:
-            outside.check_model(outside.anchored(options.model, str(self._folder)))
+            connections.check_model(connections.anchored(options.model, str(self._folder)))
 
     def call(self, entry: str | None, inputs: object, *, checked: bool = True) -> WorkflowCall[Any]:
         """A batch checks the inputs itself, row by row."""

@@ -15,11 +15,10 @@ from jalon.specs.hosting.options import Options
 from jalon.specs.json_text import read_json_object
 from jalon.specs.language.loading import load_program
 from jalon.specs.language.reading import may_replace
-from jalon.statemachine.core.approvers import describe
-from jalon.statemachine.core.engine import Engine
+from jalon.statemachine.core.engine.engine import Engine
 from jalon.statemachine.core.errors import InvalidInput, Refused
-from jalon.statemachine.core.requests import HOST, place_of
-from jalon.statemachine.core.runs import Run, history_of
+from jalon.statemachine.core.operations.requests import HOST, place_of
+from jalon.statemachine.core.views.run import Run, describe_approvers, history_of
 from jalon.statemachine.strategies.launch import decode
 
 _FORMAT: Final = "jalon-pointer"
@@ -124,7 +123,7 @@ async def decide(engine: Engine, pointer: Pointer, decisions: Mapping[str, str])
         if verdict == "approved" and opened.approvers and opened.id in waiting:
             raise Refused(
                 f"Nothing was answered: the host is nobody in particular, so it can't approve {place}. "
-                f"{describe(opened.approvers)} Use: jalon approve {run.id} {opened.id} --as NAME"
+                f"{describe_approvers(opened.approvers)} Use: jalon approve {run.id} {opened.id} --as NAME"
             )
     for verdict in ("rejected", "approved"):
         if ids := [known[place].id for place, given in decisions.items() if given == verdict]:

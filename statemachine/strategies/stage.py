@@ -14,11 +14,11 @@ from jalon.specs.hosting.options import Options
 from jalon.specs.hosting.resources import Resource, read_resources
 from jalon.specs.hosting.secrets import read_secrets
 from jalon.specs.language.compiled import Program
-from jalon.statemachine.agents import outside
-from jalon.statemachine.core import relocation
+from jalon.statemachine import connections
+from jalon.statemachine.core.engine import relocation
+from jalon.statemachine.core.engine.loading import import_plug_in
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.steps import Step
-from jalon.statemachine.core.targets import import_plug_in
+from jalon.statemachine.core.operations.step import Step
 
 _LOADING: Final = threading.RLock()
 
@@ -52,7 +52,7 @@ class Stage:
 
     def vault(self) -> Vault:
         file = self.options.secrets
-        return Vault(read_secrets(self.path(file)) if file else {}, outside.secrets())
+        return Vault(read_secrets(self.path(file)) if file else {}, connections.secrets())
 
     def check_files(self) -> Manifest:
         """Raises InvalidFile for the first that can't be used."""

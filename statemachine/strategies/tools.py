@@ -9,10 +9,10 @@ from typing import Any, Final
 
 import msgspec
 
-from jalon.journal.canonical import plain, to_json
-from jalon.journal.codec import JSON, Codec
-from jalon.journal.entries import Effect
 from jalon.journal.errors import Unstorable
+from jalon.journal.format.entries import Effect
+from jalon.journal.values.canonical import plain, to_json
+from jalon.journal.values.codec import JSON, Codec
 from jalon.providers.processes import wait_until_gone
 from jalon.providers.programs.functions import call_function
 from jalon.providers.programs.handlers import PROTOCOL, Answer, ask_process
@@ -20,14 +20,13 @@ from jalon.specs.hosting.manifest import ProcessHandler
 from jalon.specs.language.compiled import Program
 from jalon.specs.language.expressions import Type
 from jalon.specs.language.values import ValueFault, conform, schema_of
-from jalon.statemachine.agents import outside
-from jalon.statemachine.core import toolkit
-from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown
-from jalon.statemachine.core.failures import StepFailed
-from jalon.statemachine.core.flights import current
-from jalon.statemachine.core.records import StepRecord
-from jalon.statemachine.core.retry import Retry
-from jalon.statemachine.core.steps import Step
+from jalon.statemachine import connections
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown, StepFailed
+from jalon.statemachine.core.operations.retry import Retry
+from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.state.records import StepRecord
 from jalon.statemachine.strategies.authority import Permit, permit
 from jalon.statemachine.strategies.faults import AuthorityFault, HandlerFault, fault, guarded
 from jalon.statemachine.strategies.stage import Frame, Stage
@@ -111,9 +110,9 @@ class ToolCall:
             raise fault("ToolHandlerTimeout", f"{self._tool.name}: {error.message}", HandlerFault) from error
 
     def _step(self) -> Step[[Arguments], Any]:
-        machine = toolkit.running_machine()
-        recorded = machine.record.operations.get(machine.position)
-        if not (machine.run.replay or (isinstance(recorded, StepRecord) and recorded.status in ("done", "failed"))):
+        scope = frontend.current_scope()
+        recorded = scope.record.operations.get(scope.position)
+        if not (scope.execution.replay or (isinstance(recorded, StepRecord) and recorded.status in ("done", "failed"))):
             # If it is refused, the step's authority says so on record.
             with suppress(AuthorityFault):
                 self._built_for = permit(self._stage, self._ref, self._caller)
@@ -134,8 +133,8 @@ class ToolCall:
         return step
 
     async def _authority(self) -> Exception | None:
-        machine = toolkit.running_machine()
-        record = machine.record.operations.get(machine.position - 1)
+        scope = frontend.current_scope()
+        record = scope.record.operations.get(scope.position - 1)
         self._follows_a_loss, self._refusal = is_lost(record), self._renew_permit()
         # Between two attempts the core would call a refusal a failure, so the attempt reports it instead.
         is_between = self._follows_a_loss and isinstance(record, StepRecord) and record.status == "ready"
@@ -201,7 +200,7 @@ class ToolCall:
 
     def _prepare_to_reconcile(self) -> None:
         step = current()
-        record = step.machine.record.operations[step.position]
+        record = step.scope.record.operations[step.position]
         has_failed = isinstance(record, StepRecord) and record.status == "lifted"
         can_tell = self._built_for is not None and self._built_for.contract.retry_mode == "reconcile"
         if has_failed and not can_tell:
@@ -218,9 +217,9 @@ class ToolCall:
     def _process_lock(self) -> Iterator[Path]:
         """Named after the memory, if any: a killed engine's handler may be writing it still."""
         step = current()
-        run, memory = step.machine.run, self._stage.locks.get(self._ref)
+        run, memory = step.scope.execution, self._stage.locks.get(self._ref)
         name = sha256(f"{run.history.created.nonce} {memory}".encode()).hexdigest()[:32] if memory else step.key
-        lock = outside.process_lock(run, name)
+        lock = connections.process_lock(run, name)
         yield lock
         lock.unlink(missing_ok=True)
 

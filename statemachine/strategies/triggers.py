@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from jalon.statemachine.core.budgets import Limits
 from jalon.statemachine.core.clock import Duration
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.schedules.book import Schedules
+from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.schedules.service import Schedules
 from jalon.statemachine.strategies.launch import Launcher
 
 

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Final
 
-from jalon.statemachine.core.clock import SECOND, Clock, Timer
+from jalon.common.times import SECOND
+from jalon.statemachine.core.clock import Clock, Timer
 
 # 2030-01-01 00:00 UTC.
 START: Final = 1_893_456_000 * SECOND

@@ -11,20 +11,21 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Final, TypeVar
 
-from jalon.journal.entries import RunCreated
+from jalon.common.times import to_datetime
 from jalon.journal.errors import JalonError
+from jalon.journal.format.entries import RunCreated
 from jalon.journal.journal import Journal
 from jalon.journal.location import Address
 from jalon.statemachine import engine as production
-from jalon.statemachine.core import control
-from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.clock import Duration, earliest, to_datetime, to_microseconds
+from jalon.statemachine.core.clock import Duration, earliest, to_microseconds
+from jalon.statemachine.core.engine import control
+from jalon.statemachine.core.engine.host import Host
+from jalon.statemachine.core.engine.loading import AnyWorkflow
+from jalon.statemachine.core.engine.owner import ClaimOptions, RunOwner
 from jalon.statemachine.core.errors import InvalidInput, Refused
-from jalon.statemachine.core.host import Host
-from jalon.statemachine.core.machine import Machine
-from jalon.statemachine.core.runs import Request, Run
-from jalon.statemachine.core.targets import AnyWorkflow
-from jalon.statemachine.core.tenure import Tenure, Terms
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.views.run import Request, Run
 from jalon.statemachine.testing.clock import ManualClock
 from jalon.statemachine.testing.script import Player, Resolution, Script, awaited_signals, describe_waits
 
@@ -42,23 +43,23 @@ class RepeatableHost(Host):
         super().__init__(*arguments)
         self.started_by_runs: list[str] = []
 
-    def new_uuid(self, machine: Machine) -> uuid.UUID:
-        place = f"{machine.run.id}:{machine.path}:{machine.position}"
+    def new_uuid(self, scope: Scope) -> uuid.UUID:
+        place = f"{scope.execution.id}:{scope.path}:{scope.position}"
         return uuid.UUID(bytes=sha256(place.encode()).digest()[:16], version=4)
 
     async def create(
-        self, run_id: str, created: RunCreated, workflow: AnyWorkflow, terms: Terms | None
-    ) -> Tenure | None:
+        self, run_id: str, created: RunCreated, workflow: AnyWorkflow, options: ClaimOptions | None
+    ) -> RunOwner | None:
         created.nonce = sha256(run_id.encode()).hexdigest()[:32]
         if created.parent:
             self.started_by_runs.append(run_id)
-        return await super().create(run_id, created, workflow, terms)
+        return await super().create(run_id, created, workflow, options)
 
-    async def see_out_started_runs(self) -> None:
+    async def await_started_runs(self) -> None:
         """Wait until the runs that `jalon.start` began have ended or parked."""
         for run_id in self.started_by_runs:
-            if tenure := self.tenures.get(run_id):
-                await asyncio.shield(tenure.outcome)
+            if owner := self.owners.get(run_id):
+                await asyncio.shield(owner.outcome)
 
 
 class Engine(production.Engine):
@@ -153,7 +154,7 @@ class Engine(production.Engine):
         host = self._host
         assert isinstance(host, RepeatableHost)
         for _ in range(MAX_ROUNDS):
-            await host.see_out_started_runs()
+            await host.await_started_runs()
             if host.is_draining:
                 return None
             ids = None if only is None else [only, *host.started_by_runs]

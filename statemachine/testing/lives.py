@@ -10,15 +10,15 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
-from jalon.journal.database import Database
+from jalon.journal.backend import Database
 from jalon.journal.location import Location, locate
-from jalon.journal.reader import Reader
-from jalon.statemachine.core.host import Host
-from jalon.statemachine.core.runs import Request
-from jalon.statemachine.core.steps import Step
-from jalon.statemachine.core.targets import AnyWorkflow
-from jalon.statemachine.core.tenure import Tenure
-from jalon.statemachine.core.threads import StepThreads
+from jalon.journal.store.reader import Reader
+from jalon.statemachine.core.engine.host import Host
+from jalon.statemachine.core.engine.loading import AnyWorkflow
+from jalon.statemachine.core.engine.owner import RunOwner
+from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.runtime.threads import StepThreads
+from jalon.statemachine.core.views.run import Request
 from jalon.statemachine.testing.clock import ManualClock
 from jalon.statemachine.testing.engine import Engine, RepeatableHost
 from jalon.statemachine.testing.mortal import Dead, MortalJournal
@@ -114,10 +114,10 @@ class _MortalHost(RepeatableHost):
     def code_to_run(self, step: Step[Any, Any], fn: Callable[..., Any]) -> Callable[..., Any]:
         return self._watch(step, fn)
 
-    async def _serve(self, run_id: str, tenure: Tenure) -> None:
-        await super()._serve(run_id, tenure)
+    async def _serve(self, run_id: str, owner: RunOwner) -> None:
+        await super()._serve(run_id, owner)
         # Or asyncio would log the death of each run that nobody was awaiting.
-        tenure.outcome.exception()
+        owner.outcome.exception()
 
     async def _poll(self) -> None:
         """No other process posts to this journal, and an engine reads its own posts at once."""

@@ -6,15 +6,15 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Final, ParamSpec, TypeVar
 
-from jalon.journal.database import Database
-from jalon.journal.entries import Entry, Placed
+from jalon.journal.backend import Database
 from jalon.journal.errors import JournalError
+from jalon.journal.format.entries import Entry, Placed
 from jalon.journal.journal import Journal
-from jalon.journal.reader import Reader
-from jalon.journal.rows import Append, Lease
-from jalon.journal.store import Store
+from jalon.journal.lease import Append, Lease
+from jalon.journal.store.reader import Reader
+from jalon.journal.store.store import Store
+from jalon.journal.store.writer import CommitGroup, Writer
 from jalon.journal.threads import ThreadPool
-from jalon.journal.writer import Batch, Writer
 from jalon.statemachine.testing.points import Pulse, name_entry
 
 P = ParamSpec("P")
@@ -81,11 +81,11 @@ class _SteadyWriter(Writer):
     def _is_alone(self) -> bool:
         return False
 
-    def _linger(self, batch: Batch, turns: int = _LINGER_TURNS) -> None:
+    def _linger(self, group: CommitGroup, turns: int = _LINGER_TURNS) -> None:
         if turns:
-            self._loop.call_soon(self._linger, batch, turns - 1)
+            self._loop.call_soon(self._linger, group, turns - 1)
         else:
-            self._end_linger(batch)
+            self._end_linger(group)
 
     def lose_all(self) -> None:
         while self._on_loss:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
-from jalon.journal import entries as e
+from jalon.journal.format import entries as e
 from jalon.statemachine.core.errors import SimulatedCrash
 
 MAIN_RUN: Final = "sweep"

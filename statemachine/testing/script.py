@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
-from jalon.journal import entries as e
-from jalon.statemachine.core.engine import Engine
+from jalon.journal.format import entries as e
+from jalon.statemachine.core.engine.engine import Engine
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.records import SignalRecord, walk
-from jalon.statemachine.core.runs import Request, Run, history_of
+from jalon.statemachine.core.state.records import SignalRecord, walk
+from jalon.statemachine.core.views.run import Request, Run, history_of
 
 Resolution = Mapping[str, Any]
 

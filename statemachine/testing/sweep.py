@@ -6,11 +6,11 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Final, Generic, TypeVar
 
-from jalon.statemachine.core.budgets import Limits
-from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.creation import require_workflow
+from jalon.statemachine.core.engine.creation import require_workflow
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.runs import Run, history_of
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.core.views.run import Run, history_of
 from jalon.statemachine.testing.engine import require_script
 from jalon.statemachine.testing.lives import Stage
 from jalon.statemachine.testing.script import Player, Script, describe_waits

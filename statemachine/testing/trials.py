@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jalon.journal import entries as e
-from jalon.statemachine.core.calls import Call
-from jalon.statemachine.core.runs import Run
+from jalon.journal.format import entries as e
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.views.run import Run
 from jalon.statemachine.testing.lives import Stage
 from jalon.statemachine.testing.points import MAIN_RUN, Point
 

@@ -9,13 +9,13 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
-from jalon.journal.entries import NULL
 from jalon.journal.errors import Unstorable
+from jalon.journal.format.entries import NULL
 from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown
 from jalon.statemachine.core.failures import is_interrupt
-from jalon.statemachine.core.flights import current
-from jalon.statemachine.core.runs import Request
-from jalon.statemachine.core.steps import Step
+from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.views.run import Request
 from jalon.statemachine.testing.points import Killed, Pulse, name_place
 from jalon.statemachine.testing.script import Resolution
 
@@ -75,8 +75,8 @@ class Witness:
     def cut_short(self) -> None:
         """The process is dead. A `once` step goes on, like a request already sent, so that its effect is known."""
         for watch in list(self._in_flight):
-            if watch.may_be_cut and (flight := watch.context.machine.flight):
-                flight.interrupt()
+            if watch.may_be_cut and (invocation := watch.context.scope.invocation):
+                invocation.interrupt()
 
     def truth(self, doubt: Request) -> Resolution | None:
         """What a person who looked would find; None if the step ended with no word on its effect."""
@@ -104,7 +104,7 @@ class _Watch:
         self._faults = faults
         self._execution = _Execution(step, context.attempt)
         self._lines: set[int] = set()
-        place = name_place(context.run_id, context.machine.path, context.position, context.attempt)
+        place = name_place(context.run_id, context.scope.path, context.position, context.attempt)
         self._name = f"{'the reconcile of ' if is_reconcile else ''}{step.name} {place}"
 
     @property

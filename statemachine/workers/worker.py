@@ -10,18 +10,18 @@ from typing import Final
 
 import msgspec
 
-from jalon.journal import queue
-from jalon.journal.entries import RunCreated
 from jalon.journal.errors import JournalError, Unreachable
-from jalon.journal.reader import Reader
+from jalon.journal.format.entries import RunCreated
+from jalon.journal.queries import ready as queue
 from jalon.journal.rows import RunRow
-from jalon.statemachine.core import relocation
-from jalon.statemachine.core.control import deaths_of
+from jalon.journal.store.reader import Reader
+from jalon.statemachine.core.engine import relocation
+from jalon.statemachine.core.engine.control import deaths_of
+from jalon.statemachine.core.engine.host import Host
+from jalon.statemachine.core.engine.owner import MAX_LONE_DEATHS
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.host import Host
-from jalon.statemachine.core.tenure import MAX_LONE_DEATHS
-from jalon.statemachine.workers.crew import Crew
-from jalon.statemachine.workers.hand import Order, Report
+from jalon.statemachine.workers.child import Order, Report
+from jalon.statemachine.workers.pool import Crew
 
 POLL_SECONDS: Final = 0.2
 _FIRST_REST_SECONDS: Final = 2.0
@@ -49,7 +49,7 @@ class Worker:
         self._looked_at = 0.0
         self._crews: set[Crew] = set()
         self._by_project: dict[tuple[str, str, relocation.Relocation], Crew] = {}
-        self._changed = host.journal.news("work")
+        self._changed = host.journal.notification("work")
         # Processes that died under each run, which the journal can't count if they died before claiming it.
         self._strikes: Counter[str] = Counter()
         # For runs that couldn't be taken up: when to try again, and how long that rest was.
@@ -62,7 +62,7 @@ class Worker:
                     await self._fill()
                 except Unreachable as error:
                     self._tell("journal", f"still trying. {error}")
-                await self._host.journal.await_news("work", POLL_SECONDS)
+                await self._host.journal.await_notification("work", POLL_SECONDS)
         finally:
             for crew in self._crews:
                 crew.drain()
@@ -91,7 +91,7 @@ class Worker:
             # Those before the last were picked by other workers.
             self._ready = self._ready[self._ready.index(picked[-1]) + 1 :]
             await self._hand_over(picked)
-            if not self._ready and self._host.journal.is_spread:
+            if not self._ready and self._host.journal.is_distributed:
                 # More may be ready than one look reads, and nobody will announce them again.
                 self._changed.set()
 

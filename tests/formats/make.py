@@ -16,12 +16,11 @@ from unittest import mock
 import msgspec
 
 import jalon
-from jalon.journal.chain import KEY_VARIABLE
-from jalon.journal.entries import Target
-from jalon.journal.format import FORMAT_VERSION
+from jalon.journal.format.chain import KEY_VARIABLE
+from jalon.journal.format.entries import FORMAT_VERSION, Target
 from jalon.statemachine.agents.setup import Setup, read_setup
+from jalon.statemachine.core.engine.loading import import_plug_in
 from jalon.statemachine.core.errors import SimulatedCrash as Crash
-from jalon.statemachine.core.targets import import_plug_in
 from jalon.testing import Engine
 
 FOLDER = Path(__file__).absolute().parent / f"v{FORMAT_VERSION}"
@@ -117,10 +116,10 @@ def make():
         chdir(folder),
         mock.patch.dict(os.environ, {KEY_VARIABLE: "", "JALON_HOME": "home"}),
         mock.patch.object(read_setup, "fn", relative_setup),
-        mock.patch("jalon.statemachine.core.answers._name_of", return_value="operator"),
+        mock.patch("jalon.common.accounts._name_of", return_value="operator"),
         mock.patch("os.getpid", return_value=1),
         mock.patch("jalon.statemachine.core.failures.user_frames", return_value=(f"{FILE}:1 in step\nraise",)),
-        mock.patch("jalon.statemachine.core.targets.loaded", lambda target: getattr(flow, target.name, None)),
+        mock.patch("jalon.statemachine.core.engine.loading.loaded", lambda target: getattr(flow, target.name, None)),
     ):
         copy_project(FORMAT_VERSION, folder)
         asyncio.run(record_runs(Path(folder) / "journal.db", flow))

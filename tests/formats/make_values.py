@@ -15,9 +15,9 @@ from unittest import mock
 
 from formats.make import FILE, dump
 
-from jalon.journal.chain import KEY_VARIABLE
-from jalon.journal.entries import Target
-from jalon.statemachine.core.targets import import_plug_in
+from jalon.journal.format.chain import KEY_VARIABLE
+from jalon.journal.format.entries import Target
+from jalon.statemachine.core.engine.loading import import_plug_in
 from jalon.testing import Engine
 
 FOLDER = Path(__file__).absolute().parent / "v1_values"
@@ -60,9 +60,9 @@ def make():
         tempfile.TemporaryDirectory() as folder,
         chdir(folder),
         mock.patch.dict(os.environ, {KEY_VARIABLE: "", "JALON_HOME": "home"}),
-        mock.patch("jalon.statemachine.core.answers._name_of", return_value="operator"),
+        mock.patch("jalon.common.accounts._name_of", return_value="operator"),
         mock.patch("os.getpid", return_value=1),
-        mock.patch("jalon.statemachine.core.targets.loaded", lambda target: getattr(flow, target.name, None)),
+        mock.patch("jalon.statemachine.core.engine.loading.loaded", lambda target: getattr(flow, target.name, None)),
     ):
         ids = asyncio.run(record_runs(flow))
         (FOLDER / "journal.sql").write_text(dump("journal.db"))

@@ -7,7 +7,7 @@ import pytest
 from formats import make
 from formats.restoring import HERE, on_both_stores, restore
 
-from jalon.journal.format import FORMAT_VERSION
+from jalon.journal.format.entries import FORMAT_VERSION
 from jalon.testing import Engine, Script
 
 

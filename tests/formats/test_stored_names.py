@@ -10,9 +10,9 @@ import pytest
 from msgspec import inspect
 
 import jalon
-from jalon.journal.entries import decode_entry
+from jalon.journal.format.entries import decode_entry
 from jalon.statemachine.core.failures import capture
-from jalon.statemachine.core.forgetting import _decode_summary
+from jalon.statemachine.core.state.compaction import _decode_summary
 
 ENTRIES = {
     "request_answered": "id digest verdict by user value comment claimed_roles at",

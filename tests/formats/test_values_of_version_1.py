@@ -8,8 +8,8 @@ from formats import make_values
 from formats.restoring import on_both_stores, restore
 
 import jalon
-from jalon.journal.entries import Target
-from jalon.statemachine.core import targets
+from jalon.journal.format.entries import Target
+from jalon.statemachine.core.engine import loading
 from jalon.testing import Engine, Script
 
 FOLDER = make_values.FOLDER
@@ -21,7 +21,7 @@ def flow(project, url, monkeypatch):
     monkeypatch.chdir(project.folder)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "flow", raising=False)
-    targets.load(Target("python", "models", "flow.py", "flow", "."))
+    loading.load(Target("python", "models", "flow.py", "flow", "."))
     yield sys.modules["flow"]
     del sys.modules["flow"]
 

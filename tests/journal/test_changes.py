@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jalon.journal.changes import changes_between, rebuild, whole
+from jalon.journal.values.diff import changes_between, rebuild, whole
 
 encode = msgspec.json.encode
 # Few and long, so that parts recur and are worth describing rather than storing again.

@@ -5,9 +5,9 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jalon.journal.canonical import digest, only_adds_defaults, plain, to_json
-from jalon.journal.codec import JSON
 from jalon.journal.errors import Unstorable
+from jalon.journal.values.canonical import digest, only_adds_defaults, plain, to_json
+from jalon.journal.values.codec import JSON
 
 
 def trees(leaves, keys):

@@ -14,12 +14,12 @@ from support.project import KILLED
 from support.world import until
 
 import jalon
-from jalon.journal import writer
+from jalon.journal.store import writer
 
 # However slow the disk is, the commits stay on the loop.
 ON_THE_LOOP = """
-    import jalon.journal.writer
-    jalon.journal.writer._INLINE_SECONDS = 3600
+    import jalon.journal.store.writer
+    jalon.journal.store.writer._INLINE_SECONDS = 3600
 """
 ENDLESS = (
     ON_THE_LOOP
@@ -38,7 +38,7 @@ CUT_IN_A_COMMIT = (
     ON_THE_LOOP
     + """
     import signal, sys
-    from jalon.journal.store import Store
+    from jalon.journal.store.store import Store
 
     append = Store.append
 
@@ -60,7 +60,7 @@ CUT_IN_A_COMMIT = (
 
     if __name__ == "__main__":
         Store.append = append_and_signal
-        jalon.journal.writer._TURN_SECONDS = 3600
+        jalon.journal.store.writer._TURN_SECONDS = 3600
         # As a second Ctrl-C does, and as many services do.
         signal.signal(signal.SIGINT, lambda *given: signal.default_int_handler(*given))
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))

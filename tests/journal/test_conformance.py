@@ -10,8 +10,8 @@ from support.postgres import query
 from support.world import until
 
 import jalon
+from jalon.journal.format.pruned import RunPruned
 from jalon.journal.location import locate
-from jalon.journal.pruned import RunPruned
 from jalon.statemachine.core.errors import UnknownRun
 from jalon.statemachine.testing.lives import Stage
 from jalon.testing import Script, crash_sweep

@@ -206,7 +206,7 @@ def test_an_owner_with_only_a_lock_file_has_lapsed_when_that_is_gone(project):
 
 SUSPENDS_IN_A_COMMIT = """
     import signal
-    from jalon.journal.store import Store
+    from jalon.journal.store.store import Store
 
     def suspend(store, rows):
         probe.mark("suspended")

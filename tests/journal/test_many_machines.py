@@ -119,14 +119,14 @@ def test_a_frozen_worker_that_wakes_writes_nothing_and_its_steps_are_doubted_or_
 def test_an_owner_frozen_between_an_intents_commit_and_its_step_starts_no_effect(project, machine):
     project.write("""
         import signal
-        from jalon.statemachine.core import toolkit
+        from jalon.statemachine.core import frontend
 
         @jalon.step
         async def pay(): probe.mark("paid")
 
         @jalon.workflow
         async def main():
-            run = toolkit.running_machine().run
+            run = frontend.current_scope().execution
             async def flush_and_freeze(flush=run.flush):
                 await flush()
                 if os.environ.get("FREEZES"):
@@ -248,12 +248,12 @@ def test_a_schedule_makes_one_run_a_slot_and_goes_on_when_a_worker_is_killed(pro
         async def main(): await tick()
     """)
     project.jalon("schedule", "add", "job", "flow.py:main", "--cron", "* * * * * *")
-    fleet = [machine(), machine()]
+    coordinator = [machine(), machine()]
     wait_for(lambda: project.effects)
-    fleet.sort(key=lambda each: each.name not in project.effects[0])
-    fleet[0].kill()
-    wait_for(lambda: sum(fleet[1].name in effect for effect in project.effects) >= 2)
-    fleet[1].drain()
+    coordinator.sort(key=lambda each: each.name not in project.effects[0])
+    coordinator[0].kill()
+    wait_for(lambda: sum(coordinator[1].name in effect for effect in project.effects) >= 2)
+    coordinator[1].drain()
     seconds = [second for (second,) in project.query("SELECT created_at / 1000000 FROM runs WHERE id LIKE 'slot%'")]
     assert len(set(seconds)) == len(seconds) >= 2
 

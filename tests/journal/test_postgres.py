@@ -15,15 +15,16 @@ from support.postgres import PASSWORD, Relay, query
 from support.world import SkippingClock, until
 
 import jalon
-from jalon.journal import location, scheduled
-from jalon.journal.entries import SignalSent
-from jalon.journal.fleet import Offer
+from jalon.journal import location
+from jalon.journal.coordination import Offer
+from jalon.journal.format.entries import SignalSent
+from jalon.journal.lease import uptime
 from jalon.journal.postgres import database
-from jalon.journal.postgres.fleet import PostgresFleet
-from jalon.journal.rows import uptime
-from jalon.statemachine.agents.outside import secrets
+from jalon.journal.postgres.coordination import PostgresCoordinator
+from jalon.journal.queries import scheduled
 from jalon.statemachine.batches import offers
 from jalon.statemachine.batches.sweeper import Sweeper
+from jalon.statemachine.connections import secrets
 
 
 @pytest.fixture
@@ -79,7 +80,7 @@ async def test_a_step_in_flight_through_an_outage_longer_than_the_lease_stays_wi
         world.mark(number)
         if number == 1:
             await asyncio.to_thread(server.crash)
-            await until(lambda: jalon.current().machine.run.host.journal._store.db.sure_until(name) < uptime())
+            await until(lambda: jalon.current().scope.execution.host.journal._store.db.valid_until(name) < uptime())
             restart.start()
 
     @jalon.workflow
@@ -176,7 +177,7 @@ async def test_a_pass_that_was_stopped_while_it_slept_starts_no_row(world, tmp_p
             slept.append(sweeper._run)
             # What a freeze leaves behind: a lease that has run out, and another's epoch.
             query(world.db, "UPDATE runs SET epoch = epoch + 1, owner = NULL WHERE pass_of IS NOT NULL")
-            sweeper._run.lease.sure_until = 0
+            sweeper._run.lease.valid_until = 0
 
     slept = []
     monkeypatch.setattr(Sweeper, "_start", start_then_sleep)
@@ -213,7 +214,7 @@ async def test_a_pass_offers_no_more_rows_once_they_prove_quick(world, tmp_path,
         return False
 
     offered = []
-    monkeypatch.setattr(PostgresFleet, "count_workers", lambda fleet: 2)
+    monkeypatch.setattr(PostgresCoordinator, "count_workers", lambda coordinator: 2)
     monkeypatch.setattr(offers.Offers, "run_elsewhere", offer_in_vain)
     monkeypatch.setattr(offers, "_QUICK_SECONDS", 60)
     (tmp_path / "rows.csv").write_text("number\n1\n2\n3\n4\n")
@@ -231,15 +232,15 @@ async def test_an_answer_timed_by_a_slow_clock_cannot_cross_a_deadline_that_the_
     world.clock.advance("2h")
     async with world.engine() as owner, jalon.Engine(world.db, clock=SkippingClock()) as person:
         now = world.clock.now()
-        await owner._host.journal.writer.transact(lambda store: store.last_letters(store.claim(store.run("run")), now))
+        await owner._host.journal.writer.transact(lambda store: store.inbox_until(store.claim(store.run("run")), now))
         with pytest.raises(jalon.Refused, match="too late"):
             await person.approve("run", "r1")
 
 
 async def test_news_wakes_an_owner_and_a_worker_with_no_poll(world, flow, monkeypatch):
-    monkeypatch.setattr(PostgresFleet, "poll_seconds", 3600)
+    monkeypatch.setattr(PostgresCoordinator, "poll_seconds", 3600)
     async with world.engine() as owner, world.engine() as person:
-        work = owner._host.journal.news("work")
+        work = owner._host.journal.notification("work")
         await until(work.is_set)
         work.clear()
         await person.start(flow(), id="run")
@@ -298,7 +299,7 @@ async def test_an_errors_advice_fits_its_cause(world, monkeypatch):
 
 async def test_a_batch_keeps_its_rate_when_the_databases_clock_is_set_back(world):
     def book(store):
-        return round(store.fleet.book_start(Offer("batch", "run", 100_000_000)) / 100_000_000)
+        return round(store.coordinator.book_start(Offer("batch", "run", 100_000_000)) / 100_000_000)
 
     async with world.engine() as one, world.engine() as two:
         turns = await asyncio.gather(*(engine._host.journal.writer.transact(book) for engine in (one, two, one)))
@@ -323,7 +324,7 @@ async def test_with_no_thread_for_the_heartbeat_nothing_is_recorded_and_a_later_
             raise RuntimeError("can't start new thread")
         start(thread)
 
-    monkeypatch.setattr(PostgresFleet, "poll_seconds", 3600)
+    monkeypatch.setattr(PostgresCoordinator, "poll_seconds", 3600)
     with monkeypatch.context() as shortage:
         shortage.setattr(threading.Thread, "start", start_or_refuse)
         async with world.engine() as engine:
@@ -331,10 +332,10 @@ async def test_with_no_thread_for_the_heartbeat_nothing_is_recorded_and_a_later_
             with pytest.raises(jalon.JournalError, match="can't start the thread"):
                 await engine.run(flow(), id="run")
             with pytest.raises(jalon.JournalError, match="can't start the thread"):
-                journal.news("work")
+                journal.notification("work")
             assert (journal.owner, await engine.runs(all=True), world.effects) == (None, [], [])
             shortage.undo()
-            await until(journal.news("work").is_set)
+            await until(journal.notification("work").is_set)
             assert (await engine.run(flow(), id="run")).requests and world.effects == ["first"]
 
 

@@ -12,7 +12,7 @@ from support.world import until
 
 import jalon
 from jalon.journal.errors import Unreachable
-from jalon.journal.postgres import database, outage, pulse
+from jalon.journal.postgres import database, heartbeat, outage
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ async def test_a_spell_longer_than_the_lease_takes_no_run_from_its_owner(world, 
     monkeypatch.setenv("JALON_LEASE_SECONDS", "1")
     # The rival would be the first to write, every time.
     monkeypatch.setattr(database, "_LONGEST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(pulse, "RECONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(heartbeat, "RECONNECT_SECONDS", 0.3)
     monkeypatch.setattr(database, "RECONNECT_SECONDS", 0.3)
     async with world.engine() as owner, world.engine() as rival:
         running = asyncio.create_task(owner.run(two_steps(), id="run"))

@@ -12,7 +12,7 @@ from support.world import until
 
 import jalon
 from jalon.journal.errors import Unreachable
-from jalon.journal.postgres import database, link, outage, pulse
+from jalon.journal.postgres import database, heartbeat, link, outage
 
 COMMIT = b"COMMIT\0"
 SESSIONS = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND application_name LIKE 'jalon%'"
@@ -26,7 +26,7 @@ def store():
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
     monkeypatch.setattr(link, "QUIET_SECONDS", 0.1)
-    monkeypatch.setattr(pulse, "QUIET_SECONDS", 0.1)
+    monkeypatch.setattr(heartbeat, "QUIET_SECONDS", 0.1)
     monkeypatch.setattr(outage, "STALL_SECONDS", 0.5)
 
 
@@ -180,7 +180,7 @@ async def test_a_listener_that_the_server_no_longer_hears_reconnects_though_news
 
     monkeypatch.setenv("JALON_LEASE_SECONDS", "1")
     async with jalon.Engine(proxy.url) as engine:
-        await until(engine._host.journal.news("work").is_set)
+        await until(engine._host.journal.notification("work").is_set)
         listeners()[0].carries_up = False
         with psycopg.connect(world.db, autocommit=True) as other:
             await until(lambda: other.execute("NOTIFY jalon_work") and len(listeners()) > 1, 10)
@@ -277,7 +277,7 @@ async def test_a_stalled_wait_ends_soon_after_it_is_hurried(world, proxy, flow, 
             waiting = asyncio.create_task(work.get(wait, lambda: engine.run(flow()))())
             await until(lambda: caplog.records)
             journal, hurried_at = engine._host.journal, time.monotonic()
-            journal._store.db.is_hurried = journal._reader.db.is_hurried = True
+            journal._store.db.fails_fast = journal._reader.db.fails_fast = True
             with pytest.raises(Unreachable) as caught:
                 await waiting
             assert time.monotonic() - hurried_at < 1.5 and not journal._store.db.is_stalled
@@ -293,7 +293,7 @@ async def test_a_commit_that_is_given_up_unanswered_says_that_it_may_be_recorded
 
     proxy.fate = black_out_after_commit
     async with jalon.Engine(proxy.url) as engine:
-        engine._host.journal._store.db.is_hurried = True
+        engine._host.journal._store.db.fails_fast = True
         with pytest.raises(Unreachable, match="may or may not be recorded"):
             await engine.start(nothing())
     assert len(query(world.db, "SELECT 1 FROM runs")) == 1

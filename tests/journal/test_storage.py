@@ -12,8 +12,8 @@ import pytest
 from support.project import KILLED
 
 import jalon
-from jalon.journal.format import FORMAT_VERSION
-from jalon.statemachine.core.lifecycle import next_state
+from jalon.journal.format.entries import FORMAT_VERSION
+from jalon.statemachine.core.state.lifecycle import next_state
 
 WRITES = """
     @jalon.step

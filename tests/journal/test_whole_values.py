@@ -25,9 +25,9 @@ from support import values as v
 from support.values import WHOLE, Change, Paid, Refunded, changed, state
 
 import jalon
-from jalon.journal.codec import Codec, digest_of_notes
 from jalon.journal.errors import Unstorable
 from jalon.journal.values import registry
+from jalon.journal.values.codec import Codec, digest_of_notes
 
 
 def round_trip(annotation, value, read_as=None):

@@ -4,7 +4,7 @@ import functools
 
 from properties.nodes import Request
 
-from jalon.journal.entries import SignalSent
+from jalon.journal.format.entries import SignalSent
 from jalon.statemachine.testing.points import MAIN_RUN as RUN
 
 

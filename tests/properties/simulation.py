@@ -16,10 +16,10 @@ from properties.promises import require
 from properties.virtual_time import LoopClock, run_in_virtual_time
 
 import jalon
+from jalon.common.times import SECOND
 from jalon.journal.errors import OwnershipLost
-from jalon.journal.store import Store
-from jalon.statemachine.core.clock import SECOND
-from jalon.statemachine.core.host import Host
+from jalon.journal.store.store import Store
+from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.testing.clock import START
 from jalon.statemachine.testing.lives import Stage
 from jalon.statemachine.testing.script import Player, Script
@@ -100,7 +100,7 @@ class _Watchful(Outside):
 
     def _check_start(self, label, step):
         (auditor := self._subjects[step.run_id].auditor).catch_up()
-        intent = auditor.open.get((step.machine.path, step.position), {})
+        intent = auditor.open.get((step.scope.path, step.position), {})
         is_on_disk = (intent.get("key"), intent.get("attempt", 1)) == (step.key, step.attempt)
         require(is_on_disk, 3, f"{label} started before its intent was on disk")
         require(label not in self.running, 4, f"two attempts of {label} overlap")
@@ -217,14 +217,14 @@ class Simulation:
                     errand.result()
             if self._usurper or host.is_draining:
                 return None
-            is_stuck = not (host.tenures or engine.pulse.is_dead) and self._stage.reader.owned_runs()
+            is_stuck = not (host.owners or engine.pulse.is_dead) and self._stage.reader.owned_runs()
             require(not is_stuck, 13, "a run that the engine dropped is still its own")
             self._has_lost_writes = False
             if not await self._take_a_turn(engine):
                 runs = [await engine.inspect(subject.id) for subject in self.subjects]
                 if not self._errands:
                     return runs
-            require(self._errands or self._usurper or not host.tenures, 11, "a parked run is still held")
+            require(self._errands or self._usurper or not host.owners, 11, "a parked run is still held")
 
     def _after_failed_write(self):
         self._has_lost_writes = True
@@ -234,7 +234,7 @@ class Simulation:
         """The part of the engine's own poll that follows a failed write. All of it would take too many turns."""
         host = engine._host
         await asyncio.sleep(0.5)
-        while not engine.pulse.is_dead and (host.dropped or any(tenure._crash for tenure in host.tenures.values())):
+        while not engine.pulse.is_dead and (host.dropped or any(tenure._crash for tenure in host.owners.values())):
             await host.abandon_dropped()
             await asyncio.sleep(0.5)
         self.outside.on_loss()
@@ -323,7 +323,7 @@ class Simulation:
         return blow in _FATAL
 
     def _has_company(self):
-        return len(self._engine._host.tenures) > 1
+        return len(self._engine._host.owners) > 1
 
     def _deal(self, blow, point):
         """Start a blow that is no crash. False if it must wait for a later point."""

@@ -9,18 +9,18 @@ from properties.nodes import Child, Group, Race, Series, Step
 from properties.outside import Broken
 from properties.searching import search
 
-from jalon.journal import entries as e
-from jalon.journal.store import Store
-from jalon.journal.writer import Writer
-from jalon.statemachine.core import doubts
-from jalon.statemachine.core.attempts import Attempts
-from jalon.statemachine.core.branches import Branches
-from jalon.statemachine.core.budgets import Budget
-from jalon.statemachine.core.host import Host
-from jalon.statemachine.core.live import LiveRun
-from jalon.statemachine.core.strands import Seats
-from jalon.statemachine.core.supervisor import Supervisor
-from jalon.statemachine.core.workflows import WorkflowCall
+from jalon.journal.format import entries as e
+from jalon.journal.store.store import Store
+from jalon.journal.store.writer import Writer
+from jalon.statemachine.core.engine.host import Host
+from jalon.statemachine.core.engine.supervisor import Supervisor
+from jalon.statemachine.core.operations import doubts
+from jalon.statemachine.core.operations.attempt import Attempts
+from jalon.statemachine.core.operations.branches import Branches
+from jalon.statemachine.core.operations.workflow import WorkflowCall
+from jalon.statemachine.core.runtime.execution import Execution
+from jalon.statemachine.core.runtime.scheduler import Slots
+from jalon.statemachine.core.state.budgets import Budget
 
 BUGS = {}
 THREE_STEPS = st.tuples(STEPS, STEPS, STEPS)
@@ -40,7 +40,7 @@ def planted(owner, name, found, workflows=WORKFLOWS):
     return plant
 
 
-@planted(LiveRun, "__init__", "Promise 3: .* before its intent was on disk")
+@planted(Execution, "__init__", "Promise 3: .* before its intent was on disk")
 def no_intent_before_the_effect(real, run, *arguments):
     real(run, *arguments)
     run.flush = lambda: asyncio.sleep(0)
@@ -70,9 +70,9 @@ async def a_doubt_is_taken_for_no_effect(real, attempts, why):
 
 
 @planted(Writer, "append", "Promise 5: the race at .* has no recorded winner")
-def a_races_winner_is_not_recorded(real, writer, lease, entry, letter=None):
+def a_races_winner_is_not_recorded(real, writer, lease, entry, item=None):
     if not isinstance(entry, e.GroupDecided):
-        real(writer, lease, entry, letter)
+        real(writer, lease, entry, item)
 
 
 @planted(Attempts, "_intent", "Promise 4: .* is not the attempt after")
@@ -95,7 +95,7 @@ def a_restart_refunds_the_budget(real, budget, *arguments):
     budget.spent.clear()
 
 
-@planted(Seats, "__init__", "Promise 9: .* wide", st.builds(Group, THREE_STEPS, st.just(2)))
+@planted(Slots, "__init__", "Promise 9: .* wide", st.builds(Group, THREE_STEPS, st.just(2)))
 def a_group_is_wider_than_asked(real, seats, count, on_vacancy):
     real(seats, count + 1, on_vacancy)
 

@@ -11,7 +11,7 @@ import msgspec
 import pydantic
 import pytest
 
-from jalon.journal.codec import Codec
+from jalon.journal.values.codec import Codec
 from jalon.specs.tables import BadRow, Converter, Field, read_table
 
 

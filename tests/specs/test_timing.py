@@ -3,7 +3,7 @@ import pytest
 import jalon
 from jalon.specs.intervals import read_interval
 from jalon.specs.orders import Order, read_order
-from jalon.statemachine.schedules.book import Schedules
+from jalon.statemachine.schedules.service import Schedules
 
 NEW_YORK = "America/New_York"
 

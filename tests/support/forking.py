@@ -24,7 +24,7 @@ LOADED = [
     "httpx2",
     "jalon.journal.postgres.database",
     "jalon.journal.sqlite.database",
-    "jalon.journal.sqlite.keeper",
+    "jalon.journal.maintenance.sqlite",
     "jalon.specs.language.loading",
     "jalon.statemachine.agents.launch",
     "jalon.statemachine.strategies.launch",

@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import closing, contextmanager
 
 import jalon
-from jalon.journal.chain import Chain
+from jalon.journal.format.chain import Chain
 
 
 @jalon.step

@@ -7,7 +7,7 @@ from jalon.cli.web.app import make_app
 from jalon.cli.web.guard import Access
 from jalon.cli.web.launcher import Launcher
 from jalon.cli.web.offers import Offers
-from jalon.statemachine.browsing import Browser
+from jalon.statemachine.queries import Browser
 
 TOKEN = "a-token-for-tests"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}

@@ -9,7 +9,7 @@ from support.world import Crash
 
 import jalon
 from jalon.cli.web.offers import Offers, read_offers
-from jalon.journal.reader import Reader
+from jalon.journal.store.reader import Reader
 
 ANSWER = "/api/runs/run/requests/r1/answer"
 

@@ -12,7 +12,7 @@ from support.world import until
 
 import jalon
 import jalon.testing
-from jalon.statemachine import notices
+from jalon.statemachine.notifications import on_request
 
 FLOW = """
     @jalon.workflow
@@ -22,9 +22,9 @@ FLOW = """
 """
 # A real kill, just before or just after the hand-over.
 DIES = """
-    from jalon.statemachine import notices
+    from jalon.statemachine.notifications import on_request
 
-    take = notices._Courier.take
+    take = on_request._Courier.take
 
     async def take_and_die(courier, line):
         if os.environ.get("DIE") == "before":
@@ -32,7 +32,7 @@ DIES = """
         await take(courier, line)
         probe.die_once()
 
-    notices._Courier.take = take_and_die
+    on_request._Courier.take = take_and_die
 """
 
 
@@ -125,7 +125,7 @@ async def test_a_fork_is_told_but_a_test_engine_tells_nobody(world, hook):
 async def test_a_command_that_fails_is_logged_and_leaves_the_run_alone(world, hook, command, complaint):
     hook.set(command)
     await world.run(refund(1))
-    await until(lambda: complaint in hook.read(notices.LOG_FILE))
+    await until(lambda: complaint in hook.read(on_request.LOG_FILE))
     await world.approve("r1")
     assert (await world.resume()).result == "paid 1"
 
@@ -142,10 +142,10 @@ async def test_a_command_that_hangs_holds_up_no_run(world, hook):
 
 
 async def test_a_command_that_never_ends_is_killed_with_its_children(world, hook, monkeypatch):
-    monkeypatch.setattr(notices, "COMMAND_SECONDS", 0.5)
+    monkeypatch.setattr(on_request, "COMMAND_SECONDS", 0.5)
     hook.set("sleep 600 & echo $! > pid; wait")
     await world.run(refund(1))
-    await until(lambda: "was killed after" in hook.read(notices.LOG_FILE))
+    await until(lambda: "was killed after" in hook.read(on_request.LOG_FILE))
     await until(lambda: not is_alive(read_pid(hook.home / "pid")))
 
 

@@ -11,7 +11,7 @@ from support.team import launch, use
 import jalon
 from jalon.cli.web import subjects
 from jalon.cli.web.chart import Chart
-from jalon.statemachine.browsing import Browser
+from jalon.statemachine.queries import Browser
 
 TABS = ("timeline", "conversations", "entries", "details")
 MARKUP = "<img src=x>'\"\u202e"

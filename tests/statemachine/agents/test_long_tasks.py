@@ -9,7 +9,7 @@ from support.team import bash, launch, use
 from support.world import until
 
 import jalon
-from jalon.journal.reader import Reader
+from jalon.journal.store.reader import Reader
 from jalon.testing import Engine, Script, crash_sweep
 
 COMPLETE = '{"complete": true, "blocked": false, "reason": "The build passes.", "follow_up": null}'

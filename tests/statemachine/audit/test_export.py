@@ -8,11 +8,11 @@ from markdown_it import MarkdownIt
 from support.tampering import approved_refund, payment, put_rows, refund, rows_of
 
 import jalon
-from jalon.journal.canonical import digest
-from jalon.journal.chain import KEY_VARIABLE, Chain
 from jalon.journal.files import file_name
+from jalon.journal.format.chain import KEY_VARIABLE, Chain
+from jalon.journal.values.canonical import digest
 from jalon.statemachine.audit.bundle_manifest import read_manifest
-from jalon.statemachine.core import events
+from jalon.statemachine.core.views import events
 
 check = jalon.Engine.verify_bundle
 
@@ -33,7 +33,7 @@ async def test_a_bundle_is_private_and_verifies_alone_whatever_the_wording(world
     run = await approved_refund(world)
     await world.export(out)
     world.db.unlink()
-    monkeypatch.setattr(events.Narrator, "_of_run", lambda *_: "in other words")
+    monkeypatch.setattr(events.EventFormatter, "_of_run", lambda *_: "in other words")
     assert (await check(out, head=run.head)).ok
     assert {stat.S_IMODE(path.stat().st_mode) for path in (out, *out.rglob("*"))} == {0o600, 0o700}
     assert json.loads((out / "workflow.json").read_text())["result"] == "paid 120"

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import jalon
-from jalon.statemachine.core import checkpoints
+from jalon.statemachine.core.operations import checkpoints
 
 
 async def seq_of(world, text):

@@ -6,9 +6,9 @@ from support.tampering import approved_refund, payment, put_rows, refund, rows_o
 from support.world import Crash, until
 
 import jalon
-from jalon.journal import keeper
-from jalon.journal.chain import KEY_VARIABLE
 from jalon.journal.files import log_file
+from jalon.journal.format.chain import KEY_VARIABLE
+from jalon.journal.maintenance import base
 from jalon.statemachine.audit import prune
 
 
@@ -110,11 +110,11 @@ async def test_a_prune_that_dies_between_its_transactions_is_finished_by_the_nex
         delete(self, left)
 
     await approved_refund(world)
-    whole, delete = len(rows_of(world.db)), keeper.Keeper._delete_batch
+    whole, delete = len(rows_of(world.db)), base.Maintenance._delete_batch
     async with world.engine() as engine:
         with monkeypatch.context() as patch, pytest.raises(Crash):
-            patch.setattr(keeper, "_BATCH_ENTRIES", 3)
-            patch.setattr(keeper.Keeper, "_delete_batch", delete_and_die)
+            patch.setattr(base, "_BATCH_ENTRIES", 3)
+            patch.setattr(base.Maintenance, "_delete_batch", delete_and_die)
             await engine.prune(0)
         assert len(rows_of(world.db)) == whole - 3
         assert (await engine.verify(reindex=True)).ok and await engine.runs(all=True) == []

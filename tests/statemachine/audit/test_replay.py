@@ -8,8 +8,8 @@ import pytest
 from support.world import until
 
 import jalon
-from jalon.journal.codec import JSON
-from jalon.statemachine.core import toolkit
+from jalon.journal.values.codec import JSON
+from jalon.statemachine.core import frontend
 
 
 def dump(world):
@@ -244,7 +244,7 @@ async def test_a_front_end_is_replayed_through_its_latches_with_no_look_and_no_a
         world.mark("asked")
 
     async def write(text, after, done):
-        await toolkit.find_out("rule", JSON, look)
+        await frontend.find_out("rule", JSON, look)
         if after:
             await after.passed()
         call = jalon.step(world.mark)(text)
@@ -257,9 +257,9 @@ async def test_a_front_end_is_replayed_through_its_latches_with_no_look_and_no_a
     @jalon.workflow
     async def main() -> None:
         for texts in (["second", "first"], [last[0], "gated"]):
-            latch = toolkit.Latch()
-            waiter = functools.partial(write, texts[0], latch, toolkit.Latch())
-            await toolkit.errands([("waiter", waiter), ("opener", functools.partial(write, texts[1], None, latch))])
+            latch = frontend.Latch()
+            waiter = functools.partial(write, texts[0], latch, frontend.Latch())
+            await frontend.inline_branches([("waiter", waiter), ("opener", functools.partial(write, texts[1], None, latch))])
 
     await world.run(main())
     assert (await replayed(world)).verdict == "identical"

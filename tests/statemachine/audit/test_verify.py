@@ -7,8 +7,8 @@ from support.tampering import approved_refund, payment, put_rows, rechain, refun
 from support.world import until
 
 import jalon
-from jalon.journal.chain import KEY_VARIABLE, Chain
-from jalon.journal.entries import RequestClosed
+from jalon.journal.format.chain import KEY_VARIABLE, Chain
+from jalon.journal.format.entries import RequestClosed
 
 KEY = "correct-horse-battery-staple"
 

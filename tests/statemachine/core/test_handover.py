@@ -1,5 +1,5 @@
 import jalon
-from jalon.journal.entries import StopRequested
+from jalon.journal.format.entries import StopRequested
 from jalon.statemachine.testing.lives import Stage
 from jalon.statemachine.testing.script import Player, Script
 
@@ -29,7 +29,7 @@ async def test_an_owner_that_was_replaced_lets_go_and_leaves_the_new_owners_lett
         replaced = store.claim(store.run("run"))
         store.claim(store.run("run"))
         store.post(store.run("run"), [StopRequested("ada")])
-        return store.release(replaced), len(store.letters("run")), store.run("run").is_owned
+        return store.release(replaced), len(store.inbox("run")), store.run("run").is_owned
 
     async with world.engine() as engine:
         await engine.start(main(), id="run")

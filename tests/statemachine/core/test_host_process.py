@@ -13,7 +13,7 @@ from support.project import KILLED
 from support.world import until
 
 import jalon
-from jalon.journal.store import Store
+from jalon.journal.store.store import Store
 from jalon.providers.processes import NotStarted, run_process
 
 

@@ -10,11 +10,12 @@ from support.project import KILLED
 from support.world import until
 
 import jalon
-from jalon.journal import entries as e
-from jalon.journal import reader
-from jalon.statemachine.core import checkpoints, forgetting
-from jalon.statemachine.core.history import fold
-from jalon.statemachine.core.steps import Step
+from jalon.journal.format import entries as e
+from jalon.journal.store import reader
+from jalon.statemachine.core.operations import checkpoints
+from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.state import compaction
+from jalon.statemachine.core.state.history import fold
 
 ORDER = [("submit", "draft", "review"), ("revise", "review", "draft"), ("accept", "review", "shipped")]
 
@@ -360,11 +361,11 @@ async def test_a_summary_stands_for_all_the_entries_before_it(world):
     summaries = [at for at, entry in enumerate(entries) if isinstance(entry, e.HistorySummed)]
     assert summaries
     for at in summaries:
-        whole, short = fold(entries, forgets=True), fold([entries[0], *entries[at:]], forgets=True)
+        whole, short = fold(entries, compact=True), fold([entries[0], *entries[at:]], compact=True)
         assert vars(whole).keys() == vars(short).keys()
         for name, value in vars(whole).items():
             assert comparable(getattr(short, name)) == comparable(value), name
-        assert forgetting.sum_up(short) == forgetting.sum_up(whole)
+        assert compaction.summarize(short) == compaction.summarize(whole)
 
 
 def comparable(value):

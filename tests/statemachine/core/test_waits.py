@@ -7,7 +7,7 @@ import pytest
 from support.world import until
 
 import jalon
-from jalon.journal import reader
+from jalon.journal.store import reader
 
 
 @jalon.workflow

@@ -16,9 +16,9 @@ import os, pathlib, signal, sys, time
 HERE = pathlib.Path(__file__).parent
 time.time_ns = lambda: int((HERE / "now").read_text()) * 10**9
 
-if "jalon.statemachine.workers.hand" in sys.orig_argv:
-    from jalon.journal.store import Store
-    from jalon.statemachine.schedules import firing
+if "jalon.statemachine.workers.child" in sys.orig_argv:
+    from jalon.journal.store.store import Store
+    from jalon.statemachine.schedules import workflow as firing
 
     def die_once(moment):
         try:

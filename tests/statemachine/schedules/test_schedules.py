@@ -7,11 +7,11 @@ import pytest
 from support.world import Crash
 
 import jalon
-from jalon.journal.reader import Reader
-from jalon.statemachine.core import control
+from jalon.journal.store.reader import Reader
+from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.errors import RunOwned
-from jalon.statemachine.schedules import firing
-from jalon.statemachine.schedules.book import Schedules
+from jalon.statemachine.schedules import workflow
+from jalon.statemachine.schedules.service import Schedules
 from jalon.statemachine.testing.clock import ManualClock
 from jalon.testing import Engine
 
@@ -144,7 +144,7 @@ async def test_two_workers_that_restart_fire_once_on_the_nights_when_the_clocks_
 async def test_a_kill_while_it_fires_makes_one_run(site, monkeypatch, moment):
     await site.add("job", tick(), "@hourly")
     site.move_to("2030-01-01T01:00Z")
-    fire = firing._fire.fn
+    fire = workflow._fire.fn
 
     async def die(job):
         if moment == "after":
@@ -152,7 +152,7 @@ async def test_a_kill_while_it_fires_makes_one_run(site, monkeypatch, moment):
         raise Crash
 
     with monkeypatch.context() as patched, pytest.raises(Crash):
-        patched.setattr(firing._fire, "fn", die)
+        patched.setattr(workflow._fire, "fn", die)
         await site.work()
     assert (await site.show("job"))["runs"] == (moment == "after")
     await site.work()
@@ -184,14 +184,14 @@ async def test_edits_show_at_once_and_keep_the_pause_and_the_next_time(site):
 async def test_no_run_starts_once_a_pause_or_a_removal_has_been_accepted(site, monkeypatch, verb):
     await site.add("job", tick(), "@hourly")
     site.move_to("2030-01-01T01:00Z")
-    fire = firing._fire.fn
+    fire = workflow._fire.fn
 
     async def overtaken(job):
         await getattr(site, verb)("job")
         return await fire(job)
 
     monkeypatch.setattr(control, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(firing._fire, "fn", overtaken)
+    monkeypatch.setattr(workflow._fire, "fn", overtaken)
     await site.work()
     assert await site.runs("job") == []
 
@@ -267,7 +267,7 @@ async def test_schedules_are_not_listed_resumed_or_pruned_as_runs(site):
 
 
 async def test_an_old_schedule_reads_little_and_its_past_can_be_pruned(monkeypatch):
-    monkeypatch.setattr(firing, "TURNS_PER_GENERATION", 40)
+    monkeypatch.setattr(workflow, "TURNS_PER_GENERATION", 40)
     read, recent = [], Reader.recent
     monkeypatch.setattr(Reader, "recent", lambda *given: read.append(len((got := recent(*given)).entries)) or got)
     async with Engine() as engine:

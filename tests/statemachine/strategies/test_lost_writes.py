@@ -76,7 +76,7 @@ async def test_an_idempotent_write_that_times_out_is_tried_again_and_then_in_dou
     shop.handlers("""
         async def pay(n):
             mark("paid")
-            jalon.current().machine.run.clock.advance("1m")
+            jalon.current().scope.execution.clock.advance("1m")
             await asyncio.Event().wait()
     """)
     shop.bind("Pay", writes("idempotency_key"))

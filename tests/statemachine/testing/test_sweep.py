@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import pytest
 
 import jalon
-from jalon.journal.codec import Codec
-from jalon.statemachine.core import toolkit
+from jalon.journal.values.codec import Codec
+from jalon.statemachine.core import frontend
 from jalon.testing import Script, SweepFailed, crash_sweep
 
 
@@ -264,7 +264,7 @@ async def test_runs_that_a_run_starts_are_swept_with_it():
     assert f"at the end of charge at /:0 in {report.run.result}" in report.points
 
 
-async def test_a_front_end_on_the_toolkit_is_swept_like_any_workflow():
+async def test_a_front_end_is_swept_like_any_workflow():
     @jalon.step
     async def charge(name: str):
         bank().charges.append(name)
@@ -275,7 +275,7 @@ async def test_a_front_end_on_the_toolkit_is_swept_like_any_workflow():
 
     @jalon.workflow
     async def main():
-        name, latch = await toolkit.find_out("name", Codec(str), look), toolkit.Latch()
+        name, latch = await frontend.find_out("name", Codec(str), look), frontend.Latch()
 
         async def first():
             await jalon.approve(name)
@@ -286,7 +286,7 @@ async def test_a_front_end_on_the_toolkit_is_swept_like_any_workflow():
             await latch.passed()
             await charge("second")
 
-        await toolkit.errands([("second", second), ("first", first)])
+        await frontend.inline_branches([("second", second), ("first", first)])
 
     def in_order(_, bank):
         return bank.charges == ["first", "second"]

@@ -7,11 +7,11 @@ import pytest
 from support.liveness import is_alive, wait_for
 
 import jalon
-from jalon.statemachine.core import watchdog
+from jalon.statemachine.core.engine import watchdog
 
 BLOCKS = """
     import ctypes, signal
-    from jalon.statemachine.core import watchdog
+    from jalon.statemachine.core.engine import watchdog
     watchdog.TICK_SECONDS = 0.02
 
     async def block(how: str):

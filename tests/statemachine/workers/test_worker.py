@@ -9,7 +9,7 @@ from support.liveness import is_alive, wait_for
 from support.project import KILLED, Project
 
 import jalon
-from jalon.journal import queue
+from jalon.journal.queries import ready
 
 QUEUES = """
     async def begin(count):
@@ -65,7 +65,7 @@ async def test_a_worker_leaves_a_run_to_the_command_that_is_about_to_run_it(worl
         found = []
         for _ in range(2):
             found.append(
-                await engine._host.journal.read(lambda r: queue.ready(r, world.clock.now(), takes_reserved=False))
+                await engine._host.journal.read(lambda r: ready.ready(r, world.clock.now(), takes_reserved=False))
             )
             world.clock.advance("1m")
     assert [len(rows) for rows in found] == [0, 1]
@@ -85,7 +85,7 @@ def test_a_blocking_step_beside_an_idle_worker_runs_once_and_sigterm_drains(proj
         def work(number: int):
             probe.mark(number)
             while not probe.exists("release"):
-                if jalon.current().machine.frozen and "draining" not in open("effects").read():
+                if jalon.current().scope.stop_level and "draining" not in open("effects").read():
                     probe.mark("draining")
                 time.sleep(0.005)
 
@@ -208,7 +208,7 @@ async def test_looking_for_work_takes_no_more_steps_as_parked_runs_pile_up(world
     def steps_to_look(reader):
         ticks = []
         reader.db.conn.set_progress_handler(lambda: ticks.append(1), 1)
-        assert queue.ready(reader, world.clock.now(), limit=10) == []
+        assert ready.ready(reader, world.clock.now(), limit=10) == []
         reader.db.conn.set_progress_handler(None, 0)
         return len(ticks)
 

@@ -1,0 +1,1 @@
+"""Helpers that every layer needs. They import nothing else of Jalon's."""

@@ -1,0 +1,11 @@
+"""Points in time, which Jalon keeps as microseconds since 1970."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Final
+
+SECOND: Final = 1_000_000
+_EPOCH: Final = datetime.fromtimestamp(0, UTC)
+
+
+def to_datetime(at: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=at)

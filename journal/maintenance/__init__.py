@@ -1,0 +1,1 @@
+"""Verifying, reindexing, pruning and copying a journal."""

@@ -1,0 +1,45 @@
+"""Copying a journal from one database to another, of either kind. Entries keep their bytes, so chains hold."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, Final
+
+from jalon.journal.backend import GONE, Database
+from jalon.journal.errors import JournalError
+
+# Each table's columns, and its order. A row's number is left for the copy to give, in that order.
+_TABLES: Final = {
+    "runs": (
+        "id, name, workflow, state, reason, error, final, created_at, updated_at, wake_at, seq, head, owner, epoch,"
+        " key_id, batch, pass_of, result_seq",
+        "number",
+    ),
+    "entries": ("run_id, seq, body, hash", "rowid"),
+    "pruned": ("seq, run_id, body, hash", "seq"),
+    "requests": ("run_id, id, seq, state, answer", "run_id, id"),
+    "inbox": ("run_id, body", "number"),
+    "plans": ("batch, number, pass_id, data", "batch, number"),
+}
+_ROWS_AT_ONCE: Final = 200
+
+
+def copy_journal(source: Database, copy: Database, go_on: Callable[[], None]) -> int:
+    """All of `source`, which is in a transaction, or nothing. No run of the copy has an owner. Counts its runs."""
+    with copy.writing():
+        copy.lock_name("keeper")
+        if any(copy.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone() for table in ("runs", "entries", "pruned")):
+            raise JournalError(f"The journal {copy.location} has runs already. Name a new or empty one.")
+        for table, (columns, order) in _TABLES.items():
+            insert = f"INSERT INTO {table} ({columns}) VALUES ({', '.join('?' for _ in columns.split(','))})"
+            for rows in _pages(source, f"SELECT {columns} FROM {table} ORDER BY {order}"):
+                go_on()
+                copy.executemany(insert, rows)
+        copy.execute("UPDATE runs SET owner = ? WHERE owner IS NOT NULL", (GONE,))
+        return int(copy.execute("SELECT count(*) FROM runs").fetchone()[0])
+
+
+def _pages(source: Database, query: str) -> Iterator[list[Any]]:
+    with source.explaining_errors():
+        rows = source.stream(query)
+        while page := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            yield page

@@ -1,0 +1,86 @@
+"""What a journal's schema and indexes should be, worked out in a scratch database by the code that writes them."""
+
+from collections.abc import Sequence
+from sqlite3 import Connection
+from typing import Any, Final
+
+from jalon.journal.backend import Executor, select
+from jalon.journal.format import entries as e
+from jalon.journal.lease import ChainedEntry
+from jalon.journal.maintenance.chain_check import Finding
+from jalon.journal.rows import InboxMessage
+from jalon.journal.store.projections import index_answer, index_creation, index_entry
+
+Row = dict[str, Any]
+# A table, index or trigger that is missing or changed, with the statements that mend it, if any can.
+Fault = tuple[Finding, list[str]]
+
+# They say who has the run and where it comes in the list, which its entries don't.
+_NOT_DERIVED: Final = ("number", "owner", "epoch")
+_IRREPLACEABLE: Final = ("entries", "pruned")
+
+
+class Rows:
+    """A run's part of the indexes, as `db` has it."""
+
+    def __init__(self, db: Executor, run_id: str) -> None:
+        self.run = next(iter(select(db, "SELECT * FROM runs WHERE id = ?", (run_id,))), {})
+        for column in _NOT_DERIVED:
+            self.run.pop(column, None)
+        self.requests = {row["id"]: row for row in select(db, "SELECT * FROM requests WHERE run_id = ?", (run_id,))}
+
+    def differ_from(self, due: "Rows") -> str | None:
+        """The first difference, in words."""
+        pairs = [("its row in `runs`", self.run, due.run)]
+        for id in due.requests | self.requests:
+            pairs.append((f"the row of {id} in `requests`", self.requests.get(id, {}), due.requests.get(id, {})))
+        for what, found, expected in pairs:
+            if bool(found) != bool(expected):
+                return f"{what} is {'extra' if found else 'missing'}"
+            for column, value in expected.items():
+                if found.get(column) != value:
+                    return f"{what} has {column} {_show(found.get(column))}, and the entries give {_show(value)}"
+        return None
+
+
+def derive_rows(scratch: Connection, run_id: str, links: Sequence[ChainedEntry], inbox: Sequence[InboxMessage]) -> Rows:
+    """With the letters too, since an answer closes its request from the moment that it is accepted."""
+    scratch.execute("BEGIN")
+    try:
+        if links:
+            created, last = links[0].entry, links[-1]
+            assert isinstance(created, e.RunCreated)
+            index_creation(scratch, run_id, created, last.hash)
+            scratch.execute("UPDATE runs SET seq = ?, updated_at = ?", (last.seq, last.entry.at))
+        for link in links:
+            index_entry(scratch, run_id, link)
+        for item in inbox:
+            index_answer(scratch, run_id, item.message)
+        return Rows(scratch, run_id)
+    finally:
+        scratch.execute("ROLLBACK")
+
+
+def missing(kind: str, name: str, statement: str) -> Fault:
+    finding = Finding("schema", f"The {kind} {name} is missing from the journal.")
+    return finding, [] if name in _IRREPLACEABLE else [statement]
+
+
+def changed(kind: str, name: str, *statements: str) -> Fault:
+    return Finding("schema", f"The {kind} {name} was changed."), list(statements)
+
+
+def lost_columns(table: str, columns: set[str]) -> Fault:
+    return Finding("schema", f"The table {table} has lost {', '.join(sorted(columns))}."), []
+
+
+def foreign_trigger(name: str, drop: str) -> Fault:
+    return Finding("schema", f"The trigger {name} is not Jalon's, and could alter what is stored."), [drop]
+
+
+def column_names(db: Connection, table: str) -> set[str]:
+    return {name for (name,) in db.execute("SELECT name FROM pragma_table_info(?)", (table,))}
+
+
+def _show(value: object) -> str:
+    return "none" if value is None else value.hex() if isinstance(value, bytes) else f"{value!r:.200}"

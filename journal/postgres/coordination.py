@@ -1,0 +1,112 @@
+"""Sharing work between machines: notifications, picks that skip locked rows, and offers of a batch's rows."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Final
+
+from jalon.journal.backend import Database, id_list
+from jalon.journal.coordination import OFFER_SECONDS, Coordinator, Offer, Topic
+from jalon.journal.postgres.heartbeat import WORKER_NAME, Heartbeat
+from jalon.journal.rows import RunRow
+
+_COUNT_SECONDS: Final = 1.0
+# A pick ends with the run's claim, or after the time that a project's process may need to start.
+# The epoch leaves out a run that has had an owner since the worker saw it.
+# A pick that would end later than a new one was made before the clock was set back.
+_PICK: Final = """
+    WITH free AS (
+        SELECT runs.number FROM unnest(CAST(:ids AS text[]), CAST(:epochs AS bigint[]))
+            WITH ORDINALITY AS seen (id, epoch, place) JOIN runs ON runs.id = seen.id AND runs.epoch = seen.epoch
+        WHERE runs.id = ANY(:ids) AND (picked_epoch IS DISTINCT FROM runs.epoch
+            OR picked_until NOT BETWEEN now() AND clock_timestamp() + interval '3 s')
+        ORDER BY place LIMIT :most FOR UPDATE OF runs SKIP LOCKED)
+    UPDATE runs SET picked_epoch = epoch, picked_until = now() + interval '3 s'
+    WHERE number = ANY(ARRAY(SELECT number FROM free)) RETURNING id
+"""
+_OFFER: Final = """
+    INSERT INTO offers VALUES (?, ?, ?, ?, now() + ?)
+    ON CONFLICT (run_id) DO UPDATE SET purpose = excluded.purpose, gap_us = excluded.gap_us, until = excluded.until
+"""
+# A batch has two rows: its latest turn, and the time at which that was booked. A turn can't be further ahead than it
+# was then, unless the clock was set back.
+BOOKED_SUFFIX: Final = " booked"
+_BOOK_START: Final = """
+    WITH turn AS (
+        INSERT INTO paces VALUES (:batch, clock_timestamp())
+        ON CONFLICT (batch) DO UPDATE SET started_at = greatest(clock_timestamp(), :gap + least(
+            paces.started_at,
+            clock_timestamp() + coalesce(
+                paces.started_at - (SELECT booked.started_at FROM paces AS booked WHERE booked.batch = :booked), '0')))
+        RETURNING started_at),
+    booking AS (
+        INSERT INTO paces SELECT :booked, clock_timestamp() FROM turn
+        ON CONFLICT (batch) DO UPDATE SET started_at = excluded.started_at)
+    SELECT started_at - clock_timestamp() FROM turn
+"""
+
+
+class PostgresCoordinator(Coordinator):
+    is_distributed = True
+    poll_seconds = 1.0
+
+    def __init__(self, db: Database, heartbeat: Heartbeat) -> None:
+        self._db = db
+        self._heartbeat = heartbeat
+        self._workers, self._counted_at = 0, -math.inf
+
+    def listen(self, topic: Topic, hear: Callable[[], None]) -> None:
+        with self._db.explaining_errors():
+            self._heartbeat.listen(topic, hear)
+
+    def announce_work(self) -> None:
+        self._db.execute("NOTIFY jalon_work")
+
+    def announce_message(self, owner: str) -> None:
+        self._db.execute("SELECT pg_notify('jalon_letters', ?)", (owner,))
+
+    def set_inbox_watermark(self, run_id: str, now: int) -> None:
+        self._db.execute("UPDATE runs SET heard_until = ? WHERE id = ?", (now, run_id))
+
+    def inbox_watermark(self, run_ids: Sequence[str]) -> int:
+        query = "SELECT heard_until FROM runs WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id FOR UPDATE"
+        return max((at or 0 for (at,) in self._db.execute(query, (id_list(run_ids),))), default=0)
+
+    def pick(self, rows: Sequence[RunRow], most: int) -> list[RunRow]:
+        # The same news woke the other workers, and they get their share.
+        share = min(most, math.ceil(len(rows) / max(self.count_workers(), 1)))
+        values = {"ids": [row.id for row in rows], "epochs": [row.epoch for row in rows], "most": share}
+        picked = {run_id for (run_id,) in self._db.execute(_PICK, values)}
+        return [row for row in rows if row.id in picked]
+
+    def count_workers(self) -> int:
+        if time.monotonic() > self._counted_at + _COUNT_SECONDS:
+            query = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = ?"
+            (self._workers,) = self._db.execute(query, (WORKER_NAME,)).fetchone()
+            self._counted_at = time.monotonic()
+        return self._workers
+
+    def offer(self, run_id: str, offer: Offer) -> None:
+        self._db.execute(_OFFER, (run_id, *offer, timedelta(seconds=OFFER_SECONDS)))
+        self.announce_work()
+
+    def offered_ids(self) -> list[str]:
+        return [run_id for (run_id,) in self._db.execute("SELECT run_id FROM offers WHERE until > now()")]
+
+    def take_offer(self, run_id: str) -> Offer | None:
+        query = "DELETE FROM offers WHERE run_id = ? RETURNING batch, purpose, gap_us"
+        return next((Offer(*row) for row in self._db.execute(query, (run_id,))), None)
+
+    def withdraw_offers(self, batch: str) -> None:
+        self._db.execute("DELETE FROM offers WHERE batch = ?", (batch,))
+
+    def book_start(self, offer: Offer) -> int:
+        if not offer.gap_us:
+            return 0
+        # First, so that the statement sees both rows as the last booking left them.
+        self._db.lock_name(f"pace {offer.batch}")
+        gap = timedelta(microseconds=offer.gap_us)
+        values = {"batch": offer.batch, "booked": offer.batch + BOOKED_SUFFIX, "gap": gap}
+        (wait,) = self._db.execute(_BOOK_START, values).fetchone()
+        return max(int(wait / timedelta(microseconds=1)), 0)

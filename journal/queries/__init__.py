@@ -1,0 +1,1 @@
+"""The queries that workers, batches, schedules and the dashboard make across runs."""

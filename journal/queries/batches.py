@@ -1,0 +1,73 @@
+"""Queries on batches: their passes, their rows' runs, and the rows that a pass works from."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from jalon.journal.backend import id_list
+from jalon.journal.format.entries import Reason, State, Transitioned
+from jalon.journal.format.pruned import decode_pruned
+from jalon.journal.rows import RunRow
+from jalon.journal.store.reader import Reader
+
+
+class KnownRow(NamedTuple):
+    id: str
+    state: State
+    reason: Reason | None
+    error: str | None
+    updated_at: int
+    is_pruned: bool = False
+
+
+def passes(reader: "Reader", batch: str) -> list[RunRow]:
+    """Oldest first."""
+    return reader.select_runs("WHERE pass_of = ? ORDER BY number", (batch,))
+
+
+def every_pass(reader: "Reader") -> list[RunRow]:
+    """Newest first."""
+    return reader.select_runs("INDEXED BY runs_passes WHERE pass_of IS NOT NULL ORDER BY number DESC")
+
+
+def a_row_id(reader: "Reader", batch: str) -> str | None:
+    """That of any of a batch's rows, pruned or not."""
+    query = "SELECT id FROM runs WHERE batch = ? UNION ALL SELECT run_id FROM pruned WHERE run_id > ? AND run_id < ?"
+    found = reader.db.execute(f"{query} LIMIT 1", (batch, batch, f"{batch}~")).fetchone()
+    return str(found[0]) if found else None
+
+
+def rows_of(reader: "Reader", batch: str) -> Iterator[KnownRow]:
+    """Every run that a batch has made, oldest first. Their ids start with the batch's."""
+    pruned = "SELECT body FROM pruned WHERE run_id > ? AND run_id < ? ORDER BY seq"
+    for (body,) in reader.db.execute(pruned, (batch, f"{batch}~")):
+        run = decode_pruned(body)
+        yield KnownRow(
+            run.id, "done" if run.outcome == "done" else "error", None, run.describe(), run.ended_at, is_pruned=True
+        )
+    kept = "SELECT id, state, reason, error, updated_at FROM runs WHERE batch = ? ORDER BY number"
+    yield from (KnownRow(*row) for row in reader.db.execute(kept, (batch,)))
+
+
+def results(reader: "Reader", run_ids: list[str]) -> dict[str, bytes]:
+    """The JSON result of each of these runs that is done."""
+    found = reader.db.execute(
+        "SELECT id, CAST(body AS BLOB) FROM runs JOIN entries ON run_id = id AND entries.seq = result_seq"
+        " WHERE id IN (SELECT value FROM json_each(?))",
+        (id_list(run_ids),),
+    )
+    return {run_id: bytes(msgspec.json.decode(body, type=Transitioned).result) for run_id, body in found}
+
+
+def latest_passes(reader: "Reader", *, offset: int, limit: int) -> list[RunRow]:
+    """The last pass over each batch, newest first."""
+    latest = "SELECT max(number) FROM runs WHERE pass_of IS NOT NULL GROUP BY pass_of"
+    clause = f"WHERE number IN ({latest}) ORDER BY number DESC LIMIT ? OFFSET ?"
+    return reader.select_runs(clause, (limit, offset))
+
+
+def row_errors(reader: "Reader", batch: str) -> list[tuple[str, str]]:
+    """The id and error of each of a batch's runs that is in error, oldest first."""
+    query = "SELECT id, substr(coalesce(error, ''), 1, 500) FROM runs WHERE batch = ? AND state = 'error'"
+    return [(run_id, error) for run_id, error in reader.db.execute(f"{query} ORDER BY number", (batch,))]

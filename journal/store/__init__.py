@@ -1,0 +1,1 @@
+"""Reading and writing runs, with the same SQL on SQLite and PostgreSQL."""

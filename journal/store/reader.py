@@ -1,0 +1,213 @@
+"""Queries on a journal."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from typing import Any, Final, TypeVar
+
+import msgspec
+
+from jalon.journal.backend import NO_LIMIT, Database, Values, damaged, id_list
+from jalon.journal.errors import KeyNeeded
+from jalon.journal.format.chain import chain_of
+from jalon.journal.format.entries import (
+    Entry,
+    HistorySummed,
+    RequestAnswered,
+    RequestOpened,
+    RunCreated,
+    decode_entry,
+    decode_message,
+)
+from jalon.journal.format.pruned import PrunedRun, decode_pruned
+from jalon.journal.rows import InboxMessage, RequestRow, RunRow, Snapshot
+
+T = TypeVar("T")
+
+_RUN_COLUMNS: Final = (
+    "id, name, workflow, state, reason, error, final, created_at, updated_at, wake_at, seq, head, owner,"
+    " epoch, key_id, (SELECT count(*) FROM requests WHERE run_id = runs.id AND state = 'open')"
+)
+
+_SUMMARY: Final = b'{"type":"history_summed"'
+_SUMMARY_BYTES: Final = len(_SUMMARY)
+
+
+class Reader:
+    def __init__(self, db: Database) -> None:
+        self.db = db
+        self.location = db.location
+        self.coordinator = db.coordinator
+        self._dead_owners: set[str] = set()
+
+    def at_one_instant(self, query: Callable[["Reader"], T]) -> T:
+        """Run `query` on one snapshot of the journal. It may be run more than once."""
+        results: list[T] = []
+
+        def look() -> None:
+            with self.db.explaining_errors(), self.db.reading():
+                results[:] = [query(self)]
+
+        while True:
+            known_dead = len(self._dead_owners)
+            self.db.retry_transaction(look)
+            # An owner may have ended its run and exited since the snapshot began: that is no crash.
+            if len(self._dead_owners) == known_dead:
+                return results[0]
+
+    def select_runs(self, clause: str, values: Values = ()) -> list[RunRow]:
+        rows = [RunRow(*row) for row in self.db.execute(f"SELECT {_RUN_COLUMNS} FROM runs {clause}", values)]
+        if owners := {row.owner for row in rows if row.owner}:
+            living = self.db.living(owners)
+            self._dead_owners |= owners - living
+            for row in rows:
+                row.is_owned = row.owner in living
+        return rows
+
+    def run(self, run_id: str) -> RunRow | None:
+        """While `writing`, no other writer can change the run from here on."""
+        return next(iter(self.select_runs(f"WHERE id = ?{self.db.for_update}", (run_id,))), None)
+
+    def runs_among(self, run_ids: Sequence[str]) -> list[RunRow]:
+        clause = "WHERE id IN (SELECT value FROM json_each(?)) ORDER BY number"
+        return self.select_runs(clause, (id_list(run_ids),)) if run_ids else []
+
+    def owned_runs(self) -> list[RunRow]:
+        return [row for row in self.select_runs("WHERE owner IS NOT NULL") if row.is_owned]
+
+    def epochs_of(self, owner: str | None) -> dict[str, int]:
+        """The runs that an owner has, by id."""
+        return dict(self.db.execute("SELECT id, epoch FROM runs WHERE owner = ?", (owner,)).fetchall())
+
+    def pruned_run(self, run_id: str) -> PrunedRun | None:
+        found = self.db.execute("SELECT body FROM pruned WHERE run_id = ?", (run_id,)).fetchone()
+        return decode_pruned(found[0]) if found else None
+
+    def runs(self, *, include_ended: bool, limit: int = NO_LIMIT) -> list[RunRow]:
+        unended = "WHERE state IN ('pending', 'running', 'waiting') OR reason = 'interrupted'"
+        unended += " OR id IN (SELECT run_id FROM requests WHERE state = 'open')"
+        return self.select_runs(f"{'' if include_ended else unended} ORDER BY number DESC LIMIT ?", (limit,))
+
+    def _ids(self, where: str, *values: str, limit: int = 1) -> list[str]:
+        query = f"SELECT id FROM runs WHERE {where} ORDER BY number DESC LIMIT ?"
+        return [run_id for (run_id,) in self.db.execute(query, (*values, limit))]
+
+    def matching_ids(self, reference: str, *, limit: int) -> list[str]:
+        """The runs that `reference` may mean: an id, else `last`, else a name, else a piece of an id."""
+        if reference == "last":
+            return self._ids("1 = 1")
+        return (
+            self._ids("id = ?", reference)
+            or self._ids("name = ?", reference)
+            or self._ids("instr(id, ?) > 0", reference, limit=limit)
+        )
+
+    def _bodies(self, run_id: str, after: int, limit: int = NO_LIMIT) -> list[tuple[bytes, bytes]]:
+        return self.db.execute(
+            "SELECT CAST(body AS BLOB), hash FROM entries WHERE run_id = ? AND seq > ? ORDER BY seq LIMIT ?",
+            (run_id, after, limit),
+        ).fetchall()
+
+    def entries(self, run_id: str, *, after: int = 0) -> list[Entry]:
+        """Unchecked, so that a damaged run can still be looked into."""
+        return [decode_entry(body) for body, _ in self._bodies(run_id, after)]
+
+    def creation(self, run_id: str) -> RunCreated:
+        for body, _ in self._bodies(run_id, 0, limit=1):
+            if isinstance(entry := decode_entry(body), RunCreated):
+                return entry
+        raise damaged(self.location, f"run {run_id} has lost its first entry")
+
+    def snapshot(self, row: RunRow) -> Snapshot:
+        """A run's entries, checked against their chain, and its unread letters."""
+        bodies = self._bodies(row.id, 0)
+        is_checked = self._check(row, bodies, row.head)
+        return Snapshot(row, [decode_entry(body) for body, _ in bodies], self.inbox(row.id), is_checked=is_checked)
+
+    def recent(self, row: RunRow) -> Snapshot:
+        """Like `snapshot`, but with only the first entry of those before the run's last summary."""
+        bodies, before = self._since_summary(row.id)
+        first = self._bodies(row.id, 0, limit=1) if before else []
+        if first:
+            self._check(row, first, first[0][1])
+        is_checked = self._check(row, bodies, row.head, before)
+        texts = [body for body, _ in first + bodies]
+        entries: list[Entry] = list(map(decode_entry, texts))
+        # The chain ties a summary to its run only when it is followed from the start.
+        if before and not _belong_together(*entries[:2]):
+            raise damaged(self.location, f"entry {before[0] + 1} of run {row.id} sums up another run")
+        unsummed = sum(map(len, texts[len(first) + 1 :]))
+        inbox = self.inbox(row.id)
+        return Snapshot(row, entries, inbox, is_whole=False, bytes_since_summary=unsummed, is_checked=is_checked)
+
+    def _since_summary(self, run_id: str) -> tuple[list[tuple[bytes, bytes]], tuple[int, bytes] | None]:
+        """The entries from the last summary on, and the number and hash of the one before them."""
+        bodies: list[tuple[bytes, bytes]] = []
+        with closing(self.db.execute(self.db.newest_first, {"run": run_id})) as newest_first:
+            for _, body, link in newest_first:
+                bodies.append((body, link))
+                if body[:_SUMMARY_BYTES] == _SUMMARY and (before := newest_first.fetchone()):
+                    return bodies[::-1], (before[0], before[2])
+        return bodies[::-1], None
+
+    def _check(
+        self, row: RunRow, bodies: list[tuple[bytes, bytes]], head: bytes, before: tuple[int, bytes] | None = None
+    ) -> bool:
+        """Whether it could be checked. Without its key a run can be read, but not added to."""
+        with suppress(KeyNeeded):
+            chain = chain_of(row.id, row.key_id)
+            seq, link = before or (0, chain.first_link(row.id))
+            if (count := chain.first_break(link, bodies, head)) is not None:
+                raise damaged(
+                    self.location, f"entry {seq + count} of run {row.id} is missing or doesn't match its hash"
+                )
+            return True
+        return False
+
+    def head_at(self, run_id: str, seq: int) -> bytes:
+        """The chain's hash as it stood at an entry."""
+        return self._bodies(run_id, seq - 1, limit=1)[0][1]
+
+    def _inbox(self, where: str, value: str) -> list[InboxMessage]:
+        # CROSS JOIN keeps the inbox, which is nearly always empty, as the outer loop.
+        rows = self.db.execute(
+            "SELECT inbox.number, run_id, epoch, body FROM inbox CROSS JOIN runs"
+            f" WHERE runs.id = run_id AND {where} ORDER BY inbox.number",
+            (value,),
+        )
+        return [InboxMessage(number, run_id, epoch, decode_message(body)) for number, run_id, epoch, body in rows]
+
+    def inbox(self, run_id: str) -> list[InboxMessage]:
+        return self._inbox("run_id = ?", run_id)
+
+    def inbox_of_owner(self, owner: str) -> list[InboxMessage]:
+        return self._inbox("owner = ?", owner)
+
+    def _requests(self, where: str, values: Sequence[Any]) -> list[RequestRow]:
+        rows = self.db.execute(
+            "SELECT run_id, state, answer, body FROM requests JOIN entries USING (run_id, seq)"
+            f" WHERE {where} ORDER BY entries.rowid",
+            values,
+        )
+        return [
+            RequestRow(
+                run_id,
+                msgspec.json.decode(body, type=RequestOpened),
+                state,
+                answer and msgspec.json.decode(answer, type=RequestAnswered),
+            )
+            for run_id, state, answer, body in rows
+        ]
+
+    def request(self, run_id: str, request_id: str) -> RequestRow | None:
+        return next(iter(self._requests("run_id = ? AND id = ?", (run_id, request_id))), None)
+
+    def open_requests(self, run_id: str | None = None) -> list[RequestRow]:
+        if run_id is None:
+            return self._requests("state = 'open'", ())
+        # A pass asks nothing itself, and stands for its batch's rows.
+        rows = "SELECT id FROM runs WHERE batch = (SELECT pass_of FROM runs WHERE id = ?)"
+        return self._requests(f"state = 'open' AND run_id IN (SELECT ? UNION ALL {rows})", (run_id, run_id))
+
+
+def _belong_together(created: Entry, summed: Entry) -> bool:
+    return isinstance(created, RunCreated) and isinstance(summed, HistorySummed) and created.nonce == summed.nonce

@@ -1,0 +1,158 @@
+"""Writes to a journal."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from jalon.journal.backend import GONE, EntryRow
+from jalon.journal.errors import taken_over
+from jalon.journal.format.chain import chain_for_new_runs, chain_of
+from jalon.journal.format.entries import Entry, Message, OwnerLapsed, RunCreated, RunParked, encode_entry
+from jalon.journal.format.pruned import RunPruned
+from jalon.journal.lease import Append, Lease
+from jalon.journal.locks import describe_owner
+from jalon.journal.rows import InboxMessage, RunRow
+from jalon.journal.store.projections import INDEXED, index_answer, index_creation, index_entry
+from jalon.journal.store.reader import Reader
+
+
+class Store(Reader):
+    """Every method that writes is called inside `writing`, with rows that `run` gave in the same transaction."""
+
+    def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
+        """One durable transaction. Unless `wait`, raises BlockingIOError rather than depend on another process."""
+        return self.db.writing(wait=wait)
+
+    def commit(self, work: Callable[[], None], *, wait: bool = True) -> None:
+        """Do `work` in one transaction. If the connection is lost, find out whether that landed, and redo it if not."""
+
+        def attempt() -> None:
+            with self.writing(wait=wait):
+                work()
+
+        self.db.retry_transaction(attempt)
+
+    def append(self, appends: Sequence[Append]) -> list[Lease]:
+        """Store each run's entries. Gives the leases that have lapsed, whose entries are left out."""
+        db = self.db
+        lapsed = []
+        rows: list[EntryRow] = []
+        # The write checks its own right to happen, and that no earlier one was lost.
+        for append, has_moved in zip(appends, db.move_heads(appends), strict=True):
+            lease = append.lease
+            if not has_moved:
+                lapsed.append(lease)
+                continue
+            for link in append.links:
+                rows.append((lease.run_id, link.seq, link.body, link.hash))
+                if type(entry := link.entry) in INDEXED:
+                    index_entry(db, lease.run_id, link)
+                    if type(entry) is RunParked and entry.wake_at is not None and entry.wake_at <= entry.at:
+                        self.coordinator.announce_work()
+            for number in append.inbox:
+                db.execute("DELETE FROM inbox WHERE number = ?", (number,))
+        db.insert_entries(rows)
+        return lapsed
+
+    def create(self, run_id: str, created: RunCreated, *, own: bool) -> Lease | None:
+        """Record a pending run; None if the id is taken."""
+        chain = chain_for_new_runs()
+        created.key_id = chain.key_id
+        lease = Lease(run_id, int(own), 0, chain.first_link(run_id), chain)
+        lease.owner = self.db.take_owner() if own else None
+        is_new = index_creation(self.db, run_id, created, lease.head, lease.owner, lease.epoch)
+        # Only now, since the insertion may have waited for a prune of this very id.
+        if pruned := self.pruned_run(run_id):
+            if is_new:
+                self.db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+            raise RunPruned(f"{pruned.describe()} An id never runs twice: if this is new work, give it another id.")
+        if not is_new:
+            return None
+        lease.add(created)
+        self.append([lease.take()])
+        if not (own or created.reserved_until or created.batch):
+            self.coordinator.announce_work()
+        return lease
+
+    def evict(self, row: RunRow, now: int) -> RunRow:
+        """Before touching a run that isn't owned: shut out an owner that has only fallen silent, and record that."""
+        if not (row.owner and self.db.may_still_run(row.owner)):
+            return row
+        lease = row.lease(row.epoch + 1)
+        self.db.execute("UPDATE runs SET owner = ?, epoch = epoch + 1 WHERE id = ?", (GONE, row.id))
+        if not row.final:
+            lease.add(OwnerLapsed(describe_owner(row.owner), at=now))
+            self.append([lease.take()])
+        return self.run(row.id) or row
+
+    def claim(self, row: RunRow) -> Lease:
+        """Become the run's owner. Whoever had it can append no more."""
+        lease = row.lease(row.epoch + 1)
+        lease.owner = self.db.take_owner()
+        self.db.execute("UPDATE runs SET owner = ?, epoch = epoch + 1 WHERE id = ?", (lease.owner, row.id))
+        return lease
+
+    def confirm(self, lease: Lease) -> None:
+        """Make a lease sure again, or raise OwnershipLost."""
+        is_ours = self.db.take_owner() == lease.owner
+        valid_until = self.db.valid_until(lease.owner)
+        if not (is_ours and self._stands(lease)):
+            raise taken_over(lease.run_id)
+        lease.valid_until = valid_until
+
+    def _stands(self, lease: Lease) -> bool:
+        return self.lock_run(lease.run_id) == lease.epoch
+
+    def lock_run(self, run_id: str) -> int | None:
+        """Keep other writers from a run, as `run` does, and give its epoch."""
+        found = self.db.execute(f"SELECT epoch FROM runs WHERE id = ?{self.db.for_update}", (run_id,)).fetchone()
+        return found[0] if found else None
+
+    def lock_batch(self, batch: str) -> None:
+        """Hold up whoever else is recording a pass over it."""
+        self.db.lock_name(f"batch {batch}")
+
+    def inbox_until(self, lease: Lease, now: int) -> list[InboxMessage]:
+        """All that will ever be accepted with a time before `now`."""
+        self.coordinator.set_inbox_watermark(lease.run_id, now)
+        return self.inbox(lease.run_id)
+
+    def release(self, lease: Lease) -> list[InboxMessage]:
+        """Let go of a run, unless it has letters: then give those, and keep it."""
+        # After a takeover they are the new owner's, and the old one would try for ever to empty the inbox.
+        if not self._stands(lease):
+            return []
+        inbox = self.inbox(lease.run_id)
+        if not inbox:
+            self._set_owner(lease, None)
+        return inbox
+
+    def abandon(self, lease: Lease) -> None:
+        """Leave a run as this process's death would."""
+        self._set_owner(lease, GONE)
+
+    def _set_owner(self, lease: Lease, owner: str | None) -> None:
+        self.db.execute("UPDATE runs SET owner = ? WHERE id = ? AND epoch = ?", (owner, lease.run_id, lease.epoch))
+
+    def post(self, row: RunRow, messages: Sequence[Message]) -> None:
+        """Accept messages: into the inbox of a live owner, or else straight into the journal."""
+        if row.is_owned and row.owner:
+            # The owner will sign what it finds in the inbox, so the sender must hold the key as well.
+            chain_of(row.id, row.key_id)
+            for message in messages:
+                body = encode_entry(message).decode()
+                self.db.execute("INSERT INTO inbox (run_id, body) VALUES (?, ?)", (row.id, body))
+                index_answer(self.db, row.id, message)
+            self.coordinator.announce_message(row.owner)
+        elif messages:
+            self.record(row, messages)
+
+    def record(self, row: RunRow, entries: Sequence[Entry]) -> None:
+        """Append to a run that has no owner, after the letters that its last one left unread."""
+        row = self.evict(row, entries[0].at)
+        lease = row.lease(row.epoch)
+        for item in self.inbox(row.id):
+            lease.add(item.message, item.number)
+        for entry in entries:
+            lease.add(entry)
+        self.append([lease.take()])
+        self.coordinator.announce_work()

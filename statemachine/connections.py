@@ -1,0 +1,125 @@
+"""What agents hold open outside the journal: model clients, MCP servers, and the secrets to keep from both."""
+
+import asyncio
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Final, NoReturn
+
+from jalon.journal.format.chain import KEY_VARIABLE
+from jalon.journal.location import journal_secrets
+from jalon.providers.mcp import McpServers, check_prefixes
+from jalon.providers.models.chat import ChatModel, api_root
+from jalon.providers.models.errors import InvalidEndpoint
+from jalon.providers.models.messages import Model
+from jalon.providers.models.scripted import ScriptedModel
+from jalon.providers.processes import wait_until_gone
+from jalon.providers.redaction import Secrets
+from jalon.providers.tools.workspace import Workspace
+from jalon.specs.endpoint import KEY_VARIABLES, NoEndpoint, find_endpoint, keys_in_settings
+from jalon.specs.errors import InvalidFile
+from jalon.specs.mcp import McpServer, read_mcp_servers
+from jalon.specs.project import Project
+from jalon.statemachine.core.engine import relocation
+from jalon.statemachine.core.errors import OutcomeUnknown
+from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.runtime.execution import Execution
+
+SCRIPTED: Final = "scripted:"
+
+
+def secrets() -> Secrets:
+    values, names = journal_secrets()
+    return Secrets([*keys_in_settings(), *values], (*KEY_VARIABLES, KEY_VARIABLE, "JALON_UI_TOKEN", *names))
+
+
+def anchored(model: str | None, folder: str) -> str | None:
+    """A script's path is made absolute, and as every machine knows it, since a resume may come from anywhere."""
+    if model and model.startswith(SCRIPTED):
+        script = os.path.abspath(Path(folder) / os.path.expanduser(model.removeprefix(SCRIPTED)))
+        return SCRIPTED + relocation.current.back.path(script)
+    return model
+
+
+def check_model(model: str | None) -> None:
+    """Raise now what the first call would: there is no address, or the script can't be read."""
+    if model and model.startswith(SCRIPTED):
+        ScriptedModel(Path(relocation.current.path(model.removeprefix(SCRIPTED))))
+        return
+    try:
+        api_root(find_endpoint().url)
+    except InvalidEndpoint as error:
+        raise NoEndpoint(str(error)) from None
+
+
+def model_client(run: Execution, model: str | None) -> Model:
+    if model and model.startswith(SCRIPTED):
+        script = Path(relocation.current.path(model.removeprefix(SCRIPTED)))
+        return run.cache.get(script, lambda: ScriptedModel(script))
+    endpoint = find_endpoint()
+    return run.host.cache.get((endpoint.url, endpoint.api_key), lambda: ChatModel(endpoint.url, endpoint.api_key))
+
+
+def process_lock(run: Execution, name: str) -> Path:
+    """Held by a step's processes while they live, so that the run's next owner can wait for their end."""
+    return Path(f"{run.host.journal.path}.locks") / f"processes-{name}"
+
+
+@contextmanager
+def command_lock() -> Iterator[Path]:
+    """The lock for the running step's command, which must have ended when the block does."""
+    lock = process_lock(current().scope.execution, current().key)
+    try:
+        yield lock
+    finally:
+        lock.unlink(missing_ok=True)
+
+
+async def outlast_command() -> NoReturn:
+    """The reconcile of a step that runs a command: nobody may judge it while a killed engine's copy still acts."""
+    # Not `command_lock`: if this wait is cut short, the next one needs the file.
+    await wait_until_gone(lock := process_lock(current().scope.execution, current().key))
+    lock.unlink(missing_ok=True)
+    raise OutcomeUnknown("Its processes have ended, and it may have done all, part or none of its work.")
+
+
+def declared_servers(files: Sequence[str], warnings: list[str]) -> dict[str, McpServer]:
+    servers: dict[str, McpServer] = {}
+    for file in files:
+        try:
+            check_prefixes(merged := servers | read_mcp_servers(Path(file)))
+            servers = merged
+        except InvalidFile as error:
+            warnings.append(str(error))
+    return servers
+
+
+class _McpHub:
+    """A run's MCP servers, shared by its agents until it ends or parks."""
+
+    def __init__(self, lock: Path) -> None:
+        self._lock = lock
+        self._first = asyncio.Lock()
+        self._servers: dict[tuple[str, ...], McpServers] = {}
+
+    async def servers(self, project: Project) -> McpServers:
+        async with self._first:
+            if not self._servers:
+                # A killed engine's servers may still be acting on its last calls.
+                await wait_until_gone(self._lock)
+        key = (project.working_directory, *project.mcp_files)
+        if key not in self._servers:
+            workspace = Workspace(Path(project.working_directory), secrets=secrets())
+            self._servers[key] = McpServers(declared_servers(project.mcp_files, []), workspace, lock_path=self._lock)
+        return self._servers[key]
+
+    async def aclose(self) -> None:
+        for servers in self._servers.values():
+            await servers.aclose()
+        self._lock.unlink(missing_ok=True)
+
+
+async def mcp_servers(run: Execution, project: Project) -> McpServers:
+    hub = run.cache.get(_McpHub, lambda: _McpHub(process_lock(run, run.history.created.nonce)))
+    return await hub.servers(project)

@@ -1,0 +1,1 @@
+"""Many runs in one process: creating, claiming, dispatching and controlling them."""

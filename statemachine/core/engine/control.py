@@ -1,0 +1,167 @@
+"""Stopping and cancelling runs, whoever owns them, and picking up those that nobody does."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Final
+
+from jalon.common.accounts import system_user
+from jalon.journal.errors import JalonError, JournalError
+from jalon.journal.format import entries as e
+from jalon.journal.queries import ready as queue
+from jalon.journal.rows import RunRow
+from jalon.statemachine.core.engine import loading
+from jalon.statemachine.core.engine.host import POLL_SECONDS, Host
+from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run, require_unended
+from jalon.statemachine.core.engine.owner import ClaimOptions
+from jalon.statemachine.core.errors import InvalidInput, Refused, RunOwned
+from jalon.statemachine.core.runtime.scope import GRACE_SECONDS
+from jalon.statemachine.core.state import decisions
+from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.views.run import Run, history_of
+
+if TYPE_CHECKING:
+    from jalon.journal.store.reader import Reader
+    from jalon.journal.store.store import Store
+
+_PATIENCE_SECONDS: Final = GRACE_SECONDS + 2
+
+
+class _Draft:
+    """Entries for a run with no owner, folded as they are made."""
+
+    def __init__(self, history: History, now: int) -> None:
+        self.history = history
+        self.entries: list[e.Entry] = []
+        self._now = now
+
+    def add(self, entries: Sequence[e.Entry]) -> None:
+        for entry in entries:
+            entry.at = self._now
+            self.history.apply(entry)
+            self.entries.append(entry)
+
+
+async def stop(host: Host, run_id: str, *, by: str = "") -> Run[Any]:
+    def job(store: "Store") -> bool:
+        row, now = require_run(store, run_id), host.clock.now()
+        message = e.StopRequested(by or system_user(), at=now)
+        if row.is_owned:
+            store.post(row, [message])
+        elif row.state not in ("done", "error") or row.reason == "interrupted":
+            draft = _Draft(fold_snapshot(store.recent(row)), now)
+            draft.add([*decisions.record_crash(draft.history), message])
+            draft.add(decisions.halt(draft.history.root, decisions.stopped(message)))
+            store.record(row, draft.entries)
+        return row.is_owned
+
+    if await host.journal.writer.transact(job):
+        await _await_owner(host, run_id)
+    return await host.inspect(run_id)
+
+
+async def request_cancel(host: Host, run_id: str, *, clean_up: bool, note: str = "Its clean-up was skipped.") -> bool:
+    """Record a cancellation. True if the run's code must now be run, by the caller, to clean up."""
+
+    def job(store: "Store") -> RunRow | None:
+        if require_run(store, run_id).reason == "cancelled":
+            return None
+        row, now = require_unended(store, run_id), host.clock.now()
+        message = e.CancelRequested(system_user(), at=now)
+        if row.is_owned:
+            store.post(row, [message])
+            return row
+        draft = _Draft(fold_snapshot(store.recent(row)), now)
+        draft.add([*decisions.record_crash(draft.history), message])
+        root = draft.history.root
+        is_unfinished = not root.has_outcome and root.state != "pending"
+        if not (clean_up and is_unfinished):
+            draft.add(decisions.cancel_run(draft.history, note if is_unfinished else ""))
+        store.record(row, draft.entries)
+        return None if draft.history.is_final else row
+
+    row = await host.journal.writer.transact(job)
+    if row and row.is_owned:
+        await _await_owner(host, run_id)
+    return row is not None and not row.is_owned
+
+
+async def cancel(host: Host, run_id: str, *, clean_up: bool) -> Run[Any]:
+    if not await request_cancel(host, run_id, clean_up=clean_up):
+        return await host.inspect(run_id)
+    try:
+        run = await host.run_until_parked(run_id, lambda: host.claim(run_id, ClaimOptions("resume")))
+    except RunOwned:
+        return await host.inspect(run_id)
+    except InvalidInput as error:
+        problem = str(error)
+    else:
+        if run.reason != "diverged":
+            return run
+        problem = f"{run.error}."
+    raise Refused(
+        f"The cancellation is recorded, but the run's clean-up can't run. {problem} "
+        f"Or end it with no clean-up: jalon cancel {run_id} --no-clean-up"
+    )
+
+
+async def _await_owner(host: Host, run_id: str) -> None:
+    """Give the owner a moment to act, so that once a stop has returned no effect starts."""
+    await host.read_inbox()
+    give_up_at = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < give_up_at:
+        row = await host.journal.read(lambda reader: require_run(reader, run_id))
+        if not row.is_owned or (row.reason == "stopped" and not await _has_messages(host, run_id)):
+            return
+        await asyncio.sleep(POLL_SECONDS / 5)
+
+
+async def _has_messages(host: Host, run_id: str) -> bool:
+    return bool(await host.journal.read(lambda reader: reader.inbox(run_id)))
+
+
+async def recoverable(host: Host, among: Sequence[str] | None) -> list[str]:
+    """The runs that are interrupted, then those that are ready."""
+    now = host.clock.now()
+
+    def query(reader: "Reader") -> list[str]:
+        ready = [row.id for row in queue.ready(reader, now)]
+        wanted = set(ready) if among is None else {*among, *queue.passes_over(reader, among)}
+        return [run_id for run_id in ready if run_id in wanted]
+
+    return await host.journal.read(query)
+
+
+async def recover(host: Host, run_ids: Sequence[str], *, stays: bool) -> dict[str, Run[Any] | JalonError]:
+    """Continue runs. One that has died twice with no progress runs last and alone, to spare the others."""
+    outcomes: dict[str, Run[Any] | JalonError] = {}
+
+    async def take(run_id: str, options: ClaimOptions) -> None:
+        try:
+            loading.refuse_other_project(await host.journal.read(lambda reader: reader.creation(run_id)))
+            outcomes[run_id] = await host.run_until_parked(run_id, functools.partial(host.claim, run_id, options))
+        except RunOwned:
+            pass
+        except (InvalidInput, JournalError) as error:
+            outcomes[run_id] = error
+
+    deaths = {run_id: await deaths_of(host, run_id) for run_id in run_ids}
+    suspects = sorted((run_id for run_id in run_ids if deaths[run_id]), key=deaths.__getitem__)
+    others = [run_id for run_id in run_ids if not deaths[run_id]]
+    together = ClaimOptions("recover", stays=stays and not suspects, alone=len(others) == 1)
+    await asyncio.gather(*(take(run_id, together) for run_id in others))
+    for run_id in suspects:
+        await take(run_id, ClaimOptions("recover", alone=True))
+    if stays and suspects:
+        waiting = [run.id for run in outcomes.values() if isinstance(run, Run) and run.state == "waiting"]
+        await asyncio.gather(*(take(run_id, ClaimOptions("recover", stays=True)) for run_id in waiting))
+    return {run_id: outcomes[run_id] for run_id in run_ids if run_id in outcomes}
+
+
+async def deaths_of(host: Host, run_id: str) -> int:
+    try:
+        run = await host.inspect(run_id)
+    except JournalError:
+        return 0
+    return history_of(run).deaths if run.reason == "interrupted" else 0

@@ -1,0 +1,103 @@
+"""A new run's first entry, and `jalon.start`, which makes one from inside another run."""
+
+import os
+import secrets
+from typing import Any, Final
+
+from jalon.common.accounts import system_user
+from jalon.common.times import SECOND, to_datetime
+from jalon.journal.format.entries import RunCreated
+from jalon.statemachine.core.clock import Duration, optional_microseconds
+from jalon.statemachine.core.engine import relocation
+from jalon.statemachine.core.engine.loading import source_digest, target_of
+from jalon.statemachine.core.engine.owner import ClaimOptions
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.operations.workflow import WorkflowCall
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.state.budgets import Limits
+
+_RESERVED_US: Final = 10 * SECOND
+_MAX_NAME_CHARACTERS: Final = 200
+
+
+def new_id(now: int, suffix: str | None = None) -> str:
+    return f"wf_{to_datetime(now):%Y%m%d_%H%M%S}_{suffix or secrets.token_hex(6)}"
+
+
+def check_name(what: str, text: object) -> None:
+    fits = isinstance(text, str) and text.isprintable() and 0 < len(text) <= _MAX_NAME_CHARACTERS
+    if not fits or str(text) != str(text).strip() or str(text).startswith("-") or text == "last":
+        raise InvalidInput(
+            f"{text!r} can't be a run's {what}. Use up to {_MAX_NAME_CHARACTERS} printable characters, with no "
+            "dash first and no space at either end; `last` is taken."
+        )
+
+
+def require_workflow(call: object) -> WorkflowCall[Any]:
+    if isinstance(call, Call):
+        call.close()
+    if not isinstance(call, WorkflowCall):
+        raise InvalidInput(
+            f"A run starts from a call of a workflow, as in engine.run(my_workflow(...)), not from {call!r}."
+        )
+    return call
+
+
+def describe_run(
+    call: WorkflowCall[Any],
+    now: int,
+    *,
+    name: str | None = None,
+    timeout: Duration | None = None,
+    limits: Limits | None = None,
+    parent: str | None = None,
+) -> RunCreated:
+    if name is not None:
+        check_name("name", name)
+    workflow, back = call.workflow, relocation.current.back
+    workflow.signature.check_result()
+    stored, notes = workflow.signature.store({**call.given, **call.more_input})
+    digest, notes_digest = workflow.signature.digests(stored, notes)
+    return RunCreated(
+        call.name,
+        call.target or back.target(target_of(workflow)),
+        call.cwd or back.path(os.getcwd()),
+        stored,
+        digest,
+        secrets.token_hex(16),
+        source_digest(workflow),
+        name,
+        limits.as_dict() if limits else {},
+        optional_microseconds(timeout),
+        parent,
+        reserved_until=now + _RESERVED_US if call.is_reserved else None,
+        user=system_user(),
+        notes=notes,
+        notes_digest=notes_digest,
+        at=now,
+    )
+
+
+def start(call: Call[Any], *, id: str | None = None, name: str | None = None) -> Call[str]:
+    """Start an independent run, once, and give its id. It has its own budgets, and outlives this one."""
+    other = require_workflow(call)
+    other.prepare()
+    if id is not None:
+        check_name("id", id)
+
+    async def start_run(workflow: str, digest: str, id: str | None) -> str:
+        step = current()
+        run = step.scope.execution
+        # Made from what is recorded, so that a second attempt finds the run that the first one made.
+        run_id = id or new_id(run.history.created.at, step.key[:12])
+        created = describe_run(other, run.clock.now(), name=name, parent=run.id)
+        await run.host.create(run_id, created, other.workflow, ClaimOptions("run"))
+        return run_id
+
+    starter: Step[..., str] = Step(start_run, effect="idempotent", name="jalon.start")
+    starting = starter(other.name, other.arguments.digest, id)
+    starting.prepare()
+    starting.arguments.notes_digest = other.arguments.notes_digest
+    return starting

@@ -1,0 +1,322 @@
+"""The engine: all that can be done to runs, from Python as from the command line."""
+
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Final, Self, TypeVar, get_args
+
+from jalon.common.accounts import system_user
+from jalon.journal.backend import NO_LIMIT
+from jalon.journal.errors import JalonError
+from jalon.journal.format import entries as e
+from jalon.journal.journal import Journal
+from jalon.journal.location import Address, locate
+from jalon.journal.values.codec import notes_to_send
+from jalon.statemachine.core.clock import Clock, Duration, optional_microseconds
+from jalon.statemachine.core.engine import control, creation, inbox
+from jalon.statemachine.core.engine.feed import Feed
+from jalon.statemachine.core.engine.host import Host
+from jalon.statemachine.core.engine.loading import IMPORTING
+from jalon.statemachine.core.engine.lookup import require_unended
+from jalon.statemachine.core.engine.owner import ClaimOptions, Purpose, RunOwner
+from jalon.statemachine.core.engine.signal_checks import SignalChecker
+from jalon.statemachine.core.errors import InvalidInput, UnknownRun
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.core.text import storable_text
+from jalon.statemachine.core.views.run import Request, Run, RunSummary, is_answerable
+
+if TYPE_CHECKING:
+    from jalon.journal.store.store import Store
+
+T = TypeVar("T")
+
+_NOT_GIVEN: Final = object()
+_MAX_CANDIDATES: Final = 5
+
+
+class _Stopped(Clock):
+    def __init__(self, at: int) -> None:
+        self._at = at
+
+    def now(self) -> int:
+        return self._at
+
+
+class Engine:
+    """Runs workflows on one journal: `db`, else $JALON_DB, else `journal.db` in $JALON_HOME.
+
+    `db` is a file's path or a PostgreSQL URL. Use it with `async with`. Steps find `resources` in `jalon.current()`;
+    they are never recorded.
+    """
+
+    _kind_of_host = Host
+
+    def __init__(self, db: Address | None = None, *, resources: Any = None, clock: Clock | None = None) -> None:
+        self.location = locate(db)
+        self._resources = {} if resources is None else resources
+        self._clock = clock or Clock()
+        self._open_host: Host | None = None
+        self._signals = SignalChecker()
+
+    async def __aenter__(self) -> Self:
+        refuse_while_importing()
+        if self._open_host:
+            raise InvalidInput("This engine is already open. Enter it once, and share it.")
+        self._open_host = await self._make_host()
+        return self
+
+    async def _make_host(self) -> Host:
+        return self._kind_of_host(await Journal.open(self.location), self._clock, self._resources)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error:
+            self.drain()
+        try:
+            await self._host.close(is_interrupted=not isinstance(error, Exception | None))
+        finally:
+            self._host.release()
+            self._open_host = None
+
+    @property
+    def _host(self) -> Host:
+        if self._open_host is None:
+            raise InvalidInput("The engine is not open. Use it as `async with jalon.Engine(...) as engine:`.")
+        return self._open_host
+
+    def _options(self, purpose: Purpose, wait: bool, timeout: Duration | None, limits: Limits | None) -> ClaimOptions:
+        return ClaimOptions(purpose, wait, True, optional_microseconds(timeout), limits.as_dict() if limits else {})
+
+    async def run(
+        self,
+        call: Call[T],
+        *,
+        id: str | None = None,
+        name: str | None = None,
+        timeout: Duration | None = None,
+        limits: Limits | None = None,
+        wait: bool = False,
+    ) -> Run[T]:
+        """Run a workflow until it ends or parks; with `wait`, stay through its waits instead of parking.
+
+        A known `id` with the same input continues or returns that run. Cancelling this call stops the run.
+        """
+        host, root = self._host, creation.require_workflow(call)
+        created = creation.describe_run(root, self._clock.now(), name=name, timeout=timeout, limits=limits)
+        run_id = self._id(id)
+        options = self._options("run", wait, None, limits)
+
+        async def begin() -> RunOwner | None:
+            owner = await host.create(run_id, created, root.workflow, options)
+            return owner or await host.claim(run_id, options, root.workflow)
+
+        return await host.run_until_parked(run_id, begin)
+
+    async def start(
+        self,
+        call: Call[T],
+        *,
+        id: str | None = None,
+        name: str | None = None,
+        timeout: Duration | None = None,
+        limits: Limits | None = None,
+    ) -> Run[T]:
+        """Only record a `pending` run, for `resume` to run. A known `id` with the same input gives that run."""
+        root = creation.require_workflow(call)
+        created = creation.describe_run(root, self._clock.now(), name=name, timeout=timeout, limits=limits)
+        run_id = self._id(id)
+        await self._host.create(run_id, created, root.workflow, None)
+        return await self.inspect(run_id)
+
+    def _id(self, given: str | None) -> str:
+        if given is None:
+            return creation.new_id(self._clock.now())
+        creation.check_name("id", given)
+        return given
+
+    async def resume(
+        self,
+        id: str,
+        *,
+        timeout: Duration | None = None,
+        limits: Limits | None = None,
+        wait: bool = False,
+        lift: bool = True,
+    ) -> Run[Any]:
+        """Go on with a run: take new limits and, unless `lift` is false, lift its stop and retry its failures."""
+        host, options = self._host, self._options("resume" if lift else "run", wait, timeout, limits)
+        return await host.run_until_parked(id, lambda: host.claim(id, options))
+
+    async def resumable(self, ids: Sequence[str] | None = None) -> list[str]:
+        """The ids of the runs (among `ids`) that are interrupted or ready. A batch's pass stands for its rows."""
+        return await control.recoverable(self._host, ids)
+
+    async def resume_all(
+        self, ids: Sequence[str] | None = None, *, wait: bool = False
+    ) -> dict[str, Run[Any] | JalonError]:
+        """Continue the runs (among `ids`) that are interrupted or ready. Retries no failure, lifts no stop.
+
+        Gives each by its id or, if it is another project's or can't be loaded, the error that says why.
+        """
+        return await control.recover(self._host, await self.resumable(ids), stays=wait)
+
+    def drain(self) -> None:
+        """Start nothing more: each run finishes its steps in flight and is left ready for its next owner."""
+        self._host.drain()
+
+    async def stop(self, id: str) -> Run[Any]:
+        """Halt a run until it is resumed. A second stop doesn't wait for the steps in flight."""
+        return await control.stop(self._host, id)
+
+    async def cancel(self, id: str, *, clean_up: bool = True) -> Run[Any]:
+        """End a run for good. If nobody owns it, its clean-up steps run here, unless `clean_up` is false."""
+        return await control.cancel(self._host, id, clean_up=clean_up)
+
+    async def approve(
+        self,
+        id: str,
+        *requests: str,
+        deny: bool = False,
+        comment: str | None = None,
+        by: str | None = None,
+        roles: Sequence[str] = (),
+    ) -> list[str]:
+        """Approve or deny requests, given as ids or ranges: all of them, or none if one refuses.
+
+        Like `reply` and `resolve`, it gives the ids of those that did not have this answer already.
+        """
+        return await self._answer(id, requests, "denied" if deny else "approved", None, by, comment, roles)
+
+    async def reply(
+        self, id: str, request: str, value: object, *, comment: str | None = None, by: str | None = None
+    ) -> list[str]:
+        """Answer a question. The value must fit the type that it asked for."""
+        return await self._answer(id, [request], "replied", value, by, comment)
+
+    async def resolve(
+        self,
+        id: str,
+        *requests: str,
+        applied: object = _NOT_GIVEN,
+        retry: bool = False,
+        fail: bool = False,
+        comment: str | None = None,
+        by: str | None = None,
+    ) -> list[str]:
+        """Settle a doubt: the step was `applied` with this result, may `retry`, or is to `fail`."""
+        if (applied is not _NOT_GIVEN) + retry + fail != 1:
+            raise InvalidInput("Resolve a doubt in exactly one way: applied (with its result), retry or fail.")
+        return await self._answer(
+            id, requests, "retry" if retry else "fail" if fail else "applied", applied, by, comment
+        )
+
+    async def _answer(
+        self,
+        id: str,
+        requests: Sequence[str],
+        verdict: e.Verdict,
+        value: object,
+        by: str | None,
+        comment: str | None,
+        roles: Sequence[str] = (),
+    ) -> list[str]:
+        ids = inbox.expand(requests)
+        answered = await self._send(
+            lambda store: inbox.answer(
+                store, self._time_to_answer(store, [id]), {id: ids}, verdict, value, by=by, comment=comment, roles=roles
+            ),
+            # A value is checked against its schema.
+            is_brief=len(ids) == 1 and verdict in ("approved", "denied"),
+        )
+        return answered[id]
+
+    def _time_to_answer(self, store: "Store", run_ids: list[str]) -> Clock:
+        """An owner may have let a deadline pass already, by a clock that is ahead of ours."""
+        earliest = store.coordinator.inbox_watermark([storable_text(run_id) for run_id in run_ids])
+        return _Stopped(max(earliest, self._clock.now()))
+
+    async def _send(self, post: Callable[["Store"], T], *, is_brief: bool = False) -> T:
+        """Commit messages, and hand over at once those that are for this engine's own runs."""
+        posted = await self._host.journal.writer.transact(post, is_brief=is_brief)
+        await self._host.read_inbox()
+        return posted
+
+    async def answer_all(
+        self,
+        requests: Sequence[Request],
+        verdict: e.Verdict,
+        value: object = None,
+        *,
+        comment: str | None = None,
+        by: str | None = None,
+        roles: Sequence[str] = (),
+    ) -> dict[str, list[str]]:
+        """Give listed requests of any runs one verdict, if each still shows what was listed: all, or none.
+
+        The verdict is `approved`, `denied`, `replied` or `applied` (with `value`), `retry` or `fail`.
+        """
+        if verdict not in get_args(e.Verdict):
+            raise InvalidInput(f"The verdict is one of {', '.join(get_args(e.Verdict))}, not {verdict!r}.")
+
+        def job(store: "Store") -> dict[str, list[str]]:
+            clock = self._time_to_answer(store, [request.run for request in requests])
+            addressed = inbox.as_seen(store, requests)
+            return inbox.answer(store, clock, addressed, verdict, value, by=by, comment=comment, roles=roles)
+
+        return await self._send(job)
+
+    async def signal(self, id: str, name: str, value: object = None) -> None:
+        """Send an event to a run. It is kept until the run waits for it."""
+        if not name or not name.isprintable():
+            raise InvalidInput(f"A signal's name is a line of text, not {name!r}.")
+        data = inbox.encode(value)
+        notes, has_schema = notes_to_send(value)
+        if has_schema:
+            await self._host.journal.read(lambda reader: self._signals.check(reader, id, name, data))
+
+        def send(store: "Store") -> None:
+            sent = e.SignalSent(name, data, system_user(), notes, at=self._time_to_answer(store, [id]).now())
+            store.post(require_unended(store, id), [sent])
+
+        await self._send(send)
+
+    async def find(self, reference: str) -> str:
+        """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""
+        text = storable_text(reference)
+        ids = await self._host.journal.read(lambda r: r.matching_ids(text, limit=_MAX_CANDIDATES) if text else [])
+        if len(ids) > 1:
+            raise UnknownRun(f"{reference!r} fits several runs, such as {', '.join(ids)}. Give more of the id.")
+        if not ids:
+            raise UnknownRun(f"There is no run {reference!r} in {self.location}. List them with: jalon workflows --all")
+        return ids[0]
+
+    async def inspect(self, id: str) -> Run[Any]:
+        """Where a run stands. Runs none of its code."""
+        return await self._host.inspect(id)
+
+    async def runs(self, *, all: bool = False, limit: int | None = None) -> list[RunSummary]:
+        """The runs that are not over, or `all`, newest first."""
+        rows = await self._host.journal.read(
+            lambda reader: reader.runs(include_ended=all, limit=NO_LIMIT if limit is None else limit)
+        )
+        now = self._clock.now()
+        return [RunSummary.of(row, now) for row in rows]
+
+    async def requests(self, id: str | None = None) -> list[Request]:
+        """The open requests of one run, or of all, oldest first."""
+        rows = await self._host.journal.read(lambda reader: reader.open_requests(id))
+        now = self._clock.now()
+        return [Request.of(row.run_id, row.opened) for row in rows if is_answerable(row.opened, now)]
+
+    def logs(self, id: str, agent: str | None = None) -> Feed:
+        """What happened in a run, or in the machines with that name or under that path.
+
+        Await it for the events so far, or iterate with `async for` until the run is `done` or in `error`.
+        """
+        return Feed(self._host, id, agent)
+
+
+def refuse_while_importing() -> None:
+    if IMPORTING.get():
+        raise InvalidInput('A run was started on import. Put that line under `if __name__ == "__main__":`.')

@@ -1,0 +1,123 @@
+"""`jalon.Machine`: a workflow that is a table of states, each with its own code."""
+
+import inspect
+import sys
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar, cast, overload
+
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.frontend import current_scope
+from jalon.statemachine.core.operations.checkpoints import Checkpoints
+from jalon.statemachine.core.operations.transition_table import Row, Table
+from jalon.statemachine.core.operations.workflow import Workflow, WorkflowCall
+from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.core.state.history import History
+
+D = TypeVar("D")
+Handler = Callable[[D], Coroutine[Any, Any, tuple[str, D]]]
+
+
+class Machine(Workflow[[D], D]):
+    """A workflow whose every transition is a checkpoint: a resume starts at the last one.
+
+    `transitions` lists (trigger, source, destination). Calling the machine with its `data` builds a durable
+    call, whose result is the data with which it enters a final state: one that has no way out.
+    """
+
+    def __init__(
+        self, name: str, *, data: type[D], initial: str, transitions: Iterable[Row], limits: Limits | None = None
+    ) -> None:
+        if not isinstance(name, str) or not name.strip() or not name.isprintable():
+            raise InvalidInput(f"A machine's name is a line of text, not {name!r}.")
+        self.table = Table(name, initial, transitions)
+        self._handlers: dict[str, Handler[D]] = {}
+
+        async def go(data: Any = None) -> Any:
+            return await self._go(data)
+
+        declaring = sys._getframe(1)
+        # Under this name a resume finds the machine, whichever variable holds it.
+        scope = "" if declaring.f_code.co_name == "<module>" else f"{declaring.f_code.co_qualname}.<locals>."
+        go.__name__, go.__qualname__ = name, f"{scope}<machine {name}>"
+        go.__module__ = declaring.f_globals.get("__name__", __name__)
+        go.__annotations__ = {"data": data, "return": data}
+        # The default is for `recall` alone: whoever calls the machine must give the data.
+        required = inspect.Parameter("data", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        cast(Any, go).__signature__ = inspect.Signature([required])
+        super().__init__(go, limits=limits, namespace=declaring.f_globals)
+        _ = self.signature.result
+
+    def __repr__(self) -> str:
+        return f"<machine {self.name}>"
+
+    def __call__(self, data: D) -> WorkflowCall[D]:
+        return self.call({"data": data})
+
+    @overload
+    def state(self, fn: Handler[D], /) -> Handler[D]: ...
+    @overload
+    def state(self, /, *, name: str) -> Callable[[Handler[D]], Handler[D]]: ...
+    def state(self, fn: Handler[D] | None = None, /, *, name: str | None = None) -> Any:
+        """Give the state that `fn` is named after its code, which returns a trigger and the data to carry on."""
+        return (lambda fn: self._add_handler(fn, name)) if fn is None else self._add_handler(fn, name)
+
+    def _add_handler(self, fn: Handler[D], name: str | None) -> Handler[D]:
+        if not inspect.iscoroutinefunction(fn):
+            what = getattr(fn, "__name__", repr(fn))
+            raise InvalidInput(f"A state of {self.name} is an `async def` function, and {what} is not one.")
+        state = name or fn.__name__
+        if state not in self.table.states:
+            raise InvalidInput(f"{self.name} has no state {state!r}. Its states are: {', '.join(self.table.states)}.")
+        if not self.table.triggers(state):
+            raise InvalidInput(
+                f"The state {state!r} of {self.name} has no way out, so it is final and its code would never run. "
+                "Add a transition from it, or remove the function."
+            )
+        if state in self._handlers:
+            raise InvalidInput(f"The state {state!r} of {self.name} has two functions. Remove one.")
+        try:
+            inspect.signature(fn).bind(None)
+        except TypeError:
+            raise InvalidInput(f"The state {state!r} of {self.name} must take one argument: the data.") from None
+        self._handlers[state] = fn
+        return fn
+
+    def call(self, given: dict[str, Any]) -> WorkflowCall[D]:
+        # Handlers come after the table, so the first call is the first moment at which one is known to be missing.
+        if missing := [s for s in self.table.states if self.table.triggers(s) and s not in self._handlers]:
+            raise InvalidInput(
+                f"{self.name} has no code for {', '.join(map(repr, missing))}. Every state with a way out needs "
+                f"an `async def` of its name, decorated with the machine's `.state`."
+            )
+        return super().call(given)
+
+    def recall(self, history: History) -> WorkflowCall[D]:
+        if not history.root.changes:
+            return super().recall(history)
+        # The input belongs to a state already left, and need no longer fit.
+        (call := self.call({})).prepare()
+        return call
+
+    async def _go(self, given: D) -> D:
+        checkpoints = Checkpoints(current_scope(), self.signature.result)
+        state, data = checkpoints.begin(self.table.initial, given)
+        if state not in self.table.states:
+            raise checkpoints.diverge("no longer has that state")
+        while self.table.triggers(state):
+            trigger, carried = self._read(state, await self._handlers[state](data))
+            destination = self.table.next_state(state, trigger)
+            if destination is None:
+                raise InvalidInput(
+                    f"The state {state!r} of {self.name} returned the trigger {trigger!r}, which is not a way out "
+                    f"of it. Return one of: {', '.join(self.table.triggers(state))}."
+                )
+            state, data = destination, await checkpoints.move(trigger, destination, carried)
+        return cast(D, data)
+
+    def _read(self, state: str, returned: object) -> tuple[str, object]:
+        if isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[0], str):
+            return returned[0], returned[1]
+        raise InvalidInput(
+            f"The state {state!r} of {self.name} returned {returned!r:.80}. "
+            f"Return a trigger and the data, as in: return {self.table.triggers(state)[0]!r}, data"
+        )

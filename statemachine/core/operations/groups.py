@@ -1,0 +1,129 @@
+"""Bounded groups of calls: `parallel`, `gather` and `race`."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final, Literal, TypeVar, cast, overload
+
+from jalon.journal.format.entries import GroupKind, GroupOpened
+from jalon.journal.values.sets import SortedFrozenset, SortedSet
+from jalon.statemachine.core.errors import Expired, InvalidInput, Rejected, StepFailed
+from jalon.statemachine.core.operations import group_limits
+from jalon.statemachine.core.operations.branches import Branches
+from jalon.statemachine.core.operations.workflow import MAX_NESTING, WorkflowCall
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.state.records import GroupRecord, describe_group
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+DEFAULT_CONCURRENCY: Final = 16
+
+
+class GroupCall(Call[T]):
+    def __init__(self, kind: GroupKind, calls: Sequence[Call[Any]], width: int, *, collects: bool = False) -> None:
+        self._kind = kind
+        self._calls = _take(kind, calls)
+        self._width = min(width, len(calls))
+        self._collects = collects
+        names = tuple(call.name for call in calls)
+        self._names = names[:1] if len(set(names)) == 1 else names
+        super().__init__(kind)
+
+    def prepare(self) -> None:
+        for index, call in enumerate(self._calls):
+            try:
+                call.prepare()
+            except InvalidInput as error:
+                raise InvalidInput(f"Item {index} of jalon.{self._kind}: {error}") from None
+
+    def describe(self) -> str:
+        return describe_group(self._kind, len(self._calls), self._names)
+
+    async def perform(self, scope: Scope, position: int) -> T:
+        opened = GroupOpened(scope.path, position, self._kind, len(self._calls), self._names)
+        if position not in scope.record.operations:
+            self._check_limits(scope)
+            scope.begin()
+            scope.execution.append(opened)
+        record = scope.recorded(position, GroupRecord, self)
+        was = record.opened if record else None
+        if not record or not was or (was.kind, was.size, was.names) != (opened.kind, opened.size, opened.names):
+            raise scope.mismatch(position, self)
+        width = min(self._width, scope.execution.host_limit("max_branches"))
+        async with group_limits.bounded(scope, record):
+            return cast(T, await Branches(scope, record, self._calls, width, collects=self._collects).run())
+
+    def _check_limits(self, scope: Scope) -> None:
+        limit = scope.execution.host_limit("max_branches")
+        if self._width > limit and self._kind in ("gather", "race"):
+            raise InvalidInput(
+                f"jalon.{self._kind} of {self._width:,} calls is past the limit of {limit:,} live branches. "
+                "Use jalon.parallel, or raise the limit with --limit max_branches=N."
+            )
+        if scope.depth >= MAX_NESTING and any(isinstance(call, WorkflowCall) for call in self._calls):
+            raise InvalidInput(f"jalon.{self._kind} can't start: machines nest at most {MAX_NESTING} deep.")
+
+
+def _take(kind: str, calls: Sequence[object]) -> list[Call[Any]]:
+    durable = [call for call in calls if isinstance(call, Call)]
+    for call in durable:
+        call.take()
+    for stray in (call for call in calls if not isinstance(call, Call)):
+        raise InvalidInput(
+            f"jalon.{kind} runs calls of steps, workflows and Jalon's own waits, and got a "
+            f"{type(stray).__name__}. Decorate the function with @jalon.step or @jalon.workflow."
+        )
+    return durable
+
+
+@overload
+def parallel(
+    fn: Callable[[Item], Call[T]],
+    items: Iterable[Item],
+    max_concurrency: int = DEFAULT_CONCURRENCY,
+    max_items: int | None = None,
+    errors: Literal["raise"] = "raise",
+) -> Call[list[T]]: ...
+@overload
+def parallel(
+    fn: Callable[[Item], Call[T]],
+    items: Iterable[Item],
+    max_concurrency: int = DEFAULT_CONCURRENCY,
+    max_items: int | None = None,
+    *,
+    errors: Literal["collect"],
+) -> Call[list[T | StepFailed | Rejected | Expired]]: ...
+def parallel(
+    fn: Callable[[Item], Call[Any]],
+    items: Iterable[Item],
+    max_concurrency: int = DEFAULT_CONCURRENCY,
+    max_items: int | None = None,
+    errors: Literal["raise", "collect"] = "raise",
+) -> Call[list[Any]]:
+    """Run a step or workflow on each item, `max_concurrency` at a time. Results come in the items' order.
+
+    With `errors="collect"`, a failed item's place holds its exception and the others go on.
+    """
+    if type(max_concurrency) is not int or max_concurrency < 1:
+        raise InvalidInput(f"max_concurrency must be a whole number from 1, not {max_concurrency!r}.")
+    if errors not in ("raise", "collect"):
+        raise InvalidInput(f'errors must be "raise" or "collect", not {errors!r}.')
+    if isinstance(items, set | frozenset) and not isinstance(items, SortedSet | SortedFrozenset):
+        raise InvalidInput("A set's order changes from one process to the next. Pass sorted(items).")
+    listed = list(itertools.islice(items, None if max_items is None else max_items + 1))
+    if max_items is not None and len(listed) > max_items:
+        raise InvalidInput(f"jalon.parallel got more than max_items={max_items} items, and started none.")
+    return GroupCall("parallel", [fn(item) for item in listed], max_concurrency, collects=errors == "collect")
+
+
+def gather(*calls: Call[T]) -> Call[list[T]]:
+    """Run different calls side by side. Results come in the calls' order."""
+    return GroupCall("gather", calls, len(calls))
+
+
+def race(*calls: Call[T]) -> Call[tuple[int, T]]:
+    """The index and value of the first call to end. The others start nothing new and stop waiting."""
+    if not calls:
+        raise InvalidInput("jalon.race needs at least one call.")
+    return GroupCall("race", calls, len(calls))

@@ -1,0 +1,133 @@
+"""Steps and workflows that are methods: binding them, and what a call does with its `self` or `cls`."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Final, Self
+
+from jalon.journal.errors import Unstorable
+from jalon.journal.values.canonical import class_name, plain
+from jalon.journal.values.codec import Copy
+from jalon.journal.values.conversions import state_of
+from jalon.journal.values.identity import Identifier
+from jalon.journal.values.objects import attributes, clone, layout_of
+from jalon.journal.values.registry import registered
+
+if TYPE_CHECKING:
+    from jalon.statemachine.core.operations.signature import Signature
+
+    _Routine = object
+else:
+    # Pydantic takes any other kind of object in a model's body for a field that lacks its annotation.
+    _Routine = staticmethod
+
+_RECEIVERS: Final = ("self", "cls")
+_warned: set[str] = set()
+
+
+class Declared(_Routine):
+    """A decorated function. Like a plain one, it is bound to the instance or class that it is looked up on."""
+
+    fn: Callable[..., Any]
+    signature: "Signature"
+    # Of a bound one: its instance or class, and what the class itself holds.
+    _receiver: tuple[object, ...] = ()
+    _unbound: Self | None = None
+
+    def _wrap(self, fn: Callable[..., Any]) -> None:
+        staticmethod.__init__(self, fn)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> str:
+        """Copied and pickled by name, as a function is."""
+        return self.fn.__qualname__
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        if self.fn.__qualname__.rpartition(".")[0].rpartition(".")[2] == owner.__name__:
+            self.signature.set_owner(owner)
+
+    def _bound_to(self, instance: object, owner: type | None) -> Self:
+        signature = self.signature
+        # Before Python 3.13, `classmethod` hands its class on as the instance.
+        receiver = owner if signature.is_of_class and not isinstance(instance, type) else instance
+        if not signature.receiver or receiver is None or self._unbound:
+            return self
+        bound = type(self).__new__(type(self))
+        bound._wrap(fn := self.fn.__get__(receiver))
+        vars(bound).update(vars(self), fn=fn, _receiver=(receiver,), _unbound=self)
+        return bound
+
+
+def unwrap(declared: Any) -> tuple[Any, str, bool]:
+    """The function, the name of its `self` or `cls` if it is a method, and whether that is a class."""
+    kind = type(declared)
+    fn = declared.__func__ if kind in (staticmethod, classmethod) else declared
+    if not inspect.isfunction(fn) or kind is staticmethod:
+        return fn, "", False
+    first = next(iter(inspect.signature(fn).parameters), "")
+    is_in_a_class = fn.__qualname__.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
+    receiver = first if kind is classmethod or (is_in_a_class and first in _RECEIVERS) else ""
+    return fn, receiver, kind is classmethod or receiver == "cls"
+
+
+def is_data(kind: type) -> bool:
+    return bool(layout_of(kind) or registered(kind) or issubclass(kind, (str, int, float, tuple, Enum)))
+
+
+def copy_receiver(receiver: object) -> Copy:
+    """Data is copied and compared, but for the clients in it. Any other object is shared, and known by its class."""
+    if not is_data(type(receiver)):
+        return Copy(receiver, class_name(receiver), is_plain=False)
+    value = clone(receiver, shares=True)
+    shown = plain(value, defaults=False, otherwise=class_name)
+    return Copy(value, shown, Identifier(fields_only=True).describe(value), is_plain=False)
+
+
+class Snapshot:
+    """The attributes of a step's `self` as the step begins. No replay would set again those that it changes."""
+
+    def __init__(self, receiver: object) -> None:
+        self._receiver = receiver
+        self._before = self._read()
+
+    def _read(self) -> dict[str, Any]:
+        layout = layout_of(type(self._receiver))
+        return attributes(self._receiver, layout) if layout else state_of(self._receiver)
+
+    def report_changes(self, step_name: str) -> str | None:
+        """A warning, which is also logged the first time. A client that a step opens when it needs one is no loss."""
+        changed = [
+            f"self.{name}"
+            for name, item in self._read().items()
+            if (is_data(type(item)) or isinstance(item, list | dict | set)) and item is not self._before.get(name)
+        ]
+        if not changed:
+            return None
+        kept = "only on its own copy" if is_data(type(self._receiver)) else "only in this process, not in a resume"
+        warning = f"{step_name} set {', '.join(changed)} {kept}. Return what later steps need, and pass it to them."
+        if warning not in _warned:
+            _warned.add(warning)
+            logging.getLogger("jalon").warning("The step %s", warning)
+        return warning
+
+
+def receivers_in(namespace: Mapping[str, Any], owner: type | None) -> dict[str, object]:
+    """The classes and shared objects that a run may start from: a resume finds them again by these names."""
+    if owner is None:
+        return {}
+    found = {
+        name: value
+        for name, value in namespace.items()
+        if isinstance(value, owner) or (isinstance(value, type) and issubclass(value, owner))
+    }
+    return {owner.__name__: owner} | found
+
+
+def name_receiver(receiver: object, receivers: Mapping[str, object]) -> str:
+    for name, value in receivers.items():
+        if value is receiver:
+            return name
+    raise Unstorable(
+        f"a resume could not find this {class_name(receiver)} again. Keep it in a variable at the top level of its "
+        "module, make its class a dataclass, or await the method from a workflow that makes the object"
+    )

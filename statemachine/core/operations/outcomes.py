@@ -1,0 +1,143 @@
+"""Running a machine's code to its end, and recording how it ended."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from jalon.journal.errors import Unstorable
+from jalon.journal.format import entries as e
+from jalon.journal.values.codec import Codec
+from jalon.statemachine.core.errors import Cancelled, OperationFailed, Unwind
+from jalon.statemachine.core.failures import capture, cause_of, is_interrupt, to_exception
+from jalon.statemachine.core.operations import doubts
+from jalon.statemachine.core.runtime.call import never_run
+from jalon.statemachine.core.runtime.context import RUNNING
+from jalon.statemachine.core.runtime.scheduler import StopLevel
+from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.state import decisions
+from jalon.statemachine.core.state.records import MachineRecord
+from jalon.statemachine.core.text import excerpt
+
+
+async def conclude(scope: Scope, body: Callable[[], Awaitable[object]], result: Codec | None) -> object:
+    """Run `body` as `machine` and record its outcome, or raise Unwind. Gives what it returned or raised.
+
+    With no `result` codec the machine is a branch whose calls' own entries hold its value.
+    """
+    scope.task = asyncio.current_task()
+    if scope.record.state != "waiting" and not scope.stop_level:
+        scope.wake()
+    token = RUNNING.set(scope)
+    ending: object
+    scope.is_in_own_code = True
+    try:
+        ending = await body()
+        if scope.mistake or scope.unrun:
+            raise scope.mistake or scope.refuse(never_run(next(iter(scope.unrun.values()))))
+    except (Cancelled, Unwind) as error:
+        ending = error
+    except asyncio.CancelledError as error:
+        if scope.task and scope.task.cancelling() and not scope.forced_out:
+            raise
+        ending = error
+    except BaseException as error:
+        if is_interrupt(error):
+            raise
+        ending = _unwrapped(error)
+    finally:
+        scope.is_in_own_code = False
+        if scope.task and scope.forced_out:
+            scope.task.uncancel()
+        RUNNING.reset(token)
+    _check_replay_is_complete(scope, ending)
+    if scope.execution.replay:
+        return scope.execution.replay.conclude(scope, ending, result)
+    # Even if the code swallowed the Unwind: what it went on to return rests on nothing.
+    if scope.unwinding or scope.fault or scope.stop_level is StopLevel.HALT:
+        _record_fault(scope)
+    elif not scope.record.has_outcome:
+        await _record_outcome(scope, ending, result)
+    return ending
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """What a durable call raised, if an `asyncio.TaskGroup` around it has put that in a group."""
+    inner = error
+    while isinstance(inner, BaseExceptionGroup) and len(inner.exceptions) == 1:
+        inner = inner.exceptions[0]
+    return inner if isinstance(inner, OperationFailed | Cancelled | Unwind) else error
+
+
+def _check_replay_is_complete(scope: Scope, ending: object) -> None:
+    operations = scope.record.operations
+    if max(operations, default=-1) >= scope.position and not scope.unwinding:
+        how = f"raises {capture(ending).describe()}" if isinstance(ending, BaseException) else "returns"
+        scope.diverge(next(at for at in operations if at >= scope.position), f"now {how} before it")
+
+
+def _record_fault(scope: Scope) -> None:
+    """A child that ran out of its own budget or time fails, which its parent may handle."""
+    parent, fault, record = scope.parent, scope.fault, scope.record
+    if fault is None or parent is None or parent.stop_level is StopLevel.HALT or record.has_outcome:
+        raise Unwind
+    scope.wake()
+    scope.execution.extend(decisions.halt(record, fault, spare_top=True))
+    scope.execution.append(decisions.move(record, "fail", fault))
+
+
+async def _record_outcome(scope: Scope, ending: object, result: Codec | None) -> None:
+    run, record = scope.execution, scope.record
+    data, notes, failure, cause = e.NULL, e.NULL, None, None
+    if isinstance(ending, BaseException):
+        failure, cause = capture(ending), cause_of(ending, scope.path)
+    elif result and not record.visit:
+        try:
+            data, notes, _ = result.record(ending)
+        except Unstorable as error:
+            failure = capture(Unstorable(f"the result of {record.name} can't be stored: {error}"))
+    if failure is None:
+        scope.withdraw_leftovers()
+    if scope is run.root:
+        await _tidy_up(scope, failure)
+    if run.history.cancel and scope is run.root:
+        is_clean = failure is None or isinstance(ending, Cancelled)
+        note = "" if is_clean or failure is None else f"Its clean-up failed: {failure.describe()}."
+        run.extend(decisions.cancel_run(run.history, note))
+    elif run.history.cancel and isinstance(ending, Cancelled):
+        run.append(decisions.move(record, "cancel", e.Failure("cancelled", "")))
+    else:
+        scope.wake()
+        run.append(
+            decisions.move(record, "fail" if failure else "finish", failure, result=data, cause=cause, notes=notes)
+        )
+
+
+async def _tidy_up(root: Scope, failure: e.Failure | None) -> None:
+    """A run ends only after its last step in flight, and ends for good only with no effect in doubt."""
+    run = root.execution
+    if others := run.tasks - {root.task}:
+        with run.awaiting_io:
+            await asyncio.wait(others)
+    if root.stop_level is StopLevel.HALT:
+        raise Unwind
+    if (failure is None or failure.stands) and not run.history.cancel:
+        if len(run.history.machines) > 1 or run.history.open_requests():
+            run.extend(decisions.withdraw(root.record))
+        try:
+            await doubts.settle_leftovers(root)
+        except Cancelled:
+            return
+
+
+def outcome_of(parent: Scope, record: MachineRecord, result: Codec) -> object:
+    """What a parent gets from a child's recorded outcome, on the first run as on a replay."""
+    if record.failure is None:
+        try:
+            return result.load(record.result, record.notes)
+        except Unstorable as error:
+            raise parent.diverge_from(
+                f"At {record.path} the journal has the result {excerpt(record.result)} of {record.name}, "
+                f"but the code can no longer read it: {error}"
+            ) from None
+    if record.failure.reason != "cancelled":
+        raise to_exception(record.failure, record.name)
+    raise Cancelled if parent.must_cancel else parent.unwind()

@@ -1,0 +1,225 @@
+"""Approvals and questions. Each is one occurrence, bound to the digest of all that it shows."""
+
+import dataclasses
+from collections.abc import Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Final, TypeVar, cast, overload
+
+from msgspec import Raw
+
+from jalon.common.times import to_datetime
+from jalon.journal.errors import Unstorable
+from jalon.journal.format import entries as e
+from jalon.journal.values.canonical import digest, only_adds_defaults, plain, to_json
+from jalon.journal.values.codec import JSON, Codec, digest_of_subject
+from jalon.statemachine.core.clock import Duration, optional_microseconds
+from jalon.statemachine.core.errors import Expired, InvalidInput, Rejected
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.state.records import RequestRecord, SignalRecord
+from jalon.statemachine.core.text import excerpt
+
+if TYPE_CHECKING:
+    from jalon.statemachine.core.runtime.execution import Execution
+
+T = TypeVar("T")
+
+HOST: Final = "host"
+
+
+@dataclasses.dataclass(frozen=True)
+class Approval:
+    by: str
+    at: datetime
+    comment: str | None = None
+
+
+def open_request(
+    run: "Execution",
+    path: str,
+    position: int,
+    kind: e.RequestKind,
+    subject: Raw,
+    *,
+    schema: Raw = e.NULL,
+    deadline: int | None = None,
+    note: str = "",
+    approvers: e.Approvers | None = None,
+    notes_digest: str = "",
+) -> RequestRecord:
+    request_id = f"r{run.history.request_count + 1}"
+    shown = digest(to_json(JSON.load(subject)) if kind != "doubt" else bytes(subject))
+    terms = (schema, deadline, note, approvers, notes_digest)
+    run.append(e.RequestOpened(path, position, request_id, kind, subject, shown, *terms))
+    run.host.announce(run, run.history.requests[request_id], may_repeat=False)
+    return run.history.requests[request_id]
+
+
+async def await_answer(scope: Scope, request: RequestRecord) -> None:
+    """Return once the request is answered or has expired."""
+    topic = ("request", request.opened.id)
+    if request.is_open:
+        await scope.rest(topic, request.opened.deadline)
+        if request.is_open:
+            scope.execution.append(e.RequestClosed(request.opened.id, "expired"))
+    elif request.answer and scope.is_racing_at(request.opened.position):
+        await scope.rest(topic, None, due=request.answer.at)
+
+
+def answer_codec(annotation: Any) -> Codec:
+    try:
+        codec = Codec(annotation)
+        codec.check_storable()
+    except Unstorable as error:
+        raise InvalidInput(f"type={annotation!r} can't be used: {error}.") from None
+    return codec
+
+
+def record_received(scope: Scope, position: int, codec: Codec, data: Raw, value: object) -> None:
+    """Record an answer or a signal as it was read, unless reading its `data` again is sure to give the same."""
+    if completed := codec.complete(data, value):
+        scope.execution.append(e.ValueCompleted(scope.path, position, *completed))
+
+
+def load_received(scope: Scope, position: int, codec: Codec, wait: RequestRecord | SignalRecord, data: Raw) -> Any:
+    if wait.notes != e.NULL:
+        return scope.load(position, codec.load, wait.completed, wait.notes)
+    return scope.load(position, codec.reread, wait.completed or data)
+
+
+class _RequestCall(Call[T]):
+    kind: e.RequestKind
+    _approvers: e.Approvers | None = None
+
+    def __init__(self, name: str, subject: object, timeout: Duration | None) -> None:
+        self._timeout_us = optional_microseconds(timeout)
+        self._subject = subject
+        self._data: Raw | None = None
+        self._schema = e.NULL
+        super().__init__(name)
+
+    def prepare(self) -> None:
+        if self._data is not None:
+            return
+        try:
+            self._whole = plain(self._subject)
+            self._data = Raw(to_json(self._whole, sort_keys=False))
+            self._notes_digest = digest_of_subject(self._subject, self._whole)
+        except Unstorable as error:
+            raise InvalidInput(f"What jalon.{self.name} shows can't be stored: {error}.") from None
+
+    def describe(self) -> str:
+        return f"{self.kind} of {excerpt(self._data or b'')}"
+
+    def _is_what_was_shown(self, opened: e.RequestOpened) -> bool:
+        if opened.kind != self.kind:
+            return False
+        return opened.digest == digest(to_json(self._whole)) or only_adds_defaults(
+            JSON.load(opened.subject), self._whole, plain(self._subject, defaults=False)
+        )
+
+    def _open(self, scope: Scope, position: int, deadline: int | None, note: str = "") -> RequestRecord:
+        assert self._data is not None
+        scope.begin()
+        return open_request(
+            scope.execution,
+            scope.path,
+            position,
+            self.kind,
+            self._data,
+            schema=self._schema,
+            deadline=deadline,
+            note=note,
+            approvers=self._approvers,
+            notes_digest=self._notes_digest,
+        )
+
+    async def _answered(self, scope: Scope, position: int) -> tuple[RequestRecord, e.RequestAnswered]:
+        request = scope.recorded(position, RequestRecord, self)
+        if request and not self._is_what_was_shown(request.opened):
+            raise scope.mismatch(position, self)
+        if request:
+            scope.check_notes(position, self, request.opened.notes_digest, self._notes_digest)
+        was_withdrawn = request and request.closed and request.closed.how == "withdrawn" and not request.answer
+        if request is None or was_withdrawn:
+            deadline = None if self._timeout_us is None else scope.execution.clock.now() + self._timeout_us
+            request = self._open(scope, position, deadline)
+        await await_answer(scope, request)
+        if request.answer is None:
+            raise Expired(f"Nobody answered {request.opened.id} in time")
+        return request, request.answer
+
+
+class _ApproveCall(_RequestCall[Approval]):
+    kind = "approval"
+
+    async def perform(self, scope: Scope, position: int) -> Approval:
+        request, answer = await self._answered(scope, position)
+        if answer.verdict == "approved":
+            return Approval(answer.by, to_datetime(answer.at), answer.comment)
+        message = f"{answer.by} denied {request.opened.id}" + (f": {answer.comment}" if answer.comment else "")
+        raise Rejected(e.Failure("rejected", message, by=answer.by, at=answer.at, comment=answer.comment))
+
+
+class SignOff(_ApproveCall):
+    """For front ends: an approval that only `approvers` may give, or that the host has decided `ahead` by its place."""
+
+    def __init__(
+        self, subject: object, timeout: Duration | None, approvers: e.Approvers | None, ahead: Mapping[str, e.Verdict]
+    ) -> None:
+        super().__init__("approve", subject, timeout)
+        self._approvers = approvers
+        self._ahead = ahead
+
+    def _open(self, scope: Scope, position: int, deadline: int | None, note: str = "") -> RequestRecord:
+        request = super()._open(scope, position, deadline, note)
+        verdict = self._ahead.get(place_of(opened := request.opened))
+        # The host is nobody in particular, so it can't stand in for a role or a second person.
+        if verdict == "denied" or (verdict and not self._approvers):
+            user = scope.execution.history.created.user
+            scope.execution.append(e.RequestAnswered(opened.id, opened.digest, verdict, HOST, user))
+        return request
+
+
+def place_of(opened: e.RequestOpened) -> str:
+    """Unlike its id, this doesn't depend on timing, so it is the same in a fresh run."""
+    return f"{opened.path}:{opened.position}"
+
+
+class _AskCall(_RequestCall[T]):
+    kind = "question"
+
+    def __init__(self, prompt: object, codec: Codec, timeout: Duration | None) -> None:
+        schema = codec.schema
+        super().__init__("ask", prompt, timeout)
+        self._codec = codec
+        self._schema = schema
+
+    async def perform(self, scope: Scope, position: int) -> T:
+        while True:
+            request, answer = await self._answered(scope, position)
+            if not request.completed and position >= scope.record.last_position:
+                try:
+                    value = self._codec.receive(answer.value, answer.notes, self._codec.parse)
+                except Unstorable as error:
+                    note = f"The answer to {request.opened.id} could not be used: {error}."
+                    self._open(scope, position, request.opened.deadline, note)
+                    continue
+                record_received(scope, position, self._codec, answer.value, value)
+            return cast(T, load_received(scope, position, self._codec, request, answer.value))
+
+
+def approve(subject: object, timeout: Duration | None = None) -> Call[Approval]:
+    """Wait for a person to approve exactly `subject`. Raises `Rejected`, or `Expired` after `timeout`."""
+    return _ApproveCall("approve", subject, timeout)
+
+
+@overload
+def ask(prompt: object, *, timeout: Duration | None = None) -> Call[str]: ...
+@overload
+def ask(prompt: object, type: type[T], timeout: Duration | None = None) -> Call[T]: ...
+@overload
+def ask(prompt: object, type: Any, timeout: Duration | None = None) -> Call[Any]: ...
+def ask(prompt: object, type: Any = str, timeout: Duration | None = None) -> Call[Any]:
+    """Wait for a person's answer, of the given type. Raises `Expired` after `timeout`."""
+    return _AskCall(prompt, answer_codec(type), timeout)

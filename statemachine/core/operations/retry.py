@@ -1,0 +1,55 @@
+"""Retry policies. Tenacity computes each wait; the journal keeps the count and the wake time."""
+
+import dataclasses
+
+from jalon.common.times import SECOND
+from jalon.statemachine.core.clock import Duration, to_microseconds
+from jalon.statemachine.core.errors import InvalidInput, NotApplied
+
+
+@dataclasses.dataclass(frozen=True)
+class Retry:
+    """Up to `retries` further attempts after an error that is one of `on`.
+
+    The first comes after `wait`, and each later wait is `factor` times longer, plus up to `jitter`, and at
+    most `max_wait`. An error with a `retry_after` attribute, in seconds, gets at least that.
+    """
+
+    retries: int = 3
+    _: dataclasses.KW_ONLY
+    wait: Duration = 0.25
+    factor: float = 2
+    max_wait: Duration = "1h"
+    jitter: Duration = 0
+    on: type[BaseException] | tuple[type[BaseException], ...] = Exception
+
+    def __post_init__(self) -> None:
+        if type(self.retries) is not int or self.retries < 0:
+            raise InvalidInput(f"retries must be a whole number from 0 or a jalon.Retry, not {self.retries!r}.")
+        for duration in (self.wait, self.max_wait, self.jitter):
+            to_microseconds(duration)
+
+    def wait_after(self, failures: int, error: BaseException) -> int | None:
+        """Microseconds to wait after this many failures, the last being `error`; None to give up."""
+        if not self.retries:
+            return None
+        import tenacity
+
+        policy = tenacity.Retrying(
+            stop=tenacity.stop_after_attempt(self.retries + 1),
+            retry=tenacity.retry_if_exception_type(self.on) | tenacity.retry_if_exception_type(NotApplied),
+            wait=tenacity.wait_exponential_jitter(
+                multiplier=to_microseconds(self.wait) / SECOND,
+                max=max(to_microseconds(self.max_wait), to_microseconds(self.wait)) / SECOND,
+                exp_base=self.factor,
+                jitter=to_microseconds(self.jitter) / SECOND,
+            ),
+        )
+        state = tenacity.RetryCallState(policy, None, (), {})
+        state.attempt_number = failures
+        state.set_exception((type(error), error, None))
+        if not policy.retry(state) or policy.stop(state):
+            return None
+        asked = getattr(error, "retry_after", None)
+        least = min(asked, 86400) if isinstance(asked, int | float) else 0
+        return to_microseconds(max(policy.wait(state), least))

@@ -1,0 +1,164 @@
+"""Steps: the only code of a run that touches the outside world."""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, Final, Generic, ParamSpec, Protocol, Self, TypeVar, get_args, overload
+
+from jalon.journal.format.entries import NULL, Effect
+from jalon.statemachine.core.clock import Duration, optional_microseconds
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.operations.attempt import Attempts, Authority
+from jalon.statemachine.core.operations.methods import Declared, unwrap
+from jalon.statemachine.core.operations.retry import Retry
+from jalon.statemachine.core.operations.signature import Arguments, Signature
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.state.records import StepRecord
+from jalon.statemachine.core.text import excerpt
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_UNPREPARED: Final = Arguments({}, "", NULL)
+
+
+class Step(Declared, Generic[P, T]):
+    """Calling it builds a durable call; `fn` is the plain function.
+
+    For front ends: `counts_toward` names a limit that each call uses a unit of, and `tokens` reads from a
+    result or an error how many it spent.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[P, Any],
+        *,
+        effect: Effect = "once",
+        retries: int | Retry = 0,
+        timeout: Duration | None = None,
+        lock: str | None = None,
+        name: str | None = None,
+        counts_toward: str = "",
+        tokens: Callable[[T | BaseException], int] | None = None,
+    ) -> None:
+        declared, fn = fn, unwrap(fn)[0]
+        is_function = inspect.isroutine(fn) and not isinstance(fn, Declared)
+        if not is_function or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise InvalidInput(
+                f"@jalon.step takes a function that returns its result, not {fn!r}. "
+                'Options go by name, as in @jalon.step(effect="none").'
+            )
+        if effect not in get_args(Effect):
+            raise InvalidInput(f'effect must be "none", "idempotent" or "once", not {effect!r}.')
+        self._wrap(fn)
+        self.fn: Callable[P, Any] = fn
+        self.name = name or fn.__name__
+        self.effect = effect
+        self.retry = retries if isinstance(retries, Retry) else Retry(retries)
+        self.timeout_us = optional_microseconds(timeout)
+        self.lock = lock
+        self.counts_toward = counts_toward
+        self.tokens = tokens
+        self.is_async = inspect.iscoroutinefunction(fn)
+        self.signature = Signature(declared, self.name)
+        self.reconciler: Callable[..., Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"<step {self.name}>"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> "StepCall[T]":
+        return StepCall(self._unbound or self, self.signature.bind(self._receiver + args, kwargs))
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self: "Step[Concatenate[Any, Q], T]", instance: object, owner: type | None = None) -> "Step[Q, T]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._bound_to(instance, owner)
+
+    def reconcile(self, fn: F) -> F:
+        """Register what finds out whether a doubtful attempt took effect.
+
+        It takes the step's arguments, and returns the step's result or raises `jalon.NotApplied`.
+        """
+        function = unwrap(fn)[0]
+        self.signature.check_same_arguments(function)
+        (self._unbound or self).reconciler = function
+        return fn
+
+
+class StepCall(Call[T]):
+    """A front end may give a call an `authority`, which is asked before each intent and may say why not."""
+
+    authority: Authority | None = None
+    arguments = _UNPREPARED
+
+    def __init__(self, step: Step[Any, T], given: dict[str, Any]) -> None:
+        super().__init__(step.name)
+        self.step = step
+        self.given = given
+
+    def prepare(self) -> None:
+        if self.arguments is _UNPREPARED:
+            self.arguments = self.step.signature.prepare(self.given)
+
+    def describe(self) -> str:
+        return f"step {self.name}({excerpt(self.arguments.shown)})"
+
+    async def perform(self, scope: Scope, position: int) -> T:
+        record = scope.recorded(position, StepRecord, self)
+        if record is None:
+            # Not at a step that is recorded: a paused run may be past one, or in doubt about its result.
+            self.step.signature.check_result()
+        elif record.intent.digest != self.arguments.digest or record.intent.name != self.name:
+            raise scope.mismatch(position, self)
+        elif record.intent.notes_digest != self.arguments.notes_digest:
+            scope.check_notes(position, self, record.intent.notes_digest, self.arguments.notes_digest)
+        value: T
+        if record and record.status == "done":
+            value = scope.load(position, self.step.signature.result.load, record.result, record.notes)
+        else:
+            value = await Attempts(scope, position, self).see_through()
+        return value
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, T]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T], /) -> Step[P, T]: ...
+
+
+@overload
+def step(fn: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, T]: ...
+@overload
+def step(fn: Callable[P, T], /) -> Step[P, T]: ...
+@overload
+def step(
+    *,
+    effect: Effect = "once",
+    retries: int | Retry = 0,
+    timeout: Duration | None = None,
+    lock: str | None = None,
+    name: str | None = None,
+) -> _Decorator: ...
+def step(
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    effect: Effect = "once",
+    retries: int | Retry = 0,
+    timeout: Duration | None = None,
+    lock: str | None = None,
+    name: str | None = None,
+) -> Any:
+    """Make a function a step. Its intent is on disk before it runs, and once recorded it never runs again.
+
+    `effect` says what may be done when a crash leaves its outcome unknown: `"none"` runs again,
+    `"idempotent"` runs again with the same key, and `"once"` asks its `reconcile`, or else a person.
+    """
+    make = functools.partial(Step, effect=effect, retries=retries, timeout=timeout, lock=lock, name=name)
+    return make if fn is None else make(fn)

@@ -1,0 +1,182 @@
+"""Workflows: deterministic code between steps. Awaiting one starts a child machine in the same run."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Coroutine, Mapping
+from types import MappingProxyType
+from typing import Any, Concatenate, Final, Generic, ParamSpec, Self, TypeVar, cast, overload
+
+from jalon.journal.format.entries import MachineStarted, Target
+from jalon.journal.values import waivers
+from jalon.journal.values.objects import clone
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.operations.methods import Declared, unwrap
+from jalon.statemachine.core.operations.outcomes import conclude, outcome_of
+from jalon.statemachine.core.operations.signature import Arguments, Signature
+from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.runtime.scope import OTHER_NOTES, Scope
+from jalon.statemachine.core.state.budgets import HOST_LIMITS, Budget, Limits
+from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.state.records import MachineRecord, child_path
+from jalon.statemachine.core.text import excerpt
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+T = TypeVar("T")
+
+MAX_NESTING: Final = 64
+# By file and qualified name, so that a resume finds a workflow that is loaded, however it was.
+DEFINED: Final[dict[tuple[str, str], "Workflow[..., Any]"]] = {}
+
+
+class Workflow(Declared, Generic[P, T]):
+    """Calling it builds a durable call; `fn` is the plain function."""
+
+    def __init__(
+        self,
+        fn: Callable[P, Coroutine[Any, Any, T]],
+        *,
+        limits: Limits | None = None,
+        name: str | None = None,
+        namespace: dict[str, Any] | None = None,
+    ) -> None:
+        declared, fn = fn, unwrap(fn)[0]
+        if not inspect.iscoroutinefunction(fn):
+            what = getattr(fn, "__name__", repr(fn))
+            raise InvalidInput(f"@jalon.workflow takes an `async def` function, and {what} is not one.")
+        self.limits = limits.as_dict() if limits else {}
+        for limit in HOST_LIMITS.keys() & self.limits.keys():
+            raise InvalidInput(f"{limit} is for whoever starts the run: give it to engine.run or --limit.")
+        self._wrap(fn)
+        self.fn: Callable[P, Coroutine[Any, Any, T]] = fn
+        self.name = name or fn.__name__
+        self.signature = Signature(declared, self.name, namespace)
+        self.namespace: dict[str, Any] = namespace or inspect.unwrap(fn).__globals__
+        file = self.namespace.get("__file__")
+        DEFINED[os.path.abspath(file) if file else "", fn.__qualname__] = self
+
+    def __repr__(self) -> str:
+        return f"<workflow {self.name}>"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> "WorkflowCall[T]":
+        return self.call(self.signature.bind(self._receiver + args, kwargs))
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Workflow[Concatenate[Any, Q], T]", instance: object, owner: type | None = None
+    ) -> "Workflow[Q, T]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._bound_to(instance, owner)
+
+    def call(self, given: dict[str, Any]) -> "WorkflowCall[T]":
+        if self._unbound:
+            return self._unbound.call({self.signature.receiver: self._receiver[0]} | given)
+        return WorkflowCall(self, given)
+
+    def recall(self, history: History) -> "WorkflowCall[T]":
+        """The call that goes on with a recorded run."""
+        call = self.call(self.signature.load(history.created.input, notes=history.created.notes))
+        waivers.under(waivers.WAS_ACCEPTED, call.prepare)
+        return call
+
+
+class WorkflowCall(Call[T]):
+    """A front end may give a call its own `name` and a limit that it `counts_toward`;
+    and, for when it starts a run, the `target`, `cwd` and `more_input` to record, and whether it `is_reserved`
+    for the command that records it."""
+
+    target: Target | None = None
+    cwd: str | None = None
+    is_reserved = False
+    more_input: Mapping[str, Any] = MappingProxyType({})
+    counts_toward = ""
+
+    def __init__(self, workflow: Workflow[..., T], given: dict[str, Any]) -> None:
+        super().__init__(workflow.name)
+        self.workflow = workflow
+        self.given = given
+
+    @functools.cached_property
+    def arguments(self) -> Arguments:
+        return self.workflow.signature.prepare(self.given)
+
+    def prepare(self) -> None:
+        _ = self.arguments
+
+    def describe(self) -> str:
+        return f"workflow {self.name}({excerpt(self.arguments.shown)})"
+
+    async def perform(self, scope: Scope, position: int) -> T:
+        path = child_path(scope.path, position)
+        record = scope.recorded(position, MachineRecord, self) or self.start(scope, path)
+        self.check(scope, record)
+        if record.is_entered(frozen=bool(scope.stop_level)) or scope.execution.enters_all:
+            child = Scope(scope.execution, scope, record)
+            # It runs on its parent's strand, which the machines above already count.
+            child.busy = child.active = 1
+            try:
+                await self.enter(child)
+            except BaseException:
+                scope.unwinding = True
+                raise
+            finally:
+                child.busy -= 1
+                child.active -= 1
+                child.close()
+        return self.outcome(scope, record)
+
+    def start(self, parent: Scope, path: str) -> MachineRecord:
+        if parent.depth >= MAX_NESTING:
+            raise InvalidInput(
+                f"{self.name} can't start: machines nest at most {MAX_NESTING} deep. Use a loop, not recursion."
+            )
+        self.workflow.signature.check_result()
+        parent.begin(*((self.counts_toward,) if self.counts_toward else ()))
+        arguments = self.arguments
+        terms = (arguments.digest, arguments.shown, self.counts_toward, arguments.notes_digest)
+        parent.execution.append(MachineStarted(path, self.name, *terms))
+        return parent.execution.history.machines[path]
+
+    def check(self, parent: Scope, record: MachineRecord) -> None:
+        is_same = (record.name, record.digest) == (self.name, self.arguments.digest)
+        if not (is_same and parent.execution.history.has_same_notes(record.notes_digest, self.arguments.notes_digest)):
+            raise parent.diverge_from(
+                f"At {record.path} the journal has workflow {record.name}({excerpt(record.input)}), "
+                f"but the code now asks for {self.describe()}{f', {OTHER_NOTES}' if is_same else ''}"
+            )
+
+    async def enter(self, scope: Scope) -> None:
+        """Run the workflow's code as `machine`, up to a recorded outcome or an Unwind."""
+        run, workflow, record = scope.execution, self.workflow, scope.record
+        scope.depth += 1
+        if scope is run.root:
+            limits, deadline = workflow.limits | run.history.limits, run.history.deadline
+        else:
+            limits, deadline = workflow.limits, None
+        if limits or deadline is not None:
+            scope.keep_within(Budget(record, limits, deadline))
+        values, earlier = self.arguments.values, self.arguments.format_1_values
+        if earlier is not None:
+            # A machine that the first release began must see what it saw then, or it may make other calls.
+            is_earlier = run.history.created.notes_digest is None and not record.notes_digest
+            values = earlier if is_earlier else clone(values, sorts=True, shares=True)
+        body = functools.partial(workflow.signature.invoke, workflow.fn, values)
+        await conclude(scope, body, workflow.signature.result)
+
+    def outcome(self, parent: Scope, record: MachineRecord) -> T:
+        return cast(T, outcome_of(parent, record, self.workflow.signature.result))
+
+
+@overload
+def workflow(fn: Callable[P, Coroutine[Any, Any, T]], /) -> Workflow[P, T]: ...
+@overload
+def workflow(
+    *, limits: Limits | None = None, name: str | None = None
+) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Workflow[P, T]]: ...
+def workflow(fn: Any = None, /, *, limits: Limits | None = None, name: str | None = None) -> Any:
+    """Make an async function a workflow. A resume replays it, so it leaves all that may vary to steps."""
+    make = functools.partial(Workflow, limits=limits, name=name)
+    return make if fn is None else make(fn)

@@ -1,0 +1,1 @@
+"""One run in memory: its scopes, the tasks that run them, and the calls that they await."""

@@ -1,0 +1,128 @@
+"""Limits, and what a machine's subtree has spent of them."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Final
+
+from jalon.journal.format.entries import Failure
+from jalon.statemachine.core.clock import earliest
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.state.records import MachineRecord, Operation, StepRecord, walk
+
+UNLIMITED: Final = 2**53
+HOST_LIMITS: Final = {
+    "max_branches": 1024,
+    "max_external_calls": 16,
+    "max_group_entries": UNLIMITED,
+    "max_group_bytes": UNLIMITED,
+}
+
+_CODES: Final = {
+    "max_steps": "StepBudgetExceeded",
+    "max_tool_calls": "ToolCallBudgetExceeded",
+    "max_agent_invocations": "AgentInvocationBudgetExceeded",
+    "max_provider_calls": "AgentDecisionProviderBudgetExceeded",
+    "max_tokens": "TokenBudgetExceeded",
+    "max_run_ms": "RunTimeBudgetExceeded",
+    "max_branches": "ParallelBranchLimitExceeded",
+    "max_group_entries": "ParallelJournalLimitExceeded",
+    "max_group_bytes": "ParallelCheckpointLimitExceeded",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Bounds on a workflow and all that it calls. The last four are for whoever starts the run."""
+
+    max_steps: int | None = None
+    max_tool_calls: int | None = None
+    max_agent_invocations: int | None = None
+    max_provider_calls: int | None = None
+    max_tokens: int | None = None
+    max_run_ms: int | None = None
+    max_rounds: int | None = None
+    max_branches: int | None = None
+    max_external_calls: int | None = None
+    max_group_entries: int | None = None
+    max_group_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self.as_dict().items():
+            least = int(name in HOST_LIMITS)
+            if type(value) is not int or not least <= value < UNLIMITED:
+                raise InvalidInput(f"The limit {name} must be a whole number from {least}, not {value!r}.")
+
+    def as_dict(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+LIMIT_NAMES: Final = tuple(field.name for field in dataclasses.fields(Limits))
+
+
+class Budget:
+    """What one machine may spend. It is counted from the journal, so a restart refunds nothing."""
+
+    def __init__(
+        self, record: MachineRecord, limits: Mapping[str, int], deadline: int | None, advice: str = ""
+    ) -> None:
+        self._record = record
+        self._limits = limits
+        self._advice = advice
+        self.deadline = deadline
+        self.is_timed = deadline is not None or "max_run_ms" in limits
+        self.spent = count_spending(record)
+
+    def refusal(self, names: tuple[str, ...]) -> Failure | None:
+        """Why one more unit of each of `names` can't be had, if it can't."""
+        # Tokens are known only afterwards: a call to a model is refused once they are all spent.
+        for name in (*names, "max_tokens") if "max_provider_calls" in names else names:
+            if name in self._limits and self.spent[name] >= self._limits[name]:
+                return exceeded(self._record, name, self._limits[name], self._advice)
+        return None
+
+    def left(self, name: str) -> int | None:
+        return self._limits[name] - self.spent[name] if name in self._limits else None
+
+    def runs_out_at(self, now: int) -> int | None:
+        if "max_run_ms" not in self._limits or self._record.state != "running":
+            return self.deadline
+        left = self._limits["max_run_ms"] * 1000 - self._record.running_time(now)
+        return earliest(self.deadline, now + left)
+
+    def time_failure(self, now: int) -> Failure:
+        if self.deadline is None or now < self.deadline:
+            return exceeded(self._record, "max_run_ms", self._limits["max_run_ms"], self._advice)
+        return Failure(
+            "timeout",
+            f"{self._record.name} ran past its time-out",
+            type="TimeoutError",
+            classes=("builtins:TimeoutError", "builtins:Exception"),
+            note="Give it more time with: resume --timeout 30m" if self._record.path == "/" else "",
+        )
+
+
+def count_spending(top: Operation) -> Counter[str]:
+    spent: Counter[str] = Counter()
+    for operation in walk(top):
+        add_spending(operation, spent)
+    return spent
+
+
+def add_spending(operation: Operation, spent: Counter[str] | defaultdict[str, int]) -> None:
+    """Its own, and not that of the operations under it."""
+    if isinstance(operation, StepRecord) and operation.intent.attempt:
+        spent["max_steps"] += 1
+        spent[operation.intent.counts_toward] += 1
+        spent["max_tokens"] += operation.tokens
+    elif isinstance(operation, MachineRecord):
+        spent[operation.counts_toward] += 1
+        spent["max_steps"] += operation.statements
+        for limit, count in operation.spent.items():
+            spent[limit] += count
+
+
+def exceeded(machine: MachineRecord, name: str, limit: int, advice: str = "") -> Failure:
+    where = f"with: resume --limit {name}=N" if machine.path == "/" else "where it is declared, then resume"
+    message = f"{machine.name} reached its limit {name}={limit}"
+    return Failure("budget", message, type=_CODES.get(name, "BudgetExceeded"), note=advice or f"Raise it {where}")

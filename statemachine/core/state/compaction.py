@@ -1,0 +1,129 @@
+"""Keeping a history small: dropping the states that machines have left, and summing up what remains."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Final
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from jalon.journal.format import entries as e
+from jalon.journal.values import diff
+from jalon.statemachine.core.state.budgets import add_spending
+from jalon.statemachine.core.state.records import MachineRecord, RequestRecord, SignalRecord, StepRecord, walk
+
+if TYPE_CHECKING:
+    from jalon.statemachine.core.state.history import History
+
+# Attributes of a History that a summary holds as they are.
+_AS_THEY_ARE: Final = (
+    "request_count",
+    "signal_count",
+    "signals",
+    "limits",
+    "deadline",
+    "claim",
+    "source_changed",
+    "stop",
+    "cancel",
+    "wake_at",
+    "deaths",
+    "lone_deaths",
+    "worked_at",
+)
+
+
+class _Summary(Struct):
+    """The stored form of a history. Of the requests, it lists those that no operation holds."""
+
+    root: MachineRecord
+    stray_requests: list[RequestRecord]
+    unsettled: list[StepRecord]
+    unread_signals: dict[str, list[int]]
+    request_count: int
+    signal_count: int
+    signals: dict[int, e.SignalSent]
+    limits: dict[str, int]
+    deadline: int | None
+    claim: e.RunClaimed | None
+    source_changed: bool
+    stop: e.StopRequested | None
+    cancel: e.CancelRequested | None
+    wake_at: int | None
+    deaths: int
+    lone_deaths: int
+    worked_at: int
+
+
+_decode_summary = msgspec.json.Decoder(_Summary).decode
+
+
+def drop_left_state(history: "History", entered: e.StateEntered) -> None:
+    """Drop a machine's operations, but for those that linger, and keep only what they add up to."""
+    machine = history.machines[entered.path]
+    spent = defaultdict(int, machine.spent)
+    for position in [at for at in machine.operations if at not in entered.lingering]:
+        left = machine.operations.pop(position)
+        for operation in walk(left):
+            add_spending(operation, spent)
+            match operation:
+                case MachineRecord():
+                    del history.machines[operation.path]
+                    machine.irrevocable = machine.irrevocable or operation.irrevocable
+                case StepRecord(intent=intent) if intent.effect != "none":
+                    machine.irrevocable = machine.irrevocable or f"The step {intent.name} ran"
+                case SignalRecord(number=int(), awaited=awaited):
+                    machine.irrevocable = machine.irrevocable or f"The signal {awaited.name!r} was used"
+    machine.spent = {limit: count for limit, count in spent.items() if limit}
+
+
+def _held_requests(root: MachineRecord) -> dict[str, RequestRecord]:
+    held = (operation.doubt if isinstance(operation, StepRecord) else operation for operation in walk(root))
+    return {request.opened.id: request for request in held if isinstance(request, RequestRecord)}
+
+
+def sweep(history: "History") -> None:
+    """Drop the requests and signals that nothing can ask for again, and make each machine's data whole."""
+    held = _held_requests(history.root)
+    history.requests = {id: request for id, request in history.requests.items() if id in held or request.is_open}
+    history.unread_signals = defaultdict(list, {name: left for name, left in history.unread_signals.items() if left})
+    wanted = {number for unread in history.unread_signals.values() for number in unread}
+    for operation in walk(history.root):
+        if isinstance(operation, SignalRecord) and operation.number is not None:
+            wanted.add(operation.number)
+        elif isinstance(operation, MachineRecord) and len(operation.changes) > 1:
+            operation.changes = [diff.whole(diff.rebuild(operation.changes))]
+            for last in list(operation.note_changes)[-1:]:
+                operation.note_changes = {last: diff.whole(bytes(operation.notes_at(last)))}
+    history.signals = {number: sent for number, sent in history.signals.items() if number in wanted}
+
+
+def summarize(history: "History") -> e.HistorySummed:
+    """An entry that, with the run's first, stands for all the entries so far."""
+    sweep(history)
+    held = _held_requests(history.root)
+    summary = _Summary(
+        replace(history.root, input=e.NULL),
+        [request for id, request in history.requests.items() if id not in held],
+        list(history.unsettled.values()),
+        history.unread_signals,
+        **{name: getattr(history, name) for name in _AS_THEY_ARE},
+    )
+    return e.HistorySummed(history.created.nonce, Raw(msgspec.json.encode(summary)))
+
+
+def restore(history: "History", summed: e.HistorySummed) -> None:
+    """Bring a history that has only its first entry to where it stood at `summed`."""
+    summary = _decode_summary(summed.summary)
+    for name in _AS_THEY_ARE:
+        setattr(history, name, getattr(summary, name))
+    root = history.root = replace(summary.root, input=history.created.input)
+    history.unread_signals.update(summary.unread_signals)
+    history.unsettled = {step.intent.key: step for step in summary.unsettled}
+    for operation in walk(root):
+        if isinstance(operation, MachineRecord):
+            history.machines[operation.path] = operation
+        elif isinstance(operation, StepRecord) and operation.intent.key in history.unsettled:
+            history.unsettled[operation.intent.key] = operation
+    requests = _held_requests(root) | {request.opened.id: request for request in summary.stray_requests}
+    history.requests = {id: requests[id] for id in sorted(requests, key=lambda id: int(id[1:]))}

@@ -1,0 +1,151 @@
+"""The entries that close what a machine leaves unfinished. They need the history alone, and no code."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from msgspec import Raw
+
+from jalon.journal.format import entries as e
+from jalon.journal.format.entries import FailureLifted
+from jalon.statemachine.core.errors import Refused
+from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.state.lifecycle import next_state
+from jalon.statemachine.core.state.records import GroupRecord, MachineRecord, Operation, RequestRecord, StepRecord, walk
+
+INTERRUPTED: Final = e.Failure("interrupted", "Its process ended while it was running.")
+_LEFT_BEHIND: Final = e.Failure("cancelled", "")
+
+
+def move(
+    machine: MachineRecord,
+    trigger: str,
+    failure: e.Failure | None = None,
+    *,
+    result: Raw = e.NULL,
+    cause: e.Cause | None = None,
+    notes: Raw = e.NULL,
+) -> e.Transitioned:
+    state = next_state(machine.state, trigger)
+    assert state, f"{machine.path} can't {trigger} from {machine.state}"
+    return e.Transitioned(machine.path, trigger, state, result, failure, cause, notes)
+
+
+def _machines(top: Operation, *states: e.State) -> list[MachineRecord]:
+    """Children first, so that no parent ends before them."""
+    found = [m for m in walk(top) if isinstance(m, MachineRecord) and m.state in states and not m.has_outcome]
+    return found[::-1]
+
+
+def suspend(top: Operation) -> list[e.Entry]:
+    """Nothing under `top` runs any more, though all of it may go on later."""
+    return [move(machine, "wait") for machine in _machines(top, "running")]
+
+
+def halt(top: Operation, failure: e.Failure, *, spare_top: bool = False) -> list[e.Entry]:
+    """End the machines under `top` for now. Their requests stay open."""
+    brief = e.Failure(failure.reason, "")
+    entries: list[e.Entry] = [move(m, "halt", brief) for m in _machines(top, "running", "waiting") if m is not top]
+    if isinstance(top, MachineRecord) and not spare_top:
+        entries.append(move(top, "halt", failure))
+    return entries
+
+
+def _withdraw_requests(top: Operation) -> Iterator[e.Entry]:
+    for operation in walk(top):
+        if isinstance(operation, RequestRecord) and operation.is_open:
+            yield e.RequestClosed(operation.opened.id, "withdrawn")
+
+
+def withdraw(top: Operation) -> list[e.Entry]:
+    """The workflow has moved past `top`. Doubts stay open: an effect is no less doubtful for that."""
+    left = [m for m in _machines(top, "running", "waiting", "error") if m is not top]
+    moves = (move(m, "halt", _LEFT_BEHIND) for m in left if m.failure != _LEFT_BEHIND)
+    return [*_withdraw_requests(top), *moves]
+
+
+def abandon(top: Operation, why: str) -> list[e.Entry]:
+    """Like `withdraw`, and for good."""
+    failure = e.Failure("cancelled", why)
+    unfinished = _machines(top, "pending", "running", "waiting", "error")
+    return [*_withdraw_requests(top), *(move(machine, "cancel", failure) for machine in unfinished)]
+
+
+def record_crash(history: History) -> list[e.Entry]:
+    """What a new owner says of machines that it finds running."""
+    if history.root.state != "running":
+        return []
+    return [move(machine, "halt", INTERRUPTED) for machine in _machines(history.root, "running")]
+
+
+def stopped(stop: e.StopRequested) -> e.Failure:
+    return e.Failure("stopped", f"Stopped by {stop.by}", by=stop.by, at=stop.at)
+
+
+def _loose_ends(history: History) -> Iterator[str]:
+    if doubtful := [f"{step.intent.name} (key {key})" for key, step in history.unsettled.items()]:
+        yield f"Check whether these took effect: {', '.join(doubtful)}."
+    if history.root.has_outcome and _machines(history.root, "waiting"):
+        yield "It had already failed, so its unfinished branches ran no clean-up."
+    for machine in history.machines.values():
+        step = None if machine.cancelled_at is None else machine.operations.get(machine.cancelled_at)
+        if isinstance(step, StepRecord) and step.status == "done" and step.intent.effect != "none":
+            yield f"{step.intent.name} took effect, and Cancelled was raised in place of its result."
+
+
+def cancel_run(history: History, note: str = "") -> list[e.Entry]:
+    """End a cancelled run, naming what its clean-up could not have known of."""
+    assert history.cancel
+    note = " ".join(filter(None, (note, *_loose_ends(history))))
+    by, at = history.cancel.by, history.cancel.at
+    return [
+        *(e.RequestClosed(request.opened.id, "withdrawn") for request in history.open_requests()),
+        *halt(history.root, e.Failure("cancelled", ""), spare_top=True),
+        move(history.root, "cancel", e.Failure("cancelled", f"Cancelled by {by}", note=note, by=by, at=at)),
+    ]
+
+
+def lift_failures(machine: MachineRecord, *, source_changed: bool) -> list[FailureLifted]:
+    """The entries that reopen a failed machine and, down its chain of causes, all that made it fail."""
+    cause = machine.cause
+    # A handler that raised something else and has been edited since: the handler is what gets another try.
+    if cause is None or (cause.handled and source_changed):
+        return [FailureLifted(machine.path)]
+    operation = machine.operations[cause.position]
+    children = _failed_children(operation, cause.branch)
+    if not children and not isinstance(operation, StepRecord):
+        return [FailureLifted(machine.path)]
+    _refuse_if_compensated(machine, cause.position)
+    lifted = [FailureLifted(machine.path, cause.position)]
+    for child in children:
+        lifted += lift_failures(child, source_changed=source_changed)
+    return lifted
+
+
+def _may_retry(machine: MachineRecord) -> bool:
+    return machine.has_outcome and machine.failure is not None and not machine.failure.stands
+
+
+def _failed_children(operation: Operation, branch: int | None) -> list[MachineRecord]:
+    if isinstance(operation, MachineRecord):
+        return [operation] if _may_retry(operation) else []
+    if not isinstance(operation, GroupRecord) or branch is None or not _may_retry(operation.branches[branch]):
+        return []
+    # With no decision the group collected its failures, and the workflow handled all but the one it raised.
+    if operation.decided is None or operation.opened.kind == "race":
+        return [operation.branches[branch]]
+    return [child for child in operation.branches.values() if _may_retry(child)]
+
+
+def _refuse_if_compensated(machine: MachineRecord, position: int) -> None:
+    for later in (operation for at, operation in machine.operations.items() if at > position):
+        for step in walk(later):
+            deed = step.irrevocable if isinstance(step, MachineRecord) else ""
+            if isinstance(step, StepRecord) and step.intent.effect != "none":
+                deed = f"The step {step.intent.name} ran"
+            if deed:
+                failure = machine.failure.describe() if machine.failure else ""
+                raise Refused(
+                    f"{deed} after the failure, in {machine.name}, and may have "
+                    "undone what a retry would rely on. So the run is left as it is: start a new one. "
+                    f"The failure was: {failure}"
+                )

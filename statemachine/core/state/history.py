@@ -1,0 +1,369 @@
+"""A run's state as a fold over its entries. Live runs, resumes and readers all take this one path."""
+
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, Final, TypeVar
+
+from msgspec import Raw
+
+from jalon.journal.format import entries as e
+from jalon.journal.store.projections import is_final
+from jalon.journal.values import diff
+from jalon.statemachine.core.state import compaction
+from jalon.statemachine.core.state.records import (
+    GroupRecord,
+    MachineRecord,
+    RequestRecord,
+    SignalRecord,
+    StateRecord,
+    StepRecord,
+    TimerRecord,
+    walk,
+)
+
+R = TypeVar("R")
+
+
+class History:
+    """One that `forgets` drops the states that declared machines have left, as an owner's must."""
+
+    def __init__(self, created: e.RunCreated, entries: Iterable[e.Entry] = (), *, compact: bool = False) -> None:
+        self.created = created
+        self.compact = compact
+        self.summary_bytes = 0
+        self.root = MachineRecord(e.ROOT, created.workflow, created.digest, created.input)
+        self.root.started_at = self.root.changed_at = created.at
+        self.root.notes_digest = created.notes_digest or ""
+        self.machines = {e.ROOT: self.root}
+        self.requests: dict[str, RequestRecord] = {}
+        self.signals: dict[int, e.SignalSent] = {}
+        self.request_count = self.signal_count = 0
+        self.unread_signals: defaultdict[str, list[int]] = defaultdict(list)
+        # Effectful intents with no outcome, by key.
+        self.unsettled: dict[str, StepRecord] = {}
+        self.limits = dict(created.limits)
+        self.deadline: int | None = None
+        self.claim: e.RunClaimed | None = None
+        self.source_changed = False
+        self.stop: e.StopRequested | None = None
+        self.cancel: e.CancelRequested | None = None
+        self.is_final = False
+        self.progress = e.NULL
+        self.wake_at: int | None = None
+        # Crashes since the last outcome, and those of them with no other run to blame.
+        self.deaths = 0
+        self.lone_deaths = 0
+        # When an owner last wrote: the best guess at when a dead one died.
+        self.worked_at = created.at
+        for entry in entries:
+            self.apply(entry)
+
+    def apply(self, entry: e.Entry) -> None:
+        _FOLD[type(entry)](self, entry)
+
+    def open_requests(self) -> list[RequestRecord]:
+        return [request for request in self.requests.values() if request.is_open]
+
+    def has_same_notes(self, recorded: str, now: str) -> bool:
+        """Whether a call's `notes_digest` is the recorded one, as far as the journal can tell."""
+        return recorded == now or (not recorded and self.created.notes_digest is None)
+
+    def _operation(self, entry: e.Placed, kind: type[R]) -> R:
+        self.worked_at = entry.at
+        operation = self.machines[entry.path].operations[entry.position]
+        assert isinstance(operation, kind)
+        return operation
+
+    def _claimed(self, entry: e.RunClaimed) -> None:
+        self.claim = entry
+        self.wake_at = None
+        self.source_changed |= entry.source_changed
+        self.limits |= entry.limits
+        self.deadline = entry.deadline or self.deadline
+        if entry.lifts:
+            self.stop = None
+            self.deaths = self.lone_deaths = 0
+
+    def _owner_lapsed(self, entry: e.OwnerLapsed) -> None:
+        for step in self.unsettled.values():
+            if step.status == "open" and step.doubt is None and step.lapsed_at is None:
+                step.lapsed_at = entry.at
+
+    def _parked(self, entry: e.RunParked) -> None:
+        self.wake_at = entry.wake_at
+
+    def _machine_started(self, entry: e.MachineStarted) -> None:
+        machine = MachineRecord(entry.path, entry.name, entry.digest, entry.input, entry.counts_toward)
+        machine.state, machine.notes_digest = "running", entry.notes_digest
+        machine.started_at = machine.changed_at = self.worked_at = entry.at
+        machine.cleans_up = self.cancel is not None
+        self.machines[entry.path] = machine
+        parent_path, _, place = entry.path.rpartition("/")
+        position, _, branch = place.partition(".")
+        parent = self.machines[parent_path or e.ROOT]
+        operations = parent.operations
+        if branch:
+            group = operations[int(position)]
+            assert isinstance(group, GroupRecord)
+            group.branches[int(branch)] = machine
+            machine.errand_of = parent.shown_name if group.opened.kind == "errands" else None
+        else:
+            operations[int(position)] = machine
+
+    def _transitioned(self, entry: e.Transitioned) -> None:
+        machine = self.machines[entry.path]
+        died = entry.failure is not None and entry.failure.reason == "interrupted"
+        if not died:
+            self.worked_at = entry.at
+        machine.running_us = machine.running_time(max(self.worked_at, machine.changed_at))
+        machine.changed_at = self.worked_at
+        machine.state, machine.result, machine.notes = entry.state, entry.result, entry.notes
+        if machine.visit and entry.state == "done":
+            # A declared machine's result is its data, which is not stored a second time.
+            machine.result = Raw(diff.rebuild(machine.changes))
+            machine.notes = machine.notes_at(machine.visit.position)
+        machine.failure, machine.cause = entry.failure, entry.cause
+        machine.has_outcome = entry.trigger in ("finish", "fail", "cancel")
+        if machine is self.root:
+            self.is_final = is_final(entry)
+            if entry.trigger == "start":
+                machine.started_at = entry.at
+            if died:
+                self.deaths += 1
+                self.lone_deaths += bool(self.claim and self.claim.alone)
+
+    def _failure_lifted(self, entry: e.FailureLifted) -> None:
+        machine = self.machines[entry.path]
+        machine.has_outcome = False
+        if machine.failure and machine.failure.reason == "timeout" and machine is not self.root:
+            machine.started_at = entry.at
+        if entry.position is None:
+            return
+        while machine.last_position > entry.position:
+            for voided in walk(machine.operations.popitem()[1]):
+                if isinstance(voided, MachineRecord):
+                    del self.machines[voided.path]
+                elif isinstance(voided, SignalRecord) and voided.number is not None:
+                    insort(self.unread_signals[voided.awaited.name], voided.number)
+        match machine.operations[entry.position]:
+            case StepRecord() as step:
+                step.status, step.failures = "lifted", 0
+            case GroupRecord() as group if group.opened.kind != "race":
+                group.decided = None
+
+    def _step_started(self, entry: e.StepStarted) -> None:
+        self.worked_at = entry.at
+        operations = self.machines[entry.path].operations
+        step = operations.get(entry.position)
+        if isinstance(step, StepRecord):
+            step.intent, step.status, step.retry_at, step.doubt = entry, "open", None, None
+            step.lapsed_at = None
+        else:
+            step = operations[entry.position] = StepRecord(entry)
+        if entry.effect != "none":
+            self.unsettled[entry.key] = step
+
+    def _step_refused(self, entry: e.StepRefused) -> None:
+        never = e.StepStarted(entry.path, entry.position, entry.name, "none", entry.key, entry.digest, entry.input, 0)
+        self.machines[entry.path].operations.setdefault(entry.position, StepRecord(never))
+        step = self._settle(entry)
+        step.status, step.failure = "failed", entry.failure
+
+    def _settle(self, entry: e.Placed) -> StepRecord:
+        step = self._operation(entry, StepRecord)
+        step.doubt = step.lapsed_at = None
+        self.unsettled.pop(step.intent.key, None)
+        return step
+
+    def _step_finished(self, entry: e.StepFinished) -> None:
+        step = self._settle(entry)
+        step.status, step.result, step.notes = "done", entry.result, entry.notes
+        step.tokens += entry.tokens
+        self.deaths = self.lone_deaths = 0
+
+    def _attempt_failed(self, entry: e.AttemptFailed) -> None:
+        step = self._settle(entry)
+        step.status = "failed" if entry.retry_at is None else "ready"
+        step.failure, step.retry_at = entry.failure, entry.retry_at
+        step.failures += 1
+        step.tokens += entry.tokens
+        if entry.may_have_applied:
+            self.unsettled[step.intent.key] = step
+        self.deaths = self.lone_deaths = 0
+
+    def _attempt_voided(self, entry: e.AttemptVoided) -> None:
+        self._settle(entry).status = "ready"
+
+    def _request_opened(self, entry: e.RequestOpened) -> None:
+        request = self.requests[entry.id] = RequestRecord(entry)
+        self.request_count += 1
+        if entry.kind == "doubt":
+            step = self._operation(entry, StepRecord)
+            step.status, step.doubt = "open", request
+            self.unsettled[step.intent.key] = step
+        else:
+            self.machines[entry.path].operations[entry.position] = request
+
+    def _request_announced(self, entry: e.RequestAnnounced) -> None:
+        if request := self.requests.get(entry.id):
+            request.is_announced = True
+
+    def _request_answered(self, entry: e.RequestAnswered) -> None:
+        # An answer may cross its request's withdrawal, and find it forgotten.
+        if request := self.requests.get(entry.id):
+            request.answer = entry
+        self._stir(entry)
+
+    def _request_closed(self, entry: e.RequestClosed) -> None:
+        self.requests[entry.id].closed = entry
+
+    def _stir(self, message: e.Message) -> None:
+        self.wake_at = min(self.wake_at or message.at, message.at)
+
+    def _signal_sent(self, entry: e.SignalSent) -> None:
+        self.unread_signals[entry.name].append(self.signal_count)
+        self.signals[self.signal_count] = entry
+        self.signal_count += 1
+        self._stir(entry)
+
+    def _signal_awaited(self, entry: e.SignalAwaited) -> None:
+        self.machines[entry.path].operations[entry.position] = SignalRecord(entry)
+
+    def _signal_received(self, entry: e.SignalReceived) -> None:
+        self._operation(entry, SignalRecord).number = entry.number
+        self._signal_read(entry)
+
+    def _signal_read(self, entry: e.SignalReceived | e.SignalDiscarded) -> None:
+        self.unread_signals[self.signals[entry.number].name].remove(entry.number)
+
+    def _value_completed(self, entry: e.ValueCompleted) -> None:
+        wait = self.machines[entry.path].operations[entry.position]
+        assert isinstance(wait, RequestRecord | SignalRecord)
+        wait.completed, wait.notes = entry.value, entry.notes
+
+    def _timer_set(self, entry: e.TimerSet) -> None:
+        self.machines[entry.path].operations[entry.position] = TimerRecord(entry.deadline)
+
+    def _deadline_passed(self, entry: e.DeadlinePassed) -> None:
+        wait = self.machines[entry.path].operations[entry.position]
+        assert isinstance(wait, TimerRecord | SignalRecord)
+        wait.expired = True
+
+    def _value_recorded(self, entry: e.ValueRecorded) -> None:
+        self.machines[entry.path].operations[entry.position] = entry
+
+    def _patch_applied(self, entry: e.PatchApplied) -> None:
+        machine = self.machines[entry.path]
+        machine.patches.add(entry.name)
+        if machine.visit:
+            machine.visit.patches.add(entry.name)
+
+    def _message_logged(self, entry: e.MessageLogged) -> None:
+        if not entry.in_step:
+            logged, place = self.machines[entry.path].logged, f"{entry.position} {entry.message}"
+            logged[place] = logged.get(place, 0) + 1
+
+    def _statements_counted(self, entry: e.StatementsCounted) -> None:
+        self.machines[entry.path].statements = entry.total
+
+    def _progress_reported(self, entry: e.ProgressReported) -> None:
+        self.progress = entry.value
+        self.worked_at = entry.at
+        self.deaths = self.lone_deaths = 0
+
+    def _group_opened(self, entry: e.GroupOpened) -> None:
+        self.machines[entry.path].operations[entry.position] = GroupRecord(entry)
+
+    def _group_decided(self, entry: e.GroupDecided) -> None:
+        self._operation(entry, GroupRecord).decided = entry.branch
+
+    def _stop_requested(self, entry: e.StopRequested) -> None:
+        self.stop = entry
+
+    def _cancel_requested(self, entry: e.CancelRequested) -> None:
+        self.cancel = self.cancel or entry
+        # Its clean-up must run, even in a run that was stopped.
+        self.stop = None
+        self._stir(entry)
+
+    def _cancel_delivered(self, entry: e.CancelDelivered) -> None:
+        self.machines[entry.path].cancelled_at = entry.position
+
+    def _state_entered(self, entry: e.StateEntered) -> None:
+        machine = self.machines[entry.path]
+        number = machine.visit.number + 1 if machine.visit else 0
+        if self.compact:
+            compaction.drop_left_state(self, entry)
+        machine.operations[entry.position] = StateRecord(entry.position, entry.state, entry.trigger, number)
+        machine.checkpoint, machine.patches, machine.logged = entry.position, set(), {}
+        machine.changes.append(entry.changes)
+        if entry.notes != e.NULL:
+            machine.note_changes[entry.position] = entry.notes
+        self.worked_at = entry.at
+        self.deaths = self.lone_deaths = 0
+
+    def _summed(self, entry: e.HistorySummed) -> None:
+        self.summary_bytes = len(entry.summary)
+        # No run that has entered a state is pending: the entries before the summary were left out.
+        if self.root.state == "pending":
+            compaction.restore(self, entry)
+        elif self.compact:
+            compaction.sweep(self)
+
+    def _forked(self, entry: e.RunForked) -> None:
+        """The time between the original's entry and the fork counts toward no time-out."""
+        for machine in self.machines.values():
+            if not machine.has_outcome:
+                machine.running_us = machine.running_time(max(self.worked_at, machine.changed_at))
+                machine.started_at = machine.changed_at = entry.at
+        for request in self.requests.values():
+            request.is_announced = False
+        self.stop = self.claim = self.deadline = None
+        self.deaths = self.lone_deaths = 0
+        self.worked_at = entry.at
+
+
+_FOLD: Final[dict[type, Callable[[History, Any], None]]] = {
+    e.RunClaimed: History._claimed,
+    e.OwnerLapsed: History._owner_lapsed,
+    e.RunParked: History._parked,
+    e.MachineStarted: History._machine_started,
+    e.Transitioned: History._transitioned,
+    e.FailureLifted: History._failure_lifted,
+    e.StepStarted: History._step_started,
+    e.StepRefused: History._step_refused,
+    e.StepFinished: History._step_finished,
+    e.AttemptFailed: History._attempt_failed,
+    e.AttemptVoided: History._attempt_voided,
+    e.RequestOpened: History._request_opened,
+    e.RequestAnnounced: History._request_announced,
+    e.RequestAnswered: History._request_answered,
+    e.RequestClosed: History._request_closed,
+    e.SignalSent: History._signal_sent,
+    e.SignalAwaited: History._signal_awaited,
+    e.SignalReceived: History._signal_received,
+    e.SignalDiscarded: History._signal_read,
+    e.ValueCompleted: History._value_completed,
+    e.TimerSet: History._timer_set,
+    e.DeadlinePassed: History._deadline_passed,
+    e.ValueRecorded: History._value_recorded,
+    e.PatchApplied: History._patch_applied,
+    e.MessageLogged: History._message_logged,
+    e.StatementsCounted: History._statements_counted,
+    e.ProgressReported: History._progress_reported,
+    e.GroupOpened: History._group_opened,
+    e.GroupDecided: History._group_decided,
+    e.StopRequested: History._stop_requested,
+    e.CancelRequested: History._cancel_requested,
+    e.CancelDelivered: History._cancel_delivered,
+    e.StateEntered: History._state_entered,
+    e.HistorySummed: History._summed,
+    e.RunForked: History._forked,
+}
+
+
+def fold(entries: list[e.Entry], *, compact: bool = False) -> History:
+    created, *rest = entries
+    assert isinstance(created, e.RunCreated)
+    return History(created, rest, compact=compact)

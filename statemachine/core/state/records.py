@@ -1,0 +1,221 @@
+"""What the journal says of each machine and of the operation at each of its positions.
+
+A summary stores these as they are, so their names and fields are part of the journal's format.
+"""
+
+from collections.abc import Iterator
+from typing import Final, Literal
+
+from msgspec import Raw, Struct
+
+from jalon.journal.format import entries as e
+from jalon.journal.values.diff import rebuild
+from jalon.statemachine.core.text import excerpt
+
+# The recorded value that lists the child workflows that a machine means to start.
+EXPECTED: Final = "expected"
+# And the one that has facts to show beside it.
+ABOUT: Final = "about"
+# In place of None, which msgspec can't read in a union with Raw.
+_NOTHING: Final = Raw()
+
+
+class _Record(Struct, eq=False, omit_defaults=True):
+    pass
+
+
+class RequestRecord(_Record, tag="RequestRecord"):
+    opened: e.RequestOpened
+    answer: e.RequestAnswered | None = None
+    closed: e.RequestClosed | None = None
+    completed: Raw = _NOTHING
+    is_announced: bool = False
+    notes: Raw = e.NULL
+
+    @property
+    def is_open(self) -> bool:
+        return self.answer is None and self.closed is None
+
+
+class StepRecord(_Record, tag="StepRecord", gc=False):
+    """`open`: an intent with no outcome. `ready`: free to be tried, after `retry_at` if that is set.
+    `lifted`: it failed, and a resume wants it tried again."""
+
+    intent: e.StepStarted
+    status: Literal["open", "ready", "lifted", "done", "failed"] = "open"
+    result: Raw = e.NULL
+    tokens: int = 0
+    failure: e.Failure | None = None
+    failures: int = 0
+    retry_at: int | None = None
+    doubt: RequestRecord | None = None
+    # When the run was taken from the owner of its open attempt, which may still be running it.
+    lapsed_at: int | None = None
+    notes: Raw = e.NULL
+
+
+class SignalRecord(_Record, tag="SignalRecord"):
+    awaited: e.SignalAwaited
+    number: int | None = None
+    completed: Raw = _NOTHING
+    expired: bool = False
+    notes: Raw = e.NULL
+
+
+class TimerRecord(_Record, tag="TimerRecord"):
+    deadline: int
+    expired: bool = False
+
+
+class StateRecord(_Record, tag="StateRecord"):
+    """One visit to a state of a declared machine. `number` counts the transitions that led to it."""
+
+    position: int
+    state: str
+    trigger: str
+    number: int
+    patches: set[str] = set()
+
+
+class GroupRecord(_Record, tag="GroupRecord"):
+    opened: e.GroupOpened
+    branches: dict[int, "MachineRecord"] = {}
+    decided: int | None = None
+
+
+class MachineRecord(_Record, tag="MachineRecord"):
+    """`has_outcome`: it finished, failed or was cancelled, so its code is not entered again."""
+
+    path: str
+    name: str
+    digest: str = ""
+    input: Raw = e.NULL
+    counts_toward: str = ""
+    state: e.State = "pending"
+    has_outcome: bool = False
+    result: Raw = e.NULL
+    failure: e.Failure | None = None
+    cause: e.Cause | None = None
+    operations: dict[int, "Operation"] = {}
+    patches: set[str] = set()
+    # How often each line was logged, by position and text.
+    logged: dict[str, int] = {}
+    # Started after a cancellation, to clean up: that cancellation is not for it.
+    cleans_up: bool = False
+    # The name of the machine whose work this is a part of.
+    errand_of: str | None = None
+    cancelled_at: int | None = None
+    started_at: int = 0
+    changed_at: int = 0
+    running_us: int = 0
+    # Of a declared machine: the position of its last checkpoint, and the changes that give its data there.
+    checkpoint: int | None = None
+    changes: list[Raw] = []
+    # Of its forgotten states: what they used of each limit, and the first thing they did that can't be taken back.
+    spent: dict[str, int] = {}
+    irrevocable: str = ""
+    statements: int = 0
+    # Of its input, and of its result.
+    notes_digest: str = ""
+    notes: Raw = e.NULL
+    # Of a declared machine: the changes to its data's notes, by the position of the checkpoint that made them.
+    note_changes: dict[int, Raw] = {}
+
+    @property
+    def visit(self) -> StateRecord | None:
+        """The state that a declared machine is in."""
+        found = None if self.checkpoint is None else self.operations[self.checkpoint]
+        return found if isinstance(found, StateRecord) else None
+
+    def notes_at(self, checkpoint: int) -> Raw:
+        """Those of a declared machine's data."""
+        made = [change for position, change in self.note_changes.items() if position <= checkpoint]
+        return Raw(rebuild(made)) if made else e.NULL
+
+    def running_time(self, now: int) -> int:
+        return self.running_us + (now - self.changed_at if self.state == "running" else 0)
+
+    def is_entered(self, *, frozen: bool) -> bool:
+        """An abandoned machine is entered again only frozen, to settle the intents that it left open."""
+        return not self.has_outcome or (frozen and self.failure is not None and self.failure.reason == "cancelled")
+
+    @property
+    def shown_name(self) -> str:
+        return self.errand_of or self.name
+
+    @property
+    def last_position(self) -> int:
+        return next(reversed(self.operations), -1)
+
+
+Operation = (
+    StepRecord
+    | RequestRecord
+    | SignalRecord
+    | TimerRecord
+    | e.ValueRecorded
+    | StateRecord
+    | GroupRecord
+    | MachineRecord
+)
+
+
+def walk(operation: Operation) -> Iterator[Operation]:
+    """An operation and all that is under it, parents first and in order."""
+    stack = [operation]
+    while stack:
+        yield (top := stack.pop())
+        if isinstance(top, MachineRecord):
+            stack.extend(reversed(top.operations.values()))
+        elif isinstance(top, GroupRecord):
+            stack.extend(reversed(top.branches.values()))
+
+
+def holds_slot(operation: Operation) -> bool:
+    """Whether it was left at work or asleep, rather than ended or waiting for news."""
+    match operation:
+        case MachineRecord(operations=operations):
+            last = operations.get(operation.last_position)
+            return not operation.has_outcome and (last is None or _has_ended(last) or holds_slot(last))
+        case GroupRecord(branches=branches):
+            return any(map(holds_slot, branches.values()))
+        case StepRecord():
+            return operation.doubt is None
+        case SignalRecord():
+            return operation.number is not None or operation.expired
+    return not isinstance(operation, RequestRecord)
+
+
+def _has_ended(operation: Operation) -> bool:
+    if isinstance(operation, GroupRecord):
+        return all(branch.has_outcome for branch in operation.branches.values())
+    return isinstance(operation, MachineRecord) and operation.has_outcome
+
+
+def child_path(parent: str, position: int, branch: int | None = None) -> str:
+    place = position if branch is None else f"{position}.{branch}"
+    return f"/{place}" if parent == e.ROOT else f"{parent}/{place}"
+
+
+def describe(operation: Operation) -> str:
+    match operation:
+        case StepRecord(intent=intent):
+            return f"step {intent.name}({excerpt(intent.input)})"
+        case MachineRecord():
+            return f"workflow {operation.name}({excerpt(operation.input)})"
+        case RequestRecord(opened=opened):
+            return f"{opened.kind} of {excerpt(opened.subject)}"
+        case SignalRecord(awaited=awaited):
+            return f"signal {awaited.name!r}"
+        case GroupRecord(opened=opened):
+            return describe_group(opened.kind, opened.size, opened.names)
+        case e.ValueRecorded(name=name):
+            return f"jalon.{name}()"
+        case StateRecord(state=state, trigger=trigger):
+            return f"the state {state!r}" + (f", entered by {trigger!r}" if trigger else "")
+    return "jalon.sleep()"
+
+
+def describe_group(kind: str, size: int, names: tuple[str, ...]) -> str:
+    what = f"{size} calls" if kind == "errands" else f"jalon.{kind} of {size}"
+    return f"{what} ({', '.join(names[:8])}{', …' if len(names) > 8 else ''})"

@@ -1,0 +1,1 @@
+"""Read models: runs, their children and their events, as users see them."""

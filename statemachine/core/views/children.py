@@ -1,0 +1,112 @@
+"""The machines of a run, as its users see them."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from jalon.common.times import SECOND
+from jalon.journal.format import entries as e
+from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.state.records import (
+    ABOUT,
+    EXPECTED,
+    GroupRecord,
+    MachineRecord,
+    Operation,
+    StepRecord,
+    child_path,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Child:
+    """A child workflow, an agent, or a branch of a group. `tokens` leaves out those of its own children."""
+
+    path: str
+    parent: str
+    name: str
+    state: e.State
+    reason: e.Reason | None = None
+    seconds: float = 0
+    tokens: int = 0
+    error: str | None = None
+    # The state that it is in, if it is a declared machine.
+    machine_state: str | None = None
+    about: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        shown = {"path": self.path, "name": self.name, "state": self.state, **self.about}
+        shown |= {"machineState": self.machine_state} if self.machine_state else {}
+        return {**shown, "tokens": self.tokens} if self.tokens else shown
+
+
+def shown_state(state: e.State, reason: e.Reason | None, is_owned: bool) -> tuple[e.State, e.Reason | None]:
+    return ("error", "interrupted") if state == "running" and not is_owned else (state, reason)
+
+
+def own_operations(machine: MachineRecord) -> Iterator[Operation]:
+    """A machine's operations, with those of its errands in place of their groups."""
+    for operation in machine.operations.values():
+        if isinstance(operation, GroupRecord) and operation.opened.kind == "errands":
+            for errand in operation.branches.values():
+                yield from own_operations(errand)
+        else:
+            yield operation
+
+
+class Census:
+    """`now` is None for a run that has ended, whose machines' clocks have stopped."""
+
+    def __init__(self, history: History, *, is_owned: bool, now: int | None) -> None:
+        self._history = history
+        self._is_owned = is_owned
+        self._now = now
+
+    def take(self) -> list[Child]:
+        """The root, then all that is under it, parents first."""
+        return self._family(self._history.root, "")
+
+    def _family(self, machine: MachineRecord, parent: str) -> list[Child]:
+        below: list[Child] = []
+        expected: list[str] = []
+        tokens, about = machine.spent.get("max_tokens", 0), {}
+        for operation in own_operations(machine):
+            match operation:
+                case StepRecord():
+                    tokens += operation.tokens
+                case MachineRecord():
+                    below += self._family(operation, machine.path)
+                case GroupRecord():
+                    below += self._branches(operation, machine.path)
+                case e.ValueRecorded() if operation.name == EXPECTED:
+                    expected += JSON.load(operation.value)
+                case e.ValueRecorded() if operation.name == ABOUT:
+                    about = JSON.load(operation.value)
+        started = {child.name for child in below if child.parent == machine.path}
+        for number, name in enumerate(expected):
+            if name not in started:
+                below.append(Child(f"{machine.path.rstrip('/')}/?{number}", machine.path, name, "pending"))
+        return [dataclasses.replace(self._describe(machine, parent, tokens), about=about), *below]
+
+    def _branches(self, group: GroupRecord, parent: str) -> Iterator[Child]:
+        opened = group.opened
+        for index in range(opened.size):
+            if branch := group.branches.get(index):
+                yield from self._family(branch, parent)
+            else:
+                path = child_path(opened.path, opened.position, index)
+                yield Child(path, parent, opened.names[index % len(opened.names)], "pending")
+
+    def _describe(self, machine: MachineRecord, parent: str, tokens: int) -> Child:
+        failure = machine.failure
+        state, reason = shown_state(machine.state, failure.reason if failure else None, self._is_owned)
+        end = machine.changed_at
+        if state in ("running", "waiting") and self._now is not None:
+            end = self._now
+        elif state != machine.state:
+            end = self._history.worked_at
+        seconds = max(end - machine.started_at, 0) / SECOND
+        error = failure.describe() if failure else None
+        at = machine.visit.state if machine.visit else None
+        return Child(machine.path, parent, machine.name, state, reason, seconds, tokens, error, at)

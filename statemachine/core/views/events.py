@@ -1,0 +1,217 @@
+"""A run's entries, put in words."""
+
+import dataclasses
+from datetime import datetime
+from typing import Any, Final
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from jalon.common.times import SECOND, to_datetime
+from jalon.journal.format import entries as e
+from jalon.journal.queries.scheduled import SCHEDULE
+from jalon.journal.values.canonical import encode
+from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.state.records import StepRecord, describe_group
+from jalon.statemachine.core.text import excerpt
+from jalon.statemachine.core.views.run import label_of
+
+_EXCERPT_BYTES: Final = 160
+_DATA_FIELDS: Final = ("input", "result", "subject", "value")
+_NOTES: Final = ("notes", "notes_digest", "note_changes")
+# Their keys are the user's, and may be called anything.
+_USERS_OWN: Final = (*_DATA_FIELDS, "changes", "completed", "schema", "unread_signals")
+_MASK: Final = Raw(b'"**********"')
+_SECRET_IN_SCHEMA: Final = b'"format":"password"'
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """One entry. `agent` names the machine at `path`; `what` happened, and `detail` has the data involved."""
+
+    seq: int
+    at: datetime
+    path: str
+    agent: str
+    what: str
+    detail: str
+    entry: e.Entry
+    # What to show in the place of an entry whose JSON has a secret in it.
+    _masked: e.Entry | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def text(self) -> str:
+        return f"{self.what}: {self.detail}" if self.detail else self.what
+
+    def to_json(self) -> dict[str, Any]:
+        stored: dict[str, Any] = _without_notes(JSON.load(e.encode_entry(self._masked or self.entry)))
+        shown = {"seq": self.seq, "at": self.at.isoformat(), "path": self.path, "agent": self.agent}
+        return shown | {"type": stored["type"], "text": self.text, "entry": stored}
+
+    def concerns(self, agent: str) -> bool:
+        """`agent` is a machine's name, or a path, which takes in the machines under it."""
+        return agent in (self.agent, self.path) or self.path.startswith(f"{agent.rstrip('/')}/")
+
+
+def _without_notes(stored: Any, but: tuple[str, ...] = _USERS_OWN) -> Any:
+    """Notes are for the codec, and may hold a secret that the JSON masks. A summary has them in its records."""
+    if isinstance(stored, list):
+        return [_without_notes(item, but) for item in stored]
+    if not isinstance(stored, dict):
+        return stored
+    if "op" in stored and stored.get("at", [])[-1:] == ["notes"]:
+        # A change to those of a schedule's input.
+        return stored | {"value": JSON.load(_MASK)}
+    return {key: it if key in but else _without_notes(it, but) for key, it in stored.items() if key not in _NOTES}
+
+
+class EventFormatter:
+    """Is told a run's entries in order, from the first. `forgets` is for its history."""
+
+    history: History
+
+    def __init__(self, *, compact: bool = False) -> None:
+        self.seq = 0
+        self._compact = compact
+
+    def tell(self, entry: e.Entry) -> Event:
+        self.seq += 1
+        left = self.history.machines[entry.path].visit if isinstance(entry, e.StateEntered) else None
+        claim = self.history.claim if isinstance(entry, e.RunClaimed) else None
+        if isinstance(entry, e.RunCreated):
+            self.history = History(entry, compact=self._compact)
+        else:
+            self.history.apply(entry)
+        path: str = getattr(entry, "path", e.ROOT)
+        if isinstance(entry, e.RequestAnswered | e.RequestClosed) and entry.id in self.history.requests:
+            path = self.history.requests[entry.id].opened.path
+        machine = self.history.machines.get(path, self.history.root)
+        what = self._of_run(entry) or self._of_step(entry) or _of_wait(entry) or _of_code(entry)
+        if claim and claim.alone and isinstance(entry, e.RunClaimed) and claim.epoch == entry.epoch and not entry.alone:
+            what = f"process {entry.pid} has other runs too"
+        if left:
+            what = f"{left.state} → {what}"
+        if machine.errand_of and isinstance(entry, e.MachineStarted | e.Transitioned):
+            what = f"{machine.name} call {what}"
+        masked = self._mask(entry)
+        data = next((getattr(masked or entry, field) for field in _DATA_FIELDS if hasattr(entry, field)), e.NULL)
+        detail = "" if data == e.NULL else excerpt(data, _EXCERPT_BYTES)
+        return Event(self.seq, to_datetime(entry.at), path, machine.shown_name, what, detail, entry, masked)
+
+    def _mask(self, entry: e.Entry) -> e.Entry | None:
+        if self.history.created.workflow == SCHEDULE:
+            # Its data holds the notes of its runs' input.
+            held = {name: data for name in _USERS_OWN if isinstance(data := getattr(entry, name, None), Raw)}
+            return replace(entry, **{name: Raw(encode(_without_notes(JSON.load(it), ()))) for name, it in held.items()})
+        if isinstance(entry, e.RequestAnswered) and entry.notes == e.NULL and entry.value != e.NULL:
+            # It is stored as it was typed. The entry that takes it in shows all but the secret.
+            request = self.history.requests.get(entry.id)
+            if request and _SECRET_IN_SCHEMA in bytes(request.opened.schema):
+                return replace(entry, value=_MASK)
+        return None
+
+    def _of_run(self, entry: e.Entry) -> str | None:
+        match entry:
+            case e.RunCreated():
+                return "created" + (" as a fork of {} at entry {}".format(*entry.fork_of) if entry.fork_of else "")
+            case e.RunForked():
+                return "forked: the entries above are copies"
+            case e.StateEntered():
+                return f"{entry.state} ({entry.trigger})" if entry.trigger else f"starts in {entry.state}"
+            case e.HistorySummed():
+                return "history summed up, for resumes to start from"
+            case e.OwnerLapsed():
+                return f"taken from {entry.owner}, whose lease had run out"
+            case e.RunClaimed():
+                changed = "; the source differs from the last time" if entry.source_changed else ""
+                return f"taken up by process {entry.pid}{changed}"
+            case e.RunParked():
+                return "parked" + (f" until {_time(entry.wake_at)}" if entry.wake_at else "")
+            case e.MachineStarted():
+                return "running"
+            case e.Transitioned(failure=e.Failure() as failure):
+                return ": ".join(filter(None, (label_of("error", failure.reason), failure.describe())))
+            case e.Transitioned():
+                return entry.state
+            case e.StepRefused():
+                return f"{entry.name} was refused: {entry.failure.message}"
+            case e.FailureLifted():
+                return "failure lifted, to be tried again"
+            case e.StopRequested():
+                return f"stop requested by {entry.by}"
+            case e.CancelRequested():
+                return f"cancellation requested by {entry.by}"
+        return None
+
+    def _of_step(self, entry: e.Entry) -> str | None:
+        if not isinstance(entry, e.StepStarted | e.StepFinished | e.AttemptFailed | e.AttemptVoided):
+            return None
+        step = self.history.machines[entry.path].operations[entry.position]
+        assert isinstance(step, StepRecord)
+        intent = step.intent
+        match entry:
+            case e.StepStarted():
+                again = f" (attempt {entry.attempt})" if entry.attempt > 1 else ""
+                return f"{intent.name} started{again}"
+            case e.StepFinished(reconciled=True):
+                return f"{intent.name} was found to have taken effect"
+            case e.StepFinished():
+                return f"{intent.name} done in {(entry.at - intent.at) / SECOND:.2f} s"
+            case e.AttemptFailed():
+                retry = f"; retry at {_time(entry.retry_at)}" if entry.retry_at else ""
+                return entry.failure.describe() + retry
+        return f"{intent.name} had no effect: {entry.why}"
+
+
+def _of_wait(entry: e.Entry) -> str | None:
+    match entry:
+        case e.RequestOpened():
+            return f"{entry.id} opened ({entry.kind})"
+        case e.RequestAnnounced():
+            return f"{entry.id} handed to onRequest"
+        case e.RequestAnswered():
+            comment = f" ({entry.comment})" if entry.comment else ""
+            roles = f", claiming to be {', '.join(entry.claimed_roles)}" if entry.claimed_roles else ""
+            return f"{entry.id} answered by {entry.by}{roles}: {entry.verdict}{comment}"
+        case e.RequestClosed():
+            return f"{entry.id} {entry.how}"
+        case e.SignalSent():
+            return f"signal {entry.name} sent by {entry.by}"
+        case e.SignalAwaited():
+            return f"waits for the signal {entry.name}"
+        case e.SignalReceived():
+            return "signal received"
+        case e.SignalDiscarded():
+            return f"signal discarded: {entry.why}"
+        case e.ValueCompleted():
+            return "defaults filled in"
+        case e.TimerSet():
+            return f"sleeps until {_time(entry.deadline)}"
+        case e.DeadlinePassed():
+            return "deadline passed"
+    return None
+
+
+def _of_code(entry: e.Entry) -> str:
+    match entry:
+        case e.MessageLogged():
+            return entry.message
+        case e.ValueRecorded():
+            return entry.note or entry.name
+        case e.StatementsCounted():
+            return f"{entry.total:,} statements so far"
+        case e.ProgressReported():
+            return "progress"
+        case e.PatchApplied():
+            return f"patch {entry.name} applies"
+        case e.GroupOpened():
+            return describe_group(entry.kind, entry.size, entry.names)
+        case e.GroupDecided():
+            return f"branch {entry.branch} ended the group"
+    assert isinstance(entry, e.CancelDelivered)
+    return "cancellation raised"
+
+
+def _time(at: int) -> str:
+    return f"{to_datetime(at).astimezone():%Y-%m-%d %H:%M:%S}"

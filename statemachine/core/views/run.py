@@ -1,0 +1,272 @@
+"""Runs as their users see them. Each is a picture of one moment, and never changes."""
+
+import dataclasses
+import functools
+import itertools
+from datetime import datetime
+from typing import Any, Final, Generic, Self, TypeVar, cast, get_args
+
+from msgspec import Struct
+
+from jalon.common.times import SECOND, to_datetime
+from jalon.journal.errors import Unstorable
+from jalon.journal.format import entries as e
+from jalon.journal.format.entries import Approvers
+from jalon.journal.rows import RunRow
+from jalon.journal.values.codec import JSON, Codec
+from jalon.statemachine.core.errors import Refused
+from jalon.statemachine.core.state.decisions import INTERRUPTED
+from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.views.children import Census, Child, shown_state
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+_REASON_LABELS: Final[dict[e.Reason, str]] = {
+    "timeout": "timed out",
+    "budget": "out of budget",
+    "crashing": "set aside after repeated crashes",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """An open request. `digest` covers all of `subject`; `schema` is what a reply or result must fit."""
+
+    id: str
+    run: str
+    kind: e.RequestKind
+    path: str
+    subject: Any
+    digest: str
+    schema: Any = None
+    expires_at: datetime | None = None
+    note: str = ""
+    # What whoever approves must claim to be.
+    role: str | None = None
+
+    @classmethod
+    def of(cls, run_id: str, opened: e.RequestOpened) -> Self:
+        expires_at = None if opened.deadline is None else to_datetime(opened.deadline)
+        subject, schema = JSON.load(opened.subject), JSON.load(opened.schema)
+        return cls(
+            opened.id,
+            run_id,
+            opened.kind,
+            opened.path,
+            subject,
+            opened.digest,
+            schema,
+            expires_at,
+            describe_approvers(opened.approvers) if opened.approvers else opened.note,
+            (opened.approvers and opened.approvers.role) or None,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        shown = {key: getattr(self, key) for key in ("id", "run", "kind", "path", "subject", "digest")}
+        return shown | {"role": self.role} if self.role else shown
+
+
+@dataclasses.dataclass(frozen=True)
+class Signal:
+    """A signal that was accepted for a run. `by` is who sent it."""
+
+    name: str
+    value: Any
+    by: str
+    at: datetime
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "value": self.value, "by": self.by, "at": self.at.isoformat()}
+
+
+def is_answerable(opened: e.RequestOpened, now: int) -> bool:
+    return opened.deadline is None or now < opened.deadline
+
+
+def label_of(state: e.State, reason: e.Reason | None) -> str:
+    return _REASON_LABELS.get(reason, reason) if reason else state
+
+
+@functools.lru_cache(maxsize=1024)
+def _standing(
+    state: e.State, reason: e.Reason | None, is_owned: bool, asks: int, is_due: bool
+) -> tuple[e.State, e.Reason | None, str, bool]:
+    """The state, reason and label to show, and whether the run is ready: it has work to do, and no owner."""
+    state, reason = shown_state(state, reason, is_owned)
+    if state == "running" and asks:
+        state = "waiting"
+    is_ready = not is_owned and (state == "pending" or reason == "interrupted" or (state == "waiting" and is_due))
+    label = label_of(state, reason)
+    if state == "waiting" and is_ready:
+        label = "waiting to be resumed"
+    elif state == "waiting" and asks:
+        label = "waiting for an answer" if asks == 1 else f"waiting for {asks} answers"
+    return state, reason, label, is_ready
+
+
+class RunSummary(Struct, gc=False):
+    """A line of the list of runs, read without going through the run's entries."""
+
+    id: str
+    name: str | None
+    workflow: str
+    state: e.State
+    reason: e.Reason | None
+    label: str
+    is_ready: bool
+    error: str | None
+    created_us: int
+
+    @classmethod
+    def of(cls, row: RunRow, now: int) -> Self:
+        is_due = row.wake_at is not None and row.wake_at <= now
+        state, reason, label, is_ready = _standing(row.state, row.reason, row.is_owned, row.open_requests, is_due)
+        error = INTERRUPTED.message if reason == "interrupted" else row.error
+        return cls(row.id, row.name, row.workflow, state, reason, label, is_ready, error, row.created_at)
+
+    @property
+    def created_at(self) -> datetime:
+        return to_datetime(self.created_us)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "name": self.name,
+            "workflow": self.workflow,
+            "state": self.state,
+            "label": self.label,
+            "reason": self.reason,
+            "error": self.error,
+            "createdAt": _iso_time(self.created_us // SECOND),
+        }
+
+
+@functools.lru_cache(maxsize=64)
+def _iso_time(second: int) -> str:
+    return to_datetime(second * SECOND).isoformat()
+
+
+class Run(Generic[T_co]):
+    """`state` is one of the five, `reason` says why it is `error`, and `label` puts both in words."""
+
+    def __init__(
+        self, run_id: str, history: History, head: bytes, *, is_owned: bool, now: int, codec: Codec = JSON
+    ) -> None:
+        root = history.root
+        self.id = run_id
+        self.name = history.created.name
+        self.workflow = history.created.workflow
+        self.head = head.hex()
+        # The state that it is in, if it is a declared machine.
+        self.machine_state = root.visit.state if root.visit else None
+        self.created_at = to_datetime(history.created.at)
+        self.requests = [
+            Request.of(run_id, request.opened)
+            for request in history.open_requests()
+            if is_answerable(request.opened, now)
+        ]
+        reason = root.failure.reason if root.failure else None
+        is_due = history.wake_at is not None and history.wake_at <= now
+        self.is_owned = is_owned
+        self.state, self.reason, self.label, self.is_ready = _standing(
+            root.state, reason, is_owned, len(self.requests), is_due
+        )
+        self.error = root.failure.describe() if root.failure else None
+        if self.reason == "interrupted":
+            self.error = INTERRUPTED.message
+        self._history = history
+        self._stored_result = root.result
+        self._codec = codec
+        self._now = now
+
+    def __repr__(self) -> str:
+        return f"<run {self.id}: {self.label}{f', {self.error}' if self.error else ''}>"
+
+    @functools.cached_property
+    def result(self) -> T_co:
+        """Raises unless the run is `done`. Plain JSON in a process that hasn't loaded the workflow."""
+        if self.state != "done":
+            why = f": {self.error}" if self.error else "."
+            raise Refused(f"Run {self.id} has no result, since it is {self.label}{why}")
+        try:
+            return cast(T_co, self._codec.load_for_caller(self._stored_result, self._history.root.notes))
+        except Unstorable as error:
+            raise Refused(
+                f"The result of run {self.id} no longer fits its workflow's annotation: {error}. "
+                f"Read it as JSON with: jalon result {self.id}"
+            ) from None
+
+    @functools.cached_property
+    def _machines(self) -> list[Child]:
+        clock = self._now if self.state in ("running", "waiting") else None
+        return Census(self._history, is_owned=self.is_owned, now=clock).take()
+
+    @property
+    def agents(self) -> list[Child]:
+        """The run's child machines, parents first. One that has yet to start is `pending`."""
+        return self._machines[1:]
+
+    @functools.cached_property
+    def unread_signals(self) -> list[Signal]:
+        """Those that the run had not read when it ended or failed, oldest first."""
+        history = self._history
+        if not history.root.has_outcome:
+            return []
+        sent = (history.signals[number] for number in sorted(itertools.chain(*history.unread_signals.values())))
+        return [Signal(each.name, JSON.load(each.value), each.by, to_datetime(each.at)) for each in sent]
+
+    @property
+    def counts(self) -> dict[str, int] | None:
+        """For a pass over a batch: how many of its rows were in each state when it last said."""
+        if self._history.created.pass_of is None:
+            return None
+        progress = JSON.load(self._history.progress)
+        return dict(progress["counts"]) if progress else dict.fromkeys(get_args(e.State), 0)
+
+    @property
+    def seconds(self) -> float:
+        return self._machines[0].seconds
+
+    @property
+    def root(self) -> Child:
+        """The run's own machine."""
+        return self._machines[0]
+
+    @property
+    def tokens(self) -> int:
+        return sum(machine.tokens for machine in self._machines)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "name": self.name,
+            "workflow": self.workflow,
+            "state": self.state,
+            "label": self.label,
+            "reason": self.reason,
+            "result": JSON.load(self._stored_result) if self.state == "done" else None,
+            "error": self.error,
+            "requests": [request.to_json() for request in self.requests],
+            "agents": [child.to_json() for child in self.agents],
+            "tokens": self.tokens,
+            "head": self.head,
+            **self.root.about,
+            **({} if self.counts is None else {"counts": self.counts}),
+            **({"unreadSignals": [each.to_json() for each in self.unread_signals]} if self.unread_signals else {}),
+            **({"machineState": self.machine_state} if self.machine_state else {}),
+        }
+
+
+def history_of(run: Run[Any]) -> History:
+    """For Jalon's own front ends, which show more than the public fields."""
+    return run._history
+
+
+def describe_approvers(wanted: Approvers) -> str:
+    conditions = (
+        wanted.role and f"has the role {wanted.role}",
+        wanted.other_than and f"is not {wanted.other_than}",
+        wanted.new and "has approved nothing else in this run",
+    )
+    return f"For someone who {' and '.join(str(each) for each in conditions if each)}."
