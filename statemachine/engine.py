@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from jalon.journal.errors import JalonError
 from jalon.journal.format.pruned import PrunedRun
+from jalon.journal.journal import Journal
 from jalon.journal.location import Address, locate
 from jalon.journal.queries import scheduled
 from jalon.statemachine.core.clock import Duration
 from jalon.statemachine.core.engine import engine as core
 from jalon.statemachine.core.engine.event_loop import run_loop
+from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import BUILT_IN
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.operations.declared import Machine
@@ -21,7 +23,7 @@ from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.text import storable_text
 from jalon.statemachine.core.views.run import Run, RunSummary
-from jalon.statemachine.notifications.on_request import NotifyingHost
+from jalon.statemachine.notifications.on_request import announce
 
 # Each method imports its own module, so that `import jalon` doesn't pay for them.
 if TYPE_CHECKING:
@@ -50,7 +52,9 @@ BUILT_IN.update(
 
 class Engine(core.Engine):
     __doc__ = core.Engine.__doc__
-    _kind_of_host = NotifyingHost
+
+    async def _make_host(self) -> Host:
+        return Host(await Journal.open(self.location), self._clock, self._resources, announce)
 
     async def find(self, reference: str) -> str:
         """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""
@@ -140,7 +144,7 @@ class Engine(core.Engine):
             skip_invalid=skip_invalid,
         )
         if not is_named:
-            await self._host.journal.read(lambda reader: passes.refuse_if_moved(reader, asked))
+            await self._host.read(lambda reader: passes.refuse_if_moved(reader, asked))
         run_id = await passes.record_pass(self._host, asked, name, is_reserved=True)
         return await (self.inspect(run_id) if queue else self.resume(run_id, wait=wait, lift=False))
 

@@ -6,7 +6,7 @@ None of it runs a run's code.
 import asyncio
 import functools
 from collections import Counter
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
@@ -15,6 +15,7 @@ from jalon.journal.format.entries import RequestOpened, State
 from jalon.journal.queries import listing, scheduled
 from jalon.journal.queries.batches import latest_passes, row_errors
 from jalon.journal.queries.listing import Filter
+from jalon.journal.store.reader import Reader
 from jalon.journal.values.codec import JSON
 from jalon.specs.language.compiled import Trigger
 from jalon.statemachine.audit.story import Story, tell_story
@@ -32,9 +33,6 @@ from jalon.statemachine.engine import Engine
 from jalon.statemachine.schedules.job import key_of
 from jalon.statemachine.schedules.service import Schedules
 from jalon.statemachine.strategies import trigger_runs
-
-if TYPE_CHECKING:
-    from jalon.journal.store.reader import Reader
 
 _MOST_CAUSES: Final = 10
 _LATEST_RUNS: Final = 20
@@ -77,13 +75,13 @@ class Browser(Engine):
         """As `find`, but never by a piece of an id: a program that asks for `order-1` must not get `order-17`."""
         id = await self.find(reference)
         if reference not in (id, "last"):
-            row = await self._host.journal.read(lambda reader: require_run(reader, id))
+            row = await self._host.read(lambda reader: require_run(reader, id))
             if row.name != reference:
                 raise UnknownRun(f"There is no run {reference!r}. Give a whole id, or a name.")
         return id
 
     async def has_run(self, id: str) -> bool:
-        return await self._host.journal.read(lambda reader: reader.run(storable_text(id))) is not None
+        return await self._host.read(lambda reader: reader.run(storable_text(id))) is not None
 
     @functools.cached_property
     def _feeds(self) -> dict[tuple[str, str | None, int], Feed]:
@@ -109,7 +107,7 @@ class Browser(Engine):
         """The runs just older than the run `cursor`, or just `newer`."""
         now = self.now()
 
-        def query(reader: "Reader") -> list[Listed]:
+        def query(reader: Reader) -> list[Listed]:
             found: list[Listed] = []
             last = cursor
             while len(found) <= limit:
@@ -121,38 +119,38 @@ class Browser(Engine):
                 last = rows[-1].id
             return found
 
-        found = await self._host.journal.read(query)
+        found = await self._host.read(query)
         return Page(found[:limit][:: -1 if newer else 1], len(found) > limit)
 
     async def count(self, wanted: Filter) -> Counter[State]:
         """By the state that is shown, whichever one is wanted."""
-        counts, running = await self._host.journal.read(lambda reader: listing.count_runs(reader, wanted))
+        counts, running = await self._host.read(lambda reader: listing.count_runs(reader, wanted))
         return Counter(counts) + Counter(RunSummary.of(row, self.now()).state for row in running)
 
     async def count_requests(self, id: str | None = None) -> int:
-        return await self._host.journal.read(lambda reader: listing.count_open_requests(reader, id))
+        return await self._host.read(lambda reader: listing.count_open_requests(reader, id))
 
     async def inbox(self, id: str | None, *, offset: int, limit: int) -> list[Asked]:
         """With those whose deadline has passed, until their run has noticed."""
         now = self.now()
 
-        def query(reader: "Reader") -> list[Asked]:
+        def query(reader: Reader) -> list[Asked]:
             return [
                 Asked(row.opened, RunSummary.of(require_run(reader, row.run_id), now))
                 for row in listing.open_requests(reader, id, offset=offset, limit=limit)
             ]
 
-        return await self._host.journal.read(query)
+        return await self._host.read(query)
 
     async def require_digest(self, id: str, request: str, digest: str) -> None:
         """A request never changes, so this holds until it is answered."""
-        known = await self._host.journal.read(lambda reader: reader.request(id, request))
+        known = await self._host.read(lambda reader: reader.request(id, request))
         if known is None or known.opened.digest != digest:
             raise Refused(f"Nothing was answered: {request} of {id} is not what was shown. Look at it again.")
 
     async def allow_nameless(self, id: str, request: str) -> None:
         """Someone with no name could be the very person whom an approval rules out."""
-        known = await self._host.journal.read(lambda reader: reader.request(id, request))
+        known = await self._host.read(lambda reader: reader.request(id, request))
         if known and (wanted := known.opened.approvers) and (wanted.other_than or wanted.new):
             raise Refused(f'Not everyone may approve {request}, so give your name: under "Answer as", or as `by`.')
 
@@ -162,23 +160,23 @@ class Browser(Engine):
     async def story(self, id: str, *, at: int | None = None) -> Story:
         """A run's whole past, and the run as it stood at the entry `at`. Its chain is not checked."""
 
-        def read(reader: "Reader") -> Any:
+        def read(reader: Reader) -> Any:
             return require_run(reader, id), reader.entries(id), reader.inbox(id)
 
         try:
-            row, entries, inbox = await self._host.journal.read(read)
+            row, entries, inbox = await self._host.read(read)
         except msgspec.DecodeError as error:
             raise InvalidJournal(f"Run {id} is damaged: one of its entries can't be read ({error}).") from None
         return await asyncio.to_thread(tell_story, row, entries, inbox, self.now(), at)
 
     async def runs_of_schedule(self, name: str) -> list[RunSummary]:
         """Its latest, newest first."""
-        rows = await self._host.journal.read(lambda reader: scheduled.latest_slots(reader, key_of(name), _LATEST_RUNS))
+        rows = await self._host.read(lambda reader: scheduled.latest_slots(reader, key_of(name), _LATEST_RUNS))
         return [RunSummary.of(row, self.now()) for row in rows]
 
     async def batches(self, *, offset: int, limit: int) -> list[Batch]:
         """The last pass over each, newest first."""
-        rows = await self._host.journal.read(lambda reader: latest_passes(reader, offset=offset, limit=limit))
+        rows = await self._host.read(lambda reader: latest_passes(reader, offset=offset, limit=limit))
         return [await self.as_batch(await self.inspect(row.id)) for row in rows]
 
     async def as_batch(self, run: Run[Any], *, is_present: bool = True) -> Batch:
@@ -187,7 +185,7 @@ class Browser(Engine):
         tally = msgspec.convert(JSON.load(history.progress), Tally | None)
         if is_present and tally and tally.counts["error"] and not tally.causes:
             # A pass sorts its failures only when it rests. Until then the index has them, without their lines.
-            tally.causes = _causes(await self._host.journal.read(lambda reader: row_errors(reader, spec.batch)))
+            tally.causes = _causes(await self._host.read(lambda reader: row_errors(reader, spec.batch)))
         return Batch(run, spec, tally)
 
 

@@ -73,6 +73,10 @@ class Writer:
     def drop(self, lease: Lease) -> None:
         self._on_loss.pop(lease, None)
 
+    def report_loss(self, lease: Lease, error: BaseException) -> None:
+        if on_loss := self._on_loss.pop(lease, None):
+            on_loss(error)
+
     def append(self, lease: Lease, entry: Entry, item: int | None = None) -> None:
         """Queue an entry. Those queued with no `await` between them are committed together or not at all."""
         if lease not in self._on_loss:
@@ -199,8 +203,7 @@ class Writer:
 
     def _report(self, group: CommitGroup) -> None:
         for lease in group.leases if group.error else group.lapsed:
-            if on_loss := self._on_loss.pop(lease, None):
-                on_loss(group.error or taken_over(lease.run_id))
+            self.report_loss(lease, group.error or taken_over(lease.run_id))
         for waiter in group.waiters:
             if not waiter.done():
                 waiter.set_result(None)

@@ -17,7 +17,7 @@ def comes_next(is_it: Callable[[Operation], bool], is_due: Callable[[], object])
     scope = frontend.current_scope()
     if (recorded := scope.record.operations.get(scope.position)) is not None:
         return is_it(recorded)
-    return not scope.execution.replay and bool(is_due())
+    return not scope.execution.is_verifying and bool(is_due())
 
 
 async def occasion(name: str, why: Callable[[], str | None]) -> str | None:

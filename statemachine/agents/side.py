@@ -11,7 +11,7 @@ from jalon.statemachine.core.engine import creation
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.errors import Refused
-from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.state.history import fold
 
 _WORK_CHARACTERS: Final = 12_000
 _TASK_CHARACTERS: Final = 4000
@@ -24,7 +24,7 @@ async def record_side(host: Host, run_id: str, text: str, side_id: str) -> str:
     created = await host.journal.read(lambda reader: reader.creation(require_run(reader, run_id).id))
     if created.target.kind != "agent":
         raise Refused(f"Run {run_id} is not an agent's. Ask an agent with: jalon run AGENT.md '/side …'")
-    history, scribe = History(created), Scribe()
+    history, scribe = fold([created]), Scribe()
     for entry in await host.journal.read(lambda reader: reader.entries(run_id, after=1)):
         history.apply(entry)
         scribe.note(entry, history)
@@ -36,5 +36,5 @@ async def record_side(host: Host, run_id: str, text: str, side_id: str) -> str:
     same = {name: given.get(name) for name in ("file", "model", "permission_mode", "delegates")}
     call = launch.call_of(created.workflow, **same, task=task, plan=False, background=background)
     call.cwd, call.is_reserved = created.cwd, True
-    await host.create(side_id, creation.describe_run(call, host.clock.now(), parent=run_id), call.workflow, None)
+    await host.create(side_id, creation.describe_run(call, host.clock.now(), parent=run_id), call.workflow, own=False)
     return side_id

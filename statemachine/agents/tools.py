@@ -107,7 +107,7 @@ class Tools:
                     return as_text(await bash.bash(checked("Bash", arguments), self._workspace(), lock_path=lock))
             except asyncio.CancelledError:
                 scope = current().scope
-                if scope.stop_level is not StopLevel.HALT or scope.execution.root.stop_level is StopLevel.HALT:
+                if scope.stop_level is not StopLevel.HALT or scope.root.stop_level is StopLevel.HALT:
                     raise
                 # Only this agent's time is up. As with a command's own time-out, we saw how it ended.
                 return "Error: killed at the agent's time-out. It may have done part of its work."

@@ -14,7 +14,7 @@ from jalon.journal.lease import ChainedEntry
 from jalon.journal.maintenance.chain_check import Finding, StoredEntry, Tip, find_break
 from jalon.journal.store.projections import is_final
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.state.history import History, fold
 from jalon.statemachine.core.state.lifecycle import next_state
 
 
@@ -135,7 +135,7 @@ class _Rules:
                 return "the run was created already"
             if entry.key_id != self._key_id:
                 return "it names a key that the chain was not made with"
-            self._history = History(entry)
+            self._history = fold([entry])
             return None
         if self._history is None:
             return "a run begins with its creation"

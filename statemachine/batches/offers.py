@@ -5,19 +5,17 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from jalon.journal.coordination import OFFER_SECONDS, Offer
 from jalon.journal.format.entries import RunCreated
 from jalon.journal.rows import RunRow
+from jalon.journal.store.store import Store
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.engine.lookup import require_run
-from jalon.statemachine.core.engine.owner import Purpose
 from jalon.statemachine.core.runtime.execution import Execution
-
-if TYPE_CHECKING:
-    from jalon.journal.store.store import Store
+from jalon.statemachine.core.state.decisions import Purpose
 
 _QUICKEST_LOOK_SECONDS: Final = 0.02
 _SLOWEST_LOOK_SECONDS: Final = 0.25
@@ -71,7 +69,7 @@ class Offers:
     async def run_elsewhere(self, run_id: str, created: RunCreated | None, purpose: Purpose) -> bool:
         """Offer a row, recorded first if it is new. False if no worker took it; else wait until it is let go."""
 
-        def offer(store: "Store") -> int | None:
+        def offer(store: Store) -> int | None:
             if created:
                 store.create(run_id, created, own=False)
             row = require_run(store, run_id)

@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from jalon.journal.queries import batches
+from jalon.journal.store.reader import Reader
 from jalon.journal.values.codec import JSON
 from jalon.specs.tables import write_table
 from jalon.statemachine.batches.plan import Item, Plan
@@ -15,15 +16,12 @@ from jalon.statemachine.core.engine import loading, relocation
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run
 from jalon.statemachine.core.operations.declared import Machine
 
-if TYPE_CHECKING:
-    from jalon.journal.store.reader import Reader
-
 _ADDED_COLUMNS: Final = ("state", "result", "error", "run")
 _ROWS_A_READ: Final = 100
 _OUTDATED: Final = "The row has changed since this run began. Use --rerun-changed to run it as it is now."
 
 
-def write(reader: "Reader", spec: PassSpec, plan: Plan, roster: Roster) -> None:
+def write(reader: Reader, spec: PassSpec, plan: Plan, roster: Roster) -> None:
     assert spec.out
     # Ours keep their names, since programs read them.
     columns = (f"{column} (input)" if column in _ADDED_COLUMNS else column for column in plan.heading.columns)
@@ -32,7 +30,7 @@ def write(reader: "Reader", spec: PassSpec, plan: Plan, roster: Roster) -> None:
     )
 
 
-def _rows(reader: "Reader", items: Iterator[Item], roster: Roster, spec: PassSpec) -> Iterator[list[Any]]:
+def _rows(reader: Reader, items: Iterator[Item], roster: Roster, spec: PassSpec) -> Iterator[list[Any]]:
     is_machine = isinstance(loading.load(spec.job.target), Machine)
     while chunk := [(item, roster.entrants.get(item.key)) for item in itertools.islice(items, _ROWS_A_READ)]:
         results = batches.results(reader, [roster.run_id(entrant) for _, entrant in chunk if entrant])

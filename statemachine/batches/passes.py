@@ -6,7 +6,7 @@ import os
 import shlex
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -15,6 +15,8 @@ from jalon.journal.format.entries import Target
 from jalon.journal.queries import batches, plans
 from jalon.journal.queries.batches import a_row_id, every_pass, rows_of
 from jalon.journal.rows import RunRow
+from jalon.journal.store.reader import Reader
+from jalon.journal.store.store import Store
 from jalon.specs.errors import InvalidFile
 from jalon.specs.tables import check_output
 from jalon.statemachine.agents.entry import Launcher
@@ -32,10 +34,6 @@ from jalon.statemachine.core.operations.step import step
 from jalon.statemachine.core.operations.values import log
 from jalon.statemachine.core.operations.workflow import Workflow, WorkflowCall, workflow
 from jalon.statemachine.core.runtime.context import current
-
-if TYPE_CHECKING:
-    from jalon.journal.store.reader import Reader
-    from jalon.journal.store.store import Store
 
 
 class RowsFailed(JalonError):
@@ -93,7 +91,7 @@ async def batch_pass(spec: PassSpec) -> dict[str, int]:
         # After the last sweep is on disk, since only another sweep would need the rows.
         await run.flush()
         if not run.crash:
-            await run.host.journal.writer.transact(lambda store: plans.discard(store, run.id))
+            await run.host.transact(lambda store: plans.discard(store, run.id))
     return tally.counts
 
 
@@ -132,7 +130,7 @@ def name_of(job: Job, file: Path, given: str | None) -> str:
     return f"{stem}-{short_digest(f'{what} {file}', 8)}"
 
 
-def refuse_if_moved(reader: "Reader", spec: PassSpec) -> None:
+def refuse_if_moved(reader: Reader, spec: PassSpec) -> None:
     """For a batch that is named after its paths. Under a new name, all that it had paid for would run again."""
     if a_row_id(reader, spec.batch):
         return
@@ -155,7 +153,7 @@ def _code_of(job: Job) -> str:
     return os.path.join(job.cwd or "", job.fixed.get("file") or job.target.file)
 
 
-def _spec_of(reader: "Reader", row: RunRow) -> PassSpec:
+def _spec_of(reader: Reader, row: RunRow) -> PassSpec:
     return msgspec.json.decode(reader.creation(row.id).input, type=dict[str, PassSpec])["spec"]
 
 
@@ -168,9 +166,9 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
     call = batch_pass(spec)
     call.target = Target("batch", "batch_pass", root=spec.job.target.root, needs=spec.job.target)
     call.cwd, call.is_reserved = spec.job.cwd, is_reserved
-    await host.journal.read(lambda reader: _earlier_passes(reader, spec, name))
+    await host.read(lambda reader: _earlier_passes(reader, spec, name))
 
-    def record(store: "Store") -> list[RunRow]:
+    def record(store: Store) -> list[RunRow]:
         store.lock_batch(spec.batch)
         earlier = _earlier_passes(store, spec, name)
         created = creation.describe_run(call, now(), name=name)
@@ -184,7 +182,7 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
             check_output(Path(spec.out))
         with tempfile.TemporaryFile() as file:
             await asyncio.to_thread(lambda: Checker(spec).write_plan(Draft(file), run_id))
-            earlier = await host.journal.writer.transact(record)
+            earlier = await host.transact(record)
     except InvalidFile as error:
         raise InvalidInput(str(error)) from None
     except OSError as error:
@@ -194,7 +192,7 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
     return run_id
 
 
-def _earlier_passes(reader: "Reader", spec: PassSpec, name: str) -> list[RunRow]:
+def _earlier_passes(reader: Reader, spec: PassSpec, name: str) -> list[RunRow]:
     """Those that would go on. Refuses what would run this batch's rows a second time, or pass them off as run."""
     passes = batches.passes(reader, spec.batch)
     for row in passes:

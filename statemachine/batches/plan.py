@@ -2,15 +2,13 @@
 
 import tempfile
 from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING, Final
+from typing import IO, Final
 
 import msgspec
 
 from jalon.journal.queries import plans
+from jalon.journal.store.reader import Reader
 from jalon.statemachine.core.errors import Refused
-
-if TYPE_CHECKING:
-    from jalon.journal.store.reader import Reader
 
 MOST_LISTED: Final = 20
 
@@ -53,7 +51,7 @@ class Plan:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def load(self, reader: "Reader", batch: str, pass_id: str) -> None:
+    def load(self, reader: Reader, batch: str, pass_id: str) -> None:
         plans.load(reader, batch, self._file)
         if not (first := self._file.readline()):
             raise Refused("This pass's rows are gone, since a later pass has finished. Run `jalon batch` again.")

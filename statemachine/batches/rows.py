@@ -13,10 +13,11 @@ from jalon.statemachine.batches.roster import Entrant, Roster
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core.engine import control, loading
 from jalon.statemachine.core.engine.creation import describe_run
-from jalon.statemachine.core.engine.owner import ClaimOptions, Purpose, RunOwner
+from jalon.statemachine.core.engine.owner import ClaimOptions, RunOwner
 from jalon.statemachine.core.errors import InvalidInput, Refused, RunOwned
 from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.runtime.scheduler import StopLevel
+from jalon.statemachine.core.state.decisions import Purpose
 from jalon.statemachine.core.state.records import StepRecord, walk
 from jalon.statemachine.core.views.run import Run, history_of
 

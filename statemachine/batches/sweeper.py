@@ -19,8 +19,9 @@ from jalon.statemachine.batches.roster import Entrant, Roster, Tally
 from jalon.statemachine.batches.rows import Licence, Rows
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core.engine import control
-from jalon.statemachine.core.engine.owner import ClaimOptions, Purpose
+from jalon.statemachine.core.engine.owner import ClaimOptions
 from jalon.statemachine.core.runtime.execution import Execution
+from jalon.statemachine.core.state.decisions import Purpose
 from jalon.statemachine.core.views.run import RunSummary
 
 POLL_SECONDS: Final = 0.25
@@ -74,7 +75,7 @@ class Sweeper:
             await self._land()
             tally = self._report(self._roster.tally())
             if self._spec.out and not self._run.crash:
-                await self._host.journal.read(lambda reader: output.write(reader, self._spec, self._plan, self._roster))
+                await self._host.read(lambda reader: output.write(reader, self._spec, self._plan, self._roster))
         return tally
 
     def _turns(self, licence: Licence) -> Iterator[Turn]:
@@ -193,7 +194,7 @@ class Sweeper:
         since = self._looked_at - _OVERLAP_US if for_changes else None
         flying, elsewhere = set(self._flying), list(self._elsewhere)
         await self._rows.offers.look_for_workers()
-        rows = await self._host.journal.read(
+        rows = await self._host.read(
             lambda reader: [*ready.row_news(reader, self._spec.batch, now, since), *reader.runs_among(elsewhere)]
         )
         for run_id in elsewhere:

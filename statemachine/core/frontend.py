@@ -9,7 +9,7 @@ from jalon.statemachine.core.operations.branches import InlineBranch
 from jalon.statemachine.core.operations.groups import DEFAULT_CONCURRENCY, GroupCall
 from jalon.statemachine.core.operations.values import ValueCall
 from jalon.statemachine.core.runtime.call import Call
-from jalon.statemachine.core.runtime.context import RUNNING
+from jalon.statemachine.core.runtime.context import current_scope as current_scope
 from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.budgets import Budget
@@ -20,12 +20,6 @@ T = TypeVar("T")
 
 _NAMES = Codec(list[str])
 _FACTS = Codec(dict[str, str])
-
-
-def current_scope() -> Scope:
-    scope = RUNNING.get()
-    assert isinstance(scope, Scope), "only workflow code has a machine"
-    return scope
 
 
 def remember(name: str, codec: Codec, value: T) -> Call[T]:
@@ -46,7 +40,7 @@ class _LookCall(ValueCall[T]):
     async def perform(self, scope: Scope, position: int) -> T:
         if position not in scope.record.operations:
             scope.check_may_go_on()
-            with scope.execution.awaiting_io:
+            with scope.scheduler.awaiting_io:
                 value, note = await self._look()
             self._found: tuple[T, str] = (value, storable_text(note))
         return await super().perform(scope, position)
@@ -90,17 +84,16 @@ class _UntilCall(ValueCall[None]):
         run, topic = scope.execution, ("until", str(id(self)))
 
         def look_again() -> None:
-            run.waits.announce(topic, 0)
-            run.changed.set()
+            run.scheduler.announce(topic)
 
         while position not in scope.record.operations:
             scope.check_may_go_on()
-            with run.awaiting_io:
+            with run.scheduler.awaiting_io:
                 if await self._is_time():
                     break
-            timer = run.loop.call_later(self._every_seconds, look_again)
+            timer = run.scheduler.loop.call_later(self._every_seconds, look_again)
             try:
-                await scope.rest(topic, None)
+                await scope.suspend(topic, None)
             finally:
                 timer.cancel()
         await super().perform(scope, position)
@@ -116,18 +109,17 @@ class Latch:
     def open(self) -> None:
         self._is_open = True
         run = current_scope().execution
-        run.waits.announce(self._topic, 0)
-        run.changed.set()
+        run.scheduler.announce(self._topic)
 
     async def passed(self) -> None:
         while not self._is_open:
-            await current_scope().rest(self._topic, None)
+            await current_scope().suspend(self._topic, None)
 
 
 def halt(failure: e.Failure) -> BaseException:
     """End the run for now, wherever its replay has got to. Raise what this gives."""
     scope = current_scope()
-    scope.execution.root.end_with(failure, StopLevel.DRAIN)
+    scope.root.end_with(failure, StopLevel.DRAIN)
     return scope.unwind()
 
 
@@ -148,7 +140,7 @@ def count_statements(scope: Scope, total: int) -> None:
     """Charge to max_steps those of a machine's `total` statements that are new. With no such limit, nothing is kept."""
     new = total - scope.record.statements
     lefts = [left for _, budget in scope.budgets if (left := budget.left("max_steps")) is not None]
-    if new <= 0 or not lefts or scope.execution.replay or scope.position <= scope.record.last_position:
+    if new <= 0 or not lefts or scope.execution.is_verifying or scope.position <= scope.record.last_position:
         return
     scope.begin()
     if charged := max(min(new, *lefts), 0):

@@ -17,7 +17,6 @@ from typing import IO, Final
 from jalon.journal.errors import NoThread
 from jalon.journal.format.entries import RequestAnnounced
 from jalon.journal.threads import ThreadPool
-from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.state.records import RequestRecord
 from jalon.statemachine.core.views.run import Request, is_answerable
@@ -30,12 +29,12 @@ _FAREWELL_SECONDS: Final = 2
 _HANDOVER_SECONDS: Final = 5
 
 
-class NotifyingHost(Host):
-    def announce(self, run: Execution, request: RequestRecord, *, may_repeat: bool) -> None:
-        if run.replay is None and (command := _chosen_command()):
-            courier = self.cache.get(_Courier, _Courier)
-            task = asyncio.create_task(_announce(run, request, courier, command, may_repeat))
-            run.cache.get(_Announcements, _Announcements).tasks.append(task)
+def announce(execution: Execution, request: RequestRecord, *, may_repeat: bool) -> None:
+    """A host's `on_request`."""
+    if command := _chosen_command():
+        courier = execution.services.cache.get(_Courier, _Courier)
+        task = asyncio.create_task(_announce(execution, request, courier, command, may_repeat))
+        execution.cache.get(_Announcements, _Announcements).tasks.append(task)
 
 
 def _chosen_command() -> Sequence[str] | None:
@@ -72,7 +71,7 @@ async def _announce(
     created, label = run.history.created, f"{run.id} {request.opened.id}"
 
     def command_line(verb: str, run_id: str, rest: str) -> str:
-        return f"jalon {verb} {shlex.quote(run_id)} {rest} --db {shlex.quote(str(run.host.journal.location))}"
+        return f"jalon {verb} {shlex.quote(run_id)} {rest} --db {shlex.quote(str(run.services.journal.location))}"
 
     notice = request_json(Request.of(run.id, request.opened), command_line)
     notice |= {"workflow": created.workflow, "name": created.name, "mayRepeat": may_repeat}

@@ -172,7 +172,7 @@ class Schedules:
         host, shown = self._host, await self._edit(name, resume)
         if shown["status"] != "error":
             return shown
-        await host.run_until_parked(shown["id"], lambda: host.claim(shown["id"], ClaimOptions("resume")))
+        await host.resume(shown["id"], ClaimOptions("resume"))
         return await self.show(name)
 
     async def remove(self, name: str) -> Shown:

@@ -65,7 +65,7 @@ async def _main(
     stage = Stage(decode(program), options, folder)
     ref = find_entry(stage.program, entry)
     checked = check_inputs(stage.program, ref, inputs)
-    if not scope.execution.replay:
+    if not scope.execution.is_verifying:
         _keep_within_limits(stage)
     return await Interpreter(stage).run_entry(ref, checked)
 

@@ -112,7 +112,9 @@ class ToolCall:
     def _step(self) -> Step[[Arguments], Any]:
         scope = frontend.current_scope()
         recorded = scope.record.operations.get(scope.position)
-        if not (scope.execution.replay or (isinstance(recorded, StepRecord) and recorded.status in ("done", "failed"))):
+        if not (
+            scope.execution.is_verifying or (isinstance(recorded, StepRecord) and recorded.status in ("done", "failed"))
+        ):
             # If it is refused, the step's authority says so on record.
             with suppress(AuthorityFault):
                 self._built_for = permit(self._stage, self._ref, self._caller)

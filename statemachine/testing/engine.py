@@ -15,16 +15,15 @@ from jalon.common.times import to_datetime
 from jalon.journal.errors import JalonError
 from jalon.journal.format.entries import RunCreated
 from jalon.journal.journal import Journal
+from jalon.journal.lease import Lease
 from jalon.journal.location import Address
 from jalon.statemachine import engine as production
 from jalon.statemachine.core.clock import Duration, earliest, to_microseconds
 from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow
-from jalon.statemachine.core.engine.owner import ClaimOptions, RunOwner
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.runtime.call import Call
-from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.views.run import Request, Run
 from jalon.statemachine.testing.clock import ManualClock
 from jalon.statemachine.testing.script import Player, Resolution, Script, awaited_signals, describe_waits
@@ -43,17 +42,14 @@ class RepeatableHost(Host):
         super().__init__(*arguments)
         self.started_by_runs: list[str] = []
 
-    def new_uuid(self, scope: Scope) -> uuid.UUID:
-        place = f"{scope.execution.id}:{scope.path}:{scope.position}"
+    def new_uuid(self, place: str) -> uuid.UUID:
         return uuid.UUID(bytes=sha256(place.encode()).digest()[:16], version=4)
 
-    async def create(
-        self, run_id: str, created: RunCreated, workflow: AnyWorkflow, options: ClaimOptions | None
-    ) -> RunOwner | None:
+    async def create(self, run_id: str, created: RunCreated, workflow: AnyWorkflow | None, own: bool) -> Lease | None:
         created.nonce = sha256(run_id.encode()).hexdigest()[:32]
         if created.parent:
             self.started_by_runs.append(run_id)
-        return await super().create(run_id, created, workflow, options)
+        return await super().create(run_id, created, workflow, own)
 
     async def await_started_runs(self) -> None:
         """Wait until the runs that `jalon.start` began have ended or parked."""

@@ -13,9 +13,9 @@ from typing import Any, ParamSpec, Self, TypeVar
 from jalon.journal.backend import Database
 from jalon.journal.location import Location, locate
 from jalon.journal.store.reader import Reader
+from jalon.statemachine.core.engine.claims import Submission
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow
-from jalon.statemachine.core.engine.owner import RunOwner
 from jalon.statemachine.core.operations.step import Step
 from jalon.statemachine.core.runtime.threads import StepThreads
 from jalon.statemachine.core.views.run import Request
@@ -114,10 +114,11 @@ class _MortalHost(RepeatableHost):
     def code_to_run(self, step: Step[Any, Any], fn: Callable[..., Any]) -> Callable[..., Any]:
         return self._watch(step, fn)
 
-    async def _serve(self, run_id: str, owner: RunOwner) -> None:
-        await super()._serve(run_id, owner)
+    def _end(self, submission: Submission, task: "asyncio.Task[None]") -> None:
+        super()._end(submission, task)
         # Or asyncio would log the death of each run that nobody was awaiting.
-        owner.outcome.exception()
+        if not submission.outcome.cancelled():
+            submission.outcome.exception()
 
     async def _poll(self) -> None:
         """No other process posts to this journal, and an engine reads its own posts at once."""

@@ -24,10 +24,11 @@ from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.engine import relocation
 from jalon.statemachine.core.engine.event_loop import on_signal, run_loop
 from jalon.statemachine.core.engine.host import Host
-from jalon.statemachine.core.engine.owner import ClaimOptions, Purpose
+from jalon.statemachine.core.engine.owner import ClaimOptions
 from jalon.statemachine.core.errors import RunOwned
 from jalon.statemachine.core.failures import capture
-from jalon.statemachine.notifications.on_request import NotifyingHost
+from jalon.statemachine.core.state.decisions import Purpose
+from jalon.statemachine.notifications.on_request import announce
 
 # One of these is sent several times a second, to say whether a run's code is blocking the event loop.
 HEARTBEAT: Final = b"\n"
@@ -65,8 +66,7 @@ async def _carry_out(host: Host, run_id: str, order: Order, line: socket.socket)
     admit = functools.partial(_take_offer, run_id) if order.is_offered else None
     try:
         # Not `see_out`: if this task is cancelled the process is ending, and nobody has asked for a stop.
-        if owner := await host.claim(run_id, ClaimOptions("recover", alone=order.alone), admit=admit):
-            run = await owner.outcome
+        if run := await host.submit(run_id, ClaimOptions("recover", alone=order.alone), admit=admit).outcome:
             unread = sorted({each.name for each in run.unread_signals})
             report.label = f"{run.label}, with signals unread ({', '.join(unread)})" if unread else run.label
             report.error = run.error
@@ -98,7 +98,7 @@ async def _serve(db: str, line: socket.socket) -> None:
     if not start_thread("jalon-orders", listen):
         sys.exit(str(NoThread()))
     try:
-        host = NotifyingHost(await Journal.open(locate(db)), Clock(), {})
+        host = Host(await Journal.open(locate(db)), Clock(), {}, announce)
     except JalonError as error:
         while run_id := (await orders.get()).run_id:
             _send(msgspec.json.encode(Report(run_id, error=str(error))) + b"\n", line)

@@ -18,8 +18,8 @@ from jalon.journal.store.reader import Reader
 from jalon.statemachine.core.engine import relocation
 from jalon.statemachine.core.engine.control import deaths_of
 from jalon.statemachine.core.engine.host import Host
-from jalon.statemachine.core.engine.owner import MAX_LONE_DEATHS
 from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.state.decisions import MAX_LONE_DEATHS
 from jalon.statemachine.workers.child import Order, Report
 from jalon.statemachine.workers.pool import Crew
 

@@ -1,16 +1,17 @@
 """Stopping and cancelling runs, whoever owns them, and picking up those that nobody does."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from jalon.common.accounts import system_user
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.format import entries as e
 from jalon.journal.queries import ready as queue
 from jalon.journal.rows import RunRow
+from jalon.journal.store.reader import Reader
+from jalon.journal.store.store import Store
 from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.engine.host import POLL_SECONDS, Host
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run, require_unended
@@ -20,10 +21,6 @@ from jalon.statemachine.core.runtime.scope import GRACE_SECONDS
 from jalon.statemachine.core.state import decisions
 from jalon.statemachine.core.state.history import History
 from jalon.statemachine.core.views.run import Run, history_of
-
-if TYPE_CHECKING:
-    from jalon.journal.store.reader import Reader
-    from jalon.journal.store.store import Store
 
 _PATIENCE_SECONDS: Final = GRACE_SECONDS + 2
 
@@ -44,7 +41,7 @@ class _Draft:
 
 
 async def stop(host: Host, run_id: str, *, by: str = "") -> Run[Any]:
-    def job(store: "Store") -> bool:
+    def job(store: Store) -> bool:
         row, now = require_run(store, run_id), host.clock.now()
         message = e.StopRequested(by or system_user(), at=now)
         if row.is_owned:
@@ -56,7 +53,7 @@ async def stop(host: Host, run_id: str, *, by: str = "") -> Run[Any]:
             store.record(row, draft.entries)
         return row.is_owned
 
-    if await host.journal.writer.transact(job):
+    if await host.transact(job):
         await _await_owner(host, run_id)
     return await host.inspect(run_id)
 
@@ -64,7 +61,7 @@ async def stop(host: Host, run_id: str, *, by: str = "") -> Run[Any]:
 async def request_cancel(host: Host, run_id: str, *, clean_up: bool, note: str = "Its clean-up was skipped.") -> bool:
     """Record a cancellation. True if the run's code must now be run, by the caller, to clean up."""
 
-    def job(store: "Store") -> RunRow | None:
+    def job(store: Store) -> RunRow | None:
         if require_run(store, run_id).reason == "cancelled":
             return None
         row, now = require_unended(store, run_id), host.clock.now()
@@ -81,7 +78,7 @@ async def request_cancel(host: Host, run_id: str, *, clean_up: bool, note: str =
         store.record(row, draft.entries)
         return None if draft.history.is_final else row
 
-    row = await host.journal.writer.transact(job)
+    row = await host.transact(job)
     if row and row.is_owned:
         await _await_owner(host, run_id)
     return row is not None and not row.is_owned
@@ -91,7 +88,7 @@ async def cancel(host: Host, run_id: str, *, clean_up: bool) -> Run[Any]:
     if not await request_cancel(host, run_id, clean_up=clean_up):
         return await host.inspect(run_id)
     try:
-        run = await host.run_until_parked(run_id, lambda: host.claim(run_id, ClaimOptions("resume")))
+        run = await host.resume(run_id, ClaimOptions("resume"))
     except RunOwned:
         return await host.inspect(run_id)
     except InvalidInput as error:
@@ -111,26 +108,26 @@ async def _await_owner(host: Host, run_id: str) -> None:
     await host.read_inbox()
     give_up_at = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < give_up_at:
-        row = await host.journal.read(lambda reader: require_run(reader, run_id))
+        row = await host.read(lambda reader: require_run(reader, run_id))
         if not row.is_owned or (row.reason == "stopped" and not await _has_messages(host, run_id)):
             return
         await asyncio.sleep(POLL_SECONDS / 5)
 
 
 async def _has_messages(host: Host, run_id: str) -> bool:
-    return bool(await host.journal.read(lambda reader: reader.inbox(run_id)))
+    return bool(await host.read(lambda reader: reader.inbox(run_id)))
 
 
 async def recoverable(host: Host, among: Sequence[str] | None) -> list[str]:
     """The runs that are interrupted, then those that are ready."""
     now = host.clock.now()
 
-    def query(reader: "Reader") -> list[str]:
+    def query(reader: Reader) -> list[str]:
         ready = [row.id for row in queue.ready(reader, now)]
         wanted = set(ready) if among is None else {*among, *queue.passes_over(reader, among)}
         return [run_id for run_id in ready if run_id in wanted]
 
-    return await host.journal.read(query)
+    return await host.read(query)
 
 
 async def recover(host: Host, run_ids: Sequence[str], *, stays: bool) -> dict[str, Run[Any] | JalonError]:
@@ -139,8 +136,8 @@ async def recover(host: Host, run_ids: Sequence[str], *, stays: bool) -> dict[st
 
     async def take(run_id: str, options: ClaimOptions) -> None:
         try:
-            loading.refuse_other_project(await host.journal.read(lambda reader: reader.creation(run_id)))
-            outcomes[run_id] = await host.run_until_parked(run_id, functools.partial(host.claim, run_id, options))
+            loading.refuse_other_project(await host.read(lambda reader: reader.creation(run_id)))
+            outcomes[run_id] = await host.resume(run_id, options)
         except RunOwned:
             pass
         except (InvalidInput, JournalError) as error:

@@ -9,6 +9,7 @@ from jalon.common.times import SECOND, to_datetime
 from jalon.journal.format.entries import RunCreated
 from jalon.statemachine.core.clock import Duration, optional_microseconds
 from jalon.statemachine.core.engine import relocation
+from jalon.statemachine.core.engine.host import current_host
 from jalon.statemachine.core.engine.loading import source_digest, target_of
 from jalon.statemachine.core.engine.owner import ClaimOptions
 from jalon.statemachine.core.errors import InvalidInput
@@ -93,7 +94,8 @@ def start(call: Call[Any], *, id: str | None = None, name: str | None = None) ->
         # Made from what is recorded, so that a second attempt finds the run that the first one made.
         run_id = id or new_id(run.history.created.at, step.key[:12])
         created = describe_run(other, run.clock.now(), name=name, parent=run.id)
-        await run.host.create(run_id, created, other.workflow, ClaimOptions("run"))
+        started = current_host().submit(run_id, ClaimOptions("run"), other.workflow, created=created, only_if_new=True)
+        await started.wait_until_claimed()
         return run_id
 
     starter: Step[..., str] = Step(start_run, effect="idempotent", name="jalon.start")

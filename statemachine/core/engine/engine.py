@@ -1,8 +1,8 @@
 """The engine: all that can be done to runs, from Python as from the command line."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Final, Self, TypeVar, get_args
+from typing import Any, Final, Self, TypeVar, get_args
 
 from jalon.common.accounts import system_user
 from jalon.journal.backend import NO_LIMIT
@@ -10,36 +10,27 @@ from jalon.journal.errors import JalonError
 from jalon.journal.format import entries as e
 from jalon.journal.journal import Journal
 from jalon.journal.location import Address, locate
+from jalon.journal.store.store import Store
 from jalon.journal.values.codec import notes_to_send
-from jalon.statemachine.core.clock import Clock, Duration, optional_microseconds
+from jalon.statemachine.core.clock import Clock, Duration, FrozenClock, optional_microseconds
 from jalon.statemachine.core.engine import control, creation, inbox
 from jalon.statemachine.core.engine.feed import Feed
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import IMPORTING
 from jalon.statemachine.core.engine.lookup import require_unended
-from jalon.statemachine.core.engine.owner import ClaimOptions, Purpose, RunOwner
+from jalon.statemachine.core.engine.owner import ClaimOptions
 from jalon.statemachine.core.engine.signal_checks import SignalChecker
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.core.state.decisions import Purpose
 from jalon.statemachine.core.text import storable_text
 from jalon.statemachine.core.views.run import Request, Run, RunSummary, is_answerable
-
-if TYPE_CHECKING:
-    from jalon.journal.store.store import Store
 
 T = TypeVar("T")
 
 _NOT_GIVEN: Final = object()
 _MAX_CANDIDATES: Final = 5
-
-
-class _Stopped(Clock):
-    def __init__(self, at: int) -> None:
-        self._at = at
-
-    def now(self) -> int:
-        return self._at
 
 
 class Engine:
@@ -48,8 +39,6 @@ class Engine:
     `db` is a file's path or a PostgreSQL URL. Use it with `async with`. Steps find `resources` in `jalon.current()`;
     they are never recorded.
     """
-
-    _kind_of_host = Host
 
     def __init__(self, db: Address | None = None, *, resources: Any = None, clock: Clock | None = None) -> None:
         self.location = locate(db)
@@ -66,7 +55,7 @@ class Engine:
         return self
 
     async def _make_host(self) -> Host:
-        return self._kind_of_host(await Journal.open(self.location), self._clock, self._resources)
+        return Host(await Journal.open(self.location), self._clock, self._resources)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -106,12 +95,7 @@ class Engine:
         created = creation.describe_run(root, self._clock.now(), name=name, timeout=timeout, limits=limits)
         run_id = self._id(id)
         options = self._options("run", wait, None, limits)
-
-        async def begin() -> RunOwner | None:
-            owner = await host.create(run_id, created, root.workflow, options)
-            return owner or await host.claim(run_id, options, root.workflow)
-
-        return await host.run_until_parked(run_id, begin)
+        return await host.run_until_parked(host.submit(run_id, options, root.workflow, created=created))
 
     async def start(
         self,
@@ -126,7 +110,7 @@ class Engine:
         root = creation.require_workflow(call)
         created = creation.describe_run(root, self._clock.now(), name=name, timeout=timeout, limits=limits)
         run_id = self._id(id)
-        await self._host.create(run_id, created, root.workflow, None)
+        await self._host.create(run_id, created, root.workflow, own=False)
         return await self.inspect(run_id)
 
     def _id(self, given: str | None) -> str:
@@ -145,8 +129,7 @@ class Engine:
         lift: bool = True,
     ) -> Run[Any]:
         """Go on with a run: take new limits and, unless `lift` is false, lift its stop and retry its failures."""
-        host, options = self._host, self._options("resume" if lift else "run", wait, timeout, limits)
-        return await host.run_until_parked(id, lambda: host.claim(id, options))
+        return await self._host.resume(id, self._options("resume" if lift else "run", wait, timeout, limits))
 
     async def resumable(self, ids: Sequence[str] | None = None) -> list[str]:
         """The ids of the runs (among `ids`) that are interrupted or ready. A batch's pass stands for its rows."""
@@ -222,7 +205,7 @@ class Engine:
         roles: Sequence[str] = (),
     ) -> list[str]:
         ids = inbox.expand(requests)
-        answered = await self._send(
+        answered = await self._host.send(
             lambda store: inbox.answer(
                 store, self._time_to_answer(store, [id]), {id: ids}, verdict, value, by=by, comment=comment, roles=roles
             ),
@@ -231,16 +214,10 @@ class Engine:
         )
         return answered[id]
 
-    def _time_to_answer(self, store: "Store", run_ids: list[str]) -> Clock:
+    def _time_to_answer(self, store: Store, run_ids: list[str]) -> Clock:
         """An owner may have let a deadline pass already, by a clock that is ahead of ours."""
         earliest = store.coordinator.inbox_watermark([storable_text(run_id) for run_id in run_ids])
-        return _Stopped(max(earliest, self._clock.now()))
-
-    async def _send(self, post: Callable[["Store"], T], *, is_brief: bool = False) -> T:
-        """Commit messages, and hand over at once those that are for this engine's own runs."""
-        posted = await self._host.journal.writer.transact(post, is_brief=is_brief)
-        await self._host.read_inbox()
-        return posted
+        return FrozenClock(max(earliest, self._clock.now()))
 
     async def answer_all(
         self,
@@ -259,12 +236,12 @@ class Engine:
         if verdict not in get_args(e.Verdict):
             raise InvalidInput(f"The verdict is one of {', '.join(get_args(e.Verdict))}, not {verdict!r}.")
 
-        def job(store: "Store") -> dict[str, list[str]]:
+        def job(store: Store) -> dict[str, list[str]]:
             clock = self._time_to_answer(store, [request.run for request in requests])
             addressed = inbox.as_seen(store, requests)
             return inbox.answer(store, clock, addressed, verdict, value, by=by, comment=comment, roles=roles)
 
-        return await self._send(job)
+        return await self._host.send(job)
 
     async def signal(self, id: str, name: str, value: object = None) -> None:
         """Send an event to a run. It is kept until the run waits for it."""
@@ -273,18 +250,18 @@ class Engine:
         data = inbox.encode(value)
         notes, has_schema = notes_to_send(value)
         if has_schema:
-            await self._host.journal.read(lambda reader: self._signals.check(reader, id, name, data))
+            await self._host.read(lambda reader: self._signals.check(reader, id, name, data))
 
-        def send(store: "Store") -> None:
+        def send(store: Store) -> None:
             sent = e.SignalSent(name, data, system_user(), notes, at=self._time_to_answer(store, [id]).now())
             store.post(require_unended(store, id), [sent])
 
-        await self._send(send)
+        await self._host.send(send)
 
     async def find(self, reference: str) -> str:
         """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""
         text = storable_text(reference)
-        ids = await self._host.journal.read(lambda r: r.matching_ids(text, limit=_MAX_CANDIDATES) if text else [])
+        ids = await self._host.read(lambda r: r.matching_ids(text, limit=_MAX_CANDIDATES) if text else [])
         if len(ids) > 1:
             raise UnknownRun(f"{reference!r} fits several runs, such as {', '.join(ids)}. Give more of the id.")
         if not ids:
@@ -297,7 +274,7 @@ class Engine:
 
     async def runs(self, *, all: bool = False, limit: int | None = None) -> list[RunSummary]:
         """The runs that are not over, or `all`, newest first."""
-        rows = await self._host.journal.read(
+        rows = await self._host.read(
             lambda reader: reader.runs(include_ended=all, limit=NO_LIMIT if limit is None else limit)
         )
         now = self._clock.now()
@@ -305,7 +282,7 @@ class Engine:
 
     async def requests(self, id: str | None = None) -> list[Request]:
         """The open requests of one run, or of all, oldest first."""
-        rows = await self._host.journal.read(lambda reader: reader.open_requests(id))
+        rows = await self._host.read(lambda reader: reader.open_requests(id))
         now = self._clock.now()
         return [Request.of(row.run_id, row.opened) for row in rows if is_answerable(row.opened, now)]
 

@@ -28,11 +28,11 @@ class Feed:
     async def skip_the_past(self) -> None:
         """Give only what happens from now on, at a cost that doesn't grow with a machine's transitions."""
         self.formatter = EventFormatter(compact=True)
-        past = await self._host.journal.read(lambda reader: reader.recent(require_run(reader, self._run_id)))
+        past = await self._host.read(lambda reader: reader.recent(require_run(reader, self._run_id)))
         self.formatter.history, self.formatter.seq = fold(past.entries, compact=True), past.row.seq
 
     async def _news(self) -> list[Event]:
-        row, entries = await self._host.journal.read(
+        row, entries = await self._host.read(
             lambda reader: (require_run(reader, self._run_id), reader.entries(self._run_id, after=self.formatter.seq))
         )
         self._has_ended = not row.is_owned and RunSummary.of(row, self._host.clock.now()).state in ("done", "error")

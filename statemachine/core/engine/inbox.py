@@ -4,17 +4,20 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from msgspec import Raw
 
 from jalon.common.accounts import system_user
 from jalon.common.times import to_datetime
+from jalon.common.wording import zoned_time
 from jalon.journal.errors import Unstorable
 from jalon.journal.format import entries as e
 from jalon.journal.format.chain import chain_of
 from jalon.journal.format.entries import Approvers, RequestAnswered
 from jalon.journal.rows import RequestRow, RunRow
+from jalon.journal.store.reader import Reader
+from jalon.journal.store.store import Store
 from jalon.journal.values.canonical import plain, to_json
 from jalon.journal.values.codec import JSON, notes_to_send
 from jalon.statemachine.core.clock import Clock
@@ -22,10 +25,6 @@ from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.text import excerpt, storable_text
 from jalon.statemachine.core.views.run import Request, is_answerable
-
-if TYPE_CHECKING:
-    from jalon.journal.store.reader import Reader
-    from jalon.journal.store.store import Store
 
 KIND_OF: Final[dict[e.Verdict, e.RequestKind]] = {
     "approved": "approval",
@@ -74,7 +73,7 @@ def encode(value: object) -> Raw:
 
 
 def answer(
-    store: "Store",
+    store: Store,
     clock: Clock,
     addressed: Mapping[str, Sequence[str]],
     verdict: e.Verdict,
@@ -116,14 +115,14 @@ def answer(
     return {row.id: [given.id for given in answers] for row, answers in accepted}
 
 
-def _answers_so_far(store: "Store", row: RunRow, unposted: list[e.RequestAnswered]) -> Iterator[e.RequestAnswered]:
+def _answers_so_far(store: Store, row: RunRow, unposted: list[e.RequestAnswered]) -> Iterator[e.RequestAnswered]:
     yield from unposted
     for request in itertools.takewhile(bool, (store.request(row.id, f"r{n}") for n in itertools.count(1))):
         if request and request.answer:
             yield request.answer
 
 
-def as_seen(reader: "Reader", seen: Sequence[Request]) -> dict[str, list[str]]:
+def as_seen(reader: Reader, seen: Sequence[Request]) -> dict[str, list[str]]:
     """Requests' ids by run, provided that each shows in the journal what it showed when it was listed."""
     addressed: dict[str, list[str]] = {}
     for listed in seen:
@@ -134,7 +133,7 @@ def as_seen(reader: "Reader", seen: Sequence[Request]) -> dict[str, list[str]]:
     return addressed
 
 
-def _require_request(store: "Store", row: RunRow, request_id: str, kind: e.RequestKind) -> RequestRow:
+def _require_request(store: Store, row: RunRow, request_id: str, kind: e.RequestKind) -> RequestRow:
     request = store.request(row.id, request_id)
     if request is None:
         ids = [other.opened.id for other in store.open_requests(row.id)]
@@ -163,7 +162,7 @@ def _is_new(request: RequestRow, verdict: e.Verdict, value: Raw, now: int) -> bo
 
 
 def _time(at: int) -> str:
-    return f"{to_datetime(at):%Y-%m-%d %H:%M:%S} UTC"
+    return zoned_time(to_datetime(at))
 
 
 def _fit(value: object, opened: e.RequestOpened) -> Raw:

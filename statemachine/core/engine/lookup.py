@@ -8,13 +8,13 @@ from jalon.statemachine.core.text import storable_text
 from jalon.statemachine.core.views.run import label_of
 
 
-def require_run(reader: "Reader", run_id: str) -> RunRow:
+def require_run(reader: Reader, run_id: str) -> RunRow:
     if row := reader.run(storable_text(run_id)):
         return row
     raise UnknownRun(f"There is no run {run_id!r} in {reader.location}. List them with: jalon workflows --all")
 
 
-def require_unended(reader: "Reader", run_id: str) -> RunRow:
+def require_unended(reader: Reader, run_id: str) -> RunRow:
     row = require_run(reader, run_id)
     if row.final:
         raise Refused(f"Run {run_id} is over: it is {label_of(row.state, row.reason)}.")

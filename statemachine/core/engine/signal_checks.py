@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from msgspec import Raw
 
 from jalon.journal.format.entries import SignalAwaited
+from jalon.journal.store.reader import Reader
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.engine.inbox import schema_problem
 from jalon.statemachine.core.engine.lookup import require_run
@@ -14,9 +15,6 @@ from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.state.history import History, fold
 from jalon.statemachine.core.state.records import SignalRecord, walk
 from jalon.statemachine.core.text import excerpt
-
-if TYPE_CHECKING:
-    from jalon.journal.store.reader import Reader
 
 _RUNS_REMEMBERED: Final = 10_000
 
@@ -30,7 +28,7 @@ class SignalChecker:
         # For each run: how far it has been read, and the schemas of every wait that may have been open by then.
         self._seen: dict[str, tuple[int, Schemas]] = {}
 
-    def check(self, reader: "Reader", run_id: str, name: str, value: Raw) -> None:
+    def check(self, reader: Reader, run_id: str, name: str, value: Raw) -> None:
         row, given = require_run(reader, run_id), JSON.load(value)
         if run_id in self._seen:
             seq, schemas = self._seen[run_id]

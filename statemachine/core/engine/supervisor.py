@@ -1,131 +1,158 @@
-"""Watching over one pass through a run: ending waits in time order, parking, and recording a halt."""
+"""Runs one execution of a run's code, wakes its waits in time order, and parks it when everything in it waits."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Callable
 from typing import Any, Final
 
 from jalon.common.times import SECOND
 from jalon.journal.format import entries as e
-from jalon.statemachine.core.clock import earliest
-from jalon.statemachine.core.errors import Unwind
-from jalon.statemachine.core.operations.workflow import WorkflowCall
+from jalon.statemachine.core.clock import Timer, earliest
 from jalon.statemachine.core.runtime.execution import Execution
-from jalon.statemachine.core.runtime.scheduler import StopLevel, count_in, count_out
+from jalon.statemachine.core.runtime.scheduler import StopLevel
+from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state import decisions
 
-_LONGEST_NAP_US: Final = 60 * SECOND
+# The event loop's clock stands still while the computer is suspended, so no timer is set further ahead than this.
+_LONGEST_TIMER_US: Final = 60 * SECOND
 
 
 class Supervisor:
-    def __init__(self, run: Execution, read_inbox: Callable[[], Awaitable[None]], *, stays: bool) -> None:
-        self.run = run
-        self.stays = stays
+    """It has no task. Its checks are callbacks, so a run that only goes from step to step causes none.
+
+    Unless it `stays`, it parks the run, except for a timer that is less than `near_us` away. `read_inbox` delivers
+    every message accepted so far. `on_stuck` is called if a stop leaves nothing but threads to wait for.
+    """
+
+    _wake_at: int | None = None
+    _timer: Timer | None = None
+    _inbox_read_at = -1
+    _is_check_due = _is_reading = _has_recorded_end = False
+    _branches_ended: "asyncio.Future[None] | None" = None
+
+    def __init__(
+        self,
+        execution: Execution,
+        read_inbox: Callable[[], "asyncio.Future[Any]"],
+        on_stuck: Callable[[Execution], None],
+        *,
+        stays: bool,
+        near_us: int,
+    ) -> None:
+        self.root = Scope(execution, None, execution.history.root)
+        self._execution = execution
+        self._scheduler = execution.scheduler
+        self._scheduler.notify = self._notify
         self._read_inbox = read_inbox
-        self._inbox_read_at = -1
-        self._wake_at: int | None = None
-        self._is_recorded = False
+        self._on_stuck = on_stuck
+        self._stays = stays
+        self._near_us = near_us
 
     @property
     def is_parking(self) -> bool:
-        root = self.run.root
-        return root.closed or (bool(root.stop_level) and root.fault is None)
+        return self.root.closed or (bool(self.root.stop_level) and self.root.fault is None)
 
-    def start(self, call: WorkflowCall[Any]) -> None:
-        count_in(self.run.root)
-        self.run.spawn(self._strand(call))
+    async def finish(self) -> None:
+        """After the root's code has ended: wait for the branches that outlive it, and record how the run ended."""
+        if self.root.busy:
+            self._branches_ended = self._scheduler.loop.create_future()
+            await self._branches_ended
+        self._record_end()
 
-    async def _strand(self, call: WorkflowCall[Any]) -> None:
-        root = self.run.root
+    def _notify(self) -> None:
+        if self.root.closed and not self.root.busy:
+            if self._timer:
+                self._timer.cancel()
+            if self._branches_ended and not self._branches_ended.done():
+                self._branches_ended.set_result(None)
+        elif not self._is_check_due:
+            self._is_check_due = True
+            self._scheduler.loop.call_soon(self._check)
+
+    def _check(self) -> None:
+        self._is_check_due = False
+        if self._timer:
+            self._timer.cancel()
         try:
-            await call.enter(root)
-        except Unwind:
-            pass
-        except BaseException as crash:
-            self.run.give_up(crash)
-        root.close()
-        count_out(root)
+            while (self.root.busy or not self.root.closed) and not self._is_reading and self._act():
+                pass
+        except BaseException as error:
+            self.root.crash(error)
 
-    async def watch(self, *, but_for_threads: bool) -> None:
-        """Return when nothing runs any more or, `but_for_threads`, nothing that a stop could interrupt."""
-        run, root = self.run, self.run.root
-        while root.busy or not root.closed:
-            if but_for_threads and root.forced and root.busy == run.threads:
-                return
-            run.changed.clear()
-            now = run.clock.now()
-            alarm = earliest(*(scope.check_time(budget) for budget, scope in list(run.timed.items())))
-            first = run.waits.first()
-            run.wants_quiet = first is not None and (first.at <= now or not first.is_deadline)
-            if first and run.wants_quiet and run.is_quiet:
-                await self._keep_appointment(first.at if first.is_deadline else None, now)
-                continue
-            wake_at = earliest(alarm, first.at if first and not run.wants_quiet else None)
-            if not root.busy and not self.stays and self._may_park(now):
-                self._wake_at = wake_at
-                root.freeze(StopLevel.HALT)
-            await self._nap(wake_at, now)
+    def _act(self) -> bool:
+        """Do the next thing that is due, or set a timer for it. True if there may be more to do at once."""
+        execution, scheduler, root = self._execution, self._scheduler, self.root
+        if scheduler.has_only_threads and not self._has_recorded_end:
+            self._record_end()
+            self._on_stuck(execution)
+        now = execution.clock.now()
+        alarm = earliest(*(check_time(budget) for budget, check_time in list(execution.timed.items())))
+        first = scheduler.waits.first()
+        scheduler.wants_quiet = first is not None and (first.at <= now or not first.is_deadline)
+        if first and scheduler.wants_quiet and scheduler.is_quiet:
+            # An answer accepted just before a deadline may still be in the inbox, and must come first.
+            if first.is_deadline and first.at > self._inbox_read_at and scheduler.waits.listeners:
+                self._pause_for_inbox(now)
+                return False
+            scheduler.waits.wake_first()
+            return True
+        wake_at = earliest(alarm, first.at if first and not scheduler.wants_quiet else None)
+        if not (root.busy or self._stays) and all(at > now + self._near_us for at in scheduler.waits.sleepers.values()):
+            self._wake_at = wake_at
+            root.stop(StopLevel.HALT)
+        if wake_at is not None:
+            self._timer = execution.clock.call_at(min(wake_at, now + _LONGEST_TIMER_US), self._notify)
+        return False
 
-    async def _keep_appointment(self, deadline: int | None, now: int) -> None:
-        # An answer accepted just before a deadline may still be in the inbox, and must come first.
-        if deadline is not None and deadline > self._inbox_read_at and self.run.waits.listeners:
-            await self._read_inbox()
-            self._inbox_read_at = now
-        else:
-            self.run.waits.keep_first()
+    def _pause_for_inbox(self, now: int) -> None:
+        def resume(_: object) -> None:
+            self._inbox_read_at, self._is_reading = now, False
+            self._notify()
 
-    def _may_park(self, now: int) -> bool:
-        return all(at > now + self.run.host.near_us for at in self.run.waits.sleepers.values())
-
-    async def _nap(self, until: int | None, now: int) -> None:
-        run = self.run
-        # Never long: the loop's clock stands still while the computer is suspended.
-        timer = None if until is None else run.clock.call_at(min(until, now + _LONGEST_NAP_US), run.changed.set)
-        try:
-            await run.changed.wait()
-        finally:
-            if timer:
-                timer.cancel()
+        self._is_reading = True
+        self._read_inbox().add_done_callback(resume)
 
     def receive(self, message: e.Message) -> None:
-        run, root = self.run, self.run.root
+        """Act on a message that has been recorded."""
+        root = self.root
         match message:
             case e.RequestAnswered(id=request_id):
-                run.waits.announce(("request", request_id), message.at)
+                self._scheduler.announce(("request", request_id), message.at)
             case e.SignalSent(name=name):
-                run.waits.announce(("signal", name), message.at)
-            case e.StopRequested() if root.stop_level is StopLevel.HALT:
+                self._scheduler.announce(("signal", name), message.at)
+            case e.StopRequested() if root.is_halted:
                 root.force()
             case e.StopRequested():
                 root.end_with(decisions.stopped(message), StopLevel.HALT)
             case e.CancelRequested():
-                self._interrupt_for_cancel()
-        run.changed.set()
+                for scope in root.subtree():
+                    if scope.must_cancel and scope.wait:
+                        scope.wait.end()
+                    if scope.must_cancel and scope.invocation and scope.invocation.effect == "none":
+                        scope.invocation.interrupt()
+        self._notify()
 
-    def _interrupt_for_cancel(self) -> None:
-        for scope in self.run.root.subtree():
-            if scope.must_cancel and scope.wait:
-                scope.wait.end()
-            if scope.must_cancel and scope.invocation and scope.invocation.effect == "none":
-                scope.invocation.interrupt()
+    def park_when_idle(self) -> None:
+        self._stays = False
+        self._notify()
 
     def drain(self) -> None:
-        """Let the steps in flight end, start no more, and leave the run ready for its next owner."""
-        if not self.run.root.stop_level:
-            now = self.run.clock.now()
-            first = self.run.waits.first()
-            deadlines = (budget.runs_out_at(now) for budget in self.run.timed)
-            self._wake_at = now if self.run.root.busy else earliest(first.at if first else None, *deadlines)
-            self.run.root.freeze(StopLevel.DRAIN)
+        """Let the running steps end, start no more, and leave the run ready for its next owner."""
+        if not self.root.stop_level:
+            now, first = self._execution.clock.now(), self._scheduler.waits.first()
+            deadlines = (budget.runs_out_at(now) for budget in self._execution.timed)
+            self._wake_at = now if self.root.busy else earliest(first.at if first else None, *deadlines)
+            self.root.stop(StopLevel.DRAIN)
 
-    def record_ending(self) -> None:
+    def _record_end(self) -> None:
         """If the root has no outcome, record why it is no longer running."""
-        run, root = self.run, self.run.root
-        if self._is_recorded or run.crash or root.record.has_outcome:
+        execution, root = self._execution, self.root
+        has_recorded, self._has_recorded_end = self._has_recorded_end, True
+        if has_recorded or execution.crash or root.record.has_outcome:
             return
-        self._is_recorded = True
         if root.fault:
-            run.extend(decisions.halt(root.record, root.fault))
+            execution.extend(decisions.halt(root.record, root.fault))
             return
         if root.record.state != "waiting":
             root.wake()
-        run.extend(decisions.suspend(root.record))
-        run.append(e.RunParked(self._wake_at))
+        execution.extend(decisions.suspend(root.record))
+        execution.append(e.RunParked(self._wake_at))

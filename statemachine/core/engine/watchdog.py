@@ -7,24 +7,24 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from types import FrameType
-from typing import TYPE_CHECKING, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from jalon.journal.errors import JournalError
 from jalon.journal.format import entries as e
+from jalon.journal.journal import Journal
+from jalon.journal.rows import InboxMessage
 from jalon.journal.threads import start_thread
+from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.engine import event_loop
 from jalon.statemachine.core.engine.loading import IMPORTING
 from jalon.statemachine.core.failures import is_plumbing, user_lines
 from jalon.statemachine.core.runtime.context import RUNNING, StepContext
-from jalon.statemachine.core.runtime.invocation import Cut
+from jalon.statemachine.core.runtime.invocation import Interruption, Invocation
 from jalon.statemachine.core.runtime.scope import Scope
-
-if TYPE_CHECKING:
-    from jalon.statemachine.core.engine.host import Host
 
 # Time is counted in ticks, so that a process which was suspended whole isn't taken for blocked.
 TICK_SECONDS = 0.25
@@ -45,7 +45,7 @@ _log = logging.getLogger("jalon")
 
 class _Reason(NamedTuple):
     text: str
-    cut: Cut
+    cut: Interruption
     ticks_to_interrupt: int = _TICKS_OF_GRACE
     ticks_to_exit: int = 2 * _TICKS_OF_GRACE
 
@@ -53,11 +53,16 @@ class _Reason(NamedTuple):
 class Watchdog:
     """Tells `on_tick` whether a run's code, or its import, blocks the loop. Only our own processes end such code."""
 
-    def __init__(self, host: "Host") -> None:
+    def __init__(
+        self, journal: Journal, clock: Clock, runs: Sized, deliver: Callable[[list[InboxMessage]], None]
+    ) -> None:
         self.on_tick: Callable[[bool], object] = bool
         # When the loop was last seen blocked, whose code that was, and its description.
         self.last_block: tuple[int, object, str] | None = None
-        self._host = host
+        self._journal = journal
+        self._clock = clock
+        self._runs = runs
+        self._deliver = deliver
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
         self._closing: SimpleQueue[None] = SimpleQueue()
@@ -66,7 +71,7 @@ class Watchdog:
         self._has_turned = True
         self._blocked_ticks = self._overdue_ticks = 0
         self._reason: _Reason | None = None
-        self._target: tuple[StepContext, Cut] | None = None
+        self._target: tuple[StepContext, Interruption] | None = None
 
     def allow_interrupts(self) -> None:
         """Call it on the main thread."""
@@ -96,7 +101,7 @@ class Watchdog:
     def _look(self) -> bool:
         task, earlier = asyncio.current_task(self._loop), self._task
         self._task = task
-        is_wanted = self._may_interrupt or bool(self._host.owners)
+        is_wanted = self._may_interrupt or bool(self._runs)
         if self._has_turned or task is not earlier or not (is_wanted and self._loop.is_running()):
             self._blocked_ticks = self._overdue_ticks = 0
             self._target = None
@@ -113,7 +118,7 @@ class Watchdog:
         running, is_importing = context.get(RUNNING), bool(context.get(IMPORTING))
         who = "An import" if is_importing else _describe(running)
         who += "".join(f" ({line.splitlines()[0]})" for line in user_lines(stack)[-1:])
-        self.last_block = self._host.clock.now(), running, who
+        self.last_block = self._clock.now(), running, who
         noticed_at = _TICKS_TO_NOTICE_IMPORT if is_importing else _TICKS_TO_NOTICE
         if self._blocked_ticks == noticed_at:
             advice = _ADVICE_ON_IMPORT if is_importing else _ADVICE
@@ -147,10 +152,10 @@ class Watchdog:
             return None
         if self._is_told_to_stop(scope):
             return _Reason("its run was told to stop", "interrupted")
-        now = self._host.clock.now()
+        now = self._clock.now()
         if any((end := budget.runs_out_at(now)) is not None and end <= now for _, budget in scope.budgets):
             return _Reason("its workflow's time has run out", "interrupted", ticks_to_exit=_TICKS_OF_PATIENCE)
-        if scope.invocation and scope.invocation.is_overdue:
+        if isinstance(scope.invocation, Invocation) and scope.invocation.is_overdue:
             return _Reason("its time-out has passed", "timed out", ticks_to_exit=_TICKS_OF_PATIENCE)
         if event_loop.signals_received:
             return _Reason(
@@ -160,24 +165,25 @@ class Watchdog:
 
     def _is_told_to_stop(self, scope: Scope) -> bool:
         """The inbox is read here, and handed to the loop for when it turns again."""
-        host, created = self._host, scope.execution.history.created
+        created = scope.execution.history.created
         run_ids = [scope.execution.id, *filter(None, [created.batch and created.parent])]
         try:
-            reading = host.journal.start_reading(lambda reader: [each for id in run_ids for each in reader.inbox(id)])
+            reading = self._journal.start_reading(lambda reader: [each for id in run_ids for each in reader.inbox(id)])
             inbox = reading.result(TICK_SECONDS * _TICKS_OF_GRACE)
         except (JournalError, TimeoutError):
             return False
         if not any(isinstance(item.message, e.StopRequested | e.CancelRequested) for item in inbox):
             return False
-        self._loop.call_soon_threadsafe(host.deliver, inbox)
+        self._loop.call_soon_threadsafe(self._deliver, inbox)
         return True
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         """A signal's handler runs in the midst of the code that blocks, so it can raise there."""
         if self._target and frame and not is_plumbing(frame):
             step, cut = self._target
-            if RUNNING.get() is step and step.scope.invocation and not step.scope.invocation.was_blocking:
-                step.scope.invocation.raise_inside(cut)
+            invocation = step.scope.invocation
+            if RUNNING.get() is step and isinstance(invocation, Invocation) and not invocation.was_blocking:
+                invocation.raise_inside(cut)
 
 
 def _describe(running: Scope | StepContext | None) -> str:

@@ -11,7 +11,7 @@ from jalon.statemachine.core.failures import capture, to_exception
 from jalon.statemachine.core.operations.outcomes import conclude
 from jalon.statemachine.core.operations.workflow import WorkflowCall
 from jalon.statemachine.core.runtime.call import Call
-from jalon.statemachine.core.runtime.scheduler import Slots, StopLevel, Wait, count_in, count_out
+from jalon.statemachine.core.runtime.scheduler import Slots, StopLevel, Wait
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state import decisions
 from jalon.statemachine.core.state.budgets import exceeded
@@ -57,7 +57,7 @@ class Branches:
             self._wait = Wait(self._parent)
             self._run.count_group(self._width, +1)
             try:
-                await self._wait.rest()
+                await self._wait.suspend()
             finally:
                 self._run.count_group(self._width, -1)
         return self._result()
@@ -81,19 +81,21 @@ class Branches:
     def _admit(self) -> None:
         parent = self._parent
         while self._slots.free and self._unadmitted:
-            if self._record.decided is not None or parent.stop_level is StopLevel.HALT:
+            if self._record.decided is not None or parent.is_halted:
                 return
             index = self._unadmitted.popleft()
-            if index in self._record.branches or not (parent.stop_level or parent.must_cancel or self._run.replay):
+            if index in self._record.branches or not (
+                parent.stop_level or parent.must_cancel or self._run.is_verifying
+            ):
                 self._start(index)
 
-    def _start(self, index: int, frozen: StopLevel = StopLevel.NO) -> None:
+    def _start(self, index: int, stop_level: StopLevel = StopLevel.NO) -> None:
         parent, call = self._parent, self._calls[index]
         try:
             record = self._record.branches.get(index) or self._record_start(index, call)
             if isinstance(call, WorkflowCall):
                 call.check(parent, record)
-                if not (record.is_entered(frozen=bool(frozen or parent.stop_level)) or self._run.enters_all):
+                if not (record.is_entered(is_stopped=bool(stop_level or parent.stop_level)) or self._run.is_auditing):
                     self._settle(index, call.outcome(parent, record))
                     return
             elif record.digest or record.name != call.name:
@@ -104,25 +106,25 @@ class Branches:
             self._settle(index, ending)
             return
         branch = self._live[index] = Scope(self._run, parent, record)
-        branch.stop_level = max(branch.stop_level, frozen)
+        branch.stop_level = max(branch.stop_level, stop_level)
         branch.racing |= self._is_race and self._record.decided is None
-        if not frozen:
+        if not stop_level:
             branch.slots = self._slots
             self._slots.take(branch)
-        count_in(branch)
-        self._run.spawn(self._strand(index, branch))
+        branch.count_in()
+        self._run.scheduler.spawn(self._run_branch(index, branch))
 
     def _record_start(self, index: int, call: Call[Any]) -> MachineRecord:
         run, path = self._run, child_path(self._parent.path, self._position, index)
-        if run.live_branches >= (limit := run.host_limit("max_branches")):
-            run.root.end_with(exceeded(run.root.record, "max_branches", limit), StopLevel.DRAIN)
+        if run.scheduler.live_branches >= (limit := run.host_limit("max_branches")):
+            self._parent.root.end_with(exceeded(run.history.root, "max_branches", limit), StopLevel.DRAIN)
         if isinstance(call, WorkflowCall):
             return call.start(self._parent, path)
         self._parent.begin()
         run.append(e.MachineStarted(path, call.name))
         return run.history.machines[path]
 
-    async def _strand(self, index: int, branch: Scope) -> None:
+    async def _run_branch(self, index: int, branch: Scope) -> None:
         call = self._calls[index]
         ending: object = Unwind()
         try:
@@ -131,12 +133,12 @@ class Branches:
                 if self._record.decided in (None, index):
                     ending = call.outcome(self._parent, branch.record)
             else:
-                body = call.body if isinstance(call, InlineBranch) else functools.partial(branch.perform, call)
+                body = call.body if isinstance(call, InlineBranch) else functools.partial(call.run_in, branch)
                 ending = await conclude(branch, body, None)
         except (OperationFailed, Unwind, Cancelled) as error:
             ending = error
         except BaseException as crash:
-            self._run.give_up(crash)
+            branch.crash(crash)
         del self._live[index]
         self._settle(index, ending)
         branch.close()
@@ -146,7 +148,7 @@ class Branches:
             self._slots.give_back(branch)
         if self._wait and self._is_over():
             self._wait.interrupt()
-        count_out(branch)
+        branch.count_out()
 
     def _settle(self, index: int, ending: object) -> None:
         if isinstance(ending, Unwind | Cancelled):
@@ -165,7 +167,7 @@ class Branches:
     def _decide(self, index: int) -> None:
         self._run.append(e.GroupDecided(self._parent.path, self._position, index))
         for branch in list(self._live.values()):
-            branch.freeze(StopLevel.ABANDON if self._is_race else StopLevel.DRAIN)
+            branch.stop(StopLevel.ABANDON if self._is_race else StopLevel.DRAIN)
         if self._is_race:
             for rival, record in self._record.branches.items():
                 if rival != index:
@@ -174,8 +176,8 @@ class Branches:
 
     def _settle_left_behind(self) -> None:
         """Enter, frozen, the other branches that a crash left with an open intent: only they can reconcile it."""
-        if self._run.replay:
-            for index in self._record.branches if self._run.enters_all else ():
+        if self._run.is_verifying:
+            for index in self._record.branches if self._run.is_auditing else ():
                 if self._record.decided not in (None, index):
                     self._start(index)
             return
@@ -184,5 +186,5 @@ class Branches:
         for index, record in self._record.branches.items() if paths else ():
             is_idle = index != self._record.decided and index not in self._live and index in unadmitted
             has_intent = is_idle and any(path.startswith(f"{record.path}/") for path in paths)
-            if has_intent and record.is_entered(frozen=True):
+            if has_intent and record.is_entered(is_stopped=True):
                 self._start(index, StopLevel.DRAIN)

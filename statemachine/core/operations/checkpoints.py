@@ -10,7 +10,6 @@ from jalon.journal.values import diff
 from jalon.journal.values.codec import JSON, Codec
 from jalon.statemachine.core.errors import Unwind
 from jalon.statemachine.core.operations import doubts
-from jalon.statemachine.core.runtime.call import never_run
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state import compaction
 from jalon.statemachine.core.state.records import StateRecord, StepRecord
@@ -44,9 +43,9 @@ class Checkpoints:
             raise scope.diverge(next(iter(record.operations)), "is now a declared machine")
         data = diff.rebuild(record.changes[: len(record.changes) - len(visits) + 1])
         loaded = self._enter(visits[0], data, record.notes_at(visits[0].position))
-        if self._run.enters_all and visits[0].state != initial:
+        if self._run.is_auditing and visits[0].state != initial:
             raise self.diverge(f"now starts in {initial!r}")
-        if not (scope.stop_level or self._run.replay):
+        if not (scope.stop_level or self._run.is_verifying):
             self._doubt_what_lingers()
         return visits[0].state, loaded
 
@@ -55,14 +54,13 @@ class Checkpoints:
         scope, run = self._scope, self._run
         if scope.unwinding:
             raise Unwind
-        if scope.mistake or scope.unrun:
-            raise scope.mistake or scope.refuse(never_run(next(iter(scope.unrun.values()))))
+        scope.check_for_mistakes()
         data, notes = self._store(carried, f"The data that the state {self._visit.state!r} returned")
         position = scope.position
         if position in self._record.operations:
             return self._follow(position, trigger, state, data, notes)
-        if run.replay:
-            run.replay.note_beyond(scope, f"goes on to the state {state!r}")
+        if run.is_verifying:
+            scope.overrun = f"goes on to the state {state!r}"
         scope.withdraw_leftovers()
         scope.begin()
         difference = diff.changes_between(self._data, data)
@@ -77,7 +75,7 @@ class Checkpoints:
         await self._settle_answered_doubts()
         if not self._visit.number % _MOVES_PER_FLUSH:
             # States with no steps never wait, and would starve the disk, a stop and the other branches.
-            with run.awaiting_io:
+            with run.scheduler.awaiting_io:
                 await run.flush()
         return loaded
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar, cast, overload
 
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.frontend import current_scope
 from jalon.statemachine.core.operations.checkpoints import Checkpoints
 from jalon.statemachine.core.operations.transition_table import Row, Table
 from jalon.statemachine.core.operations.workflow import Workflow, WorkflowCall
+from jalon.statemachine.core.runtime.context import current_scope
 from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.state.history import History
 

@@ -1,6 +1,6 @@
 """Doubts: requests that ask a person whether a step took effect."""
 
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import msgspec
 from msgspec import Raw
@@ -9,12 +9,10 @@ from jalon.journal.errors import Unstorable
 from jalon.journal.format import entries as e
 from jalon.journal.values.codec import JSON, Codec
 from jalon.statemachine.core.operations.requests import await_answer, open_request
+from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.records import StepRecord
 from jalon.statemachine.core.text import storable_text
-
-if TYPE_CHECKING:
-    from jalon.statemachine.core.runtime.execution import Execution
 
 CUT_SHORT: Final = "It was cut short before its outcome was recorded"
 _TAKEN_OVER: Final = "The run was taken over from a worker that fell silent and may still be running this step"
@@ -26,7 +24,7 @@ def why_open(step: StepRecord) -> str:
     return CUT_SHORT if step.lapsed_at is None else _TAKEN_OVER
 
 
-def open_doubt(run: "Execution", step: StepRecord, why: str, arguments: bytes | Raw, result: Codec) -> None:
+def open_doubt(run: Execution, step: StepRecord, why: str, arguments: bytes | Raw, result: Codec) -> None:
     intent = step.intent
     subject = {
         "step": intent.name,

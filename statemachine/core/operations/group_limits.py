@@ -32,23 +32,23 @@ async def bounded(scope: Scope, group: GroupRecord) -> AsyncIterator[None]:
     """Once the group's branches have written more than they may, nothing new starts and it gives no result."""
     run, outer = scope.execution, scope.budgets
     limits = {name: limit for name in (_ENTRIES, _BYTES) if (limit := run.host_limit(name)) != UNLIMITED}
-    is_past = run.replay or group.opened.position < scope.record.last_position
+    is_past = run.is_verifying or group.opened.position < scope.record.last_position
     # A group inside a bounded one can't write more than that one does.
     if not limits or is_past or any(isinstance(budget, _Volume) for _, budget in outer):
         yield
         return
     volume = _Volume(group, limits)
     if group.branches:
-        with run.awaiting_io:
+        with run.scheduler.awaiting_io:
             await run.flush()
-            for entry in await run.host.journal.read(lambda reader: reader.entries(run.id)):
+            for entry in await run.services.journal.read(lambda reader: reader.entries(run.id)):
                 volume.count(entry)
-    scope.budgets = (*outer, (run.root, volume))
-    run.watchers.append(volume.count)
+    scope.budgets = (*outer, (scope.root, volume))
+    run.recorder.watchers += (volume.count,)
     try:
         yield
         if volume.refusal(()):
             scope.begin()
     finally:
-        run.watchers.remove(volume.count)
+        run.recorder.watchers = tuple(watch for watch in run.recorder.watchers if watch != volume.count)
         scope.budgets = outer

@@ -46,10 +46,10 @@ class GroupCall(Call[T]):
             self._check_limits(scope)
             scope.begin()
             scope.execution.append(opened)
-        record = scope.recorded(position, GroupRecord, self)
+        record = self.recorded(scope, position, GroupRecord)
         was = record.opened if record else None
         if not record or not was or (was.kind, was.size, was.names) != (opened.kind, opened.size, opened.names):
-            raise scope.mismatch(position, self)
+            raise self.mismatch(scope, position)
         width = min(self._width, scope.execution.host_limit("max_branches"))
         async with group_limits.bounded(scope, record):
             return cast(T, await Branches(scope, record, self._calls, width, collects=self._collects).run())

@@ -9,9 +9,8 @@ from jalon.journal.values.codec import Codec
 from jalon.statemachine.core.errors import Cancelled, OperationFailed, Unwind
 from jalon.statemachine.core.failures import capture, cause_of, is_interrupt, to_exception
 from jalon.statemachine.core.operations import doubts
-from jalon.statemachine.core.runtime.call import never_run
+from jalon.statemachine.core.operations.verification import verify_ending
 from jalon.statemachine.core.runtime.context import RUNNING
-from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state import decisions
 from jalon.statemachine.core.state.records import MachineRecord
@@ -31,8 +30,7 @@ async def conclude(scope: Scope, body: Callable[[], Awaitable[object]], result: 
     scope.is_in_own_code = True
     try:
         ending = await body()
-        if scope.mistake or scope.unrun:
-            raise scope.mistake or scope.refuse(never_run(next(iter(scope.unrun.values()))))
+        scope.check_for_mistakes()
     except (Cancelled, Unwind) as error:
         ending = error
     except asyncio.CancelledError as error:
@@ -49,10 +47,10 @@ async def conclude(scope: Scope, body: Callable[[], Awaitable[object]], result: 
             scope.task.uncancel()
         RUNNING.reset(token)
     _check_replay_is_complete(scope, ending)
-    if scope.execution.replay:
-        return scope.execution.replay.conclude(scope, ending, result)
+    if scope.execution.is_verifying:
+        return verify_ending(scope, ending, result)
     # Even if the code swallowed the Unwind: what it went on to return rests on nothing.
-    if scope.unwinding or scope.fault or scope.stop_level is StopLevel.HALT:
+    if scope.unwinding or scope.fault or scope.is_halted:
         _record_fault(scope)
     elif not scope.record.has_outcome:
         await _record_outcome(scope, ending, result)
@@ -77,7 +75,7 @@ def _check_replay_is_complete(scope: Scope, ending: object) -> None:
 def _record_fault(scope: Scope) -> None:
     """A child that ran out of its own budget or time fails, which its parent may handle."""
     parent, fault, record = scope.parent, scope.fault, scope.record
-    if fault is None or parent is None or parent.stop_level is StopLevel.HALT or record.has_outcome:
+    if fault is None or parent is None or parent.is_halted or record.has_outcome:
         raise Unwind
     scope.wake()
     scope.execution.extend(decisions.halt(record, fault, spare_top=True))
@@ -96,9 +94,9 @@ async def _record_outcome(scope: Scope, ending: object, result: Codec | None) ->
             failure = capture(Unstorable(f"the result of {record.name} can't be stored: {error}"))
     if failure is None:
         scope.withdraw_leftovers()
-    if scope is run.root:
+    if scope is scope.root:
         await _tidy_up(scope, failure)
-    if run.history.cancel and scope is run.root:
+    if run.history.cancel and scope is scope.root:
         is_clean = failure is None or isinstance(ending, Cancelled)
         note = "" if is_clean or failure is None else f"Its clean-up failed: {failure.describe()}."
         run.extend(decisions.cancel_run(run.history, note))
@@ -114,10 +112,10 @@ async def _record_outcome(scope: Scope, ending: object, result: Codec | None) ->
 async def _tidy_up(root: Scope, failure: e.Failure | None) -> None:
     """A run ends only after its last step in flight, and ends for good only with no effect in doubt."""
     run = root.execution
-    if others := run.tasks - {root.task}:
-        with run.awaiting_io:
+    if others := root.scheduler.branch_tasks:
+        with run.scheduler.awaiting_io:
             await asyncio.wait(others)
-    if root.stop_level is StopLevel.HALT:
+    if root.is_halted:
         raise Unwind
     if (failure is None or failure.stands) and not run.history.cancel:
         if len(run.history.machines) > 1 or run.history.open_requests():

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Final, TypeVar, cast, overload
+from typing import Any, Final, TypeVar, cast, overload
 
 from msgspec import Raw
 
@@ -15,12 +15,10 @@ from jalon.journal.values.codec import JSON, Codec, digest_of_subject
 from jalon.statemachine.core.clock import Duration, optional_microseconds
 from jalon.statemachine.core.errors import Expired, InvalidInput, Rejected
 from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.records import RequestRecord, SignalRecord
 from jalon.statemachine.core.text import excerpt
-
-if TYPE_CHECKING:
-    from jalon.statemachine.core.runtime.execution import Execution
 
 T = TypeVar("T")
 
@@ -35,7 +33,7 @@ class Approval:
 
 
 def open_request(
-    run: "Execution",
+    run: Execution,
     path: str,
     position: int,
     kind: e.RequestKind,
@@ -51,7 +49,7 @@ def open_request(
     shown = digest(to_json(JSON.load(subject)) if kind != "doubt" else bytes(subject))
     terms = (schema, deadline, note, approvers, notes_digest)
     run.append(e.RequestOpened(path, position, request_id, kind, subject, shown, *terms))
-    run.host.announce(run, run.history.requests[request_id], may_repeat=False)
+    run.announce(run.history.requests[request_id], may_repeat=False)
     return run.history.requests[request_id]
 
 
@@ -59,11 +57,11 @@ async def await_answer(scope: Scope, request: RequestRecord) -> None:
     """Return once the request is answered or has expired."""
     topic = ("request", request.opened.id)
     if request.is_open:
-        await scope.rest(topic, request.opened.deadline)
+        await scope.suspend(topic, request.opened.deadline)
         if request.is_open:
             scope.execution.append(e.RequestClosed(request.opened.id, "expired"))
     elif request.answer and scope.is_racing_at(request.opened.position):
-        await scope.rest(topic, None, due=request.answer.at)
+        await scope.suspend(topic, None, due=request.answer.at)
 
 
 def answer_codec(annotation: Any) -> Codec:
@@ -135,11 +133,11 @@ class _RequestCall(Call[T]):
         )
 
     async def _answered(self, scope: Scope, position: int) -> tuple[RequestRecord, e.RequestAnswered]:
-        request = scope.recorded(position, RequestRecord, self)
+        request = self.recorded(scope, position, RequestRecord)
         if request and not self._is_what_was_shown(request.opened):
-            raise scope.mismatch(position, self)
+            raise self.mismatch(scope, position)
         if request:
-            scope.check_notes(position, self, request.opened.notes_digest, self._notes_digest)
+            self.check_notes(scope, position, request.opened.notes_digest, self._notes_digest)
         was_withdrawn = request and request.closed and request.closed.how == "withdrawn" and not request.answer
         if request is None or was_withdrawn:
             deadline = None if self._timeout_us is None else scope.execution.clock.now() + self._timeout_us

@@ -2,16 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, Final, Generic, ParamSpec, Protocol, Self, TypeVar, get_args, overload
 
 from jalon.journal.format.entries import NULL, Effect
 from jalon.statemachine.core.clock import Duration, optional_microseconds
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.operations.attempt import Attempts, Authority
-from jalon.statemachine.core.operations.methods import Declared, unwrap
+from jalon.statemachine.core.operations.decorated import Decorated
+from jalon.statemachine.core.operations.methods import unwrap
 from jalon.statemachine.core.operations.retry import Retry
 from jalon.statemachine.core.operations.signature import Arguments, Signature
+from jalon.statemachine.core.operations.step_runner import recorded_result, run_step
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.records import StepRecord
@@ -25,7 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _UNPREPARED: Final = Arguments({}, "", NULL)
 
 
-class Step(Declared, Generic[P, T]):
+class Step(Decorated, Generic[P, T]):
     """Calling it builds a durable call; `fn` is the plain function.
 
     For front ends: `counts_toward` names a limit that each call uses a unit of, and `tokens` reads from a
@@ -45,7 +47,7 @@ class Step(Declared, Generic[P, T]):
         tokens: Callable[[T | BaseException], int] | None = None,
     ) -> None:
         declared, fn = fn, unwrap(fn)[0]
-        is_function = inspect.isroutine(fn) and not isinstance(fn, Declared)
+        is_function = inspect.isroutine(fn) and not isinstance(fn, Decorated)
         if not is_function or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise InvalidInput(
                 f"@jalon.step takes a function that returns its result, not {fn!r}. "
@@ -108,21 +110,18 @@ class StepCall(Call[T]):
     def describe(self) -> str:
         return f"step {self.name}({excerpt(self.arguments.shown)})"
 
-    async def perform(self, scope: Scope, position: int) -> T:
-        record = scope.recorded(position, StepRecord, self)
+    def perform(self, scope: Scope, position: int) -> Awaitable[T]:
+        record, arguments = self.recorded(scope, position, StepRecord), self.arguments
         if record is None:
-            # Not at a step that is recorded: a paused run may be past one, or in doubt about its result.
+            # A recorded step is not checked: a paused run may be past it, or in doubt about its result.
             self.step.signature.check_result()
-        elif record.intent.digest != self.arguments.digest or record.intent.name != self.name:
-            raise scope.mismatch(position, self)
-        elif record.intent.notes_digest != self.arguments.notes_digest:
-            scope.check_notes(position, self, record.intent.notes_digest, self.arguments.notes_digest)
-        value: T
+        elif record.intent.digest != arguments.digest or record.intent.name != self.name:
+            raise self.mismatch(scope, position)
+        elif record.intent.notes_digest != arguments.notes_digest:
+            self.check_notes(scope, position, record.intent.notes_digest, arguments.notes_digest)
         if record and record.status == "done":
-            value = scope.load(position, self.step.signature.result.load, record.result, record.notes)
-        else:
-            value = await Attempts(scope, position, self).see_through()
-        return value
+            return recorded_result(scope, self.step, record)
+        return run_step(Attempts(scope, position, self.step, self.given, arguments), record, self.authority)
 
 
 class _Decorator(Protocol):

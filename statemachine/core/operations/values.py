@@ -15,7 +15,6 @@ from jalon.journal.values.codec import Codec
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.context import RUNNING, StepContext
-from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.text import storable_text
 
@@ -40,9 +39,9 @@ class ValueCall(Call[T]):
             value, note = self._make(scope)
             data, _ = self._codec.store(value)
             scope.execution.append(e.ValueRecorded(scope.path, position, self.name, data, note))
-        record = scope.recorded(position, e.ValueRecorded, self)
+        record = self.recorded(scope, position, e.ValueRecorded)
         if record is None or record.name != self.name:
-            raise scope.mismatch(position, self)
+            raise self.mismatch(scope, position)
         return cast(T, scope.load(position, self._codec.load, record.value))
 
 
@@ -53,7 +52,12 @@ def now() -> Call[datetime]:
 
 def uuid() -> Call[uuids.UUID]:
     """A random UUID, the same on every replay."""
-    return ValueCall("uuid", _UUID, lambda scope: (scope.execution.host.new_uuid(scope), ""))
+    return ValueCall("uuid", _UUID, lambda scope: (_new_uuid(scope), ""))
+
+
+def _new_uuid(scope: Scope) -> uuids.UUID:
+    execution = scope.execution
+    return execution.services.new_uuid(f"{execution.id}:{scope.path}:{scope.position}")
 
 
 class _Patched:
@@ -100,10 +104,10 @@ def log(message: object) -> _Logged:
     elif isinstance(running, StepContext):
         # The loop is gone if this is a thread that was left behind.
         with suppress(RuntimeError):
-            running.scope.execution.loop.call_soon_threadsafe(_log_from_step, running, text)
+            running.scope.scheduler.loop.call_soon_threadsafe(_log_from_step, running, text)
     elif running is None:
         logging.getLogger("jalon").info("%s", text)
-    elif not running.unwinding and running.stop_level is not StopLevel.HALT:
+    elif not running.unwinding and not running.is_halted:
         place = f"{running.position} {text}"
         running.logged = running.logged or Counter()
         running.logged[place] += 1
@@ -114,4 +118,4 @@ def log(message: object) -> _Logged:
 
 def _log_from_step(step: StepContext, text: str) -> None:
     if not step.scope.closed:
-        step.scope.execution.append(e.MessageLogged(step.scope.path, step.position, text, in_step=True))
+        step.scope.log_from_step(step.position, text)

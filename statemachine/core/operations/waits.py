@@ -32,9 +32,9 @@ class _SignalCall(Call[T]):
             scope.begin()
             deadline = None if self._timeout_us is None else run.clock.now() + self._timeout_us
             run.append(e.SignalAwaited(scope.path, position, self._signal, self._codec.schema, deadline))
-        record = scope.recorded(position, SignalRecord, self)
+        record = self.recorded(scope, position, SignalRecord)
         if record is None or record.awaited.name != self._signal:
-            raise scope.mismatch(position, self)
+            raise self.mismatch(scope, position)
         while record.number is None and not record.expired:
             await self._receive(scope, position, record.awaited.deadline)
         if record.number is None:
@@ -52,7 +52,7 @@ class _SignalCall(Call[T]):
         scope.check_may_go_on()
         unread, timed_out = self._first_unread(scope, deadline), False
         if unread is None or scope.is_racing_at(position):
-            timed_out = await scope.rest(("signal", self._signal), deadline, unread[1].at if unread else None)
+            timed_out = await scope.suspend(("signal", self._signal), deadline, unread[1].at if unread else None)
             # Another branch may have taken it meanwhile.
             unread = self._first_unread(scope, deadline)
         if unread:
@@ -78,9 +78,9 @@ class _SleepCall(Call[None]):
         if position not in scope.record.operations:
             scope.begin()
             run.append(e.TimerSet(scope.path, position, run.clock.now() + self._duration_us))
-        timer = scope.recorded(position, TimerRecord, self)
+        timer = self.recorded(scope, position, TimerRecord)
         if timer and not timer.expired:
-            await scope.rest(None, timer.deadline)
+            await scope.suspend(None, timer.deadline)
             run.append(e.DeadlinePassed(scope.path, position))
 
 

@@ -10,12 +10,13 @@ from typing import Any, Concatenate, Final, Generic, ParamSpec, Self, TypeVar, c
 from jalon.journal.format.entries import MachineStarted, Target
 from jalon.journal.values import waivers
 from jalon.journal.values.objects import clone
-from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.operations.methods import Declared, unwrap
+from jalon.statemachine.core.errors import InvalidInput, Unwind
+from jalon.statemachine.core.operations.decorated import Decorated
+from jalon.statemachine.core.operations.methods import unwrap
 from jalon.statemachine.core.operations.outcomes import conclude, outcome_of
 from jalon.statemachine.core.operations.signature import Arguments, Signature
-from jalon.statemachine.core.runtime.call import Call
-from jalon.statemachine.core.runtime.scope import OTHER_NOTES, Scope
+from jalon.statemachine.core.runtime.call import OTHER_NOTES, Call
+from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.budgets import HOST_LIMITS, Budget, Limits
 from jalon.statemachine.core.state.history import History
 from jalon.statemachine.core.state.records import MachineRecord, child_path
@@ -30,7 +31,7 @@ MAX_NESTING: Final = 64
 DEFINED: Final[dict[tuple[str, str], "Workflow[..., Any]"]] = {}
 
 
-class Workflow(Declared, Generic[P, T]):
+class Workflow(Decorated, Generic[P, T]):
     """Calling it builds a durable call; `fn` is the plain function."""
 
     def __init__(
@@ -111,9 +112,9 @@ class WorkflowCall(Call[T]):
 
     async def perform(self, scope: Scope, position: int) -> T:
         path = child_path(scope.path, position)
-        record = scope.recorded(position, MachineRecord, self) or self.start(scope, path)
+        record = self.recorded(scope, position, MachineRecord) or self.start(scope, path)
         self.check(scope, record)
-        if record.is_entered(frozen=bool(scope.stop_level)) or scope.execution.enters_all:
+        if record.is_entered(is_stopped=bool(scope.stop_level)) or scope.execution.is_auditing:
             child = Scope(scope.execution, scope, record)
             # It runs on its parent's strand, which the machines above already count.
             child.busy = child.active = 1
@@ -152,7 +153,7 @@ class WorkflowCall(Call[T]):
         """Run the workflow's code as `machine`, up to a recorded outcome or an Unwind."""
         run, workflow, record = scope.execution, self.workflow, scope.record
         scope.depth += 1
-        if scope is run.root:
+        if scope.parent is None:
             limits, deadline = workflow.limits | run.history.limits, run.history.deadline
         else:
             limits, deadline = workflow.limits, None
@@ -165,6 +166,20 @@ class WorkflowCall(Call[T]):
             values = earlier if is_earlier else clone(values, sorts=True, shares=True)
         body = functools.partial(workflow.signature.invoke, workflow.fn, values)
         await conclude(scope, body, workflow.signature.result)
+
+    async def run_as_root(self, root: Scope) -> None:
+        """Run the code of a whole run, in the current task."""
+        root.count_in()
+        try:
+            await self.enter(root)
+        except Unwind:
+            pass
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            root.crash(error)
+        root.close()
+        root.count_out()
 
     def outcome(self, parent: Scope, record: MachineRecord) -> T:
         return cast(T, outcome_of(parent, record, self.workflow.signature.result))

@@ -1,4 +1,4 @@
-"""What the running code knows about itself."""
+"""Which workflow or step is running in the current task or thread."""
 
 import asyncio
 import threading
@@ -6,27 +6,33 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Final
 
-from jalon.journal.format.entries import Effect
+from jalon.journal.format.entries import StepStarted
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runtime.scope import Scope
 
 
 class StepContext:
-    """What `jalon.current()` gives. `key` is the same for every attempt of one step of one run."""
+    """What `jalon.current()` returns. `key` is the same for every attempt of one step of one run."""
 
-    def __init__(self, scope: Scope, position: int, name: str, key: str, attempt: int, effect: Effect) -> None:
-        self.run_id = scope.execution.id
-        self.key = key
-        self.attempt = attempt
-        self.resources = scope.execution.host.resources
-        self.name = name
-        self.effect = effect
+    # A front end that hands secrets to the step sets this, to take them out of what the step logs.
+    redact: Callable[[str], str] = str
+
+    def __init__(self, scope: Scope, intent: StepStarted) -> None:
+        execution = scope.execution
+        self.run_id = execution.id
+        self.key = intent.key
+        self.attempt = intent.attempt
+        self.resources = execution.services.resources
+        self.name = intent.name
+        self.effect = intent.effect
         self.scope = scope
-        self.position = position
-        self.offloaded: set[asyncio.Future[Any]] = set()
+        self.position = intent.position
         self.thread = threading.get_ident()
-        # A front end that hands the step secrets takes them out of what it logs.
-        self.redact: Callable[[str], str] = str
+        # What it has handed to executors and is still running there.
+        self.offloaded: set[asyncio.Future[Any]] | None = None
+
+
+RUNNING: Final[ContextVar[Scope | StepContext | None]] = ContextVar("jalon", default=None)
 
 
 def current() -> StepContext:
@@ -37,5 +43,7 @@ def current() -> StepContext:
     return running
 
 
-# The machine whose code is running, or the step.
-RUNNING: Final[ContextVar["Scope | StepContext | None"]] = ContextVar("jalon", default=None)
+def current_scope() -> Scope:
+    scope = RUNNING.get()
+    assert isinstance(scope, Scope), "only workflow code has a machine"
+    return scope

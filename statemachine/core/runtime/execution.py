@@ -1,106 +1,100 @@
-"""One pass through a run's code: what its machines share."""
+"""One execution of a run's code, from its first line until it ends or parks: what all its scopes share."""
 
 import asyncio
+import functools
+import uuid
 from collections import Counter, defaultdict
-from collections.abc import Coroutine, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Protocol
 
-from jalon.journal.store.writer import defer_interrupt
+from jalon.journal.journal import Journal
+from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.runtime.cache import ResourceCache
 from jalon.statemachine.core.runtime.recorder import Recorder
-from jalon.statemachine.core.runtime.scheduler import Limiter, StopLevel, WaitQueue
-from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.runtime.scheduler import Scheduler, Semaphore
+from jalon.statemachine.core.runtime.threads import StepThreads
 from jalon.statemachine.core.state.budgets import HOST_LIMITS, Budget
+from jalon.statemachine.core.state.records import RequestRecord
 
-if TYPE_CHECKING:
-    from jalon.statemachine.core.engine.host import Host
-    from jalon.statemachine.core.engine.replayer import Replay
+# `live` records and runs what is new. `verify` only compares the code with the history, and skips what a resume
+# would skip. `audit` also enters finished children and abandoned branches.
+Mode = Literal["live", "verify", "audit"]
 
 
-class _Outside:
-    """Counts the strands that await the disk or a step. Every other busy strand is running workflow code."""
+class Services(Protocol):
+    """What an execution needs from the host that it runs in."""
 
-    def __init__(self, run: "Execution") -> None:
-        self.count = 0
-        self._run = run
+    clock: Clock
+    resources: Any
+    journal: Journal
+    threads: StepThreads
+    cache: ResourceCache
 
-    def __enter__(self) -> None:
-        self.count += 1
-        if self._run.wants_quiet:
-            self._run.note_progress()
+    def announce(self, execution: "Execution", request: RequestRecord, *, may_repeat: bool) -> None:
+        """A request is open, and nobody is known to have been told. This must neither block nor raise."""
 
-    def __exit__(self, *_: object) -> None:
-        self.count -= 1
+    def new_uuid(self, place: str) -> uuid.UUID: ...
+
+    def code_to_run(self, step: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` is a step's body or its reconcile. A test's host wraps it, to watch it and to crash in it."""
+
+    def blocker_since(self, at: int, other_than: object) -> str | None:
+        """Describe the code that has blocked the event loop since the time `at`, if any has."""
 
 
 class Execution:
-    def __init__(self, host: "Host", recorder: Recorder) -> None:
-        self.host = host
-        self.id = recorder.lease.run_id
+    def __init__(self, services: Services, recorder: Recorder, mode: Mode = "live") -> None:
+        self.services = services
+        self.recorder = recorder
+        self.is_verifying, self.is_auditing = mode != "live", mode == "audit"
         self.lease = recorder.lease
-        # Set when the code is only being compared with the history.
-        self.replay: Replay | None = None
+        self.id = recorder.lease.run_id
         self.history = recorder.history
+        self.clock = recorder.clock
         self.append = recorder.append
         self.extend = recorder.extend
-        self.flush = recorder.flush
-        self.flush_at_once = recorder.flush_at_once
-        self.watchers = recorder.watchers
-        self.clock = host.clock
-        self.loop = asyncio.get_running_loop()
-        self.waits = WaitQueue()
-        self.cache = ResourceCache()
-        self.awaiting_io = _Outside(self)
-        self.changed = asyncio.Event()
-        self.wants_quiet = False
-        self.tasks: set[asyncio.Task[None]] = set()
-        self.timed: dict[Budget, Scope] = {}
-        self.live_branches = 0
-        self.threads = 0
+        self.scheduler = Scheduler(self.append)
+        # For each budget with a time limit: the function that halts its scope if the time has run out.
+        self.timed: dict[Budget, Callable[[Budget], int | None]] = {}
+        # Why nothing more can be recorded.
         self.crash: BaseException | None = None
+        self.cache = ResourceCache()
         self._host_limits = {name: limit for name, limit in self.history.limits.items() if name in HOST_LIMITS}
-        self.calls = Limiter(self.host_limit("max_external_calls"))
-        self.locks: defaultdict[str, Limiter] = defaultdict(lambda: Limiter(1))
-        self._group_widths: Counter[int] = Counter()
-        self.root = Scope(self, None, self.history.root)
+        self.external_calls = Semaphore(self.host_limit("max_external_calls"))
+
+    @functools.cached_property
+    def locks(self) -> defaultdict[str, Semaphore]:
+        """Those that steps name with `lock=`."""
+        return defaultdict(lambda: Semaphore(1))
+
+    @functools.cached_property
+    def _group_widths(self) -> Counter[int]:
+        return Counter()
+
+    def flush(self) -> "asyncio.Future[None]":
+        """Done once every entry appended so far is on disk, or the run has been lost."""
+        return self.recorder.writer.flush()
+
+    def flush_at_once(self) -> bool:
+        """Commit with no turn of the event loop, if no other task could share the commit. False if it didn't."""
+        return self.scheduler.root.busy == 1 and self.recorder.writer.flush_at_once()
+
+    def announce(self, request: RequestRecord, *, may_repeat: bool) -> None:
+        if not self.is_verifying:
+            self.services.announce(self, request, may_repeat=may_repeat)
 
     def host_limit(self, name: str) -> int:
         return self._host_limits.get(name, HOST_LIMITS[name])
 
     def assume_host_limits(self, limits: Mapping[str, int]) -> None:
-        """For the rest of this pass, where the run has not been given its own."""
+        """Use these for the rest of this execution, except where the run was given its own."""
         self._host_limits = {**limits, **self._host_limits}
         if "max_external_calls" in limits:
-            self.calls.resize(self.host_limit("max_external_calls"))
+            self.external_calls.resize(self.host_limit("max_external_calls"))
 
     def count_group(self, width: int, change: int) -> None:
-        """A group wider than the default limit on outside calls widens it, unless the host has set one."""
+        """While a group is wider than the default limit on external calls, it raises that limit."""
         default = HOST_LIMITS["max_external_calls"]
         if width > default and "max_external_calls" not in self._host_limits:
             self._group_widths[width] += change
-            self.calls.resize(max(+self._group_widths, default=default))
-
-    @property
-    def enters_all(self) -> bool:
-        """Whether even the machines that have ended are entered, as in an audit."""
-        return self.replay is not None and self.replay.is_thorough
-
-    @property
-    def is_quiet(self) -> bool:
-        """No workflow code can run until something outside it happens."""
-        return self.root.busy == self.awaiting_io.count
-
-    def note_progress(self) -> None:
-        if not self.root.busy or self.root.forced or (self.wants_quiet and self.is_quiet):
-            self.changed.set()
-
-    def spawn(self, strand: Coroutine[Any, Any, None]) -> None:
-        task = self.loop.create_task(strand)
-        self.tasks.add(task)
-        task.add_done_callback(self.tasks.discard)
-
-    def give_up(self, error: BaseException) -> None:
-        """End as a crash would, since nothing more can be recorded."""
-        error = defer_interrupt(error)
-        self.crash = self.crash or error
-        self.root.freeze(StopLevel.HALT)
+            self.external_calls.resize(max(+self._group_widths, default=default))

@@ -1,4 +1,4 @@
-"""One execution of a step's code, on the loop or in a thread, until it ends or is cut short."""
+"""One call of a step's function, on the event loop or in a thread, until it ends or is interrupted."""
 
 import asyncio
 import inspect
@@ -9,52 +9,46 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Final, Literal, NoReturn
 
-from msgspec import Struct
-
-from jalon.journal.format.entries import MessageLogged
 from jalon.statemachine.core.failures import is_interrupt
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.context import RUNNING, StepContext
-from jalon.statemachine.core.runtime.scope import Scope
 
-Cut = Literal["timed out", "interrupted"]
+Interruption = Literal["timed out", "interrupted"]
+# How an invocation ended, and what it returned or raised.
+InvocationResult = tuple[Literal["returned", "raised"] | Interruption, Any]
 
 _CATCH_UP_SECONDS: Final = 0.01
 
 
-class InvocationResult(Struct):
-    how: Literal["returned", "raised", "timed out", "interrupted"]
-    value: Any = None
-
-
 class Invocation:
-    """With `hurried`, a thread that outlives its time-out is left behind rather than awaited."""
+    """If it `is_last`, a thread with no effect that outlives its time-out is left running, and not waited for."""
 
-    def __init__(self, context: StepContext, timeout_us: int | None, *, hurried: bool) -> None:
+    was_blocking = _in_thread = _has_cancelled = False
+    _interruption: Interruption | None = None
+
+    def __init__(self, context: StepContext, timeout_us: int | None, is_last: bool) -> None:
         self.effect = context.effect
         self._context = context
         self._scope = context.scope
         self._timeout_us = timeout_us
-        self._deadline = None if timeout_us is None else context.scope.execution.clock.now() + timeout_us
-        self._hurried = hurried
-        self._cut: Cut | None = None
-        self._in_thread = self._has_cancelled = self.was_blocking = False
+        self._deadline = None if timeout_us is None else self._scope.execution.clock.now() + timeout_us
+        self._is_last = is_last
 
     @property
     def is_overdue(self) -> bool:
         return self._deadline is not None and self._scope.execution.clock.now() > self._deadline
 
-    async def run(self, invoke: Callable[[], Any], *, is_async: bool) -> InvocationResult:
-        scope, run, pid = self._scope, self._scope.execution, os.getpid()
-        assert scope.task
-        timer = None if self._deadline is None else run.clock.call_at(self._deadline, self._time_out)
+    async def run(self, invoke: Callable[[], Any], is_async: bool) -> InvocationResult:
+        scope, deadline, pid = self._scope, self._deadline, os.getpid()
+        timer = None if deadline is None else scope.execution.clock.call_at(deadline, self._time_out)
         scope.invocation = self
         token = RUNNING.set(self._context)
+        result: InvocationResult
         try:
-            with run.awaiting_io:
-                result = InvocationResult("returned", await (invoke() if is_async else self._fly_in_thread(invoke)))
+            with scope.scheduler.awaiting_io:
+                result = "returned", await (invoke() if is_async else self._run_in_thread(invoke))
         except BaseException as error:
-            result = self._judge(error, pid)
+            result = self._classify(error, pid)
         else:
             _end_if_forked(pid, None)
         finally:
@@ -62,50 +56,50 @@ class Invocation:
             scope.invocation = None
             if timer:
                 timer.cancel()
-            if self._has_cancelled:
+            if self._has_cancelled and scope.task:
                 scope.task.uncancel()
         if self.was_blocking:
-            # What it kept from the loop, such as a stop, comes before any further attempt.
-            with run.awaiting_io:
+            # Let the loop handle what the step held up, such as a stop, before any further attempt.
+            with scope.scheduler.awaiting_io:
                 await asyncio.sleep(_CATCH_UP_SECONDS)
-        elif is_async and not self._cut and self.is_overdue:
+        elif timer and is_async and not self._interruption and self.is_overdue:
             self._warn("outlived its time-out, which could not end it because the event loop was blocked")
-        if result.how != "returned" and self.effect != "none" and self._context.offloaded:
-            await self._outlast_offloaded()
+        if (offloaded := self._context.offloaded) and result[0] != "returned" and self.effect != "none":
+            await self._wait_for(offloaded)
         return result
 
-    def _judge(self, error: BaseException, pid: int) -> InvocationResult:
+    def _classify(self, error: BaseException, pid: int) -> InvocationResult:
         _end_if_forked(pid, error)
         scope, is_cancellation = self._scope, isinstance(error, asyncio.CancelledError)
-        if is_cancellation and not self._cut and scope.task and scope.task.cancelling():
+        if is_cancellation and not self._interruption and scope.task and scope.task.cancelling():
             raise error
         if not is_cancellation and is_interrupt(error):
             if isinstance(error, GeneratorExit):
                 raise error
-            scope.execution.give_up(error)
+            scope.crash(error)
             raise scope.unwind() from None
-        # Whatever a step raises on being cut short says nothing of its effect.
-        return InvocationResult(self._cut) if self._cut else InvocationResult("raised", error)
+        # Whatever a step raises on being interrupted says nothing about its effect.
+        return (self._interruption, None) if self._interruption else ("raised", error)
 
-    async def _outlast_offloaded(self) -> None:
-        run = self._scope.execution
-        run.threads += 1
+    async def _wait_for(self, offloaded: set[asyncio.Future[Any]]) -> None:
+        scheduler = self._scope.scheduler
+        scheduler.threads += 1
         try:
-            with run.awaiting_io:
-                run.note_progress()
-                await asyncio.wait(self._context.offloaded)
+            with scheduler.awaiting_io:
+                scheduler.note_progress()
+                await asyncio.wait(offloaded)
         finally:
-            run.threads -= 1
+            scheduler.threads -= 1
 
-    async def _fly_in_thread(self, invoke: Callable[[], Any]) -> Any:
-        run = self._scope.execution
+    async def _run_in_thread(self, invoke: Callable[[], Any]) -> Any:
+        scheduler, services, step = self._scope.scheduler, self._scope.execution.services, self._context
         self._in_thread = True
-        run.threads += 1
+        scheduler.threads += 1
         try:
-            error, value = await run.host.threads.run(self._context, lambda: _by_value(invoke))
+            error, value = await services.threads.run(step.key, step.run_id, step.effect, lambda: _by_value(invoke))
         finally:
             self._in_thread = False
-            run.threads -= 1
+            scheduler.threads -= 1
         if error is not None:
             raise error
         # A plain decorator around an async function makes it look synchronous.
@@ -114,41 +108,36 @@ class Invocation:
     def interrupt(self) -> None:
         # A thread can't be stopped. Its effect would go on unseen, so we stay to record how it ends.
         if not self._in_thread or self.effect == "none":
-            self._cut_short("interrupted")
+            self._cancel("interrupted")
 
-    def raise_inside(self, cut: Cut) -> NoReturn:
-        """Cancel a step that is blocking the event loop. Call it from a signal's handler, in the step's own code."""
+    def raise_inside(self, why: Interruption) -> NoReturn:
+        """Cancel a step that is blocking the event loop. Call this from a signal handler, in the step's own code."""
         if asyncio.current_task() is not self._scope.task:
-            self._cut_short(cut)
-        self._cut, self.was_blocking = self._cut or cut, True
+            self._cancel(why)
+        self._interruption, self.was_blocking = self._interruption or why, True
         raise asyncio.CancelledError
 
     def _time_out(self) -> None:
         assert self._deadline is not None and self._timeout_us is not None
-        seen_at, blocker, who = self._scope.execution.host.watchdog.last_block or (0, self._context, "")
-        if blocker is not self._context and seen_at > self._deadline - self._timeout_us:
-            self._warn(f"ran out of time while other code blocked the event loop: {who}")
-        if not self._in_thread or (self.effect == "none" and self._hurried):
-            self._cut_short("timed out")
+        services = self._scope.execution.services
+        if blocker := services.blocker_since(self._deadline - self._timeout_us, other_than=self._context):
+            self._warn(f"ran out of time while other code blocked the event loop: {blocker}")
+        if not self._in_thread or (self.effect == "none" and self._is_last):
+            self._cancel("timed out")
         else:
             self._warn("has outlived its time-out; waiting for its thread to end")
 
     def _warn(self, text: str) -> None:
-        warn(self._scope, self._context.position, f"{self._context.name} {text}")
+        self._scope.log_from_step(self._context.position, f"{self._context.name} {text}")
 
-    def _cut_short(self, how: Cut) -> None:
-        if not self._cut and self._scope.task:
-            self._cut, self._has_cancelled = how, True
+    def _cancel(self, why: Interruption) -> None:
+        if not self._interruption and self._scope.task:
+            self._interruption, self._has_cancelled = why, True
             self._scope.task.cancel()
 
 
-def warn(scope: Scope, position: int, message: str) -> None:
-    """Say something about a step, in its run's log."""
-    scope.execution.append(MessageLogged(scope.path, position, message, in_step=True))
-
-
 def _by_value(invoke: Callable[[], Any]) -> tuple[BaseException | None, Any]:
-    """Errors go by value, since asyncio refuses some."""
+    """Return an error in place of raising it, since asyncio's futures refuse some."""
     pid, error, value = os.getpid(), None, None
     try:
         value = invoke()

@@ -1,7 +1,8 @@
-"""An owner's pen: each entry goes into the run's history and, in the same breath, to the writer."""
+"""Appends a run's entries to its history and to the journal's writer."""
 
 from collections.abc import Callable, Iterable
 
+from jalon.journal.errors import JournalError
 from jalon.journal.format.entries import Entry
 from jalon.journal.lease import Lease
 from jalon.journal.rows import InboxMessage
@@ -11,20 +12,20 @@ from jalon.statemachine.core.state.history import History
 
 
 class Recorder:
+    """`watchers` are told of each entry that is appended."""
+
     def __init__(self, writer: Writer, lease: Lease, history: History, clock: Clock) -> None:
+        self.writer = writer
         self.lease = lease
         self.history = history
-        self.flush = writer.flush
-        self.flush_at_once = writer.flush_at_once
-        self.watchers: list[Callable[[Entry], None]] = []
-        self._writer = writer
-        self._now = clock.now
+        self.clock = clock
+        self.watchers: tuple[Callable[[Entry], None], ...] = ()
         self._last_message = 0
 
     def append(self, entry: Entry) -> None:
-        entry.at = self._now()
+        entry.at = self.clock.now()
         self.history.apply(entry)
-        self._writer.append(self.lease, entry)
+        self.writer.append(self.lease, entry)
         for watch in self.watchers:
             watch(entry)
 
@@ -33,10 +34,17 @@ class Recorder:
             self.append(entry)
 
     def receive(self, item: InboxMessage) -> bool:
-        """Journal a message, with the time at which it was accepted. False if it was seen before."""
+        """Record a message from the inbox, with the time at which it was accepted. False if it was seen before."""
         if item.number <= self._last_message or item.epoch != self.lease.epoch:
             return False
         self._last_message = item.number
         self.history.apply(item.message)
-        self._writer.append(self.lease, item.message, item.number)
+        self.writer.append(self.lease, item.message, item.number)
         return True
+
+    async def confirm_ownership(self) -> None:
+        """Check that the run is still ours. If it is not, its owner is told, as it is after a failed write."""
+        try:
+            await self.writer.transact(lambda store: store.confirm(self.lease))
+        except JournalError as error:
+            self.writer.report_loss(self.lease, error)

@@ -1,16 +1,15 @@
-"""The threads of steps: those that sync steps run in, and those that async steps start. None can be cancelled."""
+"""The threads that sync steps run in. A thread can't be cancelled, so each is tracked until it ends."""
 
 import asyncio
 import contextvars
-import functools
 import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, Final
 
-from jalon.journal.threads import ThreadPool, fulfil
-from jalon.statemachine.core.runtime.context import RUNNING, StepContext
+from jalon.journal.format.entries import Effect
+from jalon.journal.threads import ThreadPool
 
 STEP_THREADS: Final = "jalon-step"
 _MAX_THREADS: Final = 1024
@@ -21,7 +20,7 @@ _RETRY_SECONDS: Final = 0.25
 class StepThreads(ThreadPool):
     def __init__(self) -> None:
         super().__init__(_MAX_THREADS, STEP_THREADS)
-        self.running: dict[futures.Future[Any], StepContext] = {}
+        self.running: dict[futures.Future[Any], tuple[str, Effect]] = {}
         self._by_key: dict[str, futures.Future[Any]] = {}
         self._waiters: deque[asyncio.Future[None]] = deque()
         self._has_warned = False
@@ -29,7 +28,7 @@ class StepThreads(ThreadPool):
     @property
     def effectful(self) -> dict[futures.Future[Any], str]:
         """What is running for steps with an effect, and for which run. Its owner must outlive it."""
-        return {thread: step.run_id for thread, step in self.running.copy().items() if step.effect != "none"}
+        return {thread: run_id for thread, (run_id, effect) in self.running.copy().items() if effect != "none"}
 
     async def await_room(self) -> None:
         """Return when `ensure_idle` is worth trying again."""
@@ -41,9 +40,9 @@ class StepThreads(ThreadPool):
         if waiter.cancel():
             self._waiters.remove(waiter)
 
-    async def run(self, step: StepContext, work: Callable[[], Any]) -> Any:
+    async def run(self, key: str, run_id: str, effect: Effect, work: Callable[[], Any]) -> Any:
         """It starts once the thread of the step's earlier attempt has ended."""
-        key, earlier = step.key, self._by_key.get(step.key)
+        earlier = self._by_key.get(key)
 
         def in_turn() -> Any:
             if earlier:
@@ -51,7 +50,7 @@ class StepThreads(ThreadPool):
             return work()
 
         thread = self._by_key[key] = self.submit(contextvars.copy_context().run, in_turn)
-        self.keep_track(step, thread)
+        self.track(thread, run_id, effect)
         try:
             return await asyncio.wrap_future(thread)
         finally:
@@ -59,47 +58,6 @@ class StepThreads(ThreadPool):
             if self._waiters:
                 self._waiters.popleft().set_result(None)
 
-    def keep_track(self, step: StepContext, thread: futures.Future[Any]) -> None:
-        self.running[thread] = step
+    def track(self, thread: futures.Future[Any], run_id: str, effect: Effect) -> None:
+        self.running[thread] = run_id, effect
         thread.add_done_callback(self.running.pop)
-
-
-class _Watched:
-    def __init__(self, run_in_executor: Callable[..., "asyncio.Future[Any]"]) -> None:
-        self._run_in_executor = run_in_executor
-
-    def __call__(
-        self, executor: futures.Executor | None, func: Callable[..., Any], *args: Any
-    ) -> "asyncio.Future[Any]":
-        step = RUNNING.get()
-        if not isinstance(step, StepContext):
-            return self._run_in_executor(executor, func, *args)
-        if executor is None or type(executor) is futures.ThreadPoolExecutor:
-            future = self._run_or_refuse(step, executor, functools.partial(func, *args))
-        else:
-            future = self._run_in_executor(executor, func, *args)
-        step.offloaded.add(future)
-        future.add_done_callback(step.offloaded.discard)
-        # Shielded, so that it stays pending for as long as its thread runs.
-        return asyncio.shield(future)
-
-    def _run_or_refuse(
-        self, step: StepContext, executor: futures.Executor | None, work: Callable[[], Any]
-    ) -> "asyncio.Future[Any]":
-        """A standard pool that can't start a thread raises, and yet keeps the work for later."""
-        thread: futures.Future[Any] = futures.Future()
-        try:
-            # Its own future ends first only if the pool drops the work.
-            self._run_in_executor(executor, fulfil, thread, work).add_done_callback(lambda _: thread.cancel())
-        except RuntimeError:
-            if thread.cancel():
-                raise
-        step.scope.execution.host.threads.keep_track(step, thread)
-        return asyncio.wrap_future(thread)
-
-
-def watch_executors() -> None:
-    """Wrap the one method under `asyncio.to_thread`. Replacing the default executor would lose the user's own."""
-    loop = asyncio.get_running_loop()
-    if not isinstance(loop.run_in_executor, _Watched):
-        loop.run_in_executor = _Watched(loop.run_in_executor)  # type: ignore[method-assign, assignment]

@@ -1,64 +1,31 @@
 """Keeping a history small: dropping the states that machines have left, and summing up what remains."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, Final
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 from msgspec.structs import replace
 
 from jalon.journal.format import entries as e
 from jalon.journal.values import diff
 from jalon.statemachine.core.state.budgets import add_spending
 from jalon.statemachine.core.state.records import MachineRecord, RequestRecord, SignalRecord, StepRecord, walk
-
-if TYPE_CHECKING:
-    from jalon.statemachine.core.state.history import History
-
-# Attributes of a History that a summary holds as they are.
-_AS_THEY_ARE: Final = (
-    "request_count",
-    "signal_count",
-    "signals",
-    "limits",
-    "deadline",
-    "claim",
-    "source_changed",
-    "stop",
-    "cancel",
-    "wake_at",
-    "deaths",
-    "lone_deaths",
-    "worked_at",
-)
+from jalon.statemachine.core.state.run_state import RunState, StoredState
 
 
-class _Summary(Struct):
+class _Summary(StoredState):
     """The stored form of a history. Of the requests, it lists those that no operation holds."""
 
     root: MachineRecord
     stray_requests: list[RequestRecord]
     unsettled: list[StepRecord]
     unread_signals: dict[str, list[int]]
-    request_count: int
-    signal_count: int
-    signals: dict[int, e.SignalSent]
-    limits: dict[str, int]
-    deadline: int | None
-    claim: e.RunClaimed | None
-    source_changed: bool
-    stop: e.StopRequested | None
-    cancel: e.CancelRequested | None
-    wake_at: int | None
-    deaths: int
-    lone_deaths: int
-    worked_at: int
 
 
 _decode_summary = msgspec.json.Decoder(_Summary).decode
 
 
-def drop_left_state(history: "History", entered: e.StateEntered) -> None:
+def drop_left_state(history: RunState, entered: e.StateEntered) -> None:
     """Drop a machine's operations, but for those that linger, and keep only what they add up to."""
     machine = history.machines[entered.path]
     spent = defaultdict(int, machine.spent)
@@ -82,7 +49,7 @@ def _held_requests(root: MachineRecord) -> dict[str, RequestRecord]:
     return {request.opened.id: request for request in held if isinstance(request, RequestRecord)}
 
 
-def sweep(history: "History") -> None:
+def sweep(history: RunState) -> None:
     """Drop the requests and signals that nothing can ask for again, and make each machine's data whole."""
     held = _held_requests(history.root)
     history.requests = {id: request for id, request in history.requests.items() if id in held or request.is_open}
@@ -98,7 +65,7 @@ def sweep(history: "History") -> None:
     history.signals = {number: sent for number, sent in history.signals.items() if number in wanted}
 
 
-def summarize(history: "History") -> e.HistorySummed:
+def summarize(history: RunState) -> e.HistorySummed:
     """An entry that, with the run's first, stands for all the entries so far."""
     sweep(history)
     held = _held_requests(history.root)
@@ -107,15 +74,15 @@ def summarize(history: "History") -> e.HistorySummed:
         [request for id, request in history.requests.items() if id not in held],
         list(history.unsettled.values()),
         history.unread_signals,
-        **{name: getattr(history, name) for name in _AS_THEY_ARE},
+        **{name: getattr(history, name) for name in StoredState.__struct_fields__},
     )
     return e.HistorySummed(history.created.nonce, Raw(msgspec.json.encode(summary)))
 
 
-def restore(history: "History", summed: e.HistorySummed) -> None:
+def restore(history: RunState, summed: e.HistorySummed) -> None:
     """Bring a history that has only its first entry to where it stood at `summed`."""
     summary = _decode_summary(summed.summary)
-    for name in _AS_THEY_ARE:
+    for name in StoredState.__struct_fields__:
         setattr(history, name, getattr(summary, name))
     root = history.root = replace(summary.root, input=history.created.input)
     history.unread_signals.update(summary.unread_signals)

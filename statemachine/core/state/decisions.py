@@ -1,18 +1,28 @@
 """The entries that close what a machine leaves unfinished. They need the history alone, and no code."""
 
-from collections.abc import Iterator
-from typing import Final
+from collections.abc import Iterator, Mapping
+from typing import Final, Literal
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from jalon.journal.format import entries as e
-from jalon.journal.format.entries import FailureLifted
 from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.state.history import History
 from jalon.statemachine.core.state.lifecycle import next_state
 from jalon.statemachine.core.state.records import GroupRecord, MachineRecord, Operation, RequestRecord, StepRecord, walk
 
+# Why a run is claimed. `resume` lifts stops and failures. `run` lifts nothing, and `recover` also sets a crashing
+# run aside.
+Purpose = Literal["run", "resume", "recover"]
+
 INTERRUPTED: Final = e.Failure("interrupted", "Its process ended while it was running.")
+MAX_LONE_DEATHS: Final = 3
+_CRASHING: Final = e.Failure(
+    "crashing",
+    f"Its process died {MAX_LONE_DEATHS} times while running it alone, with no progress",
+    note="Find what kills it, then resume it by its id",
+)
 _LEFT_BEHIND: Final = e.Failure("cancelled", "")
 
 
@@ -104,18 +114,44 @@ def cancel_run(history: History, note: str = "") -> list[e.Entry]:
     ]
 
 
-def lift_failures(machine: MachineRecord, *, source_changed: bool) -> list[FailureLifted]:
+def instead_of_running(
+    history: History, purpose: Purpose, limits: Mapping[str, int], is_draining: bool, now: int
+) -> list[e.Entry] | None:
+    """What a new owner records in place of running the code, which may be nothing. None if the code is to run."""
+    root = history.root
+    reason = root.failure.reason if root.failure else None
+    if history.cancel and (root.has_outcome or root.state == "pending"):
+        return cancel_run(history)
+    if purpose == "resume" or (reason == "budget" and not limits.items() <= history.limits.items()):
+        return None
+    is_held = reason not in (None, "interrupted", "diverged" if purpose == "run" else None)
+    if is_held and not (history.cancel and not history.stop and reason != "diverged"):
+        return []
+    if history.stop:
+        return halt(root, stopped(history.stop))
+    if purpose == "recover" and history.lone_deaths >= MAX_LONE_DEATHS:
+        return halt(root, _CRASHING)
+    if not is_draining:
+        return None
+    if reason == "interrupted":
+        # Workers look among the runs that wait, not among those in error.
+        return [move(root, "resume"), move(replace(root, state="running"), "wait"), e.RunParked(now)]
+    # Its last owner may have died in a wait. Releasing it would erase the only sign that it needs another.
+    return [e.RunParked(now)] if root.state == "waiting" and history.wake_at is None else []
+
+
+def lift_failures(machine: MachineRecord, *, source_changed: bool) -> list[e.FailureLifted]:
     """The entries that reopen a failed machine and, down its chain of causes, all that made it fail."""
     cause = machine.cause
     # A handler that raised something else and has been edited since: the handler is what gets another try.
     if cause is None or (cause.handled and source_changed):
-        return [FailureLifted(machine.path)]
+        return [e.FailureLifted(machine.path)]
     operation = machine.operations[cause.position]
     children = _failed_children(operation, cause.branch)
     if not children and not isinstance(operation, StepRecord):
-        return [FailureLifted(machine.path)]
+        return [e.FailureLifted(machine.path)]
     _refuse_if_compensated(machine, cause.position)
-    lifted = [FailureLifted(machine.path, cause.position)]
+    lifted = [e.FailureLifted(machine.path, cause.position)]
     for child in children:
         lifted += lift_failures(child, source_changed=source_changed)
     return lifted

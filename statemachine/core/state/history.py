@@ -1,8 +1,7 @@
 """A run's state as a fold over its entries. Live runs, resumes and readers all take this one path."""
 
 from bisect import insort
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
 from msgspec import Raw
@@ -21,43 +20,13 @@ from jalon.statemachine.core.state.records import (
     TimerRecord,
     walk,
 )
+from jalon.statemachine.core.state.run_state import RunState
 
 R = TypeVar("R")
 
 
-class History:
-    """One that `forgets` drops the states that declared machines have left, as an owner's must."""
-
-    def __init__(self, created: e.RunCreated, entries: Iterable[e.Entry] = (), *, compact: bool = False) -> None:
-        self.created = created
-        self.compact = compact
-        self.summary_bytes = 0
-        self.root = MachineRecord(e.ROOT, created.workflow, created.digest, created.input)
-        self.root.started_at = self.root.changed_at = created.at
-        self.root.notes_digest = created.notes_digest or ""
-        self.machines = {e.ROOT: self.root}
-        self.requests: dict[str, RequestRecord] = {}
-        self.signals: dict[int, e.SignalSent] = {}
-        self.request_count = self.signal_count = 0
-        self.unread_signals: defaultdict[str, list[int]] = defaultdict(list)
-        # Effectful intents with no outcome, by key.
-        self.unsettled: dict[str, StepRecord] = {}
-        self.limits = dict(created.limits)
-        self.deadline: int | None = None
-        self.claim: e.RunClaimed | None = None
-        self.source_changed = False
-        self.stop: e.StopRequested | None = None
-        self.cancel: e.CancelRequested | None = None
-        self.is_final = False
-        self.progress = e.NULL
-        self.wake_at: int | None = None
-        # Crashes since the last outcome, and those of them with no other run to blame.
-        self.deaths = 0
-        self.lone_deaths = 0
-        # When an owner last wrote: the best guess at when a dead one died.
-        self.worked_at = created.at
-        for entry in entries:
-            self.apply(entry)
+class History(RunState, eq=False):
+    """A run's state, with the rule by which each kind of entry changes it."""
 
     def apply(self, entry: e.Entry) -> None:
         _FOLD[type(entry)](self, entry)
@@ -364,6 +333,12 @@ _FOLD: Final[dict[type, Callable[[History, Any], None]]] = {
 
 
 def fold(entries: list[e.Entry], *, compact: bool = False) -> History:
-    created, *rest = entries
+    created = entries[0]
     assert isinstance(created, e.RunCreated)
-    return History(created, rest, compact=compact)
+    root = MachineRecord(e.ROOT, created.workflow, created.digest, created.input)
+    root.started_at = root.changed_at = created.at
+    root.notes_digest = created.notes_digest or ""
+    history = History(created, root, {e.ROOT: root}, compact, limits=dict(created.limits), worked_at=created.at)
+    for entry in entries[1:]:
+        history.apply(entry)
+    return history

@@ -135,9 +135,9 @@ class MachineRecord(_Record, tag="MachineRecord"):
     def running_time(self, now: int) -> int:
         return self.running_us + (now - self.changed_at if self.state == "running" else 0)
 
-    def is_entered(self, *, frozen: bool) -> bool:
+    def is_entered(self, *, is_stopped: bool) -> bool:
         """An abandoned machine is entered again only frozen, to settle the intents that it left open."""
-        return not self.has_outcome or (frozen and self.failure is not None and self.failure.reason == "cancelled")
+        return not self.has_outcome or (is_stopped and self.failure is not None and self.failure.reason == "cancelled")
 
     @property
     def shown_name(self) -> str:

@@ -8,11 +8,12 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from jalon.common.times import SECOND, to_datetime
+from jalon.common.wording import local_time
 from jalon.journal.format import entries as e
 from jalon.journal.queries.scheduled import SCHEDULE
 from jalon.journal.values.canonical import encode
 from jalon.journal.values.codec import JSON
-from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.state.history import History, fold
 from jalon.statemachine.core.state.records import StepRecord, describe_group
 from jalon.statemachine.core.text import excerpt
 from jalon.statemachine.core.views.run import label_of
@@ -80,7 +81,7 @@ class EventFormatter:
         left = self.history.machines[entry.path].visit if isinstance(entry, e.StateEntered) else None
         claim = self.history.claim if isinstance(entry, e.RunClaimed) else None
         if isinstance(entry, e.RunCreated):
-            self.history = History(entry, compact=self._compact)
+            self.history = fold([entry], compact=self._compact)
         else:
             self.history.apply(entry)
         path: str = getattr(entry, "path", e.ROOT)
@@ -214,4 +215,4 @@ def _of_code(entry: e.Entry) -> str:
 
 
 def _time(at: int) -> str:
-    return f"{to_datetime(at).astimezone():%Y-%m-%d %H:%M:%S}"
+    return local_time(to_datetime(at))

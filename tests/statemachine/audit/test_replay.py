@@ -259,7 +259,9 @@ async def test_a_front_end_is_replayed_through_its_latches_with_no_look_and_no_a
         for texts in (["second", "first"], [last[0], "gated"]):
             latch = frontend.Latch()
             waiter = functools.partial(write, texts[0], latch, frontend.Latch())
-            await frontend.inline_branches([("waiter", waiter), ("opener", functools.partial(write, texts[1], None, latch))])
+            await frontend.inline_branches(
+                [("waiter", waiter), ("opener", functools.partial(write, texts[1], None, latch))]
+            )
 
     await world.run(main())
     assert (await replayed(world)).verdict == "identical"

@@ -1,0 +1,107 @@
+"""Taking ownership of a run: the transactions that do it, and the handle that a caller holds meanwhile."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from jalon.journal.format.entries import RunCreated
+from jalon.journal.lease import Lease
+from jalon.journal.locks import describe_owner
+from jalon.journal.rows import RunRow, Snapshot
+from jalon.journal.store.reader import Reader
+from jalon.journal.store.store import Store
+from jalon.statemachine.core.engine.lookup import require_run
+from jalon.statemachine.core.engine.owner import ClaimOptions, RunOwner
+from jalon.statemachine.core.errors import InvalidInput, RunOwned
+from jalon.statemachine.core.views.run import Run
+
+# Called in the claim's transaction. It raises to refuse the claim, or returns the options to use.
+Admit = Callable[[Store], ClaimOptions]
+
+
+class Submission:
+    """A run that was handed to a host. It can be stopped or drained even before it has been claimed.
+
+    `outcome` gets the run when it ends or parks, or None if there was nothing to run. Don't cancel it.
+    """
+
+    task: "asyncio.Task[None]"
+    owner: RunOwner | None = None
+
+    def __init__(self, run_id: str, loop: asyncio.AbstractEventLoop) -> None:
+        self.run_id = run_id
+        self.outcome: asyncio.Future[Run[Any] | None] = loop.create_future()
+        # Done once the claim has succeeded or failed.
+        self.claim_ended: asyncio.Future[None] = loop.create_future()
+        self._postponed: tuple[Callable[[RunOwner], None], ...] = ()
+
+    async def wait_until_claimed(self) -> None:
+        """Raises if the claim failed."""
+        await asyncio.shield(self.claim_ended)
+        if self.owner is None:
+            await asyncio.shield(self.outcome)
+
+    def stop(self, by: str) -> None:
+        self._tell(lambda owner: owner.stop(by))
+
+    def drain(self) -> None:
+        self._tell(RunOwner.drain)
+
+    def _tell(self, action: Callable[[RunOwner], None]) -> None:
+        if self.owner is None:
+            self._postponed += (action,)
+        elif not self.outcome.done():
+            action(self.owner)
+
+    def attach(self, owner: RunOwner) -> None:
+        self.owner = owner
+        for action in self._postponed:
+            action(owner)
+
+
+def create_run(store: Store, run_id: str, created: RunCreated, own: bool) -> Lease | None:
+    """None if the id is known. It must then have the same workflow and input."""
+    if lease := store.create(run_id, created, own=own):
+        return lease
+    known = store.creation(run_id)
+    has_other_notes = known.notes_digest not in (None, created.notes_digest)
+    if (known.workflow, known.digest) != (created.workflow, created.digest) or has_other_notes:
+        other = "other input" if known.workflow == created.workflow else f"the workflow {known.workflow}"
+        raise InvalidInput(f"Run {run_id} already exists, with {other}. Give this one another id.")
+    return None
+
+
+def read_to_claim(reader: Reader, run_id: str) -> Snapshot | None:
+    """None if the run is over. It is read before the claim, so that a long history holds up no other run's commits."""
+    row = require_run(reader, run_id)
+    if row.final:
+        return None
+    _refuse_if_owned(row)
+    return reader.recent(row)
+
+
+def claim_run(
+    store: Store, seen: Snapshot, now: int, options: ClaimOptions, admit: Admit | None
+) -> tuple[Lease, Snapshot, ClaimOptions]:
+    row = require_run(store, seen.row.id)
+    _refuse_if_owned(row)
+    options = admit(store) if admit else options
+    row = store.evict(row, now)
+    # One that could not be checked is read again, since importing the workflow may have set the missing key.
+    still_holds = seen.is_checked and row.head == seen.row.head
+    snapshot = replace(seen, inbox=store.inbox(row.id)) if still_holds else store.recent(row)
+    lease = store.claim(row)
+    lease.bytes_since_summary = snapshot.bytes_since_summary
+    for item in snapshot.inbox:
+        item.epoch = lease.epoch
+    return lease, snapshot, options
+
+
+def _refuse_if_owned(row: RunRow) -> None:
+    if row.is_owned and row.owner:
+        raise RunOwned(
+            f"Run {row.id} already has an owner: {describe_owner(row.owner)} is running it. "
+            f"Follow it with: jalon workflow {row.id} --watch"
+        )
