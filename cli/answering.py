@@ -195,7 +195,7 @@ def cancel(
     run = with_run(id, Engine.inspect)
     history = history_of(run)
     if clean_up and run.state != "pending" and not (run.is_owned or history.root.has_outcome or history.is_final):
-        foreground.enter_folder(run.id, history.created.cwd)
+        foreground.enter_folder_of(run)
         # If its code can't be loaded, the engine says so, with what to do instead.
         with suppress(InvalidInput):
             running.prepare_to_run(run)

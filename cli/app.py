@@ -8,10 +8,7 @@ from typing import Annotated, Any, Final
 import typer
 from typer.core import TyperGroup
 
-from jalon.cli.context import Db, exit_code_of
-from jalon.cli.terminal import complain, complain_of, prepare_streams
-from jalon.journal.errors import JalonError
-from jalon.specs.errors import InvalidFile
+from jalon.cli.context import Db, as_command
 
 # Each module's commands, in the order of the help. Loading them all would add a fifth to every command's start.
 MODULES: Final = {
@@ -92,12 +89,5 @@ def build(command: str = "") -> typer.Typer:
 
 
 def run() -> None:
-    prepare_streams()
-    try:
+    with as_command():
         build(*sys.argv[1:2])(prog_name="jalon")
-    except JalonError as error:
-        complain(str(error))
-        sys.exit(exit_code_of(error))
-    except InvalidFile as error:
-        complain_of(error)
-        sys.exit(2)

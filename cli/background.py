@@ -1,10 +1,9 @@
-"""Running a `jalon` command in another process: detached, or once for each project."""
+"""Running a `jalon` command in another process, which outlives this one."""
 
 import asyncio
 import os
 import subprocess
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -12,29 +11,13 @@ import typer
 
 from jalon.cli.context import context, with_engine
 from jalon.cli.terminal import note, print_json, safe
-from jalon.journal.errors import JalonError
 from jalon.statemachine.core.engine.host import POLL_SECONDS
-from jalon.statemachine.core.views.run import history_of
 from jalon.statemachine.engine import Engine
 
 
 def own_command(verb: str, arguments: Sequence[str]) -> list[str]:
     # -P: a user's own `jalon.py` or `typer.py` in the working directory must not be taken for ours.
     return [sys.executable, "-P", "-m", "jalon.cli", verb, "--db", str(context.journal), *arguments]
-
-
-async def by_project(
-    engine: Engine, run_ids: Sequence[str]
-) -> tuple[dict[tuple[str, str], list[str]], dict[str, JalonError]]:
-    """The runs that can share a process, by working directory and root of imports; and why any can't be read."""
-    projects, unreadable = defaultdict(list), {}
-    for run_id in run_ids:
-        try:
-            created = history_of(await engine.inspect(run_id)).created
-            projects[created.cwd, created.target.root].append(run_id)
-        except JalonError as error:
-            unreadable[run_id] = error
-    return projects, unreadable
 
 
 def detach_recorded(run_id: str, *, no_wait: bool, as_json: bool) -> NoReturn:

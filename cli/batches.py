@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jalon.cli import background, calls, foreground, programs, running
+from jalon.cli import background, calls, foreground, programs
 from jalon.cli.context import Db, Json, context, with_engine
 from jalon.cli.foreground import Manner
 from jalon.cli.running import Detach, NoWait, Quiet
@@ -66,7 +66,7 @@ def batch(
 
     async def record(engine: Engine) -> str:
         recorded = await engine.batch(job, file, queue=True, **options)
-        running.enter_folder_of(recorded)
+        foreground.enter_folder_of(recorded)
         return recorded.id
 
     if detach:

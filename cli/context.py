@@ -2,15 +2,19 @@
 
 import os
 import shlex
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Final, TypeVar
 
 import typer
 
+from jalon.cli.terminal import complain, complain_of, prepare_streams
 from jalon.journal.errors import InvalidJournal, JalonError
 from jalon.journal.files import log_file
 from jalon.journal.location import Location, locate
+from jalon.specs.errors import InvalidFile
 from jalon.statemachine.core.engine.event_loop import run_loop
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.views.run import Run
@@ -65,6 +69,21 @@ Db = Annotated[
 ]
 Id = Annotated[str, typer.Argument(metavar="ID", help="A run's id, a unique piece of it, its name, or `last`.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@contextmanager
+def as_command(db: str | None = None) -> Iterator[None]:
+    """Set this process up for a command, or for one project's part of it. An error ends it with a message."""
+    prepare_streams()
+    try:
+        context.choose(db)
+        yield
+    except JalonError as error:
+        complain(str(error))
+        sys.exit(exit_code_of(error))
+    except InvalidFile as error:
+        complain_of(error)
+        sys.exit(2)
 
 
 def with_engine(work: Callable[[Engine], Awaitable[T]]) -> T:

@@ -60,6 +60,11 @@ def enter_folder(run_id: str, folder: str) -> None:
         ) from None
 
 
+def enter_folder_of(run: Run[Any]) -> None:
+    if not history_of(run).is_final:
+        enter_folder(run.id, history_of(run).created.cwd)
+
+
 def under_signals(engine: Engine, work: Awaitable[T]) -> "asyncio.Future[T]":
     """Ctrl-C stops the runs that `work` holds, and SIGTERM drains them."""
     task = asyncio.ensure_future(work)
@@ -132,12 +137,16 @@ def report(run: Run[Any], manner: Manner) -> None:
 
 
 def leave(code: int) -> NoReturn:
+    leave_if_steps_remain(code)
+    raise typer.Exit(code)
+
+
+def leave_if_steps_remain(code: int) -> None:
     for thread in threading.enumerate():
         if thread.name.startswith(STEP_THREADS):
             thread.join(0.2)
             if thread.is_alive():
                 leave_now(code)
-    raise typer.Exit(code)
 
 
 def leave_now(code: int) -> NoReturn:

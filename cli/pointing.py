@@ -7,7 +7,7 @@ from jalon.cli import foreground, programs
 from jalon.cli.context import with_run
 from jalon.cli.foreground import Manner
 from jalon.statemachine.core.state.budgets import Limits
-from jalon.statemachine.core.views.run import Run, history_of
+from jalon.statemachine.core.views.run import Run
 from jalon.statemachine.engine import Engine
 
 
@@ -54,8 +54,7 @@ def resume_from(
         return run
 
     run = with_run(pointer.id, answer)
-    if not history_of(run).is_final:
-        foreground.enter_folder(run.id, history_of(run).created.cwd)
+    foreground.enter_folder_of(run)
 
     async def go_on(engine: Engine, run_id: str) -> Run[Any]:
         return point_at(await engine.resume(run_id, limits=limits), out or file)

@@ -1,32 +1,30 @@
 """`resume --all`. Each project's runs get a process of their own, with its modules and working directory."""
 
 import asyncio
-import json
-import signal
-import subprocess
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jalon.cli import foreground
-from jalon.cli.background import by_project, own_command
-from jalon.cli.context import PARKED, STOPPED, context, exit_code_of, with_engine
+from jalon.cli.context import PARKED, STOPPED, as_command, context, exit_code_of, with_engine
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import complain, note, print_json
 from jalon.journal.errors import JalonError
 from jalon.statemachine.core.views.run import Run
 from jalon.statemachine.engine import Engine
-
-Endings = dict[str, Run[Any] | JalonError]
+from jalon.statemachine.workers import pool
 
 
 def resume_all(only: Sequence[str] | None, manner: Manner) -> NoReturn:
     async def main(engine: Engine) -> list[dict[str, Any]]:
-        projects, unreadable = await by_project(engine, await engine.resumable(only))
+        projects, unreadable = await pool.group_by_project(await engine.resumable(only), engine.inspect)
         reports = [_report(run_id, error, Manner()) for run_id, error in unreadable.items()]
         if len(projects) > 1:
-            return reports + await _in_processes(list(projects.values()), manner)
-        for (folder, _), run_ids in projects.items():
-            reports += await _here(engine, folder, run_ids, manner)
+            arguments = [manner.stays, manner.quiet]
+            return reports + await pool.map_projects(
+                engine.location, projects, _in_child, arguments, on_death=_report_death, forwards_signals=True
+            )
+        for project, run_ids in projects.items():
+            reports += await _here(engine, project.folder, run_ids, manner)
         return reports
 
     reports = with_engine(main) if context.journal.exists() else []
@@ -38,8 +36,15 @@ def resume_all(only: Sequence[str] | None, manner: Manner) -> NoReturn:
     foreground.leave(next((code for code in (1, 2, STOPPED, PARKED) if code in codes), 0))
 
 
+def _in_child(db: str, reply: pool.Reply, folder: str, run_ids: list[str], stays: bool, quiet: bool) -> None:
+    manner = Manner(stays, as_json=True, quiet=quiet)
+    with as_command(db):
+        reply(with_engine(lambda engine: _here(engine, folder, run_ids, manner)))
+    foreground.leave_if_steps_remain(0)
+
+
 async def _here(engine: Engine, folder: str, run_ids: list[str], manner: Manner) -> list[dict[str, Any]]:
-    endings: Endings
+    endings: dict[str, Run[Any] | JalonError]
     try:
         foreground.enter_folder(run_ids[0], folder)
     except JalonError as error:
@@ -65,30 +70,6 @@ def _report(run_id: str, ending: Run[Any] | JalonError, manner: Manner) -> dict[
     return foreground.summary(ending)
 
 
-async def _in_processes(projects: list[list[str]], manner: Manner) -> list[dict[str, Any]]:
-    flags = ["--all", "--ids-from-stdin", "--json", *["--no-wait"] * (not manner.stays), *["--quiet"] * manner.quiet]
-    processes = [
-        # In groups of their own, or Ctrl-C would reach them twice: from the terminal and from us.
-        await asyncio.create_subprocess_exec(
-            *own_command("resume", flags), stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
-        )
-        for _ in projects
-    ]
-
-    def pass_on(number: int) -> None:
-        for process in processes:
-            if process.returncode is None:
-                process.send_signal(number)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, pass_on, number)
-    reports = await asyncio.gather(*map(_reports_of, processes, projects))
-    return [report for project in reports for report in project]
-
-
-async def _reports_of(process: asyncio.subprocess.Process, run_ids: list[str]) -> list[dict[str, Any]]:
-    output, _ = await process.communicate("\n".join(run_ids).encode())
-    if output:
-        return list(json.loads(output))
-    death = JalonError(f"The process that was resuming it ended with status {process.returncode}. Resume again.")
-    return [_report(run_id, death, Manner()) for run_id in run_ids]
+def _report_death(run_id: str, status: int) -> dict[str, Any]:
+    death = JalonError(f"The process that was resuming it ended with status {status}. Resume again.")
+    return _report(run_id, death, Manner())

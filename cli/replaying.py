@@ -1,8 +1,5 @@
 """The commands that go back over a run: `checkpoints` and `replay`."""
 
-import json
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Final
@@ -11,8 +8,7 @@ import typer
 from rich.text import Text
 
 from jalon.cli import display, foreground
-from jalon.cli.background import by_project, own_command
-from jalon.cli.context import Db, Id, Json, context, listing, with_engine, with_run
+from jalon.cli.context import Db, Id, Json, as_command, context, listing, with_engine, with_run
 from jalon.cli.terminal import as_text, brief, line, note, print_json, show
 from jalon.common.wording import local_time
 from jalon.journal.errors import JalonError
@@ -21,6 +17,7 @@ from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.views.run import history_of
 from jalon.statemachine.engine import Engine, list_unfinished
+from jalon.statemachine.workers import pool
 
 commands = typer.Typer()
 
@@ -61,7 +58,6 @@ def replay(
         bool, typer.Option("--as-resume", help="Skip finished children and past states, as a resume does.")
     ] = False,
     as_json: Json = False,
-    ids_from_stdin: Annotated[bool, typer.Option("--ids-from-stdin", hidden=True)] = False,
     db: Db = None,
 ) -> None:
     """Run today's code against a run's journal, with no effect and no write. Exits 1 if they differ.
@@ -80,10 +76,8 @@ def replay(
         return
     if id is not None:
         reports = [_replay_here(with_run(id, Engine.inspect).id, as_resume)]
-    elif ids_from_stdin:
-        reports = [_replay_or_explain(run_id, as_resume) for run_id in sys.stdin.read().splitlines()]
     else:
-        reports = _replay_unfinished(as_resume)
+        reports = listing(lambda engine: _replay_unfinished(engine, as_resume))
     if as_json:
         print_json(reports if all else reports[0])
     elif reports:
@@ -111,23 +105,28 @@ def _unchecked(run_id: str, why: object) -> Report:
     return {"id": run_id, "verdict": None, "error": str(why)}
 
 
-def _replay_or_explain(run_id: str, as_resume: bool) -> Report:
-    try:
-        return _replay_here(run_id, as_resume)
-    except JalonError as error:
-        return _unchecked(run_id, error)
+def _in_child(db: str, reply: pool.Reply, folder: str, run_ids: list[str], as_resume: bool) -> None:
+    reports = []
+    with as_command(db):
+        for run_id in run_ids:
+            try:
+                reports.append(_replay_here(run_id, as_resume))
+            except JalonError as error:
+                reports.append(_unchecked(run_id, error))
+    reply(reports)
 
 
-def _replay_unfinished(as_resume: bool) -> list[Report]:
-    """Each project's runs get a process of their own, since two projects may have modules of the same name."""
-    unfinished = listing(list_unfinished)
-    projects, unreadable = with_engine(lambda engine: by_project(engine, unfinished)) if unfinished else ({}, {})
+def _report_death(run_id: str, status: int) -> Report:
+    return _unchecked(run_id, f"The process that was replaying it ended with status {status}. Replay it by its id.")
+
+
+async def _replay_unfinished(engine: Engine, as_resume: bool) -> list[Report]:
+    projects, unreadable = await pool.group_by_project(await list_unfinished(engine), engine.inspect)
     reports = [_unchecked(run_id, error) for run_id, error in unreadable.items()]
-    for run_ids in projects.values():
-        command = own_command("replay", ["--all", "--ids-from-stdin", "--json", *["--as-resume"] * as_resume])
-        done = subprocess.run(command, input="\n".join(run_ids).encode(), stdout=subprocess.PIPE)
-        death = f"The process that was replaying it ended with status {done.returncode}. Replay it by its id."
-        reports += json.loads(done.stdout) if done.stdout else [_unchecked(run_id, death) for run_id in run_ids]
+    for project, run_ids in projects.items():
+        reports += await pool.map_projects(
+            engine.location, {project: run_ids}, _in_child, [as_resume], on_death=_report_death
+        )
     return reports
 
 

@@ -1,6 +1,5 @@
 """`run` and `resume`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -116,7 +115,7 @@ def run(
         background.detach_recorded(run_id, no_wait=no_wait, as_json=as_json)
 
     async def begin(engine: Engine) -> str:
-        enter_folder_of(await record(engine))
+        foreground.enter_folder_of(await record(engine))
         return run_id
 
     async def work(engine: Engine, run_id: str) -> Run[Any]:
@@ -138,7 +137,6 @@ def resume(
     as_json: Json = False,
     quiet: Quiet = False,
     lift_nothing: Annotated[bool, typer.Option("--lift-nothing", hidden=True)] = False,
-    ids_from_stdin: Annotated[bool, typer.Option("--ids-from-stdin", hidden=True)] = False,
     db: Db = None,
 ) -> None:
     """Go on with a run: after a crash, an answer, a stop or a failure.
@@ -158,7 +156,7 @@ def resume(
             raise InvalidInput("--timeout and --limit are for one run. Resume it by its id.")
         if detach:
             background.detach(None, ["--all", *flags], as_json=as_json)
-        recovering.resume_all(sys.stdin.read().splitlines() if ids_from_stdin else None, manner)
+        recovering.resume_all(None, manner)
     run_id = with_run(id, _found)
     if detach:
         background.detach(run_id, [run_id, *flags], as_json=as_json)
@@ -167,12 +165,6 @@ def resume(
 
 async def _found(engine: Engine, run_id: str) -> str:
     return run_id
-
-
-def enter_folder_of(run: Run[Any]) -> None:
-    history = history_of(run)
-    if not history.is_final:
-        foreground.enter_folder(run.id, history.created.cwd)
 
 
 def resume_here(
@@ -192,5 +184,5 @@ def prepare_to_run(run: Run[Any]) -> None:
     """Go to the run's folder and import its code, outside any event loop, as `jalon run` did."""
     history = history_of(run)
     if not history.is_final and not run.is_owned:
-        enter_folder_of(run)
+        foreground.enter_folder_of(run)
         loading.load(history.created.target)

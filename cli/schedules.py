@@ -93,12 +93,9 @@ def _add_triggers(name: str, target: str, flags: calls.Flags, bounds: Shown, as_
 
 
 def _with_schedules(name: str, work: Callable[[Engine], Awaitable[T]]) -> T:
-    async def listed(engine: Engine) -> list[T]:
-        return [await work(engine)]
-
-    for found in listing(listed):
-        return found
-    raise InvalidInput(f"There is no schedule {name!r:.80}. Make one with: jalon schedule add")
+    if not context.journal.exists():
+        raise InvalidInput(f"There is no schedule {name!r:.80}. Make one with: jalon schedule add")
+    return with_engine(work)
 
 
 @schedule.command("list")

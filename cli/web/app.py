@@ -40,11 +40,8 @@ _WHY: Final = {404: "There is nothing at this address.", 405: "This address does
 
 
 def _explain(request: Request, error: Exception) -> Response:
-    status, why, headers = (
-        next((status for kind, status in _STATUSES if isinstance(error, kind)), 409),
-        str(error),
-        None,
-    )
+    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 409)
+    why, headers = str(error), None
     if isinstance(error, HTTPException):
         status, why, headers = error.status_code, _WHY.get(error.status_code, error.detail), error.headers
     if request.method == "GET" and not is_api(request):

@@ -8,7 +8,7 @@ from jalon.journal.queries.scheduled import SCHEDULE
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow, source_digest
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run
-from jalon.statemachine.core.engine.replayer import Replay
+from jalon.statemachine.core.engine.replayer import find_divergence
 from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.state.decisions import lift_failures
 from jalon.statemachine.core.state.history import History
@@ -48,10 +48,10 @@ async def replay(host: Host, run_id: str, *, as_resume: bool) -> Replayed:
     divergence = refusal = None
     if not history.is_final:
         refusal = _lift(history, workflow)
-        divergence = await Replay(host, run_id, history, thorough=False).find_divergence(workflow)
+        divergence = await find_divergence(host, run_id, history, workflow, "verify")
     obstacle = refusal or divergence
     if whole:
-        found = await Replay(host, run_id, fold_snapshot(whole), thorough=True).find_divergence(workflow)
+        found = await find_divergence(host, run_id, fold_snapshot(whole), workflow, "audit")
         divergence = found or divergence
     return Replayed(run_id, recent.row.seq, divergence, None if history.is_final else not obstacle, obstacle)
 

@@ -17,7 +17,7 @@ COMMANDS_AT_ONCE = 4
 
 
 def deliver(label: str, command: list[str], notice: str, timeout_seconds: float) -> str | None:
-    """What went wrong, if anything."""
+    """Run one command with the notice as its input. Gives what went wrong, if anything did."""
     try:
         # A file, so that a command which never reads its input is no problem.
         with tempfile.TemporaryFile() as source:
@@ -40,15 +40,15 @@ def stamped(text: str) -> bytes:
 
 
 def _serve(timeout_seconds: float) -> None:
-    def attend(label: str, command: list[str], notice: str) -> None:
+    def run_and_log(label: str, command: list[str], notice: str) -> None:
         if problem := deliver(label, command, notice, timeout_seconds):
             os.write(2, stamped(problem))
 
-    with ThreadPoolExecutor(COMMANDS_AT_ONCE) as hands:
+    with ThreadPoolExecutor(COMMANDS_AT_ONCE) as threads:
         for line in sys.stdin.buffer:
             # A line that a kill cut short was never recorded as given, so the run's next owner gives it again.
             if line.endswith(b"\n"):
-                hands.submit(attend, *json.loads(line))
+                threads.submit(run_and_log, *json.loads(line))
 
 
 if __name__ == "__main__":

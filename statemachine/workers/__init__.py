@@ -1,1 +1,1 @@
-"""The long-lived process that takes up whatever is ready."""
+"""Workers, which run whatever is ready, and the pool that gives each project's code a process of its own."""

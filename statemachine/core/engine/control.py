@@ -1,4 +1,4 @@
-"""Stopping and cancelling runs, whoever owns them, and picking up those that nobody does."""
+"""Stops and cancels runs, whichever process owns them, and lists those that need an owner."""
 
 import asyncio
 import time
@@ -128,37 +128,3 @@ async def recoverable(host: Host, among: Sequence[str] | None) -> list[str]:
         return [run_id for run_id in ready if run_id in wanted]
 
     return await host.read(query)
-
-
-async def recover(host: Host, run_ids: Sequence[str], *, stays: bool) -> dict[str, Run[Any] | JalonError]:
-    """Continue runs. One that has died twice with no progress runs last and alone, to spare the others."""
-    outcomes: dict[str, Run[Any] | JalonError] = {}
-
-    async def take(run_id: str, options: ClaimOptions) -> None:
-        try:
-            loading.refuse_other_project(await host.read(lambda reader: reader.creation(run_id)))
-            outcomes[run_id] = await host.resume(run_id, options)
-        except RunOwned:
-            pass
-        except (InvalidInput, JournalError) as error:
-            outcomes[run_id] = error
-
-    deaths = {run_id: await deaths_of(host, run_id) for run_id in run_ids}
-    suspects = sorted((run_id for run_id in run_ids if deaths[run_id]), key=deaths.__getitem__)
-    others = [run_id for run_id in run_ids if not deaths[run_id]]
-    together = ClaimOptions("recover", stays=stays and not suspects, alone=len(others) == 1)
-    await asyncio.gather(*(take(run_id, together) for run_id in others))
-    for run_id in suspects:
-        await take(run_id, ClaimOptions("recover", alone=True))
-    if stays and suspects:
-        waiting = [run.id for run in outcomes.values() if isinstance(run, Run) and run.state == "waiting"]
-        await asyncio.gather(*(take(run_id, ClaimOptions("recover", stays=True)) for run_id in waiting))
-    return {run_id: outcomes[run_id] for run_id in run_ids if run_id in outcomes}
-
-
-async def deaths_of(host: Host, run_id: str) -> int:
-    try:
-        run = await host.inspect(run_id)
-    except JournalError:
-        return 0
-    return history_of(run).deaths if run.reason == "interrupted" else 0

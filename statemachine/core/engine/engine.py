@@ -142,7 +142,7 @@ class Engine:
 
         Gives each by its id or, if it is another project's or can't be loaded, the error that says why.
         """
-        return await control.recover(self._host, await self.resumable(ids), stays=wait)
+        return await recover(self._host, await self.resumable(ids), stays=wait)
 
     def drain(self) -> None:
         """Start nothing more: each run finishes its steps in flight and is left ready for its next owner."""

@@ -1,13 +1,11 @@
 """A project whose code is at another path on this machine than where its runs were recorded."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
-from jalon.journal.format.entries import RunCreated, Target
+from jalon.journal.format.entries import Target
 
 
 class Relocation(NamedTuple):
@@ -33,25 +31,3 @@ class Relocation(NamedTuple):
 
 # A worker sets it in each project's process.
 current = Relocation()
-
-
-def find(created: RunCreated, root: str) -> Relocation:
-    """`root` stands for the highest folder above the run's file that gives a file under it, if there is one."""
-    file, lowest = _own_file(created)
-    folders = [Path(lowest), *Path(lowest).parents] if file and lowest else []
-    for folder in reversed(folders):
-        if os.path.exists((found := Relocation(str(folder), root)).path(file)) and found.recorded != root:
-            return found if found.path(file) != file else Relocation()
-    return Relocation()
-
-
-def _own_file(created: RunCreated) -> tuple[str, str]:
-    """The file of its workflow, agent or program, and the lowest folder that may be its project's."""
-    target = created.target.needs or created.target
-    if target.kind not in ("agent", "program"):
-        return target.file, target.root
-    given = msgspec.json.decode(created.input)
-    given = given["spec"]["job"]["fixed"] if created.target.needs else given
-    file = os.path.normpath(os.path.join(created.cwd, given["file"]))
-    # An agent from the user's own folder says nothing of which project it works in.
-    return (file, created.cwd) if Path(file).is_relative_to(created.cwd) else ("", "")

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from jalon.statemachine.core.operations.signature import Signature
 
-_Routine = object
-
 if TYPE_CHECKING:
     _Routine = object
 else:
