@@ -92,7 +92,7 @@ def load_code(run_id: str) -> None:
     # Only steps need the folder itself, and the runs of a folder that is gone can still be audited.
     with suppress(InvalidInput):
         foreground.enter_folder(run_id, created.cwd)
-    loading.load(created.target)
+    loading.load_workflow(created.target)
 
 
 def _replay_here(run_id: str, as_resume: bool) -> Report:

@@ -185,4 +185,4 @@ def prepare_to_run(run: Run[Any]) -> None:
     history = history_of(run)
     if not history.is_final and not run.is_owned:
         foreground.enter_folder_of(run)
-        loading.load(history.created.target)
+        loading.load_workflow(history.created.target)

@@ -1,4 +1,4 @@
-"""What agents hold open outside the journal: model clients, MCP servers, and the secrets to keep from both."""
+"""What front ends share to reach the outside world: model clients, MCP servers, process locks and secrets."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ from jalon.journal.format.chain import KEY_VARIABLE
 from jalon.journal.location import journal_secrets
 from jalon.providers.mcp import McpServers, check_prefixes
 from jalon.providers.models.chat import ChatModel, api_root
-from jalon.providers.models.errors import InvalidEndpoint
+from jalon.providers.models.errors import InvalidEndpoint, Retryable
 from jalon.providers.models.messages import Model
 from jalon.providers.models.scripted import ScriptedModel
 from jalon.providers.processes import wait_until_gone
@@ -21,31 +21,31 @@ from jalon.specs.endpoint import KEY_VARIABLES, NoEndpoint, find_endpoint, keys_
 from jalon.specs.errors import InvalidFile
 from jalon.specs.mcp import McpServer, read_mcp_servers
 from jalon.specs.project import Project
-from jalon.statemachine.core.engine import relocation
-from jalon.statemachine.core.errors import OutcomeUnknown
-from jalon.statemachine.core.runtime.context import current
-from jalon.statemachine.core.runtime.execution import Execution
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.frontend import OutcomeUnknown, Retry, current
 
 SCRIPTED: Final = "scripted:"
+MODEL_RETRY: Final = Retry(6, wait=0.5, jitter=0.25, on=Retryable)
 
 
 def secrets() -> Secrets:
+    """The keys to hide from commands, models and the journal."""
     values, names = journal_secrets()
     return Secrets([*keys_in_settings(), *values], (*KEY_VARIABLES, KEY_VARIABLE, "JALON_UI_TOKEN", *names))
 
 
 def anchored(model: str | None, folder: str) -> str | None:
-    """A script's path is made absolute, and as every machine knows it, since a resume may come from anywhere."""
+    """The model's name as it is recorded. A script's path is made absolute, since a resume may start in any folder."""
     if model and model.startswith(SCRIPTED):
         script = os.path.abspath(Path(folder) / os.path.expanduser(model.removeprefix(SCRIPTED)))
-        return SCRIPTED + relocation.current.back.path(script)
+        return SCRIPTED + frontend.recorded_path(script)
     return model
 
 
 def check_model(model: str | None) -> None:
-    """Raise now what the first call would: there is no address, or the script can't be read."""
+    """Raise before a run is recorded if the model has no address, or its script can't be read."""
     if model and model.startswith(SCRIPTED):
-        ScriptedModel(Path(relocation.current.path(model.removeprefix(SCRIPTED))))
+        ScriptedModel(Path(frontend.local_path(model.removeprefix(SCRIPTED))))
         return
     try:
         api_root(find_endpoint().url)
@@ -53,33 +53,33 @@ def check_model(model: str | None) -> None:
         raise NoEndpoint(str(error)) from None
 
 
-def model_client(run: Execution, model: str | None) -> Model:
+def model_client(model: str | None) -> Model:
     if model and model.startswith(SCRIPTED):
-        script = Path(relocation.current.path(model.removeprefix(SCRIPTED)))
-        return run.cache.get(script, lambda: ScriptedModel(script))
-    endpoint = find_endpoint()
-    return run.host.cache.get((endpoint.url, endpoint.api_key), lambda: ChatModel(endpoint.url, endpoint.api_key))
+        script = Path(frontend.local_path(model.removeprefix(SCRIPTED)))
+        return frontend.run_cache().get(script, lambda: ScriptedModel(script))
+    endpoint, clients = find_endpoint(), frontend.engine_cache()
+    return clients.get((endpoint.url, endpoint.api_key), lambda: ChatModel(endpoint.url, endpoint.api_key))
 
 
-def process_lock(run: Execution, name: str) -> Path:
-    """Held by a step's processes while they live, so that the run's next owner can wait for their end."""
-    return Path(f"{run.host.journal.path}.locks") / f"processes-{name}"
+def process_lock(name: str) -> Path:
+    """The file that a step's processes keep locked while they live, so that the run's next owner can wait for them."""
+    return Path(f"{frontend.journal_path()}.locks") / f"processes-{name}"
 
 
 @contextmanager
 def command_lock() -> Iterator[Path]:
-    """The lock for the running step's command, which must have ended when the block does."""
-    lock = process_lock(current().scope.execution, current().key)
+    """The process lock of the running step. Its command must have ended by the end of the block."""
+    lock = process_lock(current().key)
     try:
         yield lock
     finally:
         lock.unlink(missing_ok=True)
 
 
-async def outlast_command() -> NoReturn:
-    """The reconcile of a step that runs a command: nobody may judge it while a killed engine's copy still acts."""
+async def outlast_command(*_: object, **__: object) -> NoReturn:
+    """The `reconciler` of any command: wait for a copy that a killed engine left running, then open a doubt."""
     # Not `command_lock`: if this wait is cut short, the next one needs the file.
-    await wait_until_gone(lock := process_lock(current().scope.execution, current().key))
+    await wait_until_gone(lock := process_lock(current().key))
     lock.unlink(missing_ok=True)
     raise OutcomeUnknown("Its processes have ended, and it may have done all, part or none of its work.")
 
@@ -120,6 +120,6 @@ class _McpHub:
         self._lock.unlink(missing_ok=True)
 
 
-async def mcp_servers(run: Execution, project: Project) -> McpServers:
-    hub = run.cache.get(_McpHub, lambda: _McpHub(process_lock(run, run.history.created.nonce)))
+async def mcp_servers(project: Project) -> McpServers:
+    hub = frontend.run_cache().get(_McpHub, lambda: _McpHub(process_lock(frontend.run_history().created.nonce)))
     return await hub.servers(project)

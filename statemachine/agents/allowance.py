@@ -8,7 +8,7 @@ from jalon.common.times import SECOND
 from jalon.journal.values.codec import Codec
 from jalon.statemachine.agents.occasions import occasion
 from jalon.statemachine.agents.role import Role
-from jalon.statemachine.core import frontend
+from jalon.statemachine.core.frontend import clock_us, machine_record, remember
 
 _MICROSECONDS: Final = Codec(int)
 
@@ -58,9 +58,8 @@ class Allowance:
 
 def _running_us() -> int:
     """The core counts neither waits nor downtime."""
-    scope = frontend.current_scope()
-    return scope.record.running_time(scope.execution.clock.now())
+    return machine_record().running_time(clock_us())
 
 
 async def _mark() -> int:
-    return await frontend.remember("time at work", _MICROSECONDS, _running_us())
+    return await remember("time at work", _MICROSECONDS, _running_us())

@@ -21,8 +21,7 @@ from jalon.specs.project import rules_for
 from jalon.specs.text import read_text
 from jalon.statemachine import connections
 from jalon.statemachine.agents.role import ARGUMENTS, Role
-from jalon.statemachine.core.frontend import find_out
-from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.frontend import Call, find_out, journal_path
 
 _RESTRICTS: Final = re.compile(r"\b(deny|ask|disallowed.?tools)\W*:", re.IGNORECASE)
 _NO_RULE: Final = "no rule covers it"
@@ -44,12 +43,12 @@ _RULING: Final = Codec(Ruling)
 
 
 class Authority:
-    def __init__(self, role: Role, journal: Path) -> None:
+    def __init__(self, role: Role) -> None:
         self._role = role
         # So that requests are numbered as the calls were made.
         self._in_order = asyncio.Lock()
         self._project = role.setup.project
-        self._where = self._project.where(str(journal), role.setup.agent)
+        self._where = self._project.where(str(journal_path()), role.setup.agent)
 
     def _rules(self) -> Rules:
         parents = [_tightened(parent) for parent in self._role.parents]

@@ -9,7 +9,7 @@ from jalon.specs.permissions import Decision, decide
 from jalon.specs.project import find_project, load_agent, rules_for
 from jalon.statemachine.agents.setup import timeout_of
 from jalon.statemachine.connections import declared_servers
-from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.frontend import InvalidInput
 
 
 @dataclasses.dataclass

@@ -13,14 +13,11 @@ from jalon.providers.text import json_in
 from jalon.statemachine.agents import prompts, steering
 from jalon.statemachine.agents.allowance import Allowance
 from jalon.statemachine.agents.digests import digest, estimate_tokens
-from jalon.statemachine.agents.dispatch import Dispatcher, Pause, say
+from jalon.statemachine.agents.dispatch import Pause, ToolDispatcher, say
 from jalon.statemachine.agents.occasions import occasion
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.speaking import OWN_VOICE, Speaker
-from jalon.statemachine.core import frontend
-from jalon.statemachine.core.errors import StepFailed
-from jalon.statemachine.core.operations.values import log
-from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.frontend import Call, StepFailed, log, remember
 
 MAX_MISFITS: Final = 2
 COMPACT_AT: Final = 0.8
@@ -100,7 +97,7 @@ class Conversation:
     async def work(self, role: Role | None = None) -> str:
         """Up to its next answer. With `role`, it has that one's tools meanwhile."""
         role = role or self.role
-        dispatcher = Dispatcher(role, self._delegate)
+        dispatcher = ToolDispatcher(role, self._delegate)
         await self.listen()
         while not await self.allowance.is_spent():
             self.allowance.steps += 1
@@ -124,14 +121,14 @@ class Conversation:
         while (
             self.brief.output
             and self._misfits < MAX_MISFITS
-            and (problem := await frontend.remember("misfit", _PROBLEM, self._problem_with(text)))
+            and (problem := await remember("misfit", _PROBLEM, self._problem_with(text)))
         ):
             self._misfits += 1
             text = await self.reply_to(prompts.misfit(problem))
         self._misfits = 0
         return text
 
-    async def _answer(self, dispatcher: Dispatcher, calls: Sequence[ToolCall]) -> None:
+    async def _answer(self, dispatcher: ToolDispatcher, calls: Sequence[ToolCall]) -> None:
         granted = self.allowance.take_tool_calls(len(calls))
         async with self.allowance.lent() if any(call.name == "Agent" for call in calls) else nullcontext():
             self.messages += await dispatcher.answer(calls[:granted])

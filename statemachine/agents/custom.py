@@ -7,9 +7,7 @@ from typing import Any
 
 from jalon.providers.models.messages import ToolDefinition
 from jalon.specs.tools import BUILT_IN_TOOLS
-from jalon.statemachine.core.engine.loading import import_plug_in
-from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.frontend import InvalidInput, Step, import_plug_in
 
 AnyStep = Step[..., Any]
 

@@ -15,10 +15,7 @@ from jalon.statemachine.agents.authority import Authority
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.tools import PLANNED, Planned, Tools, as_text, checked
 from jalon.statemachine.core import frontend
-from jalon.statemachine.core.errors import Rejected, StepFailed
-from jalon.statemachine.core.operations.attempt import NOT_AUTHORIZED
-from jalon.statemachine.core.operations.requests import approve, ask
-from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.frontend import NOT_AUTHORIZED, Call, Rejected, StepFailed, approve, ask
 
 MESSAGE: Final = "message"
 _MESSAGE: Final = Codec(Message)
@@ -38,21 +35,21 @@ def say(message: Message) -> Call[Message]:
     return frontend.remember(MESSAGE, _MESSAGE, message)
 
 
-class Dispatcher:
+class ToolDispatcher:
     """`pause` is set once a loop's agent has asked for its next round."""
 
     def __init__(self, role: Role, delegate: Callable[[Role, str], Call[str]]) -> None:
         self._role = role
         self._delegate = delegate
         self.pause: Pause | None = None
-        self._authority = Authority(role, frontend.current_scope().execution.host.journal.path)
+        self._authority = Authority(role)
         self._tools = Tools(role, self._authority)
 
     async def answer(self, calls: Sequence[ToolCall]) -> list[Message]:
         """Every approval opens at once. A write waits for the calls before it, and the others for earlier writes."""
         if len(calls) == 1:
             return [await self._answer(calls[0], [])]
-        inline_branches = []
+        branches = []
         last_write: list[frontend.Latch] = []
         reads: list[frontend.Latch] = []
         for call in calls:
@@ -61,8 +58,8 @@ class Dispatcher:
                 after, last_write, reads = [*last_write, *reads], [done], []
             elif call.name not in ("Agent", "RequestIntervention"):
                 reads.append(done)
-            inline_branches.append((call.name, functools.partial(self._answer_in_turn, call, after, done)))
-        return await frontend.inline_branches(inline_branches)
+            branches.append((call.name, functools.partial(self._answer_in_turn, call, after, done)))
+        return await frontend.inline_branches(branches)
 
     async def _answer_in_turn(self, call: ToolCall, after: list[frontend.Latch], done: frontend.Latch) -> Message:
         message = await self._answer(call, after)
@@ -123,18 +120,15 @@ class Dispatcher:
             return await self._delegate(self._role.delegate(self._role.sub_agents[given.subagent_type]), given.prompt)
         except StepFailed as failure:
             if failure.matches(_NOT_THE_SUB_AGENTS_FAULT) or (
-                failure.matches((Retryable, AccessDenied)) and not await self._is_server_up()
+                failure.matches((Retryable, AccessDenied))
+                and not await frontend.find_out("server is up", _YES_OR_NO, _is_server_up)
             ):
                 raise
             return f"Error: the sub-agent {failure}"
 
-    def _is_server_up(self) -> Call[bool]:
-        run = frontend.current_scope().execution
 
-        async def look() -> tuple[bool, str]:
-            return await connections.model_client(run, None).is_reachable(), ""
-
-        return frontend.find_out("server is up", _YES_OR_NO, look)
+async def _is_server_up() -> tuple[bool, str]:
+    return await connections.model_client(None).is_reachable(), ""
 
 
 async def _pass(latches: list[frontend.Latch]) -> None:

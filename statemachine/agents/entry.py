@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
-from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.frontend import Call
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

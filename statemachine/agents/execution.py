@@ -11,14 +11,7 @@ from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.setup import timeout_of
 from jalon.statemachine.agents.speaking import Chosen, Speaker, model_of
 from jalon.statemachine.core import frontend
-from jalon.statemachine.core.errors import Rejected, StepFailed
-from jalon.statemachine.core.operations.requests import approve
-from jalon.statemachine.core.operations.step import Step
-from jalon.statemachine.core.operations.values import ValueCall, log
-from jalon.statemachine.core.operations.workflow import Workflow
-from jalon.statemachine.core.runtime.call import Call
-from jalon.statemachine.core.runtime.context import current
-from jalon.statemachine.core.state.records import ABOUT, StepRecord
+from jalon.statemachine.core.frontend import Call, Rejected, Step, StepFailed, Workflow, approve, log, records
 
 LAUNCHES: Final = "max_agent_invocations"
 MAX_REPLANS: Final = 3
@@ -41,7 +34,7 @@ class Facts:
         if merged != self.shown:
             news = {name: text for name, text in merged.items() if self.shown.get(name) != text and name != "result"}
             line, self.shown = ", ".join(f"{name} {text}" for name, text in news.items()), merged
-            await ValueCall(ABOUT, _FACTS, lambda _: (merged, line))
+            await frontend.remember(records.ABOUT, _FACTS, merged, line)
 
 
 def converse(role: Role, speaker: Speaker, brief: Brief) -> Conversation:
@@ -144,8 +137,8 @@ def _fail_until_resumed(faults: str) -> Call[None]:
     """A step, since a resume retries the step that ended a run: then the agent gets more tries."""
 
     async def refuse() -> None:
-        record = current().scope.record.operations[current().position]
-        if isinstance(record, StepRecord) and record.failure is None:
+        record = frontend.last_recorded()
+        if isinstance(record, records.StepRecord) and record.failure is None:
             raise VerificationFailed(f"the result still needs these corrections:\n{faults}")
 
     made: Step[[], None] = Step(refuse, effect="none", name="verification")

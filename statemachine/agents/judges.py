@@ -12,7 +12,7 @@ from jalon.providers.text import json_in
 from jalon.statemachine.agents import prompts
 from jalon.statemachine.agents.digests import digest, shortened
 from jalon.statemachine.agents.speaking import Speaker
-from jalon.statemachine.core.operations.retry import Retry
+from jalon.statemachine.core.frontend import Retry
 
 T = TypeVar("T")
 

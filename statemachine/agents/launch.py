@@ -20,10 +20,7 @@ from jalon.statemachine.agents.execution import LAUNCHES
 from jalon.statemachine.agents.leading import Lead
 from jalon.statemachine.agents.prompts import DEFAULT_TASK
 from jalon.statemachine.agents.setup import chosen_tier, named_model, skill_named, timeout_of
-from jalon.statemachine.core.engine.inbox import schema_problem
-from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.operations.requests import answer_codec
-from jalon.statemachine.core.operations.workflow import Workflow, WorkflowCall
+from jalon.statemachine.core.frontend import InvalidInput, Workflow, WorkflowCall, answer_codec, schema_problem
 
 
 def _workflow(codec: Codec | None) -> Workflow[..., Any]:
@@ -46,7 +43,7 @@ def _workflow(codec: Codec | None) -> Workflow[..., Any]:
         if codec:
             output = Output(JSON.load(codec.schema), codec.read)
         order = Order(task) if verbatim else order_of(task)
-        leader = Lead(order, output, plan=plan, max_rounds=max_rounds, background=background)
+        leader = Lead(order, output, plan=plan, max_rounds=max_rounds, background=background, call_of=call_of)
         return await leader.lead(file, model, permission_mode, autonomy, delegates or [])
 
     lead.__annotations__["return"] = codec.annotation if codec else Any

@@ -1,34 +1,24 @@
 """The agent that a run starts with: its set-up, its task's commands, its gate, and then one execution or rounds."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from jalon.journal.format.entries import ValueRecorded
-from jalon.journal.values.codec import JSON
+from jalon.journal.values.codec import JSON, Codec
 from jalon.providers.text import json_in
 from jalon.specs.agent import PermissionMode
 from jalon.specs.orders import Order
 from jalon.specs.tiers import DEFAULT_TIER, TierName
 from jalon.statemachine import connections
-from jalon.statemachine.agents import prompts
+from jalon.statemachine.agents import execution, prompts
 from jalon.statemachine.agents.conversation import Brief, Output
-from jalon.statemachine.agents.execution import (
-    Facts,
-    VerificationFailed,
-    begin,
-    converse,
-    finish,
-    limit_time,
-    pass_the_gate,
-)
 from jalon.statemachine.agents.role import Role
+from jalon.statemachine.agents.rounds import Course, Rounds
 from jalon.statemachine.agents.setup import read_setup
 from jalon.statemachine.agents.speaking import Chosen, Speaker, choose_model, model_of
 from jalon.statemachine.core import frontend
-from jalon.statemachine.core.engine import relocation
-from jalon.statemachine.core.errors import InvalidInput, StepFailed
-from jalon.statemachine.core.operations.values import log
-from jalon.statemachine.core.state.records import ABOUT, walk
+from jalon.statemachine.core.frontend import InvalidInput, StepFailed, WorkflowCall, log, records
 
 
 @dataclasses.dataclass
@@ -38,17 +28,17 @@ class Lead:
     plan: bool | None
     max_rounds: int | None
     background: str | None
+    call_of: Callable[..., WorkflowCall[Any]]
 
     async def lead(
         self, file: str, model: str | None, mode: PermissionMode | None, autonomy: TierName | None, delegates: list[str]
     ) -> Any:
         setup = await read_setup(file, model, self.order.skill)
-        cwd = frontend.current_scope().execution.history.created.cwd
-        given = {"file": setup.agent.path, "model": connections.anchored(model, cwd), "permission_mode": mode}
-        setup = setup.moved(relocation.current)
+        file, model = setup.agent.path, connections.anchored(model, frontend.run_folder())
+        given = {"file": file, "model": model, "permission_mode": mode, "autonomy": autonomy, "plan": self.plan}
+        setup = setup.moved(frontend.local_path)
         tier = autonomy or setup.tiers.get(setup.agent.name) or setup.default_tier
-        role = Role(setup, setup.agent, (), mode or setup.agent.permission_mode, tier)
-        role = dataclasses.replace(role, given=given | {"autonomy": autonomy, "plan": self.plan})
+        role = Role(setup, setup.agent, (), mode or setup.agent.permission_mode, self.call_of, given, tier)
         role, chosen = await self._take_place(role.reading_only() if self.order.is_side else role, delegates)
         speaker = Speaker(role.agent.name, chosen)
         if self.order.is_loop and (made := await self._schedule(role, speaker)):
@@ -62,10 +52,10 @@ class Lead:
             if name not in role.sub_agents:
                 raise InvalidInput(f"{role.agent.name} no longer has the sub-agent {name}, which this run is for.")
             line.append(role := role.delegate(role.sub_agents[name]))
-        limit_time(role)
+        execution.limit_time(role)
         for warning in setup.warnings:
             log(f"warning: {warning}")
-        await frontend.expect(setup.project.named_by(role.agent))
+        await frontend.remember(records.EXPECTED, Codec(list[str]), list(setup.project.named_by(role.agent)))
         if role.sub_agents:
             log(f"may start {', '.join(role.sub_agents)}")
         chosen = await choose_model(setup.model, setup.context_windows)
@@ -84,7 +74,7 @@ class Lead:
         return None if self.output else await schedule_loop(role, speaker, self.order, self.max_rounds)
 
     async def _work(self, role: Role, speaker: Speaker) -> str:
-        order, facts = self.order, Facts()
+        order, facts = self.order, execution.Facts()
         await facts.note(
             model=speaker.model.name,
             permissionMode=role.mode,
@@ -93,20 +83,18 @@ class Lead:
         )
         skill = next((skill for skill in role.setup.project.skills if skill.name == order.skill), None)
         brief = Brief(prompts.skill_text(skill, order.text) if skill else order.text, self.output, listens=True)
-        conversation, notes = converse(role, speaker, brief), [self.background] if self.background else []
+        conversation, notes = execution.converse(role, speaker, brief), [self.background] if self.background else []
         if is_gated := role.has_gate(self.plan):
-            await pass_the_gate(conversation, *notes)
+            await execution.pass_the_gate(conversation, *notes)
         if not (order.is_goal or order.is_loop):
             if not is_gated:
-                await begin(conversation, *notes)
-            return await finish(conversation, facts, is_verified=role.is_verified)
-        from jalon.statemachine.agents.rounds import Course, Rounds
-
+                await execution.begin(conversation, *notes)
+            return await execution.finish(conversation, facts, is_verified=role.is_verified)
         rounds = Rounds(dataclasses.replace(role, paces=not order.is_goal), speaker.model, brief, notes)
         try:
-            course = await rounds.see_through(Course(conversation.kept, dict(speaker.replies)), self.max_rounds)
+            course = await rounds.run(Course(conversation.kept, dict(speaker.replies)), self.max_rounds)
         except StepFailed as failure:
-            if failure.matches(VerificationFailed):
+            if failure.matches(execution.VerificationFailed):
                 await facts.note(verification="failed", result=_kept_result())
             raise
         await facts.note(**course.facts, rounds=str(course.rounds))
@@ -115,6 +103,6 @@ class Lead:
 
 def _kept_result() -> str | None:
     """That of a loop's last round, which its critic refused."""
-    recorded = (each for each in walk(frontend.current_scope().record) if isinstance(each, ValueRecorded))
-    results = [JSON.load(each.value).get("result") for each in recorded if each.name == ABOUT]
+    recorded = (each for each in records.walk(frontend.machine_record()) if isinstance(each, ValueRecorded))
+    results = [JSON.load(each.value).get("result") for each in recorded if each.name == records.ABOUT]
     return next(filter(None, reversed(results)), None)

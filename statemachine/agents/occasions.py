@@ -5,23 +5,20 @@ from typing import Final
 
 from jalon.journal.format.entries import ValueRecorded
 from jalon.journal.values.codec import Codec
-from jalon.statemachine.core import frontend
-from jalon.statemachine.core.operations.values import ValueCall
-from jalon.statemachine.core.state.records import Operation
+from jalon.statemachine.core.frontend import is_replay, next_recorded, records, remember
 
 _TEXT: Final = Codec(str)
 
 
-def comes_next(is_it: Callable[[Operation], bool], is_due: Callable[[], object]) -> bool:
+def comes_next(is_it: Callable[[records.Operation], bool], is_due: Callable[[], object]) -> bool:
     """Whether an operation belongs at this position: as the journal has it, or else as things are now."""
-    scope = frontend.current_scope()
-    if (recorded := scope.record.operations.get(scope.position)) is not None:
+    if (recorded := next_recorded()) is not None:
         return is_it(recorded)
-    return not scope.execution.is_verifying and bool(is_due())
+    return not is_replay() and bool(is_due())
 
 
 async def occasion(name: str, why: Callable[[], str | None]) -> str | None:
     """Record and give the reason, if there is one. A replay finds it at the same turn, whatever `why` says by then."""
     if not comes_next(lambda recorded: isinstance(recorded, ValueRecorded) and recorded.name == name, why):
         return None
-    return await ValueCall(name, _TEXT, lambda _: (str(why()), name))
+    return await remember(name, _TEXT, str(why()), note=name)

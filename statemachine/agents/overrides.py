@@ -10,7 +10,7 @@ from jalon.specs import folders
 from jalon.specs.project import find_project, load_agent
 from jalon.specs.text import read_text
 from jalon.specs.tiers import CHOICES, tier_named
-from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.frontend import InvalidInput
 
 UNSET = "default"
 

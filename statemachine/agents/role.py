@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Final, Literal
 
 from msgspec import Meta
@@ -18,6 +18,7 @@ from jalon.specs.skill import Skill as SkillFile
 from jalon.specs.tiers import DEFAULT_TIER, TIERS, TierName
 from jalon.specs.tools import tool_of
 from jalon.statemachine.agents.setup import Setup
+from jalon.statemachine.core.frontend import WorkflowCall
 
 # Levels of sub-agents under the agent that was run.
 MAX_AGENT_DEPTH: Final = 4
@@ -76,18 +77,19 @@ _define = functools.cache(catalog.define)
 class Role:
     """All of it comes from what the run recorded, so it is the same on every replay.
 
-    `tier` is None unless someone chose one. One that `paces` itself is in a loop. `given` has the arguments
-    that start another run like this one.
+    `tier` is None unless someone chose one. One that `paces` itself is in a loop. `call_of` builds the call
+    that starts an agent's run, and `given` has the arguments for another run like this one.
     """
 
     setup: Setup
     agent: agent_files.Agent
     parents: tuple[agent_files.Agent, ...]
     mode: agent_files.PermissionMode
+    call_of: Callable[..., WorkflowCall[Any]]
+    given: Mapping[str, Any]
     tier: TierName | None = None
     is_read_only: bool = False
     paces: bool = False
-    given: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def delegate(self, agent: agent_files.Agent) -> "Role":
         tier = self.setup.tiers.get(agent.name, self.tier)
@@ -115,9 +117,8 @@ class Role:
     def effect_of(self, name: str) -> Effect:
         if name in catalog.BUILT_IN:
             return catalog.EFFECTS[catalog.BUILT_IN[name]]
-        added = (tool for tools in (self.setup.custom_tools, self.setup.mcp_tools) for tool in tools)
         own: Effect = "idempotent" if name == "Schedule" else "none"
-        return next((tool.effect for tool in added if tool.definition.name == name), own)
+        return next((tool.effect for tool in self.setup.added_tools if tool.definition.name == name), own)
 
     @functools.cached_property
     def sub_agents(self) -> dict[str, agent_files.Agent]:
@@ -140,8 +141,7 @@ class Role:
         if self.parents and "Schedule" not in map(tool_of, self.agent.tools or ()):
             del tools["Schedule"]
         pacing = tools.pop("NextRound")
-        added = (tool.definition for tools in (self.setup.custom_tools, self.setup.mcp_tools) for tool in tools)
-        tools |= {definition.name: definition for definition in added}
+        tools |= {tool.definition.name: tool.definition for tool in self.setup.added_tools}
         rules = rules_for(Settings(), self.agent, self.parents)
         names = [name for name in tools if rules.offers(name)]
         names = [name for name in names if not self.is_read_only or self.effect_of(name) == "none"]

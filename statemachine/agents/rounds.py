@@ -15,13 +15,7 @@ from jalon.statemachine.agents.digests import shortened
 from jalon.statemachine.agents.execution import Facts, begin, converse, finish
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.speaking import Chosen, Speaker
-from jalon.statemachine.core import frontend
-from jalon.statemachine.core.operations.declared import Machine
-from jalon.statemachine.core.operations.requests import ask
-from jalon.statemachine.core.operations.values import log
-from jalon.statemachine.core.operations.waits import sleep
-from jalon.statemachine.core.operations.workflow import Workflow
-from jalon.statemachine.core.state.budgets import Budget
+from jalon.statemachine.core.frontend import Machine, Workflow, add_limits, ask, log, run_history, sleep
 
 ROUNDS: Final = "max_rounds"
 DEFAULT_ROUNDS: Final = 20
@@ -63,10 +57,9 @@ class Rounds:
         self._brief = brief
         self._notes = notes
 
-    async def see_through(self, start: Course, max_rounds: int | None) -> Course:
-        lead = frontend.current_scope()
-        most = lead.execution.history.limits.get(ROUNDS, max_rounds or DEFAULT_ROUNDS)
-        lead.keep_within(Budget(lead.record, {ROUNDS: most}, None, f"Raise it with: resume --limit {ROUNDS}=N"))
+    async def run(self, start: Course, max_rounds: int | None) -> Course:
+        most = run_history().limits.get(ROUNDS, max_rounds or DEFAULT_ROUNDS)
+        add_limits({ROUNDS: most}, f"Raise it with: resume --limit {ROUNDS}=N")
         name, rest = ("loop", "sleeping") if self._role.paces else ("goal", steering.BLOCKED)
         rows = [("go on", "working", "working"), ("rest", "working", rest), ("go on", rest, "working")]
         machine = Machine(name, data=Course, initial="working", transitions=[*rows, ("end", "working", "complete")])
@@ -83,12 +76,12 @@ class Rounds:
         call.counts_toward = ROUNDS
         done = await call
         verdict = done.verdict or judges.Verdict(complete=not done.sleep_seconds)
-        standing = "blocked" if verdict.blocked else "complete" if verdict.complete else "not complete"
-        log(f"round {number}: {standing}" + (f": {verdict.reason}" if verdict.reason else ""))
+        status = "blocked" if verdict.blocked else "complete" if verdict.complete else "not complete"
+        log(f"round {number}: {status}" + (f": {verdict.reason}" if verdict.reason else ""))
         # What was said while the verifier thought may change everything.
         late = await steering.listen()
         course = replace(course, kept=[*course.kept, *done.heard, *late], replies=done.replies, rounds=number)
-        if standing == "complete" and not late:
+        if status == "complete" and not late:
             return "end", replace(course, recent=[], result=done.report, facts=done.facts)
         told = prompts.NEXT_ROUND if self._role.paces else prompts.follow_up(verdict.reason, verdict.follow_up)
         recent = [*course.recent, (shortened(done.report, _REPORT_CHARACTERS), shortened(told, _REPORT_CHARACTERS))]

@@ -13,49 +13,44 @@ from jalon.statemachine import connections
 from jalon.statemachine.agents import judges
 from jalon.statemachine.agents.role import Role, Schedule
 from jalon.statemachine.agents.speaking import Speaker
-from jalon.statemachine.core.errors import InvalidInput, Refused
-from jalon.statemachine.core.operations.step import Step
-from jalon.statemachine.core.operations.values import log
-from jalon.statemachine.core.operations.workflow import WorkflowCall
-from jalon.statemachine.core.runtime.context import current
-from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.core import frontend
+from jalon.statemachine.core.frontend import InvalidInput, Limits, Refused, Step, WorkflowCall, current, log
+from jalon.statemachine.core.runs import current_host
 from jalon.statemachine.schedules.service import Schedules
 
 
 def _call(role: Role, task: str, **changed: object) -> WorkflowCall[Any]:
     """A run of this very agent: under the same parents, so the same rules, and in the same permission mode."""
-    from jalon.statemachine.agents.launch import call_of
-
     delegates = [agent.name for agent in (*role.parents, role.agent)][1:]
     given = {**role.given, "task": task, "delegates": delegates or None, **changed}
-    call = call_of(role.agent.name, **given)
-    call.cwd = current().scope.execution.history.created.cwd
+    call = role.call_of(role.agent.name, **given)
+    call.cwd = frontend.run_folder()
     return call
 
 
 def _bounds() -> dict[str, Any]:
     """Those of this run, which hold for the runs that it schedules."""
-    history = current().scope.execution.history
+    history = frontend.run_history()
     timeout_us = history.created.timeout_us
     return {"timeout": timeout_us and timeout_us / SECOND, "limits": Limits(**history.limits)}
 
 
-async def _add(book: Schedules, name: str, call: WorkflowCall[Any], when: str, tz: str | None) -> dict[str, Any]:
-    return await book.add(name, call, when, tz=tz, origin=current().key, **_bounds())
+async def _add(schedules: Schedules, name: str, call: WorkflowCall[Any], when: str, tz: str | None) -> dict[str, Any]:
+    return await schedules.add(name, call, when, tz=tz, origin=current().key, **_bounds())
 
 
 async def use_schedule_tool(role: Role, asked: Schedule) -> str:
     # Changing or resuming another's schedule would be using its authority.
     line = " > ".join(agent.name for agent in (*role.parents, role.agent))
-    book = Schedules(current().scope.execution.host, maker=f"{line} ({role.given['file']}, {role.mode} mode)")
+    schedules = Schedules(current_host(), maker=f"{line} ({role.given['file']}, {role.mode} mode)")
     try:
-        shown = await _carry_out(book, role, asked)
+        shown = await _carry_out(schedules, role, asked)
     except (ValueError, Refused) as error:
         return f"Error: {error}"
     return present(json.dumps(shown, ensure_ascii=False), connections.secrets()).text
 
 
-async def _carry_out(book: Schedules, role: Role, asked: Schedule) -> object:
+async def _carry_out(schedules: Schedules, role: Role, asked: Schedule) -> object:
     times = [f"{word}{text}" for word, text in (("", asked.cron), ("every ", asked.every), ("at ", asked.at)) if text]
     if len(times) > 1 or (asked.action == "add" and not (times and asked.task)):
         raise InvalidInput("A schedule has a task, and one of cron, every and at.")
@@ -65,12 +60,12 @@ async def _carry_out(book: Schedules, role: Role, asked: Schedule) -> object:
     call = _call(role, asked.task, plan=role.given.get("plan") or None) if asked.task else None
     match asked.action:
         case "list":
-            return await book.list()
+            return await schedules.list()
         case "add" if call:
-            return await _add(book, asked.name, call, times[0], asked.tz or None)
+            return await _add(schedules, asked.name, call, times[0], asked.tz or None)
         case "update":
-            return await book.update(asked.name, call, next(iter(times), None), tz=asked.tz or None, **_bounds())
-    return await getattr(book, asked.action)(asked.name)
+            return await schedules.update(asked.name, call, next(iter(times), None), tz=asked.tz or None, **_bounds())
+    return await getattr(schedules, asked.action)(asked.name)
 
 
 async def schedule_loop(role: Role, speaker: Speaker, order: Order, max_rounds: int | None) -> str | None:
@@ -90,9 +85,9 @@ async def schedule_loop(role: Role, speaker: Speaker, order: Order, max_rounds: 
         return None
 
     async def add(when: str, tz: str | None) -> str:
-        run, name = current().scope.execution, f"loop-{current().key[:8]}"
+        name = f"loop-{current().key[:8]}"
         call = _call(role, order.as_task(), max_rounds=max_rounds if order.is_goal else None)
-        shown = await _add(Schedules(run.host), name, call, when, tz)
+        shown = await _add(Schedules(current_host()), name, call, when, tz)
         notes = " Each run will wait for its plan to be approved." * role.has_gate(role.given.get("plan"))
         notes += " The most rounds doesn't bound a schedule." * bool(max_rounds and not order.is_goal)
         return (

@@ -1,6 +1,7 @@
 """What a run of an agent starts from. It is recorded once, so that an edit doesn't disturb a paused run."""
 
 import asyncio
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
@@ -19,11 +20,7 @@ from jalon.specs.skill import Skill
 from jalon.specs.tiers import Ceiling, TierName
 from jalon.statemachine import connections
 from jalon.statemachine.agents import custom
-from jalon.statemachine.core.clock import to_microseconds
-from jalon.statemachine.core.engine import relocation
-from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.operations.step import step
-from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.frontend import InvalidInput, local_path, recorded_path, run_folder, step, to_microseconds
 
 SETUP_STEP: Final = "read agents"
 
@@ -50,8 +47,12 @@ class Setup(Struct, frozen=True):
     ceiling: Ceiling
     context_windows: dict[str, int]
 
-    def moved(self, relocation: relocation.Relocation) -> "Setup":
-        project, move = self.project, relocation.path
+    @property
+    def added_tools(self) -> tuple[CustomTool | McpTool, ...]:
+        return (*self.custom_tools, *self.mcp_tools)
+
+    def moved(self, move: Callable[[str], str]) -> "Setup":
+        project = self.project
         project = replace(
             project,
             root=move(project.root),
@@ -100,9 +101,8 @@ def skill_named(name: str, agent: Agent, project: Project) -> Skill:
 
 @step(effect="none", name=SETUP_STEP)
 async def read_setup(file: str, model: str | None = None, skill: str | None = None) -> Setup:
-    run = current().scope.execution
-    launched_from = relocation.current.path(run.history.created.cwd)
-    agent, project = await asyncio.to_thread(load_agent, relocation.current.path(file), launched_from)
+    launched_from = local_path(run_folder())
+    agent, project = await asyncio.to_thread(load_agent, local_path(file), launched_from)
     timeout_of(agent)
     if skill:
         skill_named(skill, agent, project)
@@ -123,14 +123,14 @@ async def read_setup(file: str, model: str | None = None, skill: str | None = No
         settings.autonomy,
         settings.ceiling,
         settings.context_windows,
-    ).moved(relocation.current.back)
+    ).moved(recorded_path)
     # A context file or a tool's import error may quote a key.
     return msgspec.json.decode(connections.secrets().redact(msgspec.json.encode(found).decode()), type=Setup)
 
 
 async def _list_tools(project: Project, server: str, warnings: list[str]) -> tuple[McpTool, ...]:
     try:
-        return await (await connections.mcp_servers(current().scope.execution, project)).list_tools(server)
+        return await (await connections.mcp_servers(project)).list_tools(server)
     except McpError as error:
         warnings.append(f"{error} This run goes on without its tools.")
         return ()

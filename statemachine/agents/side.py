@@ -7,11 +7,8 @@ from jalon.statemachine.agents import launch, prompts
 from jalon.statemachine.agents.digests import digest, shortened
 from jalon.statemachine.agents.steering import checked_text
 from jalon.statemachine.agents.transcripts import Scribe
-from jalon.statemachine.core.engine import creation
-from jalon.statemachine.core.engine.host import Host
-from jalon.statemachine.core.engine.lookup import require_run
-from jalon.statemachine.core.errors import Refused
-from jalon.statemachine.core.state.history import fold
+from jalon.statemachine.core.frontend import Refused, fold
+from jalon.statemachine.core.runs import Host, describe_run, require_run
 
 _WORK_CHARACTERS: Final = 12_000
 _TASK_CHARACTERS: Final = 4000
@@ -21,11 +18,11 @@ async def record_side(host: Host, run_id: str, text: str, side_id: str) -> str:
     """It only reads the first run: that gets no entry, and its agent never hears of this."""
     text = checked_text(text)
     task = text if launch.order_of(text).is_side else f"/side {text}"
-    created = await host.journal.read(lambda reader: reader.creation(require_run(reader, run_id).id))
+    created = await host.read(lambda reader: reader.creation(require_run(reader, run_id).id))
     if created.target.kind != "agent":
         raise Refused(f"Run {run_id} is not an agent's. Ask an agent with: jalon run AGENT.md '/side …'")
     history, scribe = fold([created]), Scribe()
-    for entry in await host.journal.read(lambda reader: reader.entries(run_id, after=1)):
+    for entry in await host.read(lambda reader: reader.entries(run_id, after=1)):
         history.apply(entry)
         scribe.note(entry, history)
     own = [each for each in scribe.transcripts() if each.agent == created.workflow]
@@ -36,5 +33,5 @@ async def record_side(host: Host, run_id: str, text: str, side_id: str) -> str:
     same = {name: given.get(name) for name in ("file", "model", "permission_mode", "delegates")}
     call = launch.call_of(created.workflow, **same, task=task, plan=False, background=background)
     call.cwd, call.is_reserved = created.cwd, True
-    await host.create(side_id, creation.describe_run(call, host.clock.now(), parent=run_id), call.workflow, own=False)
+    await host.create(side_id, describe_run(call, host.now(), parent=run_id), call.workflow, own=False)
     return side_id

@@ -6,19 +6,16 @@ from typing import Final
 
 from msgspec import Struct
 
-from jalon.providers.models.errors import ContextTooLong, ModelError, Retryable
+from jalon.providers.models.errors import ContextTooLong, ModelError
 from jalon.providers.models.messages import Message, Reply, ToolDefinition
-from jalon.statemachine import connections
 from jalon.statemachine.agents.role import Role
-from jalon.statemachine.core.operations.retry import Retry
-from jalon.statemachine.core.operations.step import Step, step
-from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.connections import MODEL_RETRY, SCRIPTED, anchored, model_client
+from jalon.statemachine.core.frontend import Retry, Step, step
 
 MODEL_CALLS: Final = "max_provider_calls"
 # The step whose replies are the agent's own.
 OWN_VOICE: Final = "model"
 DEFAULT_WINDOW: Final = 128_000
-RETRY: Final = Retry(6, wait=0.5, jitter=0.25, on=Retryable)
 _FEWEST_CHARACTERS: Final = 500
 
 
@@ -29,19 +26,19 @@ class Chosen(Struct, frozen=True):
     window: int
 
 
-@step(effect="none", retries=RETRY, name="choose model")
+@step(effect="none", retries=MODEL_RETRY, name="choose model")
 async def choose_model(name: str | None, windows: dict[str, int]) -> Chosen:
-    client = connections.model_client(current().scope.execution, name)
+    client = model_client(name)
     chosen = await client.choose(name)
     piece = max((piece for piece in windows if piece.casefold() in chosen.casefold()), key=len, default=None)
     window = client.context_window(chosen) if piece is None else windows[piece]
-    return Chosen(name if name and name.startswith(connections.SCRIPTED) else chosen, window or DEFAULT_WINDOW)
+    return Chosen(name if name and name.startswith(SCRIPTED) else chosen, window or DEFAULT_WINDOW)
 
 
 async def model_of(role: Role, parents: Chosen) -> Chosen:
     """A sub-agent's: its own if it names one, unless the replies are scripted."""
-    own = connections.anchored(role.agent.model, role.setup.project.working_directory)
-    if not own or parents.name.startswith(connections.SCRIPTED):
+    own = anchored(role.agent.model, role.setup.project.working_directory)
+    if not own or parents.name.startswith(SCRIPTED):
         return parents
     return await choose_model(own, role.setup.context_windows)
 
@@ -54,12 +51,14 @@ class Speaker:
         self.model = model
         self.replies = Counter(replies)
 
-    async def take_turn(self, voice: str, get_reply: Callable[[], Awaitable[Reply]], retries: Retry = RETRY) -> Reply:
+    async def take_turn(
+        self, voice: str, get_reply: Callable[[], Awaitable[Reply]], retry: Retry = MODEL_RETRY
+    ) -> Reply:
         async def call_model(turn: int) -> Reply:
             return await get_reply()
 
         ask: Step[[int], Reply] = Step(
-            call_model, effect="none", retries=retries, name=voice, counts_toward=MODEL_CALLS, tokens=_tokens
+            call_model, effect="none", retries=retry, name=voice, counts_toward=MODEL_CALLS, tokens=_tokens
         )
         reply = await ask(self.replies[voice] + 1)
         self.replies[voice] += 1
@@ -67,13 +66,13 @@ class Speaker:
 
     async def send(self, voice: str, messages: Sequence[Message], tools: Sequence[ToolDefinition] = ()) -> Reply:
         """One attempt, from inside a turn."""
-        client = connections.model_client(current().scope.execution, self.model.name)
+        client = model_client(self.model.name)
         agent = self._agent if voice == OWN_VOICE else f"{self._agent}:{voice}"
         return await client.reply(
             agent=agent, model=self.model.name, messages=messages, tools=tools, turn=self.replies[voice]
         )
 
-    async def consult(self, voice: str, charge: str, brief: Callable[[int], str], retries: Retry = RETRY) -> str:
+    async def consult(self, voice: str, charge: str, brief: Callable[[int], str], retry: Retry = MODEL_RETRY) -> str:
         """One reply, with no tools. `brief` is given the characters that it may use, fewer if they were too many."""
 
         async def get_reply() -> Reply:
@@ -88,7 +87,7 @@ class Speaker:
                     if room < _FEWEST_CHARACTERS:
                         raise
 
-        return (await self.take_turn(voice, get_reply, retries)).text
+        return (await self.take_turn(voice, get_reply, retry)).text
 
 
 def _tokens(outcome: Reply | BaseException) -> int:

@@ -1,28 +1,21 @@
 """`jalon tell`: a signal that a run's agent looks for at each turn, or the answer that a blocked goal waits for."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
+
+from msgspec import Raw
 
 from jalon.common.accounts import system_user
 from jalon.journal.format.entries import SignalSent
+from jalon.journal.store.store import Store
+from jalon.journal.values.canonical import to_json
 from jalon.specs.orders import read_order
 from jalon.statemachine import connections
 from jalon.statemachine.agents import prompts
 from jalon.statemachine.agents.occasions import comes_next
 from jalon.statemachine.core import frontend
-from jalon.statemachine.core.engine import inbox
-from jalon.statemachine.core.engine.host import Host
-from jalon.statemachine.core.engine.lookup import fold_snapshot, require_unended
-from jalon.statemachine.core.errors import Expired, InvalidInput, Refused
-from jalon.statemachine.core.operations.groups import race
-from jalon.statemachine.core.operations.waits import signal
-from jalon.statemachine.core.runtime.call import Call
-from jalon.statemachine.core.state.history import History
-from jalon.statemachine.core.state.records import Operation, SignalRecord
-from jalon.statemachine.core.text import storable_text
-
-if TYPE_CHECKING:
-    from jalon.journal.store.store import Store
+from jalon.statemachine.core.frontend import Call, Expired, History, InvalidInput, Refused, records
+from jalon.statemachine.core.runs import Host, answer, fold_snapshot, require_unended
 
 TELL: Final = "tell"
 BLOCKED: Final = "blocked"
@@ -31,30 +24,30 @@ MAX_CHARACTERS: Final = 100_000
 
 async def listen() -> list[str]:
     """What has been said and not yet heard, as the agent is to read it. Silence takes no entry."""
-    heard, history = [], frontend.current_scope().execution.history
+    heard, history = [], frontend.run_history()
     while comes_next(_is_hearing, lambda: history.unread_signals.get(TELL)):
         # With a time-out, since another agent of the run may take it first.
         with suppress(Expired):
-            heard.append(prompts.told(await signal(TELL, str, timeout=1)))
+            heard.append(prompts.told(await frontend.signal(TELL, str, timeout=1)))
     return heard
 
 
-def _is_hearing(operation: Operation) -> bool:
-    return isinstance(operation, SignalRecord) and operation.awaited.name == TELL
+def _is_hearing(operation: records.Operation) -> bool:
+    return isinstance(operation, records.SignalRecord) and operation.awaited.name == TELL
 
 
 async def unless_told(wait: Call[Any]) -> tuple[Any, str | None]:
     """The wait's value, or else what a person said first."""
-    hearing = signal(TELL, str)
+    hearing = frontend.signal(TELL, str)
     hearing.name = TELL
-    is_told, value = await race(wait, hearing)
+    is_told, value = await frontend.race(wait, hearing)
     return (None, prompts.told(value)) if is_told else (value, None)
 
 
 def checked_text(text: str) -> str:
     if not isinstance(text, str) or not text.strip() or len(text) > MAX_CHARACTERS:
         raise InvalidInput(f'Say something, in up to {MAX_CHARACTERS:,} characters, such as "Leave the tests alone".')
-    return connections.secrets().redact(storable_text(text, MAX_CHARACTERS))
+    return connections.secrets().redact(frontend.storable_text(text, MAX_CHARACTERS))
 
 
 def is_aside(text: str) -> bool:
@@ -66,22 +59,20 @@ def is_aside(text: str) -> bool:
 async def tell(host: Host, run_id: str, text: str, by: str | None) -> str | None:
     text = checked_text(text)
 
-    def send(store: "Store") -> str | None:
+    def send(store: Store) -> str | None:
         row = require_unended(store, run_id)
         history = fold_snapshot(store.recent(row))
         if question := _question_of_a_goal(history):
-            inbox.answer(store, host.clock, {run_id: [question]}, "replied", text, by=by, comment=None)
+            answer(store, host.clock, {run_id: [question]}, "replied", text, by=by, comment=None)
             return question
         if not _has_an_agent(history):
             raise Refused(f"Run {run_id} has no agent at work to hear that. For a workflow, use: jalon signal")
         user = system_user()
-        sender = f"{storable_text(by, 200)} ({user})" if by else user
-        store.post(row, [SignalSent(TELL, inbox.encode(text), sender, at=host.clock.now())])
+        sender = f"{frontend.storable_text(by, 200)} ({user})" if by else user
+        store.post(row, [SignalSent(TELL, Raw(to_json(text)), sender, at=host.now())])
         return None
 
-    answered = await host.journal.writer.transact(send)
-    await host.read_inbox()
-    return answered
+    return await host.send(send)
 
 
 def _question_of_a_goal(history: History) -> str | None:

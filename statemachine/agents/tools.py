@@ -21,11 +21,7 @@ from jalon.statemachine.agents import custom, prompts
 from jalon.statemachine.agents.authority import Authority
 from jalon.statemachine.agents.role import ARGUMENTS, Role
 from jalon.statemachine.agents.setup import CustomTool
-from jalon.statemachine.core.errors import InvalidInput, NotApplied, OutcomeUnknown
-from jalon.statemachine.core.operations.retry import Retry
-from jalon.statemachine.core.operations.step import Step
-from jalon.statemachine.core.runtime.context import current
-from jalon.statemachine.core.runtime.scheduler import StopLevel
+from jalon.statemachine.core.frontend import InvalidInput, NotApplied, OutcomeUnknown, Retry, Step, is_halted_alone
 
 TOOL_CALLS: Final = "max_tool_calls"
 Given = dict[str, Any]
@@ -73,8 +69,7 @@ class Tools:
         self._role = role
         self._workspace = authority.workspace
         self._project = role.setup.project
-        self._added: dict[str, CustomTool | McpTool] = {tool.definition.name: tool for tool in role.setup.custom_tools}
-        self._added |= {tool.definition.name: tool for tool in role.setup.mcp_tools}
+        self._added = {tool.definition.name: tool for tool in role.setup.added_tools}
         self.step = functools.cache(self._make_step)
 
     def _make_step(self, name: str) -> ToolStep:
@@ -106,17 +101,13 @@ class Tools:
                 with connections.command_lock() as lock:
                     return as_text(await bash.bash(checked("Bash", arguments), self._workspace(), lock_path=lock))
             except asyncio.CancelledError:
-                scope = current().scope
-                if scope.stop_level is not StopLevel.HALT or scope.root.stop_level is StopLevel.HALT:
+                if not is_halted_alone():
                     raise
                 # Only this agent's time is up. As with a command's own time-out, we saw how it ended.
                 return "Error: killed at the agent's time-out. It may have done part of its work."
 
-        async def outlast_command(arguments: Given) -> Any:
-            await connections.outlast_command()
-
         made = _step("Bash", run_command, "once")
-        made.reconcile(outlast_command)
+        made.reconciler = connections.outlast_command
         return made
 
     def plan_edit(self, arguments: Given) -> Planned:
@@ -141,7 +132,7 @@ class Tools:
 
     def _mcp_step(self, tool: McpTool) -> ToolStep:
         async def call(arguments: Given) -> Any:
-            servers = await connections.mcp_servers(current().scope.execution, self._project)
+            servers = await connections.mcp_servers(self._project)
             try:
                 return as_text(await servers.call(tool, arguments))
             except McpNotSent as error:
@@ -150,7 +141,7 @@ class Tools:
                 raise OutcomeUnknown(str(error)) from None
 
         async def outlast_server(arguments: Given) -> Any:
-            await connections.mcp_servers(current().scope.execution, self._project)
+            await connections.mcp_servers(self._project)
             raise OutcomeUnknown("The call may have reached the server.")
 
         made = _step(tool.definition.name, call, tool.effect, retries=0 if tool.effect == "once" else _MCP_RETRY)

@@ -12,8 +12,7 @@ from jalon.providers.models.messages import Message, Reply, ToolCall, Usage
 from jalon.statemachine.agents.dispatch import MESSAGE
 from jalon.statemachine.agents.speaking import MODEL_CALLS, OWN_VOICE
 from jalon.statemachine.agents.tools import TOOL_CALLS, as_text
-from jalon.statemachine.core.state.history import History
-from jalon.statemachine.core.state.records import GroupRecord, MachineRecord, Operation, StepRecord
+from jalon.statemachine.core.frontend import History, records
 
 
 class Transcript(NamedTuple):
@@ -30,7 +29,7 @@ class Scribe:
     """Is told each entry once the history has it, since a history lets go of machines that have ended."""
 
     def __init__(self) -> None:
-        self._agents: dict[str, MachineRecord] = {}
+        self._agents: dict[str, records.MachineRecord] = {}
 
     def note(self, entry: Entry, history: History) -> None:
         if isinstance(entry, ValueRecorded) and entry.name == MESSAGE:
@@ -43,8 +42,8 @@ class Scribe:
         return [transcript for machine in self._agents.values() for transcript in _transcripts(machine)]
 
 
-def _transcripts(machine: MachineRecord) -> Iterator[Transcript]:
-    parts: list[list[Operation]] = []
+def _transcripts(machine: records.MachineRecord) -> Iterator[Transcript]:
+    parts: list[list[records.Operation]] = []
     for operation in machine.operations.values():
         if (message := _message(operation, None)) and message.role == "system":
             parts.append([])
@@ -54,34 +53,33 @@ def _transcripts(machine: MachineRecord) -> Iterator[Transcript]:
         yield Transcript(machine.name, machine.path, *_read(operations), number)
 
 
-def _read(operations: list[Operation]) -> tuple[list[Message], Usage]:
+def _read(operations: list[records.Operation]) -> tuple[list[Message], Usage]:
     messages: list[Message] = []
     usages: list[Usage] = []
     unanswered: deque[ToolCall] = deque()
     for operation in operations:
-        if _is_result(operation, MODEL_CALLS):
-            assert isinstance(operation, StepRecord)
+        if isinstance(operation, records.StepRecord) and _is_result(operation, MODEL_CALLS):
             reply = msgspec.json.decode(operation.result, type=Reply)
             usages.append(reply.usage)
             if operation.intent.name == OWN_VOICE:
                 messages.append(reply.message)
                 unanswered = deque(reply.tool_calls)
-        elif isinstance(operation, GroupRecord) and unanswered:
-            for index, errand in sorted(operation.branches.items()):
-                messages += (m for done in errand.operations.values() if (m := _message(done, unanswered[index])))
+        elif isinstance(operation, records.GroupRecord) and unanswered:
+            for index, branch in sorted(operation.branches.items()):
+                messages += (m for done in branch.operations.values() if (m := _message(done, unanswered[index])))
         elif message := _message(operation, unanswered[0] if unanswered else None):
             messages.append(message)
     usage = Usage(sum(each.input_tokens for each in usages), sum(each.output_tokens for each in usages))
     return messages, usage
 
 
-def _is_result(operation: Operation, limit: str) -> bool:
-    return isinstance(operation, StepRecord) and operation.status == "done" and operation.intent.counts_toward == limit
+def _is_result(step: records.StepRecord, limit: str) -> bool:
+    return step.status == "done" and step.intent.counts_toward == limit
 
 
-def _message(operation: Operation, answers: ToolCall | None) -> Message | None:
+def _message(operation: records.Operation, answers: ToolCall | None) -> Message | None:
     if isinstance(operation, ValueRecorded) and operation.name == MESSAGE:
         return msgspec.json.decode(operation.value, type=Message)
-    if answers and isinstance(operation, StepRecord) and _is_result(operation, TOOL_CALLS):
+    if answers and isinstance(operation, records.StepRecord) and _is_result(operation, TOOL_CALLS):
         return Message("tool", as_text(JSON.load(operation.result)), tool_call_id=answers.id)
     return None

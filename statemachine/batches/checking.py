@@ -10,7 +10,7 @@ from jalon.specs.tables import BadRow, Row
 from jalon.statemachine.batches.jobs import RowJob, cell_checker, require_column
 from jalon.statemachine.batches.plan import MOST_LISTED, Draft, Heading, Item
 from jalon.statemachine.batches.spec import PassSpec, short_digest
-from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.frontend import InvalidInput
 
 _KEY_DIGITS: Final = 20
 _CONTENT_DIGITS: Final = 10

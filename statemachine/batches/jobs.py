@@ -17,10 +17,8 @@ from jalon.journal.values.scalars import base_of
 from jalon.journal.values.shapes import Shape, is_pydantic_dataclass
 from jalon.specs.tables import Converter, Field, Row, Table, read_table
 from jalon.statemachine.batches.spec import Job, PassSpec
-from jalon.statemachine.core.engine import loading
-from jalon.statemachine.core.engine.loading import AnyWorkflow
-from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.operations.workflow import WorkflowCall
+from jalon.statemachine.core.frontend import InvalidInput, WorkflowCall
+from jalon.statemachine.core.runs import AnyWorkflow, load_workflow
 
 # Other braces stay as they are, so a task may show JSON.
 _PLACEHOLDER: Final = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
@@ -31,7 +29,7 @@ class RowJob:
 
     def __init__(self, spec: PassSpec) -> None:
         self._job = job = spec.job
-        self.workflow = loading.load(job.target)
+        self.workflow = load_workflow(job.target)
         self.warnings: list[str] = []
         self._record = ""
         self._field_of: dict[str | None, str] = {}

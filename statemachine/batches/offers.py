@@ -4,7 +4,6 @@ import asyncio
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Final
 
 from jalon.journal.coordination import OFFER_SECONDS, Offer
@@ -12,10 +11,8 @@ from jalon.journal.format.entries import RunCreated
 from jalon.journal.rows import RunRow
 from jalon.journal.store.store import Store
 from jalon.statemachine.batches.spec import PassSpec
-from jalon.statemachine.core.engine import control
-from jalon.statemachine.core.engine.lookup import require_run
-from jalon.statemachine.core.runtime.execution import Execution
-from jalon.statemachine.core.state.decisions import Purpose
+from jalon.statemachine.core.frontend import is_lost, is_run_ending
+from jalon.statemachine.core.runs import Purpose, current_host, require_run, stop
 
 _QUICKEST_LOOK_SECONDS: Final = 0.02
 _SLOWEST_LOOK_SECONDS: Final = 0.25
@@ -26,15 +23,14 @@ _ROWS_TIMED: Final = 16
 
 
 class Offers:
-    def __init__(self, run: Execution, spec: PassSpec, is_stopping: Callable[[], bool]) -> None:
-        self._run = run
-        self._journal = journal = run.host.journal
+    def __init__(self, spec: PassSpec) -> None:
+        self._host = host = current_host()
+        self._journal = journal = host.journal
         self._spec = spec
-        self._is_stopping = is_stopping
         # A worker can load only what is in a file by name, and has none of this process's resources.
         target = spec.job.target
         self.is_portable = (
-            journal.is_distributed and bool(target.file) and "<locals>" not in target.name and not run.host.resources
+            journal.is_distributed and bool(target.file) and "<locals>" not in target.name and not host.resources
         )
         self._has_workers = False
         self._paused_until, self._pause_seconds = 0.0, OFFER_SECONDS
@@ -55,16 +51,16 @@ class Offers:
     async def begin(self) -> None:
         """What an earlier owner of the pass had offered would start beyond this one's count."""
         if self._journal.is_distributed:
-            await self._journal.writer.transact(lambda store: store.coordinator.withdraw_offers(self._spec.batch))
+            await self._host.transact(lambda store: store.coordinator.withdraw_offers(self._spec.batch))
 
     async def look_for_workers(self) -> None:
         if self.is_portable:
-            self._has_workers = bool(await self._journal.read(lambda reader: reader.coordinator.count_workers()))
+            self._has_workers = bool(await self._host.read(lambda reader: reader.coordinator.count_workers()))
 
     async def book_start(self) -> int:
         """For a row that runs here: the microseconds until its turn among those that the workers start."""
         turn = Offer(self._spec.batch, "", self._spec.gap_us)
-        return await self._journal.writer.transact(lambda store: store.coordinator.book_start(turn))
+        return await self._host.transact(lambda store: store.coordinator.book_start(turn))
 
     async def run_elsewhere(self, run_id: str, created: RunCreated | None, purpose: Purpose) -> bool:
         """Offer a row, recorded first if it is new. False if no worker took it; else wait until it is let go."""
@@ -78,7 +74,7 @@ class Offers:
             store.coordinator.offer(run_id, Offer(self._spec.batch, purpose, self._spec.gap_us))
             return row.epoch
 
-        if (epoch := await self._journal.writer.transact(offer)) is None:
+        if (epoch := await self._host.transact(offer)) is None:
             return False
         self._awaited.add(run_id)
         self._look_seconds = _QUICKEST_LOOK_SECONDS
@@ -93,17 +89,17 @@ class Offers:
     @property
     def _is_leaving(self) -> bool:
         """The rows are then the business of the pass's next owner."""
-        return self._run.host.is_draining or self._run.crash is not None
+        return self._host.is_draining or is_lost()
 
     async def _is_taken(self, run_id: str, epoch: int) -> bool:
         give_up_at = time.monotonic() + OFFER_SECONDS
-        while time.monotonic() < give_up_at and not (self._is_leaving or self._is_stopping()):
+        while time.monotonic() < give_up_at and not (self._is_leaving or is_run_ending()):
             if (row := await self._next_look(run_id)) is None or row.epoch > epoch:
                 self._pause_seconds = OFFER_SECONDS
                 return True
-        if self._run.crash:
+        if is_lost():
             return True
-        if not await self._journal.writer.transact(lambda store: store.coordinator.take_offer(run_id)):
+        if not await self._host.transact(lambda store: store.coordinator.take_offer(run_id)):
             return True
         if self.are_taken:
             # The workers are busy, or lack this code.
@@ -112,9 +108,9 @@ class Offers:
         return False
 
     async def _follow(self, run_id: str) -> None:
-        while not self._run.crash:
-            if self._is_stopping():
-                await control.stop(self._run.host, run_id, by="its batch")
+        while not is_lost():
+            if is_run_ending():
+                await stop(self._host, run_id, by="its batch")
                 return
             if self._is_leaving or (row := await self._next_look(run_id)) is None or not row.is_owned:
                 return
@@ -128,4 +124,4 @@ class Offers:
         await asyncio.sleep(self._look_seconds)
         self._look, run_ids = None, list(self._awaited)
         self._look_seconds = min(self._look_seconds * 1.1, _SLOWEST_LOOK_SECONDS)
-        return {row.id: row for row in await self._journal.read(lambda reader: reader.runs_among(run_ids))}
+        return {row.id: row for row in await self._host.read(lambda reader: reader.runs_among(run_ids))}

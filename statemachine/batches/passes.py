@@ -21,19 +21,36 @@ from jalon.specs.errors import InvalidFile
 from jalon.specs.tables import check_output
 from jalon.statemachine.agents.entry import Launcher
 from jalon.statemachine.batches.checking import Checker
+from jalon.statemachine.batches.dispatcher import POLL_SECONDS, RowDispatcher
 from jalon.statemachine.batches.plan import MOST_LISTED, Draft, Plan
 from jalon.statemachine.batches.roster import Roster, Tally
-from jalon.statemachine.batches.rows import Licence
+from jalon.statemachine.batches.rows import GoAhead
 from jalon.statemachine.batches.spec import Job, PassSpec, short_digest
-from jalon.statemachine.batches.sweeper import POLL_SECONDS, Sweeper
-from jalon.statemachine.core import frontend
-from jalon.statemachine.core.engine import control, creation, loading
-from jalon.statemachine.core.engine.host import Host
-from jalon.statemachine.core.errors import InvalidInput, RunOwned
-from jalon.statemachine.core.operations.step import step
-from jalon.statemachine.core.operations.values import log
-from jalon.statemachine.core.operations.workflow import Workflow, WorkflowCall, workflow
-from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.frontend import (
+    InvalidInput,
+    Workflow,
+    WorkflowCall,
+    current_run_id,
+    flush,
+    is_lost,
+    log,
+    run_cache,
+    run_history,
+    step,
+    until,
+    workflow,
+)
+from jalon.statemachine.core.runs import (
+    Host,
+    RunOwned,
+    check_name,
+    current_host,
+    describe_run,
+    load_workflow,
+    new_id,
+    request_cancel,
+    target_of,
+)
 
 
 class RowsFailed(JalonError):
@@ -44,7 +61,7 @@ class _Held:
     """What one process holds of a pass."""
 
     plan: Plan | None = None
-    sweeper: Sweeper | None = None
+    dispatcher: RowDispatcher | None = None
 
     async def aclose(self) -> None:
         if self.plan:
@@ -54,20 +71,19 @@ class _Held:
 @step(effect="none", name="batch")
 async def _sweep(spec: PassSpec, number: int) -> Tally:
     """It has no effect of its own: each row's are in that row's run."""
-    run = current().scope.execution
-    held, history, journal = run.cache.get(_Held, _Held), run.history, run.host.journal
-    if held.sweeper is None:
+    held, history, host, run_id = run_cache().get(_Held, _Held), run_history(), current_host(), current_run_id()
+    if held.dispatcher is None:
         plan = held.plan = Plan()
-        await journal.read(lambda reader: plan.load(reader, spec.batch, run.id))
+        await host.read(lambda reader: plan.load(reader, spec.batch, run_id))
         skipped = itertools.islice((f"skipped: {item.problem}" for item in plan if item.problem), MOST_LISTED)
         for text in (*plan.heading.warnings, *skipped) if number == 0 else ():
             log(f"warning: {text}")
-        roster = await journal.read(lambda reader: Roster(spec.batch, rows_of(reader, spec.batch), plan))
-        held.sweeper = Sweeper(run, spec, plan, roster)
+        roster = await host.read(lambda reader: Roster(spec.batch, rows_of(reader, spec.batch), plan))
+        held.dispatcher = RowDispatcher(spec, plan, roster)
     resumed = history.claim if history.claim and history.claim.lifts else None
-    tally = await held.sweeper.sweep(Licence((resumed or history.created).at, bool(resumed) or spec.retry_failed))
+    tally = await held.dispatcher.sweep(GoAhead((resumed or history.created).at, bool(resumed) or spec.retry_failed))
     failed, rows = tally.counts["error"], sum(tally.counts.values())
-    if held.sweeper.has_given_up and not tally.is_finished:
+    if held.dispatcher.has_given_up and not tally.is_finished:
         raise RowsFailed(f"{failed:,} of {rows:,} rows, which reached --max-failures {spec.max_failures}")
     if failed and tally.is_finished:
         raise RowsFailed(f"{failed:,} of {rows:,} rows")
@@ -77,21 +93,20 @@ async def _sweep(spec: PassSpec, number: int) -> Tally:
 @workflow(name="batch")
 async def batch_pass(spec: PassSpec) -> dict[str, int]:
     """Stored passes rely on this name, and on these calls."""
-    run = frontend.current_scope().execution
-    held = run.cache.get(_Held, _Held)
+    held, run_id = run_cache().get(_Held, _Held), current_run_id()
 
     async def has_news() -> bool:
-        return held.sweeper is None or await held.sweeper.has_news()
+        return held.dispatcher is None or await held.dispatcher.has_news()
 
     number = 0
     while not (tally := await _sweep(spec, number)).is_finished:
-        await frontend.until(has_news, every_seconds=POLL_SECONDS)
+        await until(has_news, every_seconds=POLL_SECONDS)
         number += 1
-    if held.sweeper:
+    if held.dispatcher:
         # After the last sweep is on disk, since only another sweep would need the rows.
-        await run.flush()
-        if not run.crash:
-            await run.host.transact(lambda store: plans.discard(store, run.id))
+        await flush()
+        if not is_lost():
+            await current_host().transact(lambda store: plans.discard(store, run_id))
     return tally.counts
 
 
@@ -102,7 +117,7 @@ def job_of(target: Any, task: str | None) -> Job:
     if isinstance(target, Workflow):
         if task is not None:
             raise InvalidInput("A task is for an agent. A workflow gets the columns as its arguments.")
-        return Job(loading.target_of(target), target.name)
+        return Job(target_of(target), target.name)
     if isinstance(target, WorkflowCall) and target.target and target.target.kind == "program" and task is None:
         from jalon.statemachine.strategies.launch import for_each_row
 
@@ -122,7 +137,7 @@ def job_of(target: Any, task: str | None) -> Job:
 
 def name_of(job: Job, file: Path, given: str | None) -> str:
     if given is not None:
-        creation.check_name("name", given)
+        check_name("name", given)
         return given
     what = os.path.abspath(job.fixed["file"]) if job.fixed else f"{job.target.file}:{job.name}"
     what += f":{job.name}" if job.target.kind == "program" else ""
@@ -161,8 +176,8 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
     """Check every row, then record a pending pass in place of any that is unfinished."""
     if spec.out == spec.file:
         raise InvalidInput(f"{spec.out} is the input file. Write the results to another.")
-    loading.load(spec.job.target)
-    run_id, now = creation.new_id(host.clock.now()), host.clock.now
+    load_workflow(spec.job.target)
+    run_id, now = new_id(host.now()), host.now
     call = batch_pass(spec)
     call.target = Target("batch", "batch_pass", root=spec.job.target.root, needs=spec.job.target)
     call.cwd, call.is_reserved = spec.job.cwd, is_reserved
@@ -171,7 +186,7 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
     def record(store: Store) -> list[RunRow]:
         store.lock_batch(spec.batch)
         earlier = _earlier_passes(store, spec, name)
-        created = creation.describe_run(call, now(), name=name)
+        created = describe_run(call, now(), name=name)
         created.pass_of = spec.batch
         plans.save(store, spec.batch, run_id, file)
         store.create(run_id, created, own=False)
@@ -188,7 +203,7 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
     except OSError as error:
         raise JournalError(f"Can't keep the rows in a temporary file: {error}. Nothing was run.") from None
     for row in earlier:
-        await control.request_cancel(host, row.id, clean_up=False, note=f"The pass {run_id} took over.")
+        await request_cancel(host, row.id, clean_up=False, note=f"The pass {run_id} took over.")
     return run_id
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from jalon.journal.queries import plans
 from jalon.journal.store.reader import Reader
-from jalon.statemachine.core.errors import Refused
+from jalon.statemachine.core.frontend import Refused
 
 MOST_LISTED: Final = 20
 

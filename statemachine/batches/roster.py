@@ -100,7 +100,7 @@ class Roster:
         entrant.exists = entrant.is_pruned = entrant.is_outdated = False
 
     def tally(self) -> Tally:
-        """With all that a final report needs, which takes a walk through the rows."""
+        """With all that a final report needs, which takes a records.walk through the rows."""
         tally = Tally(dict(self.counts))
         causes: dict[str, Cause] = {}
         for item in self._plan:

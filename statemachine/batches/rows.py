@@ -11,18 +11,21 @@ from jalon.statemachine.batches.offers import Offers
 from jalon.statemachine.batches.plan import Item
 from jalon.statemachine.batches.roster import Entrant, Roster
 from jalon.statemachine.batches.spec import PassSpec
-from jalon.statemachine.core.engine import control, loading
-from jalon.statemachine.core.engine.creation import describe_run
-from jalon.statemachine.core.engine.owner import ClaimOptions, RunOwner
-from jalon.statemachine.core.errors import InvalidInput, Refused, RunOwned
-from jalon.statemachine.core.runtime.execution import Execution
-from jalon.statemachine.core.runtime.scheduler import StopLevel
-from jalon.statemachine.core.state.decisions import Purpose
-from jalon.statemachine.core.state.records import StepRecord, walk
-from jalon.statemachine.core.views.run import Run, history_of
+from jalon.statemachine.core.frontend import InvalidInput, Refused, current_run_id, is_lost, is_run_ending, records
+from jalon.statemachine.core.runs import (
+    ClaimOptions,
+    Purpose,
+    Run,
+    RunOwned,
+    cancel,
+    current_host,
+    describe_run,
+    history_of,
+    load_workflow,
+)
 
 
-class Licence(NamedTuple):
+class GoAhead(NamedTuple):
     """A person asked at `at` to go on. What failed or was stopped since is left, so a worker lifts nothing."""
 
     at: int
@@ -30,32 +33,32 @@ class Licence(NamedTuple):
 
 
 class Rows:
-    def __init__(self, run: Execution, spec: PassSpec, roster: Roster) -> None:
-        self._pass = run
-        self._host = run.host
-        self.offers = Offers(run, spec, self._is_stopping)
+    def __init__(self, spec: PassSpec, roster: Roster) -> None:
+        self._pass_id = current_run_id()
+        self._host = current_host()
+        self.offers = Offers(spec)
         self._spec = spec
-        self._workflow = loading.load(spec.job.target)
+        self._workflow = load_workflow(spec.job.target)
         self._roster = roster
 
-    def purpose(self, entrant: Entrant, licence: Licence) -> Purpose | None:
+    def purpose(self, entrant: Entrant, go_ahead: GoAhead) -> Purpose | None:
         """Why the row needs a turn in this sweep, other than that it has news."""
         is_replaceable = entrant.state != "done" or self._spec.rerun_changed
         is_new = not entrant.exists or (entrant.is_outdated and is_replaceable)
         is_held = entrant.state == "error" and not entrant.is_pruned and entrant.reason not in FINAL_REASONS
-        if is_held and entrant.changed_at <= licence.at:
-            if licence.retries or entrant.reason == "stopped":
+        if is_held and entrant.changed_at <= go_ahead.at:
+            if go_ahead.retries or entrant.reason == "stopped":
                 return "resume"
             is_new |= entrant.reason == "diverged"
         return "run" if is_new else None
 
-    async def work_on(self, entrant: Entrant, item: Item | None, options: ClaimOptions) -> None:
+    async def work_on(self, entrant: Entrant, item: Item | None, purpose: Purpose, alone: bool) -> None:
         roster, earlier_reason = self._roster, entrant.reason
         roster.move(entrant, "running")
         try:
             if item and entrant.is_outdated and await self._retire(entrant):
                 roster.renew(entrant, item)
-            run = await self._run(entrant, item, options)
+            run = await self._run(entrant, item, ClaimOptions(purpose, alone=alone, dispatched_by=self._pass_id))
         except (RunOwned, OwnershipLost):
             return
         except (Refused, InvalidInput, KeyNeeded) as error:
@@ -69,19 +72,14 @@ class Rows:
             return
         self.offers.row_seconds.append(run.seconds)
         # A row that its pass stopped has not failed: the next pass goes on with it.
-        is_put_off = run.reason == "stopped" and self._is_stopping()
+        is_put_off = run.reason == "stopped" and is_run_ending()
         self._roster.move(entrant, "pending" if is_put_off else run.state, run.reason, run.error)
-
-    def _is_stopping(self) -> bool:
-        return self._pass.root.stop_level is StopLevel.HALT or bool(self._pass.history.cancel)
 
     async def _run(self, entrant: Entrant, item: Item | None, options: ClaimOptions) -> Run[Any]:
         host, run_id, workflow = self._host, self._roster.run_id(entrant), self._workflow
-        created = owner = None
+        created = None
         if item and not entrant.exists:
-            created = describe_run(
-                call_for(self._spec.job, workflow, item.arguments), host.clock.now(), parent=self._pass.id
-            )
+            created = describe_run(call_for(self._spec.job, workflow, item.arguments), host.now(), parent=self._pass_id)
             created.batch = self._spec.batch
         if self.offers.are_worth_making and not options.alone:
             is_taken = await self.offers.run_elsewhere(run_id, created, options.purpose)
@@ -90,17 +88,17 @@ class Rows:
                 return await host.inspect(run_id)
         if self._spec.gap_us and self.offers.is_portable:
             options = replace(options, delay_us=await self.offers.book_start())
-        if created:
-            owner = await host.create(run_id, created, workflow, ClaimOptions("run", delay_us=options.delay_us))
-            entrant.exists = True
-        owner = owner or await host.claim(run_id, options, workflow)
-        if owner and self._is_stopping():
-            self.land(owner)
-        return await (owner.outcome if owner else host.inspect(run_id))
+        submission = host.submit(run_id, options, workflow, created=created)
+        await submission.wait_until_claimed()
+        entrant.exists = True
+        if is_run_ending():
+            self.interrupt(run_id)
+        return await submission.outcome or await host.inspect(run_id)
 
-    def land(self, owner: RunOwner) -> None:
-        # A pass that this process has lost is not stopped: its next owner goes on with the rows.
-        owner.stop("its batch") if self._is_stopping() and not self._pass.crash else owner.drain()
+    def interrupt(self, run_id: str) -> None:
+        # The rows of a pass that this process has lost are not stopped, since its next owner goes on with them.
+        if submission := self._host.running.get(run_id):
+            submission.stop("its batch") if is_run_ending() and not is_lost() else submission.drain()
 
     async def _retire(self, entrant: Entrant) -> bool:
         """End a changed row's earlier run, unless it is part-way through effects that a new one would repeat."""
@@ -110,7 +108,9 @@ class Rows:
         if history.is_final:
             return history.root.state != "done" or self._spec.rerun_changed
         has_failed = history.root.has_outcome and not history.unsettled
-        has_acted = any(isinstance(step, StepRecord) and step.intent.effect != "none" for step in walk(history.root))
+        has_acted = any(
+            isinstance(step, records.StepRecord) and step.intent.effect != "none" for step in records.walk(history.root)
+        )
         if (has_acted or history.root.irrevocable) and not has_failed and not self._spec.rerun_changed:
             return False
-        return (await control.cancel(self._host, run_id, clean_up=True)).reason == "cancelled"
+        return (await cancel(self._host, run_id, clean_up=True)).reason == "cancelled"

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from jalon.common.times import SECOND
 from jalon.journal.format.entries import Target
-from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.frontend import InvalidInput
 
 MAX_CONCURRENCY: Final = 1024
 _SECONDS_IN: Final = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}

@@ -1,14 +1,22 @@
 """What a front end uses to create, run and inspect other runs. The rest of what it needs is in `frontend`."""
 
+from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.engine.control import cancel, request_cancel, stop
 from jalon.statemachine.core.engine.creation import check_name, describe_run, new_id, require_workflow
+from jalon.statemachine.core.engine.dispatch import LocalDispatcher
+from jalon.statemachine.core.engine.engine import Engine
 from jalon.statemachine.core.engine.host import Host, current_host
+from jalon.statemachine.core.engine.inbox import answer
+from jalon.statemachine.core.engine.loading import AnyWorkflow, load_workflow, target_of
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run, require_unended
 from jalon.statemachine.core.engine.owner import ClaimOptions
-from jalon.statemachine.core.views.run import Run, RunSummary, history_of
+from jalon.statemachine.core.errors import RunOwned
+from jalon.statemachine.core.state.decisions import Purpose
+from jalon.statemachine.core.views.run import Run, RunSummary, describe_approvers, history_of
 
 __all__ = [
-    "ClaimOptions", "Host", "Run", "RunSummary", "cancel", "check_name", "current_host", "describe_run",
-    "fold_snapshot", "history_of", "new_id", "request_cancel", "require_run", "require_unended", "require_workflow",
-    "stop",
+    "AnyWorkflow", "ClaimOptions", "Clock", "Engine", "Host", "LocalDispatcher", "Purpose", "Run", "RunOwned",
+    "RunSummary", "answer", "cancel", "check_name", "current_host", "describe_approvers", "describe_run",
+    "fold_snapshot", "history_of", "load_workflow", "new_id", "request_cancel", "require_run", "require_unended",
+    "require_workflow", "stop", "target_of",
 ]  # fmt: skip

@@ -1,1 +1,1 @@
-"""Schedules. Each is a parked run that starts the others, so a worker fires it as it wakes any run."""
+"""Schedules. Each is itself a run, which sleeps until its next time and then creates a run for a worker to take."""

@@ -26,7 +26,7 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     notes_digest: str | None = None
 
 
-class Terms(Struct, frozen=True, omit_defaults=True):
+class JobSettings(Struct, frozen=True, omit_defaults=True):
     """All that an edit can change. `maker` names the agent that made it, if one did."""
 
     launch: Launch
@@ -52,15 +52,15 @@ class Progress(Struct, frozen=True, omit_defaults=True):
 class Edit(Struct, frozen=True, omit_defaults=True):
     """With no `due_at`, the next time stays."""
 
-    terms: Terms
+    terms: JobSettings
     due_at: int | None = None
 
 
-class Job(Struct, frozen=True, omit_defaults=True):
+class ScheduledJob(Struct, frozen=True, omit_defaults=True):
     """`origin` is the key of the step that made it, if one did. `turns` counts the wakes of this generation."""
 
     name: str
-    terms: Terms
+    terms: JobSettings
     progress: Progress
     created_at: int
     generation: int
@@ -75,7 +75,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     def next_run_id(self) -> str:
         return scheduled.slot_id(self.key, self.generation, self.progress.runs + 1)
 
-    def edited(self, sent: Any) -> "Job":
+    def edited(self, sent: Any) -> "ScheduledJob":
         try:
             edit = msgspec.convert(sent, Edit)
         except msgspec.ValidationError:

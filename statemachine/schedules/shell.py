@@ -8,10 +8,7 @@ from jalon.journal.format.entries import Target
 from jalon.providers.processes import run_process
 from jalon.providers.tools.bash import KEPT_BYTES, output_text
 from jalon.statemachine import connections
-from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.operations.step import step
-from jalon.statemachine.core.operations.workflow import WorkflowCall, workflow
-from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.frontend import InvalidInput, WorkflowCall, run_folder, step, workflow
 
 
 class CommandFailed(JalonError):
@@ -20,7 +17,7 @@ class CommandFailed(JalonError):
 
 @step(name="command")
 async def _run_command(command: str) -> str:
-    secrets, folder = connections.secrets(), Path(current().scope.execution.history.created.cwd)
+    secrets, folder = connections.secrets(), Path(run_folder())
     with connections.command_lock() as lock:
         finished = await run_process(
             ["bash", "-c", "--", command],
@@ -37,9 +34,7 @@ async def _run_command(command: str) -> str:
     return output
 
 
-@_run_command.reconcile
-async def _outlast_command(command: str) -> str:
-    await connections.outlast_command()
+_run_command.reconciler = connections.outlast_command
 
 
 @workflow

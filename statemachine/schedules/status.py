@@ -1,6 +1,6 @@
-"""Where a schedule stands, edits that no worker has read included. It runs none of its code."""
+"""Reads a schedule from the journal without running its workflow. Edits that no worker has seen yet are included."""
 
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -8,29 +8,27 @@ from msgspec.structs import replace
 from jalon.common.times import SECOND, to_datetime
 from jalon.journal.queries import scheduled
 from jalon.journal.rows import RunRow
+from jalon.journal.store.reader import Reader
 from jalon.journal.values import diff
 from jalon.journal.values.codec import JSON
-from jalon.statemachine.core.engine.lookup import fold_snapshot
-from jalon.statemachine.core.state.history import History
-from jalon.statemachine.core.state.records import SignalRecord
-from jalon.statemachine.core.views.run import RunSummary
-from jalon.statemachine.schedules.job import Job, is_over
+from jalon.statemachine.core.frontend import History, records
+from jalon.statemachine.core.runs import RunSummary, fold_snapshot
+from jalon.statemachine.schedules.job import ScheduledJob, is_over
 from jalon.statemachine.schedules.workflow import EDIT
-
-if TYPE_CHECKING:
-    from jalon.journal.store.reader import Reader
 
 PREVIEW_CHARACTERS: Final = 200
 
 
-class Standing(NamedTuple):
-    job: Job
+class ScheduleView(NamedTuple):
+    """`row` is the schedule's own run, and `previous` the last run that it started."""
+
+    job: ScheduledJob
     row: RunRow
     previous: RunRow | None
 
     @property
     def is_halted(self) -> bool:
-        """Its own run was stopped or has failed."""
+        """Whether the schedule's own run was stopped or has failed."""
         return is_over(self.row)
 
     def status(self, now: int) -> str:
@@ -42,15 +40,11 @@ class Standing(NamedTuple):
 
     def to_json(self, now: int, *, whole: bool) -> dict[str, Any]:
         job, terms, launch = self.job, self.job.terms, self.job.terms.launch
-        status, given = self.status(now), JSON.load(launch.input.encode())
+        status, kind, given = self.status(now), launch.target.kind, JSON.load(launch.input.encode())
         due = job.coming(self.previous, now) if status == "active" else None
-        target = (
-            given["file"]
-            if launch.target.kind in ("agent", "program")
-            else f"{launch.target.file}:{launch.target.name}"
-        )
-        text = {"agent": given.get("task"), "shell": given.get("command")}.get(launch.target.kind, launch.input)
-        if launch.target.kind == "program":
+        target = given["file"] if kind in ("agent", "program") else f"{launch.target.file}:{launch.target.name}"
+        text = {"agent": given.get("task"), "shell": given.get("command")}.get(kind, launch.input)
+        if kind == "program":
             del given["program"]
             text = msgspec.json.encode(given["inputs"]).decode()
         shown: dict[str, Any] = {
@@ -60,7 +54,7 @@ class Standing(NamedTuple):
             "everySeconds": terms.timing.us / SECOND if terms.timing.kind == "every" else None,
             "tz": terms.timing.zone,
             "nextAt": None if due is None else terms.timing.local(due).isoformat(timespec="seconds"),
-            "kind": launch.target.kind,
+            "kind": kind,
             "workflow": launch.workflow,
             "preview": preview(str(text)),
             "runs": job.progress.runs,
@@ -68,15 +62,15 @@ class Standing(NamedTuple):
             "error": self.row.error if self.is_halted else None,
         }
         if whole:
-            shown |= {"id": self.row.id, "target": None if launch.target.kind == "shell" else target, "input": given}
+            shown |= {"id": self.row.id, "target": None if kind == "shell" else target, "input": given}
             shown |= {"cwd": launch.cwd, "timeoutSeconds": terms.timeout_us and terms.timeout_us / SECOND}
             shown |= {"limits": terms.limits, "maxRunsPerDay": terms.max_runs_per_day, "madeBy": terms.maker or None}
             shown["createdAt"] = _iso(job.created_at)
         return shown
 
 
-def read_standing(reader: "Reader", row: RunRow) -> Standing | None:
-    """None if it was removed."""
+def read_schedule(reader: Reader, row: RunRow) -> ScheduleView | None:
+    """The schedule whose own run is `row`, or None if it was removed."""
     history = None if row.final else fold_snapshot(reader.recent(row))
     if history is None or history.cancel:
         return None
@@ -84,26 +78,23 @@ def read_standing(reader: "Reader", row: RunRow) -> Standing | None:
     previous = next(iter(scheduled.latest_slots(reader, job.key, 1)), None)
     if previous and previous.id == job.next_run_id:
         job = replace(job, progress=job.after_starting(previous.created_at))
-    waits = [wait for wait in history.root.operations.values() if isinstance(wait, SignalRecord)]
+    waits = [wait for wait in history.root.operations.values() if isinstance(wait, records.SignalRecord)]
     read = [wait.number for wait in waits if wait.number is not None]
     for number in (*read, *history.unread_signals[EDIT]):
         job = job.edited(JSON.load(history.signals[number].value))
-    return Standing(job, row, previous)
+    return ScheduleView(job, row, previous)
 
 
-def _at_checkpoint(history: History) -> Job:
+def _at_checkpoint(history: History) -> ScheduledJob:
     if history.root.changes:
-        return msgspec.json.decode(diff.rebuild(history.root.changes), type=Job)
-    return msgspec.json.decode(history.created.input, type=dict[str, Job])["data"]
+        return msgspec.json.decode(diff.rebuild(history.root.changes), type=ScheduledJob)
+    return msgspec.json.decode(history.created.input, type=dict[str, ScheduledJob])["data"]
 
 
 def run_json(row: RunRow, now: int) -> dict[str, Any]:
     shown = RunSummary.of(row, now).to_json()
-    return shown | {"error": shown["error"] and preview(shown["error"]), "endedAt": _ended_at(row)}
-
-
-def _ended_at(row: RunRow) -> str | None:
-    return _iso(row.updated_at) if is_over(row) else None
+    ended_at = _iso(row.updated_at) if is_over(row) else None
+    return shown | {"error": shown["error"] and preview(shown["error"]), "endedAt": ended_at}
 
 
 def preview(text: str) -> str:

@@ -13,10 +13,7 @@ from jalon.providers.programs.node import NodeFailed, NodeProvider
 from jalon.specs.language.compiled import Human
 from jalon.specs.language.values import ValueFault, conform, conform_arguments
 from jalon.statemachine import connections
-from jalon.statemachine.agents.speaking import RETRY
-from jalon.statemachine.core.errors import StepFailed
-from jalon.statemachine.core.operations.step import Step
-from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.frontend import Step, StepFailed, current, run_cache
 from jalon.statemachine.strategies import humans
 from jalon.statemachine.strategies.faults import Fault, Lasting, ProviderFault, fault, guarded
 from jalon.statemachine.strategies.stage import Stage, load_function
@@ -39,7 +36,7 @@ def _needs_a_provider(code: str, problem: str) -> Exception:
     return fault(code, message, ProviderFault, Lasting)
 
 
-class Invocation:
+class AgentInvocation:
     """Its steps take no observation as an argument: the journal has each once, and a replay gathers them again."""
 
     def __init__(self, stage: Stage, ref: str, inputs: dict[str, Any], use: Use) -> None:
@@ -50,7 +47,7 @@ class Invocation:
         self._ask: Step[[int, Mode], Decision] = Step(
             self._ask_model if model else self._ask_python if file.endswith(".py") else self._ask_node,
             effect="none",
-            retries=RETRY if model else 0,
+            retries=connections.MODEL_RETRY if model else 0,
             timeout=None if model else PROVIDER_TIMEOUT,
             name="decide",
             counts_toward="max_provider_calls",
@@ -160,7 +157,7 @@ class Invocation:
     async def _ask_node(self, step: int, mode: Mode) -> Decision:
         stage = self._stage
         file = stage.path(stage.options.agent_decision_provider or "")
-        node = current().scope.execution.cache.get(
+        node = run_cache().get(
             (file, stage.options.secrets),
             lambda: NodeProvider(file, cwd=stage.folder, env=stage.vault().hidden.environment()),
         )
@@ -171,7 +168,7 @@ class Invocation:
 
     async def _ask_model(self, step: int, mode: Mode) -> Decision:
         name = connections.anchored(self._stage.options.model, str(self._stage.folder))
-        client = connections.model_client(current().scope.execution, name)
+        client = connections.model_client(name)
         provider = ModelProvider(self._stage.program, self._agent, self._inputs)
         decision = await provider.decide(client, await client.choose(name), mode, self._past)
         if decision.action == "misfit" and sum(it.action == "misfit" for it, _ in self._past) >= _MAX_MISFITS:

@@ -20,7 +20,7 @@ _READS: Final = frozenset({"filesystem_read", "memory_read", "secret_read", "hum
 
 
 class Permit(NamedTuple):
-    """`terms` is the part of the handler's request that says what it may use.
+    """`request_fields` is the part of the handler's request that says what it may use.
 
     `is_undeclared`: neither the tool nor its binding says whether it has effects.
     """
@@ -29,7 +29,7 @@ class Permit(NamedTuple):
     contract: Contract
     folder: Path
     vault: Vault
-    terms: dict[str, Any]
+    request_fields: dict[str, Any]
     functions: dict[str, Callable[..., Any]]
     is_undeclared: bool
 
@@ -66,7 +66,7 @@ def _permit(stage: Stage, ref: str, caller: Frame) -> Permit:
     limits = {name: getattr(binding, name) for name in ("timeout_ms", "max_payload_bytes")}
     for resource in resources.values():
         limits = {name: min(limit, getattr(resource.limits, name) or limit) for name, limit in limits.items()}
-    terms = {
+    request_fields = {
         "grants": binding.grants,
         "memory_accesses": [{"ref": scope.memory, "access": scope.access} for scope in tool.scopes],
         "resource_bindings": [{"resource_ref": name, **msgspec.to_builtins(it)} for name, it in resources.items()],
@@ -77,7 +77,7 @@ def _permit(stage: Stage, ref: str, caller: Frame) -> Permit:
     functions = _functions(tool, binding, contract, manifest)
     declares_reads = tool.scopes or {"filesystem_read", "memory_read"}.intersection(tool.requires)
     is_undeclared = not (binding.effect_contract or declares_reads)
-    return Permit(binding, contract, manifest.folder, vault, terms, functions, is_undeclared)
+    return Permit(binding, contract, manifest.folder, vault, request_fields, functions, is_undeclared)
 
 
 def _check_binding(tool: Routine, binding: Binding) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.frontend import Call
 
 File = str | os.PathLike[str]
 

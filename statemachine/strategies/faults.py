@@ -7,8 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Final
 
 from jalon.specs.language.compiled import Family
-from jalon.statemachine.core.errors import GaveUp
-from jalon.statemachine.core.failures import is_interrupt
+from jalon.statemachine.core.frontend import GaveUp, is_interrupt
 
 
 class Fault(Exception):

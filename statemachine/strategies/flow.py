@@ -6,8 +6,7 @@ from typing import Any, Final
 from jalon.specs.language import compiled as c
 from jalon.specs.language.evaluate import evaluate
 from jalon.specs.language.expressions import Expression
-from jalon.statemachine.core.frontend import count_statements
-from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.frontend import count_statements, next_position
 from jalon.statemachine.strategies.faults import Lasting, fault
 
 MAX_UNRECORDED: Final = 1_000_000
@@ -17,10 +16,9 @@ _CHARGE_EVERY: Final = 4096
 class Meter:
     """One machine's statements and loop turns."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self) -> None:
         self.total = 0
-        self._scope = scope
-        self._position = scope.position
+        self._position = next_position()
         self._unrecorded = 0
 
     def tick(self) -> None:
@@ -30,8 +28,8 @@ class Meter:
             self.charge()
 
     def weigh(self, weight: int) -> None:
-        if self._position != self._scope.position:
-            self._position, self._unrecorded = self._scope.position, 0
+        if self._position != (position := next_position()):
+            self._position, self._unrecorded = position, 0
         self._unrecorded += weight
         if self._unrecorded > MAX_UNRECORDED:
             message = f"{MAX_UNRECORDED:,} statements ran with no call or wait between them. Is there an endless loop?"
@@ -39,7 +37,7 @@ class Meter:
 
     def charge(self) -> None:
         """Before anything that outlasts the machine's memory. Until then, a statement too many changes nothing."""
-        count_statements(self._scope, self.total)
+        count_statements(self.total)
 
 
 class Flow:

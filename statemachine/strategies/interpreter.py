@@ -12,20 +12,13 @@ from jalon.journal.values.codec import Codec
 from jalon.specs.language import compiled as c
 from jalon.specs.language.values import ValueFault, as_text
 from jalon.statemachine.core import frontend
-from jalon.statemachine.core.errors import Expired, Rejected, StepFailed
-from jalon.statemachine.core.failures import capture
-from jalon.statemachine.core.operations.groups import parallel
-from jalon.statemachine.core.operations.requests import ask
-from jalon.statemachine.core.operations.values import log
-from jalon.statemachine.core.operations.workflow import Workflow
-from jalon.statemachine.core.runtime.call import Call
-from jalon.statemachine.core.state.records import walk
+from jalon.statemachine.core.frontend import Call, Expired, Rejected, StepFailed, Workflow, log
 from jalon.statemachine.strategies import humans
-from jalon.statemachine.strategies.agents import Invocation
+from jalon.statemachine.strategies.agents import AgentInvocation
 from jalon.statemachine.strategies.faults import FAMILIES, BusinessFault, Fault, Lasting, Stopped, fault
 from jalon.statemachine.strategies.flow import Flow, Meter
 from jalon.statemachine.strategies.stage import Frame, Stage
-from jalon.statemachine.strategies.tools import ToolCall, is_lost
+from jalon.statemachine.strategies.tools import ToolInvocation
 
 Values = dict[str, Any]
 
@@ -46,8 +39,7 @@ class Interpreter:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._routines = stage.program.routines
-        self._scope = frontend.current_scope()
-        self._meter = Meter(self._scope)
+        self._meter = Meter()
         self._shown: list[str] = []
         self._last_turn = 0
 
@@ -57,18 +49,16 @@ class Interpreter:
             return await self.run(Frame(ref), inputs)
         except (Fault, StepFailed) as error:
             # A fallback that a doubt has held back runs at the resume.
-            if self._scope.path != ROOT or not _is_a(error, Lasting) or self._has_doubts():
+            if frontend.machine_record().path != ROOT or not _is_a(error, Lasting) or frontend.has_doubts():
                 raise
-            raise StepFailed(replace(capture(error), final=True)) from error
-
-    def _has_doubts(self) -> bool:
-        return frontend.has_doubts() or any(map(is_lost, walk(self._scope.record)))
+            raise StepFailed(replace(frontend.capture(error), final=True)) from error
 
     async def run(self, frame: Frame, inputs: Values, caller: Frame | None = None) -> Any:
         routine = self._routines[frame.ref]
         try:
             if routine.kind == "agent":
-                value = await Invocation(self._stage, frame.ref, inputs, functools.partial(self._call, frame)).perform()
+                use = functools.partial(self._call, frame)
+                value = await AgentInvocation(self._stage, frame.ref, inputs, use).perform()
             elif routine.kind == "tool":
                 assert caller
                 value = await self._call(caller, frame.ref, inputs)
@@ -91,7 +81,7 @@ class Interpreter:
             if not _is_a(error, family):
                 raise
             # The fallback might repeat what another branch of the skill has left in doubt.
-            if not await frontend.remember("recovers", _FLAG, not self._has_doubts()):
+            if not await frontend.remember("recovers", _FLAG, not frontend.has_doubts()):
                 raise
             why = str(error) if isinstance(error, StepFailed) else f"{type(error).__name__}: {error}"
         if recovery.fallback is None:
@@ -122,7 +112,7 @@ class Interpreter:
                     case c.Ask():
                         prompt = flow.value(statement.prompt)
                         self._meter.charge()
-                        flow.names[statement.into] = await ask(prompt)
+                        flow.names[statement.into] = await frontend.ask(prompt)
                     case c.Human():
                         if (instead := await self._human(frame, flow, statement, inputs)) is not None:
                             statements = flow.walk(instead)
@@ -186,7 +176,7 @@ class Interpreter:
                 return instead
         self._meter.charge()
         if routine.kind == "tool":
-            return await ToolCall(self._stage, ref, caller).perform(arguments)
+            return await ToolInvocation(self._stage, ref, caller).perform(arguments)
         frame = self._enter(caller, ref)
         return self._take(caller, frame, await self._child(caller, frame)(arguments))
 
@@ -228,7 +218,7 @@ class Interpreter:
             return []
         frame = self._enter(caller, group.target, in_group=True)
         self._meter.charge()
-        results = await parallel(
+        results = await frontend.parallel(
             self._child(caller, frame), arguments, min(group.max_concurrency, host.max_concurrency)
         )
         return [self._take(caller, frame, result) for result in results]

@@ -20,10 +20,7 @@ from jalon.specs.language.loading import load_program
 from jalon.specs.language.values import ValueFault, conform_arguments
 from jalon.statemachine import connections
 from jalon.statemachine.core import frontend
-from jalon.statemachine.core.engine import relocation
-from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.frontend import add_limits
-from jalon.statemachine.core.operations.workflow import Workflow, WorkflowCall
+from jalon.statemachine.core.frontend import InvalidInput, Workflow, WorkflowCall
 from jalon.statemachine.strategies.interpreter import Interpreter
 from jalon.statemachine.strategies.stage import Stage
 
@@ -54,8 +51,7 @@ def _load(file: str, options: Options, folder: Path) -> Program:
 async def _main(
     file: str, entry: str | None, inputs: dict[str, Any], options: Options, program: str | None = None
 ) -> Any:
-    scope = frontend.current_scope()
-    folder = Path(relocation.current.path(scope.execution.history.created.cwd))
+    folder = Path(frontend.local_path(frontend.run_folder()))
     if program is None:
 
         async def compile_it() -> tuple[str, str]:
@@ -65,28 +61,28 @@ async def _main(
     stage = Stage(decode(program), options, folder)
     ref = find_entry(stage.program, entry)
     checked = check_inputs(stage.program, ref, inputs)
-    if not scope.execution.is_verifying:
+    if not frontend.is_replay():
         _keep_within_limits(stage)
     return await Interpreter(stage).run_entry(ref, checked)
 
 
 def _keep_within_limits(stage: Stage) -> None:
-    scope, given = frontend.current_scope(), stage.options.parallel_limits
+    machine, given = frontend.machine_record(), stage.options.parallel_limits
     try:
         manifest = stage.check_files()
     except InvalidFile as error:
         raise frontend.halt(Failure("failed", str(error).rstrip("."), "HostFileInvalid", note="Then resume")) from None
-    add_limits(scope, stage.program.limits, "The program sets it: change that, and start a new run")
-    add_limits(scope, manifest.run_limits, f"Raise it in {stage.options.manifest}, then resume")
+    frontend.add_limits(stage.program.limits, "The program sets it: change that, and start a new run")
+    frontend.add_limits(manifest.run_limits, f"Raise it in {stage.options.manifest}, then resume")
     limits = _host_limits(given)
-    if scope.path == ROOT:
-        scope.execution.assume_host_limits(limits)
-    elif scope.position > scope.record.last_position:
+    if machine.path == ROOT:
+        frontend.assume_host_limits(limits)
+    elif frontend.next_position() > machine.last_position:
         # They are for a whole run, so whoever started the workflow must have set any that the program asks for.
         usual = _host_limits(ParallelLimits())
         for name, limit in limits.items():
-            if usual[name] != limit < scope.execution.host_limit(name):
-                message = f"{scope.record.name} asks for {name}={limit}, which only its whole run can be held to"
+            if usual[name] != limit < frontend.host_limit(name):
+                message = f"{machine.name} asks for {name}={limit}, which only its whole run can be held to"
                 note = f"Set it with: resume --limit {name}={limit}"
                 raise frontend.halt(Failure("failed", message, "HostLimitNotInForce", note=note))
 
@@ -164,8 +160,8 @@ class Launcher:
         inputs = check_inputs(self.program, ref, inputs) if checked else inputs
         given = {"file": self._file, "entry": ref, "inputs": inputs}
         call = main.call(given | {"options": self._options, "program": self.recorded})
-        call.name, call.target, call.cwd = self.program.routines[ref].name, TARGET, str(self._folder)
-        call.cwd = relocation.current.back.path(call.cwd)
+        call.name, call.target = self.program.routines[ref].name, TARGET
+        call.cwd = frontend.recorded_path(str(self._folder))
         return call
 
     def call_on(self, trigger: Trigger, payload: object = None) -> WorkflowCall[Any]:

@@ -15,10 +15,9 @@ from jalon.specs.hosting.options import Options
 from jalon.specs.json_text import read_json_object
 from jalon.specs.language.loading import load_program
 from jalon.specs.language.reading import may_replace
-from jalon.statemachine.core.engine.engine import Engine
-from jalon.statemachine.core.errors import InvalidInput, Refused
-from jalon.statemachine.core.operations.requests import HOST, place_of
-from jalon.statemachine.core.views.run import Run, describe_approvers, history_of
+from jalon.statemachine.core.frontend import InvalidInput, Refused
+from jalon.statemachine.core.runs import Engine, Run, describe_approvers, history_of
+from jalon.statemachine.strategies.humans import HOST, place_of
 from jalon.statemachine.strategies.launch import decode
 
 _FORMAT: Final = "jalon-pointer"

@@ -15,10 +15,7 @@ from jalon.specs.hosting.resources import Resource, read_resources
 from jalon.specs.hosting.secrets import read_secrets
 from jalon.specs.language.compiled import Program
 from jalon.statemachine import connections
-from jalon.statemachine.core.engine import relocation
-from jalon.statemachine.core.engine.loading import import_plug_in
-from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.frontend import InvalidInput, Step, import_plug_in, local_path
 
 _LOADING: Final = threading.RLock()
 
@@ -41,7 +38,7 @@ class Stage:
         self.folder = folder
 
     def path(self, given: str) -> Path:
-        return self.folder / relocation.current.path(os.path.expanduser(given))
+        return self.folder / local_path(os.path.expanduser(given))
 
     def manifest(self) -> Manifest:
         return read_manifest(self.path(self.options.manifest)) if self.options.manifest else Manifest()

@@ -22,18 +22,13 @@ from jalon.specs.language.expressions import Type
 from jalon.specs.language.values import ValueFault, conform, schema_of
 from jalon.statemachine import connections
 from jalon.statemachine.core import frontend
-from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown, StepFailed
-from jalon.statemachine.core.operations.retry import Retry
-from jalon.statemachine.core.operations.step import Step
-from jalon.statemachine.core.runtime.context import current
-from jalon.statemachine.core.state.records import StepRecord
+from jalon.statemachine.core.frontend import NotApplied, OutcomeUnknown, Retry, Step, StepFailed, current, records
 from jalon.statemachine.strategies.authority import Permit, permit
 from jalon.statemachine.strategies.faults import AuthorityFault, HandlerFault, fault, guarded
 from jalon.statemachine.strategies.stage import Frame, Stage
 
 Arguments = dict[str, Any]
 
-_EARLIER: Final = "An earlier attempt may have taken effect"
 _UNDECLARED: Final = """It may have taken effect. If it only reads, bind it with "effect_contract": {"kind": "none"}."""
 
 
@@ -72,13 +67,6 @@ class _Result(Codec):
             raise Unstorable(error.message) from None
 
 
-def is_lost(step: object) -> bool:
-    """Whether it is an idempotent write that may have taken effect, and has yet to be tried again."""
-    if not isinstance(step, StepRecord) or step.intent.effect != "idempotent":
-        return False
-    return step.status == "open" or (step.status == "ready" and step.retry_at is not None)
-
-
 def _effect_of(given: Permit) -> Effect:
     if given.contract.kind == "none":
         return "once" if given.is_undeclared else "none"
@@ -90,14 +78,13 @@ def _shape(given: Permit | None) -> object:
     return given and (given.contract, given.is_undeclared, type(given.binding.handler))
 
 
-class ToolCall:
+class ToolInvocation:
     def __init__(self, stage: Stage, ref: str, caller: Frame) -> None:
         self._stage, self._ref, self._caller = stage, ref, caller
         self._tool = stage.program.routines[ref]
         self._built_for: Permit | None = None
         self._permit: Permit
         self._follows_a_loss = False
-        self._refusal: Exception | None = None
 
     async def perform(self, arguments: Arguments) -> Any:
         call = self._step()(arguments)
@@ -110,11 +97,9 @@ class ToolCall:
             raise fault("ToolHandlerTimeout", f"{self._tool.name}: {error.message}", HandlerFault) from error
 
     def _step(self) -> Step[[Arguments], Any]:
-        scope = frontend.current_scope()
-        recorded = scope.record.operations.get(scope.position)
-        if not (
-            scope.execution.is_verifying or (isinstance(recorded, StepRecord) and recorded.status in ("done", "failed"))
-        ):
+        recorded = frontend.next_recorded()
+        has_ended = isinstance(recorded, records.StepRecord) and recorded.status in ("done", "failed")
+        if not (has_ended or frontend.is_replay()):
             # If it is refused, the step's authority says so on record.
             with suppress(AuthorityFault):
                 self._built_for = permit(self._stage, self._ref, self._caller)
@@ -124,7 +109,7 @@ class ToolCall:
             self._call_function if is_python else self._call_process,
             effect=_effect_of(built) if built else "none",
             retries=_RETRY if built and built.contract.kind != "none" and built.contract.retry_mode != "none" else 0,
-            timeout=built.terms["limits"]["timeout_ms"] / 1000 if built and is_python else None,
+            timeout=built.request_fields["limits"]["timeout_ms"] / 1000 if built and is_python else None,
             lock=self._stage.locks.get(self._ref),
             name=self._tool.name,
             counts_toward="max_tool_calls",
@@ -135,14 +120,7 @@ class ToolCall:
         return step
 
     async def _authority(self) -> Exception | None:
-        scope = frontend.current_scope()
-        record = scope.record.operations.get(scope.position - 1)
-        self._follows_a_loss, self._refusal = is_lost(record), self._renew_permit()
-        # Between two attempts the core would call a refusal a failure, so the attempt reports it instead.
-        is_between = self._follows_a_loss and isinstance(record, StepRecord) and record.status == "ready"
-        return None if is_between else self._refusal
-
-    def _renew_permit(self) -> Exception | None:
+        self._follows_a_loss = frontend.may_have_applied()
         try:
             self._permit = permit(self._stage, self._ref, self._caller)
         except AuthorityFault as refusal:
@@ -156,14 +134,12 @@ class ToolCall:
         return self._permit.contract.kind != "none"
 
     def _request(self, operation: str, arguments: Arguments) -> dict[str, Any]:
-        if self._refusal:
-            raise OutcomeUnknown(f"{_EARLIER}, and it may no longer be run again: {self._refusal}")
-        step, terms = current(), self._permit.terms
+        step, fields = current(), self._permit.request_fields
         data = to_json({"tool_ref": self._ref, "arguments": arguments})
-        if len(to_json(arguments)) > (most := terms["limits"]["max_payload_bytes"]):
+        if len(to_json(arguments)) > (most := fields["limits"]["max_payload_bytes"]):
             message = f"Its arguments are larger than max_payload_bytes={most}"
             raise self._failure("ToolPayloadTooLarge", message)
-        request = {"protocol": PROTOCOL, "operation": operation, "tool_ref": self._ref, "call_id": step.key, **terms}
+        request = {"protocol": PROTOCOL, "operation": operation, "tool_ref": self._ref, "call_id": step.key, **fields}
         request["arguments"] = arguments
         effect = {
             "effect_id": f"effect:sha256:{sha256(step.key.encode()).hexdigest()}",
@@ -193,47 +169,46 @@ class ToolCall:
     def _failure(self, code: str, message: str) -> Exception:
         """That this attempt did nothing says nothing of an earlier one."""
         if self._follows_a_loss:
-            return OutcomeUnknown(f"{_EARLIER}, and this one failed: {code}: {message}")
+            return OutcomeUnknown(f"An earlier attempt may have taken effect, and this one failed: {code}: {message}")
         return fault(code, message, HandlerFault, NotApplied)
 
     @property
     def _reconciles(self) -> bool:
         return self._writes and self._permit.contract.retry_mode == "reconcile"
 
-    def _prepare_to_reconcile(self) -> None:
-        step = current()
-        record = step.scope.record.operations[step.position]
-        has_failed = isinstance(record, StepRecord) and record.status == "lifted"
+    def _reconcile_request(self, arguments: Arguments) -> dict[str, Any]:
+        record = frontend.last_recorded()
+        has_failed = isinstance(record, records.StepRecord) and record.status == "lifted"
         can_tell = self._built_for is not None and self._built_for.contract.retry_mode == "reconcile"
         if has_failed and not can_tell:
             raise NotApplied
         try:
             self._permit = permit(self._stage, self._ref, self._caller)
-        except AuthorityFault as refusal:
-            raise OutcomeUnknown(f"Its handler can't be asked: {refusal}.") from None
-        if not can_tell or _shape(self._permit) != _shape(self._built_for):
-            cannot = "Its contract has no way to find out whether it took effect."
-            raise OutcomeUnknown(_UNDECLARED if self._permit.is_undeclared else cannot)
+            if can_tell and _shape(self._permit) == _shape(self._built_for):
+                return self._request("reconcile", arguments)
+        except (AuthorityFault, HandlerFault) as error:
+            raise OutcomeUnknown(f"Its handler can't be asked: {error}.") from None
+        cannot = "Its contract has no way to find out whether it took effect."
+        raise OutcomeUnknown(_UNDECLARED if self._permit.is_undeclared else cannot)
 
     @contextmanager
     def _process_lock(self) -> Iterator[Path]:
         """Named after the memory, if any: a killed engine's handler may be writing it still."""
-        step = current()
-        run, memory = step.scope.execution, self._stage.locks.get(self._ref)
-        name = sha256(f"{run.history.created.nonce} {memory}".encode()).hexdigest()[:32] if memory else step.key
-        lock = connections.process_lock(run, name)
+        nonce, memory = frontend.run_history().created.nonce, self._stage.locks.get(self._ref)
+        name = sha256(f"{nonce} {memory}".encode()).hexdigest()[:32] if memory else current().key
+        lock = connections.process_lock(name)
         yield lock
         lock.unlink(missing_ok=True)
 
-    async def _ask(self, operation: str, arguments: Arguments) -> Answer:
-        request, given = self._request(operation, arguments), self._permit
+    async def _ask(self, request: dict[str, Any]) -> Answer:
+        given = self._permit
         assert isinstance(given.binding.handler, ProcessHandler)
         with self._process_lock() as lock:
             await wait_until_gone(lock)
             return await ask_process(given.binding.handler, request, folder=given.folder, vault=given.vault, lock=lock)
 
     async def _call_process(self, arguments: Arguments) -> Any:
-        answer = await self._ask("invoke", arguments)
+        answer = await self._ask(self._request("invoke", arguments))
         if answer.applied == "unknown" and self._reconciles:
             raise fault(answer.code or "ToolEffectNotConfirmed", answer.message or "It gave no receipt", _Lost)
         return self._value_of(answer)
@@ -241,11 +216,7 @@ class ToolCall:
     async def _reconcile_process(self, arguments: Arguments) -> Any:
         with self._process_lock() as lock:
             await wait_until_gone(lock)
-        self._prepare_to_reconcile()
-        try:
-            answer = await self._ask("reconcile", arguments)
-        except HandlerFault as error:
-            raise OutcomeUnknown(f"Its handler can't be asked: {error}.") from None
+        answer = await self._ask(self._reconcile_request(arguments))
         if answer.code == "ToolHandlerNotStarted":
             raise OutcomeUnknown(f"Its handler can't be asked: {answer.message}")
         if answer.applied == "not_applied":
@@ -253,18 +224,13 @@ class ToolCall:
         return self._value_of(answer)
 
     def _call_function(self, arguments: Arguments) -> Any:
-        return self._run_function("invoke", self._request("invoke", arguments))
+        return self._run_function(self._request("invoke", arguments))
 
     def _reconcile_function(self, arguments: Arguments) -> Any:
-        self._prepare_to_reconcile()
-        try:
-            request = self._request("reconcile", arguments)
-        except HandlerFault as error:
-            raise OutcomeUnknown(f"Its handler can't be asked: {error}.") from None
-        return self._run_function("reconcile", request)
+        return self._run_function(self._reconcile_request(arguments))
 
-    def _run_function(self, operation: str, request: dict[str, Any]) -> Any:
-        vault = self._permit.vault
+    def _run_function(self, request: dict[str, Any]) -> Any:
+        operation, vault = request["operation"], self._permit.vault
         current().redact = vault.redact
 
         def finish(value: object) -> Any:

@@ -1,18 +1,14 @@
 """Recording the run that a program's `on request` trigger starts, within the trigger's limits."""
 
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jalon.common.times import to_datetime
 from jalon.journal.queries import listing
+from jalon.journal.store.store import Store
 from jalon.specs.language.compiled import Trigger
-from jalon.statemachine.core.engine import creation
-from jalon.statemachine.core.engine.host import Host
-from jalon.statemachine.core.errors import Refused
-from jalon.statemachine.core.operations.workflow import WorkflowCall
-
-if TYPE_CHECKING:
-    from jalon.journal.store.store import Store
+from jalon.statemachine.core.frontend import Refused, WorkflowCall
+from jalon.statemachine.core.runs import Host, describe_run, require_workflow
 
 
 class TooManyRuns(Refused):
@@ -21,13 +17,13 @@ class TooManyRuns(Refused):
 
 async def fire(host: Host, trigger: Trigger, call: WorkflowCall[Any]) -> str:
     """The id of a new pending run. The day's runs are numbered, so the count holds across servers and restarts."""
-    now, most = host.clock.now(), trigger.max_runs_per_day
+    now, most = host.now(), trigger.max_runs_per_day
     timeout = None if trigger.timeout_ms is None else trigger.timeout_ms / 1000
-    created = creation.describe_run(creation.require_workflow(call), now, timeout=timeout)
+    created = describe_run(require_workflow(call), now, timeout=timeout)
     key = sha256(f"{trigger.runs} {trigger.name}".encode()).hexdigest()[:8]
     prefix = f"request_{key}_{to_datetime(now):%Y%m%d}_"
 
-    def record(store: "Store") -> str:
+    def record(store: Store) -> str:
         last = (listing.last_id(store, prefix) or "").removeprefix(prefix)
         number = int(last) if last.isdecimal() else 0
         while most is None or number < most:
@@ -36,4 +32,4 @@ async def fire(host: Host, trigger: Trigger, call: WorkflowCall[Any]) -> str:
                 return run_id
         raise TooManyRuns(f"{trigger.name} has reached its max_runs_per_day of {most:,}. Try after midnight, UTC.")
 
-    return await host.journal.writer.transact(record)
+    return await host.transact(record)

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from jalon.statemachine.core.clock import Duration
-from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.core.frontend import Duration, InvalidInput, Limits
 from jalon.statemachine.schedules.service import Schedules
 from jalon.statemachine.strategies.launch import Launcher
 

@@ -30,8 +30,8 @@ from jalon.statemachine.core.engine.owner import ClaimOptions
 from jalon.statemachine.core.errors import RunOwned
 from jalon.statemachine.core.failures import capture
 from jalon.statemachine.core.state.decisions import Purpose
-from jalon.statemachine.notifications.on_request import announce
 from jalon.statemachine.core.views.run import Run
+from jalon.statemachine.notifications.on_request import announce
 
 # One of these is sent several times a second, to say whether a run's code is blocking the event loop.
 HEARTBEAT: Final = b""

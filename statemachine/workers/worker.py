@@ -13,6 +13,7 @@ from jalon.journal.format.entries import RunCreated
 from jalon.journal.queries import ready as queue
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
+from jalon.statemachine.core.engine.dispatch import Dispatcher
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.state.decisions import MAX_LONE_DEATHS

@@ -21,7 +21,7 @@ def flow(project, url, monkeypatch):
     monkeypatch.chdir(project.folder)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "flow", raising=False)
-    loading.load(Target("python", "models", "flow.py", "flow", "."))
+    loading.load_workflow(Target("python", "models", "flow.py", "flow", "."))
     yield sys.modules["flow"]
     del sys.modules["flow"]
 

@@ -119,14 +119,14 @@ def test_a_frozen_worker_that_wakes_writes_nothing_and_its_steps_are_doubted_or_
 def test_an_owner_frozen_between_an_intents_commit_and_its_step_starts_no_effect(project, machine):
     project.write("""
         import signal
-        from jalon.statemachine.core import frontend
+        from jalon.statemachine.core.runtime.context import current_scope
 
         @jalon.step
         async def pay(): probe.mark("paid")
 
         @jalon.workflow
         async def main():
-            run = frontend.current_scope().execution
+            run = current_scope().execution
             async def flush_and_freeze(flush=run.flush):
                 await flush()
                 if os.environ.get("FREEZES"):

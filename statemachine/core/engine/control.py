@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from jalon.common.accounts import system_user
-from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.format import entries as e
 from jalon.journal.queries import ready as queue
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
-from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.engine.host import POLL_SECONDS, Host
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run, require_unended
 from jalon.statemachine.core.engine.owner import ClaimOptions
@@ -20,7 +18,7 @@ from jalon.statemachine.core.errors import InvalidInput, Refused, RunOwned
 from jalon.statemachine.core.runtime.scope import GRACE_SECONDS
 from jalon.statemachine.core.state import decisions
 from jalon.statemachine.core.state.history import History
-from jalon.statemachine.core.views.run import Run, history_of
+from jalon.statemachine.core.views.run import Run
 
 _PATIENCE_SECONDS: Final = GRACE_SECONDS + 2
 

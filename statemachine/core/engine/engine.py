@@ -14,6 +14,7 @@ from jalon.journal.store.store import Store
 from jalon.journal.values.codec import notes_to_send
 from jalon.statemachine.core.clock import Clock, Duration, FrozenClock, optional_microseconds
 from jalon.statemachine.core.engine import control, creation, inbox
+from jalon.statemachine.core.engine.dispatch import recover
 from jalon.statemachine.core.engine.feed import Feed
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import IMPORTING

@@ -30,7 +30,7 @@ from jalon.statemachine.core.engine.owner import ClaimOptions, RunOwner
 from jalon.statemachine.core.engine.watchdog import Watchdog
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runtime.cache import ResourceCache
-from jalon.statemachine.core.runtime.context import RUNNING, StepContext
+from jalon.statemachine.core.runtime.context import current_scope
 from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.runtime.executors import watch_executors
 from jalon.statemachine.core.runtime.threads import StepThreads
@@ -67,7 +67,7 @@ class Host:
         self._on_request = on_request
         self._loop = asyncio.get_running_loop()
         self._claiming: dict[str, Submission] = {}
-        self._running: dict[str, Submission] = {}
+        self.running: dict[str, Submission] = {}
         # Workflows defined inside a function, which their name alone doesn't tell apart.
         self._closures: dict[str, AnyWorkflow] = {}
         self._poller: asyncio.Task[None] | None = None
@@ -114,7 +114,7 @@ class Host:
         return Run(run_id, history, row.head, is_owned=row.is_owned, now=self.now(), codec=codec)
 
     def workflow_of(self, run_id: str, created: RunCreated) -> AnyWorkflow:
-        return self._closures.get(run_id) or loading.load(created.target)
+        return self._closures.get(run_id) or loading.load_workflow(created.target)
 
     def share_workflow(self, run_id: str, fork_id: str) -> None:
         if closure := self._closures.get(run_id):
@@ -188,7 +188,9 @@ class Host:
             # A dispatcher keeps its runs' workflow itself, and may make very many.
             to_remember = None if options.dispatched_by else workflow
             if created and workflow and (lease := await self.create(run_id, created, to_remember, True)):
-                self._own(submission, lease, fold([created], compact=True), [], workflow, options)
+                self._own(
+                    submission, lease, fold([created], compact=True), [], workflow, replace(options, purpose="run")
+                )
             elif not only_if_new:
                 await self._claim(submission, options, workflow, admit)
         finally:
@@ -196,7 +198,7 @@ class Host:
             submission.claim_ended.set_result(None)
         if submission.owner is None:
             submission.outcome.set_result(None)
-        elif self._running.get(run_id) is submission:
+        elif self.running.get(run_id) is submission:
             try:
                 await submission.owner.run()
             finally:
@@ -208,7 +210,7 @@ class Host:
         self, submission: Submission, options: ClaimOptions, workflow: AnyWorkflow | None, admit: Admit | None
     ) -> None:
         run_id = submission.run_id
-        if (running := self._running.get(run_id)) and running.owner:
+        if (running := self.running.get(run_id)) and running.owner:
             if not running.outcome.done():
                 submission.attach(running.owner)
                 return
@@ -237,7 +239,7 @@ class Host:
         if options.alone and (len(self._claiming) > 1 or any(id != options.dispatched_by for id in self.owners)):
             options = replace(options, alone=False)
         owner = self.owners[lease.run_id] = RunOwner(self, lease, history, workflow, options, submission.outcome)
-        self._running[lease.run_id] = submission
+        self.running[lease.run_id] = submission
         self._lone = owner if options.alone else None
         owner.deliver(inbox)
         submission.attach(owner)
@@ -246,8 +248,8 @@ class Host:
         self._start_polling()
 
     def _forget(self, submission: Submission) -> None:
-        if self._running.get(submission.run_id) is submission:
-            del self._running[submission.run_id], self.owners[submission.run_id]
+        if self.running.get(submission.run_id) is submission:
+            del self.running[submission.run_id], self.owners[submission.run_id]
             self._lone = None if self._lone is submission.owner else self._lone
 
     def _end(self, submission: Submission, task: "asyncio.Task[None]") -> None:
@@ -324,13 +326,13 @@ class Host:
             if is_interrupted:
                 self.journal.fail_fast()
                 await end_lost_tasks()
-            while self._running:
+            while self.running:
                 for owner in self.owners.values():
                     owner.park_when_idle()
-                await asyncio.wait([submission.task for submission in self._running.values()])
+                await asyncio.wait([submission.task for submission in self.running.values()])
         finally:
             self._abort()
-            for task in filter(None, (*(submission.task for submission in self._running.values()), self._poller)):
+            for task in filter(None, (*(submission.task for submission in self.running.values()), self._poller)):
                 task.cancel()
             await self.cache.aclose()
             await self.journal.close(list(self.threads.effectful))
@@ -344,8 +346,6 @@ class Host:
 
 def current_host() -> Host:
     """The host of the workflow or step that is running."""
-    running = RUNNING.get()
-    scope = running.scope if isinstance(running, StepContext) else running
-    host = scope and scope.execution.services
-    assert isinstance(host, Host), "only a run's code has a host"
+    host = current_scope().execution.services
+    assert isinstance(host, Host)
     return host

@@ -132,9 +132,9 @@ def refuse_other_project(created: RunCreated) -> None:
         raise InvalidInput(f"It is another project's, and works in {created.cwd}. {projects.ELSEWHERE}")
 
 
-def load(target: Target) -> AnyWorkflow:
+def load_workflow(target: Target) -> AnyWorkflow:
     if target.needs:
-        load(target.needs)
+        load_workflow(target.needs)
     if target.kind in BUILT_IN:
         return cast(AnyWorkflow, pkgutil.resolve_name(BUILT_IN[target.kind]))
     target = relocation.current.target(target)

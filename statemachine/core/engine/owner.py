@@ -179,6 +179,7 @@ class RunOwner:
 
     def _report_stuck(self, execution: Execution) -> None:
         """The run stays ours while the thread lives, so that nobody doubts a step that may yet succeed."""
+
         def report(_: object) -> None:
             if not (self._crash or execution.crash):
                 self._set_outcome(is_owned=True)

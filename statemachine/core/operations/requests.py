@@ -1,9 +1,9 @@
 """Approvals and questions. Each is one occurrence, bound to the digest of all that it shows."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Final, TypeVar, cast, overload
+from typing import Any, TypeVar, cast, overload
 
 from msgspec import Raw
 
@@ -21,8 +21,6 @@ from jalon.statemachine.core.state.records import RequestRecord, SignalRecord
 from jalon.statemachine.core.text import excerpt
 
 T = TypeVar("T")
-
-HOST: Final = "host"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,8 +146,27 @@ class _RequestCall(Call[T]):
         return request, request.answer
 
 
-class _ApproveCall(_RequestCall[Approval]):
+class ApproveCall(_RequestCall[Approval]):
+    """A front end may say which `approvers` can give it, and may answer it as soon as it opens, with `answer_ahead`."""
+
     kind = "approval"
+
+    def __init__(
+        self,
+        subject: object,
+        timeout: Duration | None,
+        approvers: e.Approvers | None = None,
+        answer_ahead: Callable[[e.RequestOpened], e.RequestAnswered | None] | None = None,
+    ) -> None:
+        super().__init__("approve", subject, timeout)
+        self._approvers = approvers
+        self._answer_ahead = answer_ahead
+
+    def _open(self, scope: Scope, position: int, deadline: int | None, note: str = "") -> RequestRecord:
+        request = super()._open(scope, position, deadline, note)
+        if self._answer_ahead and (answer := self._answer_ahead(request.opened)):
+            scope.execution.append(answer)
+        return request
 
     async def perform(self, scope: Scope, position: int) -> Approval:
         request, answer = await self._answered(scope, position)
@@ -157,31 +174,6 @@ class _ApproveCall(_RequestCall[Approval]):
             return Approval(answer.by, to_datetime(answer.at), answer.comment)
         message = f"{answer.by} denied {request.opened.id}" + (f": {answer.comment}" if answer.comment else "")
         raise Rejected(e.Failure("rejected", message, by=answer.by, at=answer.at, comment=answer.comment))
-
-
-class SignOff(_ApproveCall):
-    """For front ends: an approval that only `approvers` may give, or that the host has decided `ahead` by its place."""
-
-    def __init__(
-        self, subject: object, timeout: Duration | None, approvers: e.Approvers | None, ahead: Mapping[str, e.Verdict]
-    ) -> None:
-        super().__init__("approve", subject, timeout)
-        self._approvers = approvers
-        self._ahead = ahead
-
-    def _open(self, scope: Scope, position: int, deadline: int | None, note: str = "") -> RequestRecord:
-        request = super()._open(scope, position, deadline, note)
-        verdict = self._ahead.get(place_of(opened := request.opened))
-        # The host is nobody in particular, so it can't stand in for a role or a second person.
-        if verdict == "denied" or (verdict and not self._approvers):
-            user = scope.execution.history.created.user
-            scope.execution.append(e.RequestAnswered(opened.id, opened.digest, verdict, HOST, user))
-        return request
-
-
-def place_of(opened: e.RequestOpened) -> str:
-    """Unlike its id, this doesn't depend on timing, so it is the same in a fresh run."""
-    return f"{opened.path}:{opened.position}"
 
 
 class _AskCall(_RequestCall[T]):
@@ -209,7 +201,7 @@ class _AskCall(_RequestCall[T]):
 
 def approve(subject: object, timeout: Duration | None = None) -> Call[Approval]:
     """Wait for a person to approve exactly `subject`. Raises `Rejected`, or `Expired` after `timeout`."""
-    return _ApproveCall("approve", subject, timeout)
+    return ApproveCall(subject, timeout)
 
 
 @overload

@@ -44,6 +44,7 @@ def current() -> StepContext:
 
 
 def current_scope() -> Scope:
-    scope = RUNNING.get()
-    assert isinstance(scope, Scope), "only workflow code has a machine"
-    return scope
+    """The scope whose code, or whose step, is running."""
+    running = RUNNING.get()
+    assert running is not None, "only a run's code has a scope"
+    return running.scope if isinstance(running, StepContext) else running
