@@ -10,6 +10,7 @@ from jalon.cli.context import context, with_engine
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import note
 from jalon.journal.format.entries import Verdict
+from jalon.journal.journal import journal_exists
 from jalon.statemachine.core.engine.inbox import KIND_OF
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.views.run import Request
@@ -28,7 +29,7 @@ def _read(file: str) -> list[Request]:
 def answer_listed(file: str, verdict: Verdict, value: object, done: str, *, resume: bool, **signed: Any) -> NoReturn:
     listed = _read(file)
     requests = [request for request in listed if request.kind == KIND_OF[verdict]]
-    if requests and not context.journal.exists():
+    if requests and not journal_exists(context.journal):
         raise UnknownRun(f"The journal {context.journal} doesn't exist. Name the one that {file} came from with --db.")
 
     async def work(engine: Engine) -> tuple[dict[str, list[str]], list[str]]:

@@ -13,6 +13,7 @@ import typer
 from jalon.cli.terminal import complain, complain_of, prepare_streams
 from jalon.journal.errors import InvalidJournal, JalonError
 from jalon.journal.files import log_file
+from jalon.journal.journal import journal_exists
 from jalon.journal.location import Location, locate
 from jalon.specs.errors import InvalidFile
 from jalon.statemachine.core.engine.event_loop import run_loop
@@ -98,7 +99,7 @@ def with_run(reference: str, work: Callable[[Engine, str], Awaitable[T]]) -> T:
     async def found(engine: Engine) -> T:
         return await work(engine, await engine.find(reference))
 
-    if not context.journal.exists():
+    if not journal_exists(context.journal):
         raise UnknownRun(f"There is no run {reference!r}: the journal {context.journal} doesn't exist yet.")
     return with_engine(found)
 
@@ -106,14 +107,14 @@ def with_run(reference: str, work: Callable[[Engine, str], Awaitable[T]]) -> T:
 def on_existing_journal(work: Callable[[Engine], Awaitable[T]]) -> T:
     """A mistyped path must not pass for an intact journal, or give an empty backup."""
     file = context.journal.path
-    if not context.journal.exists() or (file.exists() and not file.stat().st_size):
+    if not journal_exists(context.journal) or (file.exists() and not file.stat().st_size):
         raise InvalidInput(f"There is no journal at {context.journal}. Name one with --db or JALON_DB.")
     return with_engine(work)
 
 
 def listing(work: Callable[[Engine], Awaitable[list[T]]]) -> list[T]:
     """Looking at a journal that isn't there doesn't create one."""
-    return with_engine(work) if context.journal.exists() else []
+    return with_engine(work) if journal_exists(context.journal) else []
 
 
 def exit_code_of(ending: Run[Any] | JalonError) -> int:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
+from jalon.common.decoding import RepeatedKey, parse_strictly
 from jalon.journal.values.canonical import MAX_BYTES, TOO_DEEP
-from jalon.specs.json_text import RepeatedKey, once_each
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.state.budgets import LIMIT_NAMES, Limits
 
@@ -24,7 +24,7 @@ def read_json(given: str, what: str) -> msgspec.Raw:
 
 def parse_json(text: str, source: str, hint: str = "") -> msgspec.Raw:
     try:
-        json.loads(text, object_pairs_hook=once_each)
+        parse_strictly(text)
         return msgspec.Raw(msgspec.json.format(text.encode(), indent=-1))
     except json.JSONDecodeError as error:
         raise InvalidInput(

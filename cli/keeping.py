@@ -13,6 +13,7 @@ from jalon.cli.terminal import line, note, print_json, show
 from jalon.common.times import to_datetime
 from jalon.common.wording import count_of, local_time
 from jalon.journal.format.pruned import PrunedRun
+from jalon.journal.journal import journal_exists
 from jalon.statemachine.audit.prune import Pruning, parse_age
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.engine import Engine
@@ -46,7 +47,7 @@ def prune(
         return
     parse_age(older_than)
     outcome = Pruning(dry_run)
-    if context.journal.exists():
+    if journal_exists(context.journal):
         outcome = with_engine(lambda engine: engine.prune(older_than, failed=failed, dry_run=dry_run))
     print_json(outcome.to_json()) if as_json else _show_pruning(outcome)
 

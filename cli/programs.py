@@ -12,7 +12,7 @@ import typer
 
 from jalon.cli import inputs
 from jalon.cli.terminal import complain_of, line, note, print_json, show
-from jalon.journal.files import write_whole
+from jalon.common.files import write_whole
 from jalon.journal.values.codec import JSON
 from jalon.specs.errors import InvalidFile
 from jalon.statemachine.core.errors import InvalidInput

@@ -9,6 +9,7 @@ from jalon.cli.context import PARKED, STOPPED, as_command, context, exit_code_of
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import complain, note, print_json
 from jalon.journal.errors import JalonError
+from jalon.journal.journal import journal_exists
 from jalon.statemachine.core.views.run import Run
 from jalon.statemachine.engine import Engine
 from jalon.statemachine.workers import pool
@@ -27,7 +28,7 @@ def resume_all(only: Sequence[str] | None, manner: Manner) -> NoReturn:
             reports += await _here(engine, project.folder, run_ids, manner)
         return reports
 
-    reports = with_engine(main) if context.journal.exists() else []
+    reports = with_engine(main) if journal_exists(context.journal) else []
     if manner.as_json:
         print_json(reports)
     elif not reports and not manner.quiet:

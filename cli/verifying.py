@@ -14,6 +14,7 @@ from jalon.cli import display
 from jalon.cli.context import Db, Id, Json, context, on_existing_journal, with_run
 from jalon.cli.terminal import line, note, print_json, show
 from jalon.common.wording import count_of
+from jalon.journal.journal import journal_exists
 from jalon.statemachine.audit.verify_entries import Verification
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.engine import Engine
@@ -49,7 +50,9 @@ def verify(
             raise InvalidInput(f"{folder} is a folder, which has no index. Leave --reindex out.")
         return asyncio.run(Engine.verify_bundle(folder, head=head, allow_plain=allow_plain))
 
-    if target and (is_bundle(Path(target)) or (target.startswith(("/", "./", "../")) and not context.journal.exists())):
+    if target and (
+        is_bundle(Path(target)) or (target.startswith(("/", "./", "../")) and not journal_exists(context.journal))
+    ):
         outcome = check_bundle(target)
     else:
         try:

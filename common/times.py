@@ -9,3 +9,7 @@ _EPOCH: Final = datetime.fromtimestamp(0, UTC)
 
 def to_datetime(at: int) -> datetime:
     return _EPOCH + timedelta(microseconds=at)
+
+
+def from_datetime(moment: datetime) -> int:
+    return (moment - _EPOCH) // timedelta(microseconds=1)

@@ -29,3 +29,7 @@ def duration(seconds: float) -> str:
 
 def count_of(number: int, one: str, many: str = "") -> str:
     return f"{number:,} {one if number == 1 else many or f'{one}s'}"
+
+
+def missing_extra(what: str, extra: str, error: ImportError) -> str:
+    return f"{what} needs the `{extra}` extra ({error}). In Jalon's source folder, run: pip install '.[{extra}]'"

@@ -1,1 +1,1 @@
-"""The append-only record of every run: entries, their values, their chain and their store."""
+"""The append-only history of every run: its entries, the values in them, their hash chain and their storage."""

@@ -1,6 +1,6 @@
-"""The store interface: all that differs between SQLite and PostgreSQL. The queries above it are written once.
+"""The interface that SQLite and PostgreSQL both implement. Everything that differs between the two is behind it.
 
-They are in SQLite's spelling, with `?` or `:name` parameters.
+Queries are written once, in SQLite's dialect, with `?` or `:name` parameters.
 """
 
 import math
@@ -8,7 +8,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Final, Protocol, Self
+from typing import Any, Final, Protocol, Self, TypeVar
 
 import msgspec
 
@@ -17,17 +17,15 @@ from jalon.journal.errors import InvalidJournal
 from jalon.journal.lease import Append
 from jalon.journal.location import Location
 
-if TYPE_CHECKING:
-    from jalon.journal.maintenance.base import Maintenance
-
+T = TypeVar("T")
 Values = Sequence[Any] | Mapping[str, Any]
-# A run's id, and an entry's number, JSON and hash.
+# A run's id, followed by an entry's sequence number, JSON and hash.
 EntryRow = tuple[str, int, bytes, bytes]
 
 NO_LIMIT: Final = 2**62
-# A wait this long for a lock or a server is reported.
+# A wait for a lock or for the server is reported once it has lasted this long.
 STALL_SECONDS: Final = 2.0
-# Stands for an owner that gave a run up without recording how it ended. It is never alive.
+# The owner recorded for a run that was abandoned with no outcome. This owner always counts as dead.
 GONE: Final = "gone"
 
 
@@ -51,13 +49,13 @@ class Database(ABC):
 
     location: Location
     coordinator: Coordinator
-    # Ends a SELECT on `runs`, so that while `writing` no other writer changes those runs or their inbox.
+    # Append this to a SELECT on `runs` while `writing`, to keep other writers from those runs and their inboxes.
     for_update = ""
-    # Once set, an outage or another process's lock is no longer waited out.
+    # Once this is set, the connection raises instead of waiting through an outage or for another process's lock.
     fails_fast = False
-    # Set while such a wait has lasted STALL_SECONDS.
+    # True while such a wait has lasted longer than STALL_SECONDS.
     is_stalled = False
-    # A run's entries, last first, at least as far back as the one before its last summary.
+    # Selects a run's entries, newest first, going back at least to the entry before its last summary.
     newest_first = "SELECT seq, CAST(body AS BLOB), hash FROM entries WHERE run_id = :run ORDER BY seq DESC"
 
     @classmethod
@@ -69,12 +67,11 @@ class Database(ABC):
     def open(cls, location: Location) -> Self: ...
 
     @abstractmethod
-    def another(self) -> Self:
-        """A further connection, with the same owner. Close it before this one."""
+    def another(self, cancelled: threading.Event | None = None) -> Self:
+        """Open one more connection with the same owner, which must be closed before this one.
 
-    @abstractmethod
-    def maintenance(self, given_up: threading.Event) -> "Maintenance":
-        """On a further connection."""
+        A connection for maintenance is given `cancelled`, and stops waiting for its server once that is set.
+        """
 
     @abstractmethod
     def close(self) -> None: ...
@@ -86,37 +83,48 @@ class Database(ABC):
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> None: ...
 
     def stream(self, sql: str) -> Iterator[Any]:
-        """Rows that may not all fit in memory."""
+        """Iterate over a result that may be too large for memory."""
         return iter(self.execute(sql))
 
     @abstractmethod
     def explaining_errors(self) -> AbstractContextManager[None]:
-        """Turns the driver's errors into JournalErrors."""
+        """Turn the driver's errors into JournalErrors."""
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[None]:
-        """One snapshot, which holds up no writer."""
+        """Open a read transaction, which sees one snapshot and blocks no writer."""
 
     @abstractmethod
     def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
-        """One durable transaction, with its errors explained.
+        """Open a durable write transaction, in which the driver's errors become JournalErrors.
 
-        Unless `wait`, raises BlockingIOError rather than depend on another process.
+        With `wait=False`, raise BlockingIOError instead of waiting for another process.
         """
 
     def roll_back(self) -> None:  # noqa: B027
-        """After an interrupt on the thread that was `writing`, which may have left the transaction open."""
+        """Clean up after an interrupt on the writing thread, which may have left its transaction open."""
 
     def retry_transaction(self, transaction: Callable[[], object]) -> None:
-        """Call what makes one transaction, again if need be, so that it takes effect exactly once or raises."""
+        """Call `transaction`, again after a lost connection, so that it takes effect exactly once or raises."""
         transaction()
+
+    def run_transaction(self, begin: Callable[[], AbstractContextManager[None]], work: Callable[[], T]) -> T:
+        """Return what `work` gives inside `begin()`. It may be retried, so it must change nothing but the journal."""
+        results: list[T] = []
+
+        def attempt() -> None:
+            with begin():
+                results[:] = [work()]
+
+        self.retry_transaction(attempt)
+        return results[0]
 
     @abstractmethod
     def lock_name(self, name: str) -> None:
-        """Until this transaction ends, hold up any other that locks the same name."""
+        """Block any other transaction that locks the same name, until this one ends."""
 
     def move_heads(self, appends: Sequence[Append]) -> list[bool]:
-        """Advance each run's row, if it has the lease's epoch and ends just before the append. Says which did."""
+        """Advance each run's row if its epoch and last entry are as the append expects. Return which ones moved."""
         query = "UPDATE runs SET seq = ?, head = ?, updated_at = ? WHERE id = ? AND epoch = ? AND seq = ?"
         moved = []
         for append in appends:
@@ -131,7 +139,7 @@ class Database(ABC):
     @property
     @abstractmethod
     def changes(self) -> int:
-        """Grows whenever this connection changes a row."""
+        """A counter that grows whenever this connection changes a row."""
 
     @property
     @abstractmethod
@@ -140,22 +148,22 @@ class Database(ABC):
 
     @abstractmethod
     def take_owner(self) -> str:
-        """Call it while `writing`. The name is alive from then on."""
+        """Return this process's owner name, which counts as alive from now on. Call it while `writing`."""
 
     @abstractmethod
     def living(self, owners: set[str]) -> set[str]: ...
 
     def may_still_run(self, owner: str) -> bool:
-        """Whether an owner that isn't alive has only fallen silent, and is not known to be dead."""
+        """Whether an owner that doesn't count as alive is only unresponsive, and so might still be running steps."""
         return False
 
     def valid_until(self, owner: str | None) -> float:
-        """The `uptime` before which nobody can take this name of ours for dead."""
+        """Return the `uptime` until which no other process can conclude that this owner of ours is dead."""
         return math.inf
 
     @abstractmethod
     def die(self) -> None:
-        """Give up the owner's name as a killed process does, with nothing tidied."""
+        """Simulate a killed process: give up the owner's name, and clean nothing up."""
 
 
 def damaged(location: Location, detail: str) -> InvalidJournal:
@@ -173,12 +181,12 @@ def too_new(location: Location, version: int, ours: int) -> InvalidJournal:
 
 
 def id_list(ids: Sequence[str]) -> str:
-    """Any number of ids as one parameter, for `IN (SELECT value FROM json_each(?))`."""
+    """Pack any number of ids into one parameter, for `IN (SELECT value FROM json_each(?))`."""
     return msgspec.json.encode([without_nul(id) for id in ids]).decode()
 
 
 def without_nul(text: str) -> str:
-    """PostgreSQL's text can't hold one."""
+    """Replace each NUL character, which PostgreSQL can't store in text."""
     return text.replace("\0", "\ufffd")
 
 

@@ -1,19 +1,19 @@
-"""How processes share a journal's work. This is the way of one machine: they poll, and race for what is ready."""
+"""How processes share a journal's work. On one machine they simply poll, and race to claim what is ready."""
 
 from collections.abc import Callable, Sequence
 from typing import Final, Literal, NamedTuple
 
 from jalon.journal.rows import RunRow
 
-# `work`: a run may have become ready. `letters`: this process has mail.
+# `work` means that a run may be ready, and `letters` that an inbox has a message. Both name NOTIFY channels.
 Topic = Literal["work", "letters"]
 
-# Long enough for a worker to start a process for the project.
+# An offer stays open long enough for a worker to start a process for the project.
 OFFER_SECONDS: Final = 3.0
 
 
 class Offer(NamedTuple):
-    """Leave for any worker to run one of a batch's rows, at least `gap_us` after the row before it started."""
+    """Permission for any worker to run one row of a batch, at least `gap_us` after the previous row started."""
 
     batch: str
     purpose: str
@@ -21,33 +21,33 @@ class Offer(NamedTuple):
 
 
 class Coordinator:
-    """Methods that write are called inside `writing`."""
+    """The defaults suit a single machine. Methods that write must be called while `writing`."""
 
-    # Whether processes may be on other machines, where one that is silent can't be told from one that is dead.
+    # Whether processes may be on other machines, where an unresponsive one can't be told from a dead one.
     is_distributed = False
-    # How long a listener may go without looking for itself.
+    # How long a listener may rely on notifications before it polls anyway.
     poll_seconds = 0.0
 
-    def listen(self, topic: Topic, hear: Callable[[], None]) -> None:
-        """`hear` is called on another thread. News is a hint, and may be lost."""
+    def listen(self, topic: Topic, callback: Callable[[], None]) -> None:
+        """Call `callback` on another thread at each notification. Notifications are hints, and may be lost."""
 
     def announce_work(self) -> None: ...
 
     def announce_message(self, owner: str) -> None: ...
 
     def set_inbox_watermark(self, run_id: str, now: int) -> None:
-        """The owner has read its inbox up to `now`: no answer may be given an earlier time by a slower clock."""
+        """Record that the inbox was read up to `now`, so that a slower clock can't date a later answer before that."""
 
     def inbox_watermark(self, run_ids: Sequence[str]) -> int:
-        """Lock these runs, and give the earliest time that an answer to them may have."""
+        """Lock these runs, and return the earliest timestamp that an answer to them may have."""
         return 0
 
     def pick(self, rows: Sequence[RunRow], most: int) -> list[RunRow]:
-        """The first few of these that no other worker is about to claim. The others then leave them alone."""
+        """Reserve up to `most` of these runs, skipping those that another worker is about to claim."""
         return list(rows[:most])
 
     def count_workers(self) -> int:
-        """Those that take offers."""
+        """Count the workers that accept offers."""
         return 0
 
     def offer(self, run_id: str, offer: Offer) -> None: ...
@@ -56,11 +56,11 @@ class Coordinator:
         return []
 
     def take_offer(self, run_id: str) -> Offer | None:
-        """Only one caller gets it."""
+        """Remove and return a run's offer. If several workers try, only one gets it."""
         return None
 
     def withdraw_offers(self, batch: str) -> None: ...
 
     def book_start(self, offer: Offer) -> int:
-        """Take the batch's next turn to start a row. Gives the microseconds until then."""
+        """Reserve the batch's next start time under its rate limit, and return the microseconds until then."""
         return 0

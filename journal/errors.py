@@ -1,4 +1,4 @@
-"""The root of Jalon's errors, and what can go wrong with a journal or a value."""
+"""The base class of Jalon's errors, and the errors that a journal or a stored value can cause."""
 
 
 class JalonError(Exception):
@@ -6,7 +6,7 @@ class JalonError(Exception):
 
 
 class JournalError(JalonError):
-    """The journal can't be read or written. What was committed before stays."""
+    """The journal can't be read or written. Whatever was already committed is safe."""
 
 
 class InvalidJournal(JournalError):
@@ -14,11 +14,11 @@ class InvalidJournal(JournalError):
 
 
 class Unreachable(JournalError):
-    """The journal's server doesn't answer, or has dropped the transaction. It may do better later."""
+    """The journal's server doesn't answer, or has dropped the transaction. A later attempt may succeed."""
 
 
 class KeyNeeded(JournalError):
-    """The run's chain is keyed, and this process lacks the key."""
+    """The run's hash chain is signed with a key that this process doesn't have."""
 
 
 class OwnershipLost(JournalError):

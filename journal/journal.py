@@ -1,4 +1,4 @@
-"""An open journal, as an event loop uses it: one writer, and reads that never wait for it."""
+"""An open journal, as an event loop uses it: there is one writer, and reads never wait for it."""
 
 import asyncio
 import threading
@@ -7,8 +7,10 @@ from concurrent import futures
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from jalon.common.wording import missing_extra
+from jalon.journal.backend import Database
 from jalon.journal.coordination import Topic
-from jalon.journal.errors import NoThread
+from jalon.journal.errors import InvalidJournal, NoThread
 from jalon.journal.format.pruned import PrunedRun
 from jalon.journal.location import Location
 from jalon.journal.rows import RunRow
@@ -26,7 +28,7 @@ T = TypeVar("T")
 class Journal:
     def __init__(self, store: Store, reader: Reader) -> None:
         self.location = store.location
-        # What the journal's files on this machine are named after.
+        # The journal's files on this machine are named after this path.
         self.path = store.location.path
         self.is_distributed = store.coordinator.is_distributed
         self.writer = Writer(store)
@@ -40,7 +42,7 @@ class Journal:
     async def open(cls, location: Location) -> Self:
         connections = await in_own_thread("jalon-open", lambda: _connect(location), _disconnect)
         journal = cls(*connections)
-        # Now, so that no commit can ever fail for want of a thread.
+        # Both threads start now, so that no commit can fail later for lack of a thread.
         if not (journal.writer.thread.ensure_idle() and journal._reading.ensure_idle()):
             journal.writer.thread.shutdown()
             _disconnect(connections)
@@ -49,23 +51,23 @@ class Journal:
 
     @property
     def owner(self) -> str | None:
-        """The name under which this journal's runs are owned, once it has claimed one."""
+        """The name under which this process owns runs, or None until it has claimed one."""
         return self._store.db.owner
 
     async def read(self, query: Callable[[Reader], T]) -> T:
         return await asyncio.wrap_future(self.start_reading(query))
 
     def start_reading(self, query: Callable[[Reader], T]) -> futures.Future[T]:
-        """For any thread."""
+        """Like `read`, but it can be called from any thread."""
         return self._reading.submit(self._reader.at_one_instant, query)
 
     @property
     def is_stalled(self) -> bool:
-        """Whether it has been waiting for some time, for another process's lock or for its server."""
+        """Whether the journal has been waiting a long time for another process's lock, or for its server."""
         return self._store.db.is_stalled or self._reader.db.is_stalled
 
     def fail_fast(self) -> None:
-        """From now on, fail rather than stay stalled."""
+        """From now on, raise an error instead of staying stalled."""
         self._store.db.fails_fast = self._reader.db.fails_fast = True
 
     async def maintain(self, work: Callable[["Maintenance"], T]) -> T:
@@ -73,36 +75,36 @@ class Journal:
 
         If this is cancelled, the work ends before its next transaction.
         """
-        given_up, db = threading.Event(), self._store.db
+        cancelled, db = threading.Event(), self._store.db
 
         def run() -> T:
-            with db.explaining_errors(), closing(db.maintenance(given_up)) as maintenance:
+            with db.explaining_errors(), closing(_open_maintenance(db, cancelled)) as maintenance:
                 return work(maintenance)
 
         try:
-            return await in_own_thread("jalon-keeper", run)
+            return await in_own_thread("jalon-maintenance", run)
         finally:
-            given_up.set()
+            cancelled.set()
 
     async def pruned_run(self, run_id: str) -> PrunedRun | None:
         return await self.read(lambda reader: reader.pruned_run(run_id))
 
     def notification(self, topic: Topic) -> asyncio.Event:
-        """Set when another process has announced something."""
+        """Return an event that is set whenever another process announces something on this topic."""
         if topic not in self._notifications:
             event, loop = asyncio.Event(), asyncio.get_running_loop()
 
-            def hear() -> None:
+            def notify() -> None:
                 # The loop may have closed.
                 with suppress(RuntimeError):
                     loop.call_soon_threadsafe(event.set)
 
-            self._store.coordinator.listen(topic, hear)
+            self._store.coordinator.listen(topic, notify)
             self._notifications[topic] = event
         return self._notifications[topic]
 
     async def await_notification(self, topic: Topic, poll_seconds: float) -> None:
-        """Return when it is time to look again: after `poll_seconds`, or later if this store announces its news."""
+        """Wait for a notification or `poll_seconds`. A backend that sends notifications may poll less often."""
         notification = self.notification(topic)
         timer = asyncio.get_running_loop().call_later(
             max(poll_seconds, self._store.coordinator.poll_seconds), notification.set
@@ -114,12 +116,12 @@ class Journal:
         notification.clear()
 
     def wake_listeners(self) -> None:
-        """End every wait for news."""
+        """Make every `await_notification` return now."""
         for notification in self._notifications.values():
             notification.set()
 
     async def pick(self, rows: Sequence[RunRow], most: int) -> list[RunRow]:
-        """The first few of these for a worker to claim: where workers are many, those that no other is about to."""
+        """Choose up to `most` of these runs to claim, skipping those that another worker is about to claim."""
         if not self.is_distributed:
             return self._store.coordinator.pick(rows, most)
         return await self.writer.transact(lambda store: store.coordinator.pick(rows, most))
@@ -134,7 +136,7 @@ class Journal:
             await asyncio.shield(asyncio.wrap_future(closing))
 
     def start_closing(self, outlasting: Sequence[futures.Future[Any]]) -> futures.Future[None]:
-        """Needs no event loop. Each connection is closed by its own thread, which may still be using it."""
+        """Close without an event loop. Each connection is closed by its own thread, which may still be using it."""
         if self._closing is None:
             self.writer.is_closed = self._reader.db.fails_fast = True
             first = [self._reading.submit(self._reader.db.close), *outlasting]
@@ -149,8 +151,41 @@ class Journal:
         return self._closing
 
 
+def journal_exists(location: Location) -> bool:
+    """Whether there is a journal to open. Asking creates nothing."""
+    return _backend_of(location).exists(location)
+
+
+def open_database(location: Location) -> Database:
+    """Connect to a journal, creating or migrating it if necessary."""
+    return _backend_of(location).open(location)
+
+
+def _backend_of(location: Location) -> type[Database]:
+    # The backends are imported on first use, since either driver would double the time that `import jalon` takes.
+    if not location.url:
+        from jalon.journal.sqlite.database import SqliteDatabase
+
+        return SqliteDatabase
+    try:
+        from jalon.journal.postgres.database import PostgresDatabase
+    except ImportError as error:
+        raise InvalidJournal(missing_extra("A journal on PostgreSQL", "postgres", error)) from None
+    return PostgresDatabase
+
+
+def _open_maintenance(db: Database, cancelled: threading.Event) -> "Maintenance":
+    if db.location.url:
+        from jalon.journal.maintenance.postgres import PostgresMaintenance
+
+        return PostgresMaintenance(db.another(cancelled), cancelled)
+    from jalon.journal.maintenance.sqlite import SqliteMaintenance
+
+    return SqliteMaintenance(db.another(cancelled), cancelled)
+
+
 def _connect(location: Location) -> tuple[Store, Reader]:
-    db = location.open()
+    db = open_database(location)
     try:
         return Store(db), Reader(db.another())
     except BaseException:

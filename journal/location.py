@@ -6,17 +6,14 @@ import re
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, Final
+from typing import Final
 from urllib.parse import unquote
 
 from jalon.journal.errors import InvalidJournal
 
-if TYPE_CHECKING:
-    from jalon.journal.backend import Database
-
 DB_VARIABLE: Final = "JALON_DB"
 
-# Split as libpq does, which is not as urllib does: it allows several hosts, and a `#` or `?` in a password.
+# URLs are split as libpq does it. Unlike urllib, it allows several hosts, and a `#` or `?` in a password.
 _URL: Final = re.compile(
     r"(?P<scheme>postgres(?:ql)?://)(?:(?P<user>[^:@/]*)(?::(?P<password>[^@/]*))?@)?(?P<place>[^?@]*)(?:\?(?P<query>[^@]*))?"
 )
@@ -28,7 +25,7 @@ _servers: set["Location"] = set()
 
 @dataclasses.dataclass(frozen=True)
 class Location:
-    """`str` gives its name, which holds no password. Its local files are named after `path`."""
+    """A journal's address. `str` gives its name, which has no password. Its local files are named after `path`."""
 
     name: str
     path: Path
@@ -40,7 +37,7 @@ class Location:
 
     @property
     def environment(self) -> dict[str, str]:
-        """What a child process needs beside the name. Anyone can read a command line, so no password goes there."""
+        """The variables that a child process needs. A password can't go on the command line, which anyone can read."""
         return {DB_VARIABLE: self.url} if self.passwords else {}
 
     def redact(self, text: str) -> str:
@@ -48,51 +45,28 @@ class Location:
             text = text.replace(password, "[redacted]")
         return text
 
-    def exists(self) -> bool:
-        """Whether there is something to open. Creates nothing."""
-        return self._kind().exists(self)
-
-    def open(self) -> "Database":
-        """Connect to the journal, creating or migrating it."""
-        return self._kind().open(self)
-
-    def _kind(self) -> "type[Database]":
-        # Imported here, since either library would double the time that `import jalon` takes.
-        if not self.url:
-            from jalon.journal.sqlite.database import SqliteDatabase
-
-            return SqliteDatabase
-        try:
-            from jalon.journal.postgres.database import PostgresDatabase
-        except ImportError as error:
-            raise InvalidJournal(
-                f"A journal on PostgreSQL needs the `postgres` extra ({error}). "
-                "In Jalon's source folder, run: pip install '.[postgres]'"
-            ) from None
-        return PostgresDatabase
-
 
 Address = str | os.PathLike[str] | Location
 
 
 def locate(db: Address | None = None) -> Location:
-    """The journal meant by `db`, else by $JALON_DB, else the one in $JALON_HOME."""
+    """Return the location that `db` names. It defaults to $JALON_DB, and then to the journal in $JALON_HOME."""
     if isinstance(db, Location):
         return db
     text = os.fspath(db or os.environ.get(DB_VARIABLE) or _home() / "journal.db")
     if not _NOT_A_PATH.search(text):
-        # Resolved, so that every name of one file leads to the same locks.
+        # The path is resolved, so that every name of one file leads to the same locks.
         path = Path(os.path.expanduser(text)).resolve()
         return Location(str(path), path)
     server, default = _on_server(text), _default_server()
-    # A name that was printed, or passed to a child, finds its password again in $JALON_DB.
+    # A name that was printed or passed to a child has no password, so the password is taken from $JALON_DB.
     location = default if default and default.name == server.url else server
     _servers.add(location)
     return location
 
 
 def journal_secrets() -> tuple[list[str], list[str]]:
-    """The texts, and the names of the variables, that would let another program into a journal's server."""
+    """Return the texts, and the names of the variables, that would let another program into a journal's server."""
     servers = [*_servers, *filter(None, [_default_server()])]
     texts = [text for server in servers if server.passwords for text in (server.url, *server.passwords)]
     return texts, ["PGPASSWORD"] if servers else []

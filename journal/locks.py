@@ -1,6 +1,6 @@
-"""File locks beside a journal: one that serialises writers, and one per live owner.
+"""File locks beside a journal: one that serialises writers, and one for each live owner.
 
-The kernel drops a lock with its process, so a dead owner is seen at once and a slow one never looks dead.
+The kernel releases a lock when its process dies, so a dead owner is noticed at once and a slow one never looks dead.
 """
 
 import fcntl
@@ -15,7 +15,7 @@ _HOLDERS: "WeakSet[Locks | WriteLock]" = WeakSet()
 
 
 def _disown_in_child() -> None:
-    """Or a pool's orphaned workers would keep a dead process's locks for ever."""
+    """Close the locks in a forked child, or a pool's orphaned workers would hold a dead process's locks for ever."""
     for holder in _HOLDERS:
         holder.disown()
 
@@ -33,7 +33,7 @@ def _create(path: Path) -> int:
 
 
 class WriteLock:
-    """Held through each commit: SQLite before 3.51.3 can corrupt a WAL reset during another's write.
+    """Held during each commit, since SQLite before 3.51.3 can corrupt a WAL that is reset during another's write.
 
     Each connection has its own, since threads that shared a descriptor would share the lock.
     """
@@ -43,8 +43,8 @@ class WriteLock:
         self._descriptor: int | None = None
 
     def take(self) -> bool:
-        """False if another has it."""
-        # If the file was deleted, others lock a new one.
+        """Try to take the lock, and return False if another connection holds it."""
+        # If the lock file was deleted, others now lock a new one, so we must too.
         if self._descriptor is None or not os.fstat(self._descriptor).st_nlink:
             self.disown()
             self._descriptor = _create(self._path)
@@ -75,7 +75,7 @@ class Locks:
 
     def hold(self, owner: str) -> None:
         """Keep an owner's name alive until `close`."""
-        # Locked before it has its name, so that nobody takes it for a dead owner's.
+        # The file is locked before it gets its final name, so that nobody mistakes it for a dead owner's.
         draft = self._folder / f"new-{owner}"
         descriptor = _create(draft)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -84,7 +84,7 @@ class Locks:
         _HOLDERS.add(self)
 
     def owners(self) -> list[str]:
-        """Those that have a file, alive or dead."""
+        """List the owners that have a lock file, whether they are alive or dead."""
         names = os.listdir(self._folder) if self._folder.is_dir() else []
         return [name for name in names if name.startswith("owner-")]
 
@@ -100,7 +100,7 @@ class Locks:
             return False
 
     def has_died(self, owner: str) -> bool:
-        """Whether its file is here, and unlocked."""
+        """Whether the owner is certainly dead: its file is on this machine, and nobody has it locked."""
         try:
             return owner not in self._held and not self._is_locked(owner)
         except OSError:
@@ -109,7 +109,7 @@ class Locks:
     def _is_locked(self, owner: str) -> bool:
         descriptor = os.open(self._folder / owner, os.O_RDONLY)
         try:
-            # Shared, or two readers probing at once would each take the other for the owner.
+            # The lock is shared, or two readers probing at once would each mistake the other for the owner.
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True

@@ -1,4 +1,4 @@
-"""What a store takes and gives, whatever database is behind it."""
+"""The plain records that a store returns, on either backend."""
 
 from msgspec import Struct
 
@@ -15,7 +15,7 @@ from jalon.journal.lease import Lease
 
 
 class RunRow(Struct, gc=False):
-    """A run as the index has it. `state` is that of its root machine."""
+    """A run's row in the `runs` table. `state` is the state of its root machine."""
 
     id: str
     name: str | None
@@ -35,7 +35,7 @@ class RunRow(Struct, gc=False):
     open_requests: int
     is_owned: bool = False
 
-    def lease(self, epoch: int) -> "Lease":
+    def lease(self, epoch: int) -> Lease:
         return Lease(self.id, epoch, self.seq, self.head, chain_of(self.id, self.key_id))
 
 
@@ -47,7 +47,7 @@ class RequestRow(Struct):
 
 
 class InboxMessage(Struct):
-    """A message in the inbox, with the epoch of its run when it was read."""
+    """A message in a run's inbox, with the epoch that the run had when the message was read."""
 
     number: int
     run_id: str
@@ -56,12 +56,12 @@ class InboxMessage(Struct):
 
 
 class Snapshot(Struct):
-    """A run at one instant. Unless it `is_whole`, the entries between its first and its last summary are left out."""
+    """A run at one instant. Unless `is_whole`, it omits the entries between the first entry and the last summary."""
 
     row: RunRow
     entries: list[Entry]
     inbox: list[InboxMessage]
     is_whole: bool = True
     bytes_since_summary: int = 0
-    # False if the key to its chain was missing.
+    # False if the hashes couldn't be checked, because the chain's key was missing.
     is_checked: bool = True

@@ -1,4 +1,4 @@
-"""Threads for a process that may have none to spare, and may have to exit while one is stuck."""
+"""Threads for a process that may be at its limit of threads, and may have to exit while one of them is stuck."""
 
 import asyncio
 import functools
@@ -17,7 +17,7 @@ _SHUTDOWN_SECONDS: Final = 2.0
 
 
 class _Daemon(threading.Thread):
-    """Holds up no exit. A new thread copies `daemon` from its parent, and those that a step starts must not."""
+    """Doesn't delay exit, but hides that once it runs, so that threads started by a step don't inherit `daemon`."""
 
     _has_begun = False
 
@@ -31,7 +31,7 @@ class _Daemon(threading.Thread):
 
 
 def start_thread(name: str, work: Callable[[], object]) -> bool:
-    """False if the process may have no more threads."""
+    """Start a daemon thread, or return False if the process is at its limit of threads."""
     try:
         _Daemon(target=work, name=name, daemon=True).start()
     except RuntimeError:
@@ -40,28 +40,28 @@ def start_thread(name: str, work: Callable[[], object]) -> bool:
 
 
 class ThreadPool(futures.ThreadPoolExecutor):
-    """The standard pool queues work before it finds that it can't start a thread, so work that it refused runs later.
+    """A pool that never runs work which it refused. The standard one queues work before it fails to start a thread.
 
-    This one shares only its type, which asyncio requires of a loop's default executor.
+    It inherits from the standard pool only because asyncio requires that type of a loop's default executor.
     """
 
     def __init__(self, limit: int, name: str) -> None:
         self.limit = limit
         self.size = 0
         self._name = name
-        # Neither needs a lock, which a KeyboardInterrupt could leave held.
+        # Neither of these needs a lock, which a KeyboardInterrupt could leave held.
         self._queue: SimpleQueue[tuple[futures.Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._unfinished: set[futures.Future[Any]] = set()
         self._is_shut = False
 
     def ensure_idle(self) -> bool:
-        """Whether work would start at once. Starts a thread for it if need be."""
+        """Start another thread if one is needed, and return whether new work would begin at once."""
         if len(self._unfinished) >= self.size < self.limit and start_thread(self._name, self._serve):
             self.size += 1
         return len(self._unfinished) < self.size
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> futures.Future[T]:
-        """If this raises, the work never runs. With no idle thread, it waits for one of those that there are."""
+        """Queue work for the next free thread. If this raises, the work never runs."""
         if self._is_shut:
             raise RuntimeError("cannot schedule new futures after shutdown")
         if not self.ensure_idle() and not self.size:
@@ -72,7 +72,7 @@ class ThreadPool(futures.ThreadPoolExecutor):
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """The threads end once the queue is empty. `wait` gives them a moment, and no more."""
+        """Let the threads end once the queue is empty. With `wait`, wait for them briefly."""
         self._is_shut = True
         self._queue.put(None)
         if wait:
@@ -103,7 +103,7 @@ def fulfil(
 
 
 async def in_own_thread(name: str, work: Callable[[], T], if_unwanted: Callable[[T], object] = id) -> T:
-    """Cancelling this returns at once. A result that comes after that goes to `if_unwanted`."""
+    """Run `work` on a new thread. Cancelling returns at once, and a later result is passed to `if_unwanted`."""
     future: futures.Future[T] = futures.Future()
     if not start_thread(name, lambda: fulfil(future, work)):
         raise NoThread

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from jalon.common.wording import missing_extra
 from jalon.providers.models.messages import ToolDefinition
 from jalon.providers.tools.results import Effect, ToolResult, present
 from jalon.providers.tools.workspace import Workspace
@@ -154,10 +155,7 @@ class McpServers:
         try:
             from jalon.providers.mcp_connection import Connection
         except ImportError as error:
-            raise McpNotSent(
-                f"MCP server {written.name!r} needs the `mcp` extra ({error}). "
-                "In Jalon's source folder, run: pip install '.[mcp]'"
-            ) from None
+            raise McpNotSent(missing_extra(f"MCP server {written.name!r}", "mcp", error)) from None
         secrets = self._workspace.secrets
         environment = secrets.environment()
         if withheld := sorted(written.variables() & (os.environ.keys() - environment.keys())):

@@ -3,19 +3,15 @@
 import re
 from typing import Final
 
-_UNITS: Final = {
-    1: "s sec secs second seconds seconde secondes",
-    60: "m mn min mins minute minutes",
-    3600: "h hr hrs hour hours heure heures",
-    86400: "d j day days jour jours",
-    604800: "w week weeks semaine semaines",
-}
-_SECONDS_IN: Final = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
-_UNIT: Final = "|".join(sorted(_SECONDS_IN, key=len, reverse=True))
-_WORD: Final = "|".join(name for name in _SECONDS_IN if len(name) > 3 or name == "day")
-_PART: Final = rf"([0-9]{{1,12}}(?:\.[0-9]{{1,6}})?) ?({_UNIT})(?![^\W\d])"
+from jalon.common.durations import UNITS, read_seconds
+
+# No interval is under a second, so a task that starts with `500ms` is about something else.
+_NAMES: Final = [name for name in UNITS if name != "ms"]
+_WORD: Final = "|".join(name for name in _NAMES if len(name) > 3 or name == "day")
+_PART: Final = rf"[0-9]{{1,12}}(?:\.[0-9]{{1,6}})? ?(?:{'|'.join(_NAMES)})(?![^\W\d])"
 _AMOUNT: Final = rf"{_PART}(?: ?{_PART}){{0,4}}"
-_EVERY: Final = rf"(?:every|each|chaque|tou(?:te)?s les) (?:{_AMOUNT}|(?:{_WORD})\b)"
+_EACH: Final = "(?:every|each|chaque|tou(?:te)?s les) "
+_EVERY: Final = rf"{_EACH}(?:{_AMOUNT}|(?:{_WORD})\b)"
 # After these the interval goes on, as in `every day at 9`, and is more than we can read.
 _GOES_ON: Final = r"(?! (?:at|on|of|from|between|and|until|during|except|à|le|de|entre|et|sauf|jusqu\S*|[0-9]+)\s)"
 # Anywhere in a task, these may say when in the day or the week a long interval falls.
@@ -31,11 +27,8 @@ _AT_END: Final = re.compile(rf"\s({_EVERY})\.?$", re.IGNORECASE)
 
 def read_interval(text: str) -> float | None:
     """Its seconds, if the whole text is an interval."""
-    text = " ".join(text.lower().split())
-    if not any(re.fullmatch(f"{_EVERY}|{_AMOUNT}", each) for each in (text, f"every {text}")):
-        return None
-    parts = re.findall(_PART, text) or [("1", text.split()[-1])]
-    return sum(float(count) * _SECONDS_IN[unit] for count, unit in parts)
+    amount = re.sub(f"^{_EACH}", "", " ".join(text.lower().split()))
+    return read_seconds(f"1 {amount}" if re.fullmatch(_WORD, amount) else amount)
 
 
 def take_interval(text: str) -> tuple[str | None, str]:
@@ -50,5 +43,5 @@ def take_interval(text: str) -> tuple[str | None, str]:
         rest = text[: found.start()].rstrip(", \t\n")
     else:
         return None, text
-    is_long = (read_interval(found[1]) or 0) >= _SECONDS_IN["day"]
+    is_long = (read_interval(found[1]) or 0) >= 86400
     return (None, text) if is_long and _SET_TIME.search(rest) else (found[1], rest)

@@ -1,35 +1,18 @@
-"""Reading JSON that a person wrote. A repeated key is an error, since either value could be the one meant."""
+"""Reading a JSON file that a person wrote, with errors that say how to correct it."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from jalon.common.decoding import RepeatedKey, parse_strictly
 from jalon.specs.errors import InvalidFile
 
 
-class RepeatedKey(ValueError):
-    pass
-
-
-def _every_key(key: str) -> bool:
-    return True
-
-
-def once_each(pairs: Iterable[tuple[str, Any]], matters: Callable[[str], bool] = _every_key) -> dict[str, Any]:
-    """Raises RepeatedKey. A key that doesn't matter keeps its last value."""
-    values: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in values and matters(key):
-            raise RepeatedKey(f"the key {key!r} is given twice in one object")
-        values[key] = value
-    return values
-
-
-def parse_object(text: str | bytes, path: Path, matters: Callable[[str], bool] = _every_key) -> dict[str, Any]:
+def parse_object(text: str | bytes, path: Path, matters: Callable[[str], bool] | None = None) -> dict[str, Any]:
     """The object that a file's content holds, or InvalidFile."""
     try:
-        document = json.loads(text, object_pairs_hook=lambda pairs: once_each(pairs, matters))
+        document = parse_strictly(text, matters)
     except RepeatedKey as error:
         raise InvalidFile(f"{path}: {error}. Merge the two, or keep one.") from None
     except UnicodeDecodeError:

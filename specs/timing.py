@@ -6,12 +6,11 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from msgspec import Struct
 
+from jalon.common.times import SECOND, from_datetime, to_datetime
 from jalon.specs.cron import Cron, instant_of
 from jalon.specs.intervals import read_interval
 
 DEFAULT_ZONE: Final = "UTC"
-_SECOND: Final = 1_000_000
-_EPOCH: Final = datetime.fromtimestamp(0, UTC)
 _LONGEST_INTERVAL_SECONDS: Final = 10 * 366 * 86400
 
 
@@ -30,14 +29,14 @@ class Timing(Struct, frozen=True, omit_defaults=True):
         if self.kind == "at":
             return self.us if self.us > moment else None
         found = Cron(self.text).after(self.local(moment), read_zone(self.zone))
-        return None if found is None else _microseconds(found)
+        return None if found is None else from_datetime(found)
 
     def local(self, moment: int) -> datetime:
-        return (_EPOCH + timedelta(microseconds=moment)).astimezone(read_zone(self.zone))
+        return to_datetime(moment).astimezone(read_zone(self.zone))
 
     def end_of_day(self, moment: int) -> int:
         midnight = datetime.combine(self.local(moment).date() + timedelta(days=1), time())
-        return _microseconds(instant_of(midnight, read_zone(self.zone)))
+        return from_datetime(instant_of(midnight, read_zone(self.zone)))
 
     def is_same(self, other: "Timing") -> bool:
         """Whether it names the same times, however it is written."""
@@ -54,7 +53,7 @@ def read_timing(when: str, zone: str | None = None) -> Timing:
     word, _, rest = text.partition(" ")
     if word.lower() in ("at", "once"):
         # Rounded up, so that it never starts early.
-        return Timing("at", text, zone, -(-read_time(rest, zone) // _SECOND) * _SECOND)
+        return Timing("at", text, zone, -(-read_time(rest, zone) // SECOND) * SECOND)
     if word.lower() == "cron":
         Cron(rest)
         return Timing("cron", rest, zone)
@@ -66,7 +65,7 @@ def read_timing(when: str, zone: str | None = None) -> Timing:
         raise ValueError(
             f"{amount!r:.80} is not an interval from 1 second to 10 years. Write it like 90s, 5m, 1h30m or '2 days'."
         )
-    return Timing("every", text, zone, round(seconds * _SECOND))
+    return Timing("every", text, zone, round(seconds * SECOND))
 
 
 def read_zone(name: str) -> tzinfo:
@@ -85,8 +84,4 @@ def read_time(text: str, zone: str) -> int:
         moment = datetime.min
     if not 1970 <= moment.year < 9000:
         raise ValueError(f"{text!r:.80} is not a time. Write it like 2030-06-01T09:00 or 2030-06-01T09:00:00+02:00.")
-    return _microseconds(moment if moment.tzinfo else instant_of(moment, place))
-
-
-def _microseconds(moment: datetime) -> int:
-    return (moment - _EPOCH) // timedelta(microseconds=1)
+    return from_datetime(moment if moment.tzinfo else instant_of(moment, place))

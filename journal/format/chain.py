@@ -12,25 +12,25 @@ KEY_VARIABLE: Final = "JALON_AUDIT_KEY"
 
 
 class Chain:
-    """`key_id` names the key without giving it away, so that a wrong key isn't taken for damage."""
+    """Computes the hashes. `key_id` identifies the key without revealing it, so a wrong key isn't taken for damage."""
 
     def __init__(self, key: bytes = b"") -> None:
         self._key = key
         self.key_id = hmac.digest(key, b"jalon key id", "sha256")[:8].hex() if key else ""
 
     def first_link(self, run_id: str) -> bytes:
-        """The chain starts from the id, so that one run's entries can't pass for another's."""
+        """Start the chain from the run's id, so that one run's entries can't be passed off as another's."""
         return self.next_link(b"", run_id.encode())
 
     def next_link(self, head: bytes, body: bytes) -> bytes:
         return hmac.digest(self._key, head + body, "sha256") if self._key else sha256(head + body).digest()
 
     def seal(self, purpose: str, data: bytes) -> bytes:
-        """A hash of something other than an entry. No id holds a NUL, so it can't pass for a run's link."""
+        """Hash something other than an entry. No id contains a NUL, so the result can't be mistaken for a link."""
         return self.next_link(self.first_link(f"\0{purpose}"), data)
 
     def first_break(self, link: bytes, rows: Iterable[tuple[bytes, bytes]], head: bytes) -> int | None:
-        """How many entries after `link` the first wrong or missing one is, given each one's body and hash."""
+        """Check the (body, hash) rows that follow `link`. Return the place, from 1, of the first bad or missing one."""
         count = 0
         for count, (body, stored) in enumerate(rows, 1):
             link = self.next_link(link, body)
@@ -44,7 +44,7 @@ def chain_for_new_runs() -> Chain:
 
 
 def chain_of(run_id: str, key_id: str) -> Chain:
-    """A run keeps the kind of chain that it began with."""
+    """Return the chain, keyed or plain, that a run began with. Raises KeyNeeded if this process lacks its key."""
     chain = chain_for_new_runs() if key_id else Chain()
     if chain.key_id != key_id:
         raise KeyNeeded(ask_for_key(f"Run {run_id}", key_id))

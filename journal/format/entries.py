@@ -7,6 +7,9 @@ awaited at its position 2, and `/2.5` branch 5 of a group there.
 the same for a digest. The first release wrote neither.
 """
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import Final, Literal
 
 import msgspec
@@ -38,19 +41,19 @@ FINAL_REASONS: Final = frozenset({"rejected", "expired", "cancelled"})
 
 
 class Target(Struct, frozen=True, omit_defaults=True):
-    """Where another process finds a run's code."""
+    """Tells another process where to find a run's code."""
 
     kind: str
     name: str
     file: str = ""
     module: str = ""
     root: str = ""
-    # Code that must load too, before the run is taken up.
+    # Other code that must be loaded before the run is claimed.
     needs: "Target | None" = None
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
-    """An error as data, so that reading it needs none of the classes that were raised."""
+    """An error stored as data, so that it can be read without the exception classes that were raised."""
 
     reason: Reason
     message: str
@@ -67,7 +70,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
     @property
     def stands(self) -> bool:
-        """Whether no resume may lift it."""
+        """Whether the failure is permanent, so that no resume may retry it."""
         return self.final or self.reason in FINAL_REASONS
 
     def describe(self) -> str:
@@ -84,7 +87,7 @@ class Cause(Struct, frozen=True, omit_defaults=True):
 
     position: int
     branch: int | None = None
-    # True when a handler of that failure had a slip of its own.
+    # True when the code caught that failure, and its handler then raised an error of its own.
     handled: bool = False
 
 
@@ -105,17 +108,17 @@ class RunCreated(Entry, tag="run_created"):
     timeout_us: int | None = None
     parent: str | None = None
     key_id: str = ""
-    # Until then workers leave it to the command that recorded it, which is about to run it.
+    # Until this time, workers leave the run to the command that created it, which is about to run it.
     reserved_until: int | None = None
-    # The batch that it is a row of, or a pass over.
+    # `batch` is set if the run handles one row of a batch, and `pass_of` if it drives a pass over the whole batch.
     batch: str | None = None
     pass_of: str | None = None
-    # The run that this one is a fork of, and the last entry that it has a copy of.
+    # The run that this one was forked from, and the last entry that was copied.
     fork_of: tuple[str, int] | None = None
-    # The system account that recorded it.
+    # The system account that created the run.
     user: str = ""
     notes: Raw = NULL
-    # None in a run that the first release began: there, a call with no `notes_digest` may have had notes.
+    # None if the first release began the run. In such a run, a call with no `notes_digest` may still have had notes.
     notes_digest: str | None = None
 
 
@@ -137,7 +140,7 @@ class RunClaimed(Entry, tag="run_claimed"):
 
 
 class OwnerLapsed(Entry, tag="owner_lapsed"):
-    """The run was taken from an owner that had fallen silent, and that may still be running its steps in flight."""
+    """The run was taken from an unresponsive owner, which may still be executing the steps that it had started."""
 
     owner: str
 
@@ -168,7 +171,7 @@ class Transitioned(Entry, tag="transitioned"):
 
 
 class FailureLifted(Entry, tag="failure_lifted"):
-    """A resume reopened a machine. With a `position`, that operation is retried and later ones are void."""
+    """A resume reopened a failed machine. With a `position`, that operation is retried and later ones are dropped."""
 
     path: str
     position: int | None = None
@@ -182,7 +185,7 @@ class Placed(Entry):
 
 
 class StepStarted(Placed, tag="step_started"):
-    """The intent: on disk before the step's code runs."""
+    """The intent to run a step. It is on disk before the step's code starts."""
 
     name: str
     effect: Effect
@@ -190,13 +193,13 @@ class StepStarted(Placed, tag="step_started"):
     digest: str
     input: Raw
     attempt: int = 1
-    # A limit that it uses a unit of, beside max_steps.
+    # The name of a limit that this step counts against, in addition to max_steps.
     counts_toward: str = ""
     notes_digest: str = ""
 
 
 class StepRefused(Placed, tag="step_refused"):
-    """The step was due an attempt, and no longer had the authority for one."""
+    """An attempt of the step was due, but the step was no longer authorised to make it."""
 
     name: str
     key: str
@@ -213,7 +216,7 @@ class StepFinished(Placed, tag="step_finished"):
 
 
 class AttemptFailed(Placed, tag="attempt_failed"):
-    """With no `retry_at`, the step has failed. If it `may_have_applied`, only a later attempt can settle it."""
+    """An attempt failed, and with no `retry_at` so has the step. Only a later attempt settles `may_have_applied`."""
 
     failure: Failure
     retry_at: int | None = None
@@ -222,13 +225,13 @@ class AttemptFailed(Placed, tag="attempt_failed"):
 
 
 class AttemptVoided(Placed, tag="attempt_voided"):
-    """The attempt is known to have had no effect, and uses up no retry."""
+    """The attempt is known to have had no effect, so it doesn't count against the retries."""
 
     why: str
 
 
 class Approvers(Struct, frozen=True, omit_defaults=True):
-    """Who may approve: someone who claims `role`, isn't named `other_than` and, if `new`, has yet to in this run."""
+    """An approver must claim `role`, not be named `other_than` and, if `new`, not have approved yet in this run."""
 
     role: str = ""
     other_than: str = ""
@@ -248,13 +251,13 @@ class RequestOpened(Placed, tag="request_opened"):
 
 
 class RequestAnnounced(Entry, tag="request_announced"):
-    """It was handed to the process that runs the `onRequest` command."""
+    """The request was handed to the process that runs the `onRequest` command."""
 
     id: str
 
 
 class RequestAnswered(Entry, tag="request_answered"):
-    """`by` and `claimed_roles` are only claimed; `user` is the system account that claimed them."""
+    """`by` and `claimed_roles` are unverified claims, and `user` is the system account that made them."""
 
     id: str
     digest: str
@@ -297,7 +300,7 @@ class SignalDiscarded(Placed, tag="signal_discarded"):
 
 
 class ValueCompleted(Placed, tag="value_completed"):
-    """An answer or a signal as the workflow got it, where its type filled in defaults."""
+    """The value that the workflow received for an answer or a signal, after its type filled in defaults."""
 
     value: Raw
     notes: Raw = NULL
@@ -333,7 +336,7 @@ class StatementsCounted(Placed, tag="statements_counted"):
 
 
 class ProgressReported(Entry, tag="progress_reported"):
-    """How far a long step has got. Only the latest counts, and no replay reads it."""
+    """Reports how far a long step has got. Only the latest report counts, and replay ignores them all."""
 
     value: Raw
 
@@ -347,27 +350,27 @@ class GroupOpened(Placed, tag="group_opened"):
 
 
 class GroupDecided(Placed, tag="group_decided"):
-    """The branch that won a race, or whose error ended a group."""
+    """Names the branch that won a race, or whose error ended a group."""
 
     branch: int
 
 
 class StateEntered(Placed, tag="state_entered"):
-    """A declared machine's checkpoint. `changes` turn the data of the one before into that of this state.
+    """A checkpoint of a declared machine. `changes` is the diff from the previous state's data to this one's.
 
-    Nothing earlier in the machine matters any more, but for the positions in `lingering`.
+    Replay needs nothing earlier in the machine, except the operations at the positions in `lingering`.
     """
 
     state: str
     changes: Raw
     trigger: str = ""
     lingering: tuple[int, ...] = ()
-    # Changes too, if the data's notes are not those of the state before.
+    # A diff as well, present if the data's notes differ from those of the previous state.
     notes: Raw = NULL
 
 
 class HistorySummed(Entry, tag="history_summed"):
-    """All that still matters of the earlier entries, so that a reader can start here. It adds nothing to them."""
+    """A snapshot of the state that the earlier entries fold to, so a reader can start here. It adds no new facts."""
 
     nonce: str
     summary: Raw
@@ -385,47 +388,14 @@ class CancelDelivered(Placed, tag="cancel_delivered"):
     pass
 
 
-# What others may send to a run that they don't own.
+# The entries that a process may send to a run that it doesn't own.
 Message = RequestAnswered | SignalSent | StopRequested | CancelRequested
 
-_AnyEntry = (
-    Message
-    | RunCreated
-    | RunForked
-    | RunClaimed
-    | OwnerLapsed
-    | RunParked
-    | MachineStarted
-    | Transitioned
-    | FailureLifted
-    | StepStarted
-    | StepRefused
-    | StepFinished
-    | AttemptFailed
-    | AttemptVoided
-    | RequestOpened
-    | RequestAnnounced
-    | RequestClosed
-    | SignalAwaited
-    | SignalReceived
-    | SignalDiscarded
-    | ValueCompleted
-    | TimerSet
-    | DeadlinePassed
-    | ValueRecorded
-    | PatchApplied
-    | MessageLogged
-    | StatementsCounted
-    | ProgressReported
-    | GroupOpened
-    | GroupDecided
-    | CancelDelivered
-    | StateEntered
-    | HistorySummed
-)
+# Every class above that has a tag is decoded, so a new kind of entry needs no registration.
+_KINDS: Final = [kind for base in (Entry, Placed) for kind in base.__subclasses__() if kind.__struct_config__.tag]
 
 encode_entry = msgspec.json.Encoder().encode
-decode_entry = msgspec.json.Decoder(_AnyEntry).decode
+decode_entry: Callable[[bytes | str], Entry] = msgspec.json.Decoder(functools.reduce(operator.or_, _KINDS)).decode
 decode_message = msgspec.json.Decoder(Message).decode
 
 APPLICATION_ID: Final = int.from_bytes(b"JALN")

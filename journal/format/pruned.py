@@ -1,11 +1,12 @@
-"""What stays of a pruned run. These records form one chain of their own, in the order of the removals."""
+"""The records that remain of pruned runs. They form a hash chain of their own, in the order of removal."""
 
-from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from jalon.common.times import to_datetime
+from jalon.common.wording import zoned_time
 from jalon.journal.errors import JalonError
 from jalon.journal.format.chain import Chain
 
@@ -15,7 +16,7 @@ class RunPruned(JalonError):
 
 
 class PrunedRun(Struct, frozen=True, omit_defaults=True):
-    """A stored format, like an entry's. `outcome` is `done`, an error's reason, or `lost` if it had no entries."""
+    """Its fields are a stored format. `outcome` is `done`, an error's reason, or `lost` if the run had no entries."""
 
     id: str
     workflow: str
@@ -28,11 +29,11 @@ class PrunedRun(Struct, frozen=True, omit_defaults=True):
     key_id: str = ""
 
     def describe(self) -> str:
-        when = f"{_to_datetime(self.at):%Y-%m-%d %H:%M:%S} UTC"
+        when = zoned_time(to_datetime(self.at))
         return f"Run {self.id} ({self.outcome}) was pruned by {self.by} at {when}; its head was {self.head}."
 
     def to_json(self) -> dict[str, Any]:
-        times = {"endedAt": _to_datetime(self.ended_at).isoformat(), "prunedAt": _to_datetime(self.at).isoformat()}
+        times = {"endedAt": to_datetime(self.ended_at).isoformat(), "prunedAt": to_datetime(self.at).isoformat()}
         return {key: getattr(self, key) for key in ("id", "workflow", "outcome", "head", "entries", "by")} | times
 
 
@@ -43,12 +44,8 @@ class StoredRecord(Struct, gc=False):
 
 
 def link_record(chain: Chain, previous: bytes, body: bytes) -> bytes:
-    """Each record is keyed as its run was, so one journal may hold records of both kinds."""
+    """Hash a record with the key that its run had, so one journal may hold both keyed and plain records."""
     return chain.seal("pruned", previous + body)
-
-
-def _to_datetime(at: int) -> datetime:
-    return datetime.fromtimestamp(at / 1e6, UTC)
 
 
 decode_pruned = msgspec.json.Decoder(PrunedRun).decode

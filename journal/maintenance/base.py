@@ -1,4 +1,4 @@
-"""The upkeep of a journal: reading it as stored, rebuilding its indexes, pruning and copying it."""
+"""Maintenance on either backend: reading a journal as it is stored, reindexing it, pruning it and copying it."""
 
 import functools
 import shutil
@@ -6,11 +6,11 @@ import sqlite3
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
-from typing import Final
+from typing import Final, TypeVar
 
 import msgspec
 
@@ -19,12 +19,16 @@ from jalon.journal.format.chain import chain_of
 from jalon.journal.format.entries import APPLICATION_ID, RunClaimed
 from jalon.journal.format.pruned import PrunedRun, StoredRecord, link_record
 from jalon.journal.lease import ChainedEntry
-from jalon.journal.maintenance.chain_check import Finding, StoredEntry, Tip
-from jalon.journal.maintenance.schema_check import Fault, Row, Rows, derive_rows
+from jalon.journal.maintenance.chain_check import ChainEnd, Finding, StoredEntry
+from jalon.journal.maintenance.schema_check import Fault, IndexRows, Row, derive_rows
 from jalon.journal.sqlite.database import scratch_journal
 from jalon.journal.store.store import Store
 
-# The most that one transaction removes, so that a live run never waits long for its commit.
+T = TypeVar("T")
+
+# Every release must spell this the same, or their processes would not exclude each other.
+MAINTENANCE_LOCK: Final = "keeper"
+# One transaction deletes at most this much, so that a live run never waits long for its commit.
 _BATCH_ENTRIES: Final = 2000
 _BATCH_BYTES: Final = 4 * 2**20
 # flock is not fair: without a pause this thread could take the lock back before a waiting writer wakes.
@@ -33,32 +37,38 @@ _APPLICATION_ID_BYTES: Final = slice(68, 72)
 _SIDE_FILES: Final = ("-wal", "-shm", "-journal")
 
 
-class Maintenance(Store, ABC):
-    """Methods that say nothing of transactions are called inside `reading` or, if they write, `writing`."""
+class Maintenance(ABC):
+    """Call its methods inside `read`, or inside `write` if they change the journal, unless they say otherwise."""
 
-    def __init__(self, db: Database, given_up: threading.Event) -> None:
-        super().__init__(db)
-        self._given_up = given_up
+    def __init__(self, db: Database, cancelled: threading.Event) -> None:
+        self.db = db
+        self.location = db.location
+        self.store = Store(db)
+        self._cancelled = cancelled
 
-    def go_on(self) -> None:
-        """Raises once nobody waits for the work."""
-        if self._given_up.is_set():
+    def raise_if_cancelled(self) -> None:
+        if self._cancelled.is_set():
             raise CancelledError
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """One snapshot of the journal, which holds up no writer."""
-        self.go_on()
-        with self.db.reading():
-            yield
+    def read(self, query: Callable[[], T]) -> T:
+        """Run `query` on one snapshot of the journal, without blocking any writer."""
+        return self.db.run_transaction(self.reading, query)
+
+    def write(self, work: Callable[[], T]) -> T:
+        """Run `work` in one transaction, and return the result of the attempt that was committed."""
+        return self.db.run_transaction(self._writing, work)
+
+    def reading(self) -> AbstractContextManager[None]:
+        self.raise_if_cancelled()
+        return self.db.reading()
 
     @contextmanager
-    def writing(self, *, wait: bool = True) -> Iterator[None]:
-        self.go_on()
-        with super().writing(wait=wait):
-            # Keepers take turns, since each record of a prune is chained to the one before.
-            self.db.lock_name("keeper")
-            self.go_on()
+    def _writing(self) -> Iterator[None]:
+        self.raise_if_cancelled()
+        with self.db.writing():
+            # Only one process may do maintenance at a time, since each record of a prune is chained to the last.
+            self.db.lock_name(MAINTENANCE_LOCK)
+            self.raise_if_cancelled()
             yield
         time.sleep(TURN_SECONDS)
 
@@ -72,7 +82,7 @@ class Maintenance(Store, ABC):
         self.db.close()
 
     def check_file(self) -> Finding | None:
-        """The database's own check of its pages, where a client can ask for one."""
+        """Run the database's own integrity check, if it offers one to clients."""
         return None
 
     @abstractmethod
@@ -81,7 +91,7 @@ class Maintenance(Store, ABC):
     @abstractmethod
     def _schema_faults(self) -> list[Fault]: ...
 
-    def _mend(self, statement: str) -> None:
+    def _repair(self, statement: str) -> None:
         self.db.execute(statement)
 
     def check_schema(self) -> list[Finding]:
@@ -90,18 +100,18 @@ class Maintenance(Store, ABC):
     def has_every_table(self) -> bool:
         return {"entries", "pruned", "runs", "requests", "inbox"} <= self.table_names()
 
-    def mend_schema(self) -> list[Finding]:
-        """Gives what it mended: nothing, if a table that is no index is gone."""
+    def repair_schema(self) -> list[Finding]:
+        """Repair the schema and return what was wrong. If a table that can't be rebuilt is damaged, repair nothing."""
         faults = self._schema_faults()
         if not all(statements for _, statements in faults):
             return []
         for _, statements in faults:
             for statement in statements:
-                self._mend(statement)
+                self._repair(statement)
         return [finding for finding, _ in faults]
 
     def mentioned_ids(self) -> list[str]:
-        """Every run that the entries or an index speak of, oldest first."""
+        """List every run that the entries or an index mention, oldest first."""
         queries = (
             "SELECT run_id FROM entries GROUP BY run_id ORDER BY min(rowid)",
             "SELECT id FROM runs",
@@ -109,8 +119,8 @@ class Maintenance(Store, ABC):
         )
         return list(dict.fromkeys(str(id) for query in queries for (id,) in self.db.execute(query)))
 
-    def extent(self) -> tuple[int, ...]:
-        """Changes with whatever is recorded."""
+    def fingerprint(self) -> tuple[int, ...]:
+        """Return counts that change whenever anything is recorded. The first is the number of runs."""
         query = "SELECT count(*), sum(seq), (SELECT count(*) FROM inbox), (SELECT count(*) FROM pruned) FROM runs"
         return tuple(self.db.execute(query).fetchone())
 
@@ -121,42 +131,42 @@ class Maintenance(Store, ABC):
         query = "SELECT seq, CAST(body AS BLOB), CAST(hash AS BLOB) FROM entries WHERE run_id = ? ORDER BY seq"
         return [StoredEntry(*row) for row in self.db.execute(query, (run_id,))]
 
-    def tip(self, run_id: str) -> Tip | None:
+    def chain_end(self, run_id: str) -> ChainEnd | None:
         query = "SELECT CAST(seq AS INTEGER), CAST(head AS BLOB), key_id FROM runs WHERE id = ?"
         row = self.db.execute(query, (run_id,)).fetchone()
-        return Tip(*row) if row else None
+        return ChainEnd(*row) if row else None
 
-    def _due_rows(self, run_id: str, links: Sequence[ChainedEntry]) -> Rows:
-        return derive_rows(self._scratch, run_id, links, self.inbox(run_id))
+    def _expected_rows(self, run_id: str, links: Sequence[ChainedEntry]) -> IndexRows:
+        return derive_rows(self._scratch, run_id, links, self.store.inbox(run_id))
 
     def check_index(self, run_id: str, links: Sequence[ChainedEntry]) -> str | None:
-        """How the indexes disagree with a run's checked entries, if they do."""
-        return Rows(self.db, run_id).differ_from(self._due_rows(run_id, links))
+        """Describe how the indexes disagree with a run's verified entries, or return None if they agree."""
+        return IndexRows(self.db, run_id).differ_from(self._expected_rows(run_id, links))
 
     def reindex(self, run_id: str, links: Sequence[ChainedEntry]) -> None:
-        """Make the indexes agree with a run's checked entries. A live owner keeps the run."""
-        due = self._due_rows(run_id, links)
-        if links and self.tip(run_id):
-            # In place: a writer that is waiting for the row would not find one inserted in its stead.
-            changes = ", ".join(f"{column} = :{column}" for column in due.run)
-            self.db.execute(f"UPDATE runs SET {changes} WHERE id = :id", due.run)
+        """Rebuild a run's rows in the indexes from its verified entries. A live owner keeps the run."""
+        expected = self._expected_rows(run_id, links)
+        if links and self.chain_end(run_id):
+            # The row is updated in place, since a writer that is waiting to lock it would not find a replacement.
+            changes = ", ".join(f"{column} = :{column}" for column in expected.run)
+            self.db.execute(f"UPDATE runs SET {changes} WHERE id = :id", expected.run)
             self.db.execute("DELETE FROM requests WHERE run_id = ?", (run_id,))
         else:
             self._unindex(run_id)
             if links:
-                self._insert("runs", due.run | self._new_place(due.run, links))
-        for request in due.requests.values():
+                self._insert("runs", expected.run | self._restored_columns(expected.run, links))
+        for request in expected.requests.values():
             self._insert("requests", request)
 
-    def _new_place(self, run: Row, links: Sequence[ChainedEntry]) -> Row:
-        """For a row that was lost: its old turn in the list if that is free, and an epoch that nobody holds."""
+    def _restored_columns(self, run: Row, links: Sequence[ChainedEntry]) -> Row:
+        """For a lost row, choose its old place in the list if that is free, and an epoch that nobody holds."""
         free = self.db.execute(
             "SELECT number FROM (SELECT coalesce(max(number), 0) + 1 AS number FROM runs WHERE created_at <= ?) AS turn"
             " WHERE number NOT IN (SELECT number FROM runs) AND number < (SELECT max(number) FROM runs)",
             (run["created_at"],),
         ).fetchone()
         epoch = max((link.entry.epoch for link in links if isinstance(link.entry, RunClaimed)), default=1) + 1
-        # Its owner may have died as it waited, leaving no wake time: `resume --all` must look at it once.
+        # Its owner may have died while it waited, leaving no wake time, so `resume --all` must look at it once.
         place: Row = {"owner": GONE if run["state"] == "waiting" else None, "epoch": epoch}
         return place | {"number": free[0]} if free else place
 
@@ -176,7 +186,7 @@ class Maintenance(Store, ABC):
         return bool(self.db.execute("SELECT 1 FROM pruned WHERE run_id = ?", (run_id,)).fetchone())
 
     def record_pruned(self, pruned: PrunedRun) -> None:
-        """From this commit on the run is gone for every reader. Its entries are left for `delete_entries`."""
+        """Record a run as pruned, which hides it from every reader. `delete_entries` removes its entries later."""
         last = self.db.execute("SELECT seq, CAST(hash AS BLOB) FROM pruned ORDER BY seq DESC LIMIT 1").fetchone()
         seq, previous = last or (0, b"")
         body = msgspec.json.encode(pruned)
@@ -187,7 +197,7 @@ class Maintenance(Store, ABC):
         self.db.execute("DELETE FROM plans WHERE pass_id = ?", (pruned.id,))
 
     def half_pruned_ids(self) -> list[str]:
-        """The runs recorded as pruned that still have entries."""
+        """List the runs that are recorded as pruned but still have entries."""
         query = (
             "SELECT run_id FROM pruned WHERE EXISTS (SELECT 1 FROM entries WHERE run_id = pruned.run_id)"
             " AND run_id NOT IN (SELECT id FROM runs) ORDER BY seq"
@@ -195,33 +205,33 @@ class Maintenance(Store, ABC):
         return [run_id for (run_id,) in self.db.execute(query)]
 
     def delete_entries(self, run_ids: Sequence[str]) -> None:
-        """Delete pruned runs' entries, in as many bounded transactions as that takes."""
+        """Delete pruned runs' entries. It opens its own transactions, and keeps each one short."""
         left = list(run_ids)
         while left:
-            with self.writing():
+            with self._writing():
                 self._delete_batch(left)
 
     def _delete_batch(self, left: list[str]) -> None:
         query = f"SELECT seq, length(CAST(body AS BLOB)) FROM entries WHERE run_id = ? LIMIT {_BATCH_ENTRIES}"
-        doomed: list[tuple[str, int]] = []
+        keys: list[tuple[str, int]] = []
         size = 0
-        while left and len(doomed) < _BATCH_ENTRIES and size < _BATCH_BYTES:
+        while left and len(keys) < _BATCH_ENTRIES and size < _BATCH_BYTES:
             with closing(self.db.execute(query, (left[-1],))) as rows:
                 for seq, length in rows:
-                    doomed.append((left[-1], seq))
+                    keys.append((left[-1], seq))
                     size += length
-                    if len(doomed) >= _BATCH_ENTRIES or size >= _BATCH_BYTES:
+                    if len(keys) >= _BATCH_ENTRIES or size >= _BATCH_BYTES:
                         break
                 else:
                     left.pop()
-        self.db.executemany("DELETE FROM entries WHERE run_id = ? AND seq = ?", doomed)
+        self.db.executemany("DELETE FROM entries WHERE run_id = ? AND seq = ?", keys)
 
     @abstractmethod
     def shrink(self) -> int:
-        """After a prune, give back what room can be. Gives the number of bytes."""
+        """After a prune, free what space it can, and return the number of bytes. It opens its own transactions."""
 
     def copy_to(self, draft: Path) -> int:
-        """Fill an empty file with one snapshot of the journal, in which no run has an owner. Counts its runs."""
+        """Copy one snapshot into an empty file, with no live owners, and count its runs. It needs no transaction."""
         try:
             return self._copy_to(draft)
         finally:
@@ -233,7 +243,7 @@ class Maintenance(Store, ABC):
     def _copy_to(self, draft: Path) -> int: ...
 
     def why_not_copy_to(self, file: Path) -> str | None:
-        """Why a copy must never be put at this resolved path, even on request. Needs no transaction."""
+        """Say why a copy must never be put at this resolved path, even on request. It needs no transaction."""
         ours = self.location.path
         own = [Path(f"{ours}{suffix}") for suffix in ("", ".locks", ".logs", *_SIDE_FILES)]
         if any(file.is_relative_to(path) for path in own) or (file.exists() and ours.exists() and file.samefile(ours)):

@@ -1,4 +1,4 @@
-"""Finding where a chain breaks, and telling from the hashes around that place what was done to it."""
+"""Finding where a hash chain breaks, and working out from the nearby hashes what was done to it."""
 
 from collections.abc import Sequence
 from typing import Any, Final, Literal
@@ -20,7 +20,7 @@ _WORDS: Final[dict[Kind, str]] = {
 
 
 class Finding(Struct, frozen=True):
-    """Why something doesn't verify. Every kind is damage but `key`, which means that it couldn't be checked."""
+    """A reason why verification failed. Every kind means damage, except `key`, which means it couldn't be checked."""
 
     kind: Kind
     message: str
@@ -33,42 +33,44 @@ class Finding(Struct, frozen=True):
 
 
 class StoredEntry(Struct, gc=False):
-    """As it was found: nothing in it is to be trusted yet."""
+    """An entry as it was found in storage, before anything in it has been verified."""
 
     seq: int
     body: bytes
     hash: bytes
 
 
-class Tip(Struct, frozen=True):
-    """How a chain ends, according to something outside it: the index, or a bundle's manifest."""
+class ChainEnd(Struct, frozen=True):
+    """Where a chain should end, according to something outside it: the index, or a bundle's manifest."""
 
     seq: int
     head: bytes
     key_id: str
 
 
-def find_break(chain: Chain, run_id: str, entries: Sequence[StoredEntry], tip: Tip | None) -> Finding | None:
+def find_break(chain: Chain, run_id: str, entries: Sequence[StoredEntry], end: ChainEnd | None) -> Finding | None:
     links = [chain.first_link(run_id)]
     for seq, entry in enumerate(entries, 1):
         if chain.next_link(links[-1], entry.body) != entry.hash:
-            kind, place = _diagnose(chain, links, entries, tip)
+            kind, place = _diagnose(chain, links, entries, end)
             return Finding(kind, f"Entry {place} of run {run_id} {_WORDS[kind]}.", run_id, place)
         if entry.seq != seq:
             return Finding("edited", f"Entry {seq} of run {run_id} was renumbered as {entry.seq!r}.", run_id, seq)
         links.append(entry.hash)
-    if tip and tip.seq > len(entries) and tip.head != links[-1]:
-        message = f"Run {run_id} is cut off: it had {tip.seq} entries, and those after {len(entries)} are missing."
+    if end and end.seq > len(entries) and end.head != links[-1]:
+        message = f"Run {run_id} is cut off: it had {end.seq} entries, and those after {len(entries)} are missing."
         return Finding("cut", message, run_id, len(entries) + 1)
     return None
 
 
-def _diagnose(chain: Chain, links: list[bytes], entries: Sequence[StoredEntry], tip: Tip | None) -> tuple[Kind, int]:
-    """`links` are the good ones, from the chain's start up to the entry that doesn't follow them."""
+def _diagnose(
+    chain: Chain, links: list[bytes], entries: Sequence[StoredEntry], end: ChainEnd | None
+) -> tuple[Kind, int]:
+    """Classify a break. `links` are the valid hashes, from the start of the chain up to the first bad entry."""
     seq = len(links)
     odd, later = entries[seq - 1], entries[seq:]
     if seq > 1 and chain.next_link(links[-2], odd.body) == odd.hash != links[-1]:
-        # The entry before was given a hash that fits, and this one still follows its true predecessor.
+        # The previous entry was forged with a valid hash, and this one still follows its true predecessor.
         return "inserted", seq - 1
     for other in later:
         link = chain.next_link(links[-1], other.body)
@@ -78,8 +80,8 @@ def _diagnose(chain: Chain, links: list[bytes], entries: Sequence[StoredEntry], 
             return "reordered" if belongs else "inserted", seq
         if link == odd.hash:
             return "reordered", seq
-    if tip and tip.head == links[-1]:
+    if end and end.head == links[-1]:
         return "inserted", seq
-    if odd.seq != seq or (tip and tip.seq > len(entries) and tip.head == entries[-1].hash):
+    if odd.seq != seq or (end and end.seq > len(entries) and end.head == entries[-1].hash):
         return "missing", seq
     return "edited", seq

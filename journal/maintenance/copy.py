@@ -1,4 +1,4 @@
-"""Copying a journal from one database to another, of either kind. Entries keep their bytes, so chains hold."""
+"""Copying a journal between databases of either kind. Entries keep their exact bytes, so their hashes stay valid."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -6,8 +6,9 @@ from typing import Any, Final
 
 from jalon.journal.backend import GONE, Database
 from jalon.journal.errors import JournalError
+from jalon.journal.maintenance.base import MAINTENANCE_LOCK
 
-# Each table's columns, and its order. A row's number is left for the copy to give, in that order.
+# The columns to copy from each table, and their order. The copy gives the rows new numbers, in that order.
 _TABLES: Final = {
     "runs": (
         "id, name, workflow, state, reason, error, final, created_at, updated_at, wake_at, seq, head, owner, epoch,"
@@ -23,16 +24,16 @@ _TABLES: Final = {
 _ROWS_AT_ONCE: Final = 200
 
 
-def copy_journal(source: Database, copy: Database, go_on: Callable[[], None]) -> int:
-    """All of `source`, which is in a transaction, or nothing. No run of the copy has an owner. Counts its runs."""
+def copy_journal(source: Database, copy: Database, raise_if_cancelled: Callable[[], None]) -> int:
+    """Copy all of `source` or nothing, with no live owners, and count the runs. `source` must be in a transaction."""
     with copy.writing():
-        copy.lock_name("keeper")
+        copy.lock_name(MAINTENANCE_LOCK)
         if any(copy.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone() for table in ("runs", "entries", "pruned")):
             raise JournalError(f"The journal {copy.location} has runs already. Name a new or empty one.")
         for table, (columns, order) in _TABLES.items():
             insert = f"INSERT INTO {table} ({columns}) VALUES ({', '.join('?' for _ in columns.split(','))})"
             for rows in _pages(source, f"SELECT {columns} FROM {table} ORDER BY {order}"):
-                go_on()
+                raise_if_cancelled()
                 copy.executemany(insert, rows)
         copy.execute("UPDATE runs SET owner = ? WHERE owner IS NOT NULL", (GONE,))
         return int(copy.execute("SELECT count(*) FROM runs").fetchone()[0])

@@ -1,4 +1,4 @@
-"""The upkeep that is particular to PostgreSQL: checking and mending the schema."""
+"""The maintenance that is specific to PostgreSQL, which is mostly checking and repairing the schema."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -14,6 +14,7 @@ from jalon.journal.maintenance.schema_check import Fault, changed, column_names,
 from jalon.journal.postgres import schema
 from jalon.journal.postgres.coordination import BOOKED_SUFFIX
 from jalon.journal.postgres.database import PostgresDatabase
+from jalon.journal.sqlite.database import SqliteDatabase
 
 _COLUMNS: Final = "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = 'jalon'"
 _INDEXES: Final = "SELECT indexname FROM pg_indexes WHERE schemaname = 'jalon'"
@@ -60,16 +61,16 @@ class PostgresMaintenance(Maintenance):
         for table, name in schema.TRIGGERS.keys() - present.keys():
             yield missing("trigger", name, schema.TRIGGERS[table, name])
 
-    def _mend(self, statement: str) -> None:
+    def _repair(self, statement: str) -> None:
         self.db.conn.execute(statement)
 
     def delete_entries(self, run_ids: Sequence[str]) -> None:
         delete = super().delete_entries
-        self.db.wait_out(lambda: delete(run_ids))
+        self.db.retry_during_outage(lambda: delete(run_ids))
 
     def shrink(self) -> int:
-        """The server's own vacuum reuses the room. This forgets what processes and batches left long ago."""
-        self.commit(self._forget_leftovers)
+        """Delete what processes and batches left behind long ago. The server's own vacuum reuses the space."""
+        self.write(self._forget_leftovers)
         return 0
 
     def _forget_leftovers(self) -> None:
@@ -79,7 +80,7 @@ class PostgresMaintenance(Maintenance):
 
     def _copy_to(self, draft: Path) -> int:
         def copy_all() -> int:
-            with closing(locate(draft).open()) as copy, self.reading():
-                return copy_journal(self.db, copy, self.go_on)
+            with closing(SqliteDatabase.open(locate(draft))) as copy, self.reading():
+                return copy_journal(self.db, copy, self.raise_if_cancelled)
 
-        return self.db.wait_out(copy_all)
+        return self.db.retry_during_outage(copy_all)

@@ -1,4 +1,4 @@
-"""What a journal's schema and indexes should be, worked out in a scratch database by the code that writes them."""
+"""What a journal's schema and indexes should hold, found by running the code that writes them on a scratch database."""
 
 from collections.abc import Sequence
 from sqlite3 import Connection
@@ -12,16 +12,16 @@ from jalon.journal.rows import InboxMessage
 from jalon.journal.store.projections import index_answer, index_creation, index_entry
 
 Row = dict[str, Any]
-# A table, index or trigger that is missing or changed, with the statements that mend it, if any can.
+# A table, index or trigger that is missing or changed, with the statements that repair it, if any can.
 Fault = tuple[Finding, list[str]]
 
-# They say who has the run and where it comes in the list, which its entries don't.
+# These columns hold a run's owner and its place in the list, which can't be derived from its entries.
 _NOT_DERIVED: Final = ("number", "owner", "epoch")
 _IRREPLACEABLE: Final = ("entries", "pruned")
 
 
-class Rows:
-    """A run's part of the indexes, as `db` has it."""
+class IndexRows:
+    """The rows that one run has in the `runs` and `requests` tables of `db`."""
 
     def __init__(self, db: Executor, run_id: str) -> None:
         self.run = next(iter(select(db, "SELECT * FROM runs WHERE id = ?", (run_id,))), {})
@@ -29,11 +29,11 @@ class Rows:
             self.run.pop(column, None)
         self.requests = {row["id"]: row for row in select(db, "SELECT * FROM requests WHERE run_id = ?", (run_id,))}
 
-    def differ_from(self, due: "Rows") -> str | None:
-        """The first difference, in words."""
-        pairs = [("its row in `runs`", self.run, due.run)]
-        for id in due.requests | self.requests:
-            pairs.append((f"the row of {id} in `requests`", self.requests.get(id, {}), due.requests.get(id, {})))
+    def differ_from(self, derived: "IndexRows") -> str | None:
+        """Describe the first difference, if there is one."""
+        pairs = [("its row in `runs`", self.run, derived.run)]
+        for id in derived.requests | self.requests:
+            pairs.append((f"the row of {id} in `requests`", self.requests.get(id, {}), derived.requests.get(id, {})))
         for what, found, expected in pairs:
             if bool(found) != bool(expected):
                 return f"{what} is {'extra' if found else 'missing'}"
@@ -43,8 +43,10 @@ class Rows:
         return None
 
 
-def derive_rows(scratch: Connection, run_id: str, links: Sequence[ChainedEntry], inbox: Sequence[InboxMessage]) -> Rows:
-    """With the letters too, since an answer closes its request from the moment that it is accepted."""
+def derive_rows(
+    scratch: Connection, run_id: str, links: Sequence[ChainedEntry], inbox: Sequence[InboxMessage]
+) -> IndexRows:
+    """Compute a run's rows. The inbox counts too, since an answer closes its request as soon as it is accepted."""
     scratch.execute("BEGIN")
     try:
         if links:
@@ -56,7 +58,7 @@ def derive_rows(scratch: Connection, run_id: str, links: Sequence[ChainedEntry],
             index_entry(scratch, run_id, link)
         for item in inbox:
             index_answer(scratch, run_id, item.message)
-        return Rows(scratch, run_id)
+        return IndexRows(scratch, run_id)
     finally:
         scratch.execute("ROLLBACK")
 

@@ -1,4 +1,4 @@
-"""The upkeep that is particular to a file: its pages, its schema and its size."""
+"""The maintenance that is specific to SQLite: checking the file's pages and schema, shrinking it and copying it."""
 
 import sqlite3
 import time
@@ -33,9 +33,9 @@ class SqliteMaintenance(Maintenance):
 
     def _schema_faults(self) -> list[Fault]:
         present = {(kind, name): sql for kind, name, sql in self.db.execute(_SCHEMA)}
-        due = {(kind, name): sql for kind, name, sql in self._scratch.execute(_SCHEMA)}
+        expected = {(kind, name): sql for kind, name, sql in self._scratch.execute(_SCHEMA)}
         faults = []
-        for (kind, name), sql in due.items():
+        for (kind, name), sql in expected.items():
             if (kind, name) not in present:
                 faults.append(missing(kind, name, sql))
             elif kind == "table":
@@ -43,7 +43,7 @@ class SqliteMaintenance(Maintenance):
                     faults.append(lost_columns(name, lacking))
             elif present[kind, name] != sql:
                 faults.append(changed(kind, name, f"DROP {kind} {name}", sql))
-        for name in (name for kind, name in present if kind == "trigger" and (kind, name) not in due):
+        for name in (name for kind, name in present if kind == "trigger" and (kind, name) not in expected):
             faults.append(foreign_trigger(name, 'DROP TRIGGER "{}"'.format(name.replace('"', '""'))))
         return faults
 
@@ -52,18 +52,18 @@ class SqliteMaintenance(Maintenance):
         super().delete_entries(run_ids)
 
     def shrink(self) -> int:
-        """Give free pages back to the file system, in bounded transactions. Gives the number of bytes."""
+        """Return free pages to the file system, in short transactions, and count the bytes."""
         freed = 0
-        # Counted first, so that pages which live runs free meanwhile can't keep this going.
+        # The pages are counted first, so that those which live runs free meanwhile can't keep this going.
         for _ in range(0, self._pragma("freelist_count"), _BATCH_PAGES):
-            self.go_on()
+            self.raise_if_cancelled()
             with sole_writer(self.location, self.db.locks):
                 before = self._pragma("page_count")
-                # As a script, since `execute` would stop after the first page.
+                # It runs as a script, since `execute` would stop after the first page.
                 self.db.conn.executescript(f"PRAGMA incremental_vacuum({_BATCH_PAGES})")
                 freed += before - self._pragma("page_count")
             time.sleep(TURN_SECONDS)
-        # The file is cut at a checkpoint. If a reader is in the way, a later checkpoint does it.
+        # The file only shrinks at a checkpoint. If a reader blocks this one, a later checkpoint does it.
         self.db.execute(f"PRAGMA busy_timeout = {_READER_PATIENCE_MS}")
         with sole_writer(self.location, self.db.locks):
             self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
@@ -77,12 +77,12 @@ class SqliteMaintenance(Maintenance):
             with self.reading(), closing(connect(draft)) as copy:
                 # This read fixes the snapshot. Otherwise each commit of a live run would restart the copy.
                 (runs,) = self.db.execute("SELECT count(*) FROM runs").fetchone()
-                self.db.conn.backup(copy, pages=_BATCH_PAGES, progress=lambda *_: self.go_on())
+                self.db.conn.backup(copy, pages=_BATCH_PAGES, progress=lambda *_: self.raise_if_cancelled())
                 (verdict,) = copy.execute("PRAGMA quick_check(1)").fetchone()
                 if verdict != "ok":
                     raise damaged(self.location, verdict)
                 copy.execute("UPDATE runs SET owner = ? WHERE owner NOT NULL", (GONE,))
-                # Closing would do it too, but would say nothing if it failed.
+                # Closing the copy would checkpoint it too, but would not report a failure.
                 copy.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
         except sqlite3.OperationalError as error:
             raise JournalError(

@@ -1,4 +1,4 @@
-"""A connection whose waits can be ended. The driver's own last for as long as a silent proxy keeps TCP alive."""
+"""A connection whose waits can be cut short. The driver alone waits for as long as a silent proxy keeps TCP alive."""
 
 import threading
 import time
@@ -12,16 +12,16 @@ from psycopg.conninfo import timeout_from_conninfo
 from jalon.journal.postgres.errors import Dropped
 
 T = TypeVar("T")
-# Follows one spell with no traffic. It is advanced ten times a second, and raises Dropped to end the connection.
+# Monitors one period with no traffic. It is advanced ten times a second, and raises Dropped to end the connection.
 Watch = Generator[None, None, None]
 
 
 class Connection(psycopg.Connection[Any]):
     watch: Callable[["Connection"], Watch]
-    # Notifications may keep coming though the server hears nothing from us, so they are no sign of an answer.
+    # Notifications may keep arriving while the server receives nothing from us, so they don't count as an answer.
     is_listening = False
     is_standby = False
-    # Names the advisory lock by which another connection can find this one's session.
+    # The key of the advisory lock by which another connection can find this one's session.
     session_key = 0
 
     def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
@@ -32,7 +32,7 @@ class Connection(psycopg.Connection[Any]):
             raise
 
     def drop(self) -> None:
-        """Leave it `broken`, as if the server had hung up."""
+        """Mark the connection as `broken`, as if the server had hung up."""
         self.pgconn.finish()
 
     def _watched(self, exchange: PQGen[T]) -> PQGen[T]:
@@ -56,7 +56,7 @@ class Connection(psycopg.Connection[Any]):
                 watch.close()
 
     def limit_waits(self, seconds: float, abandoned: threading.Event | None = None) -> None:
-        """For statements that are never long."""
+        """Drop the connection if an answer takes longer than `seconds`. Use it only for statements that are quick."""
 
         def watch(_: Connection) -> Watch:
             give_up_at = time.monotonic() + seconds
@@ -67,8 +67,8 @@ class Connection(psycopg.Connection[Any]):
         self.watch = watch
 
 
-def dial(options: Mapping[str, Any], abandoned: threading.Event) -> Connection:
-    """A connection that has changed nothing in its session. Each answer may take as long as connecting may."""
+def open_connection(options: Mapping[str, Any], abandoned: threading.Event) -> Connection:
+    """Connect without changing anything in the session. Each answer may take as long as `connect_timeout`."""
     connection = Connection.connect(autocommit=True, **options)
     connection.limit_waits(timeout_from_conninfo(dict(options)), abandoned)
     return connection

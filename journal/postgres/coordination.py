@@ -1,4 +1,4 @@
-"""Sharing work between machines: notifications, picks that skip locked rows, and offers of a batch's rows."""
+"""Sharing work between machines, by notifications, by reserving runs with SKIP LOCKED, and by offering batch rows."""
 
 import math
 import time
@@ -12,9 +12,9 @@ from jalon.journal.postgres.heartbeat import WORKER_NAME, Heartbeat
 from jalon.journal.rows import RunRow
 
 _COUNT_SECONDS: Final = 1.0
-# A pick ends with the run's claim, or after the time that a project's process may need to start.
-# The epoch leaves out a run that has had an owner since the worker saw it.
-# A pick that would end later than a new one was made before the clock was set back.
+# A pick reserves a run until it is claimed, or for as long as a project's process may need to start. Comparing epochs
+# skips a run that has had an owner since the worker saw it. A pick that would outlast a new one was made before the
+# clock was set back, so it is ignored.
 _PICK: Final = """
     WITH free AS (
         SELECT runs.number FROM unnest(CAST(:ids AS text[]), CAST(:epochs AS bigint[]))
@@ -29,8 +29,8 @@ _OFFER: Final = """
     INSERT INTO offers VALUES (?, ?, ?, ?, now() + ?)
     ON CONFLICT (run_id) DO UPDATE SET purpose = excluded.purpose, gap_us = excluded.gap_us, until = excluded.until
 """
-# A batch has two rows: its latest turn, and the time at which that was booked. A turn can't be further ahead than it
-# was then, unless the clock was set back.
+# A batch has two rows in `paces`: its latest start time, and when that was booked. The start can't be further in the
+# future than it was at booking, unless the clock was set back.
 BOOKED_SUFFIX: Final = " booked"
 _BOOK_START: Final = """
     WITH turn AS (
@@ -56,9 +56,9 @@ class PostgresCoordinator(Coordinator):
         self._heartbeat = heartbeat
         self._workers, self._counted_at = 0, -math.inf
 
-    def listen(self, topic: Topic, hear: Callable[[], None]) -> None:
+    def listen(self, topic: Topic, callback: Callable[[], None]) -> None:
         with self._db.explaining_errors():
-            self._heartbeat.listen(topic, hear)
+            self._heartbeat.listen(topic, callback)
 
     def announce_work(self) -> None:
         self._db.execute("NOTIFY jalon_work")
@@ -74,7 +74,7 @@ class PostgresCoordinator(Coordinator):
         return max((at or 0 for (at,) in self._db.execute(query, (id_list(run_ids),))), default=0)
 
     def pick(self, rows: Sequence[RunRow], most: int) -> list[RunRow]:
-        # The same news woke the other workers, and they get their share.
+        # The same notification woke the other workers, so leave them their share.
         share = min(most, math.ceil(len(rows) / max(self.count_workers(), 1)))
         values = {"ids": [row.id for row in rows], "epochs": [row.epoch for row in rows], "most": share}
         picked = {run_id for (run_id,) in self._db.execute(_PICK, values)}
@@ -104,7 +104,7 @@ class PostgresCoordinator(Coordinator):
     def book_start(self, offer: Offer) -> int:
         if not offer.gap_us:
             return 0
-        # First, so that the statement sees both rows as the last booking left them.
+        # Lock first, so that the statement sees both rows as the last booking left them.
         self._db.lock_name(f"pace {offer.batch}")
         gap = timedelta(microseconds=offer.gap_us)
         values = {"batch": offer.batch, "booked": offer.batch + BOOKED_SUFFIX, "gap": gap}

@@ -1,4 +1,4 @@
-"""A connection to a journal on PostgreSQL, which outlives the server's restarts and failovers.
+"""A connection to a journal on PostgreSQL, which survives the server's restarts and failovers.
 
 Writers run at READ COMMITTED, and whoever changes a run, its requests or its inbox first locks its row in `runs`.
 """
@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
+from typing import Any, Final, Self, TypeVar
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -21,7 +21,7 @@ from jalon.journal.location import Location
 from jalon.journal.postgres import schema
 from jalon.journal.postgres.connection import Connection
 from jalon.journal.postgres.coordination import PostgresCoordinator
-from jalon.journal.postgres.dialect import respell
+from jalon.journal.postgres.dialect import translate
 from jalon.journal.postgres.errors import (
     IDLE_TOO_LONG,
     READ_ONLY,
@@ -32,36 +32,33 @@ from jalon.journal.postgres.errors import (
     refusal,
 )
 from jalon.journal.postgres.heartbeat import RECONNECT_SECONDS, Heartbeat
-from jalon.journal.postgres.link import Link
 from jalon.journal.postgres.outage import Outage, Warnings
+from jalon.journal.postgres.reconnect import ReconnectingConnection
 from jalon.journal.postgres.server import Server
-
-if TYPE_CHECKING:
-    from jalon.journal.maintenance.base import Maintenance
 
 T = TypeVar("T")
 
-# How long an outage is waited out. An owner holds outcomes that would otherwise become doubts.
+# How long to keep retrying in an outage. An owner tries for longer: giving up would leave its steps in doubt.
 PATIENCE_SECONDS = 30.0
 OWNERS_PATIENCE_SECONDS = 600.0
 _LONGEST_PAUSE_SECONDS: Final = 1.0
 # A statement over arrays costs about as much as this many plain ones.
-_WORTH_AN_ARRAY: Final = 4
-# A connection to a standby is opened again this often, in case the URL now leads to the primary.
+_ARRAY_THRESHOLD: Final = 4
+# A connection to a standby is reopened this often, in case the URL now leads to the primary.
 STANDBY_SECONDS = 5.0
 
-# Each transaction stores its number, which tells afterwards whether it landed. Its xid would not: after a crash
-# the server may give that to another. The time-out frees the runs that a frozen process has locked.
+# Each transaction stores its number, which shows later whether it was committed. Its xid would not, since the server
+# may reuse that after a crash. The time-out frees the runs that a frozen process has locked.
 _BEGIN: Final = """
     BEGIN; SET LOCAL idle_in_transaction_session_timeout = {lease_ms};
     INSERT INTO commits VALUES ('{writer}', {number}, now())
     ON CONFLICT (writer) DO UPDATE SET number = excluded.number, at = excluded.at;
 """
-# Commits that each hold several runs can deadlock, and the server undoes one such tangle a second. So a first
-# attempt soon gives way, and further attempts take turns.
+# Commits that each lock several runs can deadlock, and the server resolves only one deadlock a second. So a first
+# attempt gives up on a lock quickly, and retries run one at a time.
 _GIVE_WAY: Final = "SET LOCAL lock_timeout = 250"
 _TAKE_TURNS: Final = "SELECT pg_advisory_xact_lock(hashtextextended('jalon retries', 0))"
-# A write, so that it waits for the lost connection's transaction to end one way or the other.
+# This is a write, so that it waits for the lost connection's transaction to commit or roll back.
 _LAST_COMMIT: Final = """
     INSERT INTO commits VALUES (%s, 0, now()) ON CONFLICT (writer) DO UPDATE SET at = excluded.at RETURNING number
 """
@@ -76,36 +73,37 @@ _INSERT_ENTRIES: Final = """
     INSERT INTO entries (run_id, seq, body, hash) SELECT run_id, seq, convert_from(body, 'UTF8'), hash
     FROM unnest(%b::text[], %b::bigint[], %b::bytea[], %b::bytea[]) AS new (run_id, seq, body, hash)
 """
-# Nobody could renew while the server was down, so after a restart each lease begins anew.
+# Nobody could renew a lease while the server was down, so each lease starts again at a restart.
 _LIVING: Final = """
     SELECT name FROM owners WHERE name = ANY(?) AND greatest(renewed_at, pg_postmaster_start_time()) + lease > now()
 """
 
 
 class PostgresDatabase(Database):
+    changes = 0
     newest_first = """
         SELECT seq, CAST(body AS BLOB), hash FROM entries WHERE run_id = :run AND seq >= coalesce((
             SELECT seq - 1 FROM entries WHERE run_id = :run AND substr(body, 1, 24) = '{"type":"history_summed"'
             ORDER BY seq DESC LIMIT 1), 0) ORDER BY seq DESC
     """
 
-    def __init__(self, location: Location, first: Self | None = None, given_up: threading.Event | None = None) -> None:
-        """It connects when first used."""
+    def __init__(self, location: Location, first: Self | None = None, cancelled: threading.Event | None = None) -> None:
+        """The connection is opened when it is first used."""
         self.location = location
         self._server: Server = first._server if first else Server(location)
         self._warnings: Warnings = first._warnings if first else Warnings(location)
         self.heartbeat: Heartbeat = first.heartbeat if first else Heartbeat(self._server)
         self.coordinator = PostgresCoordinator(self, self.heartbeat)
-        self._first, self._given_up = first, given_up
-        self._outage = Outage(self._must_hurry, self._set_stalled, self._warnings)
-        self._link = Link(self._server, self._outage)
+        self._first, self._cancelled = first, cancelled
+        self._outage = Outage(self._must_fail_fast, self._set_stalled, self._warnings)
+        self._reconnecting = ReconnectingConnection(self._server, self._outage)
         self._writer = secrets.token_hex(16)
-        self._number = self._changes = 0
-        self._manner = ""
+        self._number = 0
+        self._lock_policy = ""
         self._is_commit_unanswered = self._was_read_only = False
 
-    def _must_hurry(self) -> bool:
-        if self._first and self._given_up and (self._given_up.is_set() or self._first.fails_fast):
+    def _must_fail_fast(self) -> bool:
+        if self._first and self._cancelled and (self._cancelled.is_set() or self._first.fails_fast):
             return True
         return self.fails_fast
 
@@ -114,64 +112,61 @@ class PostgresDatabase(Database):
 
     @property
     def conn(self) -> Connection:
-        return self._link.connection
+        return self._reconnecting.connection
 
     @classmethod
     def exists(cls, location: Location) -> bool:
         with closing(cls(location)) as db:
             db._connect_first()
-            return bool(db.wait_out(lambda: schema.table_names(db._link.open())))
+            return bool(db.retry_during_outage(lambda: schema.table_names(db._reconnecting.open())))
 
     @classmethod
     def open(cls, location: Location) -> Self:
         db = cls(location)
         try:
             db._connect_first()
-            db.wait_out(lambda: schema.prepare(db._link.open(), location))
+            db.retry_during_outage(lambda: schema.prepare(db._reconnecting.open(), location))
         except BaseException:
             db.close()
             raise
         return db
 
     def _connect_first(self) -> None:
-        """A server that says that it is starting or read-only is waited for. Any other failure may be a mistake."""
+        """Wait only for a server that says it is starting or read-only. Any other failure may mean a wrong URL."""
 
         def connect() -> None:
             try:
-                self._link.open()
+                self._reconnecting.open()
             except psycopg.OperationalError as error:
                 raise refusal(self.location, error) or error from None
 
-        self.wait_out(connect, lambda error: error.sqlstate == READ_ONLY or "the database system is" in error.cause)
+        self.retry_during_outage(
+            connect, lambda error: error.sqlstate == READ_ONLY or "the database system is" in error.cause
+        )
 
-    def another(self, given_up: threading.Event | None = None) -> Self:
-        db = type(self)(self.location, self, given_up)
-        db.wait_out(db._link.open)
+    def another(self, cancelled: threading.Event | None = None) -> Self:
+        db = type(self)(self.location, self, cancelled)
+        db.retry_during_outage(db._reconnecting.open)
         return db
 
-    def maintenance(self, given_up: threading.Event) -> "Maintenance":
-        from jalon.journal.maintenance.postgres import PostgresMaintenance
-
-        return PostgresMaintenance(self.another(given_up), given_up)
-
     def close(self) -> None:
-        self._link.close("DELETE FROM commits WHERE writer = %s" if self._number else "", (self._writer,))
+        self._reconnecting.close("DELETE FROM commits WHERE writer = %s" if self._number else "", (self._writer,))
         self._warnings.discard(self._outage)
         if not self._first:
             self.heartbeat.close()
 
     def execute(self, sql: str, values: Values = (), /) -> Cursor:
-        cursor = self.conn.execute(respell(sql), _storable(values))
-        self._changes += cursor.rowcount > 0 and not sql.lstrip().startswith("SELECT")
+        cursor = self.conn.execute(translate(sql), _storable(values))
+        self.changes += cursor.rowcount > 0 and not sql.lstrip().startswith("SELECT")
         return cursor
 
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> None:
-        self.conn.cursor().executemany(respell(sql), rows)
-        self._changes += 1
+        self.conn.cursor().executemany(translate(sql), rows)
+        self.changes += 1
 
     def stream(self, sql: str) -> Iterator[Any]:
         with self.conn.cursor("stream") as cursor:
-            yield from cursor.execute(respell(sql), ())
+            yield from cursor.execute(translate(sql), ())
 
     def explaining_errors(self) -> AbstractContextManager[None]:
         return explaining_errors(self.location)
@@ -186,13 +181,13 @@ class PostgresDatabase(Database):
         if self._was_read_only:
             self._let_owners_renew()
         self._number += 1
-        lease_ms = round(self._server.lease_seconds * self._link.leeway * 1000)
+        lease_ms = round(self._server.lease_seconds * self._reconnecting.timeout_factor * 1000)
         begin = _BEGIN.format(lease_ms=lease_ms, writer=self._writer, number=self._number)
-        with self.explaining_errors(), self._transaction(begin + self._manner, " FOR UPDATE"):
+        with self.explaining_errors(), self._transaction(begin + self._lock_policy, " FOR UPDATE"):
             yield
 
     def _let_owners_renew(self) -> None:
-        """No lease could be renewed while the server was read-only, so the first to write could take any run."""
+        """Pause after a read-only period: no lease could be renewed in it, so the first writer could take any run."""
         with self.explaining_errors():
             self._last_commit()
         self._was_read_only = False
@@ -207,12 +202,12 @@ class PostgresDatabase(Database):
             self._outage.note_progress()
             self.for_update = for_update
             yield
-            # Or COMMIT would roll back, and say nothing.
+            # After a failed statement, COMMIT would silently roll back.
             assert self.conn.info.transaction_status != TransactionStatus.INERROR
             if for_update:
                 self._commit()
             else:
-                # What was read stands even if the connection is lost now.
+                # What was read is valid even if the connection is lost now.
                 with suppress(psycopg.Error):
                     self.conn.commit()
         except BaseException:
@@ -228,33 +223,35 @@ class PostgresDatabase(Database):
         self._is_commit_unanswered = False
 
     def _reconnect(self) -> None:
-        is_old = time.monotonic() > self._link.opened_at + STANDBY_SECONDS
+        is_old = time.monotonic() > self._reconnecting.opened_at + STANDBY_SECONDS
         if self.conn.is_standby and (is_old or self._server.was_written_to):
-            self._link.drop()
-        if self._link.open().is_standby and self._server.was_written_to:
+            self._reconnecting.drop()
+        if self._reconnecting.open().is_standby and self._server.was_written_to:
             raise read_only(self.location, "it is a standby, which may lack what this process has written")
 
     def retry_transaction(self, transaction: Callable[[], object]) -> None:
-        # Upkeep may be long, so it must not hold up the writers that take turns.
-        manners = (
-            itertools.repeat("") if self._given_up else itertools.chain([_GIVE_WAY], itertools.repeat(_TAKE_TURNS))
+        # Maintenance may be slow, so it must not hold the lock that retrying writers queue for.
+        policies = (
+            itertools.repeat("") if self._cancelled else itertools.chain([_GIVE_WAY], itertools.repeat(_TAKE_TURNS))
         )
 
         def attempt() -> None:
-            self._manner = next(manners)
+            self._lock_policy = next(policies)
             if not (self._is_commit_unanswered and self._last_commit() == self._number):
                 transaction()
 
         self._is_commit_unanswered = False
         try:
-            self.wait_out(attempt)
+            self.retry_during_outage(attempt)
         except JournalError as error:
             if isinstance(error, Unreachable) or self.conn.broken or self._is_commit_unanswered:
                 raise self._give_up(error) from None
             raise
 
-    def wait_out(self, work: Callable[[], T], may_pass: Callable[[PassingError], bool] = lambda _: True) -> T:
-        """Call `work` until no outage interrupts it. It must be safe to repeat."""
+    def retry_during_outage(
+        self, work: Callable[[], T], is_transient: Callable[[PassingError], bool] = lambda _: True
+    ) -> T:
+        """Call `work` until no outage interrupts it, or it is time to give up. It must be safe to repeat."""
         pause, is_over = 0.0, True
         try:
             while True:
@@ -262,22 +259,22 @@ class PostgresDatabase(Database):
                     with self.explaining_errors():
                         return work()
                 except PassingError as error:
-                    if not (may_pass(error) and self._prepare_to_retry(error, pause)):
+                    if not (is_transient(error) and self._prepare_to_retry(error, pause)):
                         is_over = False
                         raise
                 pause = min(pause * 2 + 0.02, _LONGEST_PAUSE_SECONDS)
         finally:
             self._outage.end(is_over=is_over)
-            self._link.leeway = 1
+            self._reconnecting.timeout_factor = 1
 
     def _prepare_to_retry(self, error: PassingError, pause: float) -> bool:
-        """False if it is time to give up."""
+        """Pause before the next attempt, or return False if it is time to give up."""
         if error.sqlstate == READ_ONLY:
             # The session may be on a standby, or keep a setting that has been switched off since.
-            self._link.drop()
+            self._reconnecting.drop()
             self._was_read_only = True
         elif error.sqlstate == IDLE_TOO_LONG:
-            self._link.allow_more_time()
+            self._reconnecting.allow_more_time()
         if self._outage.lost_seconds > (OWNERS_PATIENCE_SECONDS if self.owner else PATIENCE_SECONDS):
             return False
         try:
@@ -293,7 +290,7 @@ class PostgresDatabase(Database):
 
     def _give_up(self, error: JournalError) -> JournalError:
         if self._number and not self._first:
-            # This process may now hold runs that it won't run, and only their lease's end can free them.
+            # This process may now own runs that it won't execute, and only the end of its lease can free them.
             self.heartbeat.retire()
         if self._is_commit_unanswered:
             return type(error)(f"{error} The last change may or may not be recorded: look before you repeat it.")
@@ -303,9 +300,9 @@ class PostgresDatabase(Database):
         self.execute("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", (f"jalon {name}",))
 
     def move_heads(self, appends: Sequence[Append]) -> list[bool]:
-        # Read before the epochs are checked: whoever locks a row afterwards finds this owner alive until then.
+        # Read this before the epochs are checked, so whoever locks a row later finds this owner alive until then.
         valid_until = self.valid_until(owner := self.owner)
-        moved = super().move_heads(appends) if len(appends) < _WORTH_AN_ARRAY else self._move_many_heads(appends)
+        moved = super().move_heads(appends) if len(appends) < _ARRAY_THRESHOLD else self._move_many_heads(appends)
         for append, has_moved in zip(appends, moved, strict=True):
             append.lease.valid_until = valid_until if has_moved and append.lease.owner == owner else 0
         return moved
@@ -320,16 +317,12 @@ class PostgresDatabase(Database):
         return [place in moved for place in range(1, len(appends) + 1)]
 
     def insert_entries(self, rows: Sequence[EntryRow]) -> None:
-        if len(rows) >= _WORTH_AN_ARRAY:
+        if len(rows) >= _ARRAY_THRESHOLD:
             self.conn.execute(_INSERT_ENTRIES, list(map(list, zip(*rows, strict=True))))
-            self._changes += 1
+            self.changes += 1
         elif rows:
             values = ", ".join(["(?, ?, convert_from(?, 'UTF8'), ?)"] * len(rows))
             self.execute(f"INSERT INTO entries VALUES {values}", [value for row in rows for value in row])
-
-    @property
-    def changes(self) -> int:
-        return self._changes
 
     @property
     def owner(self) -> str | None:
@@ -345,7 +338,7 @@ class PostgresDatabase(Database):
         return {owner for owner in owners if owner == self.owner or owner in leased}
 
     def may_still_run(self, owner: str) -> bool:
-        # In this order, since a dead owner's row is deleted before its lock's file.
+        # The file is checked first, since a dead owner's row is deleted before its lock file.
         if self.heartbeat.has_died_here(owner):
             return False
         return bool(self.execute("SELECT 1 FROM owners WHERE name = ?", (owner,)).fetchone())
@@ -358,7 +351,7 @@ class PostgresDatabase(Database):
 
 
 def _storable(values: Values) -> Values:
-    """The server refuses a NUL in text, and one bad id must not fail the commit that it shares with other runs."""
+    """Remove NULs, which the server refuses: one bad id must not fail a commit that it shares with other runs."""
     if isinstance(values, Mapping):
         return dict(zip(values, _storable(list(values.values())), strict=True))
     return [without_nul(value) if type(value) is str else value for value in values]

@@ -1,11 +1,11 @@
-"""The journal's queries, respelt for PostgreSQL."""
+"""Translating the journal's queries from SQLite's dialect to PostgreSQL's."""
 
 import functools
 import re
 from typing import Final
 
-_SPELLINGS: Final = {
-    # Not a cast to bytea, which would read backslashes as escapes.
+_REWRITES: Final = {
+    # A cast to bytea would not do, since it reads backslashes as escapes.
     r"CAST\(body AS BLOB\)": "convert_to(body, 'UTF8')",
     r"CAST\((hash|head) AS BLOB\)": r"\1",
     r" INDEXED BY \w+": "",
@@ -16,8 +16,8 @@ _PARAMETER: Final = re.compile(r"'[^']*'|::|\?|:(\w+)")
 
 
 @functools.lru_cache(maxsize=512)
-def respell(sql: str) -> str:
-    for ours, theirs in _SPELLINGS.items():
+def translate(sql: str) -> str:
+    for ours, theirs in _REWRITES.items():
         sql = re.sub(ours, theirs, sql)
     return _PARAMETER.sub(_placeholder, sql.replace("%", "%%"))
 

@@ -16,16 +16,16 @@ from jalon.journal.location import Location
 class Dropped(psycopg.OperationalError):
     """This process has stopped waiting for a connection.
 
-    It is one of the driver's errors, since a job that raises a JalonError doesn't undo its transaction.
+    It derives from the driver's errors, since a job that raises a JalonError doesn't roll back its transaction.
     """
 
 
 class NoHeartbeat(psycopg.Error):
-    """The heartbeat's thread can't be started. One of the driver's errors, for the same reason."""
+    """The heartbeat's thread can't be started. Like Dropped, it is a driver's error so that it causes a rollback."""
 
 
 class PassingError(Unreachable):
-    """One that a wait may mend. `cause` is the message without its advice."""
+    """A transient error, which is worth retrying. `cause` is the message without its advice."""
 
     def __init__(self, message: str, cause: str = "", sqlstate: str = "") -> None:
         super().__init__(message)
@@ -40,8 +40,8 @@ _CHECK_THE_SERVER: Final = "Check the URL, and that the server is running."
 _CHECK_THE_PROXY: Final = "Check the network, and any proxy or pooler on the way to the server."
 _FREE_CONNECTIONS: Final = "Close other clients, or allow more connections on the server and on any pooler."
 _FIND_THE_LOCK: Final = "Look in pg_stat_activity for the transaction that holds its locks."
-# What a wait may mend, by the start of its SQLSTATE.
-_PASSING: Final = {
+# The advice for transient errors, by the prefix of their SQLSTATE.
+_TRANSIENT: Final = {
     "08": _CHECK_THE_SERVER,
     "57P": _CHECK_THE_SERVER,
     "53300": _FREE_CONNECTIONS,
@@ -49,13 +49,13 @@ _PASSING: Final = {
     "55P03": _FIND_THE_LOCK,
     IDLE_TOO_LONG: "This process paused in a transaction for longer than its lease. Raise JALON_LEASE_SECONDS.",
 }
-_LASTING: Final = {
+_PERMANENT: Final = {
     "53100": "Check that the server's disk has space",
     "53200": "Check that the server has memory to spare",
     "42501": "Check that this user may create, read and write the schema `jalon`",
     "57014": "Unless someone cancelled the statement, raise this user's statement_timeout",
 }
-# Its words are all that a failed connection gives.
+# A failure to connect has no SQLSTATE, so it is recognised by its message.
 _IS_FULL: Final = re.compile(r"too many (clients|connections)|connection slots|no more connections")
 _IS_NOT_WRITABLE: Final = re.compile(r"session is read-only|server is in hot standby mode")
 _REFUSAL: Final = re.compile(
@@ -74,7 +74,7 @@ def explaining_errors(location: Location) -> Iterator[None]:
 
 
 def _explain(location: Location, error: psycopg.Error) -> JournalError:
-    state, words = error.sqlstate or "", words_of(location, error)
+    state, words = error.sqlstate or "", message_of(location, error)
     if isinstance(error, NoHeartbeat):
         return JournalError(
             f"Can't use the journal {location}: this process can't start the thread that keeps in touch with the "
@@ -88,10 +88,10 @@ def _explain(location: Location, error: psycopg.Error) -> JournalError:
         advice = _FREE_CONNECTIONS if _IS_FULL.search(words) else _CHECK_THE_SERVER
         advice = _CHECK_THE_PROXY if isinstance(error, Dropped) else advice
     else:
-        advice = next((advice for start, advice in _PASSING.items() if state.startswith(start)), "")
+        advice = next((advice for start, advice in _TRANSIENT.items() if state.startswith(start)), "")
     if advice:
         return PassingError(f"Can't reach the journal {location}: {words}. {advice}", words, state)
-    advice = _LASTING.get(state, "Look for the cause in the server's log")
+    advice = _PERMANENT.get(state, "Look for the cause in the server's log")
     return JournalError(
         f"Can't use the journal {location}: {words}. Nothing recorded is lost. {advice}, then try again."
     )
@@ -107,11 +107,11 @@ def read_only(location: Location, words: str) -> PassingError:
 
 
 def refusal(location: Location, error: psycopg.Error) -> JournalError | None:
-    """For a failure to connect that no wait will mend."""
+    """Explain a failure to connect that retrying won't cure, or return None for any other."""
     if not _REFUSAL.search(str(error)):
         return None
     return JournalError(
-        f"Can't connect to the journal {location}: {words_of(location, error)}. "
+        f"Can't connect to the journal {location}: {message_of(location, error)}. "
         "Check the URL's user, password and database."
     )
 
@@ -124,6 +124,6 @@ def pooled(location: Location) -> InvalidJournal:
     )
 
 
-def words_of(location: Location, error: psycopg.Error) -> str:
+def message_of(location: Location, error: psycopg.Error) -> str:
     # Only the client library's own messages can quote the URL.
     return " ".join((error.diag.message_primary or location.redact(str(error))).split()).rstrip(".")

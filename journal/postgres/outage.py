@@ -1,4 +1,4 @@
-"""How long a connection has been waiting for its server, and whether to go on."""
+"""Tracking how long a connection has been waiting for its server, and whether it should keep waiting."""
 
 import logging
 import threading
@@ -15,7 +15,7 @@ TICK_SECONDS: Final = 0.1
 
 
 class Warnings:
-    """Warns once of an outage, however many of a journal's connections meet it."""
+    """Logs one warning for an outage, however many of a journal's connections are affected."""
 
     def __init__(self, location: Location) -> None:
         self._location = location
@@ -24,9 +24,9 @@ class Warnings:
 
     def add(self, outage: "Outage", why: str) -> None:
         with self._lock:
-            is_news = not self._affected
+            is_first = not self._affected
             self._affected.add(outage)
-        if is_news:
+        if is_first:
             logging.getLogger("jalon").warning("Waiting for the journal %s: %s.", self._location, why)
 
     def discard(self, outage: "Outage") -> None:
@@ -35,7 +35,7 @@ class Warnings:
 
 
 class Outage:
-    """Counts the time that one piece of work has lost. Time in which the server works for it is not lost."""
+    """Counts the time that one piece of work has lost to an outage. Time that the server spends on it doesn't count."""
 
     def __init__(
         self,
@@ -44,16 +44,16 @@ class Outage:
         warnings: Warnings | None = None,
     ) -> None:
         self.lost_seconds = 0.0
-        self._is_hurried = fails_fast
+        self._fails_fast = fails_fast
         self._set_stalled = set_stalled
         self._warnings = warnings
         self._is_stalled = False
 
     def check(self, why: str, more_seconds: float = 0.0) -> None:
-        """Call it at each tick of a wait, with the length of that wait. Raises Dropped if it must end."""
+        """Call this regularly during a wait, with its length so far. Raises Dropped if the wait must end."""
         if self.lost_seconds + more_seconds < STALL_SECONDS and not self._is_stalled:
             return
-        if self._is_hurried():
+        if self._fails_fast():
             raise Dropped(f"{why}, and the wait was cut short")
         if not self._is_stalled:
             self._is_stalled = True
@@ -63,7 +63,7 @@ class Outage:
 
     @contextmanager
     def waiting(self, why: str) -> Iterator[Callable[[], None]]:
-        """Gives what to call at each tick. The time counts as lost if the wait ends in an error."""
+        """Yield a function to call regularly during a wait. The time counts as lost if the wait ends in an error."""
         began = time.monotonic()
         try:
             yield lambda: self.check(why, time.monotonic() - began)
@@ -74,9 +74,9 @@ class Outage:
     def pause(self, why: str, seconds: float) -> None:
         self.check(why)
         while seconds > 0:
-            time.sleep(nap := min(seconds, TICK_SECONDS))
-            seconds -= nap
-            self.lost_seconds += nap
+            time.sleep(delay := min(seconds, TICK_SECONDS))
+            seconds -= delay
+            self.lost_seconds += delay
             self.check(why)
 
     def note_progress(self) -> None:
@@ -85,7 +85,7 @@ class Outage:
             self._set_stalled(False)
 
     def end(self, *, is_over: bool) -> None:
-        """Unless it `is_over`, the work was given up, and the next that meets the same outage doesn't warn again."""
+        """Reset the count. If the outage isn't over, the work gave up, and the next work won't warn of it again."""
         self.note_progress()
         self.lost_seconds = 0.0
         if is_over and self._warnings:

@@ -1,4 +1,4 @@
-"""The PostgreSQL tables, in the schema `jalon`. Those that SQLite has too have the same columns."""
+"""The PostgreSQL tables, in the schema `jalon`. A table that also exists in SQLite has the same columns there."""
 
 from typing import Final
 
@@ -42,7 +42,7 @@ INDEXES: Final = {
     "inbox_by_run": "inbox (run_id)",
     "plans_by_pass": "plans (pass_id)",
 }
-# The only way past it is to leave a record, so no process ever has to switch it off.
+# Entries can be deleted only once their run is recorded as pruned, so no process ever has to disable the trigger.
 REFUSAL: Final = """
     BEGIN
         IF TG_OP = 'DELETE' AND TG_TABLE_NAME = 'entries' THEN
@@ -52,7 +52,7 @@ REFUSAL: Final = """
     END
 """
 CREATE_REFUSAL: Final = f"CREATE OR REPLACE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $${REFUSAL}$$"
-# Spelt as pg_get_triggerdef gives them back.
+# These are spelt exactly as pg_get_triggerdef returns them, so that they can be compared.
 TRIGGERS: Final = {
     (table, f"{table}_refuse_{name}"): (
         f"CREATE TRIGGER {table}_refuse_{name} BEFORE {name.upper()} ON jalon.{table} FOR EACH {each}"
@@ -100,7 +100,7 @@ def prepare(connection: Connection, location: Location) -> None:
 
 
 def _create(connection: Connection) -> None:
-    # Not IF NOT EXISTS, which would need a right that the owner of a schema made for us may lack.
+    # CREATE SCHEMA IF NOT EXISTS would need a privilege that we may lack if the schema was made for us.
     if not connection.execute("SELECT 1 FROM pg_namespace WHERE nspname = 'jalon'").fetchone():
         connection.execute("CREATE SCHEMA jalon")
     statements = [

@@ -1,4 +1,4 @@
-"""Queries on batches: their passes, their rows' runs, and the rows that a pass works from."""
+"""Queries on batches. Each row of a batch is a run, and so is each pass: one attempt to work through the rows."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,25 +21,25 @@ class KnownRow(NamedTuple):
     is_pruned: bool = False
 
 
-def passes(reader: "Reader", batch: str) -> list[RunRow]:
-    """Oldest first."""
+def passes(reader: Reader, batch: str) -> list[RunRow]:
+    """List the passes over a batch, oldest first."""
     return reader.select_runs("WHERE pass_of = ? ORDER BY number", (batch,))
 
 
-def every_pass(reader: "Reader") -> list[RunRow]:
-    """Newest first."""
+def every_pass(reader: Reader) -> list[RunRow]:
+    """List the passes over all batches, newest first."""
     return reader.select_runs("INDEXED BY runs_passes WHERE pass_of IS NOT NULL ORDER BY number DESC")
 
 
-def a_row_id(reader: "Reader", batch: str) -> str | None:
-    """That of any of a batch's rows, pruned or not."""
+def a_row_id(reader: Reader, batch: str) -> str | None:
+    """Return the run id of any one of a batch's rows, pruned or not."""
     query = "SELECT id FROM runs WHERE batch = ? UNION ALL SELECT run_id FROM pruned WHERE run_id > ? AND run_id < ?"
     found = reader.db.execute(f"{query} LIMIT 1", (batch, batch, f"{batch}~")).fetchone()
     return str(found[0]) if found else None
 
 
-def rows_of(reader: "Reader", batch: str) -> Iterator[KnownRow]:
-    """Every run that a batch has made, oldest first. Their ids start with the batch's."""
+def rows_of(reader: Reader, batch: str) -> Iterator[KnownRow]:
+    """Yield every run that a batch has created, oldest first. Their ids start with the batch's id."""
     pruned = "SELECT body FROM pruned WHERE run_id > ? AND run_id < ? ORDER BY seq"
     for (body,) in reader.db.execute(pruned, (batch, f"{batch}~")):
         run = decode_pruned(body)
@@ -50,8 +50,8 @@ def rows_of(reader: "Reader", batch: str) -> Iterator[KnownRow]:
     yield from (KnownRow(*row) for row in reader.db.execute(kept, (batch,)))
 
 
-def results(reader: "Reader", run_ids: list[str]) -> dict[str, bytes]:
-    """The JSON result of each of these runs that is done."""
+def results(reader: Reader, run_ids: list[str]) -> dict[str, bytes]:
+    """Return the JSON result of each of these runs that is done."""
     found = reader.db.execute(
         "SELECT id, CAST(body AS BLOB) FROM runs JOIN entries ON run_id = id AND entries.seq = result_seq"
         " WHERE id IN (SELECT value FROM json_each(?))",
@@ -60,14 +60,14 @@ def results(reader: "Reader", run_ids: list[str]) -> dict[str, bytes]:
     return {run_id: bytes(msgspec.json.decode(body, type=Transitioned).result) for run_id, body in found}
 
 
-def latest_passes(reader: "Reader", *, offset: int, limit: int) -> list[RunRow]:
-    """The last pass over each batch, newest first."""
+def latest_passes(reader: Reader, *, offset: int, limit: int) -> list[RunRow]:
+    """List the last pass over each batch, newest first."""
     latest = "SELECT max(number) FROM runs WHERE pass_of IS NOT NULL GROUP BY pass_of"
     clause = f"WHERE number IN ({latest}) ORDER BY number DESC LIMIT ? OFFSET ?"
     return reader.select_runs(clause, (limit, offset))
 
 
-def row_errors(reader: "Reader", batch: str) -> list[tuple[str, str]]:
-    """The id and error of each of a batch's runs that is in error, oldest first."""
+def row_errors(reader: Reader, batch: str) -> list[tuple[str, str]]:
+    """List the id and error of each of a batch's runs that is in error, oldest first."""
     query = "SELECT id, substr(coalesce(error, ''), 1, 500) FROM runs WHERE batch = ? AND state = 'error'"
     return [(run_id, error) for run_id, error in reader.db.execute(f"{query} ORDER BY number", (batch,))]

@@ -1,16 +1,14 @@
-"""Queries for whoever looks for work. Each follows an index, so parked runs cost them nothing."""
+"""Queries that find runs to execute. Each uses an index, so parked runs add nothing to their cost."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from jalon.journal.backend import NO_LIMIT, id_list
 from jalon.journal.rows import RunRow
+from jalon.journal.store.reader import Reader
 
-if TYPE_CHECKING:
-    from jalon.journal.store.reader import Reader
-
-# An owner may also die while its run waits, leaving no word of when to wake it, or just after it has
-# recorded the death of the one before.
+# Besides running runs, this finds those whose owner died while the run waited, leaving no wake time, or died just after
+# recording the previous owner's death.
 _UNDER_WAY: Final = """
     SELECT number FROM runs WHERE {batch} AND state = 'running'
     UNION SELECT number FROM runs INDEXED BY runs_owned
@@ -20,7 +18,7 @@ _DUE: Final = """
     SELECT number FROM runs WHERE {batch} AND state = 'waiting' AND wake_at <= :now
     UNION ALL SELECT number FROM runs WHERE {batch} AND state = 'pending' AND coalesce(wake_at, 0) <= :free
 """
-_PASSES_WITH_NEWS: Final = """
+_PASSES_TO_WAKE: Final = """
     SELECT number FROM runs AS pass INDEXED BY runs_passes WHERE pass_of IS NOT NULL AND state = 'waiting' AND (
         EXISTS (SELECT 1 FROM runs WHERE batch = pass.pass_of AND state = 'waiting' AND wake_at <= :now)
         OR NOT EXISTS (SELECT 1 FROM runs WHERE batch = pass.pass_of AND state IN ('running', 'waiting')))
@@ -35,41 +33,41 @@ _IDLE_BATCHES: Final = """
 _FOR_EVER: Final = 2**62
 
 
-def ready(reader: "Reader", now: int, *, limit: int = NO_LIMIT, takes_reserved: bool = True) -> list[RunRow]:
-    """The interrupted runs, then at most `limit` that are due. A pass that can go on stands for its rows."""
+def ready(reader: Reader, now: int, *, limit: int = NO_LIMIT, takes_reserved: bool = True) -> list[RunRow]:
+    """List the interrupted runs, then at most `limit` due ones. A pass that can continue replaces its batch's rows."""
     values = {"now": now, "limit": limit, "free": _FOR_EVER if takes_reserved else now}
-    under_way = _select(reader, f"{_UNDER_WAY} UNION {_PASSES_WITH_NEWS}", values)
+    under_way = _select(reader, f"{_UNDER_WAY} UNION {_PASSES_TO_WAKE}", values)
     due = _select(reader, f"{_DUE} LIMIT :limit", values)
-    return list({row.id: row for row in (*under_way, *_strays(reader, now), *due) if not row.is_owned}.values())
+    return list({row.id: row for row in (*under_way, *_unwatched_rows(reader, now), *due) if not row.is_owned}.values())
 
 
-def _select(reader: "Reader", numbers: str, values: dict[str, Any]) -> list[RunRow]:
-    """Among the rows of the batch in `values` or, with none, the runs that are no row."""
+def _select(reader: Reader, numbers: str, values: dict[str, Any]) -> list[RunRow]:
+    """Select among the rows of the batch named in `values` or, if there is none, among the runs outside batches."""
     numbers = numbers.format(batch="batch = :batch" if "batch" in values else "batch IS NULL")
     return reader.select_runs(f"WHERE number IN ({numbers}) ORDER BY number", values)
 
 
-def offered(reader: "Reader") -> list[RunRow]:
-    """The rows that their passes would like a worker to run."""
+def offered(reader: Reader) -> list[RunRow]:
+    """List the batch rows that have been offered to any worker, and that nobody has claimed."""
     return [row for row in reader.runs_among(reader.coordinator.offered_ids()) if not row.is_owned]
 
 
-def _strays(reader: "Reader", now: int) -> Iterator[RunRow]:
-    """Rows with work to do that their batch's latest pass, parked or over, will not notice by itself."""
+def _unwatched_rows(reader: Reader, now: int) -> Iterator[RunRow]:
+    """Yield the rows with work to do that their batch's latest pass won't notice, since it is parked or has ended."""
     for batch, state in reader.db.execute(_IDLE_BATCHES, {"now": now}).fetchall():
         rows = row_news(reader, batch, now, None)
         yield from (row for row in rows if state != "waiting" or row.state == "running")
 
 
-def passes_over(reader: "Reader", run_ids: Sequence[str]) -> list[str]:
-    """The passes over the batches that these runs are rows of."""
+def passes_over(reader: Reader, run_ids: Sequence[str]) -> list[str]:
+    """List the passes over the batches that these runs are rows of."""
     batches = "SELECT batch FROM runs WHERE id IN (SELECT value FROM json_each(?))"
     given = id_list(run_ids)
     return [run_id for (run_id,) in reader.db.execute(f"SELECT id FROM runs WHERE pass_of IN ({batches})", (given,))]
 
 
-def row_news(reader: "Reader", batch: str, now: int, since: int | None) -> list[RunRow]:
-    """A batch's rows that are under way or due and, unless `since` is None, those that changed after it."""
+def row_news(reader: Reader, batch: str, now: int, since: int | None) -> list[RunRow]:
+    """List a batch's rows that are under way or due and, unless `since` is None, those that changed after it."""
     values = {"batch": batch, "now": now, "since": since, "free": _FOR_EVER}
     changed = "" if since is None else "UNION SELECT number FROM runs WHERE batch = :batch AND updated_at > :since"
     return _select(reader, f"{_UNDER_WAY} UNION {_DUE} {changed}", values)

@@ -6,14 +6,14 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final, NoReturn, Self
+from typing import Any, Final, NoReturn, Self
 
 import msgspec
 
+from jalon.common.files import sync
 from jalon.journal.backend import GONE, Cursor, Database, EntryRow, Values, damaged, too_new
 from jalon.journal.coordination import Coordinator
 from jalon.journal.errors import InvalidJournal, JournalError
-from jalon.journal.files import sync_ancestors
 from jalon.journal.format.entries import APPLICATION_ID, FORMAT_VERSION
 from jalon.journal.location import Location
 from jalon.journal.locks import Locks, WriteLock, new_owner_name
@@ -22,21 +22,18 @@ from jalon.journal.sqlite.guard import Guard
 from jalon.journal.sqlite.schema import migrate
 from jalon.journal.sqlite.waiting import wait_to_write
 
-if TYPE_CHECKING:
-    from jalon.journal.maintenance.base import Maintenance
-
 _BUSY_SECONDS: Final = 60
 _BRIEFLY_MS: Final = 100
-# Ends the name of an owner that also holds a lock in the journal's file.
+# The suffix on the name of an owner that also holds a lock in the journal's own file.
 _GUARDED: Final = "-g"
 _SMALLEST_PAGE_BYTES: Final = 512
-# A short log is soon written over, and syncing that costs half as much as syncing a file that has grown.
+# A short write-ahead log is soon reused, and syncing it then costs half as much as syncing a file that has grown.
 _LOG_PAGES: Final = 450
-# A lone step's commit writes some four pages, however little of each it changes.
+# Pages are small because one step's commit writes about four of them, however little of each it changes.
 _PAGE_BYTES: Final = 2048
-# Each statement pays once for its trigger, and once for taking the GIL back from the event loop.
+# Rows are inserted in groups, since each statement pays to set up its trigger and to take the GIL back.
 _ROWS_PER_INSERT: Final = 16
-# A statement of many rows copies them all to a temporary table, and keeps them in memory until its next use.
+# Larger rows go in singly: a multi-row INSERT copies them to a temporary table, which stays in memory until reused.
 _LARGE_ROW_BYTES: Final = 32 * 1024
 _INSERTS: Final = [
     "INSERT INTO entries VALUES " + ", ".join(["(?, ?, CAST(? AS TEXT), ?)"] * count)
@@ -45,7 +42,9 @@ _INSERTS: Final = [
 
 
 class SqliteDatabase(Database):
-    """A writer has the whole file to itself, so it needs no other lock."""
+    """SQLite gives a writer the whole file to itself, so there are no locks on rows or names."""
+
+    owner: str | None = None
 
     def __init__(self, location: Location, locks: Locks, *, is_first: bool) -> None:
         self.location = location
@@ -54,7 +53,6 @@ class SqliteDatabase(Database):
         self._is_first = is_first
         self._write_lock = locks.write_lock()
         self._waits: bool | None = None
-        self._owner: str | None = None
         self._is_closed = False
         self._guard = Guard.acquire(location.path)
         try:
@@ -81,15 +79,10 @@ class SqliteDatabase(Database):
                 raise
         return db
 
-    def another(self) -> Self:
+    def another(self, cancelled: threading.Event | None = None) -> Self:
         with self.explaining_errors():
             self.require_same_files()
             return type(self)(self.location, self.locks, is_first=False)
-
-    def maintenance(self, given_up: threading.Event) -> "Maintenance":
-        from jalon.journal.maintenance.sqlite import SqliteMaintenance
-
-        return SqliteMaintenance(self.another(), given_up)
 
     def close(self) -> None:
         if self._is_closed:
@@ -98,14 +91,14 @@ class SqliteDatabase(Database):
         forks.end(self)
         with suppress(JournalError, OSError):
             self.require_same_files()
-        self._guard.drop_owner(self._owner or "")
+        self._guard.drop_owner(self.owner or "")
         self._guard.release(self.conn.close)
         self._write_lock.disown()
         if self._is_first:
             self.locks.close()
 
     def require_same_files(self) -> None:
-        """Raises unless what this connection reads and writes is still the journal. Call it between transactions."""
+        """Raise if the files that this connection has open are no longer the journal. Call it between transactions."""
         if not (problem := self._guard.check()):
             return
         advice = "Put the journal back as it was, then resume. Without it, effects that it recorded would be repeated."
@@ -116,7 +109,7 @@ class SqliteDatabase(Database):
                 "then put the copy there."
             )
         elif self._guard.has_log:
-            # The file may be elsewhere now, and must not lack its last commits. Nor may another file be given them.
+            # The file may have been moved. Checkpoint, so that it gets its last commits and no other file does.
             with suppress(sqlite3.Error):
                 self.conn.execute(f"PRAGMA busy_timeout = {_BRIEFLY_MS}")
                 self.conn.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
@@ -145,7 +138,7 @@ class SqliteDatabase(Database):
         if self._guard.problem:
             self.require_same_files()
         if wait != self._waits:
-            # With no log, even a commit waits for readers. With one, only BEGIN waits, and that is tried again.
+            # With no write-ahead log, even a commit waits for readers. With one, only BEGIN waits, and is retried.
             patience_ms = _BRIEFLY_MS if self._guard.has_log else _BUSY_SECONDS * 1000
             self.conn.execute(f"PRAGMA busy_timeout = {patience_ms if wait else 0}")
             self._waits = wait
@@ -167,7 +160,7 @@ class SqliteDatabase(Database):
                 if len(body) > _LARGE_ROW_BYTES:
                     self.conn.executemany(_INSERTS[1], some)
                     break
-                # The driver looks for an adapter for bytes, and not for a bytearray.
+                # A bytearray is faster, since the driver looks for an adapter for bytes.
                 values += run_id, seq, bytearray(body), bytearray(link)
             else:
                 self.conn.execute(_INSERTS[len(values) // 4], values)
@@ -176,21 +169,17 @@ class SqliteDatabase(Database):
     def changes(self) -> int:
         return self.conn.total_changes
 
-    @property
-    def owner(self) -> str | None:
-        return self._owner
-
     def take_owner(self) -> str:
-        if self._owner is None:
-            # While a dead owner has runs, its file may be the only proof that it is dead.
+        if self.owner is None:
+            # While a dead owner has runs, its lock file may be the only proof that it is dead, so that file is kept.
             in_use = {name for (name,) in self.conn.execute("SELECT owner FROM runs WHERE owner IS NOT NULL")}
             self.locks.forget(filter(self.locks.has_died, set(self.locks.owners()) - in_use))
             owner = new_owner_name()
             if self._guard.hold_owner(owner + _GUARDED):
                 owner += _GUARDED
             self.locks.hold(owner)
-            self._owner = owner
-        return self._owner
+            self.owner = owner
+        return self.owner
 
     def living(self, owners: set[str]) -> set[str]:
         return {owner for owner in owners if self._guard.has_owner(owner) or self.locks.is_alive(owner)}
@@ -199,7 +188,7 @@ class SqliteDatabase(Database):
         return owner != GONE and not owner.endswith(_GUARDED) and not self.locks.has_died(owner)
 
     def die(self) -> None:
-        self._guard.drop_owner(self._owner or "")
+        self._guard.drop_owner(self.owner or "")
         self.locks.disown()
 
 
@@ -247,7 +236,7 @@ def connect(path: Path) -> sqlite3.Connection:
 
 
 def scratch_journal() -> sqlite3.Connection:
-    """Empty, and in memory."""
+    """Create an empty journal in memory."""
     connection = connect(Path(":memory:"))
     with _transaction(connection, "BEGIN"):
         migrate(connection)
@@ -265,7 +254,7 @@ def _transaction(db: sqlite3.Connection, begin: str) -> Iterator[None]:
 
 
 class _Writing:
-    """Written out, since a stack of generators would cost a tenth of a step."""
+    """A write transaction. It is a class because nested generator-based contexts would cost a tenth of a step."""
 
     def __init__(self, db: SqliteDatabase, lock: WriteLock, wait: bool) -> None:
         self._db = db
@@ -300,7 +289,7 @@ class _Writing:
             self._give_up(error)
         try:
             self._db.conn.execute("COMMIT")
-            # Afterwards, so that the commit is known to be in the journal, and not in a file that used to be it.
+            # Checking after the commit proves that it is in the journal, and not in a file that was replaced.
             self._db.require_same_files()
         except BaseException as failure:
             self._give_up(failure)
@@ -319,7 +308,7 @@ class _Writing:
 
 @contextmanager
 def sole_writer(location: Location, locks: Locks) -> Iterator[None]:
-    """For a write that is no plain transaction."""
+    """Hold the write lock, for a change that is not an ordinary transaction."""
     lock = locks.write_lock()
     try:
         wait_to_write(location.path, lock.take)
@@ -340,7 +329,7 @@ def _ensure_file(location: Location, locks: Locks) -> None:
 
 
 def _open_journal(location: Location, locks: Locks) -> sqlite3.Connection:
-    """Any file that is not a journal is left untouched."""
+    """Connect, and migrate if necessary. A file that is not a journal is refused, and left untouched."""
     db = connect(location.path)
     try:
         if _read_version(location, db) < FORMAT_VERSION:
@@ -360,7 +349,7 @@ def _create(location: Location, locks: Locks) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with sole_writer(location, locks):
         wal = Path(f"{path}-wal")
-        # SQLite would delete the log of an empty file, and with it all that is left.
+        # SQLite would delete the write-ahead log of an empty file, and with it the only data that is left.
         has_log = wal.exists() and wal.stat().st_size
         if not path.exists():
             if has_log:
@@ -376,11 +365,14 @@ def _create(location: Location, locks: Locks) -> None:
         if has_log:
             raise damaged(location, "it is empty, but its write-ahead log is not")
         path.chmod(0o600)
-        # SQLite syncs the file's own folder, which a power cut could still take away whole.
-        sync_ancestors(path)
+        # SQLite syncs only the file's own folder, which a power cut could still lose if that folder is new.
+        for folder in path.parents[1:]:
+            # A folder that we may not read, or that is on a read-only file system, is not one that we made.
+            with suppress(OSError):
+                sync(folder)
         with closing(connect(path)) as db:
             db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
-            # Only an empty file takes this. It lets `prune` shrink the file a little at a time, with no VACUUM.
+            # This can only be set on an empty file. It lets `prune` shrink the file gradually, with no VACUUM.
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
             db.execute("PRAGMA journal_mode = WAL")
 

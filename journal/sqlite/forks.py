@@ -1,7 +1,7 @@
-"""Forking between transactions.
+"""Making `fork` wait until no transaction is open.
 
-SQLite notes in memory which locks its process holds. A child that was forked during a transaction believes for ever
-that the lock is taken, so its own connections to that file would wait on nobody.
+SQLite remembers which locks its process holds. A child that was forked during a transaction believes for ever that the
+lock is taken, so its own connections to that file would wait for a writer that doesn't exist.
 """
 
 import os
@@ -15,9 +15,9 @@ from jalon.journal.errors import JournalError
 _PATIENCE_SECONDS: Final = 1.0
 _PAUSE_SECONDS: Final = 0.0002
 
-# No locks here, since an interrupt could leave one held. These are the connections that are in a transaction.
+# The connections that are in a transaction. No lock guards these, since an interrupt could leave one held.
 _busy: dict[object, Path] = {}
-# The threads that are about to fork, each with the journals whose transactions it could not wait out.
+# The threads that are about to fork, each with the journals whose transactions didn't end in time.
 _forking: dict[int, set[Path]] = {}
 _unusable: set[Path] = set()
 

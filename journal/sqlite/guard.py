@@ -1,8 +1,8 @@
-"""Keeping hold of a journal's files in a process that does other things with them, and noticing when they change.
+"""Keeping a journal's files locked while other code in the process opens them, and noticing when they change.
 
 SQLite uses POSIX locks, which a process loses when it closes any descriptor of the file, as a step that archives or
-searches the folder does. Another process then thinks that it is alone, and deletes the live log. So the guard takes
-the same locks again, of the kind that belongs to one descriptor. Only Linux has those.
+searches the folder does. Another process then thinks that it is alone, and deletes the live write-ahead log. So the
+guard takes the same locks again as open file description locks, which belong to one descriptor. Only Linux has those.
 """
 
 import fcntl
@@ -20,10 +20,10 @@ from jalon.journal.errors import JournalError
 # A range of bytes to lock, as its start and length. Nothing is stored there.
 Range = tuple[int, int]
 
-# SQLite's own: every connection shares these, in the file and in the log's index, for as long as it is open.
+# The ranges that every open SQLite connection holds a shared lock on, in the file and in the log's index (-shm).
 _CONNECTED: Final[Range] = (0x40000002, 510)
 _INDEX_IN_USE: Final[Range] = (128, 1)
-# Ours: one byte that stands for the three files that a process has open, and one for each live owner.
+# Jalon's own ranges: one byte identifies the three files that a process has open, and one marks each live owner.
 _FILE_SETS: Final[Range] = (1 << 48, 1 << 48)
 _OWNERS: Final[Range] = (1 << 56, 1 << 56)
 _ALL: Final[Range] = (0, 0)
@@ -31,9 +31,9 @@ _FLOCK: Final = struct.Struct("hhqqi4x")
 _SET_LOCK: Final[int | None] = getattr(fcntl, "F_OFD_SETLK", None)
 _GET_LOCK: Final[int | None] = getattr(fcntl, "F_OFD_GETLK", None)
 
-# The byte of the file's header that is 2 if it uses a log.
+# This byte of the file's header is 2 if the database uses a write-ahead log.
 _WRITE_VERSION_AT: Final = 18
-# From the log's index: the log's salt, how many of its pages were copied to the file, and how many were to be.
+# Three fields of the log's index: the log's salt, how many pages were checkpointed, and how many were to be.
 _CHECKPOINTS: Final = struct.Struct("32x8s56xI28xI")
 
 _guards: dict[tuple[int, int] | None, "Guard"] = {}
@@ -41,11 +41,11 @@ _guards_lock = threading.Lock()
 
 
 class Guard:
-    """One for each journal that the process has open, shared by all its connections."""
+    """There is one for each journal that the process has open, shared by all the connections to it."""
 
     def __init__(self, path: str) -> None:
         self.problem: str | None = None
-        # The file's content may be in another by now, such as a copy that was put in its place. That needs the log.
+        # Set when the file's content may now be in another file, such as a copy put in its place, which needs the log.
         self.must_leave_log = False
         self._paths = [path, f"{path}-wal", f"{path}-shm"]
         self._descriptors = [os.open(path, os.O_RDONLY)]
@@ -56,7 +56,7 @@ class Guard:
 
     @classmethod
     def acquire(cls, file: Path) -> "Guard":
-        """Call it before connecting, and `release` in the end."""
+        """Return the journal's guard. Call this before connecting, and `release` to disconnect."""
         path = str(file)
         with _guards_lock:
             _close_unused()
@@ -64,7 +64,7 @@ class Guard:
             guard = _guards[key] = _guards.get(key) or cls(path)
             if not guard._connections:
                 guard._reset(path)
-            # More than once, since a process that is opening or closing the journal looks the same for an instant.
+            # Look three times, since a process that is opening or closing the journal briefly looks mixed too.
             if guard._paths[0] != path or guard.check() or all(guard._is_mixed() for _ in range(3)):
                 raise JournalError(
                     f"The journal {path}, or a -wal or -shm file beside it, was deleted, moved or replaced while in "
@@ -82,7 +82,7 @@ class Guard:
                 self._identities.pop()
 
     def _is_mixed(self) -> bool:
-        """Whether another process has some of these files open together with others than those now beside them."""
+        """Whether another process has one of these three files open, but with others than are now on disk beside it."""
         locked = [_find_lock(self._descriptors[0], _FILE_SETS)]
         with suppress(OSError), open(self._paths[1], "rb") as log:
             locked.append(_find_lock(log.fileno(), _FILE_SETS))
@@ -93,7 +93,7 @@ class Guard:
         return len(self._descriptors) > 1
 
     def hold_log(self) -> None:
-        """Call it once a connection has read, by when SQLite has opened its log, if the file uses one."""
+        """Lock the log and its index, if there are any. Call it after a first read, when SQLite has opened them."""
         with _guards_lock:
             if os.pread(self._descriptors[0], 1, _WRITE_VERSION_AT) != b"\2":
                 return
@@ -108,10 +108,10 @@ class Guard:
             self.check()
 
     def check(self) -> str | None:
-        """What has become of the files that were opened, if they are no longer the journal. That is final."""
+        """Say what happened to the open files if they are no longer the journal. Such a problem is permanent."""
         if self.problem:
             return self.problem
-        # In this order, so that a checkpoint which changes the file is never taken for one already seen.
+        # The checkpoints are read first, so that one which changes the file is never taken for one already seen.
         (was, checkpoints_then), checkpoints = self._seen, self._read_checkpoints()
         statuses = [_stat(path) for path in self._paths[: len(self._identities)]]
         for path, status, identity in zip(self._paths, statuses, self._identities, strict=False):
@@ -121,7 +121,7 @@ class Guard:
                 return self.problem
         assert statuses[0]
         self._seen = (content := (statuses[0].st_size, statuses[0].st_mtime_ns)), checkpoints
-        # Only a checkpoint writes to the file, and it says so in the log's index before and after.
+        # Only a checkpoint should write to the file, and it updates the log's index before and after it does.
         if content != was and (checkpoints := self._read_checkpoints()):
             _, copied, attempted = checkpoints
             if not statuses[0].st_size or (checkpoints == checkpoints_then and copied == attempted):
@@ -135,7 +135,7 @@ class Guard:
         return _CHECKPOINTS.unpack(data.ljust(_CHECKPOINTS.size))
 
     def hold_owner(self, owner: str) -> bool:
-        """Show that an owner lives, by a lock that no deletion beside the journal removes. False if we can't."""
+        """Mark an owner as alive, with a lock that survives deleting the lock folder. False if unsupported."""
         self._owners.add(owner)
         return _set_lock(self._descriptors[0], _byte_for(owner, _OWNERS), fcntl.F_RDLCK)
 
@@ -150,7 +150,7 @@ class Guard:
     def release(self, close_connection: Callable[[], None]) -> None:
         with _guards_lock:
             self._connections -= 1
-            # Unlocked first, so that the last connection of all can fold the log into the file.
+            # Unlock before closing, so that the very last connection can checkpoint the log into the file.
             if not self._connections and not self.must_leave_log:
                 self._unlock()
             close_connection()
@@ -169,14 +169,14 @@ class Guard:
 
 
 def _close_unused() -> None:
-    """While its index exists, the program may have its own connection to a journal, whose locks a close would drop."""
+    """Close idle guards, but not while the -shm exists: that would drop the locks of the program's own connection."""
     for key, guard in list(_guards.items()):
         if not guard._connections and (guard.problem or not os.path.exists(guard._paths[2])):
             _guards.pop(key)._close()
 
 
 def _disown_in_child() -> None:
-    """A child shares these locks, and would keep a dead parent alive."""
+    """Close the guards in a forked child, which shares their locks and would make a dead parent look alive."""
     global _guards_lock
     _guards_lock = threading.Lock()
     while _guards:
@@ -200,20 +200,20 @@ def _identify(file: str | int) -> tuple[int, int] | None:
 
 
 def _byte_for(what: str | list[tuple[int, int] | None], among: Range) -> Range:
-    # Without the devices' numbers, which may differ between two containers that share a folder.
+    # Device numbers are left out, since they may differ between two containers that share a folder.
     text = what if isinstance(what, str) else " ".join(str(identity and identity[1]) for identity in what)
     return among[0] + int.from_bytes(sha256(text.encode()).digest()) % among[1], 1
 
 
 def _set_lock(descriptor: int, where: Range, kind: int) -> bool:
-    """False if the system or the file system has no such locks."""
+    """Lock or unlock a range. Return False if the system or the file system has no such locks."""
     with suppress(OSError):
         return bool(_SET_LOCK and fcntl.fcntl(descriptor, _SET_LOCK, _FLOCK.pack(kind, os.SEEK_SET, *where, 0)))
     return False
 
 
 def _find_lock(descriptor: int, where: Range) -> int | None:
-    """The start of a lock there that is held through another descriptor."""
+    """Return the start of a lock in this range that is held through another descriptor, if there is one."""
     with suppress(OSError):
         if _GET_LOCK:
             found = fcntl.fcntl(descriptor, _GET_LOCK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, *where, 0))

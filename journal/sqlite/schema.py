@@ -1,6 +1,6 @@
 """The SQLite tables, as migrations. A journal's format version is the number of them that it has had.
 
-Plain statements, since importing a library of migrations would be a quarter of a short run's whole time.
+They are plain statements, since importing a migration library would take a quarter of a short run's time.
 """
 
 import sqlite3
@@ -26,7 +26,7 @@ _FIRST: Final = (
         PRIMARY KEY (run_id, seq))""",
     "CREATE TABLE pruned (seq INTEGER PRIMARY KEY, run_id TEXT NOT NULL, body TEXT NOT NULL, hash BLOB NOT NULL)",
     "CREATE UNIQUE INDEX pruned_by_run ON pruned (run_id)",
-    # The only way past the trigger is to leave a record, so no process ever has to switch it off.
+    # Entries can be deleted only once their run is recorded as pruned, so nobody ever has to disable the trigger.
     *_append_only(
         "entries",
         same="run_id = NEW.run_id AND seq = NEW.seq",

@@ -12,13 +12,13 @@ from jalon.journal.backend import STALL_SECONDS, Database
 from jalon.journal.errors import JournalError
 
 _FIRST_PAUSE_SECONDS: Final = 0.00005
-# Shorter than the pause that long upkeep makes between its transactions, so that a writer gets its turn.
+# This is shorter than the pause that maintenance makes between its transactions, so that a writer gets its turn.
 _LONGEST_PAUSE_SECONDS: Final = 0.001
 _STALLED_PAUSE_SECONDS: Final = 0.02
 
 
 def wait_to_write(journal: Path, take: Callable[[], bool], db: Database | None = None) -> None:
-    """Try `take` until it succeeds. A blocking lock could neither say what it waits for nor be given up."""
+    """Poll `take` until it succeeds. A blocking lock could neither report what it waits for nor be given up."""
     pause, report_at = _FIRST_PAUSE_SECONDS, None
     while not take():
         report_at = report_at or time.monotonic() + STALL_SECONDS
@@ -36,7 +36,7 @@ def wait_to_write(journal: Path, take: Callable[[], bool], db: Database | None =
 
 
 def _describe_holder(journal: Path) -> str:
-    # SQLite's own lock first: whoever has ours may only be waiting for that one.
+    # Look at SQLite's own lock first, since whoever holds ours may only be waiting for that one.
     for file in (f"{journal}-shm", f"{journal}.locks/write"):
         with suppress(OSError):
             for pid in _writers_of(file):
@@ -48,7 +48,7 @@ def _describe_holder(journal: Path) -> str:
 
 
 def _writers_of(file: str) -> list[str]:
-    """The ids of the processes with an exclusive lock on it. Only Linux lists them."""
+    """List the ids of the processes that have an exclusive lock on a file. This works only on Linux."""
     inode = f":{os.stat(file).st_ino}"
     locks = (line.split() for line in Path("/proc/locks").read_text().splitlines())
     return [pid for _, _, _, mode, pid, place, *_ in locks if mode == "WRITE" and place.endswith(inode)]

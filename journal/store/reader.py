@@ -1,4 +1,4 @@
-"""Queries on a journal."""
+"""Reading runs, entries, requests and inboxes from a journal."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -41,18 +41,13 @@ class Reader:
 
     def at_one_instant(self, query: Callable[["Reader"], T]) -> T:
         """Run `query` on one snapshot of the journal. It may be run more than once."""
-        results: list[T] = []
-
-        def look() -> None:
-            with self.db.explaining_errors(), self.db.reading():
-                results[:] = [query(self)]
-
         while True:
             known_dead = len(self._dead_owners)
-            self.db.retry_transaction(look)
-            # An owner may have ended its run and exited since the snapshot began: that is no crash.
+            with self.db.explaining_errors():
+                result = self.db.run_transaction(self.db.reading, lambda: query(self))
+            # An owner that seems dead may have finished its run and exited after the snapshot began, so read again.
             if len(self._dead_owners) == known_dead:
-                return results[0]
+                return result
 
     def select_runs(self, clause: str, values: Values = ()) -> list[RunRow]:
         rows = [RunRow(*row) for row in self.db.execute(f"SELECT {_RUN_COLUMNS} FROM runs {clause}", values)]
@@ -64,7 +59,7 @@ class Reader:
         return rows
 
     def run(self, run_id: str) -> RunRow | None:
-        """While `writing`, no other writer can change the run from here on."""
+        """Return a run's row. While `writing`, this also locks it against other writers."""
         return next(iter(self.select_runs(f"WHERE id = ?{self.db.for_update}", (run_id,))), None)
 
     def runs_among(self, run_ids: Sequence[str]) -> list[RunRow]:
@@ -75,7 +70,7 @@ class Reader:
         return [row for row in self.select_runs("WHERE owner IS NOT NULL") if row.is_owned]
 
     def epochs_of(self, owner: str | None) -> dict[str, int]:
-        """The runs that an owner has, by id."""
+        """Return the epoch of each run that an owner has, by the run's id."""
         return dict(self.db.execute("SELECT id, epoch FROM runs WHERE owner = ?", (owner,)).fetchall())
 
     def pruned_run(self, run_id: str) -> PrunedRun | None:
@@ -92,7 +87,7 @@ class Reader:
         return [run_id for (run_id,) in self.db.execute(query, (*values, limit))]
 
     def matching_ids(self, reference: str, *, limit: int) -> list[str]:
-        """The runs that `reference` may mean: an id, else `last`, else a name, else a piece of an id."""
+        """List the runs that `reference` may mean. It is `last`, or else an id, a name or a piece of an id."""
         if reference == "last":
             return self._ids("1 = 1")
         return (
@@ -108,7 +103,7 @@ class Reader:
         ).fetchall()
 
     def entries(self, run_id: str, *, after: int = 0) -> list[Entry]:
-        """Unchecked, so that a damaged run can still be looked into."""
+        """Return a run's entries without checking their hashes, so that a damaged run can still be inspected."""
         return [decode_entry(body) for body, _ in self._bodies(run_id, after)]
 
     def creation(self, run_id: str) -> RunCreated:
@@ -118,21 +113,21 @@ class Reader:
         raise damaged(self.location, f"run {run_id} has lost its first entry")
 
     def snapshot(self, row: RunRow) -> Snapshot:
-        """A run's entries, checked against their chain, and its unread letters."""
+        """Return all of a run's entries, checked against their hashes, and the messages in its inbox."""
         bodies = self._bodies(row.id, 0)
         is_checked = self._check(row, bodies, row.head)
         return Snapshot(row, [decode_entry(body) for body, _ in bodies], self.inbox(row.id), is_checked=is_checked)
 
     def recent(self, row: RunRow) -> Snapshot:
-        """Like `snapshot`, but with only the first entry of those before the run's last summary."""
+        """Like `snapshot`, but it skips from the run's first entry to its last summary."""
         bodies, before = self._since_summary(row.id)
         first = self._bodies(row.id, 0, limit=1) if before else []
         if first:
             self._check(row, first, first[0][1])
         is_checked = self._check(row, bodies, row.head, before)
         texts = [body for body, _ in first + bodies]
-        entries: list[Entry] = list(map(decode_entry, texts))
-        # The chain ties a summary to its run only when it is followed from the start.
+        entries = list(map(decode_entry, texts))
+        # The hashes tie a summary to its run only if they are checked from the start, so compare the nonces.
         if before and not _belong_together(*entries[:2]):
             raise damaged(self.location, f"entry {before[0] + 1} of run {row.id} sums up another run")
         unsummed = sum(map(len, texts[len(first) + 1 :]))
@@ -140,7 +135,7 @@ class Reader:
         return Snapshot(row, entries, inbox, is_whole=False, bytes_since_summary=unsummed, is_checked=is_checked)
 
     def _since_summary(self, run_id: str) -> tuple[list[tuple[bytes, bytes]], tuple[int, bytes] | None]:
-        """The entries from the last summary on, and the number and hash of the one before them."""
+        """Return the entries from the last summary on, and the number and hash of the entry before them."""
         bodies: list[tuple[bytes, bytes]] = []
         with closing(self.db.execute(self.db.newest_first, {"run": run_id})) as newest_first:
             for _, body, link in newest_first:
@@ -152,7 +147,7 @@ class Reader:
     def _check(
         self, row: RunRow, bodies: list[tuple[bytes, bytes]], head: bytes, before: tuple[int, bytes] | None = None
     ) -> bool:
-        """Whether it could be checked. Without its key a run can be read, but not added to."""
+        """Raise if a hash is wrong. Return False if the key is missing, when a run can be read but not added to."""
         with suppress(KeyNeeded):
             chain = chain_of(row.id, row.key_id)
             seq, link = before or (0, chain.first_link(row.id))
@@ -164,7 +159,7 @@ class Reader:
         return False
 
     def head_at(self, run_id: str, seq: int) -> bytes:
-        """The chain's hash as it stood at an entry."""
+        """Return the chain's hash as of one entry."""
         return self._bodies(run_id, seq - 1, limit=1)[0][1]
 
     def _inbox(self, where: str, value: str) -> list[InboxMessage]:
@@ -204,7 +199,7 @@ class Reader:
     def open_requests(self, run_id: str | None = None) -> list[RequestRow]:
         if run_id is None:
             return self._requests("state = 'open'", ())
-        # A pass asks nothing itself, and stands for its batch's rows.
+        # A batch's pass makes no requests itself, so those of the batch's rows are listed for it.
         rows = "SELECT id FROM runs WHERE batch = (SELECT pass_of FROM runs WHERE id = ?)"
         return self._requests(f"state = 'open' AND run_id IN (SELECT ? UNION ALL {rows})", (run_id, run_id))
 

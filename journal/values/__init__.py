@@ -1,1 +1,1 @@
-"""What the codec needs for the values that msgspec alone would refuse or change."""
+"""Storing Python values so that they come back unchanged. Start at codec.py, which the other modules serve."""

@@ -1,4 +1,4 @@
-"""A value's plain form, whose digest is the same in every process and under every hash seed."""
+"""A value's canonical JSON form, whose digest is the same in every process and under every hash seed."""
 
 import dataclasses
 import functools
@@ -42,7 +42,7 @@ class Field(NamedTuple):
 
 
 def is_model(kind: object) -> bool:
-    """Pydantic is never imported here: a program that has models has imported it already."""
+    """Whether this is a pydantic model. Pydantic isn't imported here: a program with models has imported it already."""
     pydantic = sys.modules.get("pydantic")
     return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
 
@@ -55,7 +55,7 @@ def is_for_pydantic(kind: type) -> bool:
 def _default(value: object, factory: Any, missing: object) -> object:
     if value is not missing:
         return value
-    # Any other factory may count, or read a clock.
+    # Any other factory may be a counter or read a clock, so it has no fixed default.
     is_pure = factory in (list, dict, set, frozenset, tuple) or (
         isinstance(factory, type) and fields_of(factory) is not None
     )
@@ -93,7 +93,7 @@ def encode_foreign(value: Any) -> object:
     """msgspec's hook for the types that it doesn't know."""
     kind = type(value)
     if value is None or kind is bool:
-        # It asks for these only as keys.
+        # msgspec calls the hook for these only when they are keys.
         return _key_text(value)
     if known := registered(kind):
         return REGISTERED[known].encode(value)
@@ -111,7 +111,7 @@ def encode_foreign(value: Any) -> object:
 
 
 def _by_pydantic(value: Any) -> object:
-    # Pydantic would use an iterator up.
+    # Pydantic would consume an iterator.
     if not isinstance(value, Iterator):
         with suppress(Exception):
             return sys.modules["pydantic_core"].to_jsonable_python(value)
@@ -125,7 +125,7 @@ def class_name(value: object) -> str:
 
 
 def _dump_model(model: Any, modes: tuple[str, ...], finish: Callable[[Any], Any] | None, **options: bool) -> Any:
-    """Field by field if pydantic can't dump it whole, as when it holds a registered type."""
+    """Dump a model, field by field if pydantic can't dump it whole, as when it holds a registered type."""
     dump = functools.partial(model.model_dump, by_alias=True, warnings=False, **options)
     by_itself = finish or functools.partial(plain, otherwise=_by_pydantic)
     finish = finish or (lambda dumped: dumped)
@@ -160,9 +160,9 @@ def is_default(value: object, default: object) -> bool:
 def plain(
     value: Any, *, defaults: bool = True, depth: int = 0, otherwise: Callable[[Any], object] | None = None
 ) -> Any:
-    """The value as JSON types, with sets sorted. `defaults=False` leaves out fields at their default.
+    """Convert a value to JSON types, with sets sorted. `defaults=False` leaves out fields at their default.
 
-    `otherwise` gives what to show for an object that has no such form. With it, a NaN is shown as text.
+    `otherwise` supplies what to show for an object that has no such form. With it, a NaN is shown as text.
     """
     kind: type = type(value)
     if kind in SCALARS:
@@ -179,7 +179,7 @@ def plain(
         value = _as_dict(value, fields, defaults)
     if depth >= MAX_DEPTH:
         raise Unstorable(TOO_DEEP)
-    # Loops, since a comprehension would cost a second stack frame at each of up to 200 levels.
+    # These are loops because a comprehension would cost a second stack frame at each of up to 200 levels.
     if isinstance(value, dict):
         pairs = {}
         for key, item in value.items():
@@ -239,7 +239,7 @@ def explain(error: Exception) -> Unstorable:
     if isinstance(error, RecursionError):
         return Unstorable(TOO_DEEP)
     if (pydantic := sys.modules.get("pydantic")) and isinstance(error, pydantic.ValidationError):
-        # Its own text quotes the input, secrets and all.
+        # Pydantic's own message quotes the input, which may hold secrets.
         problems = (f"{'.'.join(map(str, (error.title, *it['loc'])))}: {it['msg']}" for it in error.errors())
         return Unstorable("; ".join(problems))
     is_plain = isinstance(error, ValueError | TypeError | msgspec.MsgspecError)
@@ -266,7 +266,7 @@ _encode = msgspec.json.Encoder(enc_hook=encode_foreign).encode
 
 
 def encode(value: object) -> bytes:
-    """The JSON that the journal shows for a value. Unlike `plain`, it writes a NaN as null."""
+    """Return the JSON that the journal shows for a value. Unlike `plain`, it writes a NaN as null."""
     try:
         data = check_size(_encode(value))
     except (TypeError, ValueError, RecursionError) as error:
@@ -281,9 +281,9 @@ def digest(data: bytes) -> str:
 
 
 def only_adds_defaults(shown: Any, whole: Any, lean: Any) -> bool:
-    """Whether a value (`whole`; `lean` without its defaults) is `shown` but for new fields at their default.
+    """Whether a value differs from the recorded `shown` only by new fields that are at their default.
 
-    A default that changed does not pass: the field was shown, so it is compared.
+    `whole` is the value, and `lean` is the value without its defaults. A field that was shown is always compared.
     """
     if isinstance(shown, dict) and isinstance(whole, dict):
         return lean.keys() <= shown.keys() <= whole.keys() and all(

@@ -1,4 +1,4 @@
-"""Which classes a stored value may hold. A journal's name for a class only picks among those that the code names."""
+"""Which classes a stored value may hold. A class name in the journal can only select one that the code names."""
 
 import functools
 import sys
@@ -22,19 +22,19 @@ from jalon.journal.values.registry import REGISTERED, registered
 from jalon.journal.values.shapes import Part, Shape, is_pydantic_dataclass
 
 _STORABLE: Final = (NoneType, int, str, bytearray, UUID, Path, deque, OrderedDict, Counter, defaultdict, Raw, UnsetType)
-# Types of pydantic's schemas. It wraps that of a bare `type` in "custom-error".
+# These are types of pydantic's core schemas. It wraps the schema of a bare `type` in "custom-error".
 _SINGLE_OBJECTS: Final = ("callable", "is-subclass", "is-instance", "custom-error", "model", "dataclass")
 
 
-class Scope:
-    """The classes in an annotation, their subclasses, and those at the top level of the modules that declare them."""
+class ClassScope:
+    """Finds classes among those in an annotation, their subclasses, and those at the top level of their modules."""
 
-    def __init__(self, annotation: Any, namespace: Mapping[str, Any], outer: "Scope | None" = None) -> None:
+    def __init__(self, annotation: Any, namespace: Mapping[str, Any], outer: "ClassScope | None" = None) -> None:
         self._annotation = annotation
         self._namespace = namespace
         self._outer = outer
         self._found: dict[tuple[str, str], type] = {}
-        self._inner: dict[type, Scope] = {}
+        self._inner: dict[type, ClassScope] = {}
 
     @functools.cached_property
     def _named(self) -> dict[type, None]:
@@ -42,22 +42,22 @@ class Scope:
         _collect(self._annotation, found, set())
         return found
 
-    def within(self, kind: type) -> "Scope":
-        """For the fields of a record."""
+    def within(self, kind: type) -> "ClassScope":
+        """Return the scope in which to look for the classes of a record's fields."""
         if kind in self._named:
             return self
-        return self._inner.setdefault(kind, Scope(kind, {}, self))
+        return self._inner.setdefault(kind, ClassScope(kind, {}, self))
 
     def find(self, name: str, module: str) -> type:
         if (name, module) not in self._found:
-            # One that a function defined may have been moved to the top level since.
+            # A class that was defined in a function may have been moved to the top level since.
             alike = self._called(name) or self._called(name.rpartition("<locals>.")[2])
             if not alike:
                 raise Unstorable(
                     f"its annotation doesn't name the class {name}. "
                     "Name it there, and define or import it at the top level of the module"
                 )
-            # A script is `__main__` when it starts a run, and has its file's name in a resume.
+            # Any module will do: a script is `__main__` when it starts a run, but has its file's name in a resume.
             self._found[name, module] = min(alike, key=lambda kind: kind.__module__ != module)
         return self._found[name, module]
 
@@ -85,7 +85,7 @@ def _is_data(kind: type) -> bool:
 
 
 def _subclasses(kind: type) -> Iterator[type]:
-    # The latest first, where a class has been defined again.
+    # The newest comes first, in case a class has been defined again.
     children: list[type] = [] if kind in (object, Any) else type.__subclasses__(kind)
     for child in reversed(children):
         if stored_class(child) is child or registered(child):
@@ -125,7 +125,7 @@ def check_storable(shape: Shape) -> None:
 
 
 def _is_always_stored(kind: Any, part: Part) -> bool:
-    """Required, or filled with an object by default. A union or a collection may hold nothing of its class."""
+    """Whether a field is required or defaults to an object. A union or a collection may never hold its class."""
     if part.required:
         return True
     layout, config = layout_of(kind), getattr(kind, "__struct_config__", None)
@@ -136,7 +136,7 @@ def _is_always_stored(kind: Any, part: Part) -> bool:
 
 
 def _is_filled_by_default(field: dict[str, Any]) -> bool:
-    """The same for the schema of a model's field that isn't required."""
+    """Whether an optional field of a model defaults to an object that is stored, judging by its schema."""
     schema = field.get("schema")
     if not isinstance(schema, dict) or schema.get("type") != "default" or "serialization" in schema:
         return False
@@ -164,7 +164,7 @@ def _check_class(kind: type) -> None:
 
 
 def _check_schema(schema: Any) -> None:
-    """Of a model, look for an arbitrary type that it always holds and has no serializer for."""
+    """Refuse a model that always holds an arbitrary type for which it has no serializer."""
     if isinstance(schema, list | tuple):
         for part in schema:
             _check_schema(part)

@@ -1,6 +1,6 @@
-"""Values in and out of the journal, by their annotations. What would not come back whole is refused.
+"""Storing and loading values by their annotations. A value that would not come back unchanged is refused.
 
-A value is stored as the JSON that people and programs are shown and, if that doesn't say it all, as notes beside it.
+A value is stored as the JSON that people and programs see. Whatever that JSON loses is stored beside it, as notes.
 """
 
 import functools
@@ -17,8 +17,8 @@ from jalon.journal.format.entries import NULL
 from jalon.journal.values import notes as noting
 from jalon.journal.values import waivers
 from jalon.journal.values.canonical import check_size, class_name, digest, encode, explain, is_equal, plain, to_json
-from jalon.journal.values.classes import Scope, check_storable
-from jalon.journal.values.fitting import Fitter, Reader, is_json
+from jalon.journal.values.classes import ClassScope, check_storable
+from jalon.journal.values.fitting import Fitter, JsonReader, is_json
 from jalon.journal.values.format1 import seems_changed
 from jalon.journal.values.identity import Identifier
 from jalon.journal.values.keys import find_unknown_key
@@ -36,9 +36,9 @@ _TO_STORE: Final = Fitter(to_store=True)
 
 
 class Copy(msgspec.Struct, gc=False):
-    """An argument. `shown` is the form of it that is digested, and `note` tells it from others of that form.
+    """A copy of an argument. `shown` is the form that is digested, and `note` tells apart values with that form.
 
-    One that `is_plain` holds nothing that its JSON lacks, and no set that needs sorting.
+    If it `is_plain`, it holds nothing that its JSON lacks, and no set that needs sorting.
     """
 
     value: Any
@@ -59,17 +59,17 @@ class Codec:
 
     def __init__(self, annotation: Any = Any, namespace: Mapping[str, Any] = MappingProxyType({})) -> None:
         self.annotation = annotation
-        # Values of these types fit, and can't be changed.
+        # Values of these types always fit the annotation and are immutable, so they need no copy.
         self.kept_types = [
             kind for kind in (int, float, str, bool, NoneType) if annotation is kind or annotation is Any
         ]
         self.shape = Shape(annotation)
         self._decoder = self.shape.decoder
-        self._scope = Scope(annotation, namespace)
+        self._scope = ClassScope(annotation, namespace)
         self._is_checked = False
 
     def check_storable(self) -> None:
-        """Refuse now an annotation whose values could only be refused after they have been made."""
+        """Refuse an unstorable annotation now, before a step does its work and produces a value of it."""
         if not self._is_checked:
             check_storable(self.shape)
             self._is_checked = True
@@ -80,18 +80,18 @@ class Codec:
     def _load(self, data: bytes | Raw, notes: bytes | Raw = NULL) -> Any:
         try:
             if notes is NULL or (note := _parse(notes)) is None:
-                return self._decoder.decode(data) if self._decoder else Reader().read(self.shape, _parse(data))
+                return self._decoder.decode(data) if self._decoder else JsonReader().read(self.shape, _parse(data))
             if noting.is_patch(note):
                 return noting.apply(note, self._load(data), self._scope)
             value = noting.build(note, self._scope)
-            # The annotation may have changed since.
+            # The annotation may have changed since the value was stored.
             _AS_ARGUMENT.fit(self.shape, value)
             return value
         except Exception as error:  # A user's validator may raise anything.
             raise explain(error) from None
 
     def load_for_caller(self, data: Raw, notes: Raw) -> Any:
-        """For code that is not replayed, and so gets ordinary sets. Without the workflow's classes it gets JSON."""
+        """Load for code that isn't replayed. It gets ordinary sets, or JSON if it lacks the workflow's classes."""
         if self is JSON or notes == NULL:
             return self.load(data)
         return clone(self.load(data, notes), shares=True)
@@ -100,12 +100,12 @@ class Codec:
         """Load what came from outside, where `3.0` and `"3"` may stand for 3."""
         if self._decoder and not self.shape.has_pydantic_dataclass:
             return self.reread(data)
-        kept = _explained(lambda: Reader(strict=False).read(self.shape, _parse(data)))
+        kept = _explained(lambda: JsonReader(strict=False).read(self.shape, _parse(data)))
         plain(kept)
         return kept
 
     def reread(self, data: bytes | Raw) -> Any:
-        """As format 1 read it, without the validators of a pydantic dataclass."""
+        """Load outside data as format 1 did, without the validators of a pydantic dataclass."""
         if not self._decoder:
             return self.read(data)
         kept = _explained(
@@ -115,14 +115,14 @@ class Codec:
         return kept
 
     def parse(self, data: bytes | Raw) -> Any:
-        """Read what a person typed, where a field that the annotation lacks is a slip."""
+        """Read what a person typed, and refuse a field that the annotation lacks as a likely mistake."""
         kept = self.read(data)
         if unknown := find_unknown_key(_parse(data), kept):
             raise Unstorable(f"`{unknown}` is not one of its fields")
         return kept
 
     def receive(self, data: Raw, notes: Raw, read: Callable[[Raw], Any]) -> Any:
-        """The object that a program sent, if it is of a class that the annotation names; or else its JSON, `read`."""
+        """Rebuild the object that a program sent if the annotation names its class. Otherwise `read` its JSON."""
         if notes != NULL and not self._takes_any_json:
             with suppress(Unstorable):
                 return _TO_STORE.fit(self.shape, _explained(noting.build, _parse(notes), self._scope))
@@ -134,7 +134,7 @@ class Codec:
         return any(it.form == "any" for it in shapes) and not any(layout_of(it.kind) for it in shapes)
 
     def record(self, value: object) -> tuple[Raw, Raw, Any]:
-        """The JSON and the notes to record, and the value that every reader of them will get."""
+        """Return the JSON and the notes to record, and the value that every reader of them will get."""
         data = encode(value)
         kept = read_back(self.shape, data) if self._decoder else MISSING
         try:
@@ -159,20 +159,20 @@ class Codec:
         return self._with_notes(value, data, read_back(self.shape, data, only_one=True) if kept is MISSING else kept)
 
     def _with_notes(self, value: object, data: bytes, kept: Any) -> tuple[Raw, Raw, Any]:
-        if (note := noting.Writer(self._scope).note(value, kept)) is NO_NOTE:
+        if (note := noting.NoteWriter(self._scope).note(value, kept)) is NO_NOTE:
             return Raw(data), NULL, kept
         notes = check_size(_write(note))
         return Raw(data), Raw(notes), noting.apply(_parse(notes), kept, self._scope)
 
     def store(self, value: object) -> tuple[Raw, Any]:
-        """As `record`, for an entry that has no place for notes."""
+        """Like `record`, for an entry that has no field for notes. A value that needs them is refused."""
         data, notes, kept = self.record(value)
         if notes is not NULL:
             raise Unstorable(f"JSON alone would not give back this {class_name(value)}")
         return data, kept
 
     def complete(self, data: Raw, value: object) -> tuple[Raw, Raw] | None:
-        """The JSON and notes of a `value` that came from outside as `data`, unless `data` says it all."""
+        """Return the JSON and notes of a `value` that was read from `data`, or None if `data` already says it all."""
         with suppress(Unstorable):
             whole, notes, _ = self.record(value)
             if notes is not NULL or _parse(whole) != _parse(data):
@@ -180,7 +180,7 @@ class Codec:
         return None
 
     def is_same(self, recorded: tuple[bytes | Raw, Raw], now: tuple[bytes | Raw, Raw]) -> bool:
-        """Whether both, as JSON and notes, load as one value, though a field with a default may be new."""
+        """Whether two (JSON, notes) pairs load as the same value, allowing for a new field with a default."""
         if list(map(bytes, recorded)) == list(map(bytes, now)):
             return True
         try:
@@ -193,7 +193,7 @@ class Codec:
             return False
 
     def copy(self, value: object) -> Copy:
-        """A checked copy of an argument. Replay computes arguments again, so they need not survive JSON."""
+        """Check and copy an argument. Replay computes arguments again, so they need not survive JSON."""
         if type(value) in self.kept_types:
             return Copy(value, value)
         return waivers.waiving(self._copy, value) if waivers.WAS_ACCEPTED.get() else self._copy(value)
@@ -230,12 +230,12 @@ class Codec:
         return Copy(value, shown, Identifier().note(value, kept), is_plain=False)
 
     def _reads_differently_each_time(self, given: object, kept: Any) -> bool:
-        """As when a constructor stamps a field with the time."""
+        """Whether loading the same JSON twice gives two values, as when a constructor stamps the time on a field."""
         return not is_equal(given, kept) and encode(read_back(self.shape, encode(given))) != encode(kept)
 
     @functools.cached_property
     def schema(self) -> Raw:
-        """JSON Schema, with which a process that lacks the code can check an answer."""
+        """The JSON Schema with which a process that lacks the code can check an answer."""
         [schema], definitions = schemas_of([self.shape])
         return Raw(_write(schema | {"$defs": definitions} if definitions else schema))
 
@@ -247,21 +247,21 @@ def object_schema(fields: Mapping[str, Codec]) -> dict[str, Any]:
 
 
 def digest_of_notes(notes: Mapping[str, Any]) -> str:
-    """Empty if none of the values, by name, has a note."""
+    """Digest the notes of several named values. The result is empty if none of them has a note."""
     noted = {name: note for name, note in notes.items() if note is not NO_NOTE}
     return digest(to_json(noted)) if noted else ""
 
 
 def digest_of_subject(subject: object, shown: object) -> str:
-    """Of what a request's `subject` holds beyond the JSON that is `shown`."""
+    """Digest whatever a request's `subject` holds beyond the JSON that is `shown`."""
     if is_unchanged(subject, shown):
         return ""
     return digest_of_notes({"subject": _explained(Identifier().note, subject, shown)})
 
 
 def notes_to_send(value: object) -> tuple[Raw, bool]:
-    """For an answer or a signal, whose annotation is in another process; and whether a schema can judge its JSON."""
-    writer = noting.Writer(None)
+    """Return notes for an answer or signal, whose annotation is unknown here, and whether a schema can check it."""
+    writer = noting.NoteWriter(None)
     with suppress(Exception):
         if not (isinstance(value, Raw) or is_json(value)):
             return Raw(check_size(_write(writer.describe(value)))), writer.is_readable

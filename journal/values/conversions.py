@@ -26,7 +26,7 @@ _FACTORIES: Final = {str(kind): kind for kind in (None, list, dict, set, int, fl
 
 
 def _moment(kind: Any) -> Conversion:
-    """Any time zone but a ZoneInfo becomes its offset."""
+    """Convert a datetime or a time. Any time zone other than a ZoneInfo is stored as its offset."""
 
     def encode(value: Any) -> list[Any]:
         return [value.isoformat(), value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None, value.fold]
@@ -82,7 +82,7 @@ BUILT_IN: Final[dict[type, Conversion]] = {
 def stored_class(kind: type) -> type:
     """The class as which a value of `kind` is stored."""
     if (model := getattr(kind, "__pydantic_generic_metadata__", None)) and not registered(kind):
-        # `Page[Item]` is made when it is first written, so a resume may not have it yet.
+        # The class `Page[Item]` is created on first use, so a resumed process may not have it yet.
         return model["origin"] or kind
     return UNSORTED.get(kind) or registered(kind) or kind
 

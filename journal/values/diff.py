@@ -16,7 +16,7 @@ _Place = tuple[str | int, ...]
 
 # A part this short is cheaper to store again than to describe.
 _SHORT_BYTES: Final = 64
-# Long enough to be found in one place only.
+# A piece of text this long is likely to occur in only one place.
 _PIECE_CHARACTERS: Final = 256
 _MAX_TEXT_SPLITS: Final = 4
 
@@ -52,7 +52,7 @@ _split_list: Final = msgspec.json.Decoder(list[Raw]).decode
 
 
 def whole(document: bytes) -> Raw:
-    """Changes that give `document`, whatever came before."""
+    """Return changes that produce `document`, whatever came before."""
     return Raw(_encode([Put((), Raw(document))]))
 
 
@@ -61,7 +61,7 @@ def changes_between(old: bytes, new: bytes) -> Raw:
 
 
 def rebuild(steps: Iterable[Raw]) -> bytes:
-    """The document after each list of changes in turn. The first must be `whole`."""
+    """Apply each list of changes in turn, and return the document. The first list must come from `whole`."""
     holder: list[Any] = [None]
     for step in steps:
         for change in _decode_changes(step):
@@ -123,7 +123,7 @@ def _compare_lists(at: _Place, old_data: bytes, new_data: bytes) -> Iterator[_Ch
 
 def _compare_texts(at: _Place, old_data: bytes, new_data: bytes) -> Iterator[_Change]:
     old, new = _decode(old_data), _decode(new_data)
-    # The tail of a log loses its beginning as it grows.
+    # Text such as the tail of a log loses its beginning as it grows.
     if (lost := old.find(new[:_SHORT_BYTES])) > 0 and new.startswith(old[lost:]):
         yield Splice(at, 0, lost, Raw(b'""'))
         old = old[lost:]
@@ -137,7 +137,7 @@ def _splices(at: _Place, offset: int, old: str, new: str, splits: int) -> Iterat
     was = len(old) // 2
     piece = old[was : was + _PIECE_CHARACTERS]
     if splits and len(piece) == _PIECE_CHARACTERS and (now := new.find(piece)) >= 0:
-        # The later part first, so that the offsets of the earlier one still hold.
+        # The later part is changed first, so that the offsets in the earlier one stay valid.
         yield from _splices(at, offset + was, old[was:], new[now:], splits - 1)
         yield from _splices(at, offset, old[:was], new[:now], splits - 1)
     elif old or new:

@@ -65,13 +65,13 @@ def _refuse_members(shape: Shape, value: Any, where: str, problems: Iterable[str
 
 
 def _only_member(shape: Shape, value: Any) -> Shape | None:
-    """Of `X | None`, whose errors are best left in X's words."""
+    """Return the X of `X | None`, so that errors can speak of X instead of a union."""
     others = [member for member in shape.members if member.kind is not type(None)]
     return others[0] if len(others) == 1 and value is not None else None
 
 
 def _from_parts(shape: Shape, value: Any, where: str, convert: _Convert, convert_key: _Convert) -> Any:
-    """A collection or a record, from a list or dict of its parts."""
+    """Build a collection or a record from a list or dict of its parts."""
     for meta in shape.constraints if isinstance(value, list | tuple | set | frozenset | dict) else ():
         if len(value) < (meta.min_length or 0) or (meta.max_length is not None and len(value) > meta.max_length):
             raise Unstorable(f"Expected a length that fits {meta!r} - at `{where}`")
@@ -104,7 +104,7 @@ def _from_fields(shape: Shape, value: Any, where: str, convert: _Convert) -> Any
     for part in shape.parts:
         if part.required and part.key not in value:
             raise Unstorable(f"Object missing required field `{part.key}` - at `{where}`")
-    # Scalars first: a tag then rules a member out before all that is under it has been read.
+    # Scalars are read first, so that a wrong tag rules out a union's member before its nested fields are read.
     parts = sorted((p for p in shape.parts if p.key in value), key=lambda p: isinstance(value[p.key], dict | list))
     fields = {part.attribute: convert(part.shape, value[part.key], f"{where}.{part.key}") for part in parts}
     if shape.is_typed_dict:
@@ -125,7 +125,7 @@ def _construct(make: Any, where: str, /, *args: Any, **fields: Any) -> Any:
 
 
 def _choose(shape: Shape, value: Any, where: str) -> Any:
-    """A member of an enum or a Literal that msgspec doesn't take."""
+    """Find the member of an enum or a Literal that a value means, where msgspec can't."""
     for choice in shape.choices:
         if choice is value or (is_json(value) and to_json(plain(choice)) == to_json(value)):
             return choice
@@ -133,7 +133,7 @@ def _choose(shape: Shape, value: Any, where: str) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
+class JsonReader:
     """Reads parsed JSON. Of a union it takes the member that is of the value's own type, or else the first that fits.
 
     Unless `strict`, `"3"` may stand for 3. With `only_one` it raises Ambiguous where it would have to choose.
@@ -154,7 +154,7 @@ class Reader:
             return self.read(only, value, where) if only else self._read_union(shape, value, where)
         if shape.form == "choice":
             return _choose(shape, value, where)
-        return _from_parts(shape, value, where, self.read, Reader(False, self.only_one).read)
+        return _from_parts(shape, value, where, self.read, JsonReader(False, self.only_one).read)
 
     def _read_union(self, shape: Shape, value: Any, where: str) -> Any:
         own = [member for member in shape.members if member.kind is type(value) and type(value) in _JSON_SCALARS]
@@ -163,7 +163,7 @@ class Reader:
             return found
         fitting: list[Any] = []
         lossy: list[Any] = []
-        for reader in dict.fromkeys([Reader(True, self.only_one), self]):
+        for reader in dict.fromkeys([JsonReader(True, self.only_one), self]):
             for found in _try_members(shape.members, reader.read, value, where, problems):
                 # A record whose fields all have defaults can be read from any object.
                 (lossy if find_unknown_key(value, found) else fitting).append(found)
@@ -176,10 +176,10 @@ class Reader:
 
 @dataclasses.dataclass(frozen=True)
 class Fitter:
-    """Checks a value that the program made, and converts the parts that only stand for what the annotation names.
+    """Checks a value that the program made, and converts any part that isn't yet of the annotated type.
 
-    It gives the very same object if none does. A value `to_store` is also simplified: under `float`, a subclass of
-    float becomes one, and under `Any` a tuple becomes a list.
+    It returns the same object if no part needs that. A value `to_store` is also simplified: under `float`, a subclass
+    of float becomes a float, and under `Any` a tuple becomes a list.
     """
 
     to_store: bool
@@ -199,7 +199,7 @@ class Fitter:
         if layout_of(shape.kind) and isinstance(value, shape.kind):
             return self._fit_record(shape if type(value) is shape.kind else shape.of(type(value)), value, where)
         if layout_of(shape.kind) and is_json(value):
-            return self._keeping_keys(value, Reader().read(shape, value, where), where)
+            return self._keeping_keys(value, JsonReader().read(shape, value, where), where)
         if isinstance(value, set | frozenset) and shape.collection in (list, tuple):
             if not isinstance(value, shape.kind):
                 _refuse(shape, value, where)
@@ -255,17 +255,17 @@ class Fitter:
 
     def _fit_leaf(self, shape: Shape, value: Any, where: str) -> Any:
         kind = shape.kind
-        # A Protocol can't be asked, and promises nothing of a value's state.
+        # A Protocol can't be used with isinstance, and says nothing about a value's state.
         if getattr(kind, "_is_protocol", False):
             return self.fit(shape.of(Any), value, where)
         if scalars.base_of(kind) is not kind and isinstance(value, kind):
             return value
         if is_model(kind) and stored_class(kind) is stored_class(type(value)):
-            # A `Page` for a `Page[Item]`.
+            # This is, for example, a `Page` given for a `Page[Item]`.
             _decode(shape, value, where)
             return value
         if is_model(kind) and isinstance(value, dict | list) and not is_json(value):
-            # The models in it would lose, in JSON, which of their fields are set.
+            # Going through JSON would lose which fields of the nested models were set.
             with suppress(Exception):
                 return self._keeping_keys(value, kind.model_validate(value), where)
         return self._fit_scalar(shape, value, where)
@@ -303,7 +303,7 @@ class Fitter:
         elif type(simple := self._simplified(value)) in _JSON_SCALARS:
             return self._fit_scalar(shape, value, where)
         else:
-            # Such as a date or a Decimal in a database's row: its note names the class.
+            # This may be a date or a Decimal in a database's row. Its note will name the class.
             return value if simple is value or state_of(value) else simple
         return self._unless_same(value, made, where)
 

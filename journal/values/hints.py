@@ -19,7 +19,7 @@ class _NotImportable(Unstorable):
 
 
 def evaluate(annotation: Any, namespace: Mapping[str, Any], local: Mapping[str, Any]) -> Any:
-    """One annotation of a function. It is `Any` if it names what only a type checker can import."""
+    """Evaluate one annotation of a function. It becomes `Any` if it names what only a type checker can import."""
     holder, names = SimpleNamespace(__annotations__={"it": annotation}), dict(namespace)
     try:
         return _importing(lambda: typing.get_type_hints(holder, names, local, include_extras=True)["it"], [names])
@@ -29,7 +29,7 @@ def evaluate(annotation: Any, namespace: Mapping[str, Any], local: Mapping[str, 
 
 @functools.cache
 def of_class(kind: type) -> dict[str, Any]:
-    """Its fields' annotations. What they need is bound in their module, where msgspec will look for it too."""
+    """Evaluate a class's annotations. The names they need are bound in its module, where msgspec looks for them too."""
     modules = [vars(module) for base in kind.__mro__ if (module := sys.modules.get(base.__module__))]
     return _importing(lambda: typing.get_type_hints(kind, include_extras=True), modules)
 

@@ -1,7 +1,7 @@
 """Telling apart two arguments, or two subjects of an approval, whose JSON is the same.
 
-It leaves out what a change of code may freely add, and the attributes that a class works out by itself.
-What it gives goes into stored digests, so it is part of the journal's format.
+The comparison ignores what a change of code may freely add, and the attributes that a class computes by itself. Its
+output goes into stored digests, so it is part of the journal's format.
 """
 
 from collections.abc import Container
@@ -25,14 +25,14 @@ _EMPTY_WHEN_FALSE: Final = (type(None), bool, int, float, str, list, dict, set, 
 
 
 class Identifier(Comparer):
-    """With `fields_only` it makes no object: that of a method may open a connection when it is made."""
+    """With `fields_only` it constructs no object, since the constructor of a method's `self` may open a connection."""
 
     def __init__(self, *, fields_only: bool = False) -> None:
         super().__init__()
         self._fields_only = fields_only
 
     def is_same_object(self, given: Any, kept: Any) -> bool:
-        # It can't be described, and the state of a client differs from one process to the next.
+        # Such an object can't be described, and the state of a client differs from one process to the next.
         return True
 
     def describe_object(self, kind: type, value: Any) -> Any:
@@ -63,7 +63,7 @@ class Identifier(Comparer):
         return patch if fields_set is None else patch | {"set": sorted(fields_set)}
 
     def _of_hidden(self, given: Any, layout: Layout, hidden: dict[str, Any]) -> dict[str, Any]:
-        """Those that the program has set or changed. One that the class works out may come from the clock."""
+        """Describe the hidden attributes that the program set. One that the class computes may come from the clock."""
         made = attributes(made_afresh(given, layout), layout)
         return {
             name: self.describe(item)

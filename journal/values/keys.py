@@ -1,4 +1,4 @@
-"""The keys by which a record is read from JSON, and finding those that it would pass over."""
+"""The keys by which a record is read from JSON, and how to find a key that reading would ignore."""
 
 from contextlib import suppress
 from typing import Any
@@ -21,7 +21,7 @@ def input_keys(kind: Any) -> dict[str, list[tuple[str | int, ...]]]:
 
 
 def find_unknown_key(given: Any, kept: Any, where: str = "$") -> str | None:
-    """The place of a key in `given` that has left no trace in `kept`, which was read from it."""
+    """Return the path of a key in `given` that left no trace in `kept`, which was read from it."""
     if given is kept or not isinstance(given, dict | list) or registered(type(kept)):
         return None
     if getattr(kept, "__pydantic_root_model__", False):
@@ -56,7 +56,7 @@ def _pydantic_by_key(kept: Any) -> dict[Any, Any]:
     kind = type(kept)
     parts = dict.fromkeys(getattr(kept, "model_extra", None) or ())
     if is_model(kind):
-        # What it writes beside its fields, such as a computed one, may be handed back to it.
+        # A model may be given back the extra keys that it writes, such as those of computed fields.
         own = {key for name, field in kind.model_fields.items() for key in (name, field.serialization_alias)}
         with suppress(Exception):
             parts |= dict.fromkeys(plain(kept).keys() - own)

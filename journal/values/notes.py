@@ -21,9 +21,9 @@ import msgspec
 
 from jalon.journal.errors import Unstorable
 from jalon.journal.values.canonical import SCALARS, cannot_store, class_name, encode, plain, to_json
-from jalon.journal.values.classes import Scope
+from jalon.journal.values.classes import ClassScope
 from jalon.journal.values.conversions import BUILT_IN, conversion_of, stored_class
-from jalon.journal.values.fitting import Reader
+from jalon.journal.values.fitting import JsonReader
 from jalon.journal.values.objects import (
     EXTRA,
     FIELDS_SET,
@@ -42,11 +42,11 @@ NO_NOTE: Final[Any] = object()
 
 
 def read_back(shape: Shape, data: bytes, *, only_one: bool = False) -> Any:
-    """What JSON that we wrote gives without its notes, or MISSING."""
+    """Load our own JSON without its notes. Return MISSING if that fails."""
     try:
         if shape.decoder:
             return shape.decoder.decode(data)
-        return Reader(only_one=only_one).read(shape, msgspec.json.decode(data))
+        return JsonReader(only_one=only_one).read(shape, msgspec.json.decode(data))
     except Exception:  # Ambiguous, or whatever a user's validator raises.
         return MISSING
 
@@ -123,10 +123,10 @@ class Comparer:
         raise NotImplementedError
 
 
-class Writer(Comparer):
-    """Writes the notes to store. With no `scope`, the reader is unknown, and will have to find the classes."""
+class NoteWriter(Comparer):
+    """Writes the notes to store. With no `scope`, the reader is unknown, so class names are not checked."""
 
-    def __init__(self, scope: Scope | None) -> None:
+    def __init__(self, scope: ClassScope | None) -> None:
         super().__init__()
         self._scope = scope
         self.is_readable = True
@@ -150,11 +150,11 @@ class Writer(Comparer):
         return patch
 
     def _hide(self, hidden: dict[str, Any], name: str, item: Any, other: Any) -> None:
-        # Even if reading gave the same: what made it may be today's date.
+        # It is stored even if reading gave the same value, since it may be computed from today's date.
         try:
             hidden[name] = self.describe(item)
         except Unstorable:
-            # Such as a lock, which each reading makes again.
+            # An unstorable attribute, such as a lock, is allowed if each reading creates it again.
             if not self.is_same_object(item, other):
                 raise
 
@@ -164,7 +164,7 @@ class Writer(Comparer):
         if not (layout or conversion):
             raise cannot_store(kind)
         if layout and kind is not type(value):
-            # `Page[Item]` if the code names it, and else `Page`.
+            # Use `Page[Item]` if the code names it, and otherwise `Page`.
             with suppress(Unstorable):
                 kind = self._found(type(value))
         named = {"is": kind.__qualname__} | ({} if kind in BUILT_IN else {"in": self._found(kind).__module__})
@@ -184,7 +184,7 @@ class Writer(Comparer):
         return kind
 
     def _describe_record(self, kind: type, value: Any, layout: Layout) -> dict[str, Any]:
-        # Before it is encoded, or each child that refers to its parent would pay for all of them.
+        # Check before encoding, or each child that refers to its parent would encode all the other children too.
         self.refuse_cycle(value)
         if self._scope is None:
             self.is_readable &= _read_as(kind, to_json(plain(value))) is not MISSING
@@ -207,7 +207,7 @@ def stated_parts(record: Any, layout: Layout) -> dict[str, Any]:
 
 
 def made_afresh(record: Any, layout: Layout) -> Any:
-    """A new record with the same fields, and the hidden state that its class gives it."""
+    """Construct a new record with the same fields, to see what hidden state its class gives it."""
     with suppress(Unstorable):
         if (made := _read_as(type(record), encode(record))) is not MISSING:
             return made
@@ -218,8 +218,8 @@ def is_patch(note: Any) -> bool:
     return isinstance(note, dict) and "is" not in note
 
 
-def apply(note: Any, kept: Any, scope: Scope) -> Any:
-    """The whole value. `kept` was just read, so it is changed in place."""
+def apply(note: Any, kept: Any, scope: ClassScope) -> Any:
+    """Apply a note to `kept`, and return the whole value. `kept` was just read, so it is changed in place."""
     if not is_patch(note):
         return build(note, scope)
     if "at" not in note:
@@ -234,7 +234,7 @@ def apply(note: Any, kept: Any, scope: Scope) -> Any:
     return tuple.__new__(type(kept), items) if isinstance(kept, tuple) else items
 
 
-def _patch_record(patch: dict[str, Any], record: Any, scope: Scope) -> Any:
+def _patch_record(patch: dict[str, Any], record: Any, scope: ClassScope) -> Any:
     layout = record_layout(type(record))
     if layout is None:
         raise Unstorable(f"it was a record, and is now read as {class_name(record)}")
@@ -244,7 +244,7 @@ def _patch_record(patch: dict[str, Any], record: Any, scope: Scope) -> Any:
         if name in layout.fields or name == EXTRA:
             set_attribute(record, layout, name, apply(note, found.get(name), scope))
     for name, description in patch.get("hidden", {}).items():
-        # What the constructor made is better if it is as good: an index shares its items with the fields.
+        # Keep what the constructor made if it is alike, since an index may share its items with the fields.
         if not is_alike(item := build(description, scope), found.get(name, MISSING)):
             set_attribute(record, layout, name, item)
     for name in found.keys() & patch.get("gone", ()):
@@ -254,7 +254,7 @@ def _patch_record(patch: dict[str, Any], record: Any, scope: Scope) -> Any:
     return record
 
 
-def build(description: Any, scope: Scope) -> Any:
+def build(description: Any, scope: ClassScope) -> Any:
     if isinstance(description, list):
         return [build(item, scope) for item in description]
     if not isinstance(description, dict):
@@ -273,7 +273,7 @@ def build(description: Any, scope: Scope) -> Any:
     elif (shape := shape_of(kind)).decoder:
         record = shape.decoder.decode(msgspec.json.encode(description["json"]))
     else:
-        record = Reader().read(shape, description["json"])
+        record = JsonReader().read(shape, description["json"])
     return _patch_record(description, record, scope)
 
 

@@ -1,4 +1,4 @@
-"""All that a value holds: reading it, comparing it and copying it, without trusting its `==` or its constructor."""
+"""Reading, comparing and copying the whole state of a value, without trusting its `==` or its constructor."""
 
 import copy
 import dataclasses
@@ -31,14 +31,14 @@ _TEXT: Final = frozenset({str})
 
 
 class Layout(NamedTuple):
-    """Of a record: a dataclass, a Struct, an attrs class or a pydantic model."""
+    """The attributes of a record, which is a dataclass, a Struct, an attrs class or a pydantic model."""
 
     fields: frozenset[str]
     required: frozenset[str]
     # The fields that its JSON holds and that its constructor takes. The rest of its state is "hidden".
     shown: frozenset[str]
     slots: Mapping[str, MemberDescriptorType]
-    # Not state: they are worked out again when asked for.
+    # These are not state, since they are computed again on demand.
     cached: frozenset[str]
 
 
@@ -68,7 +68,7 @@ layout_of: Final[Callable[[Any], Layout | None]] = functools.cache(_find_layout)
 
 
 def record_layout(kind: type) -> Layout | None:
-    """A model that is registered is stored as its program says, not as a record."""
+    """Like `layout_of`, but None for a registered model, which is stored by the program's own conversion."""
     return None if registered(kind) else layout_of(kind)
 
 
@@ -82,7 +82,7 @@ def attributes(record: Any, layout: Layout) -> dict[str, Any]:
 
 
 def set_attribute(record: Any, layout: Layout, name: str, item: Any) -> None:
-    """Past `frozen`, properties and validation. MISSING removes it."""
+    """Set an attribute, bypassing `frozen`, properties and validation. MISSING removes it."""
     if slot := layout.slots.get(name):
         slot.__delete__(record) if item is MISSING else slot.__set__(record, item)
         return
@@ -105,12 +105,12 @@ def shallow_copy(record: Any, layout: Layout) -> Any:
 
 
 def assemble(kind: Any, layout: Layout, fields: dict[str, Any]) -> Any:
-    """A record with exactly these fields, whatever its validation would make of them."""
+    """Build a record with exactly these fields, whatever its validation would make of them."""
     if missing := layout.required - fields.keys():
         raise Unstorable(f"the {kind.__qualname__} lacks its field `{min(missing)}`")
     fields = {name: item for name, item in fields.items() if name in layout.fields}
     try:
-        # For its defaults, and for what it sets up beside its fields. It gets copies, since it may change them.
+        # The constructor supplies defaults and any other state. It gets copies of the fields, since it may change them.
         made = (kind.model_construct if is_model(kind) else kind)(**clone(fields))
     except Exception:
         if issubclass(kind, msgspec.Struct) or is_model(kind):
@@ -129,9 +129,9 @@ def _dataclass_defaults(kind: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def clone(value: Any, *, sorts: bool = False, shares: bool = False, made: dict[int, Any] | None = None) -> Any:
-    """A deep copy whose sets are sorted ones if it `sorts`, and else ordinary ones.
+    """Make a deep copy. Its sets are sorted sets with `sorts`, and otherwise ordinary ones.
 
-    It holds the original of any object that can't be copied or, if it `shares`, that isn't data.
+    It keeps the original of any object that can't be copied and, with `shares`, of any that isn't data.
     """
     kind: Any = type(value)
     if kind in _FLAT:
@@ -171,7 +171,7 @@ def _copy_object(value: Any, made: dict[int, Any]) -> Any:
     try:
         return copy.deepcopy(value, made)
     except Exception:  # A client or a lock in a private attribute.
-        # Its half-made parts must not be taken for copies.
+        # The half-made parts must not be reused as copies.
         while len(made) > count:
             made.popitem()
         return value
@@ -206,7 +206,7 @@ def is_unchanged(given: Any, kept: Any) -> bool:
             return False
         pairs = zip(given.values(), map(kept.get, given))  # noqa: B905 - as above
     for ours, theirs in pairs:
-        # Spares a call for each scalar.
+        # Comparing scalars here saves a call for each.
         if not (ours == theirs if type(ours) is type(theirs) and type(ours) in _FLAT else is_unchanged(ours, theirs)):
             return False
     return True
@@ -221,7 +221,7 @@ def _is_unchanged_leaf(given: Any, kept: Any) -> bool:
 
 
 def is_alike(one: Any, other: Any, assumed: dict[tuple[int, int], object] | None = None) -> bool:
-    """Whether nothing that can be seen of two objects differs. `assumed` has the ids of pairs taken to be alike."""
+    """Whether two objects have the same visible state. `assumed` holds the ids of pairs that are taken to be alike."""
     assumed = {} if assumed is None else assumed
     if one is other or (id(one), id(other)) in assumed:
         return True
@@ -230,7 +230,7 @@ def is_alike(one: Any, other: Any, assumed: dict[tuple[int, int], object] | None
         return False
     if kind in SCALARS or kind in (float, bytes):
         return repr(one) == repr(other) if kind is float else bool(one == other)
-    # It holds on to them, so that no other objects get their ids.
+    # The objects are kept too, so that no other objects can be given their ids.
     assumed[id(one), id(other)] = one, other
     ours, theirs = _parts(one), _parts(other)
     return len(ours) == len(theirs) and all(map(is_alike, ours, theirs, itertools.repeat(assumed)))

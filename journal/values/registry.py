@@ -21,7 +21,7 @@ _BUILT_IN_WITH_SUBCLASSES: Final = (dict, list, tuple, set, frozenset, UUID, enu
 
 
 class Conversion(NamedTuple):
-    """Between the values of one class and simpler ones."""
+    """Converts between the values of one class and simpler values."""
 
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
@@ -47,7 +47,7 @@ def register_type(cls: type[T], *, encode: Callable[[T], Any], decode: Callable[
         )
     REGISTERED[cls] = Conversion(_guarded(encode, f"the encode of {name}"), _guarded(decode, f"the decode of {name}"))
     if pandas := sys.modules.get("pandas"):
-        # A missing date in a frame. It claims to be a datetime, and no datetime can hold it.
+        # NaT marks a missing date in a frame. It claims to be a datetime, but no datetime can hold it.
         REGISTERED.setdefault(type(pandas.NaT), Conversion(lambda _: None, lambda _: pandas.NaT))
 
 
@@ -62,5 +62,5 @@ def _guarded(function: Callable[[Any], Any], what: str) -> Callable[[Any], Any]:
 
 
 def registered(kind: type) -> type | None:
-    """`kind`, or its nearest base, if that is registered."""
+    """Return `kind` or its nearest base class that is registered, if there is one."""
     return next((base for base in kind.__mro__ if base in REGISTERED), None) if REGISTERED else None

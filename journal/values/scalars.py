@@ -15,7 +15,7 @@ _PARTS: Final[dict[type, tuple[str, ...]]] = {
     time: _TIME,
     timedelta: ("days", "seconds", "microseconds"),
 }
-# Not `str(value)` and the like, which a subclass may have redefined.
+# `str(value)` and the like are avoided, since a subclass may have redefined them.
 _EXTRACT: Final[dict[type, Any]] = {
     bool: bool,
     int: int.__int__,
@@ -46,13 +46,13 @@ def to_base(value: Any, base: type) -> Any:
     try:
         if not isinstance(value, base):
             simple = value.item()
-            # A datetime64 that counts in days.
+            # A datetime64 that counts in days gives a date.
             base = date if type(simple) is date else base
         else:
             simple = _EXTRACT[base](value) if base in _EXTRACT else _construct(base, base, value)
     except (TypeError, ValueError):
         simple = None
-    # Such as the nanoseconds of a pandas Timestamp.
+    # The conversion may have lost something, such as the nanoseconds of a pandas Timestamp.
     if type(simple) is not base or (base in _PARTS and value != simple):
         raise Unstorable(
             f"a {base.__name__} can't hold {value!r}. "
@@ -63,7 +63,7 @@ def to_base(value: Any, base: type) -> Any:
 
 def from_base(kind: type, simple: Any) -> Any:
     try:
-        # Past the subclass's own constructor, which has done its work once and may take other arguments.
+        # Bypass the subclass's constructor, which has already done its work and may take other arguments.
         return _construct(lambda *parts, **fold: type(simple).__new__(kind, *parts, **fold), type(simple), simple)
     except TypeError:
         return kind(simple)

@@ -21,7 +21,7 @@ def _of_foreign(kind: Any) -> Schema:
         if issubclass(kind, PurePath):
             return {"type": "string"}
         if is_for_pydantic(kind) or is_pydantic_dataclass(kind):
-            # Pydantic has none for an arbitrary type.
+            # Pydantic has no schema for an arbitrary type.
             with suppress(Exception):
                 adapter = sys.modules["pydantic"].TypeAdapter
                 schema = kind.model_json_schema() if is_model(kind) else adapter(kind).json_schema()  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Sets that are looped over in the same order in every process, for workflow code, which is replayed."""
+"""Sets that iterate in the same order in every process, so that workflow code replays deterministically."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from decimal import Decimal
@@ -16,7 +16,7 @@ _GIVING_A_SET: Final = (
 
 
 def needs_order(items: Collection[Any]) -> bool:
-    """An empty one does, since the workflow may add to it."""
+    """Whether a set's order could vary between processes. An empty one counts, since the workflow may add to it."""
     return not items or not _FIXED_HASHES.issuperset(map(type, items))
 
 
@@ -28,7 +28,7 @@ def in_order(items: Iterable[Any]) -> list[Any]:
 
 
 def _secrets_in(item: Any) -> list[str]:
-    """They all have the same JSON."""
+    """List the secrets in an item, to order the items by: every secret has the same masked JSON."""
     if hasattr(item, "get_secret_value"):
         return [repr(item.get_secret_value())]
     kind: type = type(item)
@@ -47,7 +47,7 @@ class SortedSet(set[Any]):
         return f"{{{', '.join(map(repr, self))}}}" if self else "set()"
 
     def pop(self) -> Any:
-        # It sorts once for all that it holds, not once for each. What is added meanwhile comes after those.
+        # The items are sorted once, not at each pop. Any that are added meanwhile are popped after them.
         while self:
             self._to_pop: list[Any] = getattr(self, "_to_pop", None) or list(self)[::-1]
             if (first := self._to_pop.pop()) in self:

@@ -15,6 +15,7 @@ from typing import Annotated, Any, Final, Literal, NamedTuple, TypeVar, get_args
 
 import msgspec
 
+from jalon.common.decoding import decode_model_or_path
 from jalon.journal.errors import Unstorable
 from jalon.journal.values import hints, scalars, waivers
 from jalon.journal.values.canonical import cannot_store, explain, fields_of, is_for_pydantic, is_model
@@ -22,7 +23,7 @@ from jalon.journal.values.registry import REGISTERED, registered
 
 Form = Literal["any", "union", "choice", "items", "mapping", "fields", "leaf"]
 
-# What a value of each is read as.
+# The concrete class that a value is loaded as, for each of these annotations.
 _COLLECTIONS: Final[dict[object, type]] = {
     **{kind: kind for kind in (list, tuple, set, frozenset, dict)},
     **dict.fromkeys((abc.Iterable, abc.Collection, abc.Sequence, abc.MutableSequence), list),
@@ -51,27 +52,21 @@ def decode_foreign(kind: Any, value: Any) -> object:
         return value
     if known := registered(kind):
         return REGISTERED[known].decode(value)
-    if waivers.IS_WAIVED.get() and (is_model(kind) or is_for_pydantic(kind)):
-        return _validate(waivers.lenient_validator(kind).validate_json, value)
-    if is_model(kind):
-        return _validate(kind.model_validate_json, value)
-    if issubclass(kind, PurePath):
-        return kind(value)
+    try:
+        if waivers.IS_WAIVED.get() and (is_model(kind) or is_for_pydantic(kind)):
+            return waivers.lenient_validator(kind).validate_json(msgspec.json.encode(value))
+        if is_model(kind) or issubclass(kind, PurePath):
+            return decode_model_or_path(kind, value)
+        if is_for_pydantic(kind):
+            return sys.modules["pydantic"].TypeAdapter(kind).validate_json(msgspec.json.encode(value))
+    except ValueError as error:
+        # It is explained here, since msgspec keeps only the text of what its hook raises.
+        raise explain(error) from None
     if kind is os.PathLike:
         return Path(value)
-    if is_for_pydantic(kind):
-        return _validate(sys.modules["pydantic"].TypeAdapter(kind).validate_json, value)
     if base := scalars.base_of(kind):
         return scalars.from_base(kind, msgspec.convert(value, base))
     raise cannot_store(kind)
-
-
-def _validate(validate_json: abc.Callable[[bytes], object], value: Any) -> object:
-    try:
-        return validate_json(msgspec.json.encode(value))
-    except ValueError as error:
-        # Here, since msgspec keeps only the text of what its hook raises.
-        raise explain(error) from None
 
 
 def is_pydantic_dataclass(kind: object) -> bool:
@@ -79,7 +74,7 @@ def is_pydantic_dataclass(kind: object) -> bool:
 
 
 def is_pydantic_check(kind: Any) -> bool:
-    """Such as `EmailStr` or `AwareDatetime`, whose values are of another class. msgspec insists on instances."""
+    """Whether this only validates values of another class, as `EmailStr` does. msgspec would insist on instances."""
     is_bare = isinstance(kind, type) and kind.__bases__ == (object,) and "__init__" not in vars(kind)
     return is_bare and kind.__module__.startswith("pydantic.")
 
@@ -97,7 +92,7 @@ def _fill_in(annotation: Any, variables: dict[Any, Any]) -> Any:
 
 
 def _unwrap(annotation: Any) -> tuple[Any, list[Any]]:
-    """The type that an annotation comes down to, and what `Annotated` says of it."""
+    """Return the type that an annotation comes down to, and the extras that `Annotated` adds to it."""
     extras: list[Any] = []
     while True:
         origin, args = get_origin(annotation), get_args(annotation)
@@ -116,7 +111,7 @@ def _unwrap(annotation: Any) -> tuple[Any, list[Any]]:
 
 
 class Shape:
-    """`kind` is the class that the annotation names. `known` lets a recursive type find its own shape."""
+    """A parsed annotation. `kind` is the class that it names, and `known` lets a recursive type find its own shape."""
 
     def __init__(self, annotation: Any, known: dict[str, list["Shape"]] | None = None) -> None:
         self.annotation = annotation
@@ -147,7 +142,7 @@ class Shape:
         return "fields" if is_record or self.is_named_tuple or self.is_typed_dict else "leaf"
 
     def of(self, annotation: Any) -> "Shape":
-        # By its text too, since `A | B` equals `B | A`.
+        # Annotations are also compared by their text, since `A | B` equals `B | A` but is read in another order.
         alike = self._known.setdefault(repr(annotation), [])
         found = next((shape for shape in alike if shape.annotation == annotation), None)
         if found is None:
@@ -156,7 +151,7 @@ class Shape:
 
     @functools.cached_property
     def decoder(self) -> msgspec.json.Decoder[Any] | None:
-        """None if msgspec can't read this annotation, as with a union of records."""
+        """msgspec's decoder, or None if msgspec can't read this annotation, as with a union of records."""
         if not any(shape.kind is abc.Iterable or is_pydantic_check(shape.kind) for shape in self.walk()):
             with suppress(TypeError, NameError, ValueError):
                 return msgspec.json.Decoder(self.annotation, dec_hook=decode_foreign)
@@ -164,12 +159,12 @@ class Shape:
 
     @functools.cached_property
     def has_pydantic_dataclass(self) -> bool:
-        """msgspec would read one without its validators and aliases."""
+        """Whether it holds a pydantic dataclass, which msgspec would read without its validators and aliases."""
         return any(is_pydantic_dataclass(shape.kind) for shape in self.walk())
 
     @functools.cached_property
     def members(self) -> list["Shape"]:
-        """Of a union, its members; of a collection, its items; of a mapping, its keys and values."""
+        """The members of a union, the items of a collection, or the keys and values of a mapping."""
         if self.form not in ("union", "items", "mapping"):
             return []
         args = [arg for arg in self.args if arg is not ...] or [Any] * (2 if self.form == "mapping" else 1)
@@ -219,7 +214,7 @@ class Shape:
         ]
 
     def walk(self, follows: abc.Callable[[Any, Part], bool] = lambda kind, part: True) -> Iterator["Shape"]:
-        """It and every shape in it. A pydantic model's fields are pydantic's business."""
+        """Yield this shape and every shape in it, except for a pydantic model's fields, which pydantic handles."""
         seen, left = set(), [self]
         while left:
             if (shape := left.pop()) not in seen:
@@ -235,7 +230,7 @@ def _is_required_key(kind: Any, name: str, annotation: Any) -> bool:
 
 
 def _without_key_markers(annotation: Any) -> Any:
-    """msgspec knows them only inside their TypedDict."""
+    """Remove `Required` and the like, which msgspec understands only inside their TypedDict."""
     is_marked = getattr(get_origin(annotation), "_name", "") in _KEY_MARKERS
     return _without_key_markers(get_args(annotation)[0]) if is_marked else annotation
 

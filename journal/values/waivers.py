@@ -31,7 +31,7 @@ def can_waive() -> bool:
 
 
 def waiving(function: Callable[..., T], *args: Any) -> T:
-    """Validators get their say first, since they may be what tells the members of a union apart."""
+    """Call `function`, and if it fails, again with validators waived. They run first, since a union may need them."""
     try:
         return function(*args)
     except Exception:
@@ -43,7 +43,7 @@ def waiving(function: Callable[..., T], *args: Any) -> T:
 
 @functools.cache
 def lenient_validator(kind: Any) -> Any:
-    """It checks types and converts as the class's own does, but no validator function or clock can make it fail."""
+    """Build a validator that checks and converts types as usual, but that no validator function or clock can fail."""
     schema = sys.modules["pydantic"].TypeAdapter(kind).core_schema
     return sys.modules["pydantic_core"].SchemaValidator(_lenient(schema), _use_prebuilt=False)
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from jalon.common.files import PRIVATE, open_draft, put_in_place
 from jalon.providers.tools.workspace import ToolFailure
-from jalon.specs.syncing import sync_folder
 
 SAMPLE_BYTES = 8192
 
@@ -56,18 +56,13 @@ def replace_file(path: Path, data: bytes) -> None:
     if previous and not os.access(target, os.W_OK):
         raise ToolFailure(f"{path} is read-only. Make it writable first, if it is meant to change.")
     # Named by what it holds, so that the attempt after a crash clears away the one before.
-    draft = target.with_name(f".jalon-{digest(os.fsencode(target.name) + data)[:16]}.tmp")
-    draft.unlink(missing_ok=True)
-    try:
-        with open(draft, "xb", opener=lambda n, flags: os.open(n, flags, 0o600 if previous else 0o666)) as file:
-            file.write(data)
-            file.flush()
-            if previous:
-                with suppress(PermissionError):
-                    os.fchown(file.fileno(), previous.st_uid, previous.st_gid)
-                os.fchmod(file.fileno(), stat.S_IMODE(previous.st_mode))
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-    sync_folder(target.parent)
+    label = digest(os.fsencode(target.name) + data)[:16]
+    with open_draft(target, PRIVATE if previous else 0o666, label) as draft:
+        draft.write(data)
+        # Before the mode is set, since a later write would clear its set-user-ID bit.
+        draft.flush()
+        if previous:
+            with suppress(PermissionError):
+                os.fchown(draft.fileno(), previous.st_uid, previous.st_gid)
+            os.fchmod(draft.fileno(), stat.S_IMODE(previous.st_mode))
+        put_in_place(draft, target)

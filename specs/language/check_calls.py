@@ -1,6 +1,6 @@
 """Who may call what, and with which arguments."""
 
-from jalon.specs.language.check_expressions import Typer
+from jalon.specs.language.check_composites import Typer
 from jalon.specs.language.compiled import Routine
 from jalon.specs.language.expressions import Expression
 from jalon.specs.language.faults import Located, listed, suggest

@@ -7,7 +7,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from jalon.specs.language import expressions as x
-from jalon.specs.language.check_expressions import Typer
+from jalon.specs.language.check_composites import Typer
 from jalon.specs.language.compiled import Field
 from jalon.specs.language.faults import listed
 from jalon.specs.language.modules import UNKNOWN, Module, name_of

@@ -2,21 +2,34 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from msgspec import UNSET
 
 from jalon.specs.language import expressions as x
-from jalon.specs.language.check_composites import AT_FAULT, MISMATCH, NUMBERS, Composites, Typed, is_empty_list
 from jalon.specs.language.faults import MAX_LEVELS, listed, suggest
 from jalon.specs.language.modules import UNKNOWN, a
 from jalon.specs.language.parsing import Node
 from jalon.specs.language.scope import Scope
-from jalon.specs.language.values import MAX_INT, ValueFault
+from jalon.specs.language.values import MAX_INT, ValueFault, fields_of
+
+Typed = tuple[x.Expression, x.Type]
+
+AT_FAULT: Final[Typed] = (x.Constant(False), UNKNOWN)
+MISMATCH: Final = "IncompatibleExpressionType"
+NUMBERS: Final = (x.INT, x.FLOAT)
+COUNT_HINT: Final = "Count a list's items with `sum([1 for item in items])`."
 
 
-class Typer:
-    """An expression at fault is reported and gets the type UNKNOWN, about which nothing more is said."""
+def is_empty_list(node: Node) -> bool:
+    return node.data == "list" and not node.parts
+
+
+class ScalarTyper:
+    """Checks literals, names, operators and fields. Its subclass `Typer` adds lists, records and built-ins.
+
+    An expression at fault is reported and gets the type UNKNOWN, about which nothing more is said.
+    """
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
@@ -25,7 +38,6 @@ class Typer:
         self.unknowns = 0
         self._depth = 0
         self._too_deep = False
-        self._composites = composites = Composites(self)
         self._rules: dict[str, Callable[[Node, x.Type | None], Typed]] = {
             "disjunction": self._logic,
             "conjunction": self._logic,
@@ -35,11 +47,6 @@ class Typer:
             "negation": self._negation,
             "selection": self._selection,
             "template": self._template,
-            "list": composites.items,
-            "comprehension": composites.comprehension,
-            "construction": composites.construction,
-            "copy": composites.copy,
-            "builtin": composites.builtin,
         }
 
     def infer(self, node: Node, wanted: x.Type | None = None) -> Typed:
@@ -232,8 +239,23 @@ class Typer:
         else:
             expression, type = self.infer(first)
         for name in names:
-            type = self._composites.field_type(type, name)
+            type = self.field_type(type, name)
         return x.Access(expression, tuple(name.text for name in names)) if names else expression, type
+
+    def field_type(self, type: x.Type, name: Node) -> x.Type:
+        fields = fields_of(self.module.program, type)
+        if fields and name.text in fields:
+            return fields[name.text].type
+        if type != UNKNOWN and type.name not in self.module.build.damaged:
+            hint = "Only a record has fields."
+            if fields:
+                hint = suggest(name.text, fields, f"Its fields are {listed(fields, 'and')}.")
+            elif type.name == "List" and name.text in ("length", "count", "size"):
+                hint = COUNT_HINT
+            elif type.name == "Optional":
+                hint = "Open it first, with `if present value as name`."
+            self.report(name, "UnknownField", f"{type} has no field `{name.text}`.", hint)
+        return UNKNOWN
 
     def member(self, ref: str, name: Node) -> Typed:
         members, type = self.module.program.enums[ref], x.Type(ref)

@@ -8,8 +8,8 @@ from msgspec import UNSET
 from jalon.specs.language import compiled as c
 from jalon.specs.language import expressions as x
 from jalon.specs.language.check_calls import Authority, check_arguments
-from jalon.specs.language.check_composites import AT_FAULT, MISMATCH
-from jalon.specs.language.check_expressions import Typer
+from jalon.specs.language.check_composites import Typer
+from jalon.specs.language.check_expressions import AT_FAULT, MISMATCH
 from jalon.specs.language.faults import listed, suggest
 from jalon.specs.language.modules import UNKNOWN, name_of
 from jalon.specs.language.options import options_of

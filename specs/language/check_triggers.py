@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Final
 
 from jalon.specs.language.check_calls import bound_lines, report_missing
-from jalon.specs.language.check_expressions import Typer
+from jalon.specs.language.check_composites import Typer
 from jalon.specs.language.check_statements import MAX_TIMEOUT_MS
 from jalon.specs.language.compiled import Trigger
 from jalon.specs.language.expressions import Constant, Expression

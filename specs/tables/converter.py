@@ -4,13 +4,13 @@ import difflib
 from collections.abc import Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from pathlib import PurePath
 from typing import Any, Final, NamedTuple
 from uuid import UUID
 
 import msgspec
 from msgspec import inspect as kinds
 
+from jalon.common.decoding import decode_model_or_path
 from jalon.specs.errors import InvalidFile
 from jalon.specs.tables.habits import Habits
 from jalon.specs.tables.names import fold, trim
@@ -108,7 +108,7 @@ def _check(parsers: Parsers, annotation: Any) -> Parser:
     parse = parsers.make(kinds.type_info(annotation))
     if annotation in _UNCONSTRAINED:
         return parse
-    decoder = msgspec.json.Decoder(annotation, strict=False, dec_hook=_decode_foreign)
+    decoder = msgspec.json.Decoder(annotation, strict=False, dec_hook=decode_model_or_path)
 
     def parse_and_check(value: object) -> Any:
         parsed = parse(value)
@@ -119,9 +119,3 @@ def _check(parsers: Parsers, annotation: Any) -> Parser:
         return parsed
 
     return parse_and_check
-
-
-def _decode_foreign(kind: Any, value: Any) -> object:
-    if hasattr(kind, "model_validate_json"):
-        return kind.model_validate_json(msgspec.json.encode(value))
-    return kind(value) if issubclass(kind, PurePath) else value

@@ -6,8 +6,7 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from typing import Final
 
-import msgspec
-
+from jalon.common.durations import read_timedelta
 from jalon.specs.tables.rows import AmbiguousValue, BadValue
 
 # Not `calendar.month_name`, which follows the locale: a file must mean the same on every machine.
@@ -30,9 +29,6 @@ _EITHER_ORDER: Final = re.compile(rf"(?P<first>\d\d?)[-/](?P<second>\d\d?)[-/]{_
 _TIME: Final = re.compile(
     r"(?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:[.,]\d+)?)?)?\s*(?P<half>[AP]M)?\s*(?P<zone>Z|UTC|[-+]\d\d(?::?\d\d)?)?"
 )
-_CLOCK_DURATION: Final = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
-_UNITS: Final = {"ms": "milliseconds", "s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_DURATION_PART: Final = r"(\d+(?:\.\d+)?) ?(ms|[smhdw]) ?"
 
 
 def list_orders(text: str) -> dict[str, date]:
@@ -100,16 +96,9 @@ def read_duration(text: str, read_seconds: Callable[[], float]) -> timedelta:
     if re.fullmatch(r"\d+:\d\d", text):
         raise AmbiguousValue(f"could be hours or minutes. Write {text}:00 or 0:{text.zfill(5)}.")
     try:
-        if match := _CLOCK_DURATION.fullmatch(text):
-            days, hours, minutes, seconds = map(float, match.groups("0"))
-            return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)
-        if re.fullmatch(f"(?:{_DURATION_PART})+", text.lower()):
-            parts = re.findall(_DURATION_PART, text.lower())
-            return sum((timedelta(**{_UNITS[unit]: float(count)}) for count, unit in parts), timedelta())
-        if "P" in text.upper():
-            return msgspec.convert(text, timedelta)
-        return timedelta(seconds=read_seconds())
+        duration = read_timedelta(text)
+        return timedelta(seconds=read_seconds()) if duration is None else duration
     except AmbiguousValue:
         raise
-    except (BadValue, OverflowError, msgspec.ValidationError):
+    except (BadValue, OverflowError):
         raise BadValue("is not a duration. Write it like 90s, 1h30m, 1:30:00 or PT90M.") from None

@@ -1,9 +1,9 @@
 """Writing a batch's results."""
 
 import csv
+import io
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,8 +12,8 @@ from typing import Any, Final, TextIO
 
 import msgspec
 
+from jalon.common.files import open_draft, put_in_place
 from jalon.specs.errors import InvalidFile
-from jalon.specs.syncing import sync_folder
 from jalon.specs.tables.names import number_repeats
 
 _FORMULA_START: Final = re.compile(r"[\t\r]|[\s\ufeff\u200b]*[-=+@\uff0d\uff1d\uff0b\uff20]")
@@ -34,10 +34,7 @@ def write_table(path: Path, columns: Sequence[str], rows: _Rows) -> None:
     write = _choose_writer(path)
     with _open_draft(path) as (draft, target):
         write(draft, number_repeats(columns), rows)
-        draft.flush()
-        os.fsync(draft.fileno())
-        os.replace(draft.name, target)
-        sync_folder(target.parent)
+        put_in_place(draft, target)
 
 
 def _choose_writer(path: Path) -> Callable[[TextIO, Sequence[str], _Rows], None]:
@@ -53,7 +50,6 @@ def _choose_writer(path: Path) -> Callable[[TextIO, Sequence[str], _Rows], None]
 def _open_draft(path: Path) -> Iterator[tuple[TextIO, Path]]:
     """A new file, and the one that it is to replace. The draft is removed unless it was renamed."""
     target = Path(os.path.realpath(path))
-    draft_path = target.with_name(f".jalon-{secrets.token_hex(6)}.tmp")
     try:
         if not target.parent.is_dir():
             raise InvalidFile(f"{path} can't be written: there is no folder {target.parent}. Create it first.")
@@ -61,17 +57,14 @@ def _open_draft(path: Path) -> Iterator[tuple[TextIO, Path]]:
             raise InvalidFile(f"{path} can't be written: it is not a regular file. Choose another name.")
         if target.exists() and not os.access(target, os.W_OK):
             raise InvalidFile(f"{path} can't be written: it is read-only. Change its permissions, or the name.")
-        with draft_path.open("x", encoding="utf-8", errors="backslashreplace", newline="") as draft:
+        with open_draft(target) as file, io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="") as draft:
             with suppress(OSError):
-                shutil.copymode(target, draft_path)
+                shutil.copymode(target, file.name)
             yield draft, target
     except OSError as error:
         raise InvalidFile(
             f"{path} can't be written: {error.strerror or error}. Check the folder's permissions and free space."
         ) from None
-    finally:
-        with suppress(OSError):
-            draft_path.unlink()
 
 
 def _write_json_lines(file: TextIO, columns: Sequence[str], rows: _Rows) -> None:

@@ -3,15 +3,12 @@
 import dataclasses
 import errno
 import os
-import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jalon.journal.files import sync
+from jalon.common.files import PRIVATE, open_draft, sync
+from jalon.journal.maintenance.base import Maintenance
 from jalon.statemachine.core.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from jalon.journal.maintenance.base import Maintenance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +21,7 @@ class Backup:
         return {"file": str(self.file), "runs": self.runs, "sizeBytes": self.size_bytes}
 
 
-def back_up(maintenance: "Maintenance", file: Path, *, replace: bool) -> Backup:
+def back_up(maintenance: Maintenance, file: Path, *, replace: bool) -> Backup:
     """The copy takes its name only when it is whole and on disk."""
     try:
         if why := maintenance.why_not_copy_to(file):
@@ -32,15 +29,10 @@ def back_up(maintenance: "Maintenance", file: Path, *, replace: bool) -> Backup:
         if file.exists() and not replace:
             raise FileExistsError
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(prefix=".jalon-backup-", dir=file.parent)
-        os.close(descriptor)
-        draft = Path(name)
-        try:
-            runs = maintenance.copy_to(draft)
+        with open_draft(file, PRIVATE) as empty:
+            runs = maintenance.copy_to(draft := Path(empty.name))
             sync(draft)
             (os.replace if replace else _name_if_free)(draft, file)
-        finally:
-            draft.unlink(missing_ok=True)
         sync(file.parent)
         return Backup(file, runs, file.stat().st_size)
     except OSError as error:
@@ -56,5 +48,5 @@ def _name_if_free(draft: Path, file: Path) -> None:
         if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
             raise
         # A file system without hard links, as on many removable disks: reserve the name first.
-        file.touch(mode=0o600, exist_ok=False)
+        file.touch(mode=PRIVATE, exist_ok=False)
         os.replace(draft, file)

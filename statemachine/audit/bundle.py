@@ -6,12 +6,13 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jalon.common.files import PRIVATE, sync
 from jalon.journal.errors import KeyNeeded
-from jalon.journal.files import sync, write_draft
 from jalon.journal.format.chain import chain_of
 from jalon.journal.lease import ChainedEntry
+from jalon.journal.maintenance.base import Maintenance
 from jalon.journal.maintenance.chain_check import Finding
 from jalon.journal.values.canonical import digest
 from jalon.statemachine.audit.bundle_files import REQUESTS, Files, bundle_files
@@ -19,9 +20,6 @@ from jalon.statemachine.audit.bundle_manifest import BUNDLE_FORMAT, MANIFEST, Ma
 from jalon.statemachine.audit.verify import check_run
 from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.errors import InvalidInput, Refused
-
-if TYPE_CHECKING:
-    from jalon.journal.maintenance.base import Maintenance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +36,11 @@ class Bundle:
         return dataclasses.asdict(self) | {"folder": str(self.folder)}
 
 
-def export(maintenance: "Maintenance", run_id: str, folder: Path, now: int) -> Bundle:
+def export(maintenance: Maintenance, run_id: str, folder: Path, now: int) -> Bundle:
     """Export a run as it stands. One that doesn't verify is refused, since a fresh seal would vouch for it."""
     # Not `reading`: an owner that exits just after the snapshot began would go into the report as a crash.
-    row, (links, finding) = maintenance.at_one_instant(
-        lambda _: (require_run(maintenance, run_id), check_run(maintenance, run_id, allow_plain=True))
+    row, (links, finding) = maintenance.store.at_one_instant(
+        lambda _: (require_run(maintenance.store, run_id), check_run(maintenance, run_id, allow_plain=True))
     )
     if finding and finding.kind == "key":
         raise KeyNeeded(finding.message)
@@ -84,7 +82,11 @@ def _write(folder: Path, files: Files, replaced: Sequence[str]) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as drafts:
-            paths = {folder / name: write_draft(drafts, content) for name, content in files.items()}
+            paths = {folder / name: Path(drafts, str(number)) for number, name in enumerate(files)}
+            for draft, content in zip(paths.values(), files.values(), strict=True):
+                draft.touch(PRIVATE)
+                draft.write_bytes(content)
+                sync(draft)
             folders = {folder / REQUESTS, *(path.parent for path in paths)}
             for inner in sorted(folders):
                 inner.mkdir(mode=0o700, parents=True, exist_ok=True)

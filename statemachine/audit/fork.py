@@ -3,13 +3,14 @@
 import dataclasses
 import secrets
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from jalon.journal.format import entries as e
 from jalon.journal.format.chain import KEY_VARIABLE, chain_for_new_runs, chain_of
 from jalon.journal.rows import Snapshot
+from jalon.journal.store.store import Store
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.audit.places import check_seq, list_places, read_whole
 from jalon.statemachine.core.engine.host import Host
@@ -17,9 +18,6 @@ from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.state import decisions
 from jalon.statemachine.core.state.history import History, fold
 from jalon.statemachine.core.state.records import GroupRecord, walk
-
-if TYPE_CHECKING:
-    from jalon.journal.store.store import Store
 
 Outcome = Literal["done", "failed", "unknown"]
 
@@ -91,7 +89,7 @@ async def fork(host: Host, run_id: str, at: int, fork_id: str) -> None:
         history.apply(entry)
         entries.append(entry)
 
-    def job(store: "Store") -> None:
+    def job(store: Store) -> None:
         lease = store.create(fork_id, created, own=False)
         if lease is None:
             raise InvalidInput(f"Run {fork_id} already exists. Give the fork another id.")

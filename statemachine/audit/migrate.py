@@ -2,16 +2,14 @@
 
 import dataclasses
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jalon.journal.journal import open_database
 from jalon.journal.location import Location
+from jalon.journal.maintenance.base import Maintenance
 from jalon.journal.maintenance.copy import copy_journal
-from jalon.statemachine.audit.transactions import read
 from jalon.statemachine.audit.verify import Verifier
 from jalon.statemachine.core.errors import InvalidInput, Refused
-
-if TYPE_CHECKING:
-    from jalon.journal.maintenance.base import Maintenance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Migration:
         return dataclasses.asdict(self)
 
 
-def migrate(maintenance: "Maintenance", to: Location, now: int) -> Migration:
+def migrate(maintenance: Maintenance, to: Location, now: int) -> Migration:
     """The original is only read. The copy gets all of it or nothing."""
     if not to.url:
         raise InvalidInput(f"{to} is not a URL like postgresql://user@host/database. `jalon backup` copies to a file.")
@@ -36,7 +34,7 @@ def migrate(maintenance: "Maintenance", to: Location, now: int) -> Migration:
         if finding.kind != "key":
             raise Refused(f"{finding.message} Nothing was copied. Look into it with: jalon verify")
     before = _copy(maintenance, to)
-    if read(maintenance, maintenance.extent) != before:
+    if maintenance.read(maintenance.fingerprint) != before:
         raise Refused(
             f"{maintenance.location} was written to while it was copied, so the copy would repeat effects: don't "
             "use it. Stop what uses the journal, drop the schema `jalon` of the copy, and migrate again."
@@ -44,22 +42,22 @@ def migrate(maintenance: "Maintenance", to: Location, now: int) -> Migration:
     return Migration(str(to), runs=before[0])
 
 
-def _copy(maintenance: "Maintenance", to: Location) -> tuple[int, ...]:
-    """Gives the extent of what was copied. It starts again if either connection is lost before the commit."""
-    extents: list[tuple[int, ...]] = []
+def _copy(maintenance: Maintenance, to: Location) -> tuple[int, ...]:
+    """Gives the fingerprint of what was copied. It starts again if either connection is lost before the commit."""
+    fingerprints: list[tuple[int, ...]] = []
 
     def attempt() -> None:
         with maintenance.db.explaining_errors(), maintenance.reading():
-            extents.append(maintenance.extent())
-            copy_journal(maintenance.db, copy, maintenance.go_on)
+            fingerprints.append(maintenance.fingerprint())
+            copy_journal(maintenance.db, copy, maintenance.raise_if_cancelled)
 
-    with closing(to.open()) as copy:
+    with closing(open_database(to)) as copy:
         copy.retry_transaction(attempt)
-    return extents[-1]
+    return fingerprints[-1]
 
 
-def _refuse_if_in_use(maintenance: "Maintenance") -> None:
-    for row in maintenance.at_one_instant(lambda reader: reader.owned_runs()):
+def _refuse_if_in_use(maintenance: Maintenance) -> None:
+    for row in maintenance.store.at_one_instant(lambda reader: reader.owned_runs()):
         raise Refused(
             f"A process is running {row.id}, and the copy would repeat what it does next. "
             "Stop the workers, let the runs end or park, then migrate."

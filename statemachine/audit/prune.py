@@ -3,21 +3,18 @@
 import dataclasses
 import functools
 import re
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from jalon.common.accounts import system_user
 from jalon.journal.files import log_file
 from jalon.journal.format.pruned import PrunedRun, decode_pruned
+from jalon.journal.maintenance.base import Maintenance
 from jalon.journal.rows import RunRow
-from jalon.statemachine.audit.transactions import read, write
 from jalon.statemachine.audit.verify import check_records, check_run
 from jalon.statemachine.core.clock import Duration, to_microseconds
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.state.history import fold
 from jalon.statemachine.core.views.run import label_of
-
-if TYPE_CHECKING:
-    from jalon.journal.maintenance.base import Maintenance
 
 _BATCH_RUNS: Final = 100
 # A run that was stopped, interrupted or has diverged was never given its chance to end.
@@ -53,28 +50,28 @@ def parse_age(older_than: Duration) -> int:
     return age_us
 
 
-def list_pruned(maintenance: "Maintenance") -> list[PrunedRun]:
-    return read(maintenance, lambda: [decode_pruned(stored.body) for stored in maintenance.stored_records()])
+def list_pruned(maintenance: Maintenance) -> list[PrunedRun]:
+    return maintenance.read(lambda: [decode_pruned(stored.body) for stored in maintenance.stored_records()])
 
 
-def prune(maintenance: "Maintenance", *, age_us: int, now: int, failed: bool, dry_run: bool) -> Pruning:
+def prune(maintenance: Maintenance, *, age_us: int, now: int, failed: bool, dry_run: bool) -> Pruning:
     outcome = Pruning(dry_run)
-    for finding in read(maintenance, lambda: check_records(maintenance.stored_records(), allow_plain=True)):
+    for finding in maintenance.read(lambda: check_records(maintenance.stored_records(), allow_plain=True)):
         if finding.kind != "key":
             raise Refused(f"{finding.message} Nothing was pruned. Look into it with: jalon verify")
-    rows = read(maintenance, lambda: maintenance.runs(include_ended=True))
+    rows = maintenance.read(lambda: maintenance.store.runs(include_ended=True))
     old = [row for row in reversed(rows) if row.state in ("done", "error") and row.updated_at <= now - age_us]
     for start in range(0, len(old), _BATCH_RUNS):
         chosen = _choose(maintenance, old[start : start + _BATCH_RUNS], outcome, failed=failed)
         if dry_run:
             outcome.removed += [_record_of(row, now) for row in chosen]
         elif chosen:
-            recorded = write(maintenance, functools.partial(_record, maintenance, chosen, now))
+            recorded = maintenance.write(functools.partial(_record, maintenance, chosen, now))
             outcome.removed += recorded.removed
             outcome.kept |= recorded.kept
     if not dry_run:
         # With those that an earlier prune recorded and didn't live to delete.
-        run_ids = read(maintenance, maintenance.half_pruned_ids)
+        run_ids = maintenance.read(maintenance.half_pruned_ids)
         for run_id in run_ids:
             log_file(maintenance.location.path, run_id).unlink(missing_ok=True)
         maintenance.delete_entries(run_ids)
@@ -82,14 +79,14 @@ def prune(maintenance: "Maintenance", *, age_us: int, now: int, failed: bool, dr
     return outcome
 
 
-def _choose(maintenance: "Maintenance", rows: list[RunRow], outcome: Pruning, *, failed: bool) -> list[RunRow]:
+def _choose(maintenance: Maintenance, rows: list[RunRow], outcome: Pruning, *, failed: bool) -> list[RunRow]:
     for row in rows:
-        if why := read(maintenance, functools.partial(_why_keep, maintenance, row, failed=failed)):
+        if why := maintenance.read(functools.partial(_why_keep, maintenance, row, failed=failed)):
             outcome.kept[row.id] = why
     return [row for row in rows if row.id not in outcome.kept]
 
 
-def _why_keep(maintenance: "Maintenance", row: RunRow, *, failed: bool) -> str | None:
+def _why_keep(maintenance: Maintenance, row: RunRow, *, failed: bool) -> str | None:
     if row.is_owned:
         return "A process still has it."
     if row.open_requests:
@@ -106,10 +103,10 @@ def _why_keep(maintenance: "Maintenance", row: RunRow, *, failed: bool) -> str |
     return None
 
 
-def _record(maintenance: "Maintenance", rows: list[RunRow], now: int) -> Pruning:
+def _record(maintenance: Maintenance, rows: list[RunRow], now: int) -> Pruning:
     outcome = Pruning(dry_run=False)
     for row in rows:
-        present = maintenance.run(row.id)
+        present = maintenance.store.run(row.id)
         if present == row:
             maintenance.record_pruned(record := _record_of(row, now))
             outcome.removed.append(record)

@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 from urllib.parse import urlsplit
 
+from jalon.common.wording import missing_extra
 from jalon.statemachine.audit.places import read_whole
 from jalon.statemachine.audit.story import tell_story
 from jalon.statemachine.core.engine.host import Host
@@ -40,9 +41,7 @@ async def export(host: Host, run_id: str, url: str) -> Sent:
     try:
         from jalon.statemachine.audit import otlp
     except ModuleNotFoundError as error:
-        raise InvalidInput(
-            f"Sending a trace needs the `otel` extra ({error}). In Jalon's source folder, run: pip install '.[otel]'"
-        ) from None
+        raise InvalidInput(missing_extra("Sending a trace", "otel", error)) from None
     whole = await read_whole(host, run_id)
     story = tell_story(whole.row, whole.entries, whole.inbox, host.clock.now(), None)
     return Sent(run_id, *await asyncio.to_thread(otlp.send, story, endpoint))

@@ -1,15 +1,13 @@
 """Verifying a journal, or one run in it, and rebuilding its indexes."""
 
-from typing import TYPE_CHECKING
-
 import msgspec
 
 from jalon.common.accounts import system_user
 from jalon.journal.format.chain import chain_for_new_runs
 from jalon.journal.format.pruned import PrunedRun, StoredRecord, decode_pruned, link_record
 from jalon.journal.lease import ChainedEntry
+from jalon.journal.maintenance.base import Maintenance
 from jalon.journal.maintenance.chain_check import Finding
-from jalon.statemachine.audit.transactions import read, write
 from jalon.statemachine.audit.verify_entries import (
     Verification,
     check_entries,
@@ -19,18 +17,13 @@ from jalon.statemachine.audit.verify_entries import (
 )
 from jalon.statemachine.core.engine.lookup import require_run
 
-if TYPE_CHECKING:
-    from jalon.journal.maintenance.base import Maintenance
 
-
-def check_run(
-    maintenance: "Maintenance", run_id: str, *, allow_plain: bool
-) -> tuple[list[ChainedEntry], Finding | None]:
+def check_run(maintenance: Maintenance, run_id: str, *, allow_plain: bool) -> tuple[list[ChainedEntry], Finding | None]:
     """A run's entries if they are sound, and its first break. Call it inside a transaction."""
     # What a prune has yet to delete is no longer a run.
     is_pruned = maintenance.is_pruned(run_id)
-    stored, tip = [] if is_pruned else maintenance.stored_entries(run_id), maintenance.tip(run_id)
-    links = check_entries(run_id, stored, tip, allow_plain=allow_plain) if stored else []
+    stored, end = [] if is_pruned else maintenance.stored_entries(run_id), maintenance.chain_end(run_id)
+    links = check_entries(run_id, stored, end, allow_plain=allow_plain) if stored else []
     if isinstance(links, Finding):
         return [], links
     try:
@@ -39,7 +32,7 @@ def check_run(
         return links, Finding("illegal", f"A message in the inbox of run {run_id} can't be read ({error}).", run_id)
     if difference is None:
         return links, None
-    if tip and not stored and not is_pruned:
+    if end and not stored and not is_pruned:
         difference += ", or else all of its entries were deleted"
     return links, Finding("index", f"The index disagrees with the entries of run {run_id}: {difference}.", run_id)
 
@@ -63,16 +56,16 @@ def check_records(records: list[StoredRecord], *, allow_plain: bool) -> list[Fin
     return list(of_keys.values())
 
 
-def is_exact(maintenance: "Maintenance", reference: str) -> bool:
+def is_exact(maintenance: Maintenance, reference: str) -> bool:
     """Whether to take this for an id without asking the index, which may be what is broken."""
-    return read(maintenance, lambda: not maintenance.has_every_table() or _is_known(maintenance, reference))
+    return maintenance.read(lambda: not maintenance.has_every_table() or _is_known(maintenance, reference))
 
 
-def _is_known(maintenance: "Maintenance", run_id: str) -> bool:
+def _is_known(maintenance: Maintenance, run_id: str) -> bool:
     return maintenance.has_entries(run_id) or maintenance.is_pruned(run_id)
 
 
-def _survey(maintenance: "Maintenance", run_id: str | None) -> tuple[list[Finding], list[str] | None]:
+def _survey(maintenance: Maintenance, run_id: str | None) -> tuple[list[Finding], list[str] | None]:
     """What is wrong with the schema or the file, and the runs to verify: None if a table is missing."""
     findings = maintenance.check_schema()
     if not maintenance.has_every_table():
@@ -80,7 +73,7 @@ def _survey(maintenance: "Maintenance", run_id: str | None) -> tuple[list[Findin
     if run_id is None and (of_file := maintenance.check_file()):
         findings.append(of_file)
     if run_id is not None and not _is_known(maintenance, run_id):
-        require_run(maintenance, run_id)
+        require_run(maintenance.store, run_id)
     return findings, maintenance.mentioned_ids() if run_id is None else [run_id]
 
 
@@ -94,11 +87,11 @@ class Verifier:
         self._now = now
         self._head_place: str | None = None
 
-    def verify(self, maintenance: "Maintenance", run_id: str | None) -> Verification:
+    def verify(self, maintenance: Maintenance, run_id: str | None) -> Verification:
         outcome = Verification(f"Journal {maintenance.location}" if run_id is None else f"Run {run_id}")
         if self._reindexes:
-            outcome.repaired += write(maintenance, maintenance.mend_schema)
-        of_schema, run_ids = read(maintenance, lambda: _survey(maintenance, run_id))
+            outcome.repaired += maintenance.write(maintenance.repair_schema)
+        of_schema, run_ids = maintenance.read(lambda: _survey(maintenance, run_id))
         if run_ids is None:
             outcome.findings += of_schema
             return outcome
@@ -113,10 +106,10 @@ class Verifier:
         outcome.findings.sort(key=lambda finding: finding.kind == "key")
         return outcome
 
-    def _verify_run(self, maintenance: "Maintenance", run_id: str, outcome: Verification) -> list[ChainedEntry]:
-        links, finding = read(maintenance, lambda: check_run(maintenance, run_id, allow_plain=self._allow_plain))
+    def _verify_run(self, maintenance: Maintenance, run_id: str, outcome: Verification) -> list[ChainedEntry]:
+        links, finding = maintenance.read(lambda: check_run(maintenance, run_id, allow_plain=self._allow_plain))
         if finding and finding.kind == "index" and self._reindexes:
-            links, finding, is_repaired = write(maintenance, lambda: self._check_and_repair(maintenance, run_id))
+            links, finding, is_repaired = maintenance.write(lambda: self._check_and_repair(maintenance, run_id))
             if finding and is_repaired:
                 outcome.repaired.append(finding)
                 finding = None
@@ -127,32 +120,32 @@ class Verifier:
         return links
 
     def _check_and_repair(
-        self, maintenance: "Maintenance", run_id: str
+        self, maintenance: Maintenance, run_id: str
     ) -> tuple[list[ChainedEntry], Finding | None, bool]:
         # Again, since the run may have moved on, and with it held still.
-        maintenance.lock_run(run_id)
+        maintenance.store.lock_run(run_id)
         links, finding = check_run(maintenance, run_id, allow_plain=self._allow_plain)
         return links, finding, bool(finding and finding.kind == "index" and self._repair(maintenance, run_id, links))
 
-    def _repair(self, maintenance: "Maintenance", run_id: str, links: list[ChainedEntry]) -> bool:
+    def _repair(self, maintenance: Maintenance, run_id: str, links: list[ChainedEntry]) -> bool:
         if maintenance.is_pruned(run_id):
             # A forged record must not get a run's row dropped, and so its entries deleted by the next prune.
             if check_records(maintenance.stored_records(), allow_plain=self._allow_plain):
                 return False
-        elif not links and (tip := maintenance.tip(run_id)):
+        elif not links and (end := maintenance.chain_end(run_id)):
             # The row may be all that is left of a run: its id stays taken, and its loss on record.
-            workflow, key_id = str(require_run(maintenance, run_id).workflow), chain_for_new_runs().key_id
+            workflow, key_id = str(require_run(maintenance.store, run_id).workflow), chain_for_new_runs().key_id
             now, user = self._now, system_user()
             maintenance.record_pruned(
-                PrunedRun(run_id, workflow, "lost", tip.head.hex(), tip.seq, now, now, user, key_id)
+                PrunedRun(run_id, workflow, "lost", end.head.hex(), end.seq, now, now, user, key_id)
             )
         maintenance.reindex(run_id, links)
         return True
 
-    def _verify_records(self, maintenance: "Maintenance", run_id: str | None, outcome: Verification) -> None:
-        if run_id is not None and not read(maintenance, lambda: maintenance.is_pruned(run_id)):
+    def _verify_records(self, maintenance: Maintenance, run_id: str | None, outcome: Verification) -> None:
+        if run_id is not None and not maintenance.read(lambda: maintenance.is_pruned(run_id)):
             return
-        records, half_pruned = read(maintenance, lambda: (maintenance.stored_records(), maintenance.half_pruned_ids()))
+        records, half_pruned = maintenance.read(lambda: (maintenance.stored_records(), maintenance.half_pruned_ids()))
         findings = check_records(records, allow_plain=self._allow_plain)
         outcome.findings += findings
         if findings:

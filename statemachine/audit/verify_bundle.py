@@ -8,7 +8,7 @@ import msgspec
 from jalon.journal.format.chain import chain_of
 from jalon.journal.format.entries import RunCreated
 from jalon.journal.lease import ChainedEntry
-from jalon.journal.maintenance.chain_check import Finding, StoredEntry, Tip
+from jalon.journal.maintenance.chain_check import ChainEnd, Finding, StoredEntry
 from jalon.journal.values.canonical import digest
 from jalon.statemachine.audit.bundle_files import ENTRIES, REQUESTS, EntryLine, fact_files
 from jalon.statemachine.audit.bundle_manifest import MANIFEST, Manifest, check_files, file_finding, read_manifest
@@ -64,7 +64,7 @@ def _check_entries(folder: Path, manifest: Manifest, *, allow_plain: bool) -> li
     if not (folder / ENTRIES).is_file():
         return Finding("missing", f"The bundle's file {ENTRIES} is missing.", file=ENTRIES)
     try:
-        tip = Tip(manifest.entries, bytes.fromhex(manifest.head), manifest.key_id)
+        end = ChainEnd(manifest.entries, bytes.fromhex(manifest.head), manifest.key_id)
     except ValueError:
         return file_finding(MANIFEST, "was edited: its head is no hash")
     stored = []
@@ -74,7 +74,7 @@ def _check_entries(folder: Path, manifest: Manifest, *, allow_plain: bool) -> li
             stored.append(StoredEntry(line.seq, line.body.encode(), bytes.fromhex(line.hash)))
         except (ValueError, RecursionError, msgspec.DecodeError):
             return file_finding(ENTRIES, f"was edited: line {number} can't be read")
-    return check_entries(manifest.run, stored, tip, allow_plain=allow_plain) or file_finding(ENTRIES, "was emptied")
+    return check_entries(manifest.run, stored, end, allow_plain=allow_plain) or file_finding(ENTRIES, "was emptied")
 
 
 def _check_manifest(manifest: Manifest, links: Sequence[ChainedEntry]) -> Finding | None:
@@ -89,8 +89,8 @@ def _check_manifest(manifest: Manifest, links: Sequence[ChainedEntry]) -> Findin
 
 def _check_facts(manifest: Manifest, links: Sequence[ChainedEntry]) -> Finding | None:
     """A plain seal can be made again by anyone, so these files are tied to the chain as well."""
-    due = {name: digest(content) for name, content in fact_files(manifest.run, links).items()}
-    for name in (*due, *(name for name in manifest.files if name.startswith(f"{REQUESTS}/"))):
-        if manifest.files.get(name) != due.get(name):
+    expected = {name: digest(content) for name, content in fact_files(manifest.run, links).items()}
+    for name in (*expected, *(name for name in manifest.files if name.startswith(f"{REQUESTS}/"))):
+        if manifest.files.get(name) != expected.get(name):
             return file_finding(name, "is not what the entries give")
     return None

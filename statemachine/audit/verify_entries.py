@@ -11,7 +11,7 @@ import msgspec
 from jalon.journal.format import entries as e
 from jalon.journal.format.chain import KEY_VARIABLE, Chain, ask_for_key, chain_for_new_runs
 from jalon.journal.lease import ChainedEntry
-from jalon.journal.maintenance.chain_check import Finding, StoredEntry, Tip, find_break
+from jalon.journal.maintenance.chain_check import ChainEnd, Finding, StoredEntry, find_break
 from jalon.journal.store.projections import is_final
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.state.history import History, fold
@@ -84,13 +84,13 @@ def choose_chain(what: str, run_id: str, key_id: str, *, allow_plain: bool) -> C
 
 
 def check_entries(
-    run_id: str, stored: Sequence[StoredEntry], tip: Tip | None, *, allow_plain: bool
+    run_id: str, stored: Sequence[StoredEntry], end: ChainEnd | None, *, allow_plain: bool
 ) -> list[ChainedEntry] | Finding:
     """A run's entries, decoded, or else the first thing that is wrong with them."""
-    chain = choose_chain(f"Run {run_id}", run_id, _key_id(stored, tip), allow_plain=allow_plain)
+    chain = choose_chain(f"Run {run_id}", run_id, _key_id(stored, end), allow_plain=allow_plain)
     if isinstance(chain, Finding):
         return chain
-    if broken := find_break(chain, run_id, stored, tip):
+    if broken := find_break(chain, run_id, stored, end):
         return broken
     links, rules = [], _Rules(chain.key_id)
     for row in stored:
@@ -106,7 +106,7 @@ def check_entries(
     return links
 
 
-def _key_id(stored: Sequence[StoredEntry], tip: Tip | None) -> str:
+def _key_id(stored: Sequence[StoredEntry], end: ChainEnd | None) -> str:
     """The first entry's word, unless the hashes show how they were made: an edit must not pass for a wrong key."""
     present = chain_for_new_runs()
     for chain in (present, Chain()) if len(stored) > 1 else ():
@@ -114,7 +114,7 @@ def _key_id(stored: Sequence[StoredEntry], tip: Tip | None) -> str:
             return chain.key_id
     with suppress(ValueError, RecursionError, IndexError, msgspec.DecodeError):
         return msgspec.json.decode(stored[0].body, type=e.RunCreated).key_id
-    return tip.key_id if tip else present.key_id
+    return end.key_id if end else present.key_id
 
 
 class _Rules:

@@ -6,12 +6,12 @@ from typing import Any, Final
 
 from msgspec import Struct
 
+from jalon.common.durations import read_seconds
 from jalon.common.times import SECOND
 from jalon.journal.format.entries import Target
 from jalon.statemachine.core.frontend import InvalidInput
 
 MAX_CONCURRENCY: Final = 1024
-_SECONDS_IN: Final = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 
 
 class Job(Struct, frozen=True, omit_defaults=True):
@@ -65,6 +65,6 @@ def gap_between_rows(rate: str | float | None) -> int:
     if rate is None:
         return 0
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?(?:e-\d\d?)?)\s*(?:/\s*([a-z]+))?\s*", str(rate).lower())
-    if not match or not float(match[1]) or (match[2] or "s") not in _SECONDS_IN:
+    if not match or not float(match[1]) or not (period := read_seconds(f"1{match[2] or 's'}")):
         raise InvalidInput(f"{rate!r} is not a rate. Write it like 10/s, 600/m or 1000/h.")
-    return round(_SECONDS_IN[match[2] or "s"] * SECOND / float(match[1]))
+    return round(period * SECOND / float(match[1]))

@@ -8,14 +8,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Final, Protocol
 
+from jalon.common.durations import NUMBER, read_seconds
 from jalon.common.times import SECOND
 from jalon.statemachine.core.errors import InvalidInput
 
 Duration = float | timedelta | str
 
-_UNIT_SECONDS: Final = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_NUMBER: Final = r"\d+(?:\.\d+)?"
-_PART: Final = rf"({_NUMBER}) ?(ms|s|m|h|d|w) ?"
 _MAX_SECONDS: Final = 1000 * 365 * 86400
 
 
@@ -43,11 +41,7 @@ def to_microseconds(duration: Duration) -> int:
     """Seconds, a timedelta, or text such as `90s` or `1h30m`. A duration in the past counts as none."""
     seconds: object = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if isinstance(duration, str):
-        text = duration.strip().lower()
-        if re.fullmatch(_NUMBER, text):
-            seconds = float(text)
-        elif re.fullmatch(f"(?:{_PART})+", text):
-            seconds = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(_PART, text))
+        seconds = float(duration.strip()) if re.fullmatch(NUMBER, duration.strip()) else read_seconds(duration)
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or math.isnan(seconds):
         raise InvalidInput(f"{duration!r} is not a duration. Write it like 500ms, 90s, 30m, 1h30m or 2d.")
     if seconds > _MAX_SECONDS:

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import msgspec
 
-from jalon.journal.files import write_whole
+from jalon.common.files import write_whole
 from jalon.specs.errors import InvalidFile
 from jalon.specs.hosting.options import Options
 from jalon.specs.json_text import read_json_object

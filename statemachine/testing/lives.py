@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
 from jalon.journal.backend import Database
+from jalon.journal.journal import open_database
 from jalon.journal.location import Location, locate
 from jalon.journal.store.reader import Reader
 from jalon.statemachine.core.engine.claims import Submission
@@ -35,7 +36,7 @@ def _empty_journal() -> bytes:
     """Copying one is many times quicker than making its tables."""
     with tempfile.TemporaryDirectory(prefix="jalon-") as folder:
         path = Path(folder) / "journal.db"
-        locate(path).open().close()
+        open_database(locate(path)).close()
         return path.read_bytes()
 
 
@@ -72,7 +73,7 @@ class Stage:
             yield location
 
     def connect(self) -> Database:
-        db = self.location.open()
+        db = open_database(self.location)
         # A killed process loses nothing that it has handed to the kernel, so fsync would only cost time.
         db.execute("PRAGMA synchronous = OFF")
         return db

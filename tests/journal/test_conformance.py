@@ -11,6 +11,7 @@ from support.world import until
 
 import jalon
 from jalon.journal.format.pruned import RunPruned
+from jalon.journal.journal import open_database
 from jalon.journal.location import locate
 from jalon.statemachine.core.errors import UnknownRun
 from jalon.statemachine.testing.lives import Stage
@@ -48,7 +49,7 @@ def pay(world):
 async def test_a_crash_at_any_commit_or_in_any_step_repeats_and_loses_nothing(url, monkeypatch):
     @contextmanager
     def emptied(stage):
-        locate(url).open().close()
+        open_database(locate(url)).close()
         tables = ("entries", "runs", "requests", "inbox")
         query(url, "SET session_replication_role = replica;" + "".join(f"DELETE FROM {table};" for table in tables))
         yield locate(url)
@@ -65,7 +66,7 @@ async def test_a_crash_at_any_commit_or_in_any_step_repeats_and_loses_nothing(ur
 
     if url:
         monkeypatch.setattr(Stage, "empty_journal", emptied)
-        monkeypatch.setattr(Stage, "connect", lambda stage: stage.location.open())
+        monkeypatch.setattr(Stage, "connect", lambda stage: open_database(stage.location))
     report = await crash_sweep(
         main(),
         script=Script(approve=True),

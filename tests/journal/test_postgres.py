@@ -320,7 +320,7 @@ async def test_a_run_picked_before_the_databases_clock_was_set_back_can_be_picke
 
 async def test_with_no_thread_for_the_heartbeat_nothing_is_recorded_and_a_later_try_works(world, flow, monkeypatch):
     def start_or_refuse(thread, start=threading.Thread.start):
-        if thread.name in ("jalon-pulse", "jalon-connect"):
+        if thread.name in ("jalon-heartbeat", "jalon-connect"):
             raise RuntimeError("can't start new thread")
         start(thread)
 

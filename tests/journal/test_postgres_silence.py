@@ -12,7 +12,7 @@ from support.world import until
 
 import jalon
 from jalon.journal.errors import Unreachable
-from jalon.journal.postgres import database, heartbeat, link, outage
+from jalon.journal.postgres import database, heartbeat, outage, reconnect
 
 COMMIT = b"COMMIT\0"
 SESSIONS = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND application_name LIKE 'jalon%'"
@@ -25,7 +25,7 @@ def store():
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(link, "QUIET_SECONDS", 0.1)
+    monkeypatch.setattr(reconnect, "QUIET_SECONDS", 0.1)
     monkeypatch.setattr(heartbeat, "QUIET_SECONDS", 0.1)
     monkeypatch.setattr(outage, "STALL_SECONDS", 0.5)
 
@@ -141,7 +141,7 @@ async def test_silence_at_every_place_loses_and_repeats_nothing(
     world, server, proxy, flow, tmp_path, monkeypatch, when
 ):
     # One transaction meets many silences in a row here.
-    monkeypatch.setattr(link, "_LEEWAY_GROWTH", 1)
+    monkeypatch.setattr(reconnect, "_TIMEOUT_GROWTH", 1)
     proxy.fate = SilenceAtEachPlace(when)
     async with jalon.Engine(proxy.url) as engine:
         await run_to_the_end(engine, flow)
@@ -194,7 +194,7 @@ async def test_a_long_statement_is_neither_cut_short_nor_reported(world, proxy, 
 
 @pytest.mark.chaos
 async def test_a_long_statement_ends_even_if_the_server_cannot_be_asked_about_it(world, proxy, monkeypatch):
-    monkeypatch.setattr(link, "_UNKNOWN_FACTOR", 2)
+    monkeypatch.setattr(reconnect, "_UNKNOWN_FACTOR", 2)
     monkeypatch.setattr(database, "PATIENCE_SECONDS", 0.3)
     proxy.fate = lambda passage: "before" if b"wait_event" in passage.sent[-1] else None
     async with jalon.Engine(proxy.url) as engine:
@@ -206,7 +206,7 @@ async def test_a_long_statement_ends_even_if_the_server_cannot_be_asked_about_it
 async def test_a_statement_that_is_slow_to_arrive_gets_there_in_the_end(world, proxy, monkeypatch):
     # Longer than the lease, after which the server ends a transaction that it hears nothing of.
     monkeypatch.setenv("JALON_LEASE_SECONDS", "1")
-    monkeypatch.setattr(link, "QUIET_SECONDS", 0.4)
+    monkeypatch.setattr(reconnect, "QUIET_SECONDS", 0.4)
     proxy.fate = lambda passage: 1.1 if b"run_created" in passage.sent[-1] else None
     async with jalon.Engine(proxy.url) as engine:
         await engine.start(nothing())
@@ -260,7 +260,7 @@ async def test_a_stall_is_said_once_for_each_outage_and_cleared_afterwards(world
 
 @pytest.mark.parametrize("wait", ["for an answer", "to connect", "for a lease", "for a lock", "in upkeep"])
 async def test_a_stalled_wait_ends_soon_after_it_is_hurried(world, proxy, flow, caplog, monkeypatch, wait):
-    monkeypatch.setattr(link, "_UNKNOWN_FACTOR", 1000)
+    monkeypatch.setattr(reconnect, "_UNKNOWN_FACTOR", 1000)
     await world.run(flow())
     await world.approve("r1")
     async with jalon.Engine(proxy.url) as engine:

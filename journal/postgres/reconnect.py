@@ -1,52 +1,54 @@
-"""One connection to the server, replaced whenever it is lost or goes silent."""
+"""Keeping one connection to the server open, by replacing it whenever it is lost or goes silent."""
 
 import functools
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import psycopg
 
-from jalon.journal.postgres.background import in_background
-from jalon.journal.postgres.connection import Connection, Watch, dial
+from jalon.journal.postgres.connection import Connection, Watch, open_connection
 from jalon.journal.postgres.errors import Dropped
 from jalon.journal.postgres.outage import TICK_SECONDS, Outage
 from jalon.journal.postgres.server import Server
 from jalon.journal.postgres.sessions import Activity, activity_of
+from jalon.journal.threads import fulfil, start_thread
 
-# After this long with no answer, the server is asked on a new connection what our session is doing.
+T = TypeVar("T")
+
+# After this long with no answer, a new connection asks the server what our session is doing.
 QUIET_SECONDS = 1.0
-# How many times as long a connection is kept while that can't be found out.
+# While the server can't be asked, a silent connection is kept for this many times as long.
 _UNKNOWN_FACTOR: Final = 10
 _LONGEST_GAP_FACTOR: Final = 4
-_LEEWAY_GROWTH: Final = 2
-_FAREWELL_SECONDS: Final = 0.5
+_TIMEOUT_GROWTH: Final = 2
+_CLEANUP_SECONDS: Final = 0.5
 _NO_ANSWER: Final = "its server doesn't answer"
 _BLOCKED: Final = "another transaction holds a lock, or a standby has yet to confirm a commit"
 
 
-class Link:
+class ReconnectingConnection:
     def __init__(self, server: Server, outage: Outage, quiet_seconds: float | None = None) -> None:
         self._server = server
         self._outage = outage
         self._quiet_seconds = quiet_seconds or QUIET_SECONDS
         self._connection: Connection | None = None
         self.opened_at = 0.0
-        # What the time limits are multiplied by, until the present work has ended.
-        self.leeway = 1
+        # Time limits are multiplied by this, until the current piece of work has ended.
+        self.timeout_factor = 1
 
     @property
     def connection(self) -> Connection:
-        """As it is, which may be broken."""
+        """The current connection, even if it is broken."""
         assert self._connection
         return self._connection
 
     def open(self) -> Connection:
-        """The connection, or a new one if it is broken."""
+        """Return the connection, after replacing it if it is broken."""
         if self._connection is None or self._connection.broken:
             self._connection = self._connect(self._connection.session_key if self._connection else 0)
             self._connection.watch = self._watch
@@ -58,22 +60,22 @@ class Link:
             self._connection.drop()
 
     def allow_more_time(self) -> None:
-        """Each time that work is taken for silence, so that work that is only slow succeeds in the end."""
-        self.leeway *= _LEEWAY_GROWTH
+        """Raise the time limits after a time-out, so that work which is merely slow succeeds in the end."""
+        self.timeout_factor *= _TIMEOUT_GROWTH
 
-    def close(self, farewell: str = "", values: tuple[Any, ...] = ()) -> None:
-        """`farewell` is a statement that tidies up, and is not worth a wait."""
+    def close(self, cleanup: str = "", values: tuple[Any, ...] = ()) -> None:
+        """Close the connection, after running the statement `cleanup` if the server answers promptly."""
         if connection := self._connection:
-            connection.limit_waits(_FAREWELL_SECONDS)
+            connection.limit_waits(_CLEANUP_SECONDS)
             with closing(connection), suppress(psycopg.Error):
-                if farewell:
-                    connection.execute(farewell, values)
+                if cleanup:
+                    connection.execute(cleanup, values)
 
     def _connect(self, lost_session_key: int) -> Connection:
-        """A slow attempt gets others beside it, and is not ended: it may be working through a URL's hosts."""
+        """Race new attempts against a slow one, which is left running since it may be trying a URL's other hosts."""
         abandoned, began = threading.Event(), time.monotonic()
         connect = functools.partial(self._server.connect, abandoned, lost_session_key)
-        attempts, next_after, winner = [in_background(connect)], self._quiet_seconds, None
+        attempts, next_after, winner = [_in_background(connect)], self._quiet_seconds, None
         try:
             with self._outage.waiting(_NO_ANSWER) as tick:
                 while True:
@@ -82,7 +84,7 @@ class Link:
                         return winner.result()
                     tick()
                     if time.monotonic() - began > next_after:
-                        attempts.append(in_background(connect))
+                        attempts.append(_in_background(connect))
                         next_after *= 2
                     else:
                         futures.wait(pending, TICK_SECONDS, futures.FIRST_COMPLETED)
@@ -93,9 +95,9 @@ class Link:
                     attempt.add_done_callback(_close_unwanted)
 
     def _watch(self, connection: Connection) -> Watch:
-        """A statement may take any time for as long as the server says that it is at work on it."""
-        allowed = self._quiet_seconds * self.leeway
-        began = vouched_at = time.monotonic() - TICK_SECONDS
+        """Let a statement take any time, for as long as the server confirms that it is working on it."""
+        allowed = self._quiet_seconds * self.timeout_factor
+        began = confirmed_at = time.monotonic() - TICK_SECONDS
         ask_at, abandoned = began + allowed, threading.Event()
         questions: list[Future[Activity]] = []
         activity: Activity = "unknown"
@@ -105,19 +107,21 @@ class Link:
                 for question in [question for question in questions if question.done()]:
                     questions.remove(question)
                     if (answer := question.result()) != "unknown":
-                        activity, vouched_at = answer, now
-                # When the server can't be asked, the time doesn't count as lost: the statement may be a long one.
-                if activity == "idle" or now - vouched_at > allowed * _UNKNOWN_FACTOR:
+                        activity, confirmed_at = answer, now
+                # If the server can't be asked, the time doesn't count toward the outage: the statement may be slow.
+                if activity == "idle" or now - confirmed_at > allowed * _UNKNOWN_FACTOR:
                     self._outage.lost_seconds += now - began if activity == "idle" else 0
                     self.allow_more_time()
                     raise Dropped(f"the connection went silent for {now - began:.0f} s")
-                if activity == "working" and now - vouched_at < allowed * (_LONGEST_GAP_FACTOR + 1):
+                if activity == "working" and now - confirmed_at < allowed * (_LONGEST_GAP_FACTOR + 1):
                     self._outage.note_progress()
                 else:
                     self._outage.check(_BLOCKED if activity == "blocked" else _NO_ANSWER, now - began)
                 if now >= ask_at:
                     options = self._server.options_to_reach(connection)
-                    questions.append(in_background(functools.partial(_ask, options, connection.session_key, abandoned)))
+                    questions.append(
+                        _in_background(functools.partial(_ask, options, connection.session_key, abandoned))
+                    )
                     ask_at = now + min(now - began, allowed * _LONGEST_GAP_FACTOR)
                 yield
         except GeneratorExit:
@@ -127,16 +131,25 @@ class Link:
             abandoned.set()
 
 
+def _in_background(call: Callable[[], T]) -> Future[T]:
+    """Connect on another thread, since nothing can interrupt the driver while it connects."""
+    future: Future[T] = Future()
+    if not start_thread("jalon-connect", lambda: fulfil(future, call)):
+        # With no thread to spare, block: that costs less than the step results that an owner would otherwise lose.
+        fulfil(future, call)
+    return future
+
+
 def _ask(options: Mapping[str, Any], session_key: int, abandoned: threading.Event) -> Activity:
     try:
-        with closing(dial(options, abandoned)) as asker:
+        with closing(open_connection(options, abandoned)) as asker:
             return activity_of(session_key, asker)
     except psycopg.Error:
         return "unknown"
 
 
 def _decisive(attempts: list[Future[Connection]]) -> Future[Connection] | None:
-    """Any that has succeeded, or the first if it has failed. A later one may fail only for being one too many."""
+    """Return an attempt that succeeded, or the first if it failed. Later ones may only have hit a connection limit."""
     ended = [attempt for attempt in attempts if attempt.done()]
     connected = (attempt for attempt in ended if not attempt.exception())
     return next(connected, attempts[0] if attempts[0] in ended else None)
