@@ -13,6 +13,7 @@ from jalon.cli.context import Db, Json, context, listing, with_engine
 from jalon.cli.schedule_terms import Name, Terms, Zone, changed_call, new_call, with_terms, without
 from jalon.cli.terminal import as_text, line, note, print_json, show
 from jalon.common.wording import duration, local_time
+from jalon.journal.journal import journal_exists
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.engine import Engine
 
@@ -93,7 +94,7 @@ def _add_triggers(name: str, target: str, flags: calls.Flags, bounds: Shown, as_
 
 
 def _with_schedules(name: str, work: Callable[[Engine], Awaitable[T]]) -> T:
-    if not context.journal.exists():
+    if not journal_exists(context.journal):
         raise InvalidInput(f"There is no schedule {name!r:.80}. Make one with: jalon schedule add")
     return with_engine(work)
 

@@ -13,3 +13,7 @@ def to_datetime(at: int) -> datetime:
 
 def from_datetime(moment: datetime) -> int:
     return (moment - _EPOCH) // timedelta(microseconds=1)
+
+
+def earliest(*times: int | None) -> int | None:
+    return min((at for at in times if at is not None), default=None)

@@ -401,3 +401,10 @@ decode_message = msgspec.json.Decoder(Message).decode
 APPLICATION_ID: Final = int.from_bytes(b"JALN")
 # The number of migrations that each store's schema has.
 FORMAT_VERSION: Final = 1
+
+
+def is_final(moved: Transitioned) -> bool:
+    """Whether nothing can follow this transition."""
+    if moved.failure is None:
+        return moved.state == "done"
+    return moved.trigger != "halt" and moved.failure.stands

@@ -2,6 +2,7 @@
 
 from jalon.journal.backend import Executor, without_nul
 from jalon.journal.format import entries as e
+from jalon.journal.format.entries import is_final
 from jalon.journal.lease import ChainedEntry
 
 INDEXED = frozenset(
@@ -70,10 +71,3 @@ def _index_state(db: Executor, run_id: str, moved: e.Transitioned, seq: int) -> 
         "UPDATE runs SET state = ?, reason = ?, error = ?, final = ?, result_seq = ? WHERE id = ?",
         (moved.state, reason, error, int(is_final(moved)), seq if moved.state == "done" else None, run_id),
     )
-
-
-def is_final(moved: e.Transitioned) -> bool:
-    """Whether nothing can follow this transition."""
-    if moved.failure is None:
-        return moved.state == "done"
-    return moved.trigger != "halt" and moved.failure.stands

@@ -10,9 +10,9 @@ import msgspec
 
 from jalon.journal.format import entries as e
 from jalon.journal.format.chain import KEY_VARIABLE, Chain, ask_for_key, chain_for_new_runs
+from jalon.journal.format.entries import is_final
 from jalon.journal.lease import ChainedEntry
 from jalon.journal.maintenance.chain_check import ChainEnd, Finding, StoredEntry, find_break
-from jalon.journal.store.projections import is_final
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.state.history import History, fold
 from jalon.statemachine.core.state.lifecycle import next_state

@@ -51,7 +51,3 @@ def to_microseconds(duration: Duration) -> int:
 
 def optional_microseconds(duration: Duration | None) -> int | None:
     return None if duration is None else to_microseconds(duration)
-
-
-def earliest(*times: int | None) -> int | None:
-    return min((at for at in times if at is not None), default=None)

@@ -11,14 +11,14 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Final, TypeVar
 
-from jalon.common.times import to_datetime
+from jalon.common.times import earliest, to_datetime
 from jalon.journal.errors import JalonError
 from jalon.journal.format.entries import RunCreated
 from jalon.journal.journal import Journal
 from jalon.journal.lease import Lease
 from jalon.journal.location import Address
 from jalon.statemachine import engine as production
-from jalon.statemachine.core.clock import Duration, earliest, to_microseconds
+from jalon.statemachine.core.clock import Duration, to_microseconds
 from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow

@@ -23,8 +23,9 @@ from jalon.journal.postgres import database
 from jalon.journal.postgres.coordination import PostgresCoordinator
 from jalon.journal.queries import scheduled
 from jalon.statemachine.batches import offers
-from jalon.statemachine.batches.sweeper import Sweeper
+from jalon.statemachine.batches.dispatcher import RowDispatcher
 from jalon.statemachine.connections import secrets
+from jalon.statemachine.core.engine.host import current_host
 
 
 @pytest.fixture
@@ -80,7 +81,7 @@ async def test_a_step_in_flight_through_an_outage_longer_than_the_lease_stays_wi
         world.mark(number)
         if number == 1:
             await asyncio.to_thread(server.crash)
-            await until(lambda: jalon.current().scope.execution.host.journal._store.db.valid_until(name) < uptime())
+            await until(lambda: current_host().journal._store.db.valid_until(name) < uptime())
             restart.start()
 
     @jalon.workflow
@@ -171,16 +172,16 @@ async def test_a_pass_that_was_stopped_while_it_slept_starts_no_row(world, tmp_p
     async def row(number: int):
         world.mark(number)
 
-    def start_then_sleep(sweeper, *turn, start=Sweeper._start):
-        start(sweeper, *turn)
+    async def start_then_sleep(dispatcher, key, alone, start=RowDispatcher.start):
+        await start(dispatcher, key, alone=alone)
         if not slept:
-            slept.append(sweeper._run)
+            slept.append(lease := jalon.current().scope.execution.lease)
             # What a freeze leaves behind: a lease that has run out, and another's epoch.
             query(world.db, "UPDATE runs SET epoch = epoch + 1, owner = NULL WHERE pass_of IS NOT NULL")
-            sweeper._run.lease.valid_until = 0
+            lease.valid_until = 0
 
     slept = []
-    monkeypatch.setattr(Sweeper, "_start", start_then_sleep)
+    monkeypatch.setattr(RowDispatcher, "start", start_then_sleep)
     (tmp_path / "rows.csv").write_text("number\n1\n2\n3\n")
     async with world.engine() as engine:
         with pytest.raises(jalon.JournalError, match="taken over"):

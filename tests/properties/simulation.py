@@ -234,7 +234,7 @@ class Simulation:
         """The part of the engine's own poll that follows a failed write. All of it would take too many turns."""
         host = engine._host
         await asyncio.sleep(0.5)
-        while not engine.pulse.is_dead and (host.dropped or any(tenure._crash for tenure in host.owners.values())):
+        while not engine.pulse.is_dead and (host.dropped or any(owner._crash for owner in host.owners.values())):
             await host.abandon_dropped()
             await asyncio.sleep(0.5)
         self.outside.on_loss()

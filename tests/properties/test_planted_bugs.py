@@ -14,12 +14,13 @@ from jalon.journal.store.store import Store
 from jalon.journal.store.writer import Writer
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.supervisor import Supervisor
-from jalon.statemachine.core.operations import doubts
+from jalon.statemachine.core.operations import doubts, step_runner
 from jalon.statemachine.core.operations.attempt import Attempts
 from jalon.statemachine.core.operations.branches import Branches
 from jalon.statemachine.core.operations.workflow import WorkflowCall
 from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.runtime.scheduler import Slots
+from jalon.statemachine.core.state import recovery
 from jalon.statemachine.core.state.budgets import Budget
 
 BUGS = {}
@@ -59,12 +60,13 @@ def results_in_completion_order(real, branches):
     return list(branches._outcomes.values()) if isinstance(result, list) else result
 
 
-@planted(Attempts, "_find_out", "Promise 4: the open `once` intent at .* is run again")
-def an_open_once_intent_is_run_again(real, attempts, record):
-    return attempts._attempt(record)
+@planted(recovery, "next_action", "Promise 4: the open `once` intent at .* is run again")
+def an_open_once_intent_is_run_again(real, record, effect, **facts):
+    action = real(record, effect, **facts)
+    return "repeat" if action == "reconcile" else action
 
 
-@planted(Attempts, "_is_known_unapplied", "Promise 4: the once effect .* happened [2-9] times")
+@planted(step_runner, "_is_known_unapplied", "Promise 4: the once effect .* happened [2-9] times")
 async def a_doubt_is_taken_for_no_effect(real, attempts, why):
     return True
 
@@ -122,7 +124,7 @@ async def a_dropped_run_is_forgotten(real, host):
     host.dropped.clear()
 
 
-@planted(Attempts, "_await_thread", "Promise 6: .* gave .*NoThread", st.just(Step(is_sync=True)))
+@planted(Attempts, "await_thread", "Promise 6: .* gave .*NoThread", st.just(Step(is_sync=True)))
 async def a_step_with_no_thread_has_failed(real, attempts, settles):
     return True
 

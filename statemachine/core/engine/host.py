@@ -270,6 +270,7 @@ class Host:
 
     def _start_polling(self) -> None:
         if self._poller is None or self._poller.done():
+            self.watchdog.start()
             self._poller = self._loop.create_task(self._poll())
             self._poller.add_done_callback(lambda _: self.abort_if_cancelled())
 
@@ -284,7 +285,6 @@ class Host:
 
     async def _poll(self) -> None:
         checked_at = time.monotonic()
-        self.watchdog.start()
         while self.owners or self.dropped:
             await self.journal.await_notification("letters", POLL_SECONDS if self.owners else _EPOCH_CHECK_SECONDS / 2)
             # A journal that can't be read will soon fail a write too, and that ends its runs.

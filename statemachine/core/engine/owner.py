@@ -131,8 +131,8 @@ class RunOwner:
             if not request.is_announced:
                 execution.announce(request, may_repeat=True)
         await call.run_as_root(supervisor.root)
-        if (task := supervisor.root.task) and task.cancelling():
-            # The code ran in this task. If it was the code that cancelled it, that is not meant for the owner.
+        if (root := supervisor.root).stop_level or (root.task and root.task.cancelling()):
+            # The code ran in this task, so a cancellation that was meant for the code may still be pending.
             with suppress(asyncio.CancelledError):
                 await asyncio.sleep(0)
             self._host.abort_if_cancelled()

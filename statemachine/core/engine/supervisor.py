@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, Final
 
-from jalon.common.times import SECOND
+from jalon.common.times import SECOND, earliest
 from jalon.journal.format import entries as e
-from jalon.statemachine.core.clock import Timer, earliest
+from jalon.statemachine.core.clock import Timer
 from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope

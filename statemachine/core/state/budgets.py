@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Final
 
+from jalon.common.times import earliest
 from jalon.journal.format.entries import Failure
-from jalon.statemachine.core.clock import earliest
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.state.records import MachineRecord, Operation, StepRecord, walk
 

@@ -7,7 +7,7 @@ from typing import Any, Final, TypeVar
 from msgspec import Raw
 
 from jalon.journal.format import entries as e
-from jalon.journal.store.projections import is_final
+from jalon.journal.format.entries import is_final
 from jalon.journal.values import diff
 from jalon.statemachine.core.state import compaction
 from jalon.statemachine.core.state.records import (

@@ -1,11 +1,12 @@
 """The one table of legal transitions, for a run and for every machine in it."""
 
 import functools
-from typing import Any, Final, cast, get_args
-
-from transitions import Machine
+from typing import TYPE_CHECKING, Any, Final, cast, get_args
 
 from jalon.journal.format.entries import State
+
+if TYPE_CHECKING:
+    from transitions import Machine
 
 TRANSITIONS: Final[list[Any]] = [
     {"trigger": "start", "source": "pending", "dest": "running"},

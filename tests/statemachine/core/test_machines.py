@@ -6,6 +6,7 @@ import sys
 from contextlib import closing
 
 import pytest
+from msgspec.structs import asdict
 from support.project import KILLED
 from support.world import until
 
@@ -362,8 +363,8 @@ async def test_a_summary_stands_for_all_the_entries_before_it(world):
     assert summaries
     for at in summaries:
         whole, short = fold(entries, compact=True), fold([entries[0], *entries[at:]], compact=True)
-        assert vars(whole).keys() == vars(short).keys()
-        for name, value in vars(whole).items():
+        assert asdict(whole).keys() == asdict(short).keys()
+        for name, value in asdict(whole).items():
             assert comparable(getattr(short, name)) == comparable(value), name
         assert compaction.summarize(short) == compaction.summarize(whole)
 
