@@ -14,16 +14,12 @@ import typer
 
 from jalon.cli import calls, display, inputs, programs
 from jalon.cli.context import Db, Json, context
-from jalon.cli.terminal import complain, line, note, print_json, show
+from jalon.cli.terminal import complain, line, note, print_json, show, warning_lines
 from jalon.statemachine.core.errors import InvalidInput
 
 commands = typer.Typer()
 agent = typer.Typer(no_args_is_help=True, help="Create, list and set agents.\n\nExample: jalon agent new reviewer")
 commands.add_typer(agent, name="agent")
-
-
-def _warn(warnings: list[str] | tuple[str, ...]) -> None:
-    show((line(("warning: ", "yellow"), warning) for warning in warnings), stderr=True)
 
 
 @commands.command()
@@ -50,7 +46,7 @@ def check(
     if as_json:
         print_json(dataclasses.asdict(found))
     else:
-        _warn(found.warnings)
+        show(warning_lines(found.warnings), stderr=True)
         for error in found.errors:
             complain(error)
         tools = "all" if found.tools is None else ", ".join(found.tools) or "none"
@@ -144,13 +140,10 @@ def list_agents(as_json: Json = False) -> None:
     from jalon.specs.project import find_project
 
     project = find_project()
-    _warn(project.warnings)
+    show(warning_lines(project.warnings), stderr=True)
     if as_json:
         print_json([{"name": a.name, "description": a.description, "path": a.path} for a in project.agents])
     elif project.agents:
-        rows = [
-            [line((a.name, "bold")), line(a.path), line(" ".join(a.description.split())[:80])] for a in project.agents
-        ]
-        show(display.table(rows))
+        show(display.table([(a.name, "bold"), a.path, " ".join(a.description.split())[:80]] for a in project.agents))
     else:
         note("No agents here. Write one with: jalon agent new NAME")

@@ -1,26 +1,28 @@
-"""The commands that tell a run something: answers, signals, stops and cancellations."""
+"""The commands that tell a run something: answers, signals, stops, cancellations, and messages to its agent."""
 
 import re
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
+import msgspec
 import typer
 
-from jalon.cli import bulk, display, foreground, inputs, running
-from jalon.cli.context import Db, Id, context, with_engine, with_run
+from jalon.cli import background, display, foreground, inputs, recovering, running
+from jalon.cli.context import Db, Id, Json, OptionalId, context, with_engine, with_run
 from jalon.cli.foreground import Manner
+from jalon.cli.running import Detach, NoWait, Quiet
 from jalon.cli.terminal import note, show
 from jalon.journal.format.entries import Verdict
-from jalon.statemachine.core.engine.inbox import TypedText
-from jalon.statemachine.core.errors import InvalidInput, RunOwned
-from jalon.statemachine.core.views.run import Run, history_of
+from jalon.journal.journal import journal_exists
+from jalon.statemachine.core.engine.inbox import KIND_OF, TypedText
+from jalon.statemachine.core.errors import InvalidInput, RunOwned, UnknownRun
+from jalon.statemachine.core.views.run import Request, Run, history_of
 from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
 
-OptionalId = Annotated[str | None, typer.Argument(metavar="ID", help="The run: an id, a name, or `last`.")]
 Requests = Annotated[list[str] | None, typer.Argument(metavar="rN", help="Requests and ranges, as in r1 r4-r9.")]
 From = Annotated[
     str | None,
@@ -44,9 +46,9 @@ def _addressed(id: str | None, requests: list[str] | None, listed: str | None) -
     return id, requests
 
 
-def give_and_go_on(
-    reference: str, give: Callable[[Engine, str], Awaitable[list[str]]], done: str, *, resume: bool
-) -> None:
+def _send(reference: str, give: Callable[[Engine, str], Awaitable[list[str]]], done: str, *, resume: bool) -> None:
+    """Record what `give` sends to a run, then resume the run here or say how it will go on."""
+
     async def work(engine: Engine, run_id: str) -> tuple[list[str], Run[Any], list[str]]:
         return await give(engine, run_id), await engine.inspect(run_id), await engine.resumable([run_id])
 
@@ -64,6 +66,40 @@ def give_and_go_on(
         note("It goes on with its batch: at once if a pass is running, or else at the next.")
     elif not history_of(run).is_final:
         note(f"No process is running it. Go on with: {context.command('resume', run.id)}")
+
+
+def _read_saved_requests(file: str) -> list[Request]:
+    try:
+        return msgspec.json.decode(inputs.read_json(f"@{file}", "--from"), type=list[Request])
+    except msgspec.ValidationError as error:
+        raise InvalidInput(
+            f"{file} is not a list of requests: {error}. Save one from `jalon requests --json`."
+        ) from None
+
+
+def _answer_saved(file: str, verdict: Verdict, value: object, done: str, *, resume: bool, **signed: Any) -> NoReturn:
+    """Give one answer to each request of the fitting kind in a list that was saved from `requests --json`."""
+    listed = _read_saved_requests(file)
+    requests = [request for request in listed if request.kind == KIND_OF[verdict]]
+    if requests and not journal_exists(context.journal):
+        raise UnknownRun(f"The journal {context.journal} doesn't exist. Name the one that {file} came from with --db.")
+
+    async def work(engine: Engine) -> tuple[dict[str, list[str]], list[str]]:
+        answered = await engine.answer_all(requests, verdict, value, **signed)
+        return answered, await engine.resumable(list(answered))
+
+    answered, ready = with_engine(work) if requests else ({}, [])
+    new = sum(map(len, answered.values()))
+    note(f"{done} {new:,}" + (f"; {len(requests) - new:,} had that answer already." if new < len(requests) else "."))
+    if others := len(listed) - len(requests):
+        note(f"{others:,} of another kind were left open.")
+    if ready and resume:
+        recovering.resume_all(ready, Manner(stays=False))
+    if ready:
+        note(f"With no worker, go on with: {context.command('resume', '--all', '--no-wait')}")
+    elif new:
+        note("They go on if a process is running them. If they were stopped, resume them, or run the batch again.")
+    raise typer.Exit
 
 
 @commands.command()
@@ -87,9 +123,9 @@ def approve(
     done = "Denied" if deny else "Approved"
     signed: dict[str, Any] = {"comment": comment, "by": by, "roles": role or ()}
     if listed is not None and id is None:
-        bulk.answer_listed(listed, "denied" if deny else "approved", None, done, resume=resume, **signed)
+        _answer_saved(listed, "denied" if deny else "approved", None, done, resume=resume, **signed)
     run, named = _addressed(id, requests, listed)
-    give_and_go_on(run, lambda engine, id: engine.approve(id, *named, deny=deny, **signed), done, resume=resume)
+    _send(run, lambda engine, id: engine.approve(id, *named, deny=deny, **signed), done, resume=resume)
 
 
 @commands.command(context_settings=_DASHES_ARE_TEXT)
@@ -107,9 +143,7 @@ def reply(
     """
     if re.fullmatch(r"--?[a-z][\w=-]*", text) and "--" not in sys.argv:
         raise InvalidInput(f"`reply` has no option {text}. If that is your answer, put -- before it.")
-    give_and_go_on(
-        id, lambda engine, run_id: engine.reply(run_id, request, TypedText(text), by=by), "Answered", resume=resume
-    )
+    _send(id, lambda engine, run_id: engine.reply(run_id, request, TypedText(text), by=by), "Answered", resume=resume)
 
 
 @commands.command()
@@ -138,11 +172,9 @@ def resolve(
         way = {"applied": inputs.read_json(applied, "--applied")}
     if listed is not None and id is None:
         verdict: Verdict = "retry" if retry else "fail" if fail else "applied"
-        bulk.answer_listed(listed, verdict, way.get("applied"), "Resolved", comment=comment, by=by, resume=resume)
+        _answer_saved(listed, verdict, way.get("applied"), "Resolved", comment=comment, by=by, resume=resume)
     run, named = _addressed(id, requests, listed)
-    give_and_go_on(
-        run, lambda engine, id: engine.resolve(id, *named, comment=comment, by=by, **way), "Resolved", resume=resume
-    )
+    _send(run, lambda engine, id: engine.resolve(id, *named, comment=comment, by=by, **way), "Resolved", resume=resume)
 
 
 @commands.command(context_settings=_DASHES_ARE_TEXT)
@@ -159,11 +191,11 @@ def signal(
     """
     data = inputs.read_json(value, "The signal's value")
 
-    async def send(engine: Engine, run_id: str) -> list[str]:
+    async def give(engine: Engine, run_id: str) -> list[str]:
         await engine.signal(run_id, name, data)
         return [name]
 
-    give_and_go_on(id, send, "Sent the signal", resume=resume)
+    _send(id, give, "Sent the signal", resume=resume)
 
 
 def _show_ending(run: Run[Any], still_going: str) -> None:
@@ -199,5 +231,49 @@ def cancel(
         # If its code can't be loaded, the engine says so, with what to do instead.
         with suppress(InvalidInput):
             running.prepare_to_run(run)
-    run = with_engine(lambda engine: engine.cancel(run.id, clean_up=clean_up))
+    run = with_engine(Engine.cancel, run.id, clean_up=clean_up)
     _show_ending(run, "The cancellation is recorded, and its process is cleaning up.")
+
+
+@commands.command()
+def tell(
+    id: Id,
+    text: Annotated[str, typer.Argument(metavar="TEXT", help="One that starts with /side or /btw is for `side`.")],
+    by: By = None,
+    resume: Resume = False,
+    db: Db = None,
+) -> None:
+    """Say something to a run's agent, at its next turn, or answer its blocked goal.
+
+    Example: jalon tell last "Leave the Rust code alone"
+    """
+    from jalon.statemachine.agents.steering import is_aside
+
+    if is_aside(text):
+        side(id, text)
+
+    async def give(engine: Engine, run_id: str) -> list[str]:
+        question = await engine.tell(run_id, text, by=by)
+        return [f"the agent, in answer to {question}," if question else "the agent"]
+
+    _send(id, give, "Told", resume=resume)
+
+
+@commands.command()
+def side(
+    id: Id,
+    text: Annotated[str, typer.Argument(metavar="TEXT", help="What to look into.")],
+    detach: Detach = False,
+    no_wait: NoWait = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+    db: Db = None,
+) -> None:
+    """Start a read-only run beside an agent's. It sees that run's work, and leaves it undisturbed.
+
+    Example: jalon side last "Does this upgrade affect macOS users?"
+    """
+    side_id = with_run(id, Engine.side, text, queue=True).id
+    if detach:
+        background.detach_recorded(side_id, no_wait=no_wait, as_json=as_json)
+    running.resume_here(side_id, Manner(not no_wait, as_json, quiet), lift=False)

@@ -18,15 +18,11 @@ MODULES: Final = {
     "schedules": ("schedule",),
     "serving": ("ui",),
     "watching": ("workflows", "workflow", "logs", "result", "requests"),
-    "answering": ("approve", "reply", "resolve", "signal", "stop", "cancel"),
-    "steering": ("tell", "side"),
+    "answering": ("approve", "reply", "resolve", "signal", "stop", "cancel", "tell", "side"),
     "agents": ("check", "permit", "agent"),
     "programs": ("compile",),
-    "replaying": ("checkpoints", "replay"),
-    "forking": ("fork",),
-    "drawing": ("diagram",),
-    "verifying": ("verify", "export"),
-    "keeping": ("prune", "backup", "migrate"),
+    "history": ("checkpoints", "replay", "fork", "diagram"),
+    "maintenance": ("verify", "export", "prune", "backup", "migrate"),
 }
 # What other tools call them, which no likeness of spelling would find.
 _MEANT: Final = {

@@ -64,16 +64,11 @@ def batch(
     options |= {"out": out, "encoding": encoding, "max_failures": max_failures, "retry_failed": retry_failed}
     options |= {"rerun_changed": rerun_changed, "skip_invalid": skip_invalid}
 
-    async def record(engine: Engine) -> str:
-        recorded = await engine.batch(job, file, queue=True, **options)
-        foreground.enter_folder_of(recorded)
-        return recorded.id
+    async def record(engine: Engine) -> Run[Any]:
+        return await engine.batch(job, file, queue=True, **options)
 
     if detach:
-        run_id = with_engine(record)
-        background.detach_recorded(run_id, no_wait=no_wait, as_json=as_json)
-
-    async def work(engine: Engine, run_id: str) -> Run[Any]:
-        return await engine.resume(run_id, wait=not no_wait, lift=False)
-
-    foreground.hold(record, work, Manner(not no_wait, as_json, quiet, json_keys=("id", "state", "counts")))
+        foreground.enter_folder_of(recorded := with_engine(record))
+        background.detach_recorded(recorded.id, no_wait=no_wait, as_json=as_json)
+    manner = Manner(not no_wait, as_json, quiet, json_keys=("id", "state", "counts"))
+    foreground.resume_and_exit(record, manner, lift=False)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Final, TypeVar
+from typing import Annotated, Any, Concatenate, Final, ParamSpec, TypeVar
 
 import typer
 
@@ -21,6 +21,7 @@ from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.views.run import Run
 from jalon.statemachine.engine import Engine
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 PARKED: Final = 3
@@ -69,6 +70,7 @@ Db = Annotated[
     ),
 ]
 Id = Annotated[str, typer.Argument(metavar="ID", help="A run's id, a unique piece of it, its name, or `last`.")]
+OptionalId = Annotated[str | None, typer.Argument(metavar="ID", help="The run: an id, a name, or `last`.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -87,17 +89,19 @@ def as_command(db: str | None = None) -> Iterator[None]:
         sys.exit(2)
 
 
-def with_engine(work: Callable[[Engine], Awaitable[T]]) -> T:
+def with_engine(work: Callable[Concatenate[Engine, P], Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
     async def main() -> T:
         async with Engine(context.journal) as engine:
-            return await work(engine)
+            return await work(engine, *args, **kwargs)
 
     return run_loop(main())
 
 
-def with_run(reference: str, work: Callable[[Engine, str], Awaitable[T]]) -> T:
+def with_run(
+    reference: str, work: Callable[Concatenate[Engine, str, P], Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+) -> T:
     async def found(engine: Engine) -> T:
-        return await work(engine, await engine.find(reference))
+        return await work(engine, await engine.find(reference), *args, **kwargs)
 
     if not journal_exists(context.journal):
         raise UnknownRun(f"There is no run {reference!r}: the journal {context.journal} doesn't exist yet.")

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any, Final
@@ -12,11 +12,12 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from jalon.cli.context import context
-from jalon.cli.terminal import as_text, line
-from jalon.common.times import to_datetime
+from jalon.cli.terminal import as_text, line, warning_lines
+from jalon.common.times import SECOND, to_datetime
 from jalon.common.wording import count_of, duration, local_time
 from jalon.journal.format.entries import ROOT, SignalAwaited
 from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.state.history import History
 from jalon.statemachine.core.state.records import SignalRecord, TimerRecord
 from jalon.statemachine.core.text import excerpt
 from jalon.statemachine.core.views.children import Child
@@ -24,10 +25,15 @@ from jalon.statemachine.core.views.events import Event
 from jalon.statemachine.core.views.run import Request, Run, RunSummary, history_of, label_of
 from jalon.statemachine.notifications.requests import answer_commands
 
+# Plain text, a (text, style) pair, or text that is already styled.
+Cell = str | tuple[str, str] | Text
+
 STYLES: Final = {"pending": "dim", "running": "cyan", "waiting": "yellow", "done": "green", "error": "red"}
 _MAX_SUBJECT_CHARACTERS: Final = 20_000
 _MAX_WAITS: Final = 10
 _MAX_MESSAGES: Final = 20
+_BAR_CELLS: Final = 24
+_ROW_WORDS: Final = {"done": "done", "error": "failed", "waiting": "waiting", "running": "running", "pending": "to do"}
 _BEFORE_A_RESUME: Final[dict[str | None, str]] = {
     "failed": "Try it again with",
     "budget": "Once the limit is raised, go on with",
@@ -35,11 +41,12 @@ _BEFORE_A_RESUME: Final[dict[str | None, str]] = {
 }
 
 
-def table(rows: Sequence[Sequence[Text]], titles: Sequence[str] = ()) -> Iterator[Text]:
+def table(rows: Iterable[Sequence[Cell]], titles: Sequence[str] = ()) -> Iterator[Text]:
     """Aligned columns that are never cut or wrapped, since ids get copied from them."""
-    rows = [[line((title, "bold")) for title in titles], *rows] if titles else rows
-    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*rows, strict=True)]
-    for row in rows:
+    rows = [[(title, "bold") for title in titles], *rows] if titles else rows
+    cells = [[cell if isinstance(cell, Text) else line(cell) for cell in row] for row in rows]
+    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*cells, strict=True)]
+    for row in cells:
         text = Text()
         for cell, width in zip(row, widths, strict=True):
             text.append_text(cell).append(" " * (width - cell_len(cell.plain) + 2))
@@ -69,10 +76,7 @@ def _place(path: str) -> str:
 
 
 def run_table(runs: Sequence[RunSummary]) -> Iterator[Text]:
-    rows = [
-        [line(run.id), line(run.name or "-"), line(run.workflow), _state(run), line(local_time(run.created_at))]
-        for run in runs
-    ]
+    rows = [(run.id, run.name or "-", run.workflow, _state(run), local_time(run.created_at)) for run in runs]
     return table(rows, ("ID", "NAME", "WORKFLOW", "STATE", "STARTED"))
 
 
@@ -118,7 +122,7 @@ def facts(run: Run[Any]) -> dict[str, str]:
 
 
 def details(known: Mapping[str, object]) -> Iterator[Text]:
-    return table([[line((f"  {name}", "dim")), line(str(value))] for name, value in known.items() if value])
+    return table([(f"  {name}", "dim"), str(value)] for name, value in known.items() if value)
 
 
 def _cost(machine: Child) -> str:
@@ -137,7 +141,7 @@ def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
     for child in run.agents:
         children[child.parent].append(child)
     top = line((run.workflow, "bold"), _in_state(run.machine_state))
-    rows = [[top, line(""), _state(run), line((_cost(run.root), "dim"))]]
+    rows: list[list[Cell]] = [[top, "", _state(run), (_cost(run.root), "dim")]]
 
     def add(path: str, indent: str) -> None:
         ranked = sorted(children[path], key=lambda child: child.state in ("done", "pending"))
@@ -147,13 +151,13 @@ def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
         for child in shown:
             is_last = child is shown[-1] and not hidden
             name = line((indent + ("└─ " if is_last else "├─ "), "dim"), child.name, _in_state(child.machine_state))
-            state = line((label_of(child.state, child.reason), STYLES[child.state]))
+            state = (label_of(child.state, child.reason), STYLES[child.state])
             time = "" if child.state == "pending" else _cost(child)
-            rows.append([name, line((child.path, "dim")), state, line((time, "dim"))])
+            rows.append([name, (child.path, "dim"), state, (time, "dim")])
             add(child.path, indent + ("   " if is_last else "│  "))
         if hidden:
             counts = ", ".join(f"{count:,} {state}" for state, count in hidden.items())
-            rows.append([line((f"{indent}└─ and {counts}", "dim")), line(""), line(""), line("")])
+            rows.append([(f"{indent}└─ and {counts}", "dim"), "", "", ""])
 
     add(ROOT, "")
     return table(rows)
@@ -214,10 +218,6 @@ def warnings(run: Run[Any]) -> Iterator[str]:
         yield f"{what} accepted, and left unread when the run ended"
 
 
-def cautions(run: Run[Any]) -> Iterator[Text]:
-    return (line(("warning: ", "yellow"), text) for text in warnings(run))
-
-
 def failure(run: Run[Any]) -> Iterator[Text]:
     if run.error:
         first, *rest = run.error.split("\n")
@@ -243,3 +243,53 @@ def next_step(run: Run[Any]) -> Iterator[Text]:
         if run.requests and run.state == "waiting":
             when = "Once it is answered, go on with"
         yield line(f"{when}: ", (context.command("resume", run.id, raised[1] if raised else ""), "cyan"))
+
+
+def outcome(run: Run[Any], *, most: int) -> list[Text]:
+    """What follows a run's tree: a batch's counts, warnings, its error, `most` open requests, and what to type next."""
+    warned = warning_lines(warnings(run))
+    return [*_batch_summary(run), *warned, *failure(run), *waits(run, most=most), *next_step(run)]
+
+
+def _row_counts(counts: dict[str, int]) -> Text:
+    parts = [line((f"{counts[state]:,} {word}", STYLES[state])) for state, word in _ROW_WORDS.items() if counts[state]]
+    return Text(", ").join(parts) if parts else line("no rows")
+
+
+def batch_bar(history: History) -> Text | None:
+    """A batch's progress bar, with this process's rows per second and the time left at that rate."""
+    if (tally := JSON.load(history.progress)) is None:
+        return None
+    counts = tally["counts"]
+    rows, left = sum(counts.values()), counts["pending"] + counts["running"]
+    full = _BAR_CELLS * (rows - left) // rows if rows else _BAR_CELLS
+    text = line(("█" * full, "green"), ("░" * (_BAR_CELLS - full), "dim"), " ") + _row_counts(counts)
+    if tally.get("ran") and history.worked_at > tally["since"]:
+        rate = tally["ran"] * SECOND / (history.worked_at - tally["since"])
+        pace = f"{rate:,.0f}" if rate >= 100 else f"{rate:.2g}" if rate < 10 else f"{rate:.0f}"
+        text += line((f" · {pace} rows/s" + (f" · {duration(left / rate)} left" if left else ""), "dim"))
+    return text
+
+
+def _batch_summary(run: Run[Any]) -> Iterator[Text]:
+    if (tally := JSON.load(history_of(run).progress)) is None:
+        return
+    yield line("Rows: ") + _row_counts(tally["counts"])
+    for cause in tally.get("causes", ()):
+        yield line((f"  {cause['count']:,} failed", "red"), f", such as line {cause['line']}: ", cause["error"])
+        yield line("    ", (context.command("workflow", cause["run"]), "cyan"))
+    if count := tally.get("outdated"):
+        lines = ", ".join(map(str, tally["outdated_lines"])) + (", …" if count > len(tally["outdated_lines"]) else "")
+        yield line(
+            f"  {count:,} changed after running, and left as they ran (line {lines}). --rerun-changed runs them."
+        )
+    if count := tally.get("repeated"):
+        yield line(
+            f"  {count:,} the same as an earlier row, sharing its run. If they are not, tell them apart with --key."
+        )
+    if count := tally.get("invalid"):
+        yield line(f"  {count:,} skipped as invalid: ", (context.command("logs", run.id), "cyan"))
+    if count := tally.get("removed_unfinished"):
+        yield line(f"  {count:,} no longer in the file, and unfinished. They go on if answered, unless cancelled.")
+    if tally["counts"]["waiting"]:
+        yield line("See what the waiting rows ask with: ", (context.command("requests", run.id), "cyan"))

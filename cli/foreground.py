@@ -1,4 +1,4 @@
-"""Holding runs in this process: signals, progress, and the report when they end."""
+"""Running runs in this process: signals, progress, and the report when they end."""
 
 import asyncio
 import os
@@ -6,15 +6,16 @@ import signal
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Final, NamedTuple, NoReturn, TypeVar
 
 import typer
 
-from jalon.cli import display, tallies
+from jalon.cli import display
 from jalon.cli.context import STOPPED, exit_code_of, with_engine
 from jalon.cli.progress import Progress
-from jalon.cli.terminal import complain, line, print_json, print_result, show
+from jalon.cli.terminal import complain, line, log, print_json, print_result
 from jalon.statemachine.core.engine.event_loop import on_signal
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runtime.threads import STEP_THREADS
@@ -27,6 +28,8 @@ REPORT_KEYS: Final = ("id", "state", "label", "reason", "exitCode", "result", "e
 
 
 class Manner(NamedTuple):
+    """How a command runs and reports. With `stays` it waits for answers and timers, and without it the run parks."""
+
     stays: bool = True
     as_json: bool = False
     quiet: bool = False
@@ -80,18 +83,36 @@ def under_signals(engine: Engine, work: Awaitable[T]) -> "asyncio.Future[T]":
     return task
 
 
-def hold(
-    which: str | Callable[[Engine], Awaitable[str]], work: Callable[[Engine, str], Awaitable[Run[Any]]], manner: Manner
+def write_pointer(run: Run[Any], file: Path | None) -> Run[Any]:
+    if file:
+        from jalon.statemachine.strategies import pointers
+
+        pointers.write_pointer(file, run)
+    return run
+
+
+def resume_and_exit(
+    which: str | Callable[[Engine], Awaitable[Run[Any]]], manner: Manner, *, pointer: Path | None = None, **options: Any
 ) -> NoReturn:
-    """Do `work` on a run, given by its id or by what records it. Report how it ended, and exit with its code."""
+    """Resume a run, report how it ended, and exit with its code.
+
+    `which` is the run's id, or a function that records the run. `options` are those of `Engine.resume`.
+    """
+
+    async def resume(engine: Engine, run_id: str) -> Run[Any]:
+        return write_pointer(await engine.resume(run_id, wait=manner.stays, **options), pointer)
 
     async def main(engine: Engine) -> int:
-        run_id = which if isinstance(which, str) else await which(engine)
+        if isinstance(which, str):
+            run_id = which
+        else:
+            enter_folder_of(recorded := await which(engine))
+            run_id = recorded.id
         progress = None if manner.quiet else Progress(engine, run_id, stays=manner.stays)
         if progress:
             await progress.skip_the_past()
         with stdout_kept_clean(manner.as_json or manner.result_as_json):
-            task: asyncio.Future[Any] = under_signals(engine, work(engine, run_id))
+            task: asyncio.Future[Any] = under_signals(engine, resume(engine, run_id))
             await (progress.show_until(task) if progress else asyncio.wait([task]))
         if task.cancelled():
             engine.drain()
@@ -116,24 +137,19 @@ def leave_if_stalled(engine: Engine, work: "asyncio.Future[Any]") -> None:
 
 def summary(run: Run[Any]) -> dict[str, Any]:
     whole = run.to_json() | {"exitCode": exit_code_of(run)}
-    return {
-        key: whole[key]
-        for key in (*REPORT_KEYS, "counts", "verification", "cutShort", "warning", "rounds", "unreadSignals")
-        if key in whole
-    }
+    keys = (*REPORT_KEYS, "counts", "verification", "cutShort", "warning", "rounds", "unreadSignals")
+    return {key: whole[key] for key in keys if key in whole}
 
 
 def report(run: Run[Any], manner: Manner) -> None:
     lines = [] if manner.quiet else [line(""), display.headline(run), *display.tree(run, most=12)]
     if not (manner.quiet and manner.as_json):
-        lines += tallies.summary(run.id, history_of(run))
-        lines += [*display.cautions(run), *display.failure(run), *display.waits(run, most=20), *display.next_step(run)]
-    with suppress(OSError):
-        show(lines, stderr=True)
+        lines += display.outcome(run, most=20)
+    log(*lines)
     if manner.as_json:
         print_json({key: value for key, value in summary(run).items() if key in (manner.json_keys or [key])})
     elif (run.state == "done" and run.counts is None) or "result" in run.root.about:
-        (print_json if manner.result_as_json else print_result)(summary(run)["result"])
+        print_result(summary(run)["result"], as_json=manner.result_as_json)
 
 
 def leave(code: int) -> NoReturn:

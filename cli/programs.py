@@ -1,13 +1,14 @@
 """`compile`, and the flags that a `.tb` program adds to the commands that run one."""
 
 import functools
-import inspect
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Final, TypeVar, cast
 
+import msgspec
 import typer
 
 from jalon.cli import inputs
@@ -49,22 +50,32 @@ _FLAGS: Final = {
 }
 
 
-def with_program_flags(command: F) -> F:
-    """Give a command these flags in place of its parameter `program`, which gets those that were used."""
-    signature = inspect.signature(command)
-    own = [parameter for name, parameter in signature.parameters.items() if name != "program"]
-    added = [
-        inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=a) for n, a in _FLAGS.items()
-    ]
+def expand_parameter(name: str, flags: Sequence[Parameter], collect: Callable[..., object]) -> Callable[[F], F]:
+    """A decorator that gives a command `flags` in place of its parameter `name`, which gets `collect(**flags)`."""
 
-    @functools.wraps(command)
-    def wrapper(**given: Any) -> Any:
-        flags = {name: value for name in _FLAGS if (value := given.pop(name)) is not None}
-        return command(**given, program=flags)
+    def decorate(command: F) -> F:
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> Any:
+            value = collect(**{flag.name: given.pop(flag.name) for flag in flags})
+            return command(**given, **{name: value})
 
-    wrapper.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
-    return cast(F, wrapper)
+        parameters = [
+            parameter.replace(kind=Parameter.KEYWORD_ONLY)
+            for own in signature(command).parameters.values()
+            for parameter in (flags if own.name == name else [own])
+        ]
+        wrapper.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return cast(F, wrapper)
+
+    return decorate
+
+
+with_program_flags: Final = expand_parameter(
+    "program",
+    [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=flag) for name, flag in _FLAGS.items()],
+    lambda **flags: {name: value for name, value in flags.items() if value is not None},
+)
 
 
 def split(target: str) -> tuple[str, str | None] | None:
@@ -116,8 +127,6 @@ def launcher_of(target: str, flags: ProgramFlags, model: str | None) -> tuple["L
 
 
 def check_program(file: str, source_root: str | None, *, as_json: bool) -> bool:
-    import msgspec
-
     from jalon.specs.language.faults import Faults
     from jalon.specs.language.loading import load_program
 

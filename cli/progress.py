@@ -8,9 +8,9 @@ from typing import Final
 
 from rich.text import Text
 
-from jalon.cli import display, tallies
+from jalon.cli import display
 from jalon.cli.context import context
-from jalon.cli.terminal import console, line, show
+from jalon.cli.terminal import console, line, log
 from jalon.common.wording import duration
 from jalon.journal.errors import JalonError
 from jalon.journal.format import entries as e
@@ -56,7 +56,7 @@ class Progress:
         with suppress(JalonError):
             await self._feed.skip_the_past()
 
-    async def _news(self) -> list[Event]:
+    async def _new_events(self) -> list[Event]:
         # The run may not exist yet, and whatever else is wrong is for the run itself to report.
         with suppress(JalonError):
             return await self._feed
@@ -70,10 +70,7 @@ class Progress:
             while True:
                 await asyncio.wait([ended], timeout=_REFRESH_SECONDS)
                 is_last = ended.done()
-                events = await self._news()
-                # A reader that has gone away is no reason to end the run.
-                with suppress(OSError):
-                    show(list(self._lines(events, is_last)), stderr=True)
+                log(*self._lines(await self._new_events(), is_last))
                 if is_last:
                     return
                 if status and self._has_begun:
@@ -108,7 +105,7 @@ class Progress:
 
     def _batch_lines(self) -> Iterator[Text]:
         history = self._feed.formatter.history
-        if not self._is_live and time.monotonic() >= self._bar_due and (bar := tallies.bar(history)):
+        if not self._is_live and time.monotonic() >= self._bar_due and (bar := display.batch_bar(history)):
             self._bar_due = time.monotonic() + _BAR_SECONDS
             yield bar
         if self._stays and not self._has_told_of_waits and JSON.load(history.progress)["counts"]["waiting"]:
@@ -137,7 +134,7 @@ class Progress:
 
     def _status(self) -> Text:
         history = self._feed.formatter.history
-        if bar := tallies.bar(history):
+        if bar := display.batch_bar(history):
             return bar
         asked = len(history.open_requests())
         parts = [history.root.state, f"{self._steps:,} steps", duration(time.monotonic() - self._started)]

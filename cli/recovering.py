@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jalon.cli import foreground
-from jalon.cli.context import PARKED, STOPPED, as_command, context, exit_code_of, with_engine
+from jalon.cli.context import PARKED, STOPPED, as_command, exit_code_of, listing, with_engine
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import complain, note, print_json
 from jalon.journal.errors import JalonError
-from jalon.journal.journal import journal_exists
 from jalon.statemachine.core.views.run import Run
 from jalon.statemachine.engine import Engine
 from jalon.statemachine.workers import pool
@@ -28,7 +27,7 @@ def resume_all(only: Sequence[str] | None, manner: Manner) -> NoReturn:
             reports += await _here(engine, project.folder, run_ids, manner)
         return reports
 
-    reports = with_engine(main) if journal_exists(context.journal) else []
+    reports = listing(main)
     if manner.as_json:
         print_json(reports)
     elif not reports and not manner.quiet:
@@ -40,7 +39,7 @@ def resume_all(only: Sequence[str] | None, manner: Manner) -> NoReturn:
 def _in_child(db: str, reply: pool.Reply, folder: str, run_ids: list[str], stays: bool, quiet: bool) -> None:
     manner = Manner(stays, as_json=True, quiet=quiet)
     with as_command(db):
-        reply(with_engine(lambda engine: _here(engine, folder, run_ids, manner)))
+        reply(with_engine(_here, folder, run_ids, manner))
     foreground.leave_if_steps_remain(0)
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 
-from jalon.cli import background, calls, foreground, inputs, pointing, programs, recovering
-from jalon.cli.context import Db, Json, context, with_engine, with_run
+from jalon.cli import background, calls, foreground, inputs, programs, recovering
+from jalon.cli.context import Db, Json, OptionalId, context, with_engine, with_run
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import print_json
 from jalon.statemachine.core.clock import Clock, optional_microseconds
@@ -84,13 +84,13 @@ def run(
         raise InvalidInput("Give the task once, in quotes: after the file, or with --task.")
     task = task if words is None else words
     pointer = parallel_checkpoint_out and parallel_checkpoint_out.absolute()
-    pointing.check(target, pointer, parallel_resume_checkpoint)
+    _check_pointers(target, pointer, parallel_resume_checkpoint)
     manner = Manner(not (no_wait or pointer or parallel_resume_checkpoint), as_json, quiet, result_as_json=bool(output))
     if parallel_resume_checkpoint:
         if input is not None or id or name or timeout or queue or detach:
             raise InvalidInput("The run that a pointer names has its input and id. For more, use `jalon resume`.")
         given = program | ({"model": model} if model else {})
-        pointing.resume_from(parallel_resume_checkpoint.absolute(), pointer, given, manner, limits)
+        _resume_from_pointer(parallel_resume_checkpoint.absolute(), pointer, given, manner, limits)
     if pointer and not programs.split(target):
         programs.refuse_flags({"parallel_checkpoint_out": pointer})
     flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, loop, skill, max_rounds, program)
@@ -104,7 +104,7 @@ def run(
 
     async def record(engine: Engine) -> Run[Any]:
         recorded = await engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits)
-        return pointing.point_at(recorded, pointer)
+        return foreground.write_pointer(recorded, pointer)
 
     if queue:
         recorded = with_engine(record)
@@ -113,20 +113,51 @@ def run(
     if detach:
         with_engine(record)
         background.detach_recorded(run_id, no_wait=no_wait, as_json=as_json)
+    foreground.resume_and_exit(record, manner, pointer=pointer, limits=limits, lift=False)
 
-    async def begin(engine: Engine) -> str:
-        foreground.enter_folder_of(await record(engine))
-        return run_id
 
-    async def work(engine: Engine, run_id: str) -> Run[Any]:
-        return pointing.point_at(await engine.resume(run_id, limits=limits, wait=manner.stays, lift=False), pointer)
+def _check_pointers(target: str, out: Path | None, resumed: Path | None) -> None:
+    """Before anything is recorded or answered: a pointer may go to `out`, and `resumed` is one to a run of `target`."""
+    if not (out or resumed):
+        return
+    from jalon.specs.hosting.options import Options
+    from jalon.statemachine.strategies import pointers
 
-    foreground.hold(begin, work, manner)
+    if out:
+        pointers.check_place(out)
+    if resumed:
+        run_id = pointers.read_pointer(resumed).id
+        run = with_run(run_id, lambda engine, _: engine.inspect(run_id))
+        file, entry = programs.split(target) or (target, None)
+        pointers.check_program(run, file)
+        pointers.check_options(run, entry, Options(), [])
+
+
+def _resume_from_pointer(
+    file: Path, out: Path | None, flags: programs.ProgramFlags, manner: Manner, limits: Limits | None
+) -> NoReturn:
+    """The run keeps its program and its paths, so other flags may be given again but may not differ."""
+    from jalon.statemachine.strategies import pointers
+    from jalon.statemachine.strategies.launch import read_options
+
+    pointer, given = pointers.read_pointer(file), programs.read_flags(flags)
+    entry = given.pop("entry", None)
+    options = read_options(given)
+
+    async def answer(engine: Engine, run_id: str) -> Run[Any]:
+        run = await engine.inspect(pointer.id)
+        pointers.check_options(run, entry, options, [name for name in given if name != "human_decisions"])
+        await pointers.decide(engine, pointer, options.human_decisions)
+        return run
+
+    run = with_run(pointer.id, answer)
+    foreground.enter_folder_of(run)
+    foreground.resume_and_exit(run.id, manner, pointer=out or file, limits=limits)
 
 
 @commands.command()
 def resume(
-    id: Annotated[str | None, typer.Argument(metavar="ID", help="The run: an id, a name, or `last`.")] = None,
+    id: OptionalId = None,
     all: Annotated[
         bool, typer.Option("--all", help="Every run that is interrupted or ready. Retries no failure, lifts no stop.")
     ] = False,
@@ -167,17 +198,12 @@ async def _found(engine: Engine, run_id: str) -> str:
     return run_id
 
 
-def resume_here(
-    run_id: str, manner: Manner, *, timeout: str | None = None, limits: Limits | None = None, lift: bool = True
-) -> NoReturn:
-    known = with_engine(lambda engine: engine.inspect(run_id))
+def resume_here(run_id: str, manner: Manner, **options: Any) -> NoReturn:
+    """`options` are those of `Engine.resume`."""
+    known = with_engine(Engine.inspect, run_id)
     with foreground.stdout_kept_clean(manner.as_json):
         prepare_to_run(known)
-    foreground.hold(
-        run_id,
-        lambda engine, id: engine.resume(id, timeout=timeout, limits=limits, wait=manner.stays, lift=lift),
-        manner,
-    )
+    foreground.resume_and_exit(run_id, manner, **options)
 
 
 def prepare_to_run(run: Run[Any]) -> None:

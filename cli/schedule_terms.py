@@ -1,11 +1,10 @@
 """The flags that `schedule add` and `schedule update` share, and the call that they make or change."""
 
 import dataclasses
-import functools
 import inspect
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -18,13 +17,9 @@ from jalon.statemachine.core.operations.workflow import WorkflowCall
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name, which its runs have too.")]
 Zone = Annotated[str | None, typer.Option("--tz", metavar="ZONE", help="Such as Europe/Paris. Default: UTC.")]
-_Target = Annotated[str | None, typer.Argument(metavar="TARGET", help="What runs, as for `run`.")]
-_Shell = Annotated[str | None, typer.Option(metavar="CMD", help="A line for bash, in place of a target.")]
 _Cron = Annotated[str | None, typer.Option(metavar="EXPR", help="Five fields; six with seconds; seven with the year.")]
 _Every = Annotated[str | None, typer.Option(metavar="5m", help="An interval, counted from the end of each run.")]
-_At = Annotated[str | None, typer.Option(metavar="TIME", help="Once, at a time in ISO 8601.")]
 _Plan = Annotated[bool | None, typer.Option("--plan/--no-plan", help="Arm or lift the plan gate. Default: the tier's.")]
-_Timeout = Annotated[str | None, typer.Option(metavar="30m", help="The time-out of each run.")]
 _PerDay = Annotated[int | None, typer.Option(metavar="N", help="Start no more runs than this in a day.")]
 
 
@@ -42,11 +37,11 @@ class Terms(NamedTuple):
 @programs.with_program_flags
 def _read_terms(
     name: Name,
-    target: _Target = None,
-    shell: _Shell = None,
+    target: Annotated[str | None, typer.Argument(metavar="TARGET", help="What runs, as for `run`.")] = None,
+    shell: Annotated[str | None, typer.Option(metavar="CMD", help="A line for bash, in place of a target.")] = None,
     cron: _Cron = None,
     every: _Every = None,
-    at: _At = None,
+    at: Annotated[str | None, typer.Option(metavar="TIME", help="Once, at a time in ISO 8601.")] = None,
     tz: Zone = None,
     input: calls.Input = None,
     task: calls.Task = None,
@@ -57,7 +52,7 @@ def _read_terms(
     goal: calls.Goal = False,
     skill: calls.Skill = None,
     max_rounds: calls.MaxRounds = None,
-    timeout: _Timeout = None,
+    timeout: Annotated[str | None, typer.Option(metavar="30m", help="The time-out of each run.")] = None,
     limit: Limit = None,
     max_runs_per_day: _PerDay = None,
     *,
@@ -72,20 +67,7 @@ def _read_terms(
     return Terms(name, target, shell, flags, next(iter(times), None), bounds)
 
 
-def with_terms(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command those flags in place of its first parameter, which gets them as `Terms`."""
-    shared = inspect.signature(_read_terms).parameters
-    _, *own = inspect.signature(command).parameters.values()
-    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*shared.values(), *own)]
-
-    @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
-        terms = _read_terms(**{name: given.pop(name) for name in shared})
-        command(terms, **given)
-
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
+with_terms = programs.expand_parameter("terms", list(inspect.signature(_read_terms).parameters.values()), _read_terms)
 
 
 def new_call(target: str | None, shell: str | None, flags: calls.Flags) -> WorkflowCall[Any]:

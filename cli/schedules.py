@@ -109,14 +109,7 @@ def list_schedules(as_json: Json = False, db: Db = None) -> None:
     if as_json:
         print_json(found)
     elif found:
-        rows = [
-            [
-                *(line(shown["name"]), _status(shown), line(_timing(shown)), line(_local(shown["nextAt"]))),
-                *(line((shown["lastRun"] or {}).get("label", "-")), line(_what(shown)[:60])),
-            ]
-            for shown in found
-        ]
-        show(display.table(rows, ("NAME", "STATUS", "WHEN", "NEXT", "LAST RUN", "WHAT")))
+        show(display.table(map(_schedule_row, found), ("NAME", "STATUS", "WHEN", "NEXT", "LAST RUN", "WHAT")))
     else:
         note("No schedules. Make one with: jalon schedule add NAME TARGET --every 5m")
 
@@ -173,14 +166,7 @@ def runs(
     if as_json:
         print_json(found)
     elif found:
-        rows = [
-            [
-                *(line(run["id"]), line(_local(run["createdAt"])), line((run["label"], display.STYLES[run["state"]]))),
-                line((run["error"] or run["preview"] or "")[:80]),
-            ]
-            for run in found
-        ]
-        show(display.table(rows, ("ID", "STARTED", "STATE", "OUTCOME")))
+        show(display.table(map(_run_row, found), ("ID", "STARTED", "STATE", "OUTCOME")))
     else:
         note(f"{name} has no runs. Schedules fire while `jalon worker` is running.")
 
@@ -238,8 +224,15 @@ def _timing(shown: Shown) -> str:
     return str(shown["when"] if shown["everySeconds"] else f"{shown['when']} ({shown['tz']})")
 
 
-def _what(shown: Shown) -> str:
-    return f"{shown['workflow']}: {shown['preview']}".removesuffix(": {}")
+def _schedule_row(shown: Shown) -> list[display.Cell]:
+    last = (shown["lastRun"] or {}).get("label", "-")
+    what = f"{shown['workflow']}: {shown['preview']}".removesuffix(": {}")
+    return [shown["name"], _status(shown), _timing(shown), _local(shown["nextAt"]), last, what[:60]]
+
+
+def _run_row(run: Shown) -> list[display.Cell]:
+    outcome = run["error"] or run["preview"] or ""
+    return [run["id"], _local(run["createdAt"]), (run["label"], display.STYLES[run["state"]]), outcome[:80]]
 
 
 def _local(time: str | None) -> str:

@@ -2,13 +2,13 @@
 
 import os
 import re
-import secrets
 from typing import Annotated, Final
 
 import typer
 
 from jalon.cli import programs
 from jalon.cli.context import Db, context
+from jalon.common.wording import missing_extra
 from jalon.statemachine.core.errors import InvalidInput
 
 commands = typer.Typer()
@@ -48,11 +48,8 @@ def ui(
     try:
         from jalon.cli.web import offers, server
     except ModuleNotFoundError as error:
-        raise InvalidInput(
-            f"The dashboard needs the `ui` extra ({error}). In Jalon's source folder, run: pip install '.[ui]'"
-        ) from None
-    chosen = _chosen_token()
-    token = chosen or secrets.token_urlsafe(32)
+        raise InvalidInput(missing_extra("The dashboard", "ui", error)) from None
+    token = _chosen_token()
     _ = context.journal
     served = offers.read_offers(serve or [], program, model)
-    server.serve(server.Options(host, port, token, chosen is None, allow_host or [], worker), served)
+    server.serve(host, port, served, token=token, allowed_hosts=allow_host or [], has_worker=worker)

@@ -1,4 +1,4 @@
-"""Writing to the terminal. Whatever comes from a run is shown as text, never obeyed."""
+"""Writing to the terminal. Control characters in a run's text are escaped, so the terminal never acts on them."""
 
 import functools
 import io
@@ -6,6 +6,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Final
 
 from rich.console import Console
@@ -58,6 +59,16 @@ def note(text: str) -> None:
     show([line(text)], stderr=True)
 
 
+def log(*lines: Text) -> None:
+    """Write to stderr, ignoring errors: a reader that has gone away is no reason to stop a run or a server."""
+    with suppress(OSError):
+        show(lines, stderr=True)
+
+
+def warning_lines(warnings: Iterable[str]) -> list[Text]:
+    return [line(("warning: ", "yellow"), text) for text in warnings]
+
+
 def complain(message: str) -> None:
     first, *rest = message.split("\n")
     show([line(("error: ", "bold red"), first), *(line("  ", more) for more in rest)], stderr=True)
@@ -88,6 +99,8 @@ def brief(value: object) -> str:
     return text if len(text) <= _BRIEF_CHARACTERS else f"{text[:_BRIEF_CHARACTERS]}…"
 
 
-def print_result(value: object) -> None:
-    if value is not None:
+def print_result(value: object, *, as_json: bool) -> None:
+    if as_json:
+        print_json(value)
+    elif value is not None:
         print(safe(as_text(value)), flush=True)

@@ -9,12 +9,12 @@ import typer
 from rich.live import Live
 from rich.text import Text
 
-from jalon.cli import display, tallies
+from jalon.cli import display
 from jalon.cli.context import Db, Id, Json, context, listing, with_run
 from jalon.cli.terminal import as_text, console, line, note, print_json, print_result, show
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.views.events import Event
-from jalon.statemachine.core.views.run import Request, Run, history_of
+from jalon.statemachine.core.views.run import Request, Run
 from jalon.statemachine.engine import Engine
 from jalon.statemachine.notifications.requests import request_json
 
@@ -51,13 +51,7 @@ def _page(run: Run[Any]) -> Iterator[Text]:
     yield from display.details(display.facts(run))
     yield line("")
     yield from display.tree(run, most=50)
-    rest = [
-        *tallies.summary(run.id, history_of(run)),
-        *display.cautions(run),
-        *display.failure(run),
-        *display.waits(run, most=100),
-        *display.next_step(run),
-    ]
+    rest = display.outcome(run, most=100)
     if run.state == "done" or "result" in run.root.about:
         text = as_text(run.to_json()["result"])
         cut = text if len(text) <= _RESULT_CHARACTERS else f"{text[:_RESULT_CHARACTERS]}… (`jalon result` has it all)"
@@ -139,11 +133,11 @@ def result(id: Id, as_json: Json = False, db: Db = None) -> None:
     """
     run = with_run(id, Engine.inspect)
     if run.state != "done" and "result" in run.root.about:
-        (print_json if as_json else print_result)(run.root.about["result"])
+        print_result(run.root.about["result"], as_json=as_json)
         raise Refused(f"That result of run {run.id} failed its verification.")
     if run.state != "done":
         raise Refused(f"Run {run.id} has no result, since it is {run.label}" + (f": {run.error}" if run.error else "."))
-    (print_json if as_json else print_result)(run.to_json()["result"])
+    print_result(run.to_json()["result"], as_json=as_json)
 
 
 @commands.command()

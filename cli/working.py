@@ -1,6 +1,8 @@
-"""`worker`."""
+"""`worker`, and draining at a signal, which `ui` does too."""
 
 import asyncio
+import signal
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Final
@@ -8,8 +10,7 @@ from typing import Annotated, Final
 import typer
 
 from jalon.cli.context import Db, context
-from jalon.cli.draining import DRAINING, drain_at_signal, say
-from jalon.cli.terminal import line
+from jalon.cli.terminal import line, log
 from jalon.common.wording import local_time
 from jalon.journal.errors import Unreachable
 from jalon.statemachine.core.engine.event_loop import run_loop
@@ -18,6 +19,7 @@ from jalon.statemachine.engine import Engine
 
 commands = typer.Typer()
 
+DRAINING: Final = "Draining: the steps in flight may end. Ctrl-C again leaves them cut short."
 # Between attempts to reach a server that is down at the start.
 _FIRST_PAUSE_SECONDS: Final = 0.25
 _LONGEST_PAUSE_SECONDS: Final = 10.0
@@ -40,14 +42,14 @@ def worker(
     def tell(run_id: str, news: str) -> None:
         if not (quiet and news.startswith(("done", "waiting"))):
             time = local_time(datetime.now())
-            say(line((f"{time} ", "dim"), (run_id, "bold"), ": ", " ".join(news.split())))
+            log(line((f"{time} ", "dim"), (run_id, "bold"), ": ", " ".join(news.split())))
 
     async def work() -> None:
         engine, is_draining = Engine(context.journal), asyncio.Event()
 
         def drain() -> None:
             is_draining.set()
-            say(line(DRAINING))
+            log(line(DRAINING))
 
         drain_at_signal(drain)
         draining, pause = asyncio.create_task(is_draining.wait()), _FIRST_PAUSE_SECONDS
@@ -56,7 +58,7 @@ def worker(
                 async with engine:
                     draining.add_done_callback(lambda _: _drain(engine))
                     if not quiet:
-                        say(line(f"Working on {engine.location}"))
+                        log(line(f"Working on {engine.location}"))
                     await engine.work(concurrency=concurrency, root=root, tell=tell)
                     return
             except Unreachable as error:
@@ -71,3 +73,16 @@ def _drain(engine: Engine) -> None:
     # It may have closed by then.
     with suppress(InvalidInput):
         engine.drain()
+
+
+def drain_at_signal(drain: Callable[[], None]) -> None:
+    """At SIGTERM or Ctrl-C. After that, Ctrl-C ends the process at once."""
+    loop = asyncio.get_running_loop()
+
+    def handle() -> None:
+        loop.remove_signal_handler(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        drain()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, handle)

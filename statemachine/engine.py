@@ -175,12 +175,10 @@ class Engine(core.Engine):
         from jalon.statemachine.audit import verify
 
         verifier = verify.Verifier(head=head, reindex=reindex, allow_plain=allow_plain, now=self._clock.now())
-        journal, run_id = self._host.journal, id and storable_text(id)
-        if id is not None and not await journal.maintain(
-            lambda maintenance: verify.is_exact(maintenance, run_id or "")
-        ):
+        maintain, run_id = self._host.journal.maintain, id and storable_text(id)
+        if id is not None and not await maintain(lambda maintenance: verify.is_exact(maintenance, run_id or "")):
             run_id = await self.find(id)
-        return await journal.maintain(lambda maintenance: verifier.verify(maintenance, run_id))
+        return await maintain(lambda maintenance: verifier.verify(maintenance, run_id))
 
     @staticmethod
     async def verify_bundle(
@@ -256,9 +254,13 @@ class Engine(core.Engine):
 
     async def replay_all(self, *, as_resume: bool = False) -> "dict[str, Replayed | JalonError]":
         """Replay every unfinished run. One whose code or entries can't be loaded gives the error that says why."""
-        from jalon.statemachine.audit import replay
-
-        return await replay.replay_all(self._host, as_resume=as_resume)
+        reports: dict[str, Replayed | JalonError] = {}
+        for id in await list_unfinished(self):
+            try:
+                reports[id] = await self.replay(id, as_resume=as_resume)
+            except JalonError as error:
+                reports[id] = error
+        return reports
 
     async def fork_effects(self, id: str, *, at: int) -> "list[Repeat]":
         """The effects that a fork at this entry may repeat."""
@@ -311,10 +313,9 @@ def run(
 
 
 async def list_unfinished(engine: Engine) -> list[str]:
-    """The ids that `replay_all` goes over. For the command line, which gives each project's a process."""
-    from jalon.statemachine.audit import replay
-
-    return await replay.unfinished(engine._host)
+    """The ids of the runs that a resume could go on with, oldest first."""
+    rows = await engine._host.read(lambda reader: reader.runs(include_ended=True))
+    return [row.id for row in reversed(rows) if not row.final and row.workflow != scheduled.SCHEDULE]
 
 
 def own_process(engine: Engine) -> None:

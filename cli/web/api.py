@@ -209,9 +209,8 @@ class Api:
         if given.approve is not UNSET:
             new = await engine.approve(run_id, named, deny=not given.approve, roles=given.roles, **who)
         elif given.text is not UNSET or given.value:
-            new = await engine.reply(
-                run_id, named, given.value if given.text is UNSET else TypedText(given.text), **who
-            )
+            value = given.value if given.text is UNSET else TypedText(given.text)
+            new = await engine.reply(run_id, named, value, **who)
         else:
             way: dict[str, Any] = {"applied": given.applied} if given.applied else {}
             new = await engine.resolve(run_id, named, retry=given.retry, fail=given.fail, **way, **who)

@@ -1,4 +1,4 @@
-"""Who may ask. An answer can run a shell command, so every request passes here before any route."""
+"""Access control. An answer can run a shell command, so every request passes here before any route."""
 
 import dataclasses
 import hmac
@@ -93,10 +93,10 @@ class Guard:
                 )
             await send(message)
 
-        await (self._stand_in(Request(scope), is_static) or self._app)(scope, receive, send_guarded)
+        await (self._intercept(Request(scope), is_static) or self._app)(scope, receive, send_guarded)
 
-    def _stand_in(self, request: Request, is_static: bool) -> Response | None:
-        """What answers in place of the routes, unless the request may reach them."""
+    def _intercept(self, request: Request, is_static: bool) -> Response | None:
+        """Give a refusal or a redirect, or None if the request may reach the routes."""
         access, headers = self._access, request.headers
         host, origin = headers.get("host", ""), headers.get("origin")
         if not access.knows(host):

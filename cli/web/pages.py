@@ -73,9 +73,8 @@ class Pages:
     async def batches(self, request: Request) -> Response:
         number = reading.number(request, "page") or 1
         found = await self._engine.batches(offset=(number - 1) * _CARDS, limit=_CARDS + 1)
-        return await self._show(
-            request, "batches", "batches.html", page=Slice(found[:_CARDS], number, len(found) > _CARDS)
-        )
+        page = Slice(found[:_CARDS], number, len(found) > _CARDS)
+        return await self._show(request, "batches", "batches.html", page=page)
 
     async def schedules(self, request: Request) -> Response:
         page = _slice(await self._engine.schedules.list(), reading.number(request, "page") or 1, _RUNS)

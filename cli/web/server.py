@@ -1,35 +1,28 @@
-"""Listening, and ending well."""
+"""The HTTP server: listening on a port, and shutting down cleanly."""
 
 import asyncio
 import ipaddress
+import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Final, NamedTuple
+from typing import Final
 
 import uvicorn
 
 from jalon.cli.context import context
-from jalon.cli.draining import DRAINING, drain_at_signal, say
-from jalon.cli.terminal import line
+from jalon.cli.terminal import line, log
 from jalon.cli.web.app import make_app
 from jalon.cli.web.guard import Access, host_name
 from jalon.cli.web.launcher import Launcher
 from jalon.cli.web.offers import Offers
+from jalon.cli.working import DRAINING, drain_at_signal
 from jalon.statemachine.core.engine.event_loop import run_loop
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.queries import Browser
 
 _GRACE_SECONDS: Final = 5
-
-
-class Options(NamedTuple):
-    host: str
-    port: int
-    token: str
-    prints_token: bool
-    allowed_hosts: list[str]
-    has_worker: bool
+_EXPOSED: Final = "warning: other machines can reach this, and HTTP shows them the token. Put HTTPS in front of it."
 
 
 class _Server(uvicorn.Server):
@@ -50,15 +43,20 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(options: Options, offers: Offers) -> None:
-    names = {name: host_name(name) for name in options.allowed_hosts}
+def serve(
+    host: str, port: int, offers: Offers, *, token: str | None, allowed_hosts: list[str], has_worker: bool
+) -> None:
+    """Without a `token`, a random one is made, and printed as part of the link."""
+    names = {name: host_name(name) for name in allowed_hosts}
     if unfit := [given for given, name in names.items() if not name]:
         raise InvalidInput(f"--allow-host takes one name, as in jalon.example.com, not {unfit[0]!r}.")
-    with _listen(options.host, options.port) as listener:
+    with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         is_local = ipaddress.ip_address(address).is_loopback
-        access = Access(options.token, {*names.values(), host_name(options.host)}, takes_any_address=not is_local)
-        run_loop(_serve(options, listener, access, offers, _link(address, port)))
+        hosts = {*names.values(), host_name(host)}
+        access = Access(token or secrets.token_urlsafe(32), hosts, takes_any_address=not is_local)
+        link = _link(address, port) + ("" if token else f"?token={access.token}")
+        run_loop(_serve(listener, access, offers, link, has_worker))
 
 
 def _link(address: str, port: int) -> str:
@@ -66,13 +64,13 @@ def _link(address: str, port: int) -> str:
     return f"http://[{address}]:{port}/" if ":" in address else f"http://{address}:{port}/"
 
 
-def _say(text: str) -> None:
-    say(line(text))
+def _log_news(run_id: str, news: str) -> None:
+    log(line(f"{run_id}: {' '.join(news.split())}"))
 
 
-async def _serve(options: Options, listener: socket.socket, access: Access, offers: Offers, link: str) -> None:
+async def _serve(listener: socket.socket, access: Access, offers: Offers, link: str, has_worker: bool) -> None:
     async with Browser(context.journal) as engine:
-        app = make_app(engine, access, Launcher(engine, has_worker=options.has_worker), offers)
+        app = make_app(engine, access, Launcher(engine, has_worker=has_worker), offers)
         # No access log: the first address that a browser asks for has the token in it.
         config = uvicorn.Config(
             app,
@@ -88,19 +86,17 @@ async def _serve(options: Options, listener: socket.socket, access: Access, offe
         def end() -> None:
             server.should_exit = True
             engine.drain()
-            if options.has_worker:
-                _say(DRAINING)
+            if has_worker:
+                log(line(DRAINING))
 
         drain_at_signal(end)
-        _say(f"Serving {context.journal}{', with a worker' if options.has_worker else ''}. Ctrl-C ends it.")
+        log(line(f"Serving {context.journal}{', with a worker' if has_worker else ''}. Ctrl-C ends it."))
         if access.takes_any_address:
-            _say("warning: other machines can reach this, and HTTP shows them the token. Put HTTPS in front of it.")
-        print(f"{link}?token={options.token}" if options.prints_token else link, flush=True)
+            log(line(_EXPOSED))
+        print(link, flush=True)
         tasks = [asyncio.create_task(server.serve([listener]))]
-        if options.has_worker:
-            tasks.append(
-                asyncio.create_task(engine.work(tell=lambda id, news: _say(f"{id}: {' '.join(news.split())}")))
-            )
+        if has_worker:
+            tasks.append(asyncio.create_task(engine.work(tell=_log_news)))
         # Neither goes on without the other: a page must not say that a worker will carry on when none will.
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         server.should_exit = True

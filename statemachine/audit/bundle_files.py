@@ -12,8 +12,7 @@ from jalon.journal.files import file_name
 from jalon.journal.format import entries as e
 from jalon.journal.lease import ChainedEntry
 from jalon.statemachine.agents.transcripts import Scribe, Transcript
-from jalon.statemachine.audit.report import write_report
-from jalon.statemachine.audit.report_text import block
+from jalon.statemachine.audit.report import block, write_report
 from jalon.statemachine.core.views.children import Child
 from jalon.statemachine.core.views.events import Event, EventFormatter
 from jalon.statemachine.core.views.run import Run, history_of
@@ -34,17 +33,17 @@ class EntryLine(msgspec.Struct):
 
 def bundle_files(run_id: str, links: Sequence[ChainedEntry], *, is_owned: bool, now: int) -> Files:
     """Every file but the manifest. Pass any name that comes from a run through `file_name`."""
-    formatter, roll, scribe = EventFormatter(), _Roll(), Scribe()
+    formatter, children, scribe = EventFormatter(), _Children(), Scribe()
     events = []
     for link in links:
         events.append(event := formatter.tell(link.entry))
-        roll.note(event, formatter)
+        children.note(event, formatter)
         scribe.note(link.entry, formatter.history)
     run: Run[Any] = Run(run_id, formatter.history, links[-1].hash, is_owned=is_owned, now=now)
     return {
         ENTRIES: _as_lines(EntryLine(link.seq, link.hash.hex(), link.body.decode()) for link in links),
         "workflow.json": as_json(_describe(run, events)),
-        "agents.json": as_json(roll.complete(run)),
+        "agents.json": as_json(children.complete(run)),
         "events.jsonl": _as_lines(event.to_json() for event in events),
         "report.md": write_report(run, events, now).encode(),
         **fact_files(run_id, links),
@@ -102,8 +101,8 @@ def _describe(run: Run[Any], events: Sequence[Event]) -> dict[str, Any]:
     }
 
 
-class _Roll:
-    """Every child machine that ever started, since a history may let go of those that a resume doesn't need."""
+class _Children:
+    """Every child machine that ever started, since a history may drop those that a resume doesn't need."""
 
     def __init__(self) -> None:
         self._children: dict[str, Child] = {}

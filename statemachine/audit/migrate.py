@@ -27,7 +27,11 @@ def migrate(maintenance: Maintenance, to: Location, now: int) -> Migration:
     """The original is only read. The copy gets all of it or nothing."""
     if not to.url:
         raise InvalidInput(f"{to} is not a URL like postgresql://user@host/database. `jalon backup` copies to a file.")
-    _refuse_if_in_use(maintenance)
+    for row in maintenance.store.at_one_instant(lambda reader: reader.owned_runs()):
+        raise Refused(
+            f"A process is running {row.id}, and the copy would repeat what it does next. "
+            "Stop the workers, let the runs end or park, then migrate."
+        )
     # What can't be checked without its key is still copied, and can be checked there.
     verifier = Verifier(head=None, reindex=False, allow_plain=True, now=now)
     for finding in verifier.verify(maintenance, None).findings:
@@ -54,11 +58,3 @@ def _copy(maintenance: Maintenance, to: Location) -> tuple[int, ...]:
     with closing(open_database(to)) as copy:
         copy.retry_transaction(attempt)
     return fingerprints[-1]
-
-
-def _refuse_if_in_use(maintenance: Maintenance) -> None:
-    for row in maintenance.store.at_one_instant(lambda reader: reader.owned_runs()):
-        raise Refused(
-            f"A process is running {row.id}, and the copy would repeat what it does next. "
-            "Stop the workers, let the runs end or park, then migrate."
-        )

@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any, Literal
 
-from jalon.journal.errors import JalonError
-from jalon.journal.queries.scheduled import SCHEDULE
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow, source_digest
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run
@@ -66,19 +64,3 @@ def _lift(history: History, workflow: AnyWorkflow) -> str | None:
         except Refused as refusal:
             return str(refusal)
     return None
-
-
-async def unfinished(host: Host) -> list[str]:
-    """The runs that a resume could go on with, oldest first."""
-    rows = await host.journal.read(lambda reader: reader.runs(include_ended=True))
-    return [row.id for row in reversed(rows) if not row.final and row.workflow != SCHEDULE]
-
-
-async def replay_all(host: Host, *, as_resume: bool) -> dict[str, Replayed | JalonError]:
-    reports: dict[str, Replayed | JalonError] = {}
-    for run_id in await unfinished(host):
-        try:
-            reports[run_id] = await replay(host, run_id, as_resume=as_resume)
-        except JalonError as error:
-            reports[run_id] = error
-    return reports

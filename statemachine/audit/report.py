@@ -1,24 +1,27 @@
 """A run's `report.md`: who approved what and when, each effect and its outcome, each crash and resume.
 
-It goes by the entries and not by the run's history, which forgets what a resume no longer needs.
+It goes by the entries and not by the run's history, which forgets what a resume no longer needs. A run's own text
+is always written as Markdown code, where no link, tag or heading in it takes effect.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
-from msgspec import Raw
+import msgspec
 
 from jalon.common.times import to_datetime
 from jalon.common.wording import zoned_time
 from jalon.journal.files import file_name
 from jalon.journal.format import entries as e
-from jalon.statemachine.audit.report_text import block, code
 from jalon.statemachine.core.text import excerpt
 from jalon.statemachine.core.views.events import Event
 from jalon.statemachine.core.views.run import Run, history_of, label_of
 
 _SUBJECT_CHARACTERS: Final = 4000
 _VALUE_BYTES: Final = 300
+# Controls but for tab and newline, and the marks that break lines or reorder text.
+_HIDDEN: Final = re.compile("[^\t\n -~\xa0-\U0010ffff]|[\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 _VERDICTS: Final[dict[e.Verdict, str]] = {
     "approved": "Approved",
     "denied": "Denied",
@@ -34,7 +37,7 @@ def write_report(run: Run[Any], events: Sequence[Event], now: int) -> str:
         "Requests and answers": _requests(events),
         "Signals": _signals(events),
         "Effects": _effects(events),
-        "Crashes, stops and resumes": _course(run, events),
+        "Crashes, stops and resumes": _crashes_and_resumes(run, events),
     }
     lines = [f"# Run {code(run.id)}", "", *_summary(run, events, now)]
     for title, section in sections.items():
@@ -54,7 +57,7 @@ def _where(event: Event) -> str:
     return code(event.agent if event.path == e.ROOT else f"{event.agent} {event.path}")
 
 
-def _value(data: Raw) -> str:
+def _value(data: msgspec.Raw) -> str:
     return code(excerpt(data, _VALUE_BYTES))
 
 
@@ -147,7 +150,7 @@ def _outcome(event: Event) -> str | None:
     return None
 
 
-def _course(run: Run[Any], events: Sequence[Event]) -> Iterator[str]:
+def _crashes_and_resumes(run: Run[Any], events: Sequence[Event]) -> Iterator[str]:
     # The claim of an owner that has not yet said how it left the run.
     holder: e.RunClaimed | None = None
     verb = "Started"
@@ -180,3 +183,28 @@ def _course(run: Run[Any], events: Sequence[Event]) -> Iterator[str]:
             yield f"- {_when(event)}: {said}"
     if holder and not run.is_owned:
         yield f"- After {_when(events[-1])}: **Crash.** Process {holder.pid} is gone, and nobody has resumed the run."
+
+
+def _visible(text: str) -> str:
+    return _HIDDEN.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def code(text: str) -> str:
+    """Text as inline code."""
+    text = _visible(text).replace("\n", "\\n") or " "
+    ticks, pad = _ticks(text, 1), " " * ("`" in text)
+    return f"{ticks}{pad}{text}{pad}{ticks}"
+
+
+def block(value: msgspec.Raw, most_characters: int | None = None) -> str:
+    """A stored value on lines of its own: text bare, anything else as JSON."""
+    is_text = bytes(value).lstrip().startswith(b'"')
+    text = msgspec.json.decode(value, type=str) if is_text else msgspec.json.format(bytes(value)).decode()
+    if most_characters is not None and len(text) > most_characters:
+        text = f"{text[:most_characters]}\n… ({len(text) - most_characters:,} more characters)"
+    fence = _ticks(text, 3)
+    return f"{fence}{'text' if is_text else 'json'}\n{_visible(text)}\n{fence}\n"

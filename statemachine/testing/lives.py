@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
-from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
 from jalon.journal.backend import Database
@@ -144,9 +143,7 @@ class MortalEngine(Engine):
     def _truth(self, doubt: Request) -> Resolution | None:
         return self._stage.witness.truth(doubt)
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        await super().__aexit__(kind, error, trace)
+    async def __aexit__(self, *exception: Any) -> None:
+        await super().__aexit__(*exception)
         # A thread can't be killed, and must not go on beside the next process.
         await asyncio.gather(*map(asyncio.wrap_future, self._mortal_host.threads.slow))

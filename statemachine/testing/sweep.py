@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, Final, Generic, TypeVar
 
 from jalon.statemachine.core.engine.creation import require_workflow
@@ -70,7 +70,7 @@ async def crash_sweep(
         if function is not None and not callable(function):
             raise InvalidInput(f"{name} is a function, which the sweep calls for each trial, not {function!r}.")
     player = Player(require_script(script))
-    sweep = _Sweep(require_workflow(call), {"limits": limits}, player, setup, check, compare)
+    sweep = _Sweep(require_workflow(call), limits, player, setup, check, compare)
     await sweep.run_clean()
     if only is not None:
         if await sweep.crash(only.split(_THEN)) is None:
@@ -98,7 +98,7 @@ def _recovery_points(recovery: Trial, clean: Trial) -> Iterator[str]:
 @dataclasses.dataclass
 class _Sweep:
     call: Call[Any]
-    options: Mapping[str, Any]
+    limits: Limits | None
     player: Player
     setup: Callable[[], Any] | None
     check: Callable[[Run[Any], Any], object] | None
@@ -145,7 +145,7 @@ class _Sweep:
     async def _try(self, plan: list[str]) -> tuple[Trial, Any]:
         resources = await _settled(self.setup()) if self.setup else None
         with Stage(self.player, {} if resources is None else resources) as stage:
-            return await run_trial(stage, self.call, self.options, plan), resources
+            return await run_trial(stage, self.call, self.limits, plan), resources
 
     async def _judge(self, point: str | None, trial: Trial, resources: Any, *, differs: bool = False) -> None:
         if trial.faults:

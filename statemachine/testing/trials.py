@@ -1,11 +1,12 @@
 """One run of a workflow from its start to its end, through the crashes planned for it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jalon.journal.format import entries as e
 from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.views.run import Run
 from jalon.statemachine.testing.lives import Stage
 from jalon.statemachine.testing.points import MAIN_RUN, Point
@@ -38,7 +39,7 @@ class Trial:
         return has_other_winner or has_lost_error
 
 
-async def run_trial(stage: Stage, call: Call[Any], options: Mapping[str, Any], plan: Sequence[str]) -> Trial:
+async def run_trial(stage: Stage, call: Call[Any], limits: Limits | None, plan: Sequence[str]) -> Trial:
     """Each process dies at the next point of `plan`, until one sees the run to its end."""
     trial = Trial(faults=stage.witness.faults)
 
@@ -50,7 +51,7 @@ async def run_trial(stage: Stage, call: Call[Any], options: Mapping[str, Any], p
         trial.points = []
         async with stage.life(is_fatal) as engine:
             if stage.reader.run(MAIN_RUN) is None:
-                await engine.run(call, id=MAIN_RUN, **options)
+                await engine.run(call, id=MAIN_RUN, limits=limits)
             await engine.advance()
             trial.runs = {run.id: await engine.inspect(run.id) for run in await engine.runs(all=True)}
         if not engine.pulse.is_dead:

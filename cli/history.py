@@ -1,6 +1,7 @@
-"""The commands that go back over a run: `checkpoints` and `replay`."""
+"""The commands that go back over a run: `checkpoints`, `replay`, `fork` and `diagram`."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Final
 
@@ -9,13 +10,18 @@ from rich.text import Text
 
 from jalon.cli import display, foreground
 from jalon.cli.context import Db, Id, Json, as_command, context, listing, with_engine, with_run
+from jalon.cli.foreground import Manner
+from jalon.cli.running import NoWait, Quiet, resume_here
 from jalon.cli.terminal import as_text, brief, line, note, print_json, show
 from jalon.common.wording import local_time
 from jalon.journal.errors import JalonError
+from jalon.statemachine.audit.diagram import of_table
+from jalon.statemachine.audit.fork import Repeat
 from jalon.statemachine.audit.places import Moment
 from jalon.statemachine.core.engine import loading
-from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.views.run import history_of
+from jalon.statemachine.core.errors import InvalidInput, Refused, UnknownRun
+from jalon.statemachine.core.operations.declared import Machine
+from jalon.statemachine.core.views.run import Run, history_of
 from jalon.statemachine.engine import Engine, list_unfinished
 from jalon.statemachine.workers import pool
 
@@ -36,15 +42,12 @@ def checkpoints(
 
     Example: jalon checkpoints last
     """
-    places = with_run(id, lambda engine, run_id: engine.checkpoints(run_id, all=all))
+    places = with_run(id, Engine.checkpoints, all=all)
     if as_json:
         print_json([place.to_json() for place in places])
-        return
-    rows = []
-    for place in places:
-        cells = (str(place.seq), local_time(place.at), place.path, "no" if place.obstacle else "yes")
-        rows.append([*map(line, cells), line(place.text)])
-    show(display.table(rows, ("SEQ", "TIME", "PATH", "FORK", "WHAT")))
+    else:
+        rows = [(str(p.seq), local_time(p.at), p.path, "no" if p.obstacle else "yes", p.text) for p in places]
+        show(display.table(rows, ("SEQ", "TIME", "PATH", "FORK", "WHAT")))
 
 
 @commands.command()
@@ -71,11 +74,11 @@ def replay(
     if until is not None:
         if id is None or as_resume:
             raise InvalidInput("--until shows one run and runs no code, so it goes with neither --all nor --as-resume.")
-        moment = with_run(id, lambda engine, run_id: engine.inspect_at(run_id, until))
+        moment = with_run(id, Engine.inspect_at, until)
         print_json(moment.to_json()) if as_json else show(_moment_lines(moment))
         return
     if id is not None:
-        reports = [_replay_here(with_run(id, Engine.inspect).id, as_resume)]
+        reports = [_replay_here(with_run(id, Engine.inspect), as_resume)]
     else:
         reports = listing(lambda engine: _replay_unfinished(engine, as_resume))
     if as_json:
@@ -87,18 +90,18 @@ def replay(
     raise typer.Exit(int(any(report["verdict"] != "identical" for report in reports)))
 
 
-def load_code(run_id: str) -> None:
-    created = history_of(with_engine(lambda engine: engine.inspect(run_id))).created
+def _load_code(run: Run[Any]) -> None:
+    created = history_of(run).created
     # Only steps need the folder itself, and the runs of a folder that is gone can still be audited.
     with suppress(InvalidInput):
-        foreground.enter_folder(run_id, created.cwd)
+        foreground.enter_folder(run.id, created.cwd)
     loading.load_workflow(created.target)
 
 
-def _replay_here(run_id: str, as_resume: bool) -> Report:
+def _replay_here(run: Run[Any], as_resume: bool) -> Report:
     with foreground.stdout_kept_clean(True):
-        load_code(run_id)
-        return with_engine(lambda engine: engine.replay(run_id, as_resume=as_resume)).to_json()
+        _load_code(run)
+        return with_engine(Engine.replay, run.id, as_resume=as_resume).to_json()
 
 
 def _unchecked(run_id: str, why: object) -> Report:
@@ -110,7 +113,7 @@ def _in_child(db: str, reply: pool.Reply, folder: str, run_ids: list[str], as_re
     with as_command(db):
         for run_id in run_ids:
             try:
-                reports.append(_replay_here(run_id, as_resume))
+                reports.append(_replay_here(with_engine(Engine.inspect, run_id), as_resume))
             except JalonError as error:
                 reports.append(_unchecked(run_id, error))
     reply(reports)
@@ -161,3 +164,66 @@ def _moment_lines(moment: Moment) -> Iterator[Text]:
     for request in run.requests:
         yield line((f"Open {request.kind} {request.id}", "bold yellow"), f" from {request.path}:")
         yield from display.quoted(as_text(request.subject), "  ")
+
+
+@commands.command()
+def fork(
+    id: Id,
+    at: Annotated[int, typer.Option(metavar="SEQ", help="The last entry to keep. See `jalon checkpoints`.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Go on, though the listed effects may repeat.")] = False,
+    fork_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The new run's id.")] = None,
+    no_wait: NoWait = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+    db: Db = None,
+) -> None:
+    """Start a new run from a point in another, which is left as it is.
+
+    Example: jalon fork last --at 12
+    """
+    run = with_run(id, Engine.inspect)
+    repeats = with_engine(Engine.fork_effects, run.id, at=at)
+    show(_repeat_lines(run.id, at, repeats), stderr=True)
+    # Before anything is recorded: a fork that can't run would only be left lying about.
+    with foreground.stdout_kept_clean(True):
+        _load_code(run)
+    if not (yes or (sys.stdin.isatty() and sys.stderr.isatty() and typer.confirm("Fork it?", err=True))):
+        if as_json:
+            print_json({"id": None, "forkOf": run.id, "at": at, "effects": [each.to_json() for each in repeats]})
+        raise Refused("Nothing was forked. To go on, give the same command with --yes.")
+    forked = with_engine(Engine.fork, run.id, at=at, fork_id=fork_id)
+    resume_here(forked.id, Manner(not no_wait, as_json, quiet))
+
+
+def _repeat_lines(run_id: str, at: int, repeats: Sequence[Repeat]) -> Iterator[Text]:
+    if not repeats:
+        yield line(f"Run {run_id} has started no effect after entry {at}.")
+        return
+    yield line((f"Run {run_id} started these effects after entry {at}. The fork may repeat them:", "bold"))
+    yield from display.table(
+        [f"  {each.seq}", (each.path, "dim"), each.outcome, f"{each.step}({brief(each.input)})"] for each in repeats
+    )
+
+
+@commands.command()
+def diagram(
+    target: Annotated[str, typer.Argument(metavar="TARGET|ID", help="A machine, as in flow.py:order, or a run.")],
+    db: Db = None,
+) -> None:
+    """Print a Mermaid diagram of a machine's table, or of the way that a run took.
+
+    Example: jalon diagram flow.py:order
+    """
+    could_be_code = ":" in target or target.endswith(".py")
+    try:
+        print(with_run(target, Engine.diagram))
+    except UnknownRun:
+        if not could_be_code:
+            raise
+        with foreground.stdout_kept_clean(True):
+            workflow, _ = loading.resolve(target)
+        if not isinstance(workflow, Machine):
+            raise InvalidInput(
+                f"{workflow.name} is not a jalon.Machine, so it has no table to draw. Run it, then: jalon diagram last"
+            ) from None
+        print(of_table(workflow.table))

@@ -1,4 +1,4 @@
-"""The commands that vouch for what was recorded: `verify` and `export`."""
+"""The commands that check, copy and trim the journal: `verify`, `export`, `prune`, `backup` and `migrate`."""
 
 import asyncio
 import os
@@ -8,13 +8,17 @@ from pathlib import Path
 from typing import Annotated, Final
 
 import typer
+from rich.filesize import decimal
 from rich.text import Text
 
 from jalon.cli import display
-from jalon.cli.context import Db, Id, Json, context, on_existing_journal, with_run
+from jalon.cli.context import Db, Id, Json, context, listing, on_existing_journal, with_engine, with_run
 from jalon.cli.terminal import line, note, print_json, show
-from jalon.common.wording import count_of
+from jalon.common.times import to_datetime
+from jalon.common.wording import count_of, local_time
+from jalon.journal.format.pruned import PrunedRun
 from jalon.journal.journal import journal_exists
+from jalon.statemachine.audit.prune import Pruning, parse_age
 from jalon.statemachine.audit.verify_entries import Verification
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.engine import Engine
@@ -99,16 +103,101 @@ def export(
     Example: jalon export last --out audit/refund-17
     """
     if otlp is not None and out is None:
-        sent = with_run(id, lambda engine, run_id: engine.export_trace(run_id, otlp))
+        sent = with_run(id, Engine.export_trace, otlp)
         print_json(sent.to_json()) if as_json else print(sent.trace_id)
         note(f"Sent {count_of(sent.spans, 'span')} of run {sent.id}.")
         return
     if out is None or otlp is not None:
         raise InvalidInput("Give one of --out DIR and --otlp URL.")
-    bundle = with_run(id, lambda engine, run_id: engine.export(run_id, out))
+    bundle = with_run(id, Engine.export, out)
     if as_json:
         print_json(bundle.to_json())
     else:
         show([line(str(bundle.folder))])
         note(f"Exported run {bundle.id}: start with report.md. To check it later, keep this line elsewhere:")
         note(f"jalon verify {shlex.quote(str(bundle.folder))} --head {bundle.seal}")
+
+
+@commands.command()
+def prune(
+    older_than: Annotated[
+        str | None, typer.Option("--older-than", metavar="AGE", help="How long since a run's last entry, as in 30d.")
+    ] = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Also failed runs, which could be resumed.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    list_pruned: Annotated[bool, typer.Option("--list", help="List the runs pruned so far instead.")] = False,
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """Remove finished runs for good, keeping a record of each. Their ids can't be used again.
+
+    Example: jalon prune --older-than 30d --dry-run
+    """
+    if list_pruned == (older_than is not None):
+        raise InvalidInput("Give an age, as in `jalon prune --older-than 30d`, or else --list.")
+    if older_than is None:
+        runs = listing(Engine.pruned)
+        if as_json:
+            print_json([run.to_json() for run in runs])
+        elif runs:
+            show(display.table(map(_pruned_row, runs), ("ID", "WORKFLOW", "OUTCOME", "ENDED", "PRUNED", "BY", "HEAD")))
+        else:
+            note("No run has been pruned.")
+        return
+    parse_age(older_than)
+    outcome = Pruning(dry_run)
+    if journal_exists(context.journal):
+        outcome = with_engine(Engine.prune, older_than, failed=failed, dry_run=dry_run)
+    print_json(outcome.to_json()) if as_json else _show_pruning(outcome)
+
+
+def _pruned_row(run: PrunedRun) -> list[str]:
+    times = [local_time(to_datetime(at)) for at in (run.ended_at, run.at)]
+    return [run.id, run.workflow, run.outcome, *times, run.by, run.head]
+
+
+def _show_pruning(outcome: Pruning) -> None:
+    show(display.table([run.id, run.workflow, run.outcome] for run in outcome.removed))
+    runs = count_of(len(outcome.removed), "run")
+    note(f"Would remove {runs}." if outcome.dry_run else f"Removed {runs}, and freed {decimal(outcome.freed_bytes)}.")
+    show(display.first_of([f"Kept {id}: {why}" for id, why in outcome.kept.items()]), stderr=True)
+
+
+@commands.command()
+def backup(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Where to put the copy.")],
+    replace: Annotated[bool, typer.Option("--replace", help="Replace an earlier backup at FILE.")] = False,
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """Copy the journal as it is at one instant, even while runs are live.
+
+    Example: jalon backup backups/monday.db
+    """
+    if "://" in file:
+        raise InvalidInput("A backup is a file. To copy the journal to a server, use: jalon migrate --to URL")
+    copy = on_existing_journal(lambda engine: engine.backup(file, replace=replace))
+    if as_json:
+        print_json(copy.to_json())
+    else:
+        show([line(str(copy.file))])
+        note(f"Copied {count_of(copy.runs, 'run')} ({decimal(copy.size_bytes)}). Use the copy with --db.")
+
+
+@commands.command()
+def migrate(
+    to: Annotated[str, typer.Option("--to", metavar="URL", help="A PostgreSQL database with no runs in it.")],
+    as_json: Json = False,
+    db: Db = None,
+) -> None:
+    """Copy the journal to PostgreSQL, where its runs go on. Stop whatever uses it first.
+
+    Example: jalon migrate --to postgresql://jalon@db.example.org/jalon
+    """
+    copy = on_existing_journal(lambda engine: engine.migrate(to))
+    if as_json:
+        print_json(copy.to_json())
+    else:
+        show([line(copy.to)])
+        note(f"Copied {count_of(copy.runs, 'run')}. Set JALON_DB to the new journal everywhere.")
+        note(f"Never resume a run from {context.journal} again: its effects would happen twice.")
