@@ -25,12 +25,12 @@ WAITING = "Waiting for the disk or a thread"
 REST = "Steps, values, hashing, asyncio"
 COLLECTING = "Garbage collection"
 PARTS = {
-    "Statements": ["journal.writer:Writer._commit"],
+    "Statements": ["journal.store.writer:Writer._commit"],
     "`COMMIT`, in SQLite and the kernel": ["journal.sqlite.database:_Writing.__exit__"],
     "Opening the journal": ["journal.journal:_connect"],
-    "Reading entries": ["journal.reader:Reader._since_summary"],
-    "Checking the chain": ["journal.reader:Reader._check"],
-    "Decoding and folding entries": ["journal.reader:Reader.recent", "statemachine.core.host:fold"],
+    "Reading entries": ["journal.store.reader:Reader._since_summary"],
+    "Checking the chain": ["journal.store.reader:Reader._check"],
+    "Decoding and folding entries": ["journal.store.reader:Reader.recent", "statemachine.core.engine.host:fold"],
 }
 
 

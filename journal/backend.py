@@ -27,6 +27,7 @@ NO_LIMIT: Final = 2**62
 STALL_SECONDS: Final = 2.0
 # The owner recorded for a run that was abandoned with no outcome. This owner always counts as dead.
 GONE: Final = "gone"
+MOVE_HEAD: Final = "UPDATE runs SET seq = ?, head = ?, updated_at = ? WHERE id = ? AND epoch = ? AND seq = ?"
 
 
 class Cursor(Protocol):
@@ -123,15 +124,9 @@ class Database(ABC):
     def lock_name(self, name: str) -> None:
         """Block any other transaction that locks the same name, until this one ends."""
 
+    @abstractmethod
     def move_heads(self, appends: Sequence[Append]) -> list[bool]:
         """Advance each run's row if its epoch and last entry are as the append expects. Return which ones moved."""
-        query = "UPDATE runs SET seq = ?, head = ?, updated_at = ? WHERE id = ? AND epoch = ? AND seq = ?"
-        moved = []
-        for append in appends:
-            lease, last = append.lease, append.links[-1]
-            values = (last.seq, last.hash, last.entry.at, lease.run_id, lease.epoch, append.links[0].seq - 1)
-            moved.append(self.execute(query, values).rowcount > 0)
-        return moved
 
     @abstractmethod
     def insert_entries(self, rows: Sequence[EntryRow]) -> None: ...

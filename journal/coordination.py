@@ -5,7 +5,8 @@ from typing import Final, Literal, NamedTuple
 
 from jalon.journal.rows import RunRow
 
-# `work` means that a run may be ready, and `letters` that an inbox has a message. Both name NOTIFY channels.
+# `work` means that a run may be ready, and `letters` that an inbox has a message. Both name NOTIFY channels,
+# which workers of earlier releases use too.
 Topic = Literal["work", "letters"]
 
 # An offer stays open long enough for a worker to start a process for the project.

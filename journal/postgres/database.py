@@ -14,7 +14,7 @@ from typing import Any, Final, Self, TypeVar
 import psycopg
 from psycopg.pq import TransactionStatus
 
-from jalon.journal.backend import Cursor, Database, EntryRow, Values, without_nul
+from jalon.journal.backend import MOVE_HEAD, Cursor, Database, EntryRow, Values, without_nul
 from jalon.journal.errors import JournalError, Unreachable
 from jalon.journal.lease import Append
 from jalon.journal.location import Location
@@ -64,9 +64,9 @@ _LAST_COMMIT: Final = """
 """
 _MOVE_HEADS: Final = """
     UPDATE runs SET seq = new.seq, head = new.head, updated_at = new.at
-    FROM unnest(%(0)b::text[], %(1)b::bigint[], %(2)b::bigint[], %(3)b::bigint[], %(4)b::bytea[], %(5)b::bigint[])
-        WITH ORDINALITY AS new (id, epoch, after, seq, head, at, place)
-    WHERE runs.id = ANY(%(0)b::text[]) AND runs.id = new.id AND runs.epoch = new.epoch AND runs.seq = new.after
+    FROM unnest(%(0)b::bigint[], %(1)b::bytea[], %(2)b::bigint[], %(3)b::text[], %(4)b::bigint[], %(5)b::bigint[])
+        WITH ORDINALITY AS new (seq, head, at, id, epoch, after, place)
+    WHERE runs.id = ANY(%(3)b::text[]) AND runs.id = new.id AND runs.epoch = new.epoch AND runs.seq = new.after
     RETURNING new.place
 """
 _INSERT_ENTRIES: Final = """
@@ -302,19 +302,16 @@ class PostgresDatabase(Database):
     def move_heads(self, appends: Sequence[Append]) -> list[bool]:
         # Read this before the epochs are checked, so whoever locks a row later finds this owner alive until then.
         valid_until = self.valid_until(owner := self.owner)
-        moved = super().move_heads(appends) if len(appends) < _ARRAY_THRESHOLD else self._move_many_heads(appends)
+        moves = [append.head_move() for append in appends]
+        if len(moves) < _ARRAY_THRESHOLD:
+            moved = [self.execute(MOVE_HEAD, move).rowcount > 0 for move in moves]
+        else:
+            columns = {str(place): list(column) for place, column in enumerate(zip(*moves, strict=True))}
+            places = {place for (place,) in self.conn.execute(_MOVE_HEADS, columns).fetchall()}
+            moved = [place in places for place in range(1, len(moves) + 1)]
         for append, has_moved in zip(appends, moved, strict=True):
             append.lease.valid_until = valid_until if has_moved and append.lease.owner == owner else 0
         return moved
-
-    def _move_many_heads(self, appends: Sequence[Append]) -> list[bool]:
-        moves = []
-        for append in appends:
-            lease, first, last = append.lease, append.links[0], append.links[-1]
-            moves.append((lease.run_id, lease.epoch, first.seq - 1, last.seq, last.hash, last.entry.at))
-        columns = {str(place): list(column) for place, column in enumerate(zip(*moves, strict=True))}
-        moved = {place for (place,) in self.conn.execute(_MOVE_HEADS, columns).fetchall()}
-        return [place in moved for place in range(1, len(appends) + 1)]
 
     def insert_entries(self, rows: Sequence[EntryRow]) -> None:
         if len(rows) >= _ARRAY_THRESHOLD:

@@ -11,10 +11,11 @@ from typing import Any, Final, NoReturn, Self
 import msgspec
 
 from jalon.common.files import sync
-from jalon.journal.backend import GONE, Cursor, Database, EntryRow, Values, damaged, too_new
+from jalon.journal.backend import GONE, MOVE_HEAD, Cursor, Database, EntryRow, Values, damaged, too_new
 from jalon.journal.coordination import Coordinator
 from jalon.journal.errors import InvalidJournal, JournalError
 from jalon.journal.format.entries import APPLICATION_ID, FORMAT_VERSION
+from jalon.journal.lease import Append
 from jalon.journal.location import Location
 from jalon.journal.locks import Locks, WriteLock, new_owner_name
 from jalon.journal.sqlite import forks
@@ -29,6 +30,9 @@ _GUARDED: Final = "-g"
 _SMALLEST_PAGE_BYTES: Final = 512
 # A short write-ahead log is soon reused, and syncing it then costs half as much as syncing a file that has grown.
 _LOG_PAGES: Final = 450
+# A commit of this many entries would fill that log at once, so that every page was written twice.
+_MANY_ROWS: Final = 200
+_LONG_LOG_PAGES: Final = 4000
 # Pages are small because one step's commit writes about four of them, however little of each it changes.
 _PAGE_BYTES: Final = 2048
 # Rows are inserted in groups, since each statement pays to set up its trigger and to take the GIL back.
@@ -53,7 +57,7 @@ class SqliteDatabase(Database):
         self._is_first = is_first
         self._write_lock = locks.write_lock()
         self._waits: bool | None = None
-        self._is_closed = False
+        self._is_closed = self._has_long_log = False
         self._guard = Guard.acquire(location.path)
         try:
             self.conn = _open_journal(location, locks) if is_first else connect(location.path)
@@ -153,7 +157,16 @@ class SqliteDatabase(Database):
 
     def lock_name(self, name: str) -> None: ...
 
+    def move_heads(self, appends: Sequence[Append]) -> list[bool]:
+        if self.conn.executemany(MOVE_HEAD, map(Append.head_move, appends)).rowcount == len(appends):
+            return [True] * len(appends)
+        query = "SELECT 1 FROM runs WHERE seq = ? AND head = ? AND updated_at = ? AND id = ? AND epoch = ?"
+        return [bool(self.conn.execute(query, append.head_move()[:-1]).fetchall()) for append in appends]
+
     def insert_entries(self, rows: Sequence[EntryRow]) -> None:
+        if self._has_long_log != (is_many := len(rows) >= _MANY_ROWS):
+            self.conn.execute(f"PRAGMA wal_autocheckpoint = {_LONG_LOG_PAGES if is_many else _LOG_PAGES}").fetchall()
+            self._has_long_log = is_many
         for start in range(0, len(rows), _ROWS_PER_INSERT):
             values: list[object] = []
             for run_id, seq, body, link in (some := rows[start : start + _ROWS_PER_INSERT]):

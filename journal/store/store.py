@@ -1,6 +1,6 @@
-"""Writes to a journal."""
+"""Writes to a journal: creates, claims and releases runs, appends their entries, and accepts messages for them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from jalon.journal.backend import GONE, EntryRow
@@ -22,17 +22,8 @@ class Store(Reader):
         """One durable transaction. Unless `wait`, raises BlockingIOError rather than depend on another process."""
         return self.db.writing(wait=wait)
 
-    def commit(self, work: Callable[[], None], *, wait: bool = True) -> None:
-        """Do `work` in one transaction. If the connection is lost, find out whether that landed, and redo it if not."""
-
-        def attempt() -> None:
-            with self.writing(wait=wait):
-                work()
-
-        self.db.retry_transaction(attempt)
-
     def append(self, appends: Sequence[Append]) -> list[Lease]:
-        """Store each run's entries. Gives the leases that have lapsed, whose entries are left out."""
+        """Store each run's entries. Return the leases that have lapsed, whose entries are left out."""
         db = self.db
         lapsed = []
         rows: list[EntryRow] = []
@@ -48,8 +39,8 @@ class Store(Reader):
                     index_entry(db, lease.run_id, link)
                     if type(entry) is RunParked and entry.wake_at is not None and entry.wake_at <= entry.at:
                         self.coordinator.announce_work()
-            for number in append.inbox:
-                db.execute("DELETE FROM inbox WHERE number = ?", (number,))
+                if link.message_number is not None:
+                    db.execute("DELETE FROM inbox WHERE number = ?", (link.message_number,))
         db.insert_entries(rows)
         return lapsed
 
@@ -74,7 +65,7 @@ class Store(Reader):
         return lease
 
     def evict(self, row: RunRow, now: int) -> RunRow:
-        """Before touching a run that isn't owned: shut out an owner that has only fallen silent, and record that."""
+        """If the run's last owner is only unresponsive, revoke its lease and record that. Call it before a change."""
         if not (row.owner and self.db.may_still_run(row.owner)):
             return row
         lease = row.lease(row.epoch + 1)
@@ -92,34 +83,34 @@ class Store(Reader):
         return lease
 
     def confirm(self, lease: Lease) -> None:
-        """Make a lease sure again, or raise OwnershipLost."""
+        """Check that a lease still holds and extend it, or raise OwnershipLost."""
         is_ours = self.db.take_owner() == lease.owner
         valid_until = self.db.valid_until(lease.owner)
-        if not (is_ours and self._stands(lease)):
+        if not (is_ours and self._has_same_epoch(lease)):
             raise taken_over(lease.run_id)
         lease.valid_until = valid_until
 
-    def _stands(self, lease: Lease) -> bool:
+    def _has_same_epoch(self, lease: Lease) -> bool:
         return self.lock_run(lease.run_id) == lease.epoch
 
     def lock_run(self, run_id: str) -> int | None:
-        """Keep other writers from a run, as `run` does, and give its epoch."""
+        """Lock a run against other writers, as `run` does, and return its epoch."""
         found = self.db.execute(f"SELECT epoch FROM runs WHERE id = ?{self.db.for_update}", (run_id,)).fetchone()
         return found[0] if found else None
 
     def lock_batch(self, batch: str) -> None:
-        """Hold up whoever else is recording a pass over it."""
+        """Block any other transaction that is recording a pass over this batch."""
         self.db.lock_name(f"batch {batch}")
 
     def inbox_until(self, lease: Lease, now: int) -> list[InboxMessage]:
-        """All that will ever be accepted with a time before `now`."""
+        """Return the run's messages. No other will ever be accepted with a time before `now`."""
         self.coordinator.set_inbox_watermark(lease.run_id, now)
         return self.inbox(lease.run_id)
 
     def release(self, lease: Lease) -> list[InboxMessage]:
-        """Let go of a run, unless it has letters: then give those, and keep it."""
+        """Give up a run. If its inbox has messages, keep the run and return them."""
         # After a takeover they are the new owner's, and the old one would try for ever to empty the inbox.
-        if not self._stands(lease):
+        if not self._has_same_epoch(lease):
             return []
         inbox = self.inbox(lease.run_id)
         if not inbox:
@@ -147,11 +138,11 @@ class Store(Reader):
             self.record(row, messages)
 
     def record(self, row: RunRow, entries: Sequence[Entry]) -> None:
-        """Append to a run that has no owner, after the letters that its last one left unread."""
+        """Append to a run that has no owner, after the messages that its last owner left unread."""
         row = self.evict(row, entries[0].at)
         lease = row.lease(row.epoch)
-        for item in self.inbox(row.id):
-            lease.add(item.message, item.number)
+        for unread in self.inbox(row.id):
+            lease.add(unread.message, unread.number)
         for entry in entries:
             lease.add(entry)
         self.append([lease.take()])

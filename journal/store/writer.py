@@ -4,20 +4,18 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextvars import Context
-from typing import TYPE_CHECKING, Any, Final, NoReturn, TypeVar
+from typing import Any, Final, NoReturn, TypeVar
 
 from msgspec import Struct
 
 from jalon.journal.errors import JalonError, JournalError, taken_over
 from jalon.journal.format.entries import Entry
 from jalon.journal.lease import Append, Lease
+from jalon.journal.store.store import Store
 from jalon.journal.threads import ThreadPool
 
-if TYPE_CHECKING:
-    from jalon.journal.store.store import Store
-
 T = TypeVar("T")
-_Job = tuple[Callable[["Store"], Any], "asyncio.Future[Any]"]
+_Job = tuple[Callable[[Store], Any], "asyncio.Future[Any]"]
 
 # Entries that nobody awaits stay this long, to share the commit of whatever comes next.
 _LINGER_SECONDS: Final = 0.002
@@ -30,7 +28,7 @@ _TURN_SECONDS: Final = 0.005
 class CommitGroup(Struct):
     leases: dict[Lease, None] = {}
     jobs: list[_Job] = []
-    # With no job, or one that is brief.
+    # Whether it may be committed on the event loop: it has no job, or one brief job.
     is_brief: bool = True
     waiters: "list[asyncio.Future[None]]" = []
     appends: Sequence[Append] = ()
@@ -40,10 +38,10 @@ class CommitGroup(Struct):
 
 
 def defer_interrupt(error: BaseException) -> BaseException:
-    """What to end the work in hand with. An interrupt may have left that work half done, and must not wait for it."""
+    """Return the error that should end the current work. Ctrl-C or an exit is raised later, by the event loop."""
     if not isinstance(error, KeyboardInterrupt | SystemExit):
         return error
-    # Raised again by the loop itself, where no workflow's code can catch it.
+    # No workflow's code can catch it there, and it need not wait for work that it may have left half done.
     asyncio.get_running_loop().call_soon(_raise, error, context=Context())
     return JournalError("The program was interrupted. Nothing recorded is lost: resume the run.")
 
@@ -53,7 +51,7 @@ def _raise(error: BaseException) -> NoReturn:
 
 
 class Writer:
-    def __init__(self, store: "Store") -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._loop = asyncio.get_running_loop()
         self.thread = ThreadPool(1, "jalon-writer")
@@ -77,30 +75,30 @@ class Writer:
         if on_loss := self._on_loss.pop(lease, None):
             on_loss(error)
 
-    def append(self, lease: Lease, entry: Entry, item: int | None = None) -> None:
+    def append(self, lease: Lease, entry: Entry, message_number: int | None = None) -> None:
         """Queue an entry. Those queued with no `await` between them are committed together or not at all."""
         if lease not in self._on_loss:
             return
-        lease.add(entry, item)
+        lease.add(entry, message_number)
         self._next.leases[lease] = None
         if not self._is_lingering:
             self._is_lingering = True
             self._linger(self._next)
 
     def flush_at_once(self) -> bool:
-        """Like `flush`, with no turn of the loop, for a strand that has no other to wait for. False if it can't."""
+        """Commit now, on the event loop, if no other run could share the commit. Return whether it did."""
         if self._scheduled or self._committing or not self._is_alone() or time.monotonic() > self._turn_ends_at:
             return False
         return self._commit_next()
 
     def flush(self) -> "asyncio.Future[None]":
-        """Done once all that was queued so far is on disk, or its lease has been told otherwise."""
+        """Done once all that was queued so far is on disk, or the loss of its lease has been reported."""
         waiter: asyncio.Future[None] = self._loop.create_future()
         self._next.waiters.append(waiter)
         self._schedule()
         return waiter
 
-    def transact(self, job: Callable[["Store"], T], *, is_brief: bool = False) -> "asyncio.Future[T]":
+    def transact(self, job: Callable[[Store], T], *, is_brief: bool = False) -> "asyncio.Future[T]":
         """Run `job` in the next commit, after its entries. A job that refuses must do so before it writes.
 
         If the commit is lost on its way, the job is run again: it must change nothing outside the journal.
@@ -149,7 +147,7 @@ class Writer:
         self._commit_next()
 
     def _commit_next(self) -> bool:
-        """Whether it has ended already."""
+        """Start to commit what is queued. Return True if that has already ended."""
         group, self._next = self._next, CommitGroup()
         self._committing = group
         try:
@@ -159,7 +157,7 @@ class Writer:
             is_empty = self.is_closed or not (group.appends or group.jobs)
             has_ended = is_empty or (group.is_brief and self._is_alone() and self._commit(group, wait=False))
         except BaseException as interrupt:
-            # It may or may not have landed, so its run ends as in a crash.
+            # It may or may not have been committed, so its run ends as in a crash.
             group.error, has_ended = defer_interrupt(interrupt), True
             self._store.db.roll_back()
         if not has_ended:
@@ -174,13 +172,14 @@ class Writer:
 
     def _commit(self, group: CommitGroup, *, wait: bool) -> bool:
         def work() -> None:
-            group.lapsed = self._store.append(group.appends)
+            if group.appends:
+                group.lapsed = self._store.append(group.appends)
             if group.jobs:
                 group.results = [self._run_job(job) for job, _ in group.jobs]
 
         started = time.monotonic()
         try:
-            self._store.commit(work, wait=wait)
+            self._store.db.run_transaction(lambda: self._store.writing(wait=wait), work)
         except BlockingIOError:
             return False
         except Exception as error:
@@ -188,7 +187,7 @@ class Writer:
         self._disk_is_quick = time.monotonic() - started < _INLINE_SECONDS
         return True
 
-    def _run_job(self, job: Callable[["Store"], Any]) -> tuple[Any, Exception | None]:
+    def _run_job(self, job: Callable[[Store], Any]) -> tuple[Any, Exception | None]:
         try:
             return job(self._store), None
         except JalonError as refusal:

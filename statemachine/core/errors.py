@@ -37,7 +37,7 @@ class OutcomeUnknown(Exception):
 
 
 class GaveUp(Exception):
-    """Raised by a front end whose program ends the run on purpose: no resume lifts it."""
+    """Raised by a front end whose program ends the run on purpose: no resume retries it."""
 
 
 class Cancelled(BaseException):
@@ -45,7 +45,7 @@ class Cancelled(BaseException):
 
 
 class SimulatedCrash(BaseException):
-    """For tests. Raised in a step, it ends the engine's hold on the run with nothing more recorded."""
+    """For tests. Raised in a step, it makes the engine give up the run with nothing more recorded."""
 
 
 class Unwind(BaseException):

@@ -25,7 +25,7 @@ from jalon.statemachine.core.errors import (
 from jalon.statemachine.core.text import storable_text
 
 _MAX_FRAMES: Final = 12
-_PLUMBING: Final = frozenset({"jalon", "asyncio", "concurrent", "threading", "importlib"})
+_FRAMEWORK_PACKAGES: Final = frozenset({"jalon", "asyncio", "concurrent", "threading", "importlib"})
 
 
 def to_exception(failure: Failure, step: str = "") -> OperationFailed:
@@ -67,7 +67,7 @@ def cause_of(error: BaseException, path: str) -> Cause | None:
 
 
 def _was_raised_on_purpose(error: BaseException) -> bool:
-    """By a `raise` statement in the user's code, as when a handler wraps an error, rather than by a slip."""
+    """By a `raise` statement in the user's code, as when a handler wraps an error, rather than by a bug."""
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
@@ -105,8 +105,8 @@ def describe_line(file: str, line: int, function: str) -> str:
     return storable_text(f"{file}:{line} in {function}\n{linecache.getline(file, line).strip()}", 600)
 
 
-def is_plumbing(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).split(".")[0] in _PLUMBING
+def is_framework_frame(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).split(".")[0] in _FRAMEWORK_PACKAGES
 
 
 def user_frames(error: BaseException) -> tuple[str, ...]:
@@ -116,6 +116,8 @@ def user_frames(error: BaseException) -> tuple[str, ...]:
 def user_lines(stack: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
     """The user's own lines in a stack; those of libraries only when there are no others."""
     libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in stack if not is_plumbing(frame)]
+    frames = [
+        (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in stack if not is_framework_frame(frame)
+    ]
     own = [frame for frame in frames if not frame[0].startswith(libraries)]
     return tuple(describe_line(*frame) for frame in (own or frames)[-_MAX_FRAMES:])

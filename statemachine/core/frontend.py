@@ -79,7 +79,7 @@ def current_run_id() -> str:
 
 def run_history() -> History:
     """All that the run has recorded, such as its first entry, `created`. It grows with the run: only read it."""
-    return current_scope().execution.history
+    return current_scope().history
 
 
 def run_folder() -> str:
@@ -115,7 +115,7 @@ async def is_still_owner() -> bool:
     """Like `not is_lost()`, but it asks the journal first if this process may have been silent for too long."""
     execution = current_scope().execution
     while execution.lease.may_have_lapsed and not execution.crash:
-        await execution.recorder.confirm_ownership()
+        await execution.confirm_ownership()
     return not execution.crash
 
 
@@ -151,7 +151,7 @@ def is_replay() -> bool:
 
 def clock_us() -> int:
     """The engine's time, which is not recorded."""
-    return current_scope().execution.clock.now()
+    return current_scope().execution.now()
 
 
 # This machine, and what it has recorded.
@@ -291,7 +291,7 @@ def add_limits(limits: Mapping[str, int], advice: str) -> None:
 def limit_time(timeout_us: int) -> None:
     """End this machine that long after its start. At the root, the run's own time-out replaces it."""
     scope = current_scope()
-    if scope.path != e.ROOT or scope.execution.history.deadline is None:
+    if scope.path != e.ROOT or scope.history.deadline is None:
         scope.keep_within(Budget(scope.record, {}, scope.record.started_at + timeout_us))
 
 

@@ -66,7 +66,7 @@ async def _announce(
 ) -> None:
     # On disk first, so that whoever is told can answer at once.
     await run.flush()
-    if run.crash or not request.is_open or not is_answerable(request.opened, run.clock.now()):
+    if run.crash or not request.is_open or not is_answerable(request.opened, run.now()):
         return
     created, label = run.history.created, f"{run.id} {request.opened.id}"
 

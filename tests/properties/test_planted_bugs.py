@@ -72,9 +72,9 @@ async def a_doubt_is_taken_for_no_effect(real, attempts, why):
 
 
 @planted(Writer, "append", "Promise 5: the race at .* has no recorded winner")
-def a_races_winner_is_not_recorded(real, writer, lease, entry, item=None):
+def a_races_winner_is_not_recorded(real, writer, lease, entry, number=None):
     if not isinstance(entry, e.GroupDecided):
-        real(writer, lease, entry, item)
+        real(writer, lease, entry, number)
 
 
 @planted(Attempts, "_intent", "Promise 4: .* is not the attempt after")
@@ -98,8 +98,8 @@ def a_restart_refunds_the_budget(real, budget, *arguments):
 
 
 @planted(Slots, "__init__", "Promise 9: .* wide", st.builds(Group, THREE_STEPS, st.just(2)))
-def a_group_is_wider_than_asked(real, seats, count, on_vacancy):
-    real(seats, count + 1, on_vacancy)
+def a_group_is_wider_than_asked(real, slots, count, on_vacancy):
+    real(slots, count + 1, on_vacancy)
 
 
 @planted(Supervisor, "receive", "Promise 11: an intent at .* comes after a stop", SERIES)

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from jalon.common.accounts import system_user
 from jalon.journal.format import entries as e
-from jalon.journal.queries import ready as queue
+from jalon.journal.queries import ready
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
@@ -121,8 +121,8 @@ async def recoverable(host: Host, among: Sequence[str] | None) -> list[str]:
     now = host.clock.now()
 
     def query(reader: Reader) -> list[str]:
-        ready = [row.id for row in queue.ready(reader, now)]
-        wanted = set(ready) if among is None else {*among, *queue.passes_over(reader, among)}
-        return [run_id for run_id in ready if run_id in wanted]
+        ids = [row.id for row in ready.ready(reader, now)]
+        wanted = set(ids) if among is None else {*among, *ready.passes_over(reader, among)}
+        return [run_id for run_id in ids if run_id in wanted]
 
     return await host.read(query)

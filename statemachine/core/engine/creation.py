@@ -2,10 +2,11 @@
 
 import os
 import secrets
+import time
 from typing import Any, Final
 
 from jalon.common.accounts import system_user
-from jalon.common.times import SECOND, to_datetime
+from jalon.common.times import SECOND
 from jalon.journal.format.entries import RunCreated
 from jalon.statemachine.core.clock import Duration, optional_microseconds
 from jalon.statemachine.core.engine import relocation
@@ -16,7 +17,7 @@ from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.operations.step import Step
 from jalon.statemachine.core.operations.workflow import WorkflowCall
 from jalon.statemachine.core.runtime.call import Call
-from jalon.statemachine.core.runtime.context import current
+from jalon.statemachine.core.runtime.context import current, current_scope
 from jalon.statemachine.core.state.budgets import Limits
 
 _RESERVED_US: Final = 10 * SECOND
@@ -24,7 +25,7 @@ _MAX_NAME_CHARACTERS: Final = 200
 
 
 def new_id(now: int, suffix: str | None = None) -> str:
-    return f"wf_{to_datetime(now):%Y%m%d_%H%M%S}_{suffix or secrets.token_hex(6)}"
+    return time.strftime("wf_%Y%m%d_%H%M%S_", time.gmtime(now // SECOND)) + (suffix or secrets.token_hex(6))
 
 
 def check_name(what: str, text: object) -> None:
@@ -89,11 +90,10 @@ def start(call: Call[Any], *, id: str | None = None, name: str | None = None) ->
         check_name("id", id)
 
     async def start_run(workflow: str, digest: str, id: str | None) -> str:
-        step = current()
-        run = step.scope.execution
+        execution = current_scope().execution
         # Made from what is recorded, so that a second attempt finds the run that the first one made.
-        run_id = id or new_id(run.history.created.at, step.key[:12])
-        created = describe_run(other, run.clock.now(), name=name, parent=run.id)
+        run_id = id or new_id(execution.history.created.at, current().key[:12])
+        created = describe_run(other, execution.now(), name=name, parent=execution.id)
         started = current_host().submit(run_id, ClaimOptions("run"), other.workflow, created=created, only_if_new=True)
         await started.wait_until_claimed()
         return run_id

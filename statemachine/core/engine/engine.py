@@ -146,11 +146,11 @@ class Engine:
         return await recover(self._host, await self.resumable(ids), stays=wait)
 
     def drain(self) -> None:
-        """Start nothing more: each run finishes its steps in flight and is left ready for its next owner."""
+        """Start nothing more: each run finishes its running steps and is left ready for its next owner."""
         self._host.drain()
 
     async def stop(self, id: str) -> Run[Any]:
-        """Halt a run until it is resumed. A second stop doesn't wait for the steps in flight."""
+        """Halt a run until it is resumed. A second stop doesn't wait for the running steps."""
         return await control.stop(self._host, id)
 
     async def cancel(self, id: str, *, clean_up: bool = True) -> Run[Any]:

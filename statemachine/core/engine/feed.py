@@ -23,7 +23,7 @@ class Feed:
         self._has_ended = False
 
     def __await__(self) -> Generator[Any, Any, list[Event]]:
-        return self._news().__await__()
+        return self._read_new().__await__()
 
     async def skip_the_past(self) -> None:
         """Give only what happens from now on, at a cost that doesn't grow with a machine's transitions."""
@@ -31,7 +31,7 @@ class Feed:
         past = await self._host.read(lambda reader: reader.recent(require_run(reader, self._run_id)))
         self.formatter.history, self.formatter.seq = fold(past.entries, compact=True), past.row.seq
 
-    async def _news(self) -> list[Event]:
+    async def _read_new(self) -> list[Event]:
         row, entries = await self._host.read(
             lambda reader: (require_run(reader, self._run_id), reader.entries(self._run_id, after=self.formatter.seq))
         )

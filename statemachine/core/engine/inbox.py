@@ -14,7 +14,6 @@ from jalon.common.wording import zoned_time
 from jalon.journal.errors import Unstorable
 from jalon.journal.format import entries as e
 from jalon.journal.format.chain import chain_of
-from jalon.journal.format.entries import Approvers, RequestAnswered
 from jalon.journal.rows import RequestRow, RunRow
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
@@ -197,7 +196,7 @@ def _is_same(one: str, other: str) -> bool:
     return one.strip().casefold() == other.strip().casefold()
 
 
-def _check_approver(wanted: Approvers, given: RequestAnswered, earlier: Iterable[RequestAnswered]) -> None:
+def _check_approver(wanted: e.Approvers, given: e.RequestAnswered, earlier: Iterable[e.RequestAnswered]) -> None:
     if wanted.role and wanted.role not in given.claimed_roles:
         raise Refused(f"{given.id} needs the role {wanted.role!r}. If you have it, say so with --role.")
     if wanted.other_than and _is_same(given.by, wanted.other_than):

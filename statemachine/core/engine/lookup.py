@@ -22,5 +22,5 @@ def require_unended(reader: Reader, run_id: str) -> RunRow:
 
 
 def fold_snapshot(snapshot: Snapshot) -> History:
-    """With the letters too: an answer counts from the moment that it is accepted."""
+    """Fold the inbox's messages too, since an answer counts from the moment that it is accepted."""
     return fold([*snapshot.entries, *(item.message for item in snapshot.inbox)], compact=not snapshot.is_whole)

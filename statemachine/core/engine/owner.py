@@ -58,7 +58,7 @@ class RunOwner:
     _supervisor: Supervisor | None = None
     _crash: BaseException | None = None
     _delay: asyncio.Event | None = None
-    _has_news = _is_releasing = _is_draining = False
+    _must_run_again = _is_releasing = _is_draining = False
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class RunOwner:
                 await self._work(self._options)
             except Refused as error:
                 refusal = error
-            while self._has_news or not await self._release():
+            while self._must_run_again or not await self._release():
                 # In a task of its own, so that the code doesn't find context variables as it left them.
                 await asyncio.create_task(self._work(ClaimOptions("recover")), context=context.copy())
         except BaseException as crash:
@@ -120,7 +120,7 @@ class RunOwner:
         """Execute the run's code once, if its state allows that."""
         if self._crash:
             raise self._crash
-        self._has_news = False
+        self._must_run_again = False
         if (call := self._record_claim(options)) is None:
             return
         execution = Execution(self._host, self._recorder)
@@ -207,15 +207,15 @@ class RunOwner:
         return not inbox
 
     def deliver(self, inbox: list[InboxMessage]) -> None:
-        for item in inbox:
-            if not self._is_releasing and self._recorder.receive(item):
-                self._act_on(item.message)
+        for received in inbox:
+            if not self._is_releasing and self._recorder.receive(received):
+                self._act_on(received.message)
 
     def _act_on(self, message: e.Message) -> None:
         supervisor = self._supervisor
         self._end_delay()
         # A message that comes while the run is parking must not be left for a resume that nobody will make.
-        self._has_news |= supervisor is None or supervisor.is_parking or isinstance(message, e.CancelRequested)
+        self._must_run_again |= not supervisor or supervisor.is_parking or isinstance(message, e.CancelRequested)
         if supervisor:
             supervisor.receive(message)
 

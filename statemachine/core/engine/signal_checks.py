@@ -1,4 +1,4 @@
-"""Refusing a signal that every wait for it would have to discard, at a cost that doesn't grow with the run."""
+"""Refuses a signal whose value fits none of the waits for it, without reading the whole run each time."""
 
 from collections import defaultdict
 from collections.abc import Iterator

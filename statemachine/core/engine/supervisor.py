@@ -84,7 +84,7 @@ class Supervisor:
         if scheduler.has_only_threads and not self._has_recorded_end:
             self._record_end()
             self._on_stuck(execution)
-        now = execution.clock.now()
+        now = execution.now()
         alarm = earliest(*(check_time(budget) for budget, check_time in list(execution.timed.items())))
         first = scheduler.waits.first()
         scheduler.wants_quiet = first is not None and (first.at <= now or not first.is_deadline)
@@ -138,7 +138,7 @@ class Supervisor:
     def drain(self) -> None:
         """Let the running steps end, start no more, and leave the run ready for its next owner."""
         if not self.root.stop_level:
-            now, first = self._execution.clock.now(), self._scheduler.waits.first()
+            now, first = self._execution.now(), self._scheduler.waits.first()
             deadlines = (budget.runs_out_at(now) for budget in self._execution.timed)
             self._wake_at = now if self.root.busy else earliest(first.at if first else None, *deadlines)
             self.root.stop(StopLevel.DRAIN)

@@ -21,7 +21,7 @@ from jalon.journal.threads import start_thread
 from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.engine import event_loop
 from jalon.statemachine.core.engine.loading import IMPORTING
-from jalon.statemachine.core.failures import is_plumbing, user_lines
+from jalon.statemachine.core.failures import is_framework_frame, user_lines
 from jalon.statemachine.core.runtime.context import RUNNING, StepContext
 from jalon.statemachine.core.runtime.invocation import Interruption, Invocation
 from jalon.statemachine.core.runtime.scope import Scope
@@ -45,7 +45,7 @@ _log = logging.getLogger("jalon")
 
 class _Reason(NamedTuple):
     text: str
-    cut: Interruption
+    interruption: Interruption
     ticks_to_interrupt: int = _TICKS_OF_GRACE
     ticks_to_exit: int = 2 * _TICKS_OF_GRACE
 
@@ -140,7 +140,7 @@ class Watchdog:
             _log.error("%s can't be interrupted, so this process ends. Its runs can be resumed.", who)
             os._exit(1)
         if self._overdue_ticks > reason.ticks_to_interrupt and isinstance(running, StepContext):
-            self._target = running, reason.cut
+            self._target = running, reason.interruption
             signal.pthread_kill(self._loop_thread, _SIGNAL)
 
     def _reason_to_end(self, running: Scope | StepContext | None) -> _Reason | None:
@@ -165,7 +165,7 @@ class Watchdog:
 
     def _is_told_to_stop(self, scope: Scope) -> bool:
         """The inbox is read here, and handed to the loop for when it turns again."""
-        created = scope.execution.history.created
+        created = scope.history.created
         run_ids = [scope.execution.id, *filter(None, [created.batch and created.parent])]
         try:
             reading = self._journal.start_reading(lambda reader: [each for id in run_ids for each in reader.inbox(id)])
@@ -179,11 +179,11 @@ class Watchdog:
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         """A signal's handler runs in the midst of the code that blocks, so it can raise there."""
-        if self._target and frame and not is_plumbing(frame):
-            step, cut = self._target
+        if self._target and frame and not is_framework_frame(frame):
+            step, why = self._target
             invocation = step.scope.invocation
             if RUNNING.get() is step and isinstance(invocation, Invocation) and not invocation.was_blocking:
-                invocation.raise_inside(cut)
+                invocation.raise_inside(why)
 
 
 def _describe(running: Scope | StepContext | None) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from hashlib import sha256
 from typing import Any, Final, Protocol
 
+from msgspec import Struct
+
 from jalon.journal.errors import Unstorable
 from jalon.journal.format import entries as e
 from jalon.journal.values import waivers
@@ -14,6 +16,7 @@ from jalon.statemachine.core.operations.methods import Snapshot
 from jalon.statemachine.core.operations.retry import Retry
 from jalon.statemachine.core.operations.signature import Arguments, Signature
 from jalon.statemachine.core.runtime.context import StepContext
+from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.runtime.invocation import Invocation, InvocationResult
 from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope
@@ -43,24 +46,21 @@ class StepDefinition(Protocol):
     tokens: Callable[[Any], int] | None
 
 
-class Attempts:
+class Attempts(Struct, eq=False):
     """Makes the attempts of the step at one position, and records how each one ends."""
 
+    execution: Execution
+    scope: Scope
+    position: int
+    step: StepDefinition
+    # The declared effect, or the recorded one if that is stricter.
+    effect: e.Effect
+    given: dict[str, Any]
+    arguments: Arguments
     # The step's result, once it has one that did not come from the journal.
     value: object = NO_VALUE
-    _has_invoked = False
+    _has_invoked: bool = False
     _receiver: Snapshot | None = None
-
-    def __init__(
-        self, scope: Scope, position: int, step: StepDefinition, given: dict[str, Any], arguments: Arguments
-    ) -> None:
-        self.scope = scope
-        self.position = position
-        self.step = step
-        self.effect = step.effect
-        self._execution = scope.execution
-        self._given = given
-        self._arguments = arguments
 
     @property
     def record(self) -> StepRecord:
@@ -70,12 +70,12 @@ class Attempts:
 
     def is_unsettled(self, record: StepRecord) -> bool:
         """Whether an earlier attempt may have taken effect."""
-        unsettled = self._execution.history.unsettled
+        unsettled = self.execution.history.unsettled
         return self.effect != "none" and (record.status == "open" or record.intent.key in unsettled)
 
     async def attempt(self, earlier: StepRecord | None, authority: Authority | None) -> InvocationResult | None:
         """Return how the function ended, or None if it was not called."""
-        scope, execution, step = self.scope, self._execution, self.step
+        scope, execution, step = self.scope, self.execution, self.step
         settles = earlier is not None and self.is_unsettled(earlier)
         if authority and await self._is_refused(authority, earlier, settles):
             return None
@@ -87,13 +87,11 @@ class Attempts:
             scope.wake()
         execution.append(intent := self._intent(earlier))
         if not execution.flush_at_once():
-            with scope.scheduler.awaiting_io:
-                await execution.flush()
+            await execution.flush()
         has_thread = step.is_async or await self.await_thread(settles=settles)
         # This process may have been suspended since the commit, for long enough to lose the run.
         while execution.lease.may_have_lapsed and not scope.is_halted:
-            with scope.scheduler.awaiting_io:
-                await execution.recorder.confirm_ownership()
+            await execution.confirm_ownership()
         if settles and (scope.is_halted or not has_thread):
             raise scope.unwind()
         if not settles and (scope.stop_level >= StopLevel.ABANDON or scope.must_cancel or not has_thread):
@@ -103,24 +101,21 @@ class Attempts:
 
     async def await_thread(self, *, settles: bool) -> bool:
         """Wait for an idle thread, since queued work could start after a stop. False if the scope is stopped first."""
-        scope, threads = self.scope, self._execution.services.threads
+        scope, threads = self.scope, self.execution.threads
         if threads.ensure_idle():
             return True
         if threads.size < threads.limit:
             scope.log_from_step(self.position, f"{self.step.name} waits for a thread: this process can start no more")
-        with scope.scheduler.awaiting_io:
-            while not threads.ensure_idle():
-                if scope.stop_level or (scope.must_cancel and not settles):
-                    return False
-                await threads.await_room()
-            # The intent is old by now, and the run may have been taken over.
-            await self._execution.recorder.confirm_ownership()
+        while not threads.ensure_idle():
+            if scope.stop_level or (scope.must_cancel and not settles):
+                return False
+            await threads.await_room()
+        # The intent is old by now, and the run may have been taken over.
+        await self.execution.confirm_ownership()
         return not scope.is_halted
 
     async def _is_refused(self, authority: Authority, earlier: StepRecord | None, settles: bool) -> bool:
-        scope = self.scope
-        with scope.scheduler.awaiting_io:
-            refusal = await authority()
+        scope, refusal = self.scope, await authority()
         if scope.is_halted:
             raise scope.unwind()
         if refusal is None:
@@ -135,15 +130,15 @@ class Attempts:
             failure = e.Failure("failed", storable_text(refusal), type=NOT_AUTHORIZED, step=intent.name)
         else:
             failure = capture(refusal, step=intent.name)
-        self._execution.append(
+        self.execution.append(
             e.StepRefused(intent.path, intent.position, intent.name, intent.key, intent.digest, intent.input, failure)
         )
         return True
 
     def _intent(self, earlier: StepRecord | None) -> e.StepStarted:
-        path, arguments, step = self.scope.path, self._arguments, self.step
+        path, arguments, step = self.scope.path, self.arguments, self.step
         # The key is not copied from the earlier attempt, since in a fork that one is the original run's.
-        place = f"{self._execution.history.created.nonce}:{path}:{self.position}"
+        place = f"{self.execution.history.created.nonce}:{path}:{self.position}"
         return e.StepStarted(
             path,
             self.position,
@@ -163,16 +158,18 @@ class Attempts:
         """Call the step's function, or its reconcile, with the step's arguments."""
         step, signature = self.step, self.step.signature
         # Each call gets fresh copies, since the one before may have changed its own.
-        values = (self._copy_arguments() if self._has_invoked else self._arguments).values
+        values = (self._copy_arguments() if self._has_invoked else self.arguments).values
         self._has_invoked = True
         if signature.receiver:
             self._receiver = Snapshot(values[signature.receiver])
-        fn = self._execution.services.code_to_run(step, fn)
-        invocation = Invocation(StepContext(self.scope, intent), step.timeout_us, failures >= step.retry.retries)
-        return invocation.run(functools.partial(signature.invoke, fn, values), is_async)
+        invoke = functools.partial(signature.invoke, self.execution.services.code_to_run(step, fn), values)
+        context, is_last = StepContext(self.scope, intent), failures >= step.retry.retries
+        return Invocation(self.execution, self.scope, context, intent.effect, step.timeout_us, is_last).run(
+            invoke, is_async
+        )
 
     def _copy_arguments(self) -> Arguments:
-        return waivers.under(waivers.WAS_ACCEPTED, self.step.signature.prepare, self._given)
+        return waivers.under(waivers.WAS_ACCEPTED, self.step.signature.prepare, self.given)
 
     def finish(self, value: object, reconciled: bool = False) -> None:
         step = self.step
@@ -188,28 +185,28 @@ class Attempts:
                 self.fail(unstorable, None)
             return
         tokens = self._spend(self.value) if step.tokens else 0
-        self._execution.append(e.StepFinished(self.scope.path, self.position, data, reconciled, tokens, notes))
+        self.execution.append(e.StepFinished(self.scope.path, self.position, data, reconciled, tokens, notes))
 
     def retry_at(self, error: BaseException) -> int | None:
         """When the step's policy would try again after this error, if it would."""
         wait_us = self.step.retry.wait_after(self.record.failures + 1, error)
-        return None if wait_us is None else self._execution.clock.now() + wait_us
+        return None if wait_us is None else self.execution.now() + wait_us
 
     def fail(
         self, error: BaseException, retry_at: int | None, *, note: str = "", may_have_applied: bool = False
     ) -> None:
         failure, tokens = capture(error, step=self.step.name, note=note), self._spend(error)
-        self._execution.append(
+        self.execution.append(
             e.AttemptFailed(self.scope.path, self.position, failure, retry_at, tokens, may_have_applied)
         )
 
     def void(self, why: str) -> None:
-        self._execution.append(e.AttemptVoided(self.scope.path, self.position, why))
+        self.execution.append(e.AttemptVoided(self.scope.path, self.position, why))
 
     def doubt(self, why: str) -> None:
         signature = self.step.signature
         arguments = signature.to_json(self._copy_arguments().values, whole=True)
-        doubts.open_doubt(self._execution, self.record, why, arguments, signature.result)
+        doubts.open_doubt(self.execution, self.record, why, arguments, signature.result)
 
     def _spend(self, outcome: object) -> int:
         tokens = self.step.tokens(outcome) if self.step.tokens else 0

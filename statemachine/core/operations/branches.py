@@ -1,4 +1,4 @@
-"""A group at work: it admits branches as seats come free, and records which one decided it."""
+"""Runs a group: starts its branches as slots come free, and records which one won the race or failed first."""
 
 import functools
 from collections import deque
@@ -31,7 +31,7 @@ class Branches:
         self, parent: Scope, record: GroupRecord, calls: Sequence[Call[Any]], width: int, *, collects: bool
     ) -> None:
         self._parent = parent
-        self._run = parent.execution
+        self._execution = parent.execution
         self._record = record
         self._position = record.opened.position
         self._is_race = record.opened.kind == "race"
@@ -39,7 +39,7 @@ class Branches:
         self._width = width
         self._collects = collects
         self._slots = Slots(width, self._admit)
-        # Those that had a seat when the run was left get it back before any other is admitted.
+        # The branches that had a slot when the run last stopped get it back before any other starts.
         has_slot = [index for index, branch in record.branches.items() if holds_slot(branch)]
         self._unadmitted = deque(dict.fromkeys([*has_slot, *range(len(calls))]))
         self._live: dict[int, Scope] = {}
@@ -55,11 +55,11 @@ class Branches:
             self._settle_left_behind()
         if not self._is_over():
             self._wait = Wait(self._parent)
-            self._run.count_group(self._width, +1)
+            self._execution.count_group(self._width, +1)
             try:
                 await self._wait.suspend()
             finally:
-                self._run.count_group(self._width, -1)
+                self._execution.count_group(self._width, -1)
         return self._result()
 
     def _is_over(self) -> bool:
@@ -71,7 +71,7 @@ class Branches:
             outcome = self._outcomes[decided]
             if not isinstance(outcome, OperationFailed):
                 return decided, outcome
-            self._run.extend(decisions.suspend(self._record))
+            self._execution.extend(decisions.suspend(self._record))
             raise outcome
         if len(self._outcomes) == len(self._calls) and not self._is_race:
             return [self._outcomes[index] for index in range(len(self._calls))]
@@ -85,7 +85,7 @@ class Branches:
                 return
             index = self._unadmitted.popleft()
             if index in self._record.branches or not (
-                parent.stop_level or parent.must_cancel or self._run.is_verifying
+                parent.stop_level or parent.must_cancel or self._execution.is_verifying
             ):
                 self._start(index)
 
@@ -95,7 +95,9 @@ class Branches:
             record = self._record.branches.get(index) or self._record_start(index, call)
             if isinstance(call, WorkflowCall):
                 call.check(parent, record)
-                if not (record.is_entered(is_stopped=bool(stop_level or parent.stop_level)) or self._run.is_auditing):
+                if not (
+                    record.is_entered(is_stopped=bool(stop_level or parent.stop_level)) or self._execution.is_auditing
+                ):
                     self._settle(index, call.outcome(parent, record))
                     return
             elif record.digest or record.name != call.name:
@@ -105,24 +107,23 @@ class Branches:
         except (OperationFailed, Unwind, Cancelled) as ending:
             self._settle(index, ending)
             return
-        branch = self._live[index] = Scope(self._run, parent, record)
+        branch = self._live[index] = Scope(self._execution, parent, record)
         branch.stop_level = max(branch.stop_level, stop_level)
         branch.racing |= self._is_race and self._record.decided is None
         if not stop_level:
             branch.slots = self._slots
             self._slots.take(branch)
         branch.count_in()
-        self._run.scheduler.spawn(self._run_branch(index, branch))
+        self._execution.scheduler.spawn(self._run_branch(index, branch))
 
     def _record_start(self, index: int, call: Call[Any]) -> MachineRecord:
-        run, path = self._run, child_path(self._parent.path, self._position, index)
-        if run.scheduler.live_branches >= (limit := run.host_limit("max_branches")):
-            self._parent.root.end_with(exceeded(run.history.root, "max_branches", limit), StopLevel.DRAIN)
+        execution, path = self._execution, child_path(self._parent.path, self._position, index)
+        if execution.scheduler.live_branches >= (limit := execution.host_limit("max_branches")):
+            self._parent.root.end_with(exceeded(execution.history.root, "max_branches", limit), StopLevel.DRAIN)
         if isinstance(call, WorkflowCall):
             return call.start(self._parent, path)
         self._parent.begin()
-        run.append(e.MachineStarted(path, call.name))
-        return run.history.machines[path]
+        return self._parent.record_child(e.MachineStarted(path, call.name))
 
     async def _run_branch(self, index: int, branch: Scope) -> None:
         call = self._calls[index]
@@ -142,7 +143,7 @@ class Branches:
         del self._live[index]
         self._settle(index, ending)
         branch.close()
-        # Others are counted in before this strand is counted out, so that the run never looks idle.
+        # Others are counted in before this task is counted out, so that the run never looks idle.
         if branch.slots:
             branch.slots = None
             self._slots.give_back(branch)
@@ -160,28 +161,28 @@ class Branches:
         self._outcomes[index] = ending
         has_failed = isinstance(ending, OperationFailed)
         if has_failed and self._collects:
-            self._run.extend(decisions.withdraw(record.branches[index]))
+            self._execution.extend(decisions.withdraw(record.branches[index]))
         elif (has_failed or self._is_race) and record.decided is None and not self._parent.must_cancel:
             self._decide(index)
 
     def _decide(self, index: int) -> None:
-        self._run.append(e.GroupDecided(self._parent.path, self._position, index))
+        self._execution.append(e.GroupDecided(self._parent.path, self._position, index))
         for branch in list(self._live.values()):
             branch.stop(StopLevel.ABANDON if self._is_race else StopLevel.DRAIN)
         if self._is_race:
             for rival, record in self._record.branches.items():
                 if rival != index:
-                    self._run.extend(decisions.abandon(record, "It lost the race."))
+                    self._execution.extend(decisions.abandon(record, "It lost the race."))
         self._settle_left_behind()
 
     def _settle_left_behind(self) -> None:
-        """Enter, frozen, the other branches that a crash left with an open intent: only they can reconcile it."""
-        if self._run.is_verifying:
-            for index in self._record.branches if self._run.is_auditing else ():
+        """Run the branches that a crash left with an open intent, in stopped scopes: only they can reconcile it."""
+        if self._execution.is_verifying:
+            for index in self._record.branches if self._execution.is_auditing else ():
                 if self._record.decided not in (None, index):
                     self._start(index)
             return
-        paths = [f"{step.intent.path}/" for step in self._run.history.unsettled.values() if not step.doubt]
+        paths = [f"{step.intent.path}/" for step in self._parent.history.unsettled.values() if not step.doubt]
         unadmitted = set(self._unadmitted)
         for index, record in self._record.branches.items() if paths else ():
             is_idle = index != self._record.decided and index not in self._live and index in unadmitted

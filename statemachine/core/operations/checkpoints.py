@@ -1,4 +1,4 @@
-"""A declared machine's way from state to state: recording each transition, and starting at the last one."""
+"""Records each transition of a declared machine, and starts a resume at the last one."""
 
 from typing import Any, Final
 
@@ -15,7 +15,7 @@ from jalon.statemachine.core.state import compaction
 from jalon.statemachine.core.state.records import StateRecord, StepRecord
 from jalon.statemachine.core.text import excerpt, excerpts_apart
 
-# The history is summed up once reading it takes this much, and several times what reading a summary would.
+# The history is summarized once reading it takes this much, and several times what reading a summary would.
 _SUM_AFTER_BYTES: Final = 8192
 _SUM_AFTER_RATIO: Final = 4
 _MOVES_PER_FLUSH: Final = 64
@@ -24,7 +24,7 @@ _MOVES_PER_FLUSH: Final = 64
 class Checkpoints:
     def __init__(self, scope: Scope, codec: Codec) -> None:
         self._scope = scope
-        self._run = scope.execution
+        self._execution = scope.execution
         self._record = scope.record
         self._codec = codec
         self._visit: StateRecord
@@ -37,21 +37,21 @@ class Checkpoints:
         if not record.operations:
             data, notes = self._store(given, "The data")
             scope.begin()
-            self._run.append(e.StateEntered(scope.path, 0, initial, diff.whole(data), notes=self._noted(notes)))
+            self._execution.append(e.StateEntered(scope.path, 0, initial, diff.whole(data), notes=self._noted(notes)))
         visits = [operation for operation in record.operations.values() if isinstance(operation, StateRecord)]
         if not visits:
             raise scope.diverge(next(iter(record.operations)), "is now a declared machine")
         data = diff.rebuild(record.changes[: len(record.changes) - len(visits) + 1])
         loaded = self._enter(visits[0], data, record.notes_at(visits[0].position))
-        if self._run.is_auditing and visits[0].state != initial:
+        if self._execution.is_auditing and visits[0].state != initial:
             raise self.diverge(f"now starts in {initial!r}")
-        if not (scope.stop_level or self._run.is_verifying):
-            self._doubt_what_lingers()
+        if not (scope.stop_level or self._execution.is_verifying):
+            self._doubt_left_behind()
         return visits[0].state, loaded
 
     async def move(self, trigger: str, state: str, carried: object) -> Any:
         """Record a transition or check it against its record, and give the data as a resume would get it."""
-        scope, run = self._scope, self._run
+        scope, execution = self._scope, self._execution
         if scope.unwinding:
             raise Unwind
         scope.check_for_mistakes()
@@ -59,24 +59,26 @@ class Checkpoints:
         position = scope.position
         if position in self._record.operations:
             return self._follow(position, trigger, state, data, notes)
-        if run.is_verifying:
+        if execution.is_verifying:
             scope.overrun = f"goes on to the state {state!r}"
         scope.withdraw_leftovers()
         scope.begin()
         difference = diff.changes_between(self._data, data)
-        lingering = self._lingering()
-        run.append(e.StateEntered(scope.path, position, state, difference, trigger, lingering, self._noted(notes)))
+        unfinished = self._unfinished_positions()
+        execution.append(
+            e.StateEntered(scope.path, position, state, difference, trigger, unfinished, self._noted(notes))
+        )
         assert self._record.visit
         loaded = self._enter(self._record.visit, data, notes)
-        if run.lease.bytes_since_summary > _SUM_AFTER_BYTES + _SUM_AFTER_RATIO * max(
-            run.history.summary_bytes, len(data)
+        if execution.lease.bytes_since_summary > _SUM_AFTER_BYTES + _SUM_AFTER_RATIO * max(
+            execution.history.summary_bytes, len(data)
         ):
-            run.append(compaction.summarize(run.history))
+            execution.append(compaction.summarize(execution.history))
         await self._settle_answered_doubts()
         if not self._visit.number % _MOVES_PER_FLUSH:
             # States with no steps never wait, and would starve the disk, a stop and the other branches.
-            with run.scheduler.awaiting_io:
-                await run.flush()
+            with execution.scheduler.awaiting_io:
+                await execution.flush()
         return loaded
 
     def diverge(self, now: str) -> Unwind:
@@ -127,29 +129,29 @@ class Checkpoints:
         below = path.removeprefix(prefix) if path.startswith(prefix) else ""
         return int(below.split("/")[0].split(".")[0]) if below else None
 
-    def _lingering(self) -> tuple[int, ...]:
-        """The operations that entries may still come for: a race's loser is in flight, or an effect in doubt."""
+    def _unfinished_positions(self) -> tuple[int, ...]:
+        """The operations that entries may still come for: a race's loser is still running, or an effect is in doubt."""
         paths = [child.path for child in self._scope.children]
-        paths += [step.intent.path for step in self._run.history.unsettled.values()]
+        paths += [step.intent.path for step in self._scope.history.unsettled.values()]
         return tuple(sorted({place for path in paths if (place := self._place_of(path)) is not None}))
 
     def _left_behind(self) -> list[StepRecord]:
-        """The steps with no outcome, in states already left, that no strand is seeing through."""
+        """The steps with no outcome, in states already left, that no task is still running."""
         live = {self._place_of(child.path) for child in self._scope.children}
         return [
             step
-            for step in self._run.history.unsettled.values()
+            for step in self._scope.history.unsettled.values()
             if (place := self._place_of(step.intent.path)) is not None
             and place < self._visit.position
             and place not in live
         ]
 
-    def _doubt_what_lingers(self) -> None:
+    def _doubt_left_behind(self) -> None:
         """The code that could reconcile these is not run again, and a machine may never end: so ask now."""
         for step in self._left_behind():
             if step.doubt is None:
                 why = f"{doubts.why_open(step)}, in a state that {self._record.name} has left."
-                doubts.open_doubt(self._run, step, why, step.intent.input, JSON)
+                doubts.open_doubt(self._execution, step, why, step.intent.input, JSON)
 
     async def _settle_answered_doubts(self) -> None:
         for step in self._left_behind():

@@ -24,7 +24,7 @@ def why_open(step: StepRecord) -> str:
     return CUT_SHORT if step.lapsed_at is None else _TAKEN_OVER
 
 
-def open_doubt(run: Execution, step: StepRecord, why: str, arguments: bytes | Raw, result: Codec) -> None:
+def open_doubt(execution: Execution, step: StepRecord, why: str, arguments: bytes | Raw, result: Codec) -> None:
     intent = step.intent
     subject = {
         "step": intent.name,
@@ -34,35 +34,35 @@ def open_doubt(run: Execution, step: StepRecord, why: str, arguments: bytes | Ra
         "why": storable_text(why),
     }
     data = Raw(msgspec.json.encode(subject))
-    open_request(run, intent.path, intent.position, "doubt", data, schema=result.schema)
+    open_request(execution, intent.path, intent.position, "doubt", data, schema=result.schema)
 
 
 async def await_resolution(scope: Scope, step: StepRecord, result: Codec) -> None:
     """Wait for the step's doubt to be answered, and record what the answer means for the step."""
-    doubt, intent, run = step.doubt, step.intent, scope.execution
+    doubt, intent, execution = step.doubt, step.intent, scope.execution
     assert doubt
     await await_answer(scope, doubt)
     answer = doubt.answer
     assert answer
     if answer.verdict == "retry":
-        run.append(e.AttemptVoided(intent.path, intent.position, f"{answer.by} resolved it as not applied"))
+        execution.append(e.AttemptVoided(intent.path, intent.position, f"{answer.by} resolved it as not applied"))
     elif answer.verdict == "fail":
         message = f"{answer.by} resolved {doubt.opened.id} as failed"
         failure = e.Failure("failed", message, type="ResolvedAsFailed", step=intent.name)
-        run.append(e.AttemptFailed(intent.path, intent.position, failure))
+        execution.append(e.AttemptFailed(intent.path, intent.position, failure))
     else:
         try:
             data, notes, _ = result.record(result.receive(answer.value, answer.notes, result.parse))
         except Unstorable as error:
             why = f"The result given for {doubt.opened.id} doesn't fit: {error}."
-            open_doubt(run, step, why, intent.input, result)
+            open_doubt(execution, step, why, intent.input, result)
         else:
-            run.append(e.StepFinished(intent.path, intent.position, data, reconciled=True, notes=notes))
+            execution.append(e.StepFinished(intent.path, intent.position, data, reconciled=True, notes=notes))
 
 
 async def settle_leftovers(root: Scope) -> None:
-    """Before a run ends: ask about each effect that a race's loser or a frozen sibling left unknown."""
-    unsettled = root.execution.history.unsettled
+    """Before a run ends: ask about each effect that a race's loser or a stopped sibling left unknown."""
+    unsettled = root.history.unsettled
     for step in list(unsettled.values()):
         if step.doubt is None:
             why = f"{why_open(step)}, in a branch that the run has left behind."

@@ -13,7 +13,7 @@ _ENTRIES: Final = "max_group_entries"
 _BYTES: Final = "max_group_bytes"
 
 
-class _Volume(Budget):
+class _GroupBudget(Budget):
     def __init__(self, group: GroupRecord, limits: dict[str, int]) -> None:
         self._branches = f"{child_path(group.opened.path, group.opened.position)}."
         super().__init__(MachineRecord(e.ROOT, f"The group at {self._branches[:-1]}"), limits, None)
@@ -30,25 +30,25 @@ class _Volume(Budget):
 @asynccontextmanager
 async def bounded(scope: Scope, group: GroupRecord) -> AsyncIterator[None]:
     """Once the group's branches have written more than they may, nothing new starts and it gives no result."""
-    run, outer = scope.execution, scope.budgets
-    limits = {name: limit for name in (_ENTRIES, _BYTES) if (limit := run.host_limit(name)) != UNLIMITED}
-    is_past = run.is_verifying or group.opened.position < scope.record.last_position
+    execution, outer = scope.execution, scope.budgets
+    limits = {name: limit for name in (_ENTRIES, _BYTES) if (limit := execution.host_limit(name)) != UNLIMITED}
+    is_past = execution.is_verifying or group.opened.position < scope.record.last_position
     # A group inside a bounded one can't write more than that one does.
-    if not limits or is_past or any(isinstance(budget, _Volume) for _, budget in outer):
+    if not limits or is_past or any(isinstance(budget, _GroupBudget) for _, budget in outer):
         yield
         return
-    volume = _Volume(group, limits)
+    written = _GroupBudget(group, limits)
     if group.branches:
-        with run.scheduler.awaiting_io:
-            await run.flush()
-            for entry in await run.services.journal.read(lambda reader: reader.entries(run.id)):
-                volume.count(entry)
-    scope.budgets = (*outer, (scope.root, volume))
-    run.recorder.watchers += (volume.count,)
+        with execution.scheduler.awaiting_io:
+            await execution.flush()
+            for entry in await execution.services.journal.read(lambda reader: reader.entries(execution.id)):
+                written.count(entry)
+    scope.budgets = (*outer, (scope.root, written))
+    execution.recorder.watchers += (written.count,)
     try:
         yield
-        if volume.refusal(()):
+        if written.refusal(()):
             scope.begin()
     finally:
-        run.recorder.watchers = tuple(watch for watch in run.recorder.watchers if watch != volume.count)
+        execution.recorder.watchers = tuple(watch for watch in execution.recorder.watchers if watch != written.count)
         scope.budgets = outer

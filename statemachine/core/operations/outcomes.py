@@ -1,4 +1,4 @@
-"""Running a machine's code to its end, and recording how it ended."""
+"""Runs a scope's code to its end, and records how it ended."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -18,9 +18,9 @@ from jalon.statemachine.core.text import excerpt
 
 
 async def conclude(scope: Scope, body: Callable[[], Awaitable[object]], result: Codec | None) -> object:
-    """Run `body` as `machine` and record its outcome, or raise Unwind. Gives what it returned or raised.
+    """Run `body` in `scope` and record its outcome, or raise Unwind. Return what it returned or raised.
 
-    With no `result` codec the machine is a branch whose calls' own entries hold its value.
+    There is no `result` codec for a branch around a call, since that call's own entries hold its value.
     """
     scope.task = asyncio.current_task()
     if scope.record.state != "waiting" and not scope.stop_level:
@@ -49,7 +49,7 @@ async def conclude(scope: Scope, body: Callable[[], Awaitable[object]], result: 
     _check_replay_is_complete(scope, ending)
     if scope.execution.is_verifying:
         return verify_ending(scope, ending, result)
-    # Even if the code swallowed the Unwind: what it went on to return rests on nothing.
+    # If the code caught the Unwind and went on, what it returned is ignored.
     if scope.unwinding or scope.fault or scope.is_halted:
         _record_fault(scope)
     elif not scope.record.has_outcome:
@@ -83,7 +83,7 @@ def _record_fault(scope: Scope) -> None:
 
 
 async def _record_outcome(scope: Scope, ending: object, result: Codec | None) -> None:
-    run, record = scope.execution, scope.record
+    execution, record = scope.execution, scope.record
     data, notes, failure, cause = e.NULL, e.NULL, None, None
     if isinstance(ending, BaseException):
         failure, cause = capture(ending), cause_of(ending, scope.path)
@@ -95,31 +95,31 @@ async def _record_outcome(scope: Scope, ending: object, result: Codec | None) ->
     if failure is None:
         scope.withdraw_leftovers()
     if scope is scope.root:
-        await _tidy_up(scope, failure)
-    if run.history.cancel and scope is scope.root:
+        await _await_unfinished_work(scope, failure)
+    if execution.history.cancel and scope is scope.root:
         is_clean = failure is None or isinstance(ending, Cancelled)
         note = "" if is_clean or failure is None else f"Its clean-up failed: {failure.describe()}."
-        run.extend(decisions.cancel_run(run.history, note))
-    elif run.history.cancel and isinstance(ending, Cancelled):
-        run.append(decisions.move(record, "cancel", e.Failure("cancelled", "")))
+        execution.extend(decisions.cancel_run(execution.history, note))
+    elif execution.history.cancel and isinstance(ending, Cancelled):
+        execution.append(decisions.move(record, "cancel", e.Failure("cancelled", "")))
     else:
         scope.wake()
-        run.append(
+        execution.append(
             decisions.move(record, "fail" if failure else "finish", failure, result=data, cause=cause, notes=notes)
         )
 
 
-async def _tidy_up(root: Scope, failure: e.Failure | None) -> None:
-    """A run ends only after its last step in flight, and ends for good only with no effect in doubt."""
-    run = root.execution
+async def _await_unfinished_work(root: Scope, failure: e.Failure | None) -> None:
+    """A run ends only after its last running step, and ends for good only when no effect is in doubt."""
+    execution = root.execution
     if others := root.scheduler.branch_tasks:
-        with run.scheduler.awaiting_io:
+        with execution.scheduler.awaiting_io:
             await asyncio.wait(others)
     if root.is_halted:
         raise Unwind
-    if (failure is None or failure.stands) and not run.history.cancel:
-        if len(run.history.machines) > 1 or run.history.open_requests():
-            run.extend(decisions.withdraw(root.record))
+    if (failure is None or failure.stands) and not execution.history.cancel:
+        if len(execution.history.machines) > 1 or execution.history.open_requests():
+            execution.extend(decisions.withdraw(root.record))
         try:
             await doubts.settle_leftovers(root)
         except Cancelled:

@@ -31,7 +31,7 @@ class Approval:
 
 
 def open_request(
-    run: Execution,
+    execution: Execution,
     path: str,
     position: int,
     kind: e.RequestKind,
@@ -43,12 +43,12 @@ def open_request(
     approvers: e.Approvers | None = None,
     notes_digest: str = "",
 ) -> RequestRecord:
-    request_id = f"r{run.history.request_count + 1}"
+    request_id = f"r{execution.history.request_count + 1}"
     shown = digest(to_json(JSON.load(subject)) if kind != "doubt" else bytes(subject))
-    terms = (schema, deadline, note, approvers, notes_digest)
-    run.append(e.RequestOpened(path, position, request_id, kind, subject, shown, *terms))
-    run.announce(run.history.requests[request_id], may_repeat=False)
-    return run.history.requests[request_id]
+    options = (schema, deadline, note, approvers, notes_digest)
+    execution.append(e.RequestOpened(path, position, request_id, kind, subject, shown, *options))
+    execution.announce(execution.history.requests[request_id], may_repeat=False)
+    return execution.history.requests[request_id]
 
 
 async def await_answer(scope: Scope, request: RequestRecord) -> None:
@@ -138,8 +138,7 @@ class _RequestCall(Call[T]):
             self.check_notes(scope, position, request.opened.notes_digest, self._notes_digest)
         was_withdrawn = request and request.closed and request.closed.how == "withdrawn" and not request.answer
         if request is None or was_withdrawn:
-            deadline = None if self._timeout_us is None else scope.execution.clock.now() + self._timeout_us
-            request = self._open(scope, position, deadline)
+            request = self._open(scope, position, scope.execution.deadline_after(self._timeout_us))
         await await_answer(scope, request)
         if request.answer is None:
             raise Expired(f"Nobody answered {request.opened.id} in time")

@@ -57,14 +57,15 @@ class Signature:
         # Signature.bind is a fifth of the cost of replaying a step, and the commonest call doesn't need it.
         self._names = tuple(self._parameters) if is_plain else ()
         self._defaults = {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
-        self._required = len(self._names) - len(self._defaults) if is_plain else -1
+        self._least_positional = len(self._names) - len(self._defaults) if is_plain else -1
+        self._required_names = [n for n, p in self._parameters.items() if _is_required(p) and n != self.receiver]
 
     def set_owner(self, owner: type) -> None:
         self._owner = owner
 
     @functools.cached_property
     def _owner(self) -> type | None:
-        """The class in whose body it is. Under `@classmethod` that class doesn't say, and is looked up."""
+        """The class in whose body it is. Under `@classmethod` we are not told of it, so it is looked up by name."""
         outer, *inner = self._fn.__qualname__.split(".")
         found = functools.reduce(lambda it, name: getattr(it, name, None), inner[:-1], self._namespace.get(outer))
         return found if inner and isinstance(found, type) else None
@@ -117,12 +118,12 @@ class Signature:
         return object_schema(codecs) | {"required": required}
 
     def parameters(self) -> dict[str, tuple[Any, bool]]:
-        """Each one's annotation, and whether it is required."""
-        own = {name: parameter for name, parameter in self._parameters.items() if name != self.receiver}
-        return {name: (self._codecs[name].annotation, _is_required(parameter)) for name, parameter in own.items()}
+        """Each parameter's annotation, and whether it is required."""
+        own = (name for name in self._parameters if name != self.receiver)
+        return {name: (self._codecs[name].annotation, name in self._required_names) for name in own}
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        if not kwargs and 0 <= self._required <= len(args) <= len(self._names):
+        if not kwargs and 0 <= self._least_positional <= len(args) <= len(self._names):
             return dict(zip(self._names, args))  # noqa: B905 - the keyword would double the cost
         try:
             return self._signature.bind(*args, **kwargs).arguments
@@ -225,7 +226,7 @@ class Signature:
         return self._codecs[name].record(value)
 
     def digests(self, data: Raw, notes: Raw) -> tuple[str, str]:
-        """Of a run's stored input: the digest of its JSON, and that of its notes."""
+        """Return the digests of a run's stored input: one of its JSON, and one of its notes."""
         values = self.load(data, notes=notes)
         try:
             # As format 1 read it, so that a run which it started is known to have the same input.
@@ -243,7 +244,7 @@ class Signature:
             if name not in self._parameters:
                 names = ", ".join(self._parameters) or "none"
                 raise InvalidInput(f"{self._name} has no argument `{name}`. Its arguments are: {names}.")
-        self._require(given, *(n for n, p in self._parameters.items() if _is_required(p) and n != self.receiver))
+        self._require(given, *self._required_names)
 
         def load(name: str, value: Raw) -> Any:
             if name in noted:

@@ -95,13 +95,12 @@ class Step(Decorated, Generic[P, T]):
 class StepCall(Call[T]):
     """A front end may give a call an `authority`, which is asked before each intent and may say why not."""
 
-    authority: Authority | None = None
-    arguments = _UNPREPARED
-
     def __init__(self, step: Step[Any, T], given: dict[str, Any]) -> None:
         super().__init__(step.name)
         self.step = step
         self.given = given
+        self.arguments = _UNPREPARED
+        self.authority: Authority | None = None
 
     def prepare(self) -> None:
         if self.arguments is _UNPREPARED:
@@ -121,7 +120,8 @@ class StepCall(Call[T]):
             self.check_notes(scope, position, record.intent.notes_digest, arguments.notes_digest)
         if record and record.status == "done":
             return recorded_result(scope, self.step, record)
-        return run_step(Attempts(scope, position, self.step, self.given, arguments), record, self.authority)
+        attempts = Attempts(scope.execution, scope, position, self.step, self.step.effect, self.given, arguments)
+        return run_step(attempts, record, self.authority)
 
 
 class _Decorator(Protocol):

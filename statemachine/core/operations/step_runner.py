@@ -22,32 +22,32 @@ _NOT_REPEATED: Final = (
 
 async def run_step(attempts: Attempts, record: StepRecord | None, authority: Authority | None) -> Any:
     """Return the step's result, or raise StepFailed. Each turn acts on the record alone, so a resume joins anywhere."""
-    scope, step = attempts.scope, attempts.step
-    # The lock comes first, so that the steps queued behind it don't use up the external calls.
-    calls, lock = scope.execution.external_calls, None if step.lock is None else scope.execution.locks[step.lock]
+    scope, step, execution = attempts.scope, attempts.step, attempts.execution
+    calls, lock = execution.external_calls, None if step.lock is None else execution.locks[step.lock]
     while record is None or record.status != "done":
         if record is None:
             scope.check_may_go_on()
         action = await _await_next_action(attempts, record) if record else "retry"
         if action == "await answer":
             continue
-        if lock and not (lock.try_acquire() or await lock.wait(scope)):
-            raise scope.unwind()
-        has_call = False
+        has_lock = has_call = False
         try:
-            has_call = calls.try_acquire() or await calls.wait(scope)
-            if not has_call or (scope.stop_level and scope.is_halted):
-                raise scope.unwind()
-            if action in ("reconcile", "recheck"):
-                await _reconcile_earlier(attempts)
-            elif (result := await attempts.attempt(record, authority)) and result[0] == "returned":
-                attempts.finish(result[1])
-            elif result:
-                await _after_attempt(attempts, *result)
+            with scope.scheduler.awaiting_io:
+                # The lock comes first, so that the steps queued behind it don't use up the external calls.
+                has_lock = lock is not None and (lock.try_acquire() or await lock.wait(scope))
+                has_call = (has_lock or not lock) and (calls.try_acquire() or await calls.wait(scope))
+                if not has_call or (scope.stop_level and scope.is_halted):
+                    raise scope.unwind()
+                if action in ("reconcile", "recheck"):
+                    await _reconcile_earlier(attempts)
+                elif (result := await attempts.attempt(record, authority)) and result[0] == "returned":
+                    attempts.finish(result[1])
+                elif result:
+                    await _after_attempt(attempts, *result)
         finally:
             if has_call:
                 calls.release()
-            if lock:
+            if lock and has_lock:
                 lock.release()
         if attempts.value is not NO_VALUE:
             return attempts.value
@@ -74,7 +74,7 @@ async def _await_next_action(attempts: Attempts, record: StepRecord) -> recovery
     if action == "await answer":
         await doubts.await_resolution(scope, record, step.signature.result)
     elif action == "reconcile":
-        if (ends_at := _lapsed_attempt_ends_at(attempts)) and ends_at > scope.execution.clock.now():
+        if (ends_at := _lapsed_attempt_ends_at(attempts)) and ends_at > attempts.execution.now():
             await scope.suspend(None, ends_at)
     elif action != "repeat":
         if record.retry_at is not None:

@@ -47,7 +47,7 @@ class ValueCall(Call[T]):
 
 def now() -> Call[datetime]:
     """The time, in UTC, at which the run first got here."""
-    return ValueCall("now", _DATETIME, lambda scope: (to_datetime(scope.execution.clock.now()), ""))
+    return ValueCall("now", _DATETIME, lambda scope: (to_datetime(scope.execution.now()), ""))
 
 
 def uuid() -> Call[uuids.UUID]:

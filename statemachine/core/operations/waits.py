@@ -27,11 +27,11 @@ class _SignalCall(Call[T]):
         return f"signal {self._signal!r}"
 
     async def perform(self, scope: Scope, position: int) -> T:
-        run = scope.execution
+        execution = scope.execution
         if position not in scope.record.operations:
             scope.begin()
-            deadline = None if self._timeout_us is None else run.clock.now() + self._timeout_us
-            run.append(e.SignalAwaited(scope.path, position, self._signal, self._codec.schema, deadline))
+            deadline = execution.deadline_after(self._timeout_us)
+            execution.append(e.SignalAwaited(scope.path, position, self._signal, self._codec.schema, deadline))
         record = self.recorded(scope, position, SignalRecord)
         if record is None or record.awaited.name != self._signal:
             raise self.mismatch(scope, position)
@@ -39,10 +39,12 @@ class _SignalCall(Call[T]):
             await self._receive(scope, position, record.awaited.deadline)
         if record.number is None:
             raise Expired(f"The signal {self._signal!r} did not come in time")
-        return cast(T, load_received(scope, position, self._codec, record, run.history.signals[record.number].value))
+        return cast(
+            T, load_received(scope, position, self._codec, record, execution.history.signals[record.number].value)
+        )
 
     def _first_unread(self, scope: Scope, deadline: int | None) -> tuple[int, e.SignalSent] | None:
-        history = scope.execution.history
+        history = scope.history
         for number in history.unread_signals.get(self._signal, [])[:1]:
             if deadline is None or history.signals[number].at <= deadline:
                 return number, history.signals[number]
@@ -74,14 +76,14 @@ class _SleepCall(Call[None]):
         super().__init__("sleep")
 
     async def perform(self, scope: Scope, position: int) -> None:
-        run = scope.execution
+        execution = scope.execution
         if position not in scope.record.operations:
             scope.begin()
-            run.append(e.TimerSet(scope.path, position, run.clock.now() + self._duration_us))
+            execution.append(e.TimerSet(scope.path, position, execution.now() + self._duration_us))
         timer = self.recorded(scope, position, TimerRecord)
         if timer and not timer.expired:
             await scope.suspend(None, timer.deadline)
-            run.append(e.DeadlinePassed(scope.path, position))
+            execution.append(e.DeadlinePassed(scope.path, position))
 
 
 @overload

@@ -85,9 +85,11 @@ class Workflow(Decorated, Generic[P, T]):
 
 
 class WorkflowCall(Call[T]):
-    """A front end may give a call its own `name` and a limit that it `counts_toward`;
-    and, for when it starts a run, the `target`, `cwd` and `more_input` to record, and whether it `is_reserved`
-    for the command that records it."""
+    """A front end may give a call its own `name`, and a limit that it `counts_toward`.
+
+    For a call that starts a run, it may also set the `target`, `cwd` and `more_input` to record, and `is_reserved` to
+    keep workers from the run for a few seconds.
+    """
 
     target: Target | None = None
     cwd: str | None = None
@@ -116,7 +118,7 @@ class WorkflowCall(Call[T]):
         self.check(scope, record)
         if record.is_entered(is_stopped=bool(scope.stop_level)) or scope.execution.is_auditing:
             child = Scope(scope.execution, scope, record)
-            # It runs on its parent's strand, which the machines above already count.
+            # It runs in its parent's task, which the scopes above already count.
             child.busy = child.active = 1
             try:
                 await self.enter(child)
@@ -137,24 +139,26 @@ class WorkflowCall(Call[T]):
         self.workflow.signature.check_result()
         parent.begin(*((self.counts_toward,) if self.counts_toward else ()))
         arguments = self.arguments
-        terms = (arguments.digest, arguments.shown, self.counts_toward, arguments.notes_digest)
-        parent.execution.append(MachineStarted(path, self.name, *terms))
-        return parent.execution.history.machines[path]
+        return parent.record_child(
+            MachineStarted(
+                path, self.name, arguments.digest, arguments.shown, self.counts_toward, arguments.notes_digest
+            )
+        )
 
     def check(self, parent: Scope, record: MachineRecord) -> None:
         is_same = (record.name, record.digest) == (self.name, self.arguments.digest)
-        if not (is_same and parent.execution.history.has_same_notes(record.notes_digest, self.arguments.notes_digest)):
+        if not (is_same and parent.history.has_same_notes(record.notes_digest, self.arguments.notes_digest)):
             raise parent.diverge_from(
                 f"At {record.path} the journal has workflow {record.name}({excerpt(record.input)}), "
                 f"but the code now asks for {self.describe()}{f', {OTHER_NOTES}' if is_same else ''}"
             )
 
     async def enter(self, scope: Scope) -> None:
-        """Run the workflow's code as `machine`, up to a recorded outcome or an Unwind."""
-        run, workflow, record = scope.execution, self.workflow, scope.record
+        """Run the workflow's code in `scope`, up to a recorded outcome or an Unwind."""
+        history, workflow, record = scope.history, self.workflow, scope.record
         scope.depth += 1
         if scope.parent is None:
-            limits, deadline = workflow.limits | run.history.limits, run.history.deadline
+            limits, deadline = workflow.limits | history.limits, history.deadline
         else:
             limits, deadline = workflow.limits, None
         if limits or deadline is not None:
@@ -162,7 +166,7 @@ class WorkflowCall(Call[T]):
         values, earlier = self.arguments.values, self.arguments.format_1_values
         if earlier is not None:
             # A machine that the first release began must see what it saw then, or it may make other calls.
-            is_earlier = run.history.created.notes_digest is None and not record.notes_digest
+            is_earlier = history.created.notes_digest is None and not record.notes_digest
             values = earlier if is_earlier else clone(values, sorts=True, shares=True)
         body = functools.partial(workflow.signature.invoke, workflow.fn, values)
         await conclude(scope, body, workflow.signature.result)

@@ -1,4 +1,4 @@
-"""Clients and connections that a front end keeps for as long as an engine, or one pass through a run."""
+"""Clients and connections that a front end keeps for as long as an engine, or one execution of a run."""
 
 import asyncio
 from collections.abc import Callable, Hashable

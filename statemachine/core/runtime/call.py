@@ -49,12 +49,12 @@ class Call(Coroutine[Any, Any, T_co]):
     It is a coroutine only so that asyncio accepts it as a task, and we can then say what to use instead.
     """
 
-    name: str
+    # The scope that built it, until it is run. `__del__` reads this even if a subclass's constructor has raised.
     _builder: Scope | None = None
-    _is_taken = False
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self._is_taken = False
         scope = RUNNING.get()
         if type(scope) is Scope:
             self._builder = scope
@@ -92,7 +92,7 @@ class Call(Coroutine[Any, Any, T_co]):
         return scope.diverge(position, f"now asks for {self.describe()}")
 
     def check_notes(self, scope: Scope, position: int, recorded: str, now: str) -> None:
-        if not scope.execution.history.has_same_notes(recorded, now):
+        if not scope.history.has_same_notes(recorded, now):
             raise scope.diverge(position, f"now asks for {self.describe()}, {OTHER_NOTES}")
 
     def __await__(self) -> Generator[Any, Any, T_co]:

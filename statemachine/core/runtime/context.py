@@ -26,6 +26,7 @@ class StepContext:
         self.name = intent.name
         self.effect = intent.effect
         self.scope = scope
+        self.threads = execution.threads
         self.position = intent.position
         self.thread = threading.get_ident()
         # What it has handed to executors and is still running there.

@@ -4,9 +4,11 @@ import asyncio
 import functools
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Protocol
 
+from jalon.journal.errors import JournalError
+from jalon.journal.format.entries import Entry
 from jalon.journal.journal import Journal
 from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.runtime.cache import ResourceCache
@@ -52,7 +54,7 @@ class Execution:
         self.history = recorder.history
         self.clock = recorder.clock
         self.append = recorder.append
-        self.extend = recorder.extend
+        self.threads = services.threads
         self.scheduler = Scheduler(self.append)
         # For each budget with a time limit: the function that halts its scope if the time has run out.
         self.timed: dict[Budget, Callable[[Budget], int | None]] = {}
@@ -70,6 +72,23 @@ class Execution:
     @functools.cached_property
     def _group_widths(self) -> Counter[int]:
         return Counter()
+
+    def extend(self, entries: Iterable[Entry]) -> None:
+        self.recorder.extend(entries)
+
+    def now(self) -> int:
+        return self.clock.now()
+
+    def deadline_after(self, timeout_us: int | None) -> int | None:
+        return None if timeout_us is None else self.now() + timeout_us
+
+    async def confirm_ownership(self) -> None:
+        """Check that the run is still ours. If it is not, its owner is told, as it is after a failed write."""
+        writer = self.recorder.writer
+        try:
+            await writer.transact(lambda store: store.confirm(self.lease))
+        except JournalError as error:
+            writer.report_loss(self.lease, error)
 
     def flush(self) -> "asyncio.Future[None]":
         """Done once every entry appended so far is on disk, or the run has been lost."""

@@ -41,8 +41,7 @@ class _Watched:
         except RuntimeError:
             if thread.cancel():
                 raise
-        services = step.scope.execution.services
-        services.threads.track(thread, step.run_id, step.effect)
+        step.threads.track(thread, step.run_id, step.effect)
         return asyncio.wrap_future(thread)
 
 

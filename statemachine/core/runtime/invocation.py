@@ -9,9 +9,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Final, Literal, NoReturn
 
+from msgspec import Struct
+
+from jalon.journal.format.entries import Effect
 from jalon.statemachine.core.failures import is_interrupt
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.context import RUNNING, StepContext
+from jalon.statemachine.core.runtime.execution import Execution
+from jalon.statemachine.core.runtime.scope import Scope
 
 Interruption = Literal["timed out", "interrupted"]
 # How an invocation ended, and what it returned or raised.
@@ -20,35 +25,38 @@ InvocationResult = tuple[Literal["returned", "raised"] | Interruption, Any]
 _CATCH_UP_SECONDS: Final = 0.01
 
 
-class Invocation:
+class Invocation(Struct, eq=False):
     """If it `is_last`, a thread with no effect that outlives its time-out is left running, and not waited for."""
 
-    was_blocking = _in_thread = _has_cancelled = False
+    execution: Execution
+    scope: Scope
+    context: StepContext
+    effect: Effect
+    timeout_us: int | None
+    is_last: bool
+    was_blocking: bool = False
+    _deadline: int | None = None
     _interruption: Interruption | None = None
-
-    def __init__(self, context: StepContext, timeout_us: int | None, is_last: bool) -> None:
-        self.effect = context.effect
-        self._context = context
-        self._scope = context.scope
-        self._timeout_us = timeout_us
-        self._deadline = None if timeout_us is None else self._scope.execution.clock.now() + timeout_us
-        self._is_last = is_last
+    _in_thread: bool = False
+    _has_cancelled: bool = False
 
     @property
     def is_overdue(self) -> bool:
-        return self._deadline is not None and self._scope.execution.clock.now() > self._deadline
+        return self._deadline is not None and self.execution.now() > self._deadline
 
     async def run(self, invoke: Callable[[], Any], is_async: bool) -> InvocationResult:
-        scope, deadline, pid = self._scope, self._deadline, os.getpid()
-        timer = None if deadline is None else scope.execution.clock.call_at(deadline, self._time_out)
+        scope, timer, pid = self.scope, None, os.getpid()
+        if self.timeout_us is not None:
+            self._deadline = self.execution.now() + self.timeout_us
+            timer = self.execution.clock.call_at(self._deadline, self._time_out)
         scope.invocation = self
-        token = RUNNING.set(self._context)
+        token = RUNNING.set(self.context)
         result: InvocationResult
         try:
-            with scope.scheduler.awaiting_io:
-                result = "returned", await (invoke() if is_async else self._run_in_thread(invoke))
+            result = "returned", await (invoke() if is_async else self._run_in_thread(invoke))
         except BaseException as error:
-            result = self._classify(error, pid)
+            _end_if_forked(pid, error)
+            result = self._classify(error)
         else:
             _end_if_forked(pid, None)
         finally:
@@ -60,17 +68,15 @@ class Invocation:
                 scope.task.uncancel()
         if self.was_blocking:
             # Let the loop handle what the step held up, such as a stop, before any further attempt.
-            with scope.scheduler.awaiting_io:
-                await asyncio.sleep(_CATCH_UP_SECONDS)
+            await asyncio.sleep(_CATCH_UP_SECONDS)
         elif timer and is_async and not self._interruption and self.is_overdue:
             self._warn("outlived its time-out, which could not end it because the event loop was blocked")
-        if (offloaded := self._context.offloaded) and result[0] != "returned" and self.effect != "none":
+        if (offloaded := self.context.offloaded) and result[0] != "returned" and self.effect != "none":
             await self._wait_for(offloaded)
         return result
 
-    def _classify(self, error: BaseException, pid: int) -> InvocationResult:
-        _end_if_forked(pid, error)
-        scope, is_cancellation = self._scope, isinstance(error, asyncio.CancelledError)
+    def _classify(self, error: BaseException) -> InvocationResult:
+        scope, is_cancellation = self.scope, isinstance(error, asyncio.CancelledError)
         if is_cancellation and not self._interruption and scope.task and scope.task.cancelling():
             raise error
         if not is_cancellation and is_interrupt(error):
@@ -82,21 +88,20 @@ class Invocation:
         return (self._interruption, None) if self._interruption else ("raised", error)
 
     async def _wait_for(self, offloaded: set[asyncio.Future[Any]]) -> None:
-        scheduler = self._scope.scheduler
+        scheduler = self.scope.scheduler
         scheduler.threads += 1
         try:
-            with scheduler.awaiting_io:
-                scheduler.note_progress()
-                await asyncio.wait(offloaded)
+            scheduler.note_progress()
+            await asyncio.wait(offloaded)
         finally:
             scheduler.threads -= 1
 
     async def _run_in_thread(self, invoke: Callable[[], Any]) -> Any:
-        scheduler, services, step = self._scope.scheduler, self._scope.execution.services, self._context
+        scheduler, threads, step = self.scope.scheduler, self.execution.threads, self.context
         self._in_thread = True
         scheduler.threads += 1
         try:
-            error, value = await services.threads.run(step.key, step.run_id, step.effect, lambda: _by_value(invoke))
+            error, value = await threads.run(step.key, step.run_id, step.effect, lambda: _by_value(invoke))
         finally:
             self._in_thread = False
             scheduler.threads -= 1
@@ -112,28 +117,27 @@ class Invocation:
 
     def raise_inside(self, why: Interruption) -> NoReturn:
         """Cancel a step that is blocking the event loop. Call this from a signal handler, in the step's own code."""
-        if asyncio.current_task() is not self._scope.task:
+        if asyncio.current_task() is not self.scope.task:
             self._cancel(why)
         self._interruption, self.was_blocking = self._interruption or why, True
         raise asyncio.CancelledError
 
     def _time_out(self) -> None:
-        assert self._deadline is not None and self._timeout_us is not None
-        services = self._scope.execution.services
-        if blocker := services.blocker_since(self._deadline - self._timeout_us, other_than=self._context):
+        assert self._deadline is not None and self.timeout_us is not None
+        if blocker := self.execution.services.blocker_since(self._deadline - self.timeout_us, other_than=self.context):
             self._warn(f"ran out of time while other code blocked the event loop: {blocker}")
-        if not self._in_thread or (self.effect == "none" and self._is_last):
+        if not self._in_thread or (self.effect == "none" and self.is_last):
             self._cancel("timed out")
         else:
             self._warn("has outlived its time-out; waiting for its thread to end")
 
     def _warn(self, text: str) -> None:
-        self._scope.log_from_step(self._context.position, f"{self._context.name} {text}")
+        self.scope.log_from_step(self.context.position, f"{self.context.name} {text}")
 
     def _cancel(self, why: Interruption) -> None:
-        if not self._interruption and self._scope.task:
+        if not self._interruption and self.scope.task:
             self._interruption, self._has_cancelled = why, True
-            self._scope.task.cancel()
+            self.scope.task.cancel()
 
 
 def _by_value(invoke: Callable[[], Any]) -> tuple[BaseException | None, Any]:

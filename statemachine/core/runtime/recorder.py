@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 
-from jalon.journal.errors import JournalError
 from jalon.journal.format.entries import Entry
 from jalon.journal.lease import Lease
 from jalon.journal.rows import InboxMessage
@@ -33,18 +32,11 @@ class Recorder:
         for entry in entries:
             self.append(entry)
 
-    def receive(self, item: InboxMessage) -> bool:
+    def receive(self, received: InboxMessage) -> bool:
         """Record a message from the inbox, with the time at which it was accepted. False if it was seen before."""
-        if item.number <= self._last_message or item.epoch != self.lease.epoch:
+        if received.number <= self._last_message or received.epoch != self.lease.epoch:
             return False
-        self._last_message = item.number
-        self.history.apply(item.message)
-        self.writer.append(self.lease, item.message, item.number)
+        self._last_message = received.number
+        self.history.apply(received.message)
+        self.writer.append(self.lease, received.message, received.number)
         return True
-
-    async def confirm_ownership(self) -> None:
-        """Check that the run is still ours. If it is not, its owner is told, as it is after a failed write."""
-        try:
-            await self.writer.transact(lambda store: store.confirm(self.lease))
-        except JournalError as error:
-            self.writer.report_loss(self.lease, error)

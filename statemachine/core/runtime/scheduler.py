@@ -83,7 +83,7 @@ class Scheduler:
 
 
 class _AwaitingIo:
-    """A context manager that counts the tasks awaiting the disk or a step. Other busy tasks run workflow code."""
+    """Counts the tasks that await a step or the disk, and so can run no workflow code. Use it in `with`, unnested."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.count = 0
@@ -278,8 +278,7 @@ class Semaphore:
         self._queue = self._queue or deque()
         self._queue.append(turn)
         try:
-            with waiter.scheduler.awaiting_io:
-                return await turn
+            return await turn
         finally:
             waiter.queued = None
 

@@ -39,7 +39,7 @@ class RunningStep(Protocol):
 
 class Scope(Activity):
     __slots__ = (
-        "budgets", "children", "depth", "execution", "failed_at", "fault", "forced_out", "invocation",
+        "budgets", "children", "depth", "execution", "failed_at", "fault", "forced_out", "history", "invocation",
         "is_in_own_code", "logged", "mistake", "overrun", "patches", "path", "position", "racing", "root", "task",
         "unrun", "unwinding", "unwinds",
     )  # fmt: skip
@@ -47,6 +47,7 @@ class Scope(Activity):
     def __init__(self, execution: Execution, parent: "Scope | None", record: MachineRecord) -> None:
         super().__init__(execution.scheduler, parent, record)
         self.execution = execution
+        self.history = execution.history
         self.root: Scope = parent.root if parent else self
         self.children: dict[Scope, None] = {}
         self.path = record.path
@@ -91,13 +92,13 @@ class Scope(Activity):
     def check_may_go_on(self, *, when_verifying: bool = False) -> None:
         if self.stop_level or (self.execution.is_verifying and not when_verifying):
             raise self.unwind()
-        if self.execution.history.cancel and self.must_cancel:
+        if self.history.cancel and self.must_cancel:
             raise Cancelled
 
     @property
     def must_cancel(self) -> bool:
         """Whether the run was cancelled, and `Cancelled` has yet to be raised in this scope."""
-        if self.execution.history.cancel is None:
+        if self.history.cancel is None:
             return False
         return not (self.record.cleans_up or self.record.has_outcome or self.record.cancelled_at is not None)
 
@@ -149,6 +150,10 @@ class Scope(Activity):
             self.execution.extend(decisions.withdraw(self.record.operations[self.failed_at]))
             self.failed_at = None
 
+    def record_child(self, started: e.MachineStarted) -> MachineRecord:
+        self.execution.append(started)
+        return self.history.machines[started.path]
+
     def log_from_step(self, position: int, message: str) -> None:
         """Say something about a step, in its run's log."""
         self.execution.append(e.MessageLogged(self.path, position, message, in_step=True))
@@ -162,7 +167,7 @@ class Scope(Activity):
 
     def _reserve(self, limits: tuple[str, ...]) -> None:
         # A spent budget must not keep a cancelled run from cleaning up.
-        for owner, budget in () if self.execution.history.cancel else self.budgets:
+        for owner, budget in () if self.history.cancel else self.budgets:
             if failure := budget.refusal(limits):
                 owner.end_with(failure, StopLevel.DRAIN)
                 raise self.unwind()
@@ -171,8 +176,8 @@ class Scope(Activity):
 
     def _check_time(self, budget: Budget) -> int | None:
         """Halt the scope if its time has run out. Otherwise return the moment at which it will."""
-        now = self.execution.clock.now()
-        end = None if self.is_halted or self.execution.history.cancel else budget.runs_out_at(now)
+        now = self.execution.now()
+        end = None if self.is_halted or self.history.cancel else budget.runs_out_at(now)
         if end is None or end > now:
             return end
         self.end_with(budget.time_failure(now), StopLevel.HALT)

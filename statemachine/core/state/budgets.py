@@ -110,7 +110,7 @@ def count_spending(top: Operation) -> Counter[str]:
 
 
 def add_spending(operation: Operation, spent: Counter[str] | defaultdict[str, int]) -> None:
-    """Its own, and not that of the operations under it."""
+    """Add what this operation has spent, without the operations under it."""
     if isinstance(operation, StepRecord) and operation.intent.attempt:
         spent["max_steps"] += 1
         spent[operation.intent.counts_toward] += 1

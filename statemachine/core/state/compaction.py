@@ -1,4 +1,4 @@
-"""Keeping a history small: dropping the states that machines have left, and summing up what remains."""
+"""Keeps a history small: drops the states that declared machines have left, and summarizes what remains."""
 
 from collections import defaultdict
 
@@ -26,7 +26,7 @@ _decode_summary = msgspec.json.Decoder(_Summary).decode
 
 
 def drop_left_state(history: RunState, entered: e.StateEntered) -> None:
-    """Drop a machine's operations, but for those that linger, and keep only what they add up to."""
+    """Drop the operations of the state that a machine has left, except unfinished ones, and keep only their totals."""
     machine = history.machines[entered.path]
     spent = defaultdict(int, machine.spent)
     for position in [at for at in machine.operations if at not in entered.lingering]:
@@ -49,8 +49,8 @@ def _held_requests(root: MachineRecord) -> dict[str, RequestRecord]:
     return {request.opened.id: request for request in held if isinstance(request, RequestRecord)}
 
 
-def sweep(history: RunState) -> None:
-    """Drop the requests and signals that nothing can ask for again, and make each machine's data whole."""
+def drop_unreachable(history: RunState) -> None:
+    """Drop the requests and signals that nothing can ask for again, and merge the changes to each machine's data."""
     held = _held_requests(history.root)
     history.requests = {id: request for id, request in history.requests.items() if id in held or request.is_open}
     history.unread_signals = defaultdict(list, {name: left for name, left in history.unread_signals.items() if left})
@@ -66,8 +66,8 @@ def sweep(history: RunState) -> None:
 
 
 def summarize(history: RunState) -> e.HistorySummed:
-    """An entry that, with the run's first, stands for all the entries so far."""
-    sweep(history)
+    """Return an entry that, together with the run's first, replaces all the entries so far for a resume."""
+    drop_unreachable(history)
     held = _held_requests(history.root)
     summary = _Summary(
         replace(history.root, input=e.NULL),

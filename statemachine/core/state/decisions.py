@@ -1,4 +1,4 @@
-"""The entries that close what a machine leaves unfinished. They need the history alone, and no code."""
+"""Decides which entries to record when a run stops, fails, is cancelled or is resumed. It reads only the history."""
 
 from collections.abc import Iterator, Mapping
 from typing import Final, Literal
@@ -47,7 +47,7 @@ def _machines(top: Operation, *states: e.State) -> list[MachineRecord]:
 
 
 def suspend(top: Operation) -> list[e.Entry]:
-    """Nothing under `top` runs any more, though all of it may go on later."""
+    """Mark the running machines under `top` as waiting. They may all go on later."""
     return [move(machine, "wait") for machine in _machines(top, "running")]
 
 
@@ -74,14 +74,14 @@ def withdraw(top: Operation) -> list[e.Entry]:
 
 
 def abandon(top: Operation, why: str) -> list[e.Entry]:
-    """Like `withdraw`, and for good."""
+    """Like `withdraw`, but no resume enters these machines again."""
     failure = e.Failure("cancelled", why)
     unfinished = _machines(top, "pending", "running", "waiting", "error")
     return [*_withdraw_requests(top), *(move(machine, "cancel", failure) for machine in unfinished)]
 
 
 def record_crash(history: History) -> list[e.Entry]:
-    """What a new owner says of machines that it finds running."""
+    """Mark as interrupted the machines that a new owner finds running."""
     if history.root.state != "running":
         return []
     return [move(machine, "halt", INTERRUPTED) for machine in _machines(history.root, "running")]
@@ -91,7 +91,7 @@ def stopped(stop: e.StopRequested) -> e.Failure:
     return e.Failure("stopped", f"Stopped by {stop.by}", by=stop.by, at=stop.at)
 
 
-def _loose_ends(history: History) -> Iterator[str]:
+def _warnings_on_cancel(history: History) -> Iterator[str]:
     if doubtful := [f"{step.intent.name} (key {key})" for key, step in history.unsettled.items()]:
         yield f"Check whether these took effect: {', '.join(doubtful)}."
     if history.root.has_outcome and _machines(history.root, "waiting"):
@@ -105,7 +105,7 @@ def _loose_ends(history: History) -> Iterator[str]:
 def cancel_run(history: History, note: str = "") -> list[e.Entry]:
     """End a cancelled run, naming what its clean-up could not have known of."""
     assert history.cancel
-    note = " ".join(filter(None, (note, *_loose_ends(history))))
+    note = " ".join(filter(None, (note, *_warnings_on_cancel(history))))
     by, at = history.cancel.by, history.cancel.at
     return [
         *(e.RequestClosed(request.opened.id, "withdrawn") for request in history.open_requests()),
@@ -175,13 +175,13 @@ def _failed_children(operation: Operation, branch: int | None) -> list[MachineRe
 def _refuse_if_compensated(machine: MachineRecord, position: int) -> None:
     for later in (operation for at, operation in machine.operations.items() if at > position):
         for step in walk(later):
-            deed = step.irrevocable if isinstance(step, MachineRecord) else ""
+            effect = step.irrevocable if isinstance(step, MachineRecord) else ""
             if isinstance(step, StepRecord) and step.intent.effect != "none":
-                deed = f"The step {step.intent.name} ran"
-            if deed:
+                effect = f"The step {step.intent.name} ran"
+            if effect:
                 failure = machine.failure.describe() if machine.failure else ""
                 raise Refused(
-                    f"{deed} after the failure, in {machine.name}, and may have "
+                    f"{effect} after the failure, in {machine.name}, and may have "
                     "undone what a retry would rely on. So the run is left as it is: start a new one. "
                     f"The failure was: {failure}"
                 )

@@ -2,12 +2,11 @@
 
 from bisect import insort
 from collections.abc import Callable
-from typing import Any, Final, TypeVar
+from typing import Any, Final, TypeVar, get_args
 
 from msgspec import Raw
 
 from jalon.journal.format import entries as e
-from jalon.journal.format.entries import is_final
 from jalon.journal.values import diff
 from jalon.statemachine.core.state import compaction
 from jalon.statemachine.core.state.records import (
@@ -26,10 +25,13 @@ R = TypeVar("R")
 
 
 class History(RunState, eq=False):
-    """A run's state, with the rule by which each kind of entry changes it."""
+    """A run's state, and the rules by which entries change it.
+
+    Each `_on_…` method is the rule for the kinds of entry that its `entry` parameter is annotated with.
+    """
 
     def apply(self, entry: e.Entry) -> None:
-        _FOLD[type(entry)](self, entry)
+        _RULES[type(entry)](self, entry)
 
     def open_requests(self) -> list[RequestRecord]:
         return [request for request in self.requests.values() if request.is_open]
@@ -44,7 +46,7 @@ class History(RunState, eq=False):
         assert isinstance(operation, kind)
         return operation
 
-    def _claimed(self, entry: e.RunClaimed) -> None:
+    def _on_claimed(self, entry: e.RunClaimed) -> None:
         self.claim = entry
         self.wake_at = None
         self.source_changed |= entry.source_changed
@@ -54,15 +56,15 @@ class History(RunState, eq=False):
             self.stop = None
             self.deaths = self.lone_deaths = 0
 
-    def _owner_lapsed(self, entry: e.OwnerLapsed) -> None:
+    def _on_owner_lapsed(self, entry: e.OwnerLapsed) -> None:
         for step in self.unsettled.values():
             if step.status == "open" and step.doubt is None and step.lapsed_at is None:
                 step.lapsed_at = entry.at
 
-    def _parked(self, entry: e.RunParked) -> None:
+    def _on_parked(self, entry: e.RunParked) -> None:
         self.wake_at = entry.wake_at
 
-    def _machine_started(self, entry: e.MachineStarted) -> None:
+    def _on_machine_started(self, entry: e.MachineStarted) -> None:
         machine = MachineRecord(entry.path, entry.name, entry.digest, entry.input, entry.counts_toward)
         machine.state, machine.notes_digest = "running", entry.notes_digest
         machine.started_at = machine.changed_at = self.worked_at = entry.at
@@ -80,7 +82,7 @@ class History(RunState, eq=False):
         else:
             operations[int(position)] = machine
 
-    def _transitioned(self, entry: e.Transitioned) -> None:
+    def _on_transitioned(self, entry: e.Transitioned) -> None:
         machine = self.machines[entry.path]
         died = entry.failure is not None and entry.failure.reason == "interrupted"
         if not died:
@@ -95,14 +97,14 @@ class History(RunState, eq=False):
         machine.failure, machine.cause = entry.failure, entry.cause
         machine.has_outcome = entry.trigger in ("finish", "fail", "cancel")
         if machine is self.root:
-            self.is_final = is_final(entry)
+            self.is_final = e.is_final(entry)
             if entry.trigger == "start":
                 machine.started_at = entry.at
             if died:
                 self.deaths += 1
                 self.lone_deaths += bool(self.claim and self.claim.alone)
 
-    def _failure_lifted(self, entry: e.FailureLifted) -> None:
+    def _on_failure_lifted(self, entry: e.FailureLifted) -> None:
         machine = self.machines[entry.path]
         machine.has_outcome = False
         if machine.failure and machine.failure.reason == "timeout" and machine is not self.root:
@@ -121,7 +123,7 @@ class History(RunState, eq=False):
             case GroupRecord() as group if group.opened.kind != "race":
                 group.decided = None
 
-    def _step_started(self, entry: e.StepStarted) -> None:
+    def _on_step_started(self, entry: e.StepStarted) -> None:
         self.worked_at = entry.at
         operations = self.machines[entry.path].operations
         step = operations.get(entry.position)
@@ -133,7 +135,7 @@ class History(RunState, eq=False):
         if entry.effect != "none":
             self.unsettled[entry.key] = step
 
-    def _step_refused(self, entry: e.StepRefused) -> None:
+    def _on_step_refused(self, entry: e.StepRefused) -> None:
         never = e.StepStarted(entry.path, entry.position, entry.name, "none", entry.key, entry.digest, entry.input, 0)
         self.machines[entry.path].operations.setdefault(entry.position, StepRecord(never))
         step = self._settle(entry)
@@ -145,13 +147,13 @@ class History(RunState, eq=False):
         self.unsettled.pop(step.intent.key, None)
         return step
 
-    def _step_finished(self, entry: e.StepFinished) -> None:
+    def _on_step_finished(self, entry: e.StepFinished) -> None:
         step = self._settle(entry)
         step.status, step.result, step.notes = "done", entry.result, entry.notes
         step.tokens += entry.tokens
         self.deaths = self.lone_deaths = 0
 
-    def _attempt_failed(self, entry: e.AttemptFailed) -> None:
+    def _on_attempt_failed(self, entry: e.AttemptFailed) -> None:
         step = self._settle(entry)
         step.status = "failed" if entry.retry_at is None else "ready"
         step.failure, step.retry_at = entry.failure, entry.retry_at
@@ -161,10 +163,10 @@ class History(RunState, eq=False):
             self.unsettled[step.intent.key] = step
         self.deaths = self.lone_deaths = 0
 
-    def _attempt_voided(self, entry: e.AttemptVoided) -> None:
+    def _on_attempt_voided(self, entry: e.AttemptVoided) -> None:
         self._settle(entry).status = "ready"
 
-    def _request_opened(self, entry: e.RequestOpened) -> None:
+    def _on_request_opened(self, entry: e.RequestOpened) -> None:
         request = self.requests[entry.id] = RequestRecord(entry)
         self.request_count += 1
         if entry.kind == "doubt":
@@ -174,92 +176,90 @@ class History(RunState, eq=False):
         else:
             self.machines[entry.path].operations[entry.position] = request
 
-    def _request_announced(self, entry: e.RequestAnnounced) -> None:
+    def _on_request_announced(self, entry: e.RequestAnnounced) -> None:
         if request := self.requests.get(entry.id):
             request.is_announced = True
 
-    def _request_answered(self, entry: e.RequestAnswered) -> None:
-        # An answer may cross its request's withdrawal, and find it forgotten.
+    def _on_request_answered(self, entry: e.RequestAnswered) -> None:
+        # The request may have been withdrawn and compacted away while its answer was in the inbox.
         if request := self.requests.get(entry.id):
             request.answer = entry
-        self._stir(entry)
+        self._wake_for(entry)
 
-    def _request_closed(self, entry: e.RequestClosed) -> None:
+    def _on_request_closed(self, entry: e.RequestClosed) -> None:
         self.requests[entry.id].closed = entry
 
-    def _stir(self, message: e.Message) -> None:
+    def _wake_for(self, message: e.Message) -> None:
         self.wake_at = min(self.wake_at or message.at, message.at)
 
-    def _signal_sent(self, entry: e.SignalSent) -> None:
+    def _on_signal_sent(self, entry: e.SignalSent) -> None:
         self.unread_signals[entry.name].append(self.signal_count)
         self.signals[self.signal_count] = entry
         self.signal_count += 1
-        self._stir(entry)
+        self._wake_for(entry)
 
-    def _signal_awaited(self, entry: e.SignalAwaited) -> None:
+    def _on_signal_awaited(self, entry: e.SignalAwaited) -> None:
         self.machines[entry.path].operations[entry.position] = SignalRecord(entry)
 
-    def _signal_received(self, entry: e.SignalReceived) -> None:
-        self._operation(entry, SignalRecord).number = entry.number
-        self._signal_read(entry)
-
-    def _signal_read(self, entry: e.SignalReceived | e.SignalDiscarded) -> None:
+    def _on_signal_read(self, entry: e.SignalReceived | e.SignalDiscarded) -> None:
+        if isinstance(entry, e.SignalReceived):
+            self._operation(entry, SignalRecord).number = entry.number
         self.unread_signals[self.signals[entry.number].name].remove(entry.number)
 
-    def _value_completed(self, entry: e.ValueCompleted) -> None:
+    def _on_value_completed(self, entry: e.ValueCompleted) -> None:
         wait = self.machines[entry.path].operations[entry.position]
         assert isinstance(wait, RequestRecord | SignalRecord)
         wait.completed, wait.notes = entry.value, entry.notes
 
-    def _timer_set(self, entry: e.TimerSet) -> None:
+    def _on_timer_set(self, entry: e.TimerSet) -> None:
         self.machines[entry.path].operations[entry.position] = TimerRecord(entry.deadline)
 
-    def _deadline_passed(self, entry: e.DeadlinePassed) -> None:
+    def _on_deadline_passed(self, entry: e.DeadlinePassed) -> None:
         wait = self.machines[entry.path].operations[entry.position]
         assert isinstance(wait, TimerRecord | SignalRecord)
         wait.expired = True
 
-    def _value_recorded(self, entry: e.ValueRecorded) -> None:
+    def _on_value_recorded(self, entry: e.ValueRecorded) -> None:
         self.machines[entry.path].operations[entry.position] = entry
 
-    def _patch_applied(self, entry: e.PatchApplied) -> None:
+    def _on_patch_applied(self, entry: e.PatchApplied) -> None:
         machine = self.machines[entry.path]
         machine.patches.add(entry.name)
         if machine.visit:
             machine.visit.patches.add(entry.name)
 
-    def _message_logged(self, entry: e.MessageLogged) -> None:
+    def _on_message_logged(self, entry: e.MessageLogged) -> None:
         if not entry.in_step:
             logged, place = self.machines[entry.path].logged, f"{entry.position} {entry.message}"
             logged[place] = logged.get(place, 0) + 1
 
-    def _statements_counted(self, entry: e.StatementsCounted) -> None:
+    def _on_statements_counted(self, entry: e.StatementsCounted) -> None:
         self.machines[entry.path].statements = entry.total
 
-    def _progress_reported(self, entry: e.ProgressReported) -> None:
+    def _on_progress_reported(self, entry: e.ProgressReported) -> None:
         self.progress = entry.value
         self.worked_at = entry.at
         self.deaths = self.lone_deaths = 0
 
-    def _group_opened(self, entry: e.GroupOpened) -> None:
+    def _on_group_opened(self, entry: e.GroupOpened) -> None:
         self.machines[entry.path].operations[entry.position] = GroupRecord(entry)
 
-    def _group_decided(self, entry: e.GroupDecided) -> None:
+    def _on_group_decided(self, entry: e.GroupDecided) -> None:
         self._operation(entry, GroupRecord).decided = entry.branch
 
-    def _stop_requested(self, entry: e.StopRequested) -> None:
+    def _on_stop_requested(self, entry: e.StopRequested) -> None:
         self.stop = entry
 
-    def _cancel_requested(self, entry: e.CancelRequested) -> None:
+    def _on_cancel_requested(self, entry: e.CancelRequested) -> None:
         self.cancel = self.cancel or entry
         # Its clean-up must run, even in a run that was stopped.
         self.stop = None
-        self._stir(entry)
+        self._wake_for(entry)
 
-    def _cancel_delivered(self, entry: e.CancelDelivered) -> None:
+    def _on_cancel_delivered(self, entry: e.CancelDelivered) -> None:
         self.machines[entry.path].cancelled_at = entry.position
 
-    def _state_entered(self, entry: e.StateEntered) -> None:
+    def _on_state_entered(self, entry: e.StateEntered) -> None:
         machine = self.machines[entry.path]
         number = machine.visit.number + 1 if machine.visit else 0
         if self.compact:
@@ -272,15 +272,15 @@ class History(RunState, eq=False):
         self.worked_at = entry.at
         self.deaths = self.lone_deaths = 0
 
-    def _summed(self, entry: e.HistorySummed) -> None:
+    def _on_summed(self, entry: e.HistorySummed) -> None:
         self.summary_bytes = len(entry.summary)
         # No run that has entered a state is pending: the entries before the summary were left out.
         if self.root.state == "pending":
             compaction.restore(self, entry)
         elif self.compact:
-            compaction.sweep(self)
+            compaction.drop_unreachable(self)
 
-    def _forked(self, entry: e.RunForked) -> None:
+    def _on_forked(self, entry: e.RunForked) -> None:
         """The time between the original's entry and the fork counts toward no time-out."""
         for machine in self.machines.values():
             if not machine.has_outcome:
@@ -293,42 +293,11 @@ class History(RunState, eq=False):
         self.worked_at = entry.at
 
 
-_FOLD: Final[dict[type, Callable[[History, Any], None]]] = {
-    e.RunClaimed: History._claimed,
-    e.OwnerLapsed: History._owner_lapsed,
-    e.RunParked: History._parked,
-    e.MachineStarted: History._machine_started,
-    e.Transitioned: History._transitioned,
-    e.FailureLifted: History._failure_lifted,
-    e.StepStarted: History._step_started,
-    e.StepRefused: History._step_refused,
-    e.StepFinished: History._step_finished,
-    e.AttemptFailed: History._attempt_failed,
-    e.AttemptVoided: History._attempt_voided,
-    e.RequestOpened: History._request_opened,
-    e.RequestAnnounced: History._request_announced,
-    e.RequestAnswered: History._request_answered,
-    e.RequestClosed: History._request_closed,
-    e.SignalSent: History._signal_sent,
-    e.SignalAwaited: History._signal_awaited,
-    e.SignalReceived: History._signal_received,
-    e.SignalDiscarded: History._signal_read,
-    e.ValueCompleted: History._value_completed,
-    e.TimerSet: History._timer_set,
-    e.DeadlinePassed: History._deadline_passed,
-    e.ValueRecorded: History._value_recorded,
-    e.PatchApplied: History._patch_applied,
-    e.MessageLogged: History._message_logged,
-    e.StatementsCounted: History._statements_counted,
-    e.ProgressReported: History._progress_reported,
-    e.GroupOpened: History._group_opened,
-    e.GroupDecided: History._group_decided,
-    e.StopRequested: History._stop_requested,
-    e.CancelRequested: History._cancel_requested,
-    e.CancelDelivered: History._cancel_delivered,
-    e.StateEntered: History._state_entered,
-    e.HistorySummed: History._summed,
-    e.RunForked: History._forked,
+_RULES: Final[dict[type, Callable[[History, Any], None]]] = {
+    kind: rule
+    for name, rule in vars(History).items()
+    if name.startswith("_on_")
+    for kind in get_args(rule.__annotations__["entry"]) or [rule.__annotations__["entry"]]
 }
 
 

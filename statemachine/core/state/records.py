@@ -1,4 +1,4 @@
-"""What the journal says of each machine and of the operation at each of its positions.
+"""What the journal says of each machine (a workflow or a branch), and of the operation at each of its positions.
 
 A summary stores these as they are, so their names and fields are part of the journal's format.
 """
@@ -14,7 +14,7 @@ from jalon.statemachine.core.text import excerpt
 
 # The recorded value that lists the child workflows that a machine means to start.
 EXPECTED: Final = "expected"
-# And the one that has facts to show beside it.
+# The recorded value that has facts to show beside a machine.
 ABOUT: Final = "about"
 # In place of None, which msgspec can't read in a union with Raw.
 _NOTHING: Final = Raw()
@@ -102,23 +102,23 @@ class MachineRecord(_Record, tag="MachineRecord"):
     logged: dict[str, int] = {}
     # Started after a cancellation, to clean up: that cancellation is not for it.
     cleans_up: bool = False
-    # The name of the machine whose work this is a part of.
+    # For an inline branch: the name of the machine that its calls are shown under.
     errand_of: str | None = None
     cancelled_at: int | None = None
     started_at: int = 0
     changed_at: int = 0
     running_us: int = 0
-    # Of a declared machine: the position of its last checkpoint, and the changes that give its data there.
+    # For a declared machine: the position of its last checkpoint, and the changes that give its data there.
     checkpoint: int | None = None
     changes: list[Raw] = []
-    # Of its forgotten states: what they used of each limit, and the first thing they did that can't be taken back.
+    # What its compacted states used of each limit, and the first thing they did that can't be undone.
     spent: dict[str, int] = {}
     irrevocable: str = ""
     statements: int = 0
-    # Of its input, and of its result.
+    # The digest of its input's notes, and its result's notes.
     notes_digest: str = ""
     notes: Raw = e.NULL
-    # Of a declared machine: the changes to its data's notes, by the position of the checkpoint that made them.
+    # For a declared machine: the changes to its data's notes, by the position of the checkpoint that made them.
     note_changes: dict[int, Raw] = {}
 
     @property
@@ -128,7 +128,7 @@ class MachineRecord(_Record, tag="MachineRecord"):
         return found if isinstance(found, StateRecord) else None
 
     def notes_at(self, checkpoint: int) -> Raw:
-        """Those of a declared machine's data."""
+        """The notes of a declared machine's data at that checkpoint."""
         made = [change for position, change in self.note_changes.items() if position <= checkpoint]
         return Raw(rebuild(made)) if made else e.NULL
 
@@ -136,7 +136,7 @@ class MachineRecord(_Record, tag="MachineRecord"):
         return self.running_us + (now - self.changed_at if self.state == "running" else 0)
 
     def is_entered(self, *, is_stopped: bool) -> bool:
-        """An abandoned machine is entered again only frozen, to settle the intents that it left open."""
+        """Whether a resume runs its code. An abandoned one runs only in a stopped scope, to settle its open intents."""
         return not self.has_outcome or (is_stopped and self.failure is not None and self.failure.reason == "cancelled")
 
     @property
@@ -172,7 +172,7 @@ def walk(operation: Operation) -> Iterator[Operation]:
 
 
 def holds_slot(operation: Operation) -> bool:
-    """Whether it was left at work or asleep, rather than ended or waiting for news."""
+    """Whether it was left running or asleep, rather than ended or waiting for an answer or a signal."""
     match operation:
         case MachineRecord(operations=operations):
             last = operations.get(operation.last_position)

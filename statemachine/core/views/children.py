@@ -46,28 +46,19 @@ def shown_state(state: e.State, reason: e.Reason | None, is_owned: bool) -> tupl
 
 
 def own_operations(machine: MachineRecord) -> Iterator[Operation]:
-    """A machine's operations, with those of its errands in place of their groups."""
+    """A machine's operations, with those of its inline branches in place of their groups."""
     for operation in machine.operations.values():
         if isinstance(operation, GroupRecord) and operation.opened.kind == "errands":
-            for errand in operation.branches.values():
-                yield from own_operations(errand)
+            for branch in operation.branches.values():
+                yield from own_operations(branch)
         else:
             yield operation
 
 
-class Census:
-    """`now` is None for a run that has ended, whose machines' clocks have stopped."""
+def list_children(history: History, *, is_owned: bool, now: int | None) -> list[Child]:
+    """The root, then all that is under it, parents first. `now` is None once the run's clocks have stopped."""
 
-    def __init__(self, history: History, *, is_owned: bool, now: int | None) -> None:
-        self._history = history
-        self._is_owned = is_owned
-        self._now = now
-
-    def take(self) -> list[Child]:
-        """The root, then all that is under it, parents first."""
-        return self._family(self._history.root, "")
-
-    def _family(self, machine: MachineRecord, parent: str) -> list[Child]:
+    def subtree(machine: MachineRecord, parent: str) -> list[Child]:
         below: list[Child] = []
         expected: list[str] = []
         tokens, about = machine.spent.get("max_tokens", 0), {}
@@ -76,9 +67,9 @@ class Census:
                 case StepRecord():
                     tokens += operation.tokens
                 case MachineRecord():
-                    below += self._family(operation, machine.path)
+                    below += subtree(operation, machine.path)
                 case GroupRecord():
-                    below += self._branches(operation, machine.path)
+                    below += branches(operation, machine.path)
                 case e.ValueRecorded() if operation.name == EXPECTED:
                     expected += JSON.load(operation.value)
                 case e.ValueRecorded() if operation.name == ABOUT:
@@ -87,26 +78,28 @@ class Census:
         for number, name in enumerate(expected):
             if name not in started:
                 below.append(Child(f"{machine.path.rstrip('/')}/?{number}", machine.path, name, "pending"))
-        return [dataclasses.replace(self._describe(machine, parent, tokens), about=about), *below]
+        return [describe(machine, parent, tokens, about), *below]
 
-    def _branches(self, group: GroupRecord, parent: str) -> Iterator[Child]:
+    def branches(group: GroupRecord, parent: str) -> Iterator[Child]:
         opened = group.opened
         for index in range(opened.size):
             if branch := group.branches.get(index):
-                yield from self._family(branch, parent)
+                yield from subtree(branch, parent)
             else:
                 path = child_path(opened.path, opened.position, index)
                 yield Child(path, parent, opened.names[index % len(opened.names)], "pending")
 
-    def _describe(self, machine: MachineRecord, parent: str, tokens: int) -> Child:
+    def describe(machine: MachineRecord, parent: str, tokens: int, about: dict[str, str]) -> Child:
         failure = machine.failure
-        state, reason = shown_state(machine.state, failure.reason if failure else None, self._is_owned)
+        state, reason = shown_state(machine.state, failure.reason if failure else None, is_owned)
         end = machine.changed_at
-        if state in ("running", "waiting") and self._now is not None:
-            end = self._now
+        if state in ("running", "waiting") and now is not None:
+            end = now
         elif state != machine.state:
-            end = self._history.worked_at
+            end = history.worked_at
         seconds = max(end - machine.started_at, 0) / SECOND
         error = failure.describe() if failure else None
         at = machine.visit.state if machine.visit else None
-        return Child(machine.path, parent, machine.name, state, reason, seconds, tokens, error, at)
+        return Child(machine.path, parent, machine.name, state, reason, seconds, tokens, error, at, about)
+
+    return subtree(history.root, "")

@@ -68,7 +68,7 @@ def _without_notes(stored: Any, but: tuple[str, ...] = _USERS_OWN) -> Any:
 
 
 class EventFormatter:
-    """Is told a run's entries in order, from the first. `forgets` is for its history."""
+    """Turns a run's entries into events. Give them to `tell` in order, from the first."""
 
     history: History
 

@@ -1,4 +1,4 @@
-"""Runs as their users see them. Each is a picture of one moment, and never changes."""
+"""Runs as their users see them. Each is a snapshot of one moment, and never changes."""
 
 import dataclasses
 import functools
@@ -11,13 +11,12 @@ from msgspec import Struct
 from jalon.common.times import SECOND, to_datetime
 from jalon.journal.errors import Unstorable
 from jalon.journal.format import entries as e
-from jalon.journal.format.entries import Approvers
 from jalon.journal.rows import RunRow
 from jalon.journal.values.codec import JSON, Codec
 from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.state.decisions import INTERRUPTED
 from jalon.statemachine.core.state.history import History
-from jalon.statemachine.core.views.children import Census, Child, shown_state
+from jalon.statemachine.core.views.children import Child, list_children, shown_state
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -89,19 +88,19 @@ def label_of(state: e.State, reason: e.Reason | None) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _standing(
-    state: e.State, reason: e.Reason | None, is_owned: bool, asks: int, is_due: bool
+def _shown_status(
+    state: e.State, reason: e.Reason | None, is_owned: bool, open_requests: int, is_due: bool
 ) -> tuple[e.State, e.Reason | None, str, bool]:
     """The state, reason and label to show, and whether the run is ready: it has work to do, and no owner."""
     state, reason = shown_state(state, reason, is_owned)
-    if state == "running" and asks:
+    if state == "running" and open_requests:
         state = "waiting"
     is_ready = not is_owned and (state == "pending" or reason == "interrupted" or (state == "waiting" and is_due))
     label = label_of(state, reason)
     if state == "waiting" and is_ready:
         label = "waiting to be resumed"
-    elif state == "waiting" and asks:
-        label = "waiting for an answer" if asks == 1 else f"waiting for {asks} answers"
+    elif state == "waiting" and open_requests:
+        label = "waiting for an answer" if open_requests == 1 else f"waiting for {open_requests} answers"
     return state, reason, label, is_ready
 
 
@@ -121,7 +120,7 @@ class RunSummary(Struct, gc=False):
     @classmethod
     def of(cls, row: RunRow, now: int) -> Self:
         is_due = row.wake_at is not None and row.wake_at <= now
-        state, reason, label, is_ready = _standing(row.state, row.reason, row.is_owned, row.open_requests, is_due)
+        state, reason, label, is_ready = _shown_status(row.state, row.reason, row.is_owned, row.open_requests, is_due)
         error = INTERRUPTED.message if reason == "interrupted" else row.error
         return cls(row.id, row.name, row.workflow, state, reason, label, is_ready, error, row.created_at)
 
@@ -169,7 +168,7 @@ class Run(Generic[T_co]):
         reason = root.failure.reason if root.failure else None
         is_due = history.wake_at is not None and history.wake_at <= now
         self.is_owned = is_owned
-        self.state, self.reason, self.label, self.is_ready = _standing(
+        self.state, self.reason, self.label, self.is_ready = _shown_status(
             root.state, reason, is_owned, len(self.requests), is_due
         )
         self.error = root.failure.describe() if root.failure else None
@@ -200,7 +199,7 @@ class Run(Generic[T_co]):
     @functools.cached_property
     def _machines(self) -> list[Child]:
         clock = self._now if self.state in ("running", "waiting") else None
-        return Census(self._history, is_owned=self.is_owned, now=clock).take()
+        return list_children(self._history, is_owned=self.is_owned, now=clock)
 
     @property
     def agents(self) -> list[Child]:
@@ -263,7 +262,7 @@ def history_of(run: Run[Any]) -> History:
     return run._history
 
 
-def describe_approvers(wanted: Approvers) -> str:
+def describe_approvers(wanted: e.Approvers) -> str:
     conditions = (
         wanted.role and f"has the role {wanted.role}",
         wanted.other_than and f"is not {wanted.other_than}",

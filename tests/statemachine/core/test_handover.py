@@ -21,7 +21,7 @@ async def test_a_run_left_in_a_wait_stays_ready_if_its_next_owner_is_drained_at_
             assert (await engine.inspect("run")).state == "done"
 
 
-async def test_an_owner_that_was_replaced_lets_go_and_leaves_the_new_owners_letters(world):
+async def test_an_owner_that_was_replaced_lets_go_and_leaves_the_new_owners_messages(world):
     @jalon.workflow
     async def main(): ...
 
