@@ -16,7 +16,7 @@ from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.operations.workflow import WorkflowCall
 
 if TYPE_CHECKING:
-    from jalon.statemachine.strategies.launch import Launcher
+    from jalon.statemachine.strategies.launch import LoadedProgram
 
 AGENT_OPTIONS: Final = ("model", "permission_mode", "autonomy", "plan", "max_rounds")
 TARGETS: Final = "flow.py:name, module:name, an agent's .md file, or program.tb[:Strategy]."
@@ -80,8 +80,8 @@ def refuse_agents_name(target: str) -> None:
 def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCall[Any]:
     """It carries the target and working directory to record. `per_row` leaves a workflow's arguments to a batch."""
     if programs.split(target):
-        launcher, entry = launcher_for(target, flags)
-        return launcher.call(entry, JSON.load(inputs.read_arguments(flags.input)), checked=not per_row)
+        loaded, entry = program_for(target, flags)
+        return loaded.call(entry, JSON.load(inputs.read_arguments(flags.input)), checked=not per_row)
     programs.refuse_flags(flags.program)
     if is_agent(target):
         return _agent_call(target, flags)
@@ -101,10 +101,10 @@ def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCal
     return call
 
 
-def launcher_for(target: str, flags: Flags) -> tuple["Launcher", str | None]:
+def program_for(target: str, flags: Flags) -> tuple["LoadedProgram", str | None]:
     if unfit := [flag for flag in flags.for_an_agent if flag != "--model"]:
         raise InvalidInput(f"{unfit[0]} is for an agent's .md file. A program takes --input.")
-    return programs.launcher_of(target, flags.program, flags.model)
+    return programs.open_program(target, flags.program, flags.model)
 
 
 def _agent_call(file: str, flags: Flags) -> WorkflowCall[Any]:

@@ -19,7 +19,7 @@ from jalon.specs.errors import InvalidFile
 from jalon.statemachine.core.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from jalon.statemachine.strategies.launch import Launcher
+    from jalon.statemachine.strategies.launch import LoadedProgram
 
 F = TypeVar("F", bound=Callable[..., Any])
 # The flags that were given, by the names of their parameters.
@@ -114,16 +114,16 @@ def from_here(flags: ProgramFlags) -> ProgramFlags:
     return flags | {name: os.path.abspath(os.path.expanduser(flags[name])) for name in _PATHS if name in flags}
 
 
-def launcher_of(target: str, flags: ProgramFlags, model: str | None) -> tuple["Launcher", str | None]:
+def open_program(target: str, flags: ProgramFlags, model: str | None) -> tuple["LoadedProgram", str | None]:
     """The compiled program, and the entry that was named."""
-    from jalon.statemachine.strategies.launch import Launcher, read_options
+    from jalon.statemachine.strategies.launch import LoadedProgram, read_options
 
     file, named = split(target) or (target, None)
     options = read_flags(flags)
     entry = options.pop("entry", None)
     if named and entry and named != entry:
         raise InvalidInput(f"The target names {named}, and --entry names {entry}. Give one of them.")
-    return Launcher(file, read_options(options | {"model": model})), named or entry
+    return LoadedProgram(file, read_options(options | {"model": model})), named or entry
 
 
 def check_program(file: str, source_root: str | None, *, as_json: bool) -> bool:

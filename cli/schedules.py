@@ -83,10 +83,10 @@ def update(
 def _add_triggers(name: str, target: str, flags: calls.Flags, bounds: Shown, as_json: bool) -> None:
     from jalon.statemachine.strategies.triggers import schedule_triggers
 
-    launcher, entry = calls.launcher_for(target, flags)
+    loaded, entry = calls.program_for(target, flags)
     if entry or flags.input is not None:
         raise InvalidInput(f"A trigger names its own strategy and arguments. To choose them yourself: {_SAY_WHEN}")
-    added = with_engine(lambda engine: schedule_triggers(engine.schedules, name, launcher, **bounds))
+    added = with_engine(lambda engine: schedule_triggers(engine.schedules, name, loaded, **bounds))
     if as_json:
         print_json(added[0] if len(added) == 1 else added)
     for shown in () if as_json else added:

@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,27 +53,21 @@ class McpTool(msgspec.Struct, frozen=True):
     effect: Effect
 
 
+@dataclass(eq=False, repr=False)
 class McpServers:
     """Connects to each server when it is first needed, and again after a connection is lost.
 
     Any task of one event loop may use it. Stdio servers hold `lock_path` as commands do in `run_process`.
     """
 
-    def __init__(
-        self,
-        servers: Mapping[str, McpServer],
-        workspace: Workspace,
-        *,
-        lock_path: Path | None = None,
-        connect_seconds: float = CONNECT_SECONDS,
-        call_seconds: float = CALL_SECONDS,
-    ) -> None:
-        check_prefixes(servers)
-        self._servers = servers
-        self._workspace = workspace
-        self._lock_path = lock_path
-        self._connect_seconds = connect_seconds
-        self._call_seconds = call_seconds
+    servers: Mapping[str, McpServer]
+    workspace: Workspace
+    lock_path: Path | None = None
+    connect_seconds: float = CONNECT_SECONDS
+    call_seconds: float = CALL_SECONDS
+
+    def __post_init__(self) -> None:
+        check_prefixes(self.servers)
         self._current: dict[str, Connection] = {}
         self._open: set[Connection] = set()
 
@@ -81,11 +76,11 @@ class McpServers:
         connection, client = await self._connect(server)
         try:
             with connection.in_use():
-                async with asyncio.timeout(self._connect_seconds):
+                async with asyncio.timeout(self.connect_seconds):
                     listed = await _list_pages(client)
         except Exception as error:
             await connection.close()
-            cause = _explain(connection, error, self._connect_seconds)
+            cause = _explain(connection, error, self.connect_seconds)
             raise McpNotSent(f"MCP server {server!r} did not list its tools: {cause}. Try again.") from None
         tools: dict[str, McpTool] = {}
         # Names that are valid as they stand come first, so that they keep theirs in a clash.
@@ -96,24 +91,18 @@ class McpServers:
             tools[name] = McpTool(server, tool.name, definition, _effect(tool))
         return tuple(tools.values())
 
-    async def call(self, tool: McpTool, arguments: Mapping[str, Any]) -> ToolResult:
+    async def call(self, tool: McpTool, arguments: Mapping[str, Any], *, may_resend: bool = True) -> ToolResult:
         """The tool's result, its own failures included; else McpNotSent or McpOutcomeUnknown.
 
         A stdio server that may still be acting on an abandoned call is gone before this raises.
         """
-        return await self._call(tool, dict(arguments), may_resend=True)
-
-    async def aclose(self) -> None:
-        await asyncio.gather(*(connection.close(interrupt=True) for connection in self._open))
-
-    async def _call(self, tool: McpTool, arguments: dict[str, Any], *, may_resend: bool) -> ToolResult:
         connection, client = await self._connect(tool.server)
-        from jalon.providers.mcp_connection import judge
+        from jalon.providers.mcp_connection import classify_failure
 
         try:
             with connection.in_use():
-                async with asyncio.timeout(self._call_seconds):
-                    result = await client.call_tool(tool.name, arguments)
+                async with asyncio.timeout(self.call_seconds):
+                    result = await client.call_tool(tool.name, dict(arguments))
         except asyncio.CancelledError:
             if tool.effect != "none":
                 await connection.close()
@@ -122,33 +111,36 @@ class McpServers:
             failure = error
         else:
             return present(_as_text(result), connection.secrets, is_error=result.is_error)
-        verdict = judge(failure)
+        verdict = classify_failure(failure)
         if verdict == "answered":
             return present(connection.describe(failure), connection.secrets, is_error=True)
         await connection.close()
         if verdict == "session_lost" and may_resend:
-            return await self._call(tool, arguments, may_resend=False)
+            return await self.call(tool, arguments, may_resend=False)
         what = f"{tool.name} on MCP server {tool.server!r}"
-        cause = _explain(connection, failure, self._call_seconds)
+        cause = _explain(connection, failure, self.call_seconds)
         if verdict == "unknown":
             raise McpOutcomeUnknown(f"{what} gave no result: {cause}. Check whether it acted before repeating it.")
         raise McpNotSent(f"{what} was not run: {cause}. Check the server and its headers, then try again.")
 
+    async def aclose(self) -> None:
+        await asyncio.gather(*(connection.close(interrupt=True) for connection in self._open))
+
     async def _connect(self, name: str) -> tuple["Connection", "Client"]:
-        if name not in self._servers:
+        if name not in self.servers:
             raise McpNotSent(f"No mcp.json has a server {name!r}. Add it again.")
         connection = self._current.get(name)
         if connection is None or not connection.is_usable:
-            connection = self._current[name] = self._start(self._servers[name])
+            connection = self._current[name] = self._start(self.servers[name])
             self._open.add(connection)
             connection.task.add_done_callback(lambda _: self._open.discard(connection))
         try:
-            async with asyncio.timeout(self._connect_seconds):
+            async with asyncio.timeout(self.connect_seconds):
                 return connection, await connection.client()
         except Exception as error:
             await connection.close()
-            cause = _explain(connection, error, self._connect_seconds)
-        file = self._servers[name].file
+            cause = _explain(connection, error, self.connect_seconds)
+        file = self.servers[name].file
         raise McpNotSent(f"MCP server {name!r} could not be reached: {cause}. Check its entry in {file}.")
 
     def _start(self, written: McpServer) -> "Connection":
@@ -156,7 +148,7 @@ class McpServers:
             from jalon.providers.mcp_connection import Connection
         except ImportError as error:
             raise McpNotSent(missing_extra(f"MCP server {written.name!r}", "mcp", error)) from None
-        secrets = self._workspace.secrets
+        secrets = self.workspace.secrets
         environment = secrets.environment()
         if withheld := sorted(written.variables() & (os.environ.keys() - environment.keys())):
             raise McpNotSent(
@@ -168,13 +160,12 @@ class McpServers:
         except InvalidFile as error:
             raise McpNotSent(str(error)) from None
         secrets = secrets.adding(_credentials(written, server, environment))
-        return Connection(server, self._workspace.directory, environment, secrets, self._lock_path)
+        return Connection(server, replace(self.workspace, secrets=secrets), environment, self.lock_path)
 
 
 def _explain(connection: "Connection", error: Exception, seconds: float) -> str:
-    return connection.describe(
-        TimeoutError(f"no answer in {seconds:g} s") if isinstance(error, TimeoutError) else error
-    )
+    cause = TimeoutError(f"no answer in {seconds:g} s") if isinstance(error, TimeoutError) else error
+    return connection.describe(cause)
 
 
 def _credentials(written: McpServer, expanded: McpServer, environment: Mapping[str, str]) -> list[str]:

@@ -17,7 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import SessionNotFoundError
 
 from jalon.providers.processes import outlast_cancellation, supervised
-from jalon.providers.redaction import Secrets
+from jalon.providers.tools.workspace import Workspace
 from jalon.specs.mcp import McpServer
 
 STDERR_BYTES = 1000
@@ -27,30 +27,23 @@ _LOST_CODES = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.PARSE_ERROR
 _LOST_MESSAGE = "Server returned an error response"
 
 
-class _TurnedAway(httpx2.RequestError):
+class _Rejected(httpx2.RequestError):
     """An HTTP status which proves that nothing ran. The SDK would report it like any other."""
 
 
-async def _check_admission(response: httpx2.Response) -> None:
+async def _raise_if_rejected(response: httpx2.Response) -> None:
     if response.request.method == "POST" and response.status_code in (401, 403, 429):
-        raise _TurnedAway(f"HTTP {response.status_code} {response.reason_phrase}")
+        raise _Rejected(f"HTTP {response.status_code} {response.reason_phrase}")
 
 
 class Connection:
     """A task of its own enters and leaves the SDK's client, as the SDK requires; any task may call."""
 
-    def __init__(
-        self,
-        server: McpServer,
-        directory: Path,
-        env: dict[str, str],
-        secrets: Secrets,
-        lock_path: Path | None,
-    ) -> None:
-        self.secrets = secrets
+    def __init__(self, server: McpServer, workspace: Workspace, env: dict[str, str], lock_path: Path | None) -> None:
+        self.secrets = workspace.secrets
         self.is_usable = True
         self._server = server
-        self._cwd = directory / os.path.expanduser(server.cwd)
+        self._cwd = workspace.directory / os.path.expanduser(server.cwd)
         self._env = env | server.env
         self._lock_path = lock_path
         self._stderr = ""
@@ -145,7 +138,7 @@ class Connection:
             timeout=None,
             # A kept connection that the server closes just as a call goes out would open a needless doubt.
             limits=httpx2.Limits(max_keepalive_connections=0),
-            event_hooks={"response": [_check_admission]},
+            event_hooks={"response": [_raise_if_rejected]},
         )
         await stack.enter_async_context(http)
         return await stack.enter_async_context(
@@ -168,12 +161,12 @@ class Connection:
                 self._stderr = (self.secrets.redact_around_gap("", text)[1] if start else text).strip()
 
 
-def judge(error: BaseException) -> Literal["answered", "session_lost", "not_sent", "unknown"]:
+def classify_failure(error: BaseException) -> Literal["answered", "session_lost", "not_sent", "unknown"]:
     """What an error raised by a call proves about that call."""
     cause = _root(error)
     if isinstance(cause, SessionNotFoundError):
         return "session_lost"
-    if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | _TurnedAway):
+    if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | _Rejected):
         return "not_sent"
     if isinstance(cause, MCPError) and cause.code not in _LOST_CODES and cause.message != _LOST_MESSAGE:
         return "answered"

@@ -13,7 +13,7 @@ from jalon.statemachine.core.errors import InvalidInput
 
 if TYPE_CHECKING:
     from jalon.specs.language.compiled import Trigger
-    from jalon.statemachine.strategies.launch import Launcher
+    from jalon.statemachine.strategies.launch import LoadedProgram
 
 
 class Offers:
@@ -22,13 +22,13 @@ class Offers:
     def __init__(self) -> None:
         # The flags that `jalon run` needs for each.
         self.commands: dict[str, list[str]] = {}
-        self.programs: dict[str, tuple[Launcher, str]] = {}
+        self.programs: dict[str, tuple[LoadedProgram, str]] = {}
         self.triggers: list[Served] = []
 
 
 class Served(NamedTuple):
     trigger: "Trigger"
-    program: "Launcher"
+    program: "LoadedProgram"
 
 
 def read_offers(named: Sequence[str], flags: programs.ProgramFlags, model: str | None) -> Offers:
@@ -51,13 +51,13 @@ def read_offers(named: Sequence[str], flags: programs.ProgramFlags, model: str |
 def _add_program(offers: Offers, target: str, flags: programs.ProgramFlags, model: str | None) -> None:
     from jalon.statemachine.strategies.launch import find_entry
 
-    launcher, entry = programs.launcher_of(target, flags, model)
-    triggers = [Served(trigger, launcher) for trigger in launcher.program.triggers.values() if trigger.path]
+    loaded, entry = programs.open_program(target, flags, model)
+    triggers = [Served(trigger, loaded) for trigger in loaded.program.triggers.values() if trigger.path]
     # Not both, or a caller could go round a trigger's limits and fixed arguments.
     if triggers and entry is None:
         offers.triggers += triggers
     else:
-        offers.programs[target] = (launcher, find_entry(launcher.program, entry))
+        offers.programs[target] = (loaded, find_entry(loaded.program, entry))
 
 
 def _check(target: str, model: str) -> None:

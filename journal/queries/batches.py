@@ -31,7 +31,7 @@ def every_pass(reader: Reader) -> list[RunRow]:
     return reader.select_runs("INDEXED BY runs_passes WHERE pass_of IS NOT NULL ORDER BY number DESC")
 
 
-def a_row_id(reader: Reader, batch: str) -> str | None:
+def any_row_id(reader: Reader, batch: str) -> str | None:
     """Return the run id of any one of a batch's rows, pruned or not."""
     query = "SELECT id FROM runs WHERE batch = ? UNION ALL SELECT run_id FROM pruned WHERE run_id > ? AND run_id < ?"
     found = reader.db.execute(f"{query} LIMIT 1", (batch, batch, f"{batch}~")).fetchone()

@@ -77,10 +77,6 @@ class Model(Protocol):
     async def aclose(self) -> None: ...
 
 
-def count_replies(messages: Sequence[Message]) -> int:
-    return sum(message.role == "assistant" for message in messages)
-
-
 def with_unique_ids(calls: Iterable[ToolCall], messages: Sequence[Message]) -> tuple[ToolCall, ...]:
     """The calls, where an id that is missing or already used is replaced, the same way each time."""
     taken = {"", *(call.id for message in messages for call in message.tool_calls)}

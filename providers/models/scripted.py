@@ -7,15 +7,7 @@ from typing import Any
 import msgspec
 
 from jalon.providers.models.errors import ScriptExhausted
-from jalon.providers.models.messages import (
-    Message,
-    Reply,
-    ToolCall,
-    ToolDefinition,
-    Usage,
-    count_replies,
-    with_unique_ids,
-)
+from jalon.providers.models.messages import Message, Reply, ToolCall, ToolDefinition, Usage, with_unique_ids
 from jalon.providers.text import storable_json
 from jalon.specs.errors import InvalidFile
 from jalon.specs.json_text import read_json_object
@@ -76,7 +68,7 @@ class ScriptedModel:
         if agent not in self._script:
             known = ", ".join(map(repr, self._script)) or "no agent"
             raise ScriptExhausted(f"{self._path} has replies for {known} but none for {agent!r}. Add them.")
-        played = count_replies(messages) if turn is None else turn
+        played = sum(message.role == "assistant" for message in messages) if turn is None else turn
         if played >= len(self._script[agent]):
             raise ScriptExhausted(
                 f"{agent!r} needs reply {played + 1}, but {self._path} has only {len(self._script[agent])}. "

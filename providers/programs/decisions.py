@@ -1,4 +1,4 @@
-"""What a provider is asked for one step of an agent, and what its reply comes to once it is checked."""
+"""Describes an agent's capabilities to its decision provider, and checks the provider's replies."""
 
 from typing import Any, Final, Literal
 

@@ -59,17 +59,16 @@ class NodeProvider:
         try:
             async for line in process.stdout:
                 answer = json.loads(line)
-                self._settle(self._asked.get(answer["id"]), answer)
+                self._settle(answer["id"], answer)
             problem = f"Node exited with {await process.wait()} before it replied"
         except (ValueError, RecursionError, KeyError, TypeError):
             await _end(process)
             problem = "Node's output holds something other than a reply, or one that is too large"
-        for coming in self._asked.values():
-            self._settle(coming, {"error": problem})
+        for number in self._asked:
+            self._settle(number, {"error": problem})
 
-    @staticmethod
-    def _settle(coming: "asyncio.Future[dict[str, Any]] | None", answer: dict[str, Any]) -> None:
-        if coming and not coming.done():
+    def _settle(self, number: int, answer: dict[str, Any]) -> None:
+        if (coming := self._asked.get(number)) and not coming.done():
             coming.set_result(answer)
 
     async def aclose(self) -> None:

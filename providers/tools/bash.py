@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from jalon.providers.processes import NotStarted, Output, run_process
+from jalon.providers.processes import Finished, NotStarted, Output, run_process
 from jalon.providers.redaction import Secrets
 from jalon.providers.tools.results import OUTPUT_CHARS, ToolResult
 from jalon.providers.tools.workspace import Arguments, Workspace
@@ -29,15 +29,7 @@ async def bash(arguments: Bash, workspace: Workspace, *, lock_path: Path | None 
     """Once this returns or is cancelled, the command's processes are gone. See `run_process` for the lock."""
     timeout_ms = min(arguments.timeout, MAX_TIMEOUT_MS)
     try:
-        finished = await run_process(
-            ["bash", "-c", "--", arguments.command],
-            cwd=workspace.directory,
-            env=workspace.secrets.environment(),
-            timeout_seconds=timeout_ms / 1000,
-            merge_stderr=True,
-            kept_bytes=KEPT_BYTES,
-            lock_path=lock_path,
-        )
+        finished = await run_bash(arguments.command, workspace, timeout_ms / 1000, lock_path)
     except NotStarted as error:
         return workspace.failure(error)
     text = output_text(finished.stdout, workspace.secrets).rstrip("\n")
@@ -51,6 +43,18 @@ async def bash(arguments: Bash, workspace: Workspace, *, lock_path: Path | None 
     else:
         return workspace.result(text or "[No output.]")
     return workspace.failure(f"{text}\n{ending}" if text else ending)
+
+
+async def run_bash(command: str, workspace: Workspace, timeout_seconds: float, lock_path: Path | None) -> Finished:
+    return await run_process(
+        ["bash", "-c", "--", command],
+        cwd=workspace.directory,
+        env=workspace.secrets.environment(),
+        timeout_seconds=timeout_seconds,
+        merge_stderr=True,
+        kept_bytes=KEPT_BYTES,
+        lock_path=lock_path,
+    )
 
 
 def output_text(output: Output, secrets: Secrets) -> str:

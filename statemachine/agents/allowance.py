@@ -19,14 +19,14 @@ class Allowance:
     def __init__(self, role: Role) -> None:
         self._ceiling = role.setup.ceiling
         self._own_steps = role.steps
-        self._not_its_own_us = 0
+        self._excluded_us = 0
         self.steps = self._tool_calls = 0
         self.cut_short: str | None = None
 
     async def renew(self) -> None:
         """For another execution in the same machine, which a person has asked for."""
         self.steps, self._tool_calls, self.cut_short = 0, 0, None
-        self._not_its_own_us = await _mark()
+        self._excluded_us = await _record_running_us()
 
     def take_tool_calls(self, wanted: int) -> int:
         granted = min(wanted, self._ceiling.tool_calls - self._tool_calls)
@@ -34,11 +34,11 @@ class Allowance:
         return granted
 
     @asynccontextmanager
-    async def lent(self) -> AsyncIterator[None]:
-        """The time in here is its sub-agents'."""
-        before = await _mark()
+    async def excluding_sub_agents(self) -> AsyncIterator[None]:
+        """Don't count the time spent in this block, which belongs to the agent's sub-agents."""
+        before = await _record_running_us()
         yield
-        self._not_its_own_us += await _mark() - before
+        self._excluded_us += await _record_running_us() - before
 
     async def is_spent(self) -> bool:
         self.cut_short = await occasion("cut short", self._bound_reached)
@@ -51,7 +51,7 @@ class Allowance:
             return f"its {self._own_steps} steps" if is_own else f"the ceiling of {ceiling.steps} steps"
         if self._tool_calls >= ceiling.tool_calls:
             return f"the ceiling of {ceiling.tool_calls} tool calls"
-        if _running_us() - self._not_its_own_us >= ceiling.seconds * SECOND:
+        if _running_us() - self._excluded_us >= ceiling.seconds * SECOND:
             return f"the ceiling of {ceiling.seconds:g} seconds"
         return None
 
@@ -61,5 +61,5 @@ def _running_us() -> int:
     return machine_record().running_time(clock_us())
 
 
-async def _mark() -> int:
+async def _record_running_us() -> int:
     return await remember("time at work", _MICROSECONDS, _running_us())

@@ -13,7 +13,7 @@ from jalon.providers.text import json_in
 from jalon.statemachine.agents import prompts, steering
 from jalon.statemachine.agents.allowance import Allowance
 from jalon.statemachine.agents.digests import digest, estimate_tokens
-from jalon.statemachine.agents.dispatch import Pause, ToolDispatcher, say
+from jalon.statemachine.agents.dispatch import Pause, ToolDispatcher, answer_call, say
 from jalon.statemachine.agents.occasions import occasion
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.speaking import OWN_VOICE, Speaker
@@ -109,7 +109,7 @@ class Conversation:
                 return self.pause.report
             if not await self.listen() and not reply.tool_calls:
                 return reply.text
-        return await self.reply_to(prompts.last_call(str(self.allowance.cut_short)), role) or prompts.NO_SUMMARY
+        return await self.reply_to(prompts.LAST_CALL.format(limit=self.allowance.cut_short), role) or prompts.NO_SUMMARY
 
     async def reply_to(self, text: str | None, role: Role | None = None) -> str:
         """One reply, with no tools."""
@@ -124,16 +124,18 @@ class Conversation:
             and (problem := await remember("misfit", _PROBLEM, self._problem_with(text)))
         ):
             self._misfits += 1
-            text = await self.reply_to(prompts.misfit(problem))
+            text = await self.reply_to(prompts.MISFIT.format(problem=problem))
         self._misfits = 0
         return text
 
     async def _answer(self, dispatcher: ToolDispatcher, calls: Sequence[ToolCall]) -> None:
         granted = self.allowance.take_tool_calls(len(calls))
-        async with self.allowance.lent() if any(call.name == "Agent" for call in calls) else nullcontext():
+        async with (
+            self.allowance.excluding_sub_agents() if any(call.name == "Agent" for call in calls) else nullcontext()
+        ):
             self.messages += await dispatcher.answer(calls[:granted])
         for call in calls[granted:]:
-            self.messages.append(await say(Message("tool", prompts.NO_MORE_CALLS, tool_call_id=call.id)))
+            self.messages.append(await answer_call(call, prompts.NO_MORE_CALLS))
 
     async def _next_reply(self, role: Role, *, with_tools: bool, asked: str | None = None) -> Reply:
         """`asked` is said last, even if a hand-over must come first."""
@@ -194,4 +196,4 @@ class Conversation:
             return prompts.sections({"Objective": self.task, "Conversation": work})
 
         self._hand_over = await self.speaker.consult("hand-over", prompts.HAND_OVER, brief)
-        await self.open(prompts.handed_over(self._hand_over))
+        await self.open(prompts.HANDED_OVER.format(hand_over=self._hand_over))

@@ -1,6 +1,5 @@
 """The tool calls of one reply: each is ruled on, approved if need be, and run in its turn."""
 
-import asyncio
 import functools
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
@@ -13,7 +12,7 @@ from jalon.specs.intervals import read_interval
 from jalon.statemachine import connections
 from jalon.statemachine.agents.authority import Authority
 from jalon.statemachine.agents.role import Role
-from jalon.statemachine.agents.tools import PLANNED, Planned, Tools, as_text, checked
+from jalon.statemachine.agents.tools import PLANNED, Tools, as_text, checked
 from jalon.statemachine.core import frontend
 from jalon.statemachine.core.frontend import NOT_AUTHORIZED, Call, Rejected, StepFailed, approve, ask
 
@@ -33,6 +32,10 @@ class Pause(NamedTuple):
 def say(message: Message) -> Call[Message]:
     """Record a message that is no step's result, so that the journal holds the whole conversation."""
     return frontend.remember(MESSAGE, _MESSAGE, message)
+
+
+def answer_call(call: ToolCall, text: str) -> Call[Message]:
+    return say(Message("tool", text, tool_call_id=call.id))
 
 
 class ToolDispatcher:
@@ -64,30 +67,30 @@ class ToolDispatcher:
     async def _answer_in_turn(self, call: ToolCall, after: list[frontend.Latch], done: frontend.Latch) -> Message:
         message = await self._answer(call, after)
         # A refused write still holds its place, or the next would pass the one before.
-        await _pass(after)
+        await _wait_for(after)
         done.open()
         return message
 
     async def _answer(self, call: ToolCall, after: list[frontend.Latch]) -> Message:
         ruling = await self._authority.ruling(call)
         if ruling.decision in ("deny", "invalid"):
-            return await _tell(call, ruling.as_refusal(call.name))
+            return await answer_call(call, ruling.as_refusal(call.name))
         if is_approved := ruling.decision == "ask":
             shown = {"agent": self._role.agent.name, "tool": call.name, "input": call.arguments, "why": ruling.why}
             try:
                 await approve(shown)
             except Rejected as denial:
                 comment = f" They said: {denial.comment}" if denial.comment else ""
-                return await _tell(call, f"Permission denied: a person refused this {call.name} call.{comment}")
-        await _pass(after)
+                return await answer_call(call, f"Permission denied: a person refused this {call.name} call.{comment}")
+        await _wait_for(after)
         if call.name == "NextRound":
-            return await _tell(call, self._end_round(call))
+            return await answer_call(call, self._end_round(call))
         if call.name not in ("Agent", "RequestIntervention"):
             return await self._use_tool(call, is_approved=is_approved)
         # These two have no intent for the core to check, so the rules are read once more after any wait.
         if (is_approved or after) and (again := await self._authority.ruling(call)).decision == "deny":
-            return await _tell(call, again.as_refusal(call.name))
-        return await _tell(call, await (self._launch(call) if call.name == "Agent" else _ask_a_person(call)))
+            return await answer_call(call, again.as_refusal(call.name))
+        return await answer_call(call, await (self._launch(call) if call.name == "Agent" else _ask_a_person(call)))
 
     def _end_round(self, call: ToolCall) -> str:
         given = checked("NextRound", call.arguments)
@@ -99,9 +102,9 @@ class ToolDispatcher:
 
     async def _use_tool(self, call: ToolCall, *, is_approved: bool) -> Message:
         if call.name == "Edit":
-            planned = await frontend.find_out("edit", PLANNED, functools.partial(self._plan_edit, call))
+            planned = await frontend.find_out("edit", PLANNED, lambda: self._tools.plan_edit(call.arguments))
             if planned.plan is None:
-                return await _tell(call, planned.failure)
+                return await answer_call(call, planned.failure)
             use = self._tools.edit_step(planned.plan)(call.arguments)
         else:
             use = self._tools.step(call.name)(call.arguments)
@@ -109,10 +112,7 @@ class ToolDispatcher:
         try:
             return Message("tool", as_text(await use), tool_call_id=call.id)
         except StepFailed as failure:
-            return await _tell(call, failure.message if failure.type == NOT_AUTHORIZED else f"Error: {failure}")
-
-    async def _plan_edit(self, call: ToolCall) -> tuple[Planned, str]:
-        return await asyncio.to_thread(self._tools.plan_edit, call.arguments), ""
+            return await answer_call(call, failure.message if failure.type == NOT_AUTHORIZED else f"Error: {failure}")
 
     async def _launch(self, call: ToolCall) -> str:
         given = checked("Agent", call.arguments)
@@ -131,7 +131,7 @@ async def _is_server_up() -> tuple[bool, str]:
     return await connections.model_client(None).is_reachable(), ""
 
 
-async def _pass(latches: list[frontend.Latch]) -> None:
+async def _wait_for(latches: list[frontend.Latch]) -> None:
     for latch in latches:
         await latch.passed()
 
@@ -139,7 +139,3 @@ async def _pass(latches: list[frontend.Latch]) -> None:
 async def _ask_a_person(call: ToolCall) -> str:
     given = checked("RequestIntervention", call.arguments)
     return await ask(f"For {given.who}: {given.question}" if given.who else given.question)
-
-
-async def _tell(call: ToolCall, text: str) -> Message:
-    return await say(Message("tool", text, tool_call_id=call.id))

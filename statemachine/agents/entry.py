@@ -12,7 +12,9 @@ Mode = Literal["wait", "deny", "allow"]
 Tier = Literal["assisted", "supervised", "bounded_autonomous", "long_autonomous"]
 
 
-class Launcher(Generic[T_co]):
+class AgentFunction(Generic[T_co]):
+    """What `jalon.agent` returns. Calling it with a task builds a durable call."""
+
     def __init__(self, build: Callable[[str | None], Call[T_co]]) -> None:
         self._build = build
 
@@ -29,9 +31,9 @@ class _Options(TypedDict, total=False):
 
 
 @overload
-def agent(path: str | os.PathLike[str], **options: Unpack[_Options]) -> Launcher[str]: ...
+def agent(path: str | os.PathLike[str], **options: Unpack[_Options]) -> AgentFunction[str]: ...
 @overload
-def agent(path: str | os.PathLike[str], *, output: type[T], **options: Unpack[_Options]) -> Launcher[T]: ...
+def agent(path: str | os.PathLike[str], *, output: type[T], **options: Unpack[_Options]) -> AgentFunction[T]: ...
 def agent(
     path: str | os.PathLike[str],
     *,
@@ -50,4 +52,4 @@ def agent(
     from jalon.statemachine.agents.launch import from_python
 
     options = {"model": model, "permission_mode": permission_mode, "autonomy": autonomy, "max_rounds": max_rounds}
-    return Launcher(from_python(path, output, plan=plan, **options))
+    return AgentFunction(from_python(path, output, plan=plan, **options))

@@ -84,7 +84,7 @@ async def pass_the_gate(conversation: Conversation, *notes: str) -> None:
         except Rejected as denial:
             if not (denial.comment or "").strip() or replans == MAX_REPLANS:
                 raise
-            conversation.kept.append(prompts.plan_denied(str(denial.comment)))
+            conversation.kept.append(prompts.PLAN_DENIED.format(comment=denial.comment))
             await conversation.add(f"{conversation.kept[-1]}\n\n{prompts.PLAN_AGAIN}")
             await conversation.allowance.renew()
     conversation.reminder = None
@@ -108,13 +108,13 @@ async def finish(conversation: Conversation, facts: Facts, *, is_verified: bool)
                 return result
         elif retries < MAX_RETRIES and not allowance.cut_short:
             retries += 1
-            await conversation.add(prompts.corrections(faults))
+            await conversation.add(prompts.CORRECTIONS.format(faults=faults))
         else:
             await facts.note(verification="failed", result=result)
             await _fail_until_resumed(faults + (f"\nIts result was: {result}" if conversation.role.parents else ""))
             await facts.note(verification=None, result=None, cutShort=None)
             retries = 0
-            await conversation.add(prompts.corrections(faults))
+            await conversation.add(prompts.CORRECTIONS.format(faults=faults))
             await allowance.renew()
 
 
@@ -141,5 +141,4 @@ def _fail_until_resumed(faults: str) -> Call[None]:
         if isinstance(record, records.StepRecord) and record.failure is None:
             raise VerificationFailed(f"the result still needs these corrections:\n{faults}")
 
-    made: Step[[], None] = Step(refuse, effect="none", name="verification")
-    return made()
+    return Step(refuse, effect="none", name="verification")()

@@ -52,8 +52,8 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
             raise ValueError("it holds no verdict")
 
 
-class Rhythm(Struct, frozen=True):
-    """`words` are those of the task that name it."""
+class Frequency(Struct, frozen=True):
+    """How often a task says to repeat it. `words` is the part of the task that says so."""
 
     every: str | None = None
     cron: str | None = None
@@ -81,8 +81,8 @@ async def verify(speaker: Speaker, objective: str, work: Sequence[Message]) -> V
     return verdict or Verdict(False, reason="The verifier's answer could not be read.")
 
 
-async def read_rhythm(speaker: Speaker, task: str) -> Rhythm | None:
-    return _read(await speaker.consult("interval", prompts.INTERVAL, lambda room: shortened(task, room)), Rhythm)
+async def read_frequency(speaker: Speaker, task: str) -> Frequency | None:
+    return _read(await speaker.consult("interval", prompts.INTERVAL, lambda room: shortened(task, room)), Frequency)
 
 
 def _read(text: str, kind: type[T]) -> T | None:

@@ -19,6 +19,20 @@ PLAN_AGAIN: Final = "You may still only read. Answer with a whole new plan."
 PLAN_UNASKED: Final = "Begin by answering with a short plan, step by step. You get your tools after that."
 CARRY_IT_OUT: Final = "Now carry out your plan."
 
+# Templates, for `str.format`.
+MISFIT: Final = "That answer doesn't fit the schema: {problem}. Give the whole answer again, as JSON alone."
+LAST_CALL: Final = (
+    "You have reached a limit ({limit}), and can call no more tools. Write your final answer now, from what "
+    "you have, and say what you could not finish."
+)
+PLAN_DENIED: Final = "A person refused a plan of yours, and said: {comment}"
+CORRECTIONS: Final = (
+    "A critic checked your result, and asks for these corrections:\n{faults}\nMake them, then answer again."
+)
+TOLD: Final = "A person says: {text}"
+ANSWERED: Final = "A person was asked: {question}\nThey answered: {answer}"
+HANDED_OVER: Final = "Your conversation grew too long, and goes on from this hand-over:\n\n{hand_over}"
+
 GOAL: Final = (
     "This is a goal, which may take several rounds. When you answer, a verifier checks your work against it, so "
     "show the evidence. Later rounds see your answer and not your tool calls: say what is done and checked, what "
@@ -80,17 +94,6 @@ def system_prompt(role: Role, schema: dict[str, Any] | None) -> str:
     return "\n\n".join([*parts, " ".join(notes)])
 
 
-def misfit(problem: str) -> str:
-    return f"That answer doesn't fit the schema: {problem}. Give the whole answer again, as JSON alone."
-
-
-def last_call(bound: str) -> str:
-    return (
-        f"You have reached a limit ({bound}), and can call no more tools. Write your final answer now, from what "
-        "you have, and say what you could not finish."
-    )
-
-
 def skill_text(skill: Skill, args: str) -> str:
     text = skill.body.replace("$ARGUMENTS", args)
     if args and "$ARGUMENTS" not in skill.body:
@@ -102,10 +105,6 @@ def sections(texts: dict[str, str]) -> str:
     return "\n\n".join(f"# {title}\n\n{text}" for title, text in texts.items())
 
 
-def plan_denied(comment: str) -> str:
-    return f"A person refused a plan of yours, and said: {comment}"
-
-
 def plan_approved(comment: str | None) -> str:
     return f"A person approved your plan{f', and said: {comment}' if comment else '.'}\n\nNow carry it out."
 
@@ -114,24 +113,8 @@ def approved_plan(plan: str, comment: str | None) -> str:
     return f"A person approved this plan{f' (and said: {comment})' if comment else ''}:\n\n{plan}"
 
 
-def corrections(faults: str) -> str:
-    return f"A critic checked your result, and asks for these corrections:\n{faults}\nMake them, then answer again."
-
-
 def follow_up(reason: str | None, next_step: str | None) -> str:
     return " ".join(filter(None, ("The goal is not met yet.", reason, next_step or "Go on, and show the evidence.")))
-
-
-def told(text: str) -> str:
-    return f"A person says: {text}"
-
-
-def answered(question: str, answer: str) -> str:
-    return f"A person was asked: {question}\nThey answered: {answer}"
-
-
-def handed_over(hand_over: str) -> str:
-    return f"Your conversation grew too long, and goes on from this hand-over:\n\n{hand_over}"
 
 
 def beside(task: str, work: str) -> str:

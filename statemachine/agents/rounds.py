@@ -3,6 +3,7 @@
 Stored runs rely on their states, and on the fields of `Course`.
 """
 
+from dataclasses import dataclass
 from typing import Final
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from jalon.providers.models.messages import Message
 from jalon.statemachine.agents import judges, prompts, steering
-from jalon.statemachine.agents.conversation import Brief, Conversation
+from jalon.statemachine.agents.conversation import Brief
 from jalon.statemachine.agents.digests import shortened
 from jalon.statemachine.agents.execution import Facts, begin, converse, finish
 from jalon.statemachine.agents.role import Role
@@ -48,23 +49,23 @@ class _Round(Struct, frozen=True, omit_defaults=True):
     sleep_seconds: float = 0
 
 
+@dataclass
 class Rounds:
     """A role that `paces` itself makes a loop, and any other a goal. `notes` are for the first round."""
 
-    def __init__(self, role: Role, model: Chosen, brief: Brief, notes: list[str]) -> None:
-        self._role = role
-        self._model = model
-        self._brief = brief
-        self._notes = notes
+    role: Role
+    model: Chosen
+    brief: Brief
+    notes: list[str]
 
     async def run(self, start: Course, max_rounds: int | None) -> Course:
         most = run_history().limits.get(ROUNDS, max_rounds or DEFAULT_ROUNDS)
         add_limits({ROUNDS: most}, f"Raise it with: resume --limit {ROUNDS}=N")
-        name, rest = ("loop", "sleeping") if self._role.paces else ("goal", steering.BLOCKED)
+        name, rest = ("loop", "sleeping") if self.role.paces else ("goal", steering.BLOCKED)
         rows = [("go on", "working", "working"), ("rest", "working", rest), ("go on", rest, "working")]
         machine = Machine(name, data=Course, initial="working", transitions=[*rows, ("end", "working", "complete")])
         machine.state(name="working")(self._work)
-        machine.state(name=rest)(self._sleep if self._role.paces else self._ask)
+        machine.state(name=rest)(self._sleep if self.role.paces else self._ask)
         return await machine(start)
 
     async def _work(self, course: Course) -> tuple[str, Course]:
@@ -72,7 +73,7 @@ class Rounds:
             return await self._execute(course)
 
         number = course.rounds + 1
-        call = Workflow(one_round, name=self._role.agent.name)(number)
+        call = Workflow(one_round, name=self.role.agent.name)(number)
         call.counts_toward = ROUNDS
         done = await call
         verdict = done.verdict or judges.Verdict(complete=not done.sleep_seconds)
@@ -83,7 +84,7 @@ class Rounds:
         course = replace(course, kept=[*course.kept, *done.heard, *late], replies=done.replies, rounds=number)
         if status == "complete" and not late:
             return "end", replace(course, recent=[], result=done.report, facts=done.facts)
-        told = prompts.NEXT_ROUND if self._role.paces else prompts.follow_up(verdict.reason, verdict.follow_up)
+        told = prompts.NEXT_ROUND if self.role.paces else prompts.follow_up(verdict.reason, verdict.follow_up)
         recent = [*course.recent, (shortened(done.report, _REPORT_CHARACTERS), shortened(told, _REPORT_CHARACTERS))]
         course = replace(course, recent=recent[-_ROUNDS_RECALLED:], sleep_seconds=done.sleep_seconds)
         if late or not (verdict.blocked or done.sleep_seconds):
@@ -92,12 +93,16 @@ class Rounds:
         return "rest", replace(course, question=need if verdict.blocked else "")
 
     async def _execute(self, course: Course) -> _Round:
-        role, facts = self._role, Facts()
-        await facts.note(model=self._model.name)
-        conversation = converse(role, Speaker(role.agent.name, self._model, course.replies), self._brief)
+        role, facts = self.role, Facts()
+        await facts.note(model=self.model.name)
+        conversation = converse(role, Speaker(role.agent.name, self.model, course.replies), self.brief)
         conversation.kept = list(course.kept)
         conversation.reminder = prompts.LOOP if role.paces else prompts.GOAL
-        await self._open(conversation, course)
+        if course.rounds or course.kept:
+            pairs = ((Message("assistant", report), Message("user", told)) for report, told in course.recent)
+            await conversation.open(*self.notes, earlier=[message for pair in pairs for message in pair])
+        else:
+            await begin(conversation, *self.notes)
         # A goal's verifier is its verification.
         report = await finish(conversation, facts, is_verified=role.paces and role.is_verified)
         speaker, heard = conversation.speaker, conversation.kept[len(course.kept) :]
@@ -107,18 +112,11 @@ class Rounds:
         verdict = await judges.verify(speaker, conversation.task, conversation.recent_work)
         return _Round(report, heard, dict(speaker.replies), facts.shown | {"verification": "passed"}, verdict)
 
-    async def _open(self, conversation: Conversation, course: Course) -> None:
-        if not course.rounds and not course.kept:
-            await begin(conversation, *self._notes)
-            return
-        pairs = ((Message("assistant", report), Message("user", told)) for report, told in course.recent)
-        await conversation.open(*self._notes, earlier=[message for pair in pairs for message in pair])
-
     async def _ask(self, course: Course) -> tuple[str, Course]:
         question = ask(course.question)
-        question.name = self._role.agent.name
+        question.name = self.role.agent.name
         answer, told = await steering.unless_told(question)
-        said = told or prompts.answered(course.question, str(answer))
+        said = told or prompts.ANSWERED.format(question=course.question, answer=answer)
         return "go on", _with_news(replace(course, kept=[*course.kept, said], question=""), [said])
 
     async def _sleep(self, course: Course) -> tuple[str, Course]:

@@ -71,15 +71,15 @@ async def _carry_out(schedules: Schedules, role: Role, asked: Schedule) -> objec
 async def schedule_loop(role: Role, speaker: Speaker, order: Order, max_rounds: int | None) -> str | None:
     """Make the schedule that a loop's text asks for, and say so. None if it names no interval."""
     when, tz = order.interval, None
-    if when is None and (rhythm := await judges.read_rhythm(speaker, order.text)) and (rhythm.every or rhythm.cron):
-        when, tz = rhythm.cron or f"every {str(rhythm.every).removeprefix('every ')}", rhythm.tz or None
+    if when is None and (stated := await judges.read_frequency(speaker, order.text)) and (stated.every or stated.cron):
+        when, tz = stated.cron or f"every {str(stated.every).removeprefix('every ')}", stated.tz or None
         try:
             read_timing(when, tz)
         except ValueError as error:
             log(f"warning: the model's reading of the interval can't be used, so the agent paces itself. {error}")
             return None
         # Its words are taken out and never rewritten, so the task stays the person's.
-        rest = order.text.replace(rhythm.words or "", "", 1).strip(" ,")
+        rest = order.text.replace(stated.words or "", "", 1).strip(" ,")
         order = replace(order, text=rest if rest and not rest.startswith("/") else order.text)
     if when is None:
         return None
@@ -95,5 +95,4 @@ async def schedule_loop(role: Role, speaker: Speaker, order: Order, max_rounds: 
             f"`jalon worker` fires it, and `jalon schedule remove {name}` ends it."
         )
 
-    made: Step[[str, str | None], str] = Step(add, effect="idempotent", name="schedule")
-    return await made(when, tz)
+    return await Step(add, effect="idempotent", name="schedule")(when, tz)

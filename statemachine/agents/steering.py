@@ -28,7 +28,7 @@ async def listen() -> list[str]:
     while comes_next(_is_hearing, lambda: history.unread_signals.get(TELL)):
         # With a time-out, since another agent of the run may take it first.
         with suppress(Expired):
-            heard.append(prompts.told(await frontend.signal(TELL, str, timeout=1)))
+            heard.append(prompts.TOLD.format(text=await frontend.signal(TELL, str, timeout=1)))
     return heard
 
 
@@ -41,7 +41,7 @@ async def unless_told(wait: Call[Any]) -> tuple[Any, str | None]:
     hearing = frontend.signal(TELL, str)
     hearing.name = TELL
     is_told, value = await frontend.race(wait, hearing)
-    return (None, prompts.told(value)) if is_told else (value, None)
+    return (None, prompts.TOLD.format(text=value)) if is_told else (value, None)
 
 
 def checked_text(text: str) -> str:

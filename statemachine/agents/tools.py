@@ -110,9 +110,9 @@ class Tools:
         made.reconciler = connections.outlast_command
         return made
 
-    def plan_edit(self, arguments: Given) -> Planned:
-        plan = edit.plan_edit(checked("Edit", arguments), self._workspace())
-        return Planned(failure=as_text(plan)) if isinstance(plan, ToolResult) else Planned(plan)
+    async def plan_edit(self, arguments: Given) -> tuple[Planned, str]:
+        plan = await asyncio.to_thread(lambda: edit.plan_edit(checked("Edit", arguments), self._workspace()))
+        return Planned(failure=as_text(plan)) if isinstance(plan, ToolResult) else Planned(plan), ""
 
     def edit_step(self, plan: edit.EditPlan) -> ToolStep:
         def apply(arguments: Given) -> Any:

@@ -1,14 +1,14 @@
 """Checking every row of a file before any of them runs, and working out what identifies each."""
 
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import IO, Any, Final
 
 import msgspec
 
 from jalon.journal.values.canonical import digest, plain, to_json
 from jalon.specs.tables import BadRow, Row
 from jalon.statemachine.batches.jobs import RowJob, cell_checker, require_column
-from jalon.statemachine.batches.plan import MOST_LISTED, Draft, Heading, Item
+from jalon.statemachine.batches.plan import MOST_LISTED, Heading, Item
 from jalon.statemachine.batches.spec import PassSpec, short_digest
 from jalon.statemachine.core.frontend import InvalidInput
 
@@ -26,13 +26,14 @@ class Checker:
         self._key_check = cell_checker(self._table, [self._key] if self._key else [])
         self._scheme = spec.scheme
 
-    def write_plan(self, draft: Draft, pass_id: str) -> None:
-        draft.add(Heading(pass_id, self._table.columns, self._job.warnings))
+    def write_plan(self, file: IO[bytes], pass_id: str) -> None:
+        """Write the plan as JSON Lines. It becomes the batch's plan only when its pass is recorded."""
+        file.write(msgspec.json.encode(Heading(pass_id, self._table.columns, self._job.warnings)) + b"\n")
         first_lines: dict[str, int] = {}
         problems: list[str] = []
         repeats: list[str] = []
         for row in self._table:
-            draft.add(item := self._item(row))
+            file.write(msgspec.json.encode(item := self._item(row)) + b"\n")
             if item.problem:
                 problems.append(item.problem if len(problems) < MOST_LISTED else "")
             elif self._key and item.key in first_lines:

@@ -43,9 +43,8 @@ class RowJob:
         else:
             parameters = {name: Field(*found) for name, found in self.workflow.signature.parameters().items()}
             record = _record_fields(parameters) if job.task is None else None
-            self._has_pydantic_dataclass = any(
-                Shape(it.annotation).has_pydantic_dataclass for it in parameters.values()
-            )
+            shapes = (Shape(field.annotation) for field in parameters.values())
+            self._has_pydantic_dataclass = any(shape.has_pydantic_dataclass for shape in shapes)
         names = _columns_in(job.task) if job.task is not None else list(record or parameters)
         self.table = read_table(spec.file, encoding=spec.encoding, expected=[*names, *filter(None, [spec.key])])
         self.arguments: Callable[[Row], dict[str, Any]]

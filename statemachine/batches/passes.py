@@ -13,16 +13,15 @@ import msgspec
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.format.entries import Target
 from jalon.journal.queries import batches, plans
-from jalon.journal.queries.batches import a_row_id, every_pass, rows_of
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
 from jalon.specs.errors import InvalidFile
 from jalon.specs.tables import check_output
-from jalon.statemachine.agents.entry import Launcher
+from jalon.statemachine.agents.entry import AgentFunction
 from jalon.statemachine.batches.checking import Checker
 from jalon.statemachine.batches.dispatcher import POLL_SECONDS, RowDispatcher
-from jalon.statemachine.batches.plan import MOST_LISTED, Draft, Plan
+from jalon.statemachine.batches.plan import MOST_LISTED, Plan
 from jalon.statemachine.batches.roster import Roster, Tally
 from jalon.statemachine.batches.rows import GoAhead
 from jalon.statemachine.batches.spec import Job, PassSpec, short_digest
@@ -78,7 +77,7 @@ async def _sweep(spec: PassSpec, number: int) -> Tally:
         skipped = itertools.islice((f"skipped: {item.problem}" for item in plan if item.problem), MOST_LISTED)
         for text in (*plan.heading.warnings, *skipped) if number == 0 else ():
             log(f"warning: {text}")
-        roster = await host.read(lambda reader: Roster(spec.batch, rows_of(reader, spec.batch), plan))
+        roster = await host.read(lambda reader: Roster(spec.batch, batches.rows_of(reader, spec.batch), plan))
         held.dispatcher = RowDispatcher(spec, plan, roster)
     resumed = history.claim if history.claim and history.claim.lifts else None
     tally = await held.dispatcher.sweep(GoAhead((resumed or history.created).at, bool(resumed) or spec.retry_failed))
@@ -123,7 +122,7 @@ def job_of(target: Any, task: str | None) -> Job:
 
         compiled = for_each_row(target)
         return Job(target.target, compiled.name, compiled.cwd, msgspec.to_builtins(compiled.given))
-    call = target() if isinstance(target, Launcher) else target
+    call = target() if isinstance(target, AgentFunction) else target
     if not isinstance(call, WorkflowCall) or call.target is None or "task" not in call.given:
         raise InvalidInput(
             f"A batch runs a workflow, not yet called, a jalon.program or a jalon.agent; not {target!r}."
@@ -147,16 +146,16 @@ def name_of(job: Job, file: Path, given: str | None) -> str:
 
 def refuse_if_moved(reader: Reader, spec: PassSpec) -> None:
     """For a batch that is named after its paths. Under a new name, all that it had paid for would run again."""
-    if a_row_id(reader, spec.batch):
+    if batches.any_row_id(reader, spec.batch):
         return
-    for row in every_pass(reader):
+    for row in batches.every_pass(reader):
         was = _spec_of(reader, row)
         if (was.job.name, Path(was.file).name) != (spec.job.name, Path(spec.file).name) or was.batch == spec.batch:
             continue
         # If the rows' file is the same one, it is the code that may have moved.
         old, new = (_code_of(was.job), _code_of(spec.job)) if was.file == spec.file else (was.file, spec.file)
         is_gone = old != new and (not os.path.exists(old) or os.path.realpath(old) == os.path.realpath(new))
-        if is_gone and (not row.final or a_row_id(reader, was.batch)):
+        if is_gone and (not row.final or batches.any_row_id(reader, was.batch)):
             raise InvalidInput(
                 f"This looks like the batch {row.name}, which ran with {old}, and that file has moved. As a new batch, "
                 f"every row would run again. To continue that one, add: --name {shlex.quote(row.name or '')}\n"
@@ -196,7 +195,7 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
         if spec.out:
             check_output(Path(spec.out))
         with tempfile.TemporaryFile() as file:
-            await asyncio.to_thread(lambda: Checker(spec).write_plan(Draft(file), run_id))
+            await asyncio.to_thread(lambda: Checker(spec).write_plan(file, run_id))
             earlier = await host.transact(record)
     except InvalidFile as error:
         raise InvalidInput(str(error)) from None
@@ -214,7 +213,7 @@ def _earlier_passes(reader: Reader, spec: PassSpec, name: str) -> list[RunRow]:
         # One that is only recorded can be taken over: if its command still lives, it finds that it was.
         if row.is_owned:
             raise RunOwned(f"The batch {name} is being run. Follow it with: jalon workflow {row.id} --watch")
-    known = a_row_id(reader, spec.batch)
+    known = batches.any_row_id(reader, spec.batch)
     if known and not known.startswith(f"{spec.batch}_{spec.scheme}"):
         how = "another workflow or --key"
         if passes:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from typing import IO, Final
+from typing import Final
 
 import msgspec
 
@@ -33,16 +33,6 @@ class Heading(msgspec.Struct):
 
 
 _decode_item = msgspec.json.Decoder(Item).decode
-
-
-class Draft:
-    """A plan being written. It becomes its batch's only when its pass is recorded."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-
-    def add(self, line: Heading | Item) -> None:
-        self.file.write(msgspec.json.encode(line) + b"\n")
 
 
 class Plan:

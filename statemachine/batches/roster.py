@@ -1,7 +1,6 @@
 """Which run stands for each row of a file, and where that run stands."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
 from typing import Final, get_args
 
@@ -72,17 +71,15 @@ class Roster:
                 self.entrants[entrant.key] = entrant
         for item in plan:
             if not item.problem:
-                entrant = self.entrants.get(item.key) or Entrant(item.key, item.content)
-                self.entrants[item.key] = entrant
+                entrant = self.entrants.setdefault(item.key, Entrant(item.key, item.content))
                 entrant.rows += 1
                 entrant.is_outdated = entrant.content != item.content
                 self.counts[entrant.state] += 1
 
     def run_id(self, entrant: Entrant) -> str:
         """Made from what identifies the row, so that two passes can't make two runs of it."""
-        return f"{self._batch}_{entrant.key}_{entrant.content}" + (
-            f"_{entrant.generation}" if entrant.generation else ""
-        )
+        suffix = f"_{entrant.generation}" if entrant.generation else ""
+        return f"{self._batch}_{entrant.key}_{entrant.content}{suffix}"
 
     def find(self, run_id: str) -> Entrant | None:
         key, content, generation = _parts(run_id)
@@ -100,7 +97,7 @@ class Roster:
         entrant.exists = entrant.is_pruned = entrant.is_outdated = False
 
     def tally(self) -> Tally:
-        """With all that a final report needs, which takes a records.walk through the rows."""
+        """The counts with all that a final report needs. This reads every row of the plan."""
         tally = Tally(dict(self.counts))
         causes: dict[str, Cause] = {}
         for item in self._plan:
@@ -114,8 +111,7 @@ class Roster:
                 first = Cause(0, error, item.line, self.run_id(entrant))
                 causes.setdefault(likeness(error), first).count += 1
         tally.causes = sorted(causes.values(), key=lambda cause: -cause.count)[:_MOST_CAUSES]
-        shares = Counter(entrant.rows for entrant in self.entrants.values() if entrant.rows > 1)
-        tally.repeated = sum((rows - 1) * count for rows, count in shares.items())
+        tally.repeated = sum(entrant.rows - 1 for entrant in self.entrants.values() if entrant.rows)
         unfinished = ("running", "waiting")
         tally.removed_unfinished = sum(not e.rows and e.state in unfinished for e in self.entrants.values())
         return tally

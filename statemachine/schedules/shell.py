@@ -5,8 +5,8 @@ from pathlib import Path
 
 from jalon.journal.errors import JalonError
 from jalon.journal.format.entries import Target
-from jalon.providers.processes import run_process
-from jalon.providers.tools.bash import KEPT_BYTES, output_text
+from jalon.providers.tools.bash import output_text, run_bash
+from jalon.providers.tools.workspace import Workspace
 from jalon.statemachine import connections
 from jalon.statemachine.core.frontend import InvalidInput, WorkflowCall, run_folder, step, workflow
 
@@ -19,15 +19,7 @@ class CommandFailed(JalonError):
 async def _run_command(command: str) -> str:
     secrets, folder = connections.secrets(), Path(run_folder())
     with connections.command_lock() as lock:
-        finished = await run_process(
-            ["bash", "-c", "--", command],
-            cwd=folder,
-            env=secrets.environment(),
-            timeout_seconds=math.inf,
-            merge_stderr=True,
-            kept_bytes=KEPT_BYTES,
-            lock_path=lock,
-        )
+        finished = await run_bash(command, Workspace(folder, secrets=secrets), math.inf, lock)
     output = secrets.redact(output_text(finished.stdout, secrets)).rstrip("\n")
     if finished.exit_code:
         raise CommandFailed(f"exit code {finished.exit_code}\n{output[-3000:]}".rstrip())

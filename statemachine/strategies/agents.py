@@ -138,9 +138,8 @@ class AgentInvocation:
             data = vault.redact(JSON.load(to_json(plain(reply), sort_keys=False)))
             return check_reply(self._stage.program, self._agent, mode, data)
         except Unstorable as error:
-            raise fault(
-                "AgentDecisionInvalid", vault.redact(f"Its reply is not JSON: {error}"), ProviderFault
-            ) from None
+            message = vault.redact(f"Its reply is not JSON: {error}")
+            raise fault("AgentDecisionInvalid", message, ProviderFault) from None
         except BadDecision as error:
             raise fault(error.code, str(error), ProviderFault) from None
 

@@ -40,7 +40,7 @@ def _refusal(code: str, message: str, *, lasts: bool = False) -> Exception:
 
 
 def permit(stage: Stage, ref: str, caller: Frame) -> Permit:
-    """Raises AuthorityFault if it may not."""
+    """What the tool may use when this caller calls it. Raises AuthorityFault if the call is not allowed."""
     try:
         return _permit(stage, ref, caller)
     except InvalidFile as error:
@@ -86,9 +86,8 @@ def _check_binding(tool: Routine, binding: Binding) -> None:
         raise _refusal("ToolCapabilityNotGranted", f"It requires {', '.join(missing)}. Add that to `grants` {advice}")
     for scope in tool.scopes:
         if MemoryGrant(scope.memory, scope.access) not in binding.memories:
-            raise _refusal(
-                "ToolMemoryNotGranted", f"It must {scope.access} {scope.memory}. Add it to `memories` {advice}"
-            )
+            message = f"It must {scope.access} {scope.memory}. Add it to `memories` {advice}"
+            raise _refusal("ToolMemoryNotGranted", message)
     if missing := [handle for handle in tool.secrets if handle not in binding.secrets]:
         raise _refusal("ToolSecretNotGranted", f"It needs {', '.join(missing)}. Add that to `secrets` {advice}")
 

@@ -64,10 +64,8 @@ def guarded(
             value = await coming
         except BaseException as error:
             # The engine cuts a step short by cancelling its task.
-            is_cut = (
-                isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling()
-            )
-            if is_cut or is_interrupt(error):
+            task = asyncio.current_task()
+            if (isinstance(error, asyncio.CancelledError) and task and task.cancelling()) or is_interrupt(error):
                 raise
             raise explain(error).with_traceback(error.__traceback__) from None
         return finish(value)

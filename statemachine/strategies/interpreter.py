@@ -34,7 +34,7 @@ def _is_a(error: Fault | StepFailed, kind: type[Fault]) -> bool:
 
 
 class Interpreter:
-    """Of one machine. In a group, it keeps what it is to show for the join."""
+    """Runs the routines of one machine. In a parallel group, it holds back `show` messages until the group ends."""
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
@@ -162,9 +162,8 @@ class Interpreter:
         if caller.depth >= most:
             message = f"{routine.name} would be call {most + 1} deep, past maxDepth"
             raise fault("InvocationDepthLimitExceeded", message, Lasting)
-        return Frame(
-            ref, caller.depth + 1, ref if routine.kind == "agent" else caller.agent, caller.in_group or in_group
-        )
+        agent = ref if routine.kind == "agent" else caller.agent
+        return Frame(ref, caller.depth + 1, agent, caller.in_group or in_group)
 
     async def _call(self, caller: Frame, ref: str, arguments: Values) -> Any:
         routine = self._routines[ref]
@@ -204,10 +203,8 @@ class Interpreter:
     async def _parallel(self, caller: Frame, flow: Flow, group: c.Parallel) -> list[Any]:
         host, items = self._stage.options.parallel_limits, flow.value(group.items)
         if len(items) > (most := min(group.max_items, host.max_items)):
-            routine, whose = (
-                self._routines[caller.ref],
-                "max_items" if most == group.max_items else "the host's maxItems",
-            )
+            routine = self._routines[caller.ref]
+            whose = "max_items" if most == group.max_items else "the host's maxItems"
             message = f"The group at {routine.file}:{group.line} got {len(items):,} items, and {whose} is {most:,}"
             raise fault("ParallelItemLimitExceeded", message, Lasting)
         arguments = []
@@ -218,7 +215,6 @@ class Interpreter:
             return []
         frame = self._enter(caller, group.target, in_group=True)
         self._meter.charge()
-        results = await frontend.parallel(
-            self._child(caller, frame), arguments, min(group.max_concurrency, host.max_concurrency)
-        )
+        concurrency = min(group.max_concurrency, host.max_concurrency)
+        results = await frontend.parallel(self._child(caller, frame), arguments, concurrency)
         return [self._take(caller, frame, result) for result in results]

@@ -143,7 +143,7 @@ def read_options(given: Mapping[str, object]) -> Options:
     return options
 
 
-class Launcher:
+class LoadedProgram:
     """A program that is compiled and checked, so that a mistake is told at once and records nothing."""
 
     def __init__(self, file: str, options: Options) -> None:
@@ -189,10 +189,10 @@ class LazyCall(WorkflowCall[Any]):
 
     def compiled(self, *, checked: bool = True) -> WorkflowCall[Any]:
         try:
-            launcher = Launcher(self.given["file"], self.given["options"])
+            loaded = LoadedProgram(self.given["file"], self.given["options"])
         except InvalidFile as error:
             raise InvalidInput(str(error)) from None
-        return launcher.call(self.given["entry"], self.given["inputs"], checked=checked)
+        return loaded.call(self.given["entry"], self.given["inputs"], checked=checked)
 
     @functools.cached_property
     def more_input(self) -> Mapping[str, Any]:  # type: ignore[override]

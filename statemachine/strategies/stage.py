@@ -4,6 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final, NamedTuple, cast
 
@@ -29,13 +30,13 @@ class Frame(NamedTuple):
     in_group: bool = False
 
 
+@dataclass(eq=False)
 class Stage:
     """The host's files are read again at each use, so that what they withdraw is withdrawn at once."""
 
-    def __init__(self, program: Program, options: Options, folder: Path) -> None:
-        self.program = program
-        self.options = options
-        self.folder = folder
+    program: Program
+    options: Options
+    folder: Path
 
     def path(self, given: str) -> Path:
         return self.folder / local_path(os.path.expanduser(given))

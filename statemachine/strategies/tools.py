@@ -39,14 +39,14 @@ class _Lost(HandlerFault):
 _UNANSWERED: Final = (OutcomeUnknown, TimeoutError, _Lost)
 
 
-class _RetryOfTheLost(Retry):
+class _RetryIfUnanswered(Retry):
     """A handler that refuses has answered, and would answer the same again."""
 
     def wait_after(self, failures: int, error: BaseException) -> int | None:
         return super().wait_after(failures, error) if isinstance(error, _UNANSWERED) else None
 
 
-_RETRY: Final = _RetryOfTheLost(2)
+_RETRY: Final = _RetryIfUnanswered(2)
 
 
 class _Result(Codec):

@@ -4,13 +4,13 @@ from typing import Any
 
 from jalon.statemachine.core.frontend import Duration, InvalidInput, Limits
 from jalon.statemachine.schedules.service import Schedules
-from jalon.statemachine.strategies.launch import Launcher
+from jalon.statemachine.strategies.launch import LoadedProgram
 
 
 async def schedule_triggers(
     schedules: Schedules,
     name: str,
-    launcher: Launcher,
+    loaded: LoadedProgram,
     *,
     tz: str | None,
     timeout: Duration | None,
@@ -18,15 +18,15 @@ async def schedule_triggers(
     max_runs_per_day: int | None,
 ) -> list[dict[str, Any]]:
     """One trigger takes `name`, and several each take `name.Trigger`. If one can't be added, none is left."""
-    triggers = [trigger for trigger in launcher.program.triggers.values() if trigger.schedule]
+    triggers = [trigger for trigger in loaded.program.triggers.values() if trigger.schedule]
     if not triggers:
-        raise InvalidInput(f"{launcher.program.module} has no `on schedule` trigger. Say when, as with --every 5m.")
+        raise InvalidInput(f"{loaded.program.module} has no `on schedule` trigger. Say when, as with --every 5m.")
     added: list[dict[str, Any]] = []
     try:
         for trigger in triggers:
             shown = await schedules.add(
                 name if len(triggers) == 1 else f"{name}.{trigger.name}",
-                launcher.call_on(trigger),
+                loaded.call_on(trigger),
                 trigger.schedule or "",
                 tz=tz,
                 timeout=timeout or (trigger.timeout_ms and trigger.timeout_ms / 1000),

@@ -12,7 +12,7 @@ import jalon
 from jalon.cli.programs import compile_program
 from jalon.specs.hosting.options import Options
 from jalon.specs.language.loading import load_program
-from jalon.statemachine.strategies.launch import Launcher
+from jalon.statemachine.strategies.launch import LoadedProgram
 from jalon.testing import Script, crash_sweep
 
 COMPLAINT = {"complaint": {"customer": "c-17", "days_late": 9}}
@@ -219,10 +219,10 @@ async def test_the_programs_of_the_reference_run(shop, world):
         assert (await engine.resume(run.id)).result == "Order A2 is not repaid."
 
         shop.write("t.tb", stock)
-        launcher = Launcher("t.tb", Options())
-        hourly, on_sale = launcher.program.triggers.values()
-        assert "Counting all in north" in await shown(await engine.run(launcher.call_on(hourly)))
-        sale = launcher.call_on(on_sale, {"warehouse": "south", "item": {"sku": "7"}})
+        loaded = LoadedProgram("t.tb", Options())
+        hourly, on_sale = loaded.program.triggers.values()
+        assert "Counting all in north" in await shown(await engine.run(loaded.call_on(hourly)))
+        sale = loaded.call_on(on_sale, {"warehouse": "south", "item": {"sku": "7"}})
         assert "Counting 7 in south" in await shown(await engine.run(sale))
 
         shop.write("t.tb", tickets)
