@@ -32,7 +32,7 @@ def check(
 
     Example: jalon check .jalon/agents/Main/AGENT.md
     """
-    from jalon.statemachine.agents.checks import check_agent
+    from jalon.statemachine.agents.configuration import check_agent
 
     if programs.split(file):
         raise typer.Exit(0 if programs.check_program(file, source_root, as_json=as_json) else 2)
@@ -66,12 +66,12 @@ def permit(
 
     Example: jalon permit Bash '{"command": "git push"}'
     """
-    from jalon.statemachine.agents import checks
+    from jalon.statemachine.agents import configuration
 
     arguments = json.loads(bytes(inputs.read_json(input, "INPUT_JSON")))
     if not isinstance(arguments, dict):
         raise InvalidInput("""INPUT_JSON is an object of the tool's arguments, as in '{"command": "ls"}'.""")
-    found = checks.permit(tool, arguments, agent, context.journal.path)
+    found = configuration.permit(tool, arguments, agent, context.journal.path)
     if as_json:
         print_json({"decision": found.decision, "rule": found.rule})
     else:
@@ -124,7 +124,7 @@ def set_agent(
 
     Example: jalon agent set reviewer autonomy supervised
     """
-    from jalon.statemachine.agents.overrides import set_autonomy
+    from jalon.statemachine.agents.configuration import set_autonomy
 
     if setting != "autonomy":
         raise InvalidInput(f"Only `autonomy` can be set, not {setting!r:.80}. Edit the agent's file for the rest.")

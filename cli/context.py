@@ -12,10 +12,9 @@ import typer
 
 from jalon.cli.terminal import complain, complain_of, prepare_streams
 from jalon.journal.errors import InvalidJournal, JalonError
-from jalon.journal.files import log_file
 from jalon.journal.journal import journal_exists
-from jalon.journal.location import Location, locate
-from jalon.specs.errors import InvalidFile
+from jalon.journal.location import Location, locate, log_file
+from jalon.specs.text import InvalidFile
 from jalon.statemachine.core.engine.event_loop import run_loop
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.views.run import Run

@@ -112,7 +112,7 @@ def facts(run: Run[Any]) -> dict[str, str]:
         "Started by": created.parent,
         "Fork of": created.fork_of and "{}, at entry {}".format(*created.fork_of),
         "Limits": ", ".join(f"{name}={value}" for name, value in history.limits.items()),
-        "Time-out": local_time(to_datetime(history.deadline)) if history.deadline else None,
+        "Time-out": local_time(history.deadline) if history.deadline else None,
         "Source": "differs from what the run started with" if history.source_changed else None,
         "Tokens": f"{run.tokens:,}" if run.tokens else None,
         "Process": str(history.claim.pid) if history.claim and run.is_owned else None,

@@ -18,7 +18,8 @@ def read_json(given: str, what: str) -> msgspec.Raw:
     """JSON from the command line, from `@FILE`, or from `@-`, as it was written: no number is rounded."""
     if given.startswith("@"):
         return parse_json(_read_file(given[1:]), given[1:])
-    hint = f" For a file, write @{given}." if _is_file(given) else " Text needs double quotes."
+    is_file = len(given) < 255 and "\0" not in given and Path(given).is_file()
+    hint = f" For a file, write @{given}." if is_file else " Text needs double quotes."
     return parse_json(given, what, hint)
 
 
@@ -36,10 +37,6 @@ def parse_json(text: str, source: str, hint: str = "") -> msgspec.Raw:
         raise InvalidInput(f"{source} can't be stored: {TOO_DEEP}.") from None
     except (ValueError, msgspec.DecodeError) as error:
         raise InvalidInput(f"{source} is not valid JSON: {error}.") from None
-
-
-def _is_file(text: str) -> bool:
-    return len(text) < 255 and "\0" not in text and Path(text).is_file()
 
 
 def _read_file(name: str) -> str:

@@ -14,7 +14,6 @@ from rich.text import Text
 from jalon.cli import display
 from jalon.cli.context import Db, Id, Json, context, listing, on_existing_journal, with_engine, with_run
 from jalon.cli.terminal import line, note, print_json, show
-from jalon.common.times import to_datetime
 from jalon.common.wording import count_of, local_time
 from jalon.journal.format.pruned import PrunedRun
 from jalon.journal.journal import journal_exists
@@ -152,8 +151,7 @@ def prune(
 
 
 def _pruned_row(run: PrunedRun) -> list[str]:
-    times = [local_time(to_datetime(at)) for at in (run.ended_at, run.at)]
-    return [run.id, run.workflow, run.outcome, *times, run.by, run.head]
+    return [run.id, run.workflow, run.outcome, local_time(run.ended_at), local_time(run.at), run.by, run.head]
 
 
 def _show_pruning(outcome: Pruning) -> None:

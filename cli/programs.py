@@ -15,7 +15,7 @@ from jalon.cli import inputs
 from jalon.cli.terminal import complain_of, line, note, print_json, show
 from jalon.common.files import write_whole
 from jalon.journal.values.codec import JSON
-from jalon.specs.errors import InvalidFile
+from jalon.specs.text import InvalidFile
 from jalon.statemachine.core.errors import InvalidInput
 
 if TYPE_CHECKING:

@@ -27,14 +27,8 @@ _MOST_ROUTINE_LINES: Final = 30
 _HOW_TO_ANSWER: Final = "This command waits, so answer from another shell. With --no-wait it would park and exit."
 _ROUTINE: Final = (e.StepStarted, e.StepFinished, e.MachineStarted, e.Transitioned, e.StateEntered)
 _SILENT: Final = (
-    e.RunCreated,
-    e.RunParked,
-    e.GroupDecided,
-    e.DeadlinePassed,
-    e.PatchApplied,
-    e.HistorySummed,
-    e.ProgressReported,
-    e.StatementsCounted,
+    *(e.RunCreated, e.RunParked, e.GroupDecided, e.DeadlinePassed),
+    *(e.PatchApplied, e.HistorySummed, e.ProgressReported, e.StatementsCounted),
 )
 
 

@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import Final
 
+from jalon.common.times import to_datetime
+
 _UNITS: Final = ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s"))
 
 
@@ -11,12 +13,16 @@ def wall_time(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S}"
 
 
-def local_time(moment: datetime) -> str:
-    return wall_time(moment.astimezone())
+def local_time(moment: datetime | int) -> str:
+    return wall_time((to_datetime(moment) if isinstance(moment, int) else moment).astimezone())
 
 
 def zoned_time(moment: datetime) -> str:
     return f"{wall_time(moment)} {moment:%Z}"
+
+
+def utc_time(at: int) -> str:
+    return zoned_time(to_datetime(at))
 
 
 def duration(seconds: float) -> str:

@@ -8,10 +8,8 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from jalon.common.wording import missing_extra
-from jalon.journal.backend import Database
-from jalon.journal.coordination import Topic
+from jalon.journal.backend import Database, Topic
 from jalon.journal.errors import InvalidJournal, NoThread
-from jalon.journal.format.pruned import PrunedRun
 from jalon.journal.location import Location
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
@@ -85,9 +83,6 @@ class Journal:
             return await in_own_thread("jalon-maintenance", run)
         finally:
             cancelled.set()
-
-    async def pruned_run(self, run_id: str) -> PrunedRun | None:
-        return await self.read(lambda reader: reader.pruned_run(run_id))
 
     def notification(self, topic: Topic) -> asyncio.Event:
         """Return an event that is set whenever another process announces something on this topic."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Final
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from jalon.journal.errors import InvalidJournal
 
@@ -21,6 +21,7 @@ _SECRET_PARAMETER: Final = re.compile(r"password|secret|_key$", re.IGNORECASE)
 _NOT_A_PATH: Final = re.compile(r"://|^postgres(ql)?:|\b(password|dbname)\s*=|^:memory:$", re.IGNORECASE)
 
 _servers: set["Location"] = set()
+_MAX_STEM_CHARACTERS: Final = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,3 +100,16 @@ def _on_server(text: str) -> Location:
     passwords = {form for secret in secrets if secret for form in (secret, unquote(secret))}
     path = (_home() / f"postgres-{sha256(name.encode()).hexdigest()[:12]}").resolve()
     return Location(name, path, text, tuple(sorted(passwords, key=len, reverse=True)))
+
+
+def file_name(text: str, suffix: str) -> str:
+    """Turn any text into a safe file name. Different texts give different names."""
+    stem = quote(text, safe="", errors="backslashreplace")
+    if len(stem) > _MAX_STEM_CHARACTERS:
+        stem = f"{stem[:_MAX_STEM_CHARACTERS]}+{sha256(stem.encode()).hexdigest()[:16]}"
+    return stem + suffix
+
+
+def log_file(journal: Path, run_id: str) -> Path:
+    """Return the file that receives a detached run's output."""
+    return Path(f"{journal}.logs") / file_name(run_id, ".log")

@@ -3,14 +3,7 @@
 from msgspec import Struct
 
 from jalon.journal.format.chain import chain_of
-from jalon.journal.format.entries import (
-    Entry,
-    Message,
-    Reason,
-    RequestAnswered,
-    RequestOpened,
-    State,
-)
+from jalon.journal.format.entries import Entry, Message, Reason, RequestAnswered, RequestOpened, State
 from jalon.journal.lease import Lease
 
 

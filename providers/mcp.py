@@ -16,8 +16,8 @@ from jalon.common.wording import missing_extra
 from jalon.providers.models.messages import ToolDefinition
 from jalon.providers.tools.results import Effect, ToolResult, present
 from jalon.providers.tools.workspace import Workspace
-from jalon.specs.errors import InvalidFile
 from jalon.specs.mcp import McpServer, variables_in
+from jalon.specs.text import InvalidFile
 
 if TYPE_CHECKING:
     from mcp import Client, types

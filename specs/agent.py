@@ -8,10 +8,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.folders import absolute
 from jalon.specs.header import read_document
 from jalon.specs.permissions.rules import Rules, parse_rule, read_rules
+from jalon.specs.text import InvalidFile
 from jalon.specs.tiers import CHOICES, TierName, tier_named
 from jalon.specs.tools import BUILT_IN_TOOLS, split_entries, tool_of
 

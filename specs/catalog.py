@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from jalon.specs.agent import AGENT_FILE, Agent
-from jalon.specs.errors import InvalidFile
 from jalon.specs.header import NoHeader
 from jalon.specs.skill import SKILL_FILE, Skill
+from jalon.specs.text import InvalidFile
 
 Named = TypeVar("Named", Agent, Skill)
 
@@ -40,11 +40,7 @@ def skill_files(folder: Path) -> list[Path]:
 
 
 def collect(
-    levels: Iterable[Iterable[Path]],
-    read: Callable[[Path], Named],
-    warnings: list[str],
-    *,
-    strays: bool = False,
+    levels: Iterable[Iterable[Path]], read: Callable[[Path], Named], warnings: list[str], *, strays: bool = False
 ) -> list[Named]:
     """By name; an earlier level wins. With `strays`, Markdown without a header is passed over in silence."""
     found: dict[str, Named | None] = {}

@@ -3,9 +3,9 @@
 import os
 import re
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.folders import SETTINGS_FILES, global_folder
 from jalon.specs.settings import settings_files, text_setting
+from jalon.specs.text import InvalidFile
 
 KEY_VARIABLES = ("LITELLM_API_KEY", "OPENAI_API_KEY")
 

@@ -10,8 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from jalon.specs.errors import InvalidFile
-from jalon.specs.text import read_text
+from jalon.specs.text import InvalidFile, read_text
 
 if TYPE_CHECKING:
     import yaml

@@ -8,8 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from jalon.specs.errors import InvalidFile
-from jalon.specs.json_text import read_json_object
+from jalon.specs.text import InvalidFile, read_json_object
 
 Transport = Literal["stdio", "http", "sse"]
 

@@ -10,12 +10,11 @@ from msgspec import Struct
 
 from jalon.specs import catalog, folders
 from jalon.specs.agent import Agent, agent_path, read_agent
-from jalon.specs.errors import InvalidFile
 from jalon.specs.permissions.paths import Where
 from jalon.specs.permissions.rules import Rules, parse_rule
 from jalon.specs.settings import Settings, read_settings
 from jalon.specs.skill import Skill, read_skill
-from jalon.specs.text import read_text
+from jalon.specs.text import InvalidFile, read_text
 from jalon.specs.tools import BUILT_IN_TOOLS, tool_of
 
 _PARENT_TOOLS = ("Agent", "RequestIntervention")

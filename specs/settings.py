@@ -10,11 +10,9 @@ import msgspec
 from msgspec import Struct
 
 from jalon.common.decoding import RepeatedKey, once_each
-from jalon.specs.errors import InvalidFile
 from jalon.specs.folders import SETTINGS_FILES, global_folder, is_global
-from jalon.specs.json_text import parse_object
 from jalon.specs.permissions.rules import Rules, read_rules
-from jalon.specs.text import read_text
+from jalon.specs.text import InvalidFile, parse_object, read_text
 from jalon.specs.tiers import CHOICES, Ceiling, TierName, tier_named
 
 # Keys that count in the global settings alone, and what a project could do with them.

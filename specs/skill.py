@@ -4,9 +4,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.folders import absolute
 from jalon.specs.header import read_document
+from jalon.specs.text import InvalidFile
 
 SKILL_FILE = "SKILL.md"
 _USER_ONLY = "disable-model-invocation"

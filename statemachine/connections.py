@@ -18,9 +18,9 @@ from jalon.providers.processes import wait_until_gone
 from jalon.providers.redaction import Secrets
 from jalon.providers.tools.workspace import Workspace
 from jalon.specs.endpoint import KEY_VARIABLES, NoEndpoint, find_endpoint, keys_in_settings
-from jalon.specs.errors import InvalidFile
 from jalon.specs.mcp import McpServer, read_mcp_servers
 from jalon.specs.project import Project
+from jalon.specs.text import InvalidFile
 from jalon.statemachine.core import frontend
 from jalon.statemachine.core.frontend import OutcomeUnknown, Retry, current
 

@@ -27,10 +27,9 @@ from jalon.statemachine.notifications.on_request import announce
 
 # Each method imports its own module, so that `import jalon` doesn't pay for them.
 if TYPE_CHECKING:
-    from jalon.statemachine.audit.backup import Backup
     from jalon.statemachine.audit.bundle import Bundle
+    from jalon.statemachine.audit.copying import Backup, Migration
     from jalon.statemachine.audit.fork import Repeat
-    from jalon.statemachine.audit.migrate import Migration
     from jalon.statemachine.audit.places import Moment, Place
     from jalon.statemachine.audit.prune import Pruning
     from jalon.statemachine.audit.replay import Replayed
@@ -58,23 +57,26 @@ class Engine(core.Engine):
 
     async def find(self, reference: str) -> str:
         """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""
+        text = storable_text(reference)
         # Or `order-1`, once pruned, would be taken for a piece of `order-17`.
-        if pruned := await self._host.journal.pruned_run(storable_text(reference)):
+        if pruned := await self._host.read(lambda reader: reader.pruned_run(text)):
             raise UnknownRun(f"{pruned.describe()} Look for it in an export or a backup.")
-        latest = await self.runs(all=True, limit=1) if reference == "last" else None
-        if latest == []:
+        if reference == "last":
+            for latest in await self.runs(all=True, limit=1):
+                return latest.id
             raise UnknownRun(f"There is no run 'last' in {self.location}. Start one with: jalon run flow.py:name")
-        return latest[0].id if latest else await super().find(reference)
+        ids = await self._host.read(lambda reader: reader.matching_ids(text))
+        if len(ids) > 1:
+            raise UnknownRun(f"{reference!r} fits several runs, such as {', '.join(ids)}. Give more of the id.")
+        if not ids:
+            raise UnknownRun(f"There is no run {reference!r} in {self.location}. List them with: jalon workflows --all")
+        return ids[0]
 
     async def runs(self, *, all: bool = False, limit: int | None = None) -> list[RunSummary]:
         """The runs that are not over, or `all`, newest first. Schedules are listed by `schedules.list`."""
-        asked = limit
-        while True:
-            found = await super().runs(all=all, limit=asked)
-            runs = [run for run in found if run.workflow != scheduled.SCHEDULE]
-            if asked is None or limit is None or len(found) < asked or len(runs) >= limit:
-                return runs[:limit]
-            asked *= 4
+        rows = await self._host.read(lambda r: r.runs(include_ended=all, limit=limit, but=scheduled.SCHEDULE))
+        now = self._clock.now()
+        return [RunSummary.of(row, now) for row in rows]
 
     async def resumable(self, ids: Sequence[str] | None = None) -> list[str]:
         """The ids of the runs (among `ids`) that are interrupted or ready. Schedules are left to workers."""
@@ -175,7 +177,7 @@ class Engine(core.Engine):
         from jalon.statemachine.audit import verify
 
         verifier = verify.Verifier(head=head, reindex=reindex, allow_plain=allow_plain, now=self._clock.now())
-        maintain, run_id = self._host.journal.maintain, id and storable_text(id)
+        maintain, run_id = self._host.maintain, id and storable_text(id)
         if id is not None and not await maintain(lambda maintenance: verify.is_exact(maintenance, run_id or "")):
             run_id = await self.find(id)
         return await maintain(lambda maintenance: verifier.verify(maintenance, run_id))
@@ -194,7 +196,7 @@ class Engine(core.Engine):
         from jalon.statemachine.audit import bundle
 
         folder, now = _path(out), self._clock.now()
-        return await self._host.journal.maintain(lambda maintenance: bundle.export(maintenance, id, folder, now))
+        return await self._host.maintain(lambda maintenance: bundle.export(maintenance, id, folder, now))
 
     async def export_trace(self, id: str, url: str) -> "Sent":
         """Send a run as it stands to an OpenTelemetry collector, by OTLP over HTTP. It needs the `otel` extra."""
@@ -207,7 +209,7 @@ class Engine(core.Engine):
         from jalon.statemachine.audit import prune
 
         age_us, now = prune.parse_age(older_than), self._clock.now()
-        return await self._host.journal.maintain(
+        return await self._host.maintain(
             lambda maintenance: prune.prune(maintenance, age_us=age_us, now=now, failed=failed, dry_run=dry_run)
         )
 
@@ -215,21 +217,21 @@ class Engine(core.Engine):
         """The record of every run that was pruned, in the order of their removal."""
         from jalon.statemachine.audit import prune
 
-        return await self._host.journal.maintain(prune.list_pruned)
+        return await self._host.maintain(prune.list_pruned)
 
     async def backup(self, file: str | os.PathLike[str], *, replace: bool = False) -> "Backup":
         """Copy the journal as it is at one instant. `replace` allows an earlier copy to be replaced."""
-        from jalon.statemachine.audit import backup
+        from jalon.statemachine.audit import copying
 
         path = _path(file)
-        return await self._host.journal.maintain(lambda maintenance: backup.back_up(maintenance, path, replace=replace))
+        return await self._host.maintain(lambda maintenance: copying.back_up(maintenance, path, replace=replace))
 
     async def migrate(self, to: str) -> "Migration":
         """Copy the journal to a PostgreSQL database that has no runs. Nothing may be using the journal."""
-        from jalon.statemachine.audit import migrate
+        from jalon.statemachine.audit import copying
 
         copy, now = locate(to), self._clock.now()
-        return await self._host.journal.maintain(lambda maintenance: migrate.migrate(maintenance, copy, now))
+        return await self._host.maintain(lambda maintenance: copying.migrate(maintenance, copy, now))
 
     async def checkpoints(self, id: str, *, all: bool = False) -> "list[Place]":
         """The entries of a run that are worth a look or a fork, or `all` of them."""
@@ -314,8 +316,8 @@ def run(
 
 async def list_unfinished(engine: Engine) -> list[str]:
     """The ids of the runs that a resume could go on with, oldest first."""
-    rows = await engine._host.read(lambda reader: reader.runs(include_ended=True))
-    return [row.id for row in reversed(rows) if not row.final and row.workflow != scheduled.SCHEDULE]
+    rows = await engine._host.read(lambda reader: reader.runs(include_ended=True, but=scheduled.SCHEDULE))
+    return [row.id for row in reversed(rows) if not row.final]
 
 
 def own_process(engine: Engine) -> None:

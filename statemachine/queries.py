@@ -19,7 +19,7 @@ from jalon.journal.store.reader import Reader
 from jalon.journal.values.codec import JSON
 from jalon.specs.language.compiled import Trigger
 from jalon.statemachine.audit.story import Story, tell_story
-from jalon.statemachine.batches.roster import Cause, Tally, likeness
+from jalon.statemachine.batches.roster import Tally, commonest_causes
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.engine.feed import Feed
@@ -34,7 +34,6 @@ from jalon.statemachine.schedules.job import key_of
 from jalon.statemachine.schedules.service import Schedules
 from jalon.statemachine.strategies import trigger_runs
 
-_MOST_CAUSES: Final = 10
 _LATEST_RUNS: Final = 20
 # Each holds its run's history in memory.
 _FEEDS_KEPT: Final = 16
@@ -185,12 +184,6 @@ class Browser(Engine):
         tally = msgspec.convert(JSON.load(history.progress), Tally | None)
         if is_present and tally and tally.counts["error"] and not tally.causes:
             # A pass sorts its failures only when it rests. Until then the index has them, without their lines.
-            tally.causes = _causes(await self._host.read(lambda reader: row_errors(reader, spec.batch)))
+            errors = await self._host.read(lambda reader: row_errors(reader, spec.batch))
+            tally.causes = commonest_causes((run_id, error, 0) for run_id, error in errors)
         return Batch(run, spec, tally)
-
-
-def _causes(errors: list[tuple[str, str]]) -> list[Cause]:
-    causes: dict[str, Cause] = {}
-    for run_id, error in errors:
-        causes.setdefault(likeness(error), Cause(0, error, 0, run_id)).count += 1
-    return sorted(causes.values(), key=lambda cause: -cause.count)[:_MOST_CAUSES]

@@ -1,5 +1,6 @@
 """The HTTP API: the command line's JSON, from the same functions."""
 
+import re
 from typing import Any, Final
 
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -11,7 +12,6 @@ from starlette.routing import Route
 from jalon.cli import calls
 from jalon.cli.context import context
 from jalon.cli.web import reading
-from jalon.cli.web.advice import for_the_api
 from jalon.cli.web.guard import has_bearer
 from jalon.cli.web.launcher import Launcher
 from jalon.cli.web.offers import Offers, Served
@@ -32,6 +32,18 @@ from jalon.statemachine.queries import Browser
 _STRIDE: Final = 2000
 _NAME_CHARACTERS: Final = 200
 _ABSENT: Final = Raw()
+_ENDINGS: Final = {
+    r"jalon workflows --all": "GET /api/runs",
+    r"jalon schedule list": "GET /api/schedules",
+    r"Give more of the id\.": "Give a whole id, or a name.",
+    r"`jalon approve`\.": "`approve`.",
+    r"`jalon reply`\.": "`text` or `value`.",
+    r"`jalon resolve`\.": "`applied`, `retry` or `fail`.",
+    r"say so with --role\.": "list it in `roles`.",
+    r"with --as NAME\.": "with their name as `by`.",
+    r"jalon cancel .+ --no-clean-up": '{"cleanUp": false}',
+    r" Follow it with: jalon workflow .+ --watch": "",
+}
 
 
 class _Body(Struct, forbid_unknown_fields=True, rename="camel"):
@@ -260,3 +272,10 @@ class Api:
             # What was asked for is recorded, and the caller must not think otherwise.
             more["resumeError"] = for_the_api(str(error))
         return as_json((await self._engine.inspect(run_id)).to_json() | more)
+
+
+def for_the_api(message: str) -> str:
+    """The engine's errors advise a person at a shell. A caller of the API gets the same advice in its own terms."""
+    for ending, instead in _ENDINGS.items():
+        message = re.sub(f"{ending}$", instead, message)
+    return message

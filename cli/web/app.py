@@ -13,8 +13,7 @@ from starlette.routing import BaseRoute, Match, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from jalon.cli.web.advice import for_the_api
-from jalon.cli.web.api import Api
+from jalon.cli.web.api import Api, for_the_api
 from jalon.cli.web.guard import STATIC, Access, Guard, sign_in
 from jalon.cli.web.launcher import Launcher
 from jalon.cli.web.offers import Offers, Served
@@ -27,20 +26,17 @@ from jalon.statemachine.schedules.service import UnknownSchedule
 from jalon.statemachine.strategies.trigger_runs import TooManyRuns
 
 MAX_BODY_BYTES: Final = 1 << 20
-_STATUSES: Final = (
-    (UnknownRun, 404),
-    (UnknownSchedule, 404),
-    (InvalidInput, 400),
-    (ClientDisconnect, 400),
-    (TooManyRuns, 429),
-    (Unstorable, 400),
-    (JournalError, 503),
-)
+_STATUSES: Final = {
+    404: (UnknownRun, UnknownSchedule),
+    400: (InvalidInput, ClientDisconnect, Unstorable),
+    429: (TooManyRuns,),
+    503: (JournalError,),
+}
 _WHY: Final = {404: "There is nothing at this address.", 405: "This address doesn't take that method."}
 
 
 def _explain(request: Request, error: Exception) -> Response:
-    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 409)
+    status = next((status for status, kinds in _STATUSES.items() if isinstance(error, kinds)), 409)
     why, headers = str(error), None
     if isinstance(error, HTTPException):
         status, why, headers = error.status_code, _WHY.get(error.status_code, error.detail), error.headers

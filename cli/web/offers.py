@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jalon.cli import calls, programs
 from jalon.journal.errors import JalonError
-from jalon.specs.errors import InvalidFile
+from jalon.specs.text import InvalidFile
 from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.errors import InvalidInput
 

@@ -20,16 +20,7 @@ NULL: Final = Raw(b"null")
 
 State = Literal["pending", "running", "waiting", "done", "error"]
 Reason = Literal[
-    "failed",
-    "rejected",
-    "expired",
-    "stopped",
-    "cancelled",
-    "timeout",
-    "budget",
-    "diverged",
-    "crashing",
-    "interrupted",
+    "failed", "rejected", "expired", "stopped", "cancelled", "timeout", "budget", "diverged", "crashing", "interrupted"
 ]
 Effect = Literal["none", "idempotent", "once"]
 RequestKind = Literal["approval", "question", "doubt"]

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from jalon.common.times import to_datetime
-from jalon.common.wording import zoned_time
+from jalon.common.wording import utc_time
 from jalon.journal.errors import JalonError
 from jalon.journal.format.chain import Chain
 
@@ -29,7 +29,7 @@ class PrunedRun(Struct, frozen=True, omit_defaults=True):
     key_id: str = ""
 
     def describe(self) -> str:
-        when = zoned_time(to_datetime(self.at))
+        when = utc_time(self.at)
         return f"Run {self.id} ({self.outcome}) was pruned by {self.by} at {when}; its head was {self.head}."
 
     def to_json(self) -> dict[str, Any]:

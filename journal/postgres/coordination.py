@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Final
 
-from jalon.journal.backend import Database, id_list
-from jalon.journal.coordination import OFFER_SECONDS, Coordinator, Offer, Topic
+from jalon.journal.backend import OFFER_SECONDS, Coordinator, Database, Offer, Topic, id_list
 from jalon.journal.postgres.heartbeat import WORKER_NAME, Heartbeat
 from jalon.journal.rows import RunRow
 

@@ -18,19 +18,10 @@ from jalon.journal.backend import MOVE_HEAD, Cursor, Database, EntryRow, Values,
 from jalon.journal.errors import JournalError, Unreachable
 from jalon.journal.lease import Append
 from jalon.journal.location import Location
-from jalon.journal.postgres import schema
+from jalon.journal.postgres import errors, schema
 from jalon.journal.postgres.connection import Connection
 from jalon.journal.postgres.coordination import PostgresCoordinator
 from jalon.journal.postgres.dialect import translate
-from jalon.journal.postgres.errors import (
-    IDLE_TOO_LONG,
-    READ_ONLY,
-    Dropped,
-    PassingError,
-    explaining_errors,
-    read_only,
-    refusal,
-)
 from jalon.journal.postgres.heartbeat import RECONNECT_SECONDS, Heartbeat
 from jalon.journal.postgres.outage import Outage, Warnings
 from jalon.journal.postgres.reconnect import ReconnectingConnection
@@ -95,7 +86,7 @@ class PostgresDatabase(Database):
         self.heartbeat: Heartbeat = first.heartbeat if first else Heartbeat(self._server)
         self.coordinator = PostgresCoordinator(self, self.heartbeat)
         self._first, self._cancelled = first, cancelled
-        self._outage = Outage(self._must_fail_fast, self._set_stalled, self._warnings)
+        self._outage = Outage(self._must_fail_fast, self._warnings)
         self._reconnecting = ReconnectingConnection(self._server, self._outage)
         self._writer = secrets.token_hex(16)
         self._number = 0
@@ -107,8 +98,9 @@ class PostgresDatabase(Database):
             return True
         return self.fails_fast
 
-    def _set_stalled(self, is_stalled: bool) -> None:
-        self.is_stalled = is_stalled
+    @property
+    def is_stalled(self) -> bool:  # type: ignore[override]
+        return self._outage.is_stalled
 
     @property
     def conn(self) -> Connection:
@@ -138,10 +130,10 @@ class PostgresDatabase(Database):
             try:
                 self._reconnecting.open()
             except psycopg.OperationalError as error:
-                raise refusal(self.location, error) or error from None
+                raise errors.refusal(self.location, error) or error from None
 
         self.retry_during_outage(
-            connect, lambda error: error.sqlstate == READ_ONLY or "the database system is" in error.cause
+            connect, lambda error: error.sqlstate == errors.READ_ONLY or "the database system is" in error.cause
         )
 
     def another(self, cancelled: threading.Event | None = None) -> Self:
@@ -169,7 +161,7 @@ class PostgresDatabase(Database):
             yield from cursor.execute(translate(sql), ())
 
     def explaining_errors(self) -> AbstractContextManager[None]:
-        return explaining_errors(self.location)
+        return errors.explaining_errors(self.location)
 
     def reading(self) -> AbstractContextManager[None]:
         return self._transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "")
@@ -227,7 +219,7 @@ class PostgresDatabase(Database):
         if self.conn.is_standby and (is_old or self._server.was_written_to):
             self._reconnecting.drop()
         if self._reconnecting.open().is_standby and self._server.was_written_to:
-            raise read_only(self.location, "it is a standby, which may lack what this process has written")
+            raise errors.read_only(self.location, "it is a standby, which may lack what this process has written")
 
     def retry_transaction(self, transaction: Callable[[], object]) -> None:
         # Maintenance may be slow, so it must not hold the lock that retrying writers queue for.
@@ -249,7 +241,7 @@ class PostgresDatabase(Database):
             raise
 
     def retry_during_outage(
-        self, work: Callable[[], T], is_transient: Callable[[PassingError], bool] = lambda _: True
+        self, work: Callable[[], T], is_transient: Callable[[errors.PassingError], bool] = lambda _: True
     ) -> T:
         """Call `work` until no outage interrupts it, or it is time to give up. It must be safe to repeat."""
         pause, is_over = 0.0, True
@@ -258,7 +250,7 @@ class PostgresDatabase(Database):
                 try:
                     with self.explaining_errors():
                         return work()
-                except PassingError as error:
+                except errors.PassingError as error:
                     if not (is_transient(error) and self._prepare_to_retry(error, pause)):
                         is_over = False
                         raise
@@ -267,19 +259,19 @@ class PostgresDatabase(Database):
             self._outage.end(is_over=is_over)
             self._reconnecting.timeout_factor = 1
 
-    def _prepare_to_retry(self, error: PassingError, pause: float) -> bool:
+    def _prepare_to_retry(self, error: errors.PassingError, pause: float) -> bool:
         """Pause before the next attempt, or return False if it is time to give up."""
-        if error.sqlstate == READ_ONLY:
+        if error.sqlstate == errors.READ_ONLY:
             # The session may be on a standby, or keep a setting that has been switched off since.
             self._reconnecting.drop()
             self._was_read_only = True
-        elif error.sqlstate == IDLE_TOO_LONG:
+        elif error.sqlstate == errors.IDLE_TOO_LONG:
             self._reconnecting.allow_more_time()
         if self._outage.lost_seconds > (OWNERS_PATIENCE_SECONDS if self.owner else PATIENCE_SECONDS):
             return False
         try:
             self._outage.pause(error.cause, pause)
-        except Dropped:
+        except errors.Dropped:
             return False
         return True
 

@@ -12,7 +12,7 @@ from typing import Final
 
 import psycopg
 
-from jalon.journal.coordination import Topic
+from jalon.journal.backend import Topic
 from jalon.journal.errors import JournalError
 from jalon.journal.lease import uptime
 from jalon.journal.locks import Locks, new_owner_name

@@ -37,27 +37,20 @@ class Warnings:
 class Outage:
     """Counts the time that one piece of work has lost to an outage. Time that the server spends on it doesn't count."""
 
-    def __init__(
-        self,
-        fails_fast: Callable[[], bool],
-        set_stalled: Callable[[bool], None] = lambda _: None,
-        warnings: Warnings | None = None,
-    ) -> None:
+    def __init__(self, fails_fast: Callable[[], bool], warnings: Warnings | None = None) -> None:
         self.lost_seconds = 0.0
         self._fails_fast = fails_fast
-        self._set_stalled = set_stalled
         self._warnings = warnings
-        self._is_stalled = False
+        self.is_stalled = False
 
     def check(self, why: str, more_seconds: float = 0.0) -> None:
         """Call this regularly during a wait, with its length so far. Raises Dropped if the wait must end."""
-        if self.lost_seconds + more_seconds < STALL_SECONDS and not self._is_stalled:
+        if self.lost_seconds + more_seconds < STALL_SECONDS and not self.is_stalled:
             return
         if self._fails_fast():
             raise Dropped(f"{why}, and the wait was cut short")
-        if not self._is_stalled:
-            self._is_stalled = True
-            self._set_stalled(True)
+        if not self.is_stalled:
+            self.is_stalled = True
             if self._warnings:
                 self._warnings.add(self, why)
 
@@ -80,9 +73,7 @@ class Outage:
             self.check(why)
 
     def note_progress(self) -> None:
-        if self._is_stalled:
-            self._is_stalled = False
-            self._set_stalled(False)
+        self.is_stalled = False
 
     def end(self, *, is_over: bool) -> None:
         """Reset the count. If the outage isn't over, the work gave up, and the next work won't warn of it again."""

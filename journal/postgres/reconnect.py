@@ -14,8 +14,7 @@ import psycopg
 from jalon.journal.postgres.connection import Connection, Watch, open_connection
 from jalon.journal.postgres.errors import Dropped
 from jalon.journal.postgres.outage import TICK_SECONDS, Outage
-from jalon.journal.postgres.server import Server
-from jalon.journal.postgres.sessions import Activity, activity_of
+from jalon.journal.postgres.server import Activity, Server, activity_of
 from jalon.journal.threads import fulfil, start_thread
 
 T = TypeVar("T")

@@ -1,7 +1,8 @@
 """Queries on batches. Each row of a batch is a run, and so is each pass: one attempt to work through the rows."""
 
+import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import IO, Final, NamedTuple
 
 import msgspec
 
@@ -10,6 +11,9 @@ from jalon.journal.format.entries import Reason, State, Transitioned
 from jalon.journal.format.pruned import decode_pruned
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
+from jalon.journal.store.store import Store
+
+_PIECE_BYTES: Final = 2**20
 
 
 class KnownRow(NamedTuple):
@@ -71,3 +75,26 @@ def row_errors(reader: Reader, batch: str) -> list[tuple[str, str]]:
     """List the id and error of each of a batch's runs that is in error, oldest first."""
     query = "SELECT id, substr(coalesce(error, ''), 1, 500) FROM runs WHERE batch = ? AND state = 'error'"
     return [(run_id, error) for run_id, error in reader.db.execute(f"{query} ORDER BY number", (batch,))]
+
+
+def save_plan(store: Store, batch: str, pass_id: str, file: IO[bytes]) -> None:
+    """Store a pass's rows, so that any machine can continue it. They replace those of any earlier pass."""
+    store.db.execute("DELETE FROM plans WHERE batch = ?", (batch,))
+    file.seek(0)
+    for number, piece in enumerate(iter(functools.partial(file.read, _PIECE_BYTES), b"")):
+        store.db.execute("INSERT INTO plans VALUES (?, ?, ?, ?)", (batch, number, pass_id, piece))
+
+
+def load_plan(reader: Reader, batch: str, file: IO[bytes]) -> None:
+    """Write the batch's stored rows to `file`, which is left empty if there are none."""
+    file.seek(0)
+    file.truncate()
+    query, number = "SELECT data FROM plans WHERE batch = ? AND number = ?", 0
+    while piece := reader.db.execute(query, (batch, number)).fetchone():
+        file.write(piece[0])
+        number += 1
+    file.seek(0)
+
+
+def discard_plan(store: Store, pass_id: str) -> None:
+    store.db.execute("DELETE FROM plans WHERE pass_id = ?", (pass_id,))

@@ -11,8 +11,7 @@ from typing import Any, Final, NoReturn, Self
 import msgspec
 
 from jalon.common.files import sync
-from jalon.journal.backend import GONE, MOVE_HEAD, Cursor, Database, EntryRow, Values, damaged, too_new
-from jalon.journal.coordination import Coordinator
+from jalon.journal.backend import GONE, MOVE_HEAD, Coordinator, Cursor, Database, EntryRow, Values, damaged, too_new
 from jalon.journal.errors import InvalidJournal, JournalError
 from jalon.journal.format.entries import APPLICATION_ID, FORMAT_VERSION
 from jalon.journal.lease import Append

@@ -5,18 +5,8 @@ from jalon.journal.format import entries as e
 from jalon.journal.format.entries import is_final
 from jalon.journal.lease import ChainedEntry
 
-INDEXED = frozenset(
-    {
-        e.RunClaimed,
-        e.RunParked,
-        e.Transitioned,
-        e.RequestOpened,
-        e.RequestAnswered,
-        e.RequestClosed,
-        e.SignalSent,
-        e.CancelRequested,
-    }
-)
+_OF_REQUESTS = (e.RequestOpened, e.RequestAnswered, e.RequestClosed)
+INDEXED = frozenset({e.RunClaimed, e.RunParked, e.Transitioned, e.SignalSent, e.CancelRequested, *_OF_REQUESTS})
 
 
 def index_creation(

@@ -8,16 +8,9 @@ import msgspec
 
 from jalon.journal.backend import NO_LIMIT, Database, Values, damaged, id_list
 from jalon.journal.errors import KeyNeeded
+from jalon.journal.format import entries as e
 from jalon.journal.format.chain import chain_of
-from jalon.journal.format.entries import (
-    Entry,
-    HistorySummed,
-    RequestAnswered,
-    RequestOpened,
-    RunCreated,
-    decode_entry,
-    decode_message,
-)
+from jalon.journal.format.entries import decode_entry
 from jalon.journal.format.pruned import PrunedRun, decode_pruned
 from jalon.journal.rows import InboxMessage, RequestRow, RunRow, Snapshot
 
@@ -28,6 +21,8 @@ _RUN_COLUMNS: Final = (
     " epoch, key_id, (SELECT count(*) FROM requests WHERE run_id = runs.id AND state = 'open')"
 )
 
+_UNENDED: Final = """AND (state IN ('pending', 'running', 'waiting') OR reason = 'interrupted'
+    OR id IN (SELECT run_id FROM requests WHERE state = 'open'))"""
 _SUMMARY: Final = b'{"type":"history_summed"'
 _SUMMARY_BYTES: Final = len(_SUMMARY)
 
@@ -77,24 +72,18 @@ class Reader:
         found = self.db.execute("SELECT body FROM pruned WHERE run_id = ?", (run_id,)).fetchone()
         return decode_pruned(found[0]) if found else None
 
-    def runs(self, *, include_ended: bool, limit: int = NO_LIMIT) -> list[RunRow]:
-        unended = "WHERE state IN ('pending', 'running', 'waiting') OR reason = 'interrupted'"
-        unended += " OR id IN (SELECT run_id FROM requests WHERE state = 'open')"
-        return self.select_runs(f"{'' if include_ended else unended} ORDER BY number DESC LIMIT ?", (limit,))
+    def runs(self, *, include_ended: bool, limit: int | None = None, but: str = "") -> list[RunRow]:
+        """List runs, newest first, leaving out those of the workflow named `but`."""
+        clause = f"WHERE workflow <> ? {'' if include_ended else _UNENDED} ORDER BY number DESC LIMIT ?"
+        return self.select_runs(clause, (but, NO_LIMIT if limit is None else limit))
 
-    def _ids(self, where: str, *values: str, limit: int = 1) -> list[str]:
-        query = f"SELECT id FROM runs WHERE {where} ORDER BY number DESC LIMIT ?"
-        return [run_id for (run_id,) in self.db.execute(query, (*values, limit))]
-
-    def matching_ids(self, reference: str, *, limit: int) -> list[str]:
-        """List the runs that `reference` may mean. It is `last`, or else an id, a name or a piece of an id."""
-        if reference == "last":
-            return self._ids("1 = 1")
-        return (
-            self._ids("id = ?", reference)
-            or self._ids("name = ?", reference)
-            or self._ids("instr(id, ?) > 0", reference, limit=limit)
-        )
+    def matching_ids(self, reference: str) -> list[str]:
+        """Find the run with this id, or else the latest with this name, or else a few with this piece of an id."""
+        for where, limit in (("id = ?", 1), ("name = ?", 1), ("instr(id, ?) > 0", 5)) if reference else ():
+            query = f"SELECT id FROM runs WHERE {where} ORDER BY number DESC LIMIT ?"
+            if ids := [run_id for (run_id,) in self.db.execute(query, (reference, limit))]:
+                return ids
+        return []
 
     def _bodies(self, run_id: str, after: int, limit: int = NO_LIMIT) -> list[tuple[bytes, bytes]]:
         return self.db.execute(
@@ -102,13 +91,13 @@ class Reader:
             (run_id, after, limit),
         ).fetchall()
 
-    def entries(self, run_id: str, *, after: int = 0) -> list[Entry]:
+    def entries(self, run_id: str, *, after: int = 0) -> list[e.Entry]:
         """Return a run's entries without checking their hashes, so that a damaged run can still be inspected."""
         return [decode_entry(body) for body, _ in self._bodies(run_id, after)]
 
-    def creation(self, run_id: str) -> RunCreated:
+    def creation(self, run_id: str) -> e.RunCreated:
         for body, _ in self._bodies(run_id, 0, limit=1):
-            if isinstance(entry := decode_entry(body), RunCreated):
+            if isinstance(entry := decode_entry(body), e.RunCreated):
                 return entry
         raise damaged(self.location, f"run {run_id} has lost its first entry")
 
@@ -169,7 +158,7 @@ class Reader:
             f" WHERE runs.id = run_id AND {where} ORDER BY inbox.number",
             (value,),
         )
-        return [InboxMessage(number, run_id, epoch, decode_message(body)) for number, run_id, epoch, body in rows]
+        return [InboxMessage(number, run_id, epoch, e.decode_message(body)) for number, run_id, epoch, body in rows]
 
     def inbox(self, run_id: str) -> list[InboxMessage]:
         return self._inbox("run_id = ?", run_id)
@@ -186,9 +175,9 @@ class Reader:
         return [
             RequestRow(
                 run_id,
-                msgspec.json.decode(body, type=RequestOpened),
+                msgspec.json.decode(body, type=e.RequestOpened),
                 state,
-                answer and msgspec.json.decode(answer, type=RequestAnswered),
+                answer and msgspec.json.decode(answer, type=e.RequestAnswered),
             )
             for run_id, state, answer, body in rows
         ]
@@ -204,5 +193,5 @@ class Reader:
         return self._requests(f"state = 'open' AND run_id IN (SELECT ? UNION ALL {rows})", (run_id, run_id))
 
 
-def _belong_together(created: Entry, summed: Entry) -> bool:
-    return isinstance(created, RunCreated) and isinstance(summed, HistorySummed) and created.nonce == summed.nonce
+def _belong_together(created: e.Entry, summed: e.Entry) -> bool:
+    return isinstance(created, e.RunCreated) and isinstance(summed, e.HistorySummed) and created.nonce == summed.nonce

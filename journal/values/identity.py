@@ -11,15 +11,7 @@ from jalon.journal.errors import Unstorable
 from jalon.journal.values.canonical import class_name, fields_of, is_default, is_model, to_json
 from jalon.journal.values.conversions import conversion_of
 from jalon.journal.values.notes import NO_NOTE, Comparer, made_afresh
-from jalon.journal.values.objects import (
-    EXTRA,
-    FIELDS_SET,
-    MISSING,
-    Layout,
-    attributes,
-    is_alike,
-    record_layout,
-)
+from jalon.journal.values.objects import EXTRA, FIELDS_SET, MISSING, Layout, attributes, is_alike, record_layout
 
 _EMPTY_WHEN_FALSE: Final = (type(None), bool, int, float, str, list, dict, set, frozenset, tuple)
 

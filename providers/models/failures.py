@@ -7,14 +7,7 @@ import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 
-from jalon.providers.models.errors import (
-    AccessDenied,
-    ContextTooLong,
-    ModelError,
-    RequestRefused,
-    Retryable,
-    UnknownModel,
-)
+from jalon.providers.models import errors
 from jalon.providers.redaction import REDACTED
 from jalon.providers.text import storable
 
@@ -31,31 +24,33 @@ _NO_MODEL = re.compile(r"model_not_found|invalid model|model.{0,200}(not found|d
 _BAD_KEY = re.compile(r"no_db_connection|No connected db|invalid_api_key|API key not valid", re.IGNORECASE)
 
 
-def explain(status: int, headers: Mapping[str, str], body: str, *, address: str, key: str) -> ModelError:
+def explain(status: int, headers: Mapping[str, str], body: str, *, address: str, key: str) -> errors.ModelError:
     said = f"{address} answered {status}: {excerpt(body, key)}"
     if 300 <= status < 400:
         target = excerpt(headers.get("location", ""), key)
-        return RequestRefused(f"{address} redirects to {target} The key is never sent on: configure the final address.")
+        return errors.RequestRefused(
+            f"{address} redirects to {target} The key is never sent on: configure the final address."
+        )
     if "insufficient_quota" in body:
-        return AccessDenied(f"The account is out of credit. {said} Add credit, or use another key.")
+        return errors.AccessDenied(f"The account is out of credit. {said} Add credit, or use another key.")
     if status == 429:
-        return Retryable(f"The server is limiting requests. {said} Try again later.", retry_after(headers))
+        return errors.Retryable(f"The server is limiting requests. {said} Try again later.", retry_after(headers))
     if status == 413 or _TOO_LONG.search(body):
-        return ContextTooLong(
+        return errors.ContextTooLong(
             f"The conversation is too long for the model. {said} "
             "Split the task among sub-agents, or use a model with a larger context."
         )
     if status in (401, 402, 403) or _BAD_KEY.search(body):
-        return AccessDenied(f"The server denied access. {said} Check the API key and what it may use.")
+        return errors.AccessDenied(f"The server denied access. {said} Check the API key and what it may use.")
     if status < 300:
-        return Retryable(f"The response holds no reply. {said} Try again; if it lasts, check the address.")
+        return errors.Retryable(f"The response holds no reply. {said} Try again; if it lasts, check the address.")
     if status >= 500 or status in (408, 409):
         # LiteLLM answers a missing key with a bare 500.
         advice = "Try again later." if key else "Try again later, or set an API key if it needs one."
-        return Retryable(f"The server failed. {said} {advice}", retry_after(headers))
+        return errors.Retryable(f"The server failed. {said} {advice}", retry_after(headers))
     if _NO_MODEL.search(body):
-        return UnknownModel(f"The server doesn't have that model. {said} Name one that it lists.")
-    return RequestRefused(f"The server refused the request. {said} Check the address and the model's name.")
+        return errors.UnknownModel(f"The server doesn't have that model. {said} Name one that it lists.")
+    return errors.RequestRefused(f"The server refused the request. {said} Check the address and the model's name.")
 
 
 def excerpt(body: str, key: str) -> str:

@@ -9,8 +9,7 @@ import msgspec
 from jalon.providers.models.errors import ScriptExhausted
 from jalon.providers.models.messages import Message, Reply, ToolCall, ToolDefinition, Usage, with_unique_ids
 from jalon.providers.text import storable_json
-from jalon.specs.errors import InvalidFile
-from jalon.specs.json_text import read_json_object
+from jalon.specs.text import InvalidFile, read_json_object
 
 _EXAMPLE = '{"Main": [{"tool_calls": [{"name": "Read", "arguments": {"file_path": "a.txt"}}]}, "Done."]}'
 

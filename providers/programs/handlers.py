@@ -1,7 +1,8 @@
-"""Asking a tool's handler process: one JSON line in, one out."""
+"""Calling a tool's handler: a process, with one JSON line in and one out, or a Python function."""
 
+import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Final, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ PROTOCOL: Final = "touba-tool-handler-v1"
 _SHOWN_CHARACTERS: Final = 500
 
 Applied = Literal["applied", "not_applied", "unknown"]
+_CONTEXT = "context"
 
 
 class Answer(NamedTuple):
@@ -98,3 +100,21 @@ def _no_reply(finished: Finished, problem: str, timeout_ms: int, vault: Vault) -
         said = vault.redact((errors.head + errors.tail).decode(errors="replace"))
     message = f"It exited with {finished.exit_code}, with no reply. {said.strip()[-_SHOWN_CHARACTERS:]}"
     return Answer("unknown", code="ToolHandlerFailed", message=message.strip())
+
+
+def call_function(fn: Callable[..., Any], request: Mapping[str, Any], vault: Vault) -> Any:
+    """It gets the tool's arguments by name and, if it asks for `context`, the rest of what a process would."""
+    arguments = request["arguments"]
+    if _CONTEXT in arguments or _CONTEXT not in inspect.signature(fn).parameters:
+        return fn(**arguments)
+    return fn(**arguments, context={**request, "secrets": vault.values(request["secret_handles"])})
+
+
+def misfit(fn: Callable[..., Any], parameters: list[str]) -> str | None:
+    """Why it can't be called for a tool with these parameters. Known beforehand, this is no doubtful effect."""
+    signature = inspect.signature(fn)
+    try:
+        signature.bind(**dict.fromkeys([*parameters, *{_CONTEXT} & signature.parameters.keys()]))
+    except TypeError as error:
+        return f"{fn.__name__} must take ({', '.join(parameters)}): {error}"
+    return None

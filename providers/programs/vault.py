@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jalon.providers.redaction import REDACTED, Secrets
-from jalon.specs.errors import InvalidFile
 from jalon.specs.hosting.secrets import Source
-from jalon.specs.text import read_text
+from jalon.specs.text import InvalidFile, read_text
 
 
 class _Unprinted(dict[str, str]):

@@ -28,8 +28,7 @@ class Glob(Arguments, frozen=True):
     start of the pattern names them."""
 
     pattern: Annotated[
-        str,
-        Meta(min_length=1, description="Such as src/**/*.{js,ts}. * stays in one folder; ** goes to any depth."),
+        str, Meta(min_length=1, description="Such as src/**/*.{js,ts}. * stays in one folder; ** goes to any depth.")
     ]
     path: Annotated[str, Meta(description="The folder to search.")] = "."
 
@@ -39,8 +38,7 @@ class Grep(Arguments, frozen=True):
     names it."""
 
     pattern: Annotated[
-        str,
-        Meta(description="RE2 syntax: no look-around or back-references. Start with (?i) to ignore case."),
+        str, Meta(description="RE2 syntax: no look-around or back-references. Start with (?i) to ignore case.")
     ]
     path: Annotated[str, Meta(description="The file or folder to search.")] = "."
     glob: Annotated[str, Meta(description="Only files like this, such as *.py; with a leading !, all others.")] = ""

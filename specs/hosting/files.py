@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from jalon.specs.errors import InvalidFile
-from jalon.specs.json_text import read_json_object
+from jalon.specs.text import InvalidFile, read_json_object
 
 T = TypeVar("T")
 

@@ -1,7 +1,7 @@
-"""The manifest: which handler stands behind each tool, and with what authority."""
+"""The manifest, which gives each tool its handler and authority, and the resource bindings, which place each memory."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -62,3 +62,22 @@ def read_manifest(path: Path) -> Manifest:
         convert_each(document, "agent_secret_scopes", list[str], path),
         {str(name): limit for name, limit in limits.items()},
     )
+
+
+class _Limits(Struct, frozen=True, omit_defaults=True):
+    max_payload_bytes: Count | None = None
+    timeout_ms: Count | None = None
+
+
+class Resource(Struct, frozen=True):
+    kind: str = ""
+    provider: str = ""
+    config: dict[str, Any] = {}
+    grants: tuple[str, ...] = ()
+    secrets: tuple[str, ...] = ()
+    limits: _Limits = _Limits()
+
+
+def read_resources(path: Path) -> dict[str, Resource]:
+    document = read_versioned(path, "resource_bindings_schema_version", "touba-resource-bindings-v1", ["resources"])
+    return convert_each(document, "resources", Resource, path)

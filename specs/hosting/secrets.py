@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.hosting.files import convert, read_versioned
+from jalon.specs.text import InvalidFile
 
 
 class Source(Struct, frozen=True):

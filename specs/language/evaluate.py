@@ -6,18 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 from jalon.specs.language import expressions as x
+from jalon.specs.language import values as v
 from jalon.specs.language.compiled import Program
-from jalon.specs.language.values import (
-    DATE_FORMS,
-    MAX_INT,
-    ValueFault,
-    as_text,
-    broken_constraint,
-    check_size,
-    fields_of,
-    instant_of,
-    measure,
-)
 
 # Each value is bounded, but one expression can make many. A character counts 1, and an item more, as in memory.
 MAX_WORK: Final = 64_000_000
@@ -42,7 +32,7 @@ _OPERATORS: Final[dict[str, Callable[[Any, Any], Any]]] = {
 }
 # Text sorts by UTF-16 code unit, whatever the locale.
 _SORT_KEYS: Final[dict[x.Type | None, Callable[[Any], Any]]] = {
-    x.DATE: instant_of,
+    x.DATE: v.instant_of,
     x.TEXT: lambda text: text.encode("utf-16-be"),
 }
 
@@ -51,7 +41,7 @@ def evaluate(program: Program, expression: x.Expression, names: Mapping[str, obj
     """Changes nothing, and calls `tick` at each turn of a comprehension. Raises ValueFault."""
     value = _Evaluation(program, names, tick).of(expression)
     if isinstance(value, list | dict) and not isinstance(expression, x.Name | x.Access | x.Defined):
-        measure(value, "The value")
+        v.measure(value, "The value")
     return value
 
 
@@ -59,11 +49,11 @@ def _calculate(sign: str, left: Any, right: Any) -> Any:
     try:
         result = _OPERATORS[sign](left, right)
     except ZeroDivisionError:
-        raise ValueFault("DivisionByZero", f"The right side of `{sign}` is zero") from None
-    if isinstance(result, int) and abs(result) > MAX_INT:
-        raise ValueFault("IntOutOfRange", f"The result of `{sign}` is outside ±{MAX_INT}, the range of an Int")
+        raise v.ValueFault("DivisionByZero", f"The right side of `{sign}` is zero") from None
+    if isinstance(result, int) and abs(result) > v.MAX_INT:
+        raise v.ValueFault("IntOutOfRange", f"The result of `{sign}` is outside ±{v.MAX_INT}, the range of an Int")
     if not math.isfinite(result):
-        raise ValueFault("FloatNotFinite", f"The result of `{sign}` is too large for a Float")
+        raise v.ValueFault("FloatNotFinite", f"The result of `{sign}` is too large for a Float")
     return result
 
 
@@ -98,7 +88,7 @@ class _Evaluation:
                     value = _calculate(sign, value, self.of(operand))
                 return value
             case x.Joined(parts):
-                return self._join([as_text(self.of(part)) for part in parts], "")
+                return self._join([v.as_text(self.of(part)) for part in parts], "")
             case x.Items(items):
                 self._spend(items=len(items))
                 return [self.of(item) for item in items]
@@ -112,13 +102,13 @@ class _Evaluation:
     def _spend(self, *, items: int = 0, characters: int = 0) -> None:
         self._work += items * _WORK_OF_AN_ITEM + characters
         if self._work > MAX_WORK:
-            raise ValueFault("ExpressionTooCostly", "One expression handles too many items or characters. Split it")
+            raise v.ValueFault("ExpressionTooCostly", "One expression handles too many items or characters. Split it")
 
     def _compare(self, sign: str, left: Any, right: Any, type: x.Type) -> Any:
         if sign in ("==", "!="):
             return self._equal(left, right, type) == (sign == "==")
         if type == x.DATE:
-            left, right = instant_of(left), instant_of(right)
+            left, right = v.instant_of(left), v.instant_of(right)
         return _OPERATORS[sign](left, right)
 
     def _equal(self, left: Any, right: Any, type: x.Type) -> bool:
@@ -132,15 +122,15 @@ class _Evaluation:
                 pairs += [(*pair, type.of) for pair in zip(left, right, strict=True)]
             elif type.of:
                 pairs += [(left["value"], right["value"], type.of)] if left["present"] else []
-            elif (fields := fields_of(self._program, type)) is not None:
+            elif (fields := v.fields_of(self._program, type)) is not None:
                 pairs += [(left[name], right[name], field.type) for name, field in fields.items()]
-            elif left != right and (type != x.DATE or instant_of(left) != instant_of(right)):
+            elif left != right and (type != x.DATE or v.instant_of(left) != v.instant_of(right)):
                 return False
         return True
 
     def _join(self, texts: list[str], between: str) -> str:
         characters = sum(map(len, texts)) + len(between) * max(len(texts) - 1, 0)
-        check_size("The Text", characters=characters)
+        v.check_size("The Text", characters=characters)
         self._spend(items=len(texts), characters=characters)
         return between.join(texts)
 
@@ -157,14 +147,14 @@ class _Evaluation:
 
     def _record(self, expression: x.Record) -> dict[str, Any]:
         type = x.Type(expression.type)
-        fields = fields_of(self._program, type) or {}
+        fields = v.fields_of(self._program, type) or {}
         self._spend(items=len(fields))
         copied = self.of(expression.copies) if expression.copies else {}
         made = {name: copied.get(name, field.default) for name, field in fields.items()}
         for name, part in expression.fields.items():
             made[name] = self.of(part)
-            if broken := broken_constraint(fields[name], made[name]):
-                raise ValueFault("FieldConstraintViolated", f"`{type}.{name}` {broken}")
+            if broken := v.broken_constraint(fields[name], made[name]):
+                raise v.ValueFault("FieldConstraintViolated", f"`{type}.{name}` {broken}")
         return made
 
     def _apply(self, name: str, type: x.Type | None, first: Any, second: Any = None) -> Any:
@@ -176,8 +166,8 @@ class _Evaluation:
             case "some":
                 return {"present": True, "value": first}
             case "date":
-                if instant_of(first) is None:
-                    raise ValueFault("InvalidDate", f"`date` needs {DATE_FORMS}")
+                if v.instant_of(first) is None:
+                    raise v.ValueFault("InvalidDate", f"`date` needs {v.DATE_FORMS}")
                 return first
             case "sum":
                 self._spend(items=len(first))
@@ -190,7 +180,7 @@ class _Evaluation:
                 self._spend(items=len(first), characters=sum(map(len, first)) if type == x.TEXT else 0)
                 return sorted(first, key=_SORT_KEYS.get(type))
             case "concat":
-                check_size("The List", parts=len(first) + len(second))
+                v.check_size("The List", parts=len(first) + len(second))
                 self._spend(items=len(first) + len(second))
                 return first + second
         return self._join(first, second)

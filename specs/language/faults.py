@@ -8,7 +8,7 @@ from typing import Final, Protocol
 
 from msgspec import Struct
 
-from jalon.specs.errors import InvalidFile
+from jalon.specs.text import InvalidFile
 
 MAX_FAULTS: Final = 500
 MAX_LEVELS: Final = 64

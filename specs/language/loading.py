@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.language.compiled import FORMAT, VERSION, Program
 from jalon.specs.language.reading import MAX_COMPILED_BYTES, read_bytes
+from jalon.specs.text import InvalidFile
 
 
 class _File(msgspec.Struct):

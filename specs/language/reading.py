@@ -8,7 +8,7 @@ from typing import Final
 
 import msgspec
 
-from jalon.specs.errors import InvalidFile
+from jalon.specs.text import InvalidFile
 
 MAX_COMPILED_BYTES: Final = 128 * 2**20
 

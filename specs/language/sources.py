@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import Final
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.language.faults import Fault, Report, Span, listed, suggest
 from jalon.specs.language.outline import Line, outline
 from jalon.specs.language.parsing import Node
 from jalon.specs.language.reading import Unreadable, read_bytes
+from jalon.specs.text import InvalidFile
 
 MAX_SOURCE_BYTES: Final = 4 * 2**20
 

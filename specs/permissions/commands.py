@@ -3,8 +3,7 @@
 import re
 from fnmatch import fnmatchcase
 
-from jalon.specs.permissions.paths import Where, below, forms
-from jalon.specs.permissions.places import locate
+from jalon.specs.permissions.paths import Where, below, forms, locate
 from jalon.specs.permissions.rules import fits
 from jalon.specs.shell.line import Command, Words
 from jalon.specs.shell.wrappers import FIND_ACTIONS, without_harmless_wrapper

@@ -8,8 +8,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from jalon.specs.permissions import commands
-from jalon.specs.permissions.paths import Where, forms, permits, restricts
-from jalon.specs.permissions.places import Place, locate
+from jalon.specs.permissions.paths import Place, Where, forms, locate, permits, restricts
 from jalon.specs.permissions.protected import Protected, answers_a_request
 from jalon.specs.permissions.rules import PATH_TOOLS, Rule, Rules, fits, parse_rule
 from jalon.specs.shell.line import Line
@@ -175,8 +174,7 @@ class _FileCall(_Call):
 
     def _allows(self, rules: list[Rule], form: str) -> Decision | None:
         return _first_allow(
-            rules,
-            lambda rule: not rule.pattern or permits(rule.pattern, form, self._where, as_folder=self._searches),
+            rules, lambda rule: not rule.pattern or permits(rule.pattern, form, self._where, as_folder=self._searches)
         )
 
     def why_a_person(self) -> str | None:

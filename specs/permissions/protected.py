@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from jalon.specs.folders import CONFIG_ENTRIES, CONFIG_FOLDER_NAMES
-from jalon.specs.permissions.paths import Where, below, forms
-from jalon.specs.permissions.places import locate
+from jalon.specs.permissions.paths import Where, below, forms, locate
 from jalon.specs.shell.line import Command, Line, Word, Words
 from jalon.specs.shell.wrappers import FIND_ACTIONS, SHELLS, WRAPPERS, Wrapper, after_options, scripts
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.permissions.paths import check_pattern
+from jalon.specs.text import InvalidFile
 from jalon.specs.tools import BUILT_IN_TOOLS, names_tool, split_entries, tool_of
 
 PATH_TOOLS = ("Edit", "Glob", "Grep", "Read", "Write")

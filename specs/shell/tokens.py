@@ -21,11 +21,7 @@ _EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithme
 
 class Tokens:
     def __init__(
-        self,
-        source: bytes,
-        line: Line,
-        substitute: Callable[["Node"], str],
-        doubt: Callable[["Node"], None],
+        self, source: bytes, line: Line, substitute: Callable[["Node"], str], doubt: Callable[["Node"], None]
     ) -> None:
         self._source = source
         self._line = line

@@ -11,13 +11,13 @@ import msgspec
 from msgspec import inspect as kinds
 
 from jalon.common.decoding import decode_model_or_path
-from jalon.specs.errors import InvalidFile
 from jalon.specs.tables.habits import Habits
 from jalon.specs.tables.names import fold, trim
 from jalon.specs.tables.rows import BadRow, BadValue, FlawedCells, Row
 from jalon.specs.tables.table import Table
 from jalon.specs.tables.totals import Totals
 from jalon.specs.tables.values import Parser, Parsers, is_untyped, list_members
+from jalon.specs.text import InvalidFile
 
 _UNCONSTRAINED: Final = (Any, str, int, float, Decimal, bool, date, datetime, time, timedelta, UUID)
 

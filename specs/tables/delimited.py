@@ -7,11 +7,10 @@ from functools import partial
 from itertools import islice
 from typing import Final
 
-from jalon.specs.errors import InvalidFile
-from jalon.specs.tables.grid import DelimitedGrid
-from jalon.specs.tables.header import SAMPLE_ROWS, Header, Record, find_header, measure_reach
+from jalon.specs.tables.grid import SAMPLE_ROWS, DelimitedGrid, Header, Record, find_header, measure_reach
 from jalon.specs.tables.snapshot import TextFile
 from jalon.specs.tables.table import Table
+from jalon.specs.text import InvalidFile
 
 MAX_CELL_CHARACTERS: Final = 10_000_000
 _SEPARATORS: Final = ",;\t|"

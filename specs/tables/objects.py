@@ -9,11 +9,11 @@ from typing import Any, Final
 
 import msgspec
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.tables.names import trim
 from jalon.specs.tables.rows import Flaw, FlawedCells, Row
 from jalon.specs.tables.snapshot import TextFile
 from jalon.specs.tables.table import Table
+from jalon.specs.text import InvalidFile
 
 MAX_ARRAY_BYTES: Final = 50_000_000
 MAX_COLUMNS: Final = 16_384

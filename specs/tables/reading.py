@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Final
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.tables.delimited import read_delimited
 from jalon.specs.tables.objects import read_objects
 from jalon.specs.tables.snapshot import Snapshot, TextFile
 from jalon.specs.tables.table import Table
+from jalon.specs.text import InvalidFile
 
 _JSON: Final = (".json", ".jsonl", ".ndjson")
 _WORKBOOKS: Final = (".xlsx", ".xlsm")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jalon.specs.errors import InvalidFile
+from jalon.specs.text import InvalidFile
 
 
 class Snapshot:

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.tables.names import fold, number_repeats
 from jalon.specs.tables.rows import Row
 from jalon.specs.tables.texts import to_text
+from jalon.specs.text import InvalidFile
 
 
 class Table(ABC):

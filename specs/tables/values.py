@@ -1,7 +1,7 @@
 """From an annotation to the function that turns a cell into its one canonical JSON value."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
@@ -12,11 +12,10 @@ from uuid import UUID
 import msgspec
 from msgspec import inspect as kinds
 
-from jalon.specs.tables.choices import make_chooser, read_bool
 from jalon.specs.tables.dates import read_date, read_datetime, read_duration, read_time
 from jalon.specs.tables.habits import Habits
-from jalon.specs.tables.names import trim
-from jalon.specs.tables.numbers import read_number, spell_decimal, to_whole
+from jalon.specs.tables.names import fold, trim
+from jalon.specs.tables.numbers import list_readings, read_number, spell_decimal, to_whole
 from jalon.specs.tables.objects import decode_json
 from jalon.specs.tables.rows import AmbiguousValue, BadValue
 from jalon.specs.tables.texts import to_text
@@ -29,6 +28,10 @@ _TEXTS: Final = (kinds.StrType, kinds.BytesType, kinds.ByteArrayType)
 # In a union the narrowest type is tried first. Text comes last, since it takes anything.
 _TRIED_FIRST: Final = (kinds.LiteralType, kinds.EnumType, *_NUMBERS, kinds.BoolType)
 _CODE: Final = re.compile(r"0\d|\+")
+# Spreadsheets write TRUE and FALSE in the language of their menus.
+_TRUE: Final = ("true", "t", "yes", "y", "on", "1", "1.0", "vrai", "wahr", "verdadero", "verdadeiro", "vero", "waar")
+_FALSE: Final = ("false", "f", "no", "n", "off", "0", "0.0", "faux", "falsch", "falso", "onwaar")
+_BOOLEANS: Final = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
 
 
 def list_members(kind: kinds.Type) -> list[kinds.Type]:
@@ -181,3 +184,38 @@ def _read_structure(value: object) -> list[Any] | dict[str, Any]:
     if not isinstance(value, list | dict):
         raise BadValue('is not a JSON list or object. Write it like ["a", "b"] or {"a": 1}.')
     return value
+
+
+def read_bool(value: object) -> bool:
+    try:
+        return _BOOLEANS[to_text(value).casefold()]
+    except KeyError:
+        raise BadValue("is neither true nor false. Write true, false, yes, no, 1 or 0.") from None
+
+
+def make_chooser(choices: list[Any], by_name: Mapping[str, Any]) -> Callable[[object], Any]:
+    """A value wins over a member's name, and an exact spelling over a loose one that fits a single choice."""
+    exact = {**by_name, **{to_text(choice): choice for choice in choices}}
+    loose: dict[str, set[Any]] = {}
+    for spelling, choice in exact.items():
+        if isinstance(choice, str | bool) or spelling in by_name:
+            loose.setdefault(_loosen(spelling), set()).add(choice)
+    numbers = [choice for choice in choices if type(choice) in (int, float)]
+
+    def choose(value: object) -> Any:
+        text = to_text(value)
+        if text in exact:
+            return exact[text]
+        found = loose.get(_loosen(text), set())
+        if not found and len(readings := set(list_readings(text).values())) == 1:
+            found = {number for number in numbers if number in readings}
+        if len(found) != 1:
+            raise BadValue(f"is not one of the choices. Write one of: {', '.join(map(to_text, choices))}.")
+        return next(iter(found))
+
+    return choose
+
+
+def _loosen(text: str) -> str:
+    # A dash is a gap in `in-progress`, but a sign in `A-` and `-1`.
+    return "-" * text.startswith("-") + fold(text) + "-" * text.endswith("-")

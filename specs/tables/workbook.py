@@ -12,11 +12,10 @@ import msgspec
 import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
 
-from jalon.specs.errors import InvalidFile
-from jalon.specs.tables.grid import BrokenCell, SheetGrid
-from jalon.specs.tables.header import Header, Record, find_header
+from jalon.specs.tables.grid import BrokenCell, Header, Record, SheetGrid, find_header
 from jalon.specs.tables.snapshot import Snapshot
 from jalon.specs.tables.table import Table
+from jalon.specs.text import InvalidFile
 
 _ZERO_PADDED: Final = re.compile(r"0[0 -]*0")
 _ERROR: Final = "is a spreadsheet error. Repair its formula, or type a value."

@@ -13,8 +13,8 @@ from typing import Any, Final, TextIO
 import msgspec
 
 from jalon.common.files import open_draft, put_in_place
-from jalon.specs.errors import InvalidFile
 from jalon.specs.tables.names import number_repeats
+from jalon.specs.text import InvalidFile
 
 _FORMULA_START: Final = re.compile(r"[\t\r]|[\s\ufeff\u200b]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NEGATIVE_NUMBER: Final = re.compile(r"-[.,]?[0-9]+(?:[.,][0-9]+)*(?:[eE][-+]?[0-9]+)?")

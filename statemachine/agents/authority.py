@@ -15,10 +15,9 @@ from jalon.providers.tools.catalog import check_arguments
 from jalon.providers.tools.results import ToolResult
 from jalon.providers.tools.workspace import Workspace
 from jalon.specs.agent import Agent, read_agent
-from jalon.specs.errors import InvalidFile
 from jalon.specs.permissions import Rules, decide, hider
 from jalon.specs.project import rules_for
-from jalon.specs.text import read_text
+from jalon.specs.text import InvalidFile, read_text
 from jalon.statemachine import connections
 from jalon.statemachine.agents.role import ARGUMENTS, Role
 from jalon.statemachine.core.frontend import Call, find_out, journal_path

@@ -7,8 +7,8 @@ from typing import Final, NamedTuple
 from jalon.journal.values.codec import Codec
 from jalon.providers.models.errors import AccessDenied, InvalidEndpoint, Retryable
 from jalon.providers.models.messages import Message, ToolCall
-from jalon.specs.errors import InvalidFile
 from jalon.specs.intervals import read_interval
+from jalon.specs.text import InvalidFile
 from jalon.statemachine import connections
 from jalon.statemachine.agents.authority import Authority
 from jalon.statemachine.agents.role import Role

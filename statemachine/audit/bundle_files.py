@@ -8,9 +8,9 @@ from typing import Any, Final
 import msgspec
 
 from jalon.common.times import SECOND, to_datetime
-from jalon.journal.files import file_name
 from jalon.journal.format import entries as e
 from jalon.journal.lease import ChainedEntry
+from jalon.journal.location import file_name
 from jalon.statemachine.agents.transcripts import Scribe, Transcript
 from jalon.statemachine.audit.report import block, write_report
 from jalon.statemachine.core.views.children import Child

@@ -10,19 +10,9 @@ from jalon.journal.format.entries import ValueRecorded
 from jalon.statemachine.audit.places import read_whole
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.operations.declared import Machine
-from jalon.statemachine.core.operations.transition_table import Table
+from jalon.statemachine.core.operations.declared import Machine, Table
+from jalon.statemachine.core.state import records
 from jalon.statemachine.core.state.history import History, fold
-from jalon.statemachine.core.state.records import (
-    GroupRecord,
-    MachineRecord,
-    Operation,
-    RequestRecord,
-    SignalRecord,
-    StateRecord,
-    StepRecord,
-    TimerRecord,
-)
 from jalon.statemachine.core.views.run import label_of
 
 _MAX_LABEL_CHARACTERS: Final = 80
@@ -70,8 +60,8 @@ def _times(label: str, count: int) -> str:
     return f"{label} x{count}" if count > 1 else label
 
 
-def _way_taken(machine: MachineRecord) -> tuple[list[str], list[tuple[str, str, str]]]:
-    visits = [operation for operation in machine.operations.values() if isinstance(operation, StateRecord)]
+def _way_taken(machine: records.MachineRecord) -> tuple[list[str], list[tuple[str, str, str]]]:
+    visits = [operation for operation in machine.operations.values() if isinstance(operation, records.StateRecord)]
     moves = Counter((to.trigger, left.state, to.state) for left, to in itertools.pairwise(visits))
     states = list(dict.fromkeys(visit.state for visit in visits))
     return states, [(_times(trigger, count), source, to) for (trigger, source, to), count in moves.items()]
@@ -101,7 +91,7 @@ class _Shape(NamedTuple):
         return self._replace(label=_times(self.label, count))
 
 
-def _shape_of_machine(machine: MachineRecord) -> _Shape:
+def _shape_of_machine(machine: records.MachineRecord) -> _Shape:
     label = f"{machine.name}, {label_of(machine.state, machine.failure.reason if machine.failure else None)}"
     if machine.visit:
         states, moves = _way_taken(machine)
@@ -129,24 +119,24 @@ def _without_repeats(shapes: list[_Shape], longest: int = 8) -> Iterator[_Shape]
         at += count * len(turn)
 
 
-def _shape_of(operation: Operation) -> _Shape | None:
+def _shape_of(operation: records.Operation) -> _Shape | None:
     match operation:
-        case StepRecord(intent=intent, status=status):
+        case records.StepRecord(intent=intent, status=status):
             return _Shape(intent.name if status == "done" else f"{intent.name}, {_STEP_STATUS[status]}")
-        case RequestRecord(opened=opened, answer=answer, closed=closed):
+        case records.RequestRecord(opened=opened, answer=answer, closed=closed):
             return _Shape(f"{opened.kind}, {answer.verdict if answer else closed.how if closed else 'open'}")
-        case SignalRecord(awaited=awaited, number=number, expired=expired):
+        case records.SignalRecord(awaited=awaited, number=number, expired=expired):
             how = "expired" if expired else "awaited" if number is None else "received"
             return _Shape(f"signal {awaited.name}, {how}")
-        case TimerRecord():
+        case records.TimerRecord():
             return _Shape("sleep")
-        case MachineRecord():
+        case records.MachineRecord():
             return _shape_of_machine(operation)
-        case GroupRecord(opened=opened, branches=branches):
+        case records.GroupRecord(opened=opened, branches=branches):
             alike = Counter(_shape_of_machine(branch) for branch in branches.values())
             label = f"{opened.size} calls" if opened.kind == "errands" else f"{opened.kind} of {opened.size}"
             return _Shape(label, side_by_side=tuple(s.repeated(n) for s, n in alike.items()))
-    assert isinstance(operation, ValueRecorded | StateRecord)
+    assert isinstance(operation, ValueRecorded | records.StateRecord)
     return None
 
 

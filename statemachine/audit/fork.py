@@ -84,10 +84,7 @@ async def fork(host: Host, run_id: str, at: int, fork_id: str) -> None:
     created = replace(original, at=now, nonce=nonce, name=None, parent=None, batch=None, fork_of=(run_id, at))
     entries = [replace(entry, nonce=nonce) if isinstance(entry, e.HistorySummed) else entry for entry in copied]
     history = fold([created, *entries], compact=True)
-    for entry in _opening(history, now):
-        entry.at = now
-        history.apply(entry)
-        entries.append(entry)
+    entries += history.apply_new(_opening(history, now), now)
 
     def job(store: Store) -> None:
         lease = store.create(fork_id, created, own=False)
@@ -97,7 +94,7 @@ async def fork(host: Host, run_id: str, at: int, fork_id: str) -> None:
             lease.add(entry)
         store.append([lease.take()])
 
-    await host.journal.writer.transact(job)
+    await host.transact(job)
     host.share_workflow(run_id, fork_id)
 
 

@@ -55,7 +55,7 @@ class Moment:
 
 
 async def read_whole(host: Host, run_id: str) -> Snapshot:
-    return await host.journal.read(lambda reader: reader.snapshot(require_run(reader, run_id)))
+    return await host.read(lambda reader: reader.snapshot(require_run(reader, run_id)))
 
 
 def check_seq(snapshot: Snapshot, seq: int) -> None:
@@ -122,7 +122,7 @@ def _is_in_a_state(path: str, history: History) -> bool:
 async def moment(host: Host, run_id: str, seq: int) -> Moment:
     snapshot = await read_whole(host, run_id)
     check_seq(snapshot, seq)
-    head = await host.journal.read(lambda reader: reader.head_at(run_id, seq))
+    head = await host.read(lambda reader: reader.head_at(run_id, seq))
     history, at = fold(snapshot.entries[:seq], compact=True), snapshot.entries[seq - 1].at
     # As if owned: a machine that was running at that entry is shown running, not interrupted.
     run: Run[Any] = Run(run_id, history, head, is_owned=True, now=at)

@@ -6,8 +6,8 @@ import re
 from typing import Any, Final
 
 from jalon.common.accounts import system_user
-from jalon.journal.files import log_file
 from jalon.journal.format.pruned import PrunedRun, decode_pruned
+from jalon.journal.location import log_file
 from jalon.journal.maintenance.base import Maintenance
 from jalon.journal.rows import RunRow
 from jalon.statemachine.audit.verify import check_records, check_run

@@ -35,11 +35,8 @@ class Replayed:
 
 
 async def replay(host: Host, run_id: str, *, as_resume: bool) -> Replayed:
-    recent, whole = await host.journal.read(
-        lambda reader: (
-            reader.recent(row := require_run(reader, run_id)),
-            None if as_resume else reader.snapshot(row),
-        )
+    recent, whole = await host.read(
+        lambda reader: (reader.recent(row := require_run(reader, run_id)), None if as_resume else reader.snapshot(row))
     )
     history = fold_snapshot(recent)
     workflow = host.workflow_of(run_id, history.created)
@@ -57,9 +54,8 @@ async def replay(host: Host, run_id: str, *, as_resume: bool) -> Replayed:
 def _lift(history: History, workflow: AnyWorkflow) -> str | None:
     """Reopen a failed run's history as a resume would, or say why a resume would refuse."""
     if history.root.has_outcome:
-        has_changed = source_digest(workflow) != (history.claim or history.created).source
         try:
-            for lifted in lift_failures(history.root, source_changed=has_changed):
+            for lifted in lift_failures(history.root, source_changed=history.has_other_source(source_digest(workflow))):
                 history.apply(lifted)
         except Refused as refusal:
             return str(refusal)

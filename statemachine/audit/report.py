@@ -10,10 +10,9 @@ from typing import Any, Final
 
 import msgspec
 
-from jalon.common.times import to_datetime
-from jalon.common.wording import zoned_time
-from jalon.journal.files import file_name
+from jalon.common.wording import utc_time
 from jalon.journal.format import entries as e
+from jalon.journal.location import file_name
 from jalon.statemachine.core.text import excerpt
 from jalon.statemachine.core.views.events import Event
 from jalon.statemachine.core.views.run import Run, history_of, label_of
@@ -45,12 +44,8 @@ def write_report(run: Run[Any], events: Sequence[Event], now: int) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _time(at: int) -> str:
-    return zoned_time(to_datetime(at))
-
-
 def _when(event: Event) -> str:
-    return f"{_time(event.entry.at)} (entry {event.seq})"
+    return f"{utc_time(event.entry.at)} (entry {event.seq})"
 
 
 def _where(event: Event) -> str:
@@ -72,9 +67,9 @@ def _summary(run: Run[Any], events: Sequence[Event], now: int) -> Iterator[str]:
         "State": run.label,
         "Error": run.error and code(run.error),
         "Result": run.state == "done" and f"{_value(history_of(run).root.result)}, whole in `result.md`",
-        "Created": _time(created.at),
+        "Created": utc_time(created.at),
         "Last entry": _when(events[-1]),
-        "Exported": _time(now),
+        "Exported": utc_time(now),
         "Chain": f"keyed (key id {code(created.key_id)})" if created.key_id else "plain SHA-256",
         "Head": code(run.head),
     }

@@ -8,13 +8,7 @@ from jalon.journal.format.pruned import PrunedRun, StoredRecord, decode_pruned, 
 from jalon.journal.lease import ChainedEntry
 from jalon.journal.maintenance.base import Maintenance
 from jalon.journal.maintenance.chain_check import Finding
-from jalon.statemachine.audit.verify_entries import (
-    Verification,
-    check_entries,
-    choose_chain,
-    locate_head,
-    parse_head,
-)
+from jalon.statemachine.audit.verify_entries import Verification, check_entries, choose_chain, locate_head, parse_head
 from jalon.statemachine.core.engine.lookup import require_run
 
 

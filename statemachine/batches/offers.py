@@ -6,7 +6,7 @@ import time
 from collections import deque
 from typing import Final
 
-from jalon.journal.coordination import OFFER_SECONDS, Offer
+from jalon.journal.backend import OFFER_SECONDS, Offer
 from jalon.journal.format.entries import RunCreated
 from jalon.journal.rows import RunRow
 from jalon.journal.store.store import Store

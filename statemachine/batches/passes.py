@@ -12,44 +12,19 @@ import msgspec
 
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.format.entries import Target
-from jalon.journal.queries import batches, plans
+from jalon.journal.queries import batches
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
-from jalon.specs.errors import InvalidFile
 from jalon.specs.tables import check_output
+from jalon.specs.text import InvalidFile
 from jalon.statemachine.agents.entry import AgentFunction
-from jalon.statemachine.batches.checking import Checker
 from jalon.statemachine.batches.dispatcher import POLL_SECONDS, RowDispatcher
-from jalon.statemachine.batches.plan import MOST_LISTED, Plan
+from jalon.statemachine.batches.plan import MOST_LISTED, Checker, Plan
 from jalon.statemachine.batches.roster import Roster, Tally
 from jalon.statemachine.batches.rows import GoAhead
 from jalon.statemachine.batches.spec import Job, PassSpec, short_digest
-from jalon.statemachine.core.frontend import (
-    InvalidInput,
-    Workflow,
-    WorkflowCall,
-    current_run_id,
-    flush,
-    is_lost,
-    log,
-    run_cache,
-    run_history,
-    step,
-    until,
-    workflow,
-)
-from jalon.statemachine.core.runs import (
-    Host,
-    RunOwned,
-    check_name,
-    current_host,
-    describe_run,
-    load_workflow,
-    new_id,
-    request_cancel,
-    target_of,
-)
+from jalon.statemachine.core import frontend, runs
 
 
 class RowsFailed(JalonError):
@@ -67,16 +42,21 @@ class _Held:
             self.plan.close()
 
 
-@step(effect="none", name="batch")
+@frontend.step(effect="none", name="batch")
 async def _sweep(spec: PassSpec, number: int) -> Tally:
     """It has no effect of its own: each row's are in that row's run."""
-    held, history, host, run_id = run_cache().get(_Held, _Held), run_history(), current_host(), current_run_id()
+    held, history, host, run_id = (
+        frontend.run_cache().get(_Held, _Held),
+        frontend.run_history(),
+        runs.current_host(),
+        frontend.current_run_id(),
+    )
     if held.dispatcher is None:
         plan = held.plan = Plan()
         await host.read(lambda reader: plan.load(reader, spec.batch, run_id))
         skipped = itertools.islice((f"skipped: {item.problem}" for item in plan if item.problem), MOST_LISTED)
         for text in (*plan.heading.warnings, *skipped) if number == 0 else ():
-            log(f"warning: {text}")
+            frontend.log(f"warning: {text}")
         roster = await host.read(lambda reader: Roster(spec.batch, batches.rows_of(reader, spec.batch), plan))
         held.dispatcher = RowDispatcher(spec, plan, roster)
     resumed = history.claim if history.claim and history.claim.lifts else None
@@ -89,23 +69,23 @@ async def _sweep(spec: PassSpec, number: int) -> Tally:
     return tally
 
 
-@workflow(name="batch")
+@frontend.workflow(name="batch")
 async def batch_pass(spec: PassSpec) -> dict[str, int]:
     """Stored passes rely on this name, and on these calls."""
-    held, run_id = run_cache().get(_Held, _Held), current_run_id()
+    held, run_id = frontend.run_cache().get(_Held, _Held), frontend.current_run_id()
 
     async def has_news() -> bool:
         return held.dispatcher is None or await held.dispatcher.has_news()
 
     number = 0
     while not (tally := await _sweep(spec, number)).is_finished:
-        await until(has_news, every_seconds=POLL_SECONDS)
+        await frontend.until(has_news, every_seconds=POLL_SECONDS)
         number += 1
     if held.dispatcher:
         # After the last sweep is on disk, since only another sweep would need the rows.
-        await flush()
-        if not is_lost():
-            await current_host().transact(lambda store: plans.discard(store, run_id))
+        await frontend.flush()
+        if not frontend.is_lost():
+            await runs.current_host().transact(lambda store: batches.discard_plan(store, run_id))
     return tally.counts
 
 
@@ -113,22 +93,22 @@ def job_of(target: Any, task: str | None) -> Job:
     """From a workflow, or from an agent or a call of one, whose task is then replaced."""
     if isinstance(target, Job):
         return target
-    if isinstance(target, Workflow):
+    if isinstance(target, frontend.Workflow):
         if task is not None:
-            raise InvalidInput("A task is for an agent. A workflow gets the columns as its arguments.")
-        return Job(target_of(target), target.name)
-    if isinstance(target, WorkflowCall) and target.target and target.target.kind == "program" and task is None:
+            raise frontend.InvalidInput("A task is for an agent. A workflow gets the columns as its arguments.")
+        return Job(runs.target_of(target), target.name)
+    if isinstance(target, frontend.WorkflowCall) and target.target and target.target.kind == "program" and task is None:
         from jalon.statemachine.strategies.launch import for_each_row
 
         compiled = for_each_row(target)
         return Job(target.target, compiled.name, compiled.cwd, msgspec.to_builtins(compiled.given))
     call = target() if isinstance(target, AgentFunction) else target
-    if not isinstance(call, WorkflowCall) or call.target is None or "task" not in call.given:
-        raise InvalidInput(
+    if not isinstance(call, frontend.WorkflowCall) or call.target is None or "task" not in call.given:
+        raise frontend.InvalidInput(
             f"A batch runs a workflow, not yet called, a jalon.program or a jalon.agent; not {target!r}."
         )
     if task is None:
-        raise InvalidInput('An agent needs a task that names columns, as in --task "Summarise {url}".')
+        raise frontend.InvalidInput('An agent needs a task that names columns, as in --task "Summarise {url}".')
     # A cell that starts with /loop is data. Only the task's own start can be a command.
     as_data = {} if task.lstrip().startswith("/") else {"verbatim": True}
     return Job(call.target, call.name, call.cwd, {**call.given, **call.more_input, **as_data}, task)
@@ -136,7 +116,7 @@ def job_of(target: Any, task: str | None) -> Job:
 
 def name_of(job: Job, file: Path, given: str | None) -> str:
     if given is not None:
-        check_name("name", given)
+        runs.check_name("name", given)
         return given
     what = os.path.abspath(job.fixed["file"]) if job.fixed else f"{job.target.file}:{job.name}"
     what += f":{job.name}" if job.target.kind == "program" else ""
@@ -156,7 +136,7 @@ def refuse_if_moved(reader: Reader, spec: PassSpec) -> None:
         old, new = (_code_of(was.job), _code_of(spec.job)) if was.file == spec.file else (was.file, spec.file)
         is_gone = old != new and (not os.path.exists(old) or os.path.realpath(old) == os.path.realpath(new))
         if is_gone and (not row.final or batches.any_row_id(reader, was.batch)):
-            raise InvalidInput(
+            raise frontend.InvalidInput(
                 f"This looks like the batch {row.name}, which ran with {old}, and that file has moved. As a new batch, "
                 f"every row would run again. To continue that one, add: --name {shlex.quote(row.name or '')}\n"
                 "To start afresh, give a --name that is new."
@@ -171,12 +151,12 @@ def _spec_of(reader: Reader, row: RunRow) -> PassSpec:
     return msgspec.json.decode(reader.creation(row.id).input, type=dict[str, PassSpec])["spec"]
 
 
-async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: bool) -> str:
+async def record_pass(host: runs.Host, spec: PassSpec, name: str, *, is_reserved: bool) -> str:
     """Check every row, then record a pending pass in place of any that is unfinished."""
     if spec.out == spec.file:
-        raise InvalidInput(f"{spec.out} is the input file. Write the results to another.")
-    load_workflow(spec.job.target)
-    run_id, now = new_id(host.now()), host.now
+        raise frontend.InvalidInput(f"{spec.out} is the input file. Write the results to another.")
+    runs.load_workflow(spec.job.target)
+    run_id, now = runs.new_id(host.now()), host.now
     call = batch_pass(spec)
     call.target = Target("batch", "batch_pass", root=spec.job.target.root, needs=spec.job.target)
     call.cwd, call.is_reserved = spec.job.cwd, is_reserved
@@ -185,9 +165,9 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
     def record(store: Store) -> list[RunRow]:
         store.lock_batch(spec.batch)
         earlier = _earlier_passes(store, spec, name)
-        created = describe_run(call, now(), name=name)
+        created = runs.describe_run(call, now(), name=name)
         created.pass_of = spec.batch
-        plans.save(store, spec.batch, run_id, file)
+        batches.save_plan(store, spec.batch, run_id, file)
         store.create(run_id, created, own=False)
         return earlier
 
@@ -198,11 +178,11 @@ async def record_pass(host: Host, spec: PassSpec, name: str, *, is_reserved: boo
             await asyncio.to_thread(lambda: Checker(spec).write_plan(file, run_id))
             earlier = await host.transact(record)
     except InvalidFile as error:
-        raise InvalidInput(str(error)) from None
+        raise frontend.InvalidInput(str(error)) from None
     except OSError as error:
         raise JournalError(f"Can't keep the rows in a temporary file: {error}. Nothing was run.") from None
     for row in earlier:
-        await request_cancel(host, row.id, clean_up=False, note=f"The pass {run_id} took over.")
+        await runs.request_cancel(host, row.id, clean_up=False, note=f"The pass {run_id} took over.")
     return run_id
 
 
@@ -212,12 +192,14 @@ def _earlier_passes(reader: Reader, spec: PassSpec, name: str) -> list[RunRow]:
     for row in passes:
         # One that is only recorded can be taken over: if its command still lives, it finds that it was.
         if row.is_owned:
-            raise RunOwned(f"The batch {name} is being run. Follow it with: jalon workflow {row.id} --watch")
+            raise runs.RunOwned(f"The batch {name} is being run. Follow it with: jalon workflow {row.id} --watch")
     known = batches.any_row_id(reader, spec.batch)
     if known and not known.startswith(f"{spec.batch}_{spec.scheme}"):
         how = "another workflow or --key"
         if passes:
             was = _spec_of(reader, passes[-1])
             how = f"{was.job.name} and {f'--key {was.key}' if was.key else 'no --key'}"
-        raise InvalidInput(f"The batch {name} began with {how}, so all would run again. Keep to that, or rename it.")
+        raise frontend.InvalidInput(
+            f"The batch {name} began with {how}, so all would run again. Keep to that, or rename it."
+        )
     return [row for row in passes if row.state not in ("done", "error")]

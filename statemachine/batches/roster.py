@@ -99,7 +99,7 @@ class Roster:
     def tally(self) -> Tally:
         """The counts with all that a final report needs. This reads every row of the plan."""
         tally = Tally(dict(self.counts))
-        causes: dict[str, Cause] = {}
+        failures = []
         for item in self._plan:
             entrant = self.entrants.get(item.key)
             tally.invalid += entrant is None
@@ -107,19 +107,20 @@ class Roster:
                 tally.outdated += 1
                 tally.outdated_lines += [item.line] * (tally.outdated <= MOST_LISTED)
             if entrant and entrant.state == "error":
-                error = (entrant.error or "")[:500]
-                first = Cause(0, error, item.line, self.run_id(entrant))
-                causes.setdefault(likeness(error), first).count += 1
-        tally.causes = sorted(causes.values(), key=lambda cause: -cause.count)[:_MOST_CAUSES]
+                failures.append((self.run_id(entrant), (entrant.error or "")[:500], item.line))
+        tally.causes = commonest_causes(failures)
         tally.repeated = sum(entrant.rows - 1 for entrant in self.entrants.values() if entrant.rows)
         unfinished = ("running", "waiting")
         tally.removed_unfinished = sum(not e.rows and e.state in unfinished for e in self.entrants.values())
         return tally
 
 
-def likeness(error: str) -> str:
-    """What errors that have one cause have in common."""
-    return _PARTICULARS.sub("", error)
+def commonest_causes(failures: Iterable[tuple[str, str, int]]) -> list[Cause]:
+    """Group failed rows, each a run's id, an error and a line, by what is left of the error without its particulars."""
+    causes: dict[str, Cause] = {}
+    for run_id, error, line in failures:
+        causes.setdefault(_PARTICULARS.sub("", error), Cause(0, error, line, run_id)).count += 1
+    return sorted(causes.values(), key=lambda cause: -cause.count)[:_MOST_CAUSES]
 
 
 def _parts(run_id: str) -> tuple[str, str, int]:

@@ -11,18 +11,8 @@ from jalon.statemachine.batches.offers import Offers
 from jalon.statemachine.batches.plan import Item
 from jalon.statemachine.batches.roster import Entrant, Roster
 from jalon.statemachine.batches.spec import PassSpec
+from jalon.statemachine.core import runs
 from jalon.statemachine.core.frontend import InvalidInput, Refused, current_run_id, is_lost, is_run_ending, records
-from jalon.statemachine.core.runs import (
-    ClaimOptions,
-    Purpose,
-    Run,
-    RunOwned,
-    cancel,
-    current_host,
-    describe_run,
-    history_of,
-    load_workflow,
-)
 
 
 class GoAhead(NamedTuple):
@@ -35,13 +25,13 @@ class GoAhead(NamedTuple):
 class Rows:
     def __init__(self, spec: PassSpec, roster: Roster) -> None:
         self._pass_id = current_run_id()
-        self._host = current_host()
+        self._host = runs.current_host()
         self.offers = Offers(spec)
         self._spec = spec
-        self._workflow = load_workflow(spec.job.target)
+        self._workflow = runs.load_workflow(spec.job.target)
         self._roster = roster
 
-    def purpose(self, entrant: Entrant, go_ahead: GoAhead) -> Purpose | None:
+    def purpose(self, entrant: Entrant, go_ahead: GoAhead) -> runs.Purpose | None:
         """Why the row needs a turn in this sweep, other than that it has news."""
         is_replaceable = entrant.state != "done" or self._spec.rerun_changed
         is_new = not entrant.exists or (entrant.is_outdated and is_replaceable)
@@ -52,21 +42,21 @@ class Rows:
             is_new |= entrant.reason == "diverged"
         return "run" if is_new else None
 
-    async def work_on(self, entrant: Entrant, item: Item | None, purpose: Purpose, alone: bool) -> None:
+    async def work_on(self, entrant: Entrant, item: Item | None, purpose: runs.Purpose, alone: bool) -> None:
         roster, earlier_reason = self._roster, entrant.reason
         roster.move(entrant, "running")
         try:
             if item and entrant.is_outdated and await self._retire(entrant):
                 roster.renew(entrant, item)
-            run = await self._run(entrant, item, ClaimOptions(purpose, alone=alone, dispatched_by=self._pass_id))
-        except (RunOwned, OwnershipLost):
+            run = await self._run(entrant, item, runs.ClaimOptions(purpose, alone=alone, dispatched_by=self._pass_id))
+        except (runs.RunOwned, OwnershipLost):
             return
         except (Refused, InvalidInput, KeyNeeded) as error:
             roster.move(entrant, "error", earlier_reason or "failed", str(error))
         else:
             self._note(entrant, run)
 
-    def _note(self, entrant: Entrant, run: Run[Any]) -> None:
+    def _note(self, entrant: Entrant, run: runs.Run[Any]) -> None:
         if run.reason == "interrupted" or (run.is_owned and run.state != "error"):
             # It is, or was, at work in another process. The next look tells what became of it.
             return
@@ -75,11 +65,13 @@ class Rows:
         is_put_off = run.reason == "stopped" and is_run_ending()
         self._roster.move(entrant, "pending" if is_put_off else run.state, run.reason, run.error)
 
-    async def _run(self, entrant: Entrant, item: Item | None, options: ClaimOptions) -> Run[Any]:
+    async def _run(self, entrant: Entrant, item: Item | None, options: runs.ClaimOptions) -> runs.Run[Any]:
         host, run_id, workflow = self._host, self._roster.run_id(entrant), self._workflow
         created = None
         if item and not entrant.exists:
-            created = describe_run(call_for(self._spec.job, workflow, item.arguments), host.now(), parent=self._pass_id)
+            created = runs.describe_run(
+                call_for(self._spec.job, workflow, item.arguments), host.now(), parent=self._pass_id
+            )
             created.batch = self._spec.batch
         if self.offers.are_worth_making and not options.alone:
             is_taken = await self.offers.run_elsewhere(run_id, created, options.purpose)
@@ -104,7 +96,7 @@ class Rows:
         """End a changed row's earlier run, unless it is part-way through effects that a new one would repeat."""
         if entrant.is_pruned:
             return True
-        history = history_of(await self._host.inspect(run_id := self._roster.run_id(entrant)))
+        history = runs.history_of(await self._host.inspect(run_id := self._roster.run_id(entrant)))
         if history.is_final:
             return history.root.state != "done" or self._spec.rerun_changed
         has_failed = history.root.has_outcome and not history.unsettled
@@ -113,4 +105,4 @@ class Rows:
         )
         if (has_acted or history.root.irrevocable) and not has_failed and not self._spec.rerun_changed:
             return False
-        return (await cancel(self._host, run_id, clean_up=True)).reason == "cancelled"
+        return (await runs.cancel(self._host, run_id, clean_up=True)).reason == "cancelled"

@@ -43,9 +43,9 @@ from jalon.statemachine.core.operations.step import Step, step
 from jalon.statemachine.core.operations.values import ValueCall, log
 from jalon.statemachine.core.operations.waits import signal, sleep
 from jalon.statemachine.core.operations.workflow import Workflow, WorkflowCall, workflow
-from jalon.statemachine.core.runtime.cache import ResourceCache
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.context import RUNNING, StepContext, current, current_scope
+from jalon.statemachine.core.runtime.execution import ResourceCache
 from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state import records

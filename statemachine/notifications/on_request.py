@@ -1,6 +1,6 @@
 """`onRequest`: telling people that a run is waiting for them.
 
-A run's owner hands each request to a courier, and then records that it has. A kill between the two leaves the
+A run's owner hands each request to a helper process, and then records that it has. A kill between the two leaves the
 request to the next owner, who hands it over marked as a possible repeat.
 """
 
@@ -25,21 +25,21 @@ from jalon.statemachine.notifications.requests import request_json
 LOG_FILE: Final = "on-request.log"
 COMMAND_SECONDS: Final = 60
 # Where this process's end is its container's too, a quick command still gets to finish.
-_FAREWELL_SECONDS: Final = 2
+_EXIT_SECONDS: Final = 2
 _HANDOVER_SECONDS: Final = 5
 
 
 def announce(execution: Execution, request: RequestRecord, *, may_repeat: bool) -> None:
     """A host's `on_request`."""
     if command := _chosen_command():
-        courier = execution.services.cache.get(_Courier, _Courier)
-        task = asyncio.create_task(_announce(execution, request, courier, command, may_repeat))
+        runner = execution.services.cache.get(_RunnerProcess, _RunnerProcess)
+        task = asyncio.create_task(_announce(execution, request, runner, command, may_repeat))
         execution.cache.get(_Announcements, _Announcements).tasks.append(task)
 
 
 def _chosen_command() -> Sequence[str] | None:
-    from jalon.specs.errors import InvalidFile
     from jalon.specs.settings import read_settings
+    from jalon.specs.text import InvalidFile
 
     try:
         return read_settings().on_request
@@ -62,7 +62,7 @@ def _complain(text: str) -> None:
 
 
 async def _announce(
-    run: Execution, request: RequestRecord, courier: "_Courier", command: Sequence[str], may_repeat: bool
+    run: Execution, request: RequestRecord, runner: "_RunnerProcess", command: Sequence[str], may_repeat: bool
 ) -> None:
     # On disk first, so that whoever is told can answer at once.
     await run.flush()
@@ -76,7 +76,7 @@ async def _announce(
     notice = request_json(Request.of(run.id, request.opened), command_line)
     notice |= {"workflow": created.workflow, "name": created.name, "mayRepeat": may_repeat}
     try:
-        await courier.take(json.dumps([label, command, json.dumps(notice)]).encode() + b"\n")
+        await runner.take(json.dumps([label, command, json.dumps(notice)]).encode() + b"\n")
     except (OSError, NoThread) as error:
         _complain(f"{label}: it could not be handed over: {error}")
     else:
@@ -98,7 +98,7 @@ class _Announcements:
                 task.cancel()
 
 
-class _Courier:
+class _RunnerProcess:
     """One for an engine, so that a batch's thousands of requests wait their turn."""
 
     def __init__(self) -> None:
@@ -127,13 +127,13 @@ class _Courier:
         self._process.stdin.write(line)
         self._process.stdin.flush()
 
-    def _dismiss(self) -> None:
+    def _stop(self) -> None:
         if self._process and self._process.stdin:
             with suppress(OSError, subprocess.TimeoutExpired):
                 self._process.stdin.close()
-                self._process.wait(_FAREWELL_SECONDS)
+                self._process.wait(_EXIT_SECONDS)
 
     async def aclose(self) -> None:
-        dismissal = self._thread.submit(self._dismiss)
+        stopping = self._thread.submit(self._stop)
         self._thread.shutdown(wait=False)
-        await asyncio.wrap_future(dismissal)
+        await asyncio.wrap_future(stopping)

@@ -7,12 +7,11 @@ from typing import Any, Final, NamedTuple
 
 import msgspec
 
-from jalon.providers.programs.functions import misfit
+from jalon.providers.programs.handlers import misfit
 from jalon.providers.programs.vault import Vault
-from jalon.specs.errors import InvalidFile
-from jalon.specs.hosting.manifest import Binding, Contract, Manifest, MemoryGrant, PythonHandler
-from jalon.specs.hosting.resources import Resource
+from jalon.specs.hosting.manifest import Binding, Contract, Manifest, MemoryGrant, PythonHandler, Resource
 from jalon.specs.language.compiled import Routine
+from jalon.specs.text import InvalidFile
 from jalon.statemachine.strategies.faults import AuthorityFault, Lasting, fault
 from jalon.statemachine.strategies.stage import Frame, Stage, load_function
 

@@ -12,12 +12,12 @@ from jalon.journal.errors import Unstorable
 from jalon.journal.format.entries import ROOT, Failure, Target
 from jalon.journal.values.canonical import plain, to_json
 from jalon.journal.values.codec import JSON, Codec
-from jalon.specs.errors import InvalidFile
 from jalon.specs.hosting.options import Options, ParallelLimits
 from jalon.specs.language.compiled import VERSION, Program, Trigger
 from jalon.specs.language.evaluate import evaluate
 from jalon.specs.language.loading import load_program
 from jalon.specs.language.values import ValueFault, conform_arguments
+from jalon.specs.text import InvalidFile
 from jalon.statemachine import connections
 from jalon.statemachine.core import frontend
 from jalon.statemachine.core.frontend import InvalidInput, Workflow, WorkflowCall

@@ -10,11 +10,10 @@ from typing import Any, Final
 import msgspec
 
 from jalon.common.files import write_whole
-from jalon.specs.errors import InvalidFile
 from jalon.specs.hosting.options import Options
-from jalon.specs.json_text import read_json_object
 from jalon.specs.language.loading import load_program
 from jalon.specs.language.reading import may_replace
+from jalon.specs.text import InvalidFile, read_json_object
 from jalon.statemachine.core.frontend import InvalidInput, Refused
 from jalon.statemachine.core.runs import Engine, Run, describe_approvers, history_of
 from jalon.statemachine.strategies.humans import HOST, place_of

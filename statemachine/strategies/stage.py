@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple, cast
 
 from jalon.providers.programs.vault import Vault
-from jalon.specs.errors import InvalidFile
-from jalon.specs.hosting.manifest import Manifest, read_manifest
+from jalon.specs.hosting.manifest import Manifest, Resource, read_manifest, read_resources
 from jalon.specs.hosting.options import Options
-from jalon.specs.hosting.resources import Resource, read_resources
 from jalon.specs.hosting.secrets import read_secrets
 from jalon.specs.language.compiled import Program
+from jalon.specs.text import InvalidFile
 from jalon.statemachine import connections
 from jalon.statemachine.core.frontend import InvalidInput, Step, import_plug_in, local_path
 

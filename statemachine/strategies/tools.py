@@ -14,8 +14,7 @@ from jalon.journal.format.entries import Effect
 from jalon.journal.values.canonical import plain, to_json
 from jalon.journal.values.codec import JSON, Codec
 from jalon.providers.processes import wait_until_gone
-from jalon.providers.programs.functions import call_function
-from jalon.providers.programs.handlers import PROTOCOL, Answer, ask_process
+from jalon.providers.programs.handlers import PROTOCOL, Answer, ask_process, call_function
 from jalon.specs.hosting.manifest import ProcessHandler
 from jalon.specs.language.compiled import Program
 from jalon.specs.language.expressions import Type

@@ -158,7 +158,7 @@ class Engine(production.Engine):
                 for error in (outcome for outcome in outcomes.values() if isinstance(outcome, JalonError)):
                     raise error
                 continue
-            rows = await host.journal.read(lambda reader: reader.runs(include_ended=False))
+            rows = await host.read(lambda reader: reader.runs(include_ended=False))
             rows = [row for row in reversed(rows) if row.state == "waiting" and (ids is None or row.id in ids)]
             if not await self._follow_script([row.id for row in rows]):
                 return earliest(*(row.wake_at for row in rows if not row.is_owned))
@@ -177,7 +177,7 @@ class Engine(production.Engine):
     async def _send_signals(self, run: Run[Any]) -> bool:
         if run.is_owned or not awaited_signals(run):
             return False
-        signals = self._player.next_signals(run, await self._host.journal.read(lambda reader: reader.entries(run.id)))
+        signals = self._player.next_signals(run, await self._host.read(lambda reader: reader.entries(run.id)))
         for name, value in signals:
             await self.signal(run.id, name, value)
         return bool(signals)

@@ -26,7 +26,7 @@ class Point(NamedTuple):
         return self.names[-1]
 
 
-class Pulse:
+class KillSwitch:
     """Whether one simulated process lives. `is_fatal` is asked at each point, from any thread."""
 
     def __init__(self, is_fatal: Callable[[Point], bool], on_death: Callable[[], object]) -> None:

@@ -8,7 +8,6 @@ from typing import Any, Final
 from jalon.journal.format import entries as e
 from jalon.statemachine.core.engine.engine import Engine
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.state.records import SignalRecord, walk
 from jalon.statemachine.core.views.run import Request, Run, history_of
 
 Resolution = Mapping[str, Any]
@@ -103,15 +102,8 @@ class Player:
 
 def awaited_signals(run: Run[Any]) -> list[str]:
     history = history_of(run)
-    names = (
-        wait.awaited.name
-        for wait in walk(history.root)
-        if isinstance(wait, SignalRecord)
-        and wait.number is None
-        and not wait.expired
-        and history.machines[wait.awaited.path].state == "waiting"
-    )
-    return list(dict.fromkeys(names))
+    waits = (wait for wait in history.unmet_signal_waits() if history.machines[wait.path].state == "waiting")
+    return list(dict.fromkeys(wait.name for wait in waits))
 
 
 def describe_waits(run: Run[Any]) -> str:

@@ -12,8 +12,8 @@ from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.views.run import Run, history_of
 from jalon.statemachine.testing.engine import require_script
-from jalon.statemachine.testing.lives import Stage
 from jalon.statemachine.testing.script import Player, Script, describe_waits
+from jalon.statemachine.testing.simulation import Environment
 from jalon.statemachine.testing.trials import Trial, run_trial
 
 T = TypeVar("T")
@@ -144,8 +144,8 @@ class _Sweep:
 
     async def _try(self, plan: list[str]) -> tuple[Trial, Any]:
         resources = await _settled(self.setup()) if self.setup else None
-        with Stage(self.player, {} if resources is None else resources) as stage:
-            return await run_trial(stage, self.call, self.limits, plan), resources
+        with Environment(self.player, {} if resources is None else resources) as environment:
+            return await run_trial(environment, self.call, self.limits, plan), resources
 
     async def _judge(self, point: str | None, trial: Trial, resources: Any, *, differs: bool = False) -> None:
         if trial.faults:

@@ -8,8 +8,8 @@ from jalon.journal.format import entries as e
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.views.run import Run
-from jalon.statemachine.testing.lives import Stage
 from jalon.statemachine.testing.points import MAIN_RUN, Point
+from jalon.statemachine.testing.simulation import Environment
 
 # A run's id, a machine's path, and a position there.
 Place = tuple[str, str, int]
@@ -39,9 +39,9 @@ class Trial:
         return has_other_winner or has_lost_error
 
 
-async def run_trial(stage: Stage, call: Call[Any], limits: Limits | None, plan: Sequence[str]) -> Trial:
+async def run_trial(environment: Environment, call: Call[Any], limits: Limits | None, plan: Sequence[str]) -> Trial:
     """Each process dies at the next point of `plan`, until one sees the run to its end."""
-    trial = Trial(faults=stage.witness.faults)
+    trial = Trial(faults=environment.witness.faults)
 
     def is_fatal(point: Point) -> bool:
         trial.points.append(point)
@@ -49,34 +49,34 @@ async def run_trial(stage: Stage, call: Call[Any], limits: Limits | None, plan: 
 
     while True:
         trial.points = []
-        async with stage.life(is_fatal) as engine:
-            if stage.reader.run(MAIN_RUN) is None:
+        async with environment.process(is_fatal) as engine:
+            if environment.reader.run(MAIN_RUN) is None:
                 await engine.run(call, id=MAIN_RUN, limits=limits)
             await engine.advance()
             trial.runs = {run.id: await engine.inspect(run.id) for run in await engine.runs(all=True)}
-        if not engine.pulse.is_dead:
-            _read_decisions(stage, trial)
+        if not engine.switch.is_dead:
+            _read_decisions(environment, trial)
             return trial
         trial.crashes += 1
-        trial.in_flight |= _open_intents(stage)
+        trial.in_flight |= _open_intents(environment)
 
 
-def _placed_entries(stage: Stage) -> list[tuple[Place, e.Placed]]:
+def _placed_entries(environment: Environment) -> list[tuple[Place, e.Placed]]:
     return [
         ((row.id, entry.path, entry.position), entry)
-        for row in stage.reader.runs(include_ended=True)
-        for entry in stage.reader.entries(row.id)
+        for row in environment.reader.runs(include_ended=True)
+        for entry in environment.reader.entries(row.id)
         if isinstance(entry, e.Placed)
     ]
 
 
-def _open_intents(stage: Stage) -> set[Place]:
-    last = {place: entry for place, entry in _placed_entries(stage) if not isinstance(entry, e.MessageLogged)}
+def _open_intents(environment: Environment) -> set[Place]:
+    last = {place: entry for place, entry in _placed_entries(environment) if not isinstance(entry, e.MessageLogged)}
     return {place for place, entry in last.items() if isinstance(entry, e.StepStarted)}
 
 
-def _read_decisions(stage: Stage, trial: Trial) -> None:
-    for place, entry in _placed_entries(stage):
+def _read_decisions(environment: Environment, trial: Trial) -> None:
+    for place, entry in _placed_entries(environment):
         if isinstance(entry, e.GroupDecided):
             trial.decisions[place] = entry.branch
         elif isinstance(entry, e.AttemptFailed):

@@ -16,7 +16,7 @@ from jalon.statemachine.core.failures import is_interrupt
 from jalon.statemachine.core.operations.step import Step
 from jalon.statemachine.core.runtime.context import current
 from jalon.statemachine.core.views.run import Request
-from jalon.statemachine.testing.points import Killed, Pulse, name_place
+from jalon.statemachine.testing.points import Killed, KillSwitch, name_place
 from jalon.statemachine.testing.script import Resolution
 
 
@@ -36,11 +36,11 @@ class Witness:
         self._executions: defaultdict[str, list[_Execution]] = defaultdict(list)
         self._in_flight: dict[_Watch, None] = {}
 
-    def watch(self, pulse: Pulse, step: Step[Any, Any], fn: Callable[..., Any]) -> Callable[..., Any]:
+    def watch(self, switch: KillSwitch, step: Step[Any, Any], fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn`, with a crash point at its start, at its end, and at each line where it is suspended."""
 
         def blocking(*args: Any, **kwargs: Any) -> Any:
-            with self._watching(pulse, step, fn) as watch:
+            with self._watching(switch, step, fn) as watch:
                 watch.value = fn(*args, **kwargs)
                 # A plain decorator around an async function makes it look synchronous.
                 watch.is_deferred = inspect.iscoroutine(watch.value)
@@ -51,14 +51,14 @@ class Witness:
                 return await self._follow(watch, watch.value)
 
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
-            with self._watching(pulse, step, fn) as watch:
+            with self._watching(switch, step, fn) as watch:
                 return await self._follow(watch, fn(*args, **kwargs))
 
         return awaiting if inspect.iscoroutinefunction(fn) else blocking
 
     @contextmanager
-    def _watching(self, pulse: Pulse, step: Step[Any, Any], fn: Callable[..., Any]) -> Iterator["_Watch"]:
-        watch = _Watch(pulse, step, fn is not step.fn, self._executions[current().key], self.faults)
+    def _watching(self, switch: KillSwitch, step: Step[Any, Any], fn: Callable[..., Any]) -> Iterator["_Watch"]:
+        watch = _Watch(switch, step, fn is not step.fn, self._executions[current().key], self.faults)
         watch.begin()
         with watch.ending():
             yield watch
@@ -91,13 +91,13 @@ class _Watch:
     """One execution of a step's body or of its reconcile."""
 
     def __init__(
-        self, pulse: Pulse, step: Step[Any, Any], is_reconcile: bool, earlier: list[_Execution], faults: list[str]
+        self, switch: KillSwitch, step: Step[Any, Any], is_reconcile: bool, earlier: list[_Execution], faults: list[str]
     ) -> None:
         self.context = context = current()
         self.value: Any = None
         self.is_deferred = False
         self.may_be_cut = is_reconcile or step.effect != "once"
-        self._pulse = pulse
+        self._switch = switch
         self._step = step
         self._is_reconcile = is_reconcile
         self._earlier = earlier
@@ -112,7 +112,7 @@ class _Watch:
         return any(execution.ending == "applied" for execution in self._earlier)
 
     def begin(self) -> None:
-        if not self._pulse.survives([f"at the start of {self._name}"]):
+        if not self._switch.survives([f"at the start of {self._name}"]):
             raise Killed
         if not self._is_reconcile:
             if self._step.effect == "once" and self._was_applied:
@@ -120,9 +120,9 @@ class _Watch:
             self._earlier.append(self._execution)
 
     def pause(self, line: int) -> None:
-        if line not in self._lines and not self._pulse.is_dead:
+        if line not in self._lines and not self._switch.is_dead:
             self._lines.add(line)
-            if not self._pulse.survives([f"at line {line} of {self._name}"]) and self._step.reconciler:
+            if not self._switch.survives([f"at line {line} of {self._name}"]) and self._step.reconciler:
                 # Half of a step is just what a reconcile is for.
                 self.may_be_cut = True
 
@@ -142,7 +142,7 @@ class _Watch:
             self._judge(error)
         else:
             self._note(error)
-        if not self._pulse.survives([f"at the end of {self._name}"]):
+        if not self._switch.survives([f"at the end of {self._name}"]):
             raise Killed
 
     def _note(self, error: BaseException | None) -> None:

@@ -14,7 +14,7 @@ from jalon.journal.format.pruned import RunPruned
 from jalon.journal.journal import open_database
 from jalon.journal.location import locate
 from jalon.statemachine.core.errors import UnknownRun
-from jalon.statemachine.testing.lives import Stage
+from jalon.statemachine.testing.simulation import Environment
 from jalon.testing import Script, crash_sweep
 
 
@@ -48,7 +48,7 @@ def pay(world):
 @pytest.mark.parametrize("store", ["sqlite", pytest.param("postgres", marks=pytest.mark.chaos)])
 async def test_a_crash_at_any_commit_or_in_any_step_repeats_and_loses_nothing(url, monkeypatch):
     @contextmanager
-    def emptied(stage):
+    def emptied(environment):
         open_database(locate(url)).close()
         tables = ("entries", "runs", "requests", "inbox")
         query(url, "SET session_replication_role = replica;" + "".join(f"DELETE FROM {table};" for table in tables))
@@ -65,8 +65,8 @@ async def test_a_crash_at_any_commit_or_in_any_step_repeats_and_loses_nothing(ur
         return [await charge("deposit")]
 
     if url:
-        monkeypatch.setattr(Stage, "empty_journal", emptied)
-        monkeypatch.setattr(Stage, "connect", lambda stage: open_database(stage.location))
+        monkeypatch.setattr(Environment, "empty_journal", emptied)
+        monkeypatch.setattr(Environment, "connect", lambda environment: open_database(environment.location))
     report = await crash_sweep(
         main(),
         script=Script(approve=True),

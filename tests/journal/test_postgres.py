@@ -16,7 +16,7 @@ from support.world import SkippingClock, until
 
 import jalon
 from jalon.journal import location
-from jalon.journal.coordination import Offer
+from jalon.journal.backend import Offer
 from jalon.journal.format.entries import SignalSent
 from jalon.journal.lease import uptime
 from jalon.journal.postgres import database

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from jalon.journal.errors import JournalError
-from jalon.statemachine.testing.mortal import _SteadyWriter
+from jalon.statemachine.testing.crashable import _SteadyWriter
 
 _LATE_TURNS = 3
 

@@ -21,8 +21,8 @@ from jalon.journal.errors import OwnershipLost
 from jalon.journal.store.store import Store
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.testing.clock import START
-from jalon.statemachine.testing.lives import Stage
 from jalon.statemachine.testing.script import Player, Script
+from jalon.statemachine.testing.simulation import Environment
 
 _MAX_TURNS = 300
 _FATAL = ("crash", "outage", "deploy")
@@ -121,7 +121,7 @@ class _Watchful(Outside):
         self._queued[label] = outcome
 
 
-class _Stage(Stage):
+class _Environment(Environment):
     # In virtual time, a thread that is still at work would be taken for a hang.
     thread_patience_seconds = 60
 
@@ -142,10 +142,10 @@ class Simulation:
 
     def run(self):
         """Raises Broken, or gives how many points were passed and how many of each blow fell."""
-        with _Stage(Player(Script()), self.outside) as self._stage:
-            self._stage.clock = LoopClock(START)
+        with _Environment(Player(Script()), self.outside) as self._environment:
+            self._environment.clock = LoopClock(START)
             for subject in self.subjects:
-                subject.auditor = promises.Auditor(self._stage.reader.db.conn, subject.id)
+                subject.auditor = promises.Auditor(self._environment.reader.db.conn, subject.id)
             run_in_virtual_time(self._run())
         return self.counts
 
@@ -171,7 +171,7 @@ class Simulation:
         while (runs := await self._live()) is None:
             self.outside.on_loss()
             blow, self._last_blow = self._last_blow, None
-            self._stage.clock.move_to(self._stage.clock.now() + 60 * SECOND * (blow == "outage"))
+            self._environment.clock.move_to(self._environment.clock.now() + 60 * SECOND * (blow == "outage"))
             if blow == "deploy":
                 self._deploy()
         for subject, run in zip(self.subjects, runs, strict=True):
@@ -188,7 +188,7 @@ class Simulation:
     async def _live(self):
         """One process. Gives the runs if it saw them to their ends."""
         runs, self._has_lost_writes = None, False
-        async with self._stage.life(self._is_fatal) as engine:
+        async with self._environment.process(self._is_fatal) as engine:
             self._engine, journal = engine, engine._host.journal
             engine._host.near_us = Host.near_us if self.schedule.stays else 0
             journal.writer = writer = SimulatedWriter(journal._store, self.schedule.commits, self.counts)
@@ -205,7 +205,7 @@ class Simulation:
         is_usurped = self._end_takeover()
         for fault in self.outside.faults:
             raise fault
-        return None if engine.pulse.is_dead or is_usurped else runs
+        return None if engine.switch.is_dead or is_usurped else runs
 
     async def _work(self, engine):
         host = engine._host
@@ -217,7 +217,7 @@ class Simulation:
                     errand.result()
             if self._usurper or host.is_draining:
                 return None
-            is_stuck = not (host.owners or engine.pulse.is_dead) and self._stage.reader.owned_runs()
+            is_stuck = not (host.owners or engine.switch.is_dead) and self._environment.reader.owned_runs()
             require(not is_stuck, 13, "a run that the engine dropped is still its own")
             self._has_lost_writes = False
             if not await self._take_a_turn(engine):
@@ -234,7 +234,7 @@ class Simulation:
         """The part of the engine's own poll that follows a failed write. All of it would take too many turns."""
         host = engine._host
         await asyncio.sleep(0.5)
-        while not engine.pulse.is_dead and (host.dropped or any(owner._crash for owner in host.owners.values())):
+        while not engine.switch.is_dead and (host.dropped or any(owner._crash for owner in host.owners.values())):
             await host.abandon_dropped()
             await asyncio.sleep(0.5)
         self.outside.on_loss()
@@ -242,7 +242,7 @@ class Simulation:
     async def _take_a_turn(self, engine):
         """Do for every run, side by side, what a worker or a person would do next. False if all have ended."""
         ready = await engine.resumable()
-        rows = {subject: self._stage.reader.run(subject.id) for subject in self.subjects}
+        rows = {subject: self._environment.reader.run(subject.id) for subject in self.subjects}
         acts = [act for subject, row in rows.items() if (act := self._act_on(engine, subject, row))]
         acts += [functools.partial(self._resume_all, engine, ready)] * bool(ready)
         parked = {s: row for s, row in rows.items() if row and row.state == "waiting" and row.id not in ready}
@@ -257,7 +257,7 @@ class Simulation:
         if parked and all(ending is False for ending in endings):
             wake_times = [row.wake_at for row in parked.values()]
             require(None not in wake_times, 12, "a run waits, and for nothing that could come")
-            self._stage.clock.move_to(min(wake_times))
+            self._environment.clock.move_to(min(wake_times))
         return bool(acts)
 
     def _act_on(self, engine, subject, row):
@@ -328,7 +328,7 @@ class Simulation:
     def _deal(self, blow, point):
         """Start a blow that is no crash. False if it must wait for a later point."""
         subject = self._pick(self.subjects)
-        row = self._stage.reader.run(subject.id)
+        row = self._environment.reader.run(subject.id)
         if row is None or self._engine is None or (blow == "takeover" and point.name.startswith("before")):
             return False
         if blow == "failed write":
@@ -353,7 +353,7 @@ class Simulation:
                 await getattr(engine, blow)(subject.id)
 
     def _take_over(self, row):
-        self._usurper = store = Store(self._stage.connect())
+        self._usurper = store = Store(self._environment.connect())
         with store.writing():
             self._usurped = store.claim(row)
 
@@ -367,7 +367,7 @@ class Simulation:
         return store is not None
 
     async def _check_resume_changes_nothing(self, run):
-        async with self._stage.life(lambda point: False) as engine:
+        async with self._environment.process(lambda point: False) as engine:
             again = await jalon.Engine.resume(engine, run.id)
         require(again.to_json() == run.to_json(), 12, f"a resume changed {run} to {again}")
 

@@ -19,8 +19,8 @@ from jalon.providers.processes import wait_until_gone
 from jalon.providers.redaction import Secrets
 from jalon.providers.tools.results import ToolResult
 from jalon.providers.tools.workspace import Workspace
-from jalon.specs.errors import InvalidFile
 from jalon.specs.mcp import McpServer
+from jalon.specs.text import InvalidFile
 
 PROGRAM = str(Path(__file__).parents[1] / "support/mcp_server.py")
 KEY = "sk-0123456789"

@@ -6,7 +6,7 @@ import pytest
 from jalon.providers.models.errors import ScriptExhausted
 from jalon.providers.models.messages import Message, Usage
 from jalon.providers.models.scripted import ScriptedModel
-from jalon.specs.errors import InvalidFile
+from jalon.specs.text import InvalidFile
 
 READ = {"name": "Read", "arguments": {"file_path": "é.txt"}}
 SCRIPT = {

@@ -4,9 +4,9 @@ import msgspec
 import pytest
 
 from jalon.specs.agent import Agent, read_agent
-from jalon.specs.errors import InvalidFile
 from jalon.specs.permissions import Rules
 from jalon.specs.template import agent_template
+from jalon.specs.text import InvalidFile
 
 BODY = "# Instructions system\nBe brief.\n# Missions\nCount.\n# Constraints (optional)\n# Output\nA number."
 FULL = f"""---

@@ -3,8 +3,8 @@ import json
 import msgspec
 import pytest
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.mcp import read_mcp_servers
+from jalon.specs.text import InvalidFile
 
 SERVERS = {
     "files": {"command": "${BIN:-npx}", "args": ["café", 8080], "env": {"KEY": "${TOKEN}", "DEBUG": True}},

@@ -4,9 +4,9 @@ import msgspec
 import pytest
 
 from jalon.specs.endpoint import NoEndpoint, find_endpoint
-from jalon.specs.errors import InvalidFile
 from jalon.specs.permissions import Rules
 from jalon.specs.settings import read_settings
+from jalon.specs.text import InvalidFile
 
 GLOBAL = "home/.jalon/settings.json"
 

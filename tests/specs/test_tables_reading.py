@@ -7,8 +7,8 @@ from decimal import Decimal
 import openpyxl
 import pytest
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.tables import BadRow, Converter, Field, read_table
+from jalon.specs.text import InvalidFile
 
 FIELDS = {"zip_code": Field(str, True), "amount": Field(Decimal, True)}
 CLEAN = [{"zip_code": "007", "amount": "1234.5"}, {"zip_code": "é", "amount": "-2"}]

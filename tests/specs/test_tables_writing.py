@@ -4,8 +4,8 @@ from decimal import Decimal
 
 import pytest
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.tables import check_output, write_table
+from jalon.specs.text import InvalidFile
 
 
 def read_csv(path):

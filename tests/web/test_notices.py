@@ -24,15 +24,15 @@ FLOW = """
 DIES = """
     from jalon.statemachine.notifications import on_request
 
-    take = on_request._Courier.take
+    take = on_request._RunnerProcess.take
 
-    async def take_and_die(courier, line):
+    async def take_and_die(runner, line):
         if os.environ.get("DIE") == "before":
             probe.die_once()
-        await take(courier, line)
+        await take(runner, line)
         probe.die_once()
 
-    on_request._Courier.take = take_and_die
+    on_request._RunnerProcess.take = take_and_die
 """
 
 

@@ -17,25 +17,9 @@ from jalon.statemachine.core.engine.owner import ClaimOptions
 from jalon.statemachine.core.errors import InvalidInput, Refused, RunOwned
 from jalon.statemachine.core.runtime.scope import GRACE_SECONDS
 from jalon.statemachine.core.state import decisions
-from jalon.statemachine.core.state.history import History
 from jalon.statemachine.core.views.run import Run
 
 _PATIENCE_SECONDS: Final = GRACE_SECONDS + 2
-
-
-class _Draft:
-    """Entries for a run with no owner, folded as they are made."""
-
-    def __init__(self, history: History, now: int) -> None:
-        self.history = history
-        self.entries: list[e.Entry] = []
-        self._now = now
-
-    def add(self, entries: Sequence[e.Entry]) -> None:
-        for entry in entries:
-            entry.at = self._now
-            self.history.apply(entry)
-            self.entries.append(entry)
 
 
 async def stop(host: Host, run_id: str, *, by: str = "") -> Run[Any]:
@@ -45,10 +29,10 @@ async def stop(host: Host, run_id: str, *, by: str = "") -> Run[Any]:
         if row.is_owned:
             store.post(row, [message])
         elif row.state not in ("done", "error") or row.reason == "interrupted":
-            draft = _Draft(fold_snapshot(store.recent(row)), now)
-            draft.add([*decisions.record_crash(draft.history), message])
-            draft.add(decisions.halt(draft.history.root, decisions.stopped(message)))
-            store.record(row, draft.entries)
+            history = fold_snapshot(store.recent(row))
+            entries = history.apply_new([*decisions.record_crash(history), message], now)
+            entries += history.apply_new(decisions.halt(history.root, decisions.stopped(message)), now)
+            store.record(row, entries)
         return row.is_owned
 
     if await host.transact(job):
@@ -67,14 +51,13 @@ async def request_cancel(host: Host, run_id: str, *, clean_up: bool, note: str =
         if row.is_owned:
             store.post(row, [message])
             return row
-        draft = _Draft(fold_snapshot(store.recent(row)), now)
-        draft.add([*decisions.record_crash(draft.history), message])
-        root = draft.history.root
-        is_unfinished = not root.has_outcome and root.state != "pending"
+        history = fold_snapshot(store.recent(row))
+        entries = history.apply_new([*decisions.record_crash(history), message], now)
+        is_unfinished = not history.root.has_outcome and history.root.state != "pending"
         if not (clean_up and is_unfinished):
-            draft.add(decisions.cancel_run(draft.history, note if is_unfinished else ""))
-        store.record(row, draft.entries)
-        return None if draft.history.is_final else row
+            entries += history.apply_new(decisions.cancel_run(history, note if is_unfinished else ""), now)
+        store.record(row, entries)
+        return None if history.is_final else row
 
     row = await host.transact(job)
     if row and row.is_owned:
@@ -107,13 +90,9 @@ async def _await_owner(host: Host, run_id: str) -> None:
     give_up_at = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < give_up_at:
         row = await host.read(lambda reader: require_run(reader, run_id))
-        if not row.is_owned or (row.reason == "stopped" and not await _has_messages(host, run_id)):
+        if not row.is_owned or (row.reason == "stopped" and not await host.read(lambda reader: reader.inbox(run_id))):
             return
         await asyncio.sleep(POLL_SECONDS / 5)
-
-
-async def _has_messages(host: Host, run_id: str) -> bool:
-    return bool(await host.read(lambda reader: reader.inbox(run_id)))
 
 
 async def recoverable(host: Host, among: Sequence[str] | None) -> list[str]:

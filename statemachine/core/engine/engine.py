@@ -5,7 +5,6 @@ from types import TracebackType
 from typing import Any, Final, Self, TypeVar, get_args
 
 from jalon.common.accounts import system_user
-from jalon.journal.backend import NO_LIMIT
 from jalon.journal.errors import JalonError
 from jalon.journal.format import entries as e
 from jalon.journal.journal import Journal
@@ -17,21 +16,20 @@ from jalon.statemachine.core.engine import control, creation, inbox
 from jalon.statemachine.core.engine.dispatch import recover
 from jalon.statemachine.core.engine.feed import Feed
 from jalon.statemachine.core.engine.host import Host
+from jalon.statemachine.core.engine.inbox import SignalChecker
 from jalon.statemachine.core.engine.loading import IMPORTING
 from jalon.statemachine.core.engine.lookup import require_unended
 from jalon.statemachine.core.engine.owner import ClaimOptions
-from jalon.statemachine.core.engine.signal_checks import SignalChecker
-from jalon.statemachine.core.errors import InvalidInput, UnknownRun
+from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.state.decisions import Purpose
 from jalon.statemachine.core.text import storable_text
-from jalon.statemachine.core.views.run import Request, Run, RunSummary, is_answerable
+from jalon.statemachine.core.views.run import Request, Run, is_answerable
 
 T = TypeVar("T")
 
 _NOT_GIVEN: Final = object()
-_MAX_CANDIDATES: Final = 5
 
 
 class Engine:
@@ -94,9 +92,8 @@ class Engine:
         """
         host, root = self._host, creation.require_workflow(call)
         created = creation.describe_run(root, self._clock.now(), name=name, timeout=timeout, limits=limits)
-        run_id = self._id(id)
         options = self._options("run", wait, None, limits)
-        return await host.run_until_parked(host.submit(run_id, options, root.workflow, created=created))
+        return await host.run_until_parked(host.submit(self._id(id), options, root.workflow, created=created))
 
     async def start(
         self,
@@ -259,27 +256,9 @@ class Engine:
 
         await self._host.send(send)
 
-    async def find(self, reference: str) -> str:
-        """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""
-        text = storable_text(reference)
-        ids = await self._host.read(lambda r: r.matching_ids(text, limit=_MAX_CANDIDATES) if text else [])
-        if len(ids) > 1:
-            raise UnknownRun(f"{reference!r} fits several runs, such as {', '.join(ids)}. Give more of the id.")
-        if not ids:
-            raise UnknownRun(f"There is no run {reference!r} in {self.location}. List them with: jalon workflows --all")
-        return ids[0]
-
     async def inspect(self, id: str) -> Run[Any]:
         """Where a run stands. Runs none of its code."""
         return await self._host.inspect(id)
-
-    async def runs(self, *, all: bool = False, limit: int | None = None) -> list[RunSummary]:
-        """The runs that are not over, or `all`, newest first."""
-        rows = await self._host.read(
-            lambda reader: reader.runs(include_ended=all, limit=NO_LIMIT if limit is None else limit)
-        )
-        now = self._clock.now()
-        return [RunSummary.of(row, now) for row in rows]
 
     async def requests(self, id: str | None = None) -> list[Request]:
         """The open requests of one run, or of all, oldest first."""

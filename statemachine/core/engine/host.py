@@ -17,7 +17,6 @@ from jalon.journal.format.entries import RunCreated
 from jalon.journal.journal import Journal
 from jalon.journal.lease import Lease
 from jalon.journal.rows import InboxMessage
-from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.clock import Clock
@@ -29,10 +28,9 @@ from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run
 from jalon.statemachine.core.engine.owner import ClaimOptions, RunOwner
 from jalon.statemachine.core.engine.watchdog import Watchdog
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.runtime.cache import ResourceCache
 from jalon.statemachine.core.runtime.context import current_scope
-from jalon.statemachine.core.runtime.execution import Execution
-from jalon.statemachine.core.runtime.executors import watch_executors
+from jalon.statemachine.core.runtime.execution import Execution, ResourceCache
+from jalon.statemachine.core.runtime.invocation import watch_executors
 from jalon.statemachine.core.runtime.threads import StepThreads
 from jalon.statemachine.core.state.history import History, fold
 from jalon.statemachine.core.state.records import RequestRecord
@@ -55,6 +53,8 @@ class Host:
     def __init__(self, journal: Journal, clock: Clock, resources: Any, on_request: OnRequest | None = None) -> None:
         watch_executors()
         self.journal = journal
+        # Both work off the event loop: `read` on one snapshot of the journal, `maintain` on a connection of its own.
+        self.read, self.maintain = journal.read, journal.maintain
         self.clock = clock
         self.resources = resources
         self.cache = ResourceCache()
@@ -89,10 +89,6 @@ class Host:
 
     def now(self) -> int:
         return self.clock.now()
-
-    async def read(self, query: Callable[[Reader], T]) -> T:
-        """Run `query` on one snapshot of the journal, off the event loop."""
-        return await self.journal.read(query)
 
     def transact(self, job: Callable[[Store], T], *, is_brief: bool = False) -> "asyncio.Future[T]":
         """Run `job` in the next commit. `Writer.transact` says what a job may do."""

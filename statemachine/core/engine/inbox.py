@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Final
@@ -9,11 +10,11 @@ from typing import Any, Final
 from msgspec import Raw
 
 from jalon.common.accounts import system_user
-from jalon.common.times import to_datetime
-from jalon.common.wording import zoned_time
+from jalon.common.wording import utc_time
 from jalon.journal.errors import Unstorable
 from jalon.journal.format import entries as e
 from jalon.journal.format.chain import chain_of
+from jalon.journal.format.entries import SignalAwaited
 from jalon.journal.rows import RequestRow, RunRow
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
@@ -22,6 +23,7 @@ from jalon.journal.values.codec import JSON, notes_to_send
 from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.errors import InvalidInput, Refused
+from jalon.statemachine.core.state.history import fold
 from jalon.statemachine.core.text import excerpt, storable_text
 from jalon.statemachine.core.views.run import Request, is_answerable
 
@@ -40,6 +42,9 @@ _HOW_TO_ANSWER: Final = {
 }
 _RANGE: Final = re.compile(r"r([0-9]{1,9})(?:-r?([0-9]{1,9}))?")
 _MAX_RANGE: Final = 100_000
+_RUNS_REMEMBERED: Final = 10_000
+
+Schemas = defaultdict[str, set[bytes]]
 
 
 class TypedText(str):
@@ -150,18 +155,14 @@ def _is_new(request: RequestRow, verdict: e.Verdict, value: Raw, now: int) -> bo
             return False
         given = earlier.verdict + (f" {excerpt(earlier.value, 80)}" if earlier.value != e.NULL else "")
         raise Refused(
-            f"{opened.id} was already answered by {earlier.by} at {_time(earlier.at)} ({given}), "
+            f"{opened.id} was already answered by {earlier.by} at {utc_time(earlier.at)} ({given}), "
             "and a request is answered once."
         )
     if request.state == "withdrawn":
         raise Refused(f"{opened.id} was withdrawn: the run no longer waits for it.")
     if request.state == "expired" or not is_answerable(opened, now):
-        raise Refused(f"{opened.id} expired at {_time(opened.deadline or 0)}, so it is too late to answer it.")
+        raise Refused(f"{opened.id} expired at {utc_time(opened.deadline or 0)}, so it is too late to answer it.")
     return True
-
-
-def _time(at: int) -> str:
-    return zoned_time(to_datetime(at))
 
 
 def _fit(value: object, opened: e.RequestOpened) -> Raw:
@@ -204,3 +205,37 @@ def _check_approver(wanted: e.Approvers, given: e.RequestAnswered, earlier: Iter
     for answer in earlier if wanted.new else ():
         if answer.verdict == "approved" and _is_same(answer.by, given.by):
             raise Refused(f"{given.by} approved {answer.id}, so someone else must approve {given.id}, with --as NAME.")
+
+
+class SignalChecker:
+    """Refuses a signal that fits none of the waits for it. It reads only new entries, on the journal's own thread."""
+
+    def __init__(self) -> None:
+        # For each run: how far it has been read, and the schemas of every wait that may have been open by then.
+        self._seen: dict[str, tuple[int, Schemas]] = {}
+
+    def check(self, reader: Reader, run_id: str, name: str, value: Raw) -> None:
+        row, given = require_run(reader, run_id), JSON.load(value)
+        if run_id in self._seen:
+            seq, schemas = self._seen[run_id]
+            entries = reader.entries(run_id, after=seq)
+            self._note(run_id, row.seq, schemas, [entry for entry in entries if isinstance(entry, SignalAwaited)])
+            # Then it doesn't matter which of them are still open.
+            if not any(schema_problem(given, JSON.load(schema)) for schema in schemas.get(name, ())):
+                return
+        history = fold(reader.recent(row).entries, compact=True)
+        waits = history.unmet_signal_waits()
+        self._note(run_id, row.seq, defaultdict(set), waits)
+        live = (wait for wait in waits if history.machines[wait.path].state in ("running", "waiting"))
+        wanted = [wait.schema for wait in live if wait.name == name]
+        problems = [schema_problem(given, JSON.load(schema)) for schema in wanted]
+        if problems and all(problems):
+            raise Refused(f"That doesn't fit the signal {name!r}: {problems[0]}. Its schema is {excerpt(wanted[0])}.")
+
+    def _note(self, run_id: str, seq: int, schemas: Schemas, waits: list[SignalAwaited]) -> None:
+        for wait in waits:
+            schemas[wait.name].add(bytes(wait.schema))
+        self._seen.pop(run_id, None)
+        self._seen[run_id] = seq, schemas
+        if len(self._seen) > _RUNS_REMEMBERED:
+            del self._seen[next(iter(self._seen))]

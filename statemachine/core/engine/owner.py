@@ -18,8 +18,7 @@ from jalon.statemachine.core.engine.loading import AnyWorkflow, source_digest
 from jalon.statemachine.core.engine.supervisor import Supervisor
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.operations.workflow import WorkflowCall
-from jalon.statemachine.core.runtime.execution import Execution, Services
-from jalon.statemachine.core.runtime.recorder import Recorder
+from jalon.statemachine.core.runtime.execution import Execution, Recorder, Services
 from jalon.statemachine.core.state import decisions
 from jalon.statemachine.core.state.decisions import Purpose
 from jalon.statemachine.core.state.history import History
@@ -153,7 +152,7 @@ class RunOwner:
             recorder.extend(instead)
             return None
         source = source_digest(self._workflow)
-        has_changed = source != (history.claim or history.created).source
+        has_changed = history.has_other_source(source)
         lifted = decisions.lift_failures(history.root, source_changed=has_changed) if history.root.has_outcome else []
         timeout_us = options.timeout_us
         if timeout_us is None and history.claim is None:

@@ -9,8 +9,7 @@ from jalon.statemachine.core.clock import FrozenClock
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.runtime.execution import Execution, Mode
-from jalon.statemachine.core.runtime.recorder import Recorder
+from jalon.statemachine.core.runtime.execution import Execution, Mode, Recorder
 from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.history import History

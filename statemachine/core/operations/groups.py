@@ -1,23 +1,27 @@
 """Bounded groups of calls: `parallel`, `gather` and `race`."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, Final, Literal, TypeVar, cast, overload
 
+from jalon.journal.format import entries as e
 from jalon.journal.format.entries import GroupKind, GroupOpened
 from jalon.journal.values.sets import SortedFrozenset, SortedSet
 from jalon.statemachine.core.errors import Expired, InvalidInput, Rejected, StepFailed
-from jalon.statemachine.core.operations import group_limits
 from jalon.statemachine.core.operations.branches import Branches
 from jalon.statemachine.core.operations.workflow import MAX_NESTING, WorkflowCall
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.scope import Scope
-from jalon.statemachine.core.state.records import GroupRecord, describe_group
+from jalon.statemachine.core.state.budgets import UNLIMITED, Budget, exceeded
+from jalon.statemachine.core.state.records import GroupRecord, MachineRecord, child_path, describe_group
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 
 DEFAULT_CONCURRENCY: Final = 16
+_ENTRIES: Final = "max_group_entries"
+_BYTES: Final = "max_group_bytes"
 
 
 class GroupCall(Call[T]):
@@ -51,7 +55,7 @@ class GroupCall(Call[T]):
         if not record or not was or (was.kind, was.size, was.names) != (opened.kind, opened.size, opened.names):
             raise self.mismatch(scope, position)
         width = min(self._width, scope.execution.host_limit("max_branches"))
-        async with group_limits.bounded(scope, record):
+        async with _within_write_limits(scope, record):
             return cast(T, await Branches(scope, record, self._calls, width, collects=self._collects).run())
 
     def _check_limits(self, scope: Scope) -> None:
@@ -127,3 +131,46 @@ def race(*calls: Call[T]) -> Call[tuple[int, T]]:
     if not calls:
         raise InvalidInput("jalon.race needs at least one call.")
     return GroupCall("race", calls, len(calls))
+
+
+class _GroupBudget(Budget):
+    """The host's limits on what one group writes to the journal."""
+
+    def __init__(self, group: GroupRecord, limits: dict[str, int]) -> None:
+        self._branches = f"{child_path(group.opened.path, group.opened.position)}."
+        super().__init__(MachineRecord(e.ROOT, f"The group at {self._branches[:-1]}"), limits, None)
+
+    def count(self, entry: e.Entry) -> None:
+        if getattr(entry, "path", "").startswith(self._branches):
+            self.spent.update({_ENTRIES: 1, _BYTES: len(e.encode_entry(entry))})
+
+    def refusal(self, names: tuple[str, ...]) -> e.Failure | None:
+        passed = (exceeded(self._record, name, most) for name, most in self._limits.items() if self.spent[name] > most)
+        return next(passed, None)
+
+
+@asynccontextmanager
+async def _within_write_limits(scope: Scope, group: GroupRecord) -> AsyncIterator[None]:
+    """Once the group's branches have written more than they may, nothing new starts and it gives no result."""
+    execution, outer = scope.execution, scope.budgets
+    limits = {name: limit for name in (_ENTRIES, _BYTES) if (limit := execution.host_limit(name)) != UNLIMITED}
+    is_past = execution.is_verifying or group.opened.position < scope.record.last_position
+    # A group inside a bounded one can't write more than that one does.
+    if not limits or is_past or any(isinstance(budget, _GroupBudget) for _, budget in outer):
+        yield
+        return
+    written = _GroupBudget(group, limits)
+    if group.branches:
+        with execution.scheduler.awaiting_io:
+            await execution.flush()
+            for entry in await execution.services.journal.read(lambda reader: reader.entries(execution.id)):
+                written.count(entry)
+    scope.budgets = (*outer, (scope.root, written))
+    execution.recorder.watchers += (written.count,)
+    try:
+        yield
+        if written.refusal(()):
+            scope.begin()
+    finally:
+        execution.recorder.watchers = tuple(watch for watch in execution.recorder.watchers if watch != written.count)
+        scope.budgets = outer

@@ -31,22 +31,12 @@ class Approval:
 
 
 def open_request(
-    execution: Execution,
-    path: str,
-    position: int,
-    kind: e.RequestKind,
-    subject: Raw,
-    *,
-    schema: Raw = e.NULL,
-    deadline: int | None = None,
-    note: str = "",
-    approvers: e.Approvers | None = None,
-    notes_digest: str = "",
+    execution: Execution, path: str, position: int, kind: e.RequestKind, subject: Raw, **details: Any
 ) -> RequestRecord:
+    """`details` are the optional fields of `RequestOpened`."""
     request_id = f"r{execution.history.request_count + 1}"
     shown = digest(to_json(JSON.load(subject)) if kind != "doubt" else bytes(subject))
-    options = (schema, deadline, note, approvers, notes_digest)
-    execution.append(e.RequestOpened(path, position, request_id, kind, subject, shown, *options))
+    execution.append(e.RequestOpened(path, position, request_id, kind, subject, shown, **details))
     execution.announce(execution.history.requests[request_id], may_repeat=False)
     return execution.history.requests[request_id]
 
@@ -117,17 +107,9 @@ class _RequestCall(Call[T]):
     def _open(self, scope: Scope, position: int, deadline: int | None, note: str = "") -> RequestRecord:
         assert self._data is not None
         scope.begin()
+        details = {"schema": self._schema, "approvers": self._approvers, "notes_digest": self._notes_digest}
         return open_request(
-            scope.execution,
-            scope.path,
-            position,
-            self.kind,
-            self._data,
-            schema=self._schema,
-            deadline=deadline,
-            note=note,
-            approvers=self._approvers,
-            notes_digest=self._notes_digest,
+            scope.execution, scope.path, position, self.kind, self._data, deadline=deadline, note=note, **details
         )
 
     async def _answered(self, scope: Scope, position: int) -> tuple[RequestRecord, e.RequestAnswered]:

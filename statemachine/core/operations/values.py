@@ -52,12 +52,7 @@ def now() -> Call[datetime]:
 
 def uuid() -> Call[uuids.UUID]:
     """A random UUID, the same on every replay."""
-    return ValueCall("uuid", _UUID, lambda scope: (_new_uuid(scope), ""))
-
-
-def _new_uuid(scope: Scope) -> uuids.UUID:
-    execution = scope.execution
-    return execution.services.new_uuid(f"{execution.id}:{scope.path}:{scope.position}")
+    return ValueCall("uuid", _UUID, lambda scope: (scope.execution.new_uuid(scope.path, scope.position), ""))
 
 
 class _Patched:

@@ -4,23 +4,82 @@ import asyncio
 import functools
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Literal, Protocol, TypeVar, cast
 
 from jalon.journal.errors import JournalError
 from jalon.journal.format.entries import Entry
 from jalon.journal.journal import Journal
+from jalon.journal.lease import Lease
+from jalon.journal.rows import InboxMessage
+from jalon.journal.store.writer import Writer
 from jalon.statemachine.core.clock import Clock
-from jalon.statemachine.core.runtime.cache import ResourceCache
-from jalon.statemachine.core.runtime.recorder import Recorder
 from jalon.statemachine.core.runtime.scheduler import Scheduler, Semaphore
 from jalon.statemachine.core.runtime.threads import StepThreads
 from jalon.statemachine.core.state.budgets import HOST_LIMITS, Budget
+from jalon.statemachine.core.state.history import History
 from jalon.statemachine.core.state.records import RequestRecord
 
 # `live` records and runs what is new. `verify` only compares the code with the history, and skips what a resume
 # would skip. `audit` also enters finished children and abandoned branches.
 Mode = Literal["live", "verify", "audit"]
+
+
+class Recorder:
+    """Appends a run's entries to its history and to the journal's writer, and tells its `watchers` of each."""
+
+    def __init__(self, writer: Writer, lease: Lease, history: History, clock: Clock) -> None:
+        self.writer = writer
+        self.lease = lease
+        self.history = history
+        self.clock = clock
+        self.watchers: tuple[Callable[[Entry], None], ...] = ()
+        self._last_message = 0
+
+    def append(self, entry: Entry) -> None:
+        entry.at = self.clock.now()
+        self.history.apply(entry)
+        self.writer.append(self.lease, entry)
+        for watch in self.watchers:
+            watch(entry)
+
+    def extend(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self.append(entry)
+
+    def receive(self, received: InboxMessage) -> bool:
+        """Record a message from the inbox, with the time at which it was accepted. False if it was seen before."""
+        if received.number <= self._last_message or received.epoch != self.lease.epoch:
+            return False
+        self._last_message = received.number
+        self.history.apply(received.message)
+        self.writer.append(self.lease, received.message, received.number)
+        return True
+
+
+class Closeable(Protocol):
+    async def aclose(self) -> None: ...
+
+
+C = TypeVar("C", bound=Closeable)
+
+
+class ResourceCache:
+    """Clients and connections that a front end keeps for as long as an engine, or one execution of a run."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, make: Callable[[], C]) -> C:
+        if key not in self._made:
+            self._made[key] = make()
+        return cast(C, self._made[key])
+
+    async def aclose(self) -> None:
+        made, self._made = self._made, {}
+        if made:
+            # One that fails to close must neither keep the others open nor change how the run ended.
+            await asyncio.gather(*(thing.aclose() for thing in made.values()), return_exceptions=True)
 
 
 class Services(Protocol):
@@ -53,7 +112,7 @@ class Execution:
         self.id = recorder.lease.run_id
         self.history = recorder.history
         self.clock = recorder.clock
-        self.append = recorder.append
+        self.append, self.extend, self.now = recorder.append, recorder.extend, recorder.clock.now
         self.threads = services.threads
         self.scheduler = Scheduler(self.append)
         # For each budget with a time limit: the function that halts its scope if the time has run out.
@@ -73,11 +132,8 @@ class Execution:
     def _group_widths(self) -> Counter[int]:
         return Counter()
 
-    def extend(self, entries: Iterable[Entry]) -> None:
-        self.recorder.extend(entries)
-
-    def now(self) -> int:
-        return self.clock.now()
+    def new_uuid(self, path: str, position: int) -> uuid.UUID:
+        return self.services.new_uuid(f"{self.id}:{path}:{position}")
 
     def deadline_after(self, timeout_us: int | None) -> int | None:
         return None if timeout_us is None else self.now() + timeout_us

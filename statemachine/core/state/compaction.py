@@ -9,8 +9,15 @@ from msgspec.structs import replace
 from jalon.journal.format import entries as e
 from jalon.journal.values import diff
 from jalon.statemachine.core.state.budgets import add_spending
-from jalon.statemachine.core.state.records import MachineRecord, RequestRecord, SignalRecord, StepRecord, walk
-from jalon.statemachine.core.state.run_state import RunState, StoredState
+from jalon.statemachine.core.state.records import (
+    MachineRecord,
+    RequestRecord,
+    RunState,
+    SignalRecord,
+    StepRecord,
+    StoredState,
+    walk,
+)
 
 
 class _Summary(StoredState):

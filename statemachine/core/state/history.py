@@ -1,30 +1,19 @@
 """A run's state as a fold over its entries. Live runs, resumes and readers all take this one path."""
 
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Final, TypeVar, get_args
 
 from msgspec import Raw
 
 from jalon.journal.format import entries as e
 from jalon.journal.values import diff
-from jalon.statemachine.core.state import compaction
-from jalon.statemachine.core.state.records import (
-    GroupRecord,
-    MachineRecord,
-    RequestRecord,
-    SignalRecord,
-    StateRecord,
-    StepRecord,
-    TimerRecord,
-    walk,
-)
-from jalon.statemachine.core.state.run_state import RunState
+from jalon.statemachine.core.state import compaction, records
 
 R = TypeVar("R")
 
 
-class History(RunState, eq=False):
+class History(records.RunState, eq=False):
     """A run's state, and the rules by which entries change it.
 
     Each `_on_…` method is the rule for the kinds of entry that its `entry` parameter is annotated with.
@@ -33,8 +22,24 @@ class History(RunState, eq=False):
     def apply(self, entry: e.Entry) -> None:
         _RULES[type(entry)](self, entry)
 
-    def open_requests(self) -> list[RequestRecord]:
+    def open_requests(self) -> list[records.RequestRecord]:
         return [request for request in self.requests.values() if request.is_open]
+
+    def apply_new(self, entries: Iterable[e.Entry], now: int) -> list[e.Entry]:
+        """For a run with no owner: date and apply each entry as it is made, and return them to be stored."""
+        applied = []
+        for entry in entries:
+            entry.at = now
+            self.apply(entry)
+            applied.append(entry)
+        return applied
+
+    def unmet_signal_waits(self) -> list[e.SignalAwaited]:
+        waits = (wait for wait in records.walk(self.root) if isinstance(wait, records.SignalRecord))
+        return [wait.awaited for wait in waits if wait.number is None and not wait.expired]
+
+    def has_other_source(self, digest: str) -> bool:
+        return digest != (self.claim or self.created).source
 
     def has_same_notes(self, recorded: str, now: str) -> bool:
         """Whether a call's `notes_digest` is the recorded one, as far as the journal can tell."""
@@ -65,7 +70,7 @@ class History(RunState, eq=False):
         self.wake_at = entry.wake_at
 
     def _on_machine_started(self, entry: e.MachineStarted) -> None:
-        machine = MachineRecord(entry.path, entry.name, entry.digest, entry.input, entry.counts_toward)
+        machine = records.MachineRecord(entry.path, entry.name, entry.digest, entry.input, entry.counts_toward)
         machine.state, machine.notes_digest = "running", entry.notes_digest
         machine.started_at = machine.changed_at = self.worked_at = entry.at
         machine.cleans_up = self.cancel is not None
@@ -76,7 +81,7 @@ class History(RunState, eq=False):
         operations = parent.operations
         if branch:
             group = operations[int(position)]
-            assert isinstance(group, GroupRecord)
+            assert isinstance(group, records.GroupRecord)
             group.branches[int(branch)] = machine
             machine.errand_of = parent.shown_name if group.opened.kind == "errands" else None
         else:
@@ -112,37 +117,37 @@ class History(RunState, eq=False):
         if entry.position is None:
             return
         while machine.last_position > entry.position:
-            for voided in walk(machine.operations.popitem()[1]):
-                if isinstance(voided, MachineRecord):
+            for voided in records.walk(machine.operations.popitem()[1]):
+                if isinstance(voided, records.MachineRecord):
                     del self.machines[voided.path]
-                elif isinstance(voided, SignalRecord) and voided.number is not None:
+                elif isinstance(voided, records.SignalRecord) and voided.number is not None:
                     insort(self.unread_signals[voided.awaited.name], voided.number)
         match machine.operations[entry.position]:
-            case StepRecord() as step:
+            case records.StepRecord() as step:
                 step.status, step.failures = "lifted", 0
-            case GroupRecord() as group if group.opened.kind != "race":
+            case records.GroupRecord() as group if group.opened.kind != "race":
                 group.decided = None
 
     def _on_step_started(self, entry: e.StepStarted) -> None:
         self.worked_at = entry.at
         operations = self.machines[entry.path].operations
         step = operations.get(entry.position)
-        if isinstance(step, StepRecord):
+        if isinstance(step, records.StepRecord):
             step.intent, step.status, step.retry_at, step.doubt = entry, "open", None, None
             step.lapsed_at = None
         else:
-            step = operations[entry.position] = StepRecord(entry)
+            step = operations[entry.position] = records.StepRecord(entry)
         if entry.effect != "none":
             self.unsettled[entry.key] = step
 
     def _on_step_refused(self, entry: e.StepRefused) -> None:
         never = e.StepStarted(entry.path, entry.position, entry.name, "none", entry.key, entry.digest, entry.input, 0)
-        self.machines[entry.path].operations.setdefault(entry.position, StepRecord(never))
+        self.machines[entry.path].operations.setdefault(entry.position, records.StepRecord(never))
         step = self._settle(entry)
         step.status, step.failure = "failed", entry.failure
 
-    def _settle(self, entry: e.Placed) -> StepRecord:
-        step = self._operation(entry, StepRecord)
+    def _settle(self, entry: e.Placed) -> records.StepRecord:
+        step = self._operation(entry, records.StepRecord)
         step.doubt = step.lapsed_at = None
         self.unsettled.pop(step.intent.key, None)
         return step
@@ -167,10 +172,10 @@ class History(RunState, eq=False):
         self._settle(entry).status = "ready"
 
     def _on_request_opened(self, entry: e.RequestOpened) -> None:
-        request = self.requests[entry.id] = RequestRecord(entry)
+        request = self.requests[entry.id] = records.RequestRecord(entry)
         self.request_count += 1
         if entry.kind == "doubt":
-            step = self._operation(entry, StepRecord)
+            step = self._operation(entry, records.StepRecord)
             step.status, step.doubt = "open", request
             self.unsettled[step.intent.key] = step
         else:
@@ -199,24 +204,24 @@ class History(RunState, eq=False):
         self._wake_for(entry)
 
     def _on_signal_awaited(self, entry: e.SignalAwaited) -> None:
-        self.machines[entry.path].operations[entry.position] = SignalRecord(entry)
+        self.machines[entry.path].operations[entry.position] = records.SignalRecord(entry)
 
     def _on_signal_read(self, entry: e.SignalReceived | e.SignalDiscarded) -> None:
         if isinstance(entry, e.SignalReceived):
-            self._operation(entry, SignalRecord).number = entry.number
+            self._operation(entry, records.SignalRecord).number = entry.number
         self.unread_signals[self.signals[entry.number].name].remove(entry.number)
 
     def _on_value_completed(self, entry: e.ValueCompleted) -> None:
         wait = self.machines[entry.path].operations[entry.position]
-        assert isinstance(wait, RequestRecord | SignalRecord)
+        assert isinstance(wait, records.RequestRecord | records.SignalRecord)
         wait.completed, wait.notes = entry.value, entry.notes
 
     def _on_timer_set(self, entry: e.TimerSet) -> None:
-        self.machines[entry.path].operations[entry.position] = TimerRecord(entry.deadline)
+        self.machines[entry.path].operations[entry.position] = records.TimerRecord(entry.deadline)
 
     def _on_deadline_passed(self, entry: e.DeadlinePassed) -> None:
         wait = self.machines[entry.path].operations[entry.position]
-        assert isinstance(wait, TimerRecord | SignalRecord)
+        assert isinstance(wait, records.TimerRecord | records.SignalRecord)
         wait.expired = True
 
     def _on_value_recorded(self, entry: e.ValueRecorded) -> None:
@@ -242,10 +247,10 @@ class History(RunState, eq=False):
         self.deaths = self.lone_deaths = 0
 
     def _on_group_opened(self, entry: e.GroupOpened) -> None:
-        self.machines[entry.path].operations[entry.position] = GroupRecord(entry)
+        self.machines[entry.path].operations[entry.position] = records.GroupRecord(entry)
 
     def _on_group_decided(self, entry: e.GroupDecided) -> None:
-        self._operation(entry, GroupRecord).decided = entry.branch
+        self._operation(entry, records.GroupRecord).decided = entry.branch
 
     def _on_stop_requested(self, entry: e.StopRequested) -> None:
         self.stop = entry
@@ -264,7 +269,7 @@ class History(RunState, eq=False):
         number = machine.visit.number + 1 if machine.visit else 0
         if self.compact:
             compaction.drop_left_state(self, entry)
-        machine.operations[entry.position] = StateRecord(entry.position, entry.state, entry.trigger, number)
+        machine.operations[entry.position] = records.StateRecord(entry.position, entry.state, entry.trigger, number)
         machine.checkpoint, machine.patches, machine.logged = entry.position, set(), {}
         machine.changes.append(entry.changes)
         if entry.notes != e.NULL:
@@ -304,7 +309,7 @@ _RULES: Final[dict[type, Callable[[History, Any], None]]] = {
 def fold(entries: list[e.Entry], *, compact: bool = False) -> History:
     created = entries[0]
     assert isinstance(created, e.RunCreated)
-    root = MachineRecord(e.ROOT, created.workflow, created.digest, created.input)
+    root = records.MachineRecord(e.ROOT, created.workflow, created.digest, created.input)
     root.started_at = root.changed_at = created.at
     root.notes_digest = created.notes_digest or ""
     history = History(created, root, {e.ROOT: root}, compact, limits=dict(created.limits), worked_at=created.at)

@@ -7,16 +7,8 @@ from typing import Any
 from jalon.common.times import SECOND
 from jalon.journal.format import entries as e
 from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.state import records
 from jalon.statemachine.core.state.history import History
-from jalon.statemachine.core.state.records import (
-    ABOUT,
-    EXPECTED,
-    GroupRecord,
-    MachineRecord,
-    Operation,
-    StepRecord,
-    child_path,
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +37,10 @@ def shown_state(state: e.State, reason: e.Reason | None, is_owned: bool) -> tupl
     return ("error", "interrupted") if state == "running" and not is_owned else (state, reason)
 
 
-def own_operations(machine: MachineRecord) -> Iterator[Operation]:
+def own_operations(machine: records.MachineRecord) -> Iterator[records.Operation]:
     """A machine's operations, with those of its inline branches in place of their groups."""
     for operation in machine.operations.values():
-        if isinstance(operation, GroupRecord) and operation.opened.kind == "errands":
+        if isinstance(operation, records.GroupRecord) and operation.opened.kind == "errands":
             for branch in operation.branches.values():
                 yield from own_operations(branch)
         else:
@@ -58,21 +50,21 @@ def own_operations(machine: MachineRecord) -> Iterator[Operation]:
 def list_children(history: History, *, is_owned: bool, now: int | None) -> list[Child]:
     """The root, then all that is under it, parents first. `now` is None once the run's clocks have stopped."""
 
-    def subtree(machine: MachineRecord, parent: str) -> list[Child]:
+    def subtree(machine: records.MachineRecord, parent: str) -> list[Child]:
         below: list[Child] = []
         expected: list[str] = []
         tokens, about = machine.spent.get("max_tokens", 0), {}
         for operation in own_operations(machine):
             match operation:
-                case StepRecord():
+                case records.StepRecord():
                     tokens += operation.tokens
-                case MachineRecord():
+                case records.MachineRecord():
                     below += subtree(operation, machine.path)
-                case GroupRecord():
+                case records.GroupRecord():
                     below += branches(operation, machine.path)
-                case e.ValueRecorded() if operation.name == EXPECTED:
+                case e.ValueRecorded() if operation.name == records.EXPECTED:
                     expected += JSON.load(operation.value)
-                case e.ValueRecorded() if operation.name == ABOUT:
+                case e.ValueRecorded() if operation.name == records.ABOUT:
                     about = JSON.load(operation.value)
         started = {child.name for child in below if child.parent == machine.path}
         for number, name in enumerate(expected):
@@ -80,16 +72,16 @@ def list_children(history: History, *, is_owned: bool, now: int | None) -> list[
                 below.append(Child(f"{machine.path.rstrip('/')}/?{number}", machine.path, name, "pending"))
         return [describe(machine, parent, tokens, about), *below]
 
-    def branches(group: GroupRecord, parent: str) -> Iterator[Child]:
+    def branches(group: records.GroupRecord, parent: str) -> Iterator[Child]:
         opened = group.opened
         for index in range(opened.size):
             if branch := group.branches.get(index):
                 yield from subtree(branch, parent)
             else:
-                path = child_path(opened.path, opened.position, index)
+                path = records.child_path(opened.path, opened.position, index)
                 yield Child(path, parent, opened.names[index % len(opened.names)], "pending")
 
-    def describe(machine: MachineRecord, parent: str, tokens: int, about: dict[str, str]) -> Child:
+    def describe(machine: records.MachineRecord, parent: str, tokens: int, about: dict[str, str]) -> Child:
         failure = machine.failure
         state, reason = shown_state(machine.state, failure.reason if failure else None, is_owned)
         end = machine.changed_at

@@ -128,7 +128,7 @@ class EventFormatter:
                 changed = "; the source differs from the last time" if entry.source_changed else ""
                 return f"taken up by process {entry.pid}{changed}"
             case e.RunParked():
-                return "parked" + (f" until {_time(entry.wake_at)}" if entry.wake_at else "")
+                return "parked" + (f" until {local_time(entry.wake_at)}" if entry.wake_at else "")
             case e.MachineStarted():
                 return "running"
             case e.Transitioned(failure=e.Failure() as failure):
@@ -160,7 +160,7 @@ class EventFormatter:
             case e.StepFinished():
                 return f"{intent.name} done in {(entry.at - intent.at) / SECOND:.2f} s"
             case e.AttemptFailed():
-                retry = f"; retry at {_time(entry.retry_at)}" if entry.retry_at else ""
+                retry = f"; retry at {local_time(entry.retry_at)}" if entry.retry_at else ""
                 return entry.failure.describe() + retry
         return f"{intent.name} had no effect: {entry.why}"
 
@@ -188,7 +188,7 @@ def _of_wait(entry: e.Entry) -> str | None:
         case e.ValueCompleted():
             return "defaults filled in"
         case e.TimerSet():
-            return f"sleeps until {_time(entry.deadline)}"
+            return f"sleeps until {local_time(entry.deadline)}"
         case e.DeadlinePassed():
             return "deadline passed"
     return None
@@ -212,7 +212,3 @@ def _of_code(entry: e.Entry) -> str:
             return f"branch {entry.branch} ended the group"
     assert isinstance(entry, e.CancelDelivered)
     return "cancellation raised"
-
-
-def _time(at: int) -> str:
-    return local_time(to_datetime(at))

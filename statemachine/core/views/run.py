@@ -48,18 +48,9 @@ class Request:
     def of(cls, run_id: str, opened: e.RequestOpened) -> Self:
         expires_at = None if opened.deadline is None else to_datetime(opened.deadline)
         subject, schema = JSON.load(opened.subject), JSON.load(opened.schema)
-        return cls(
-            opened.id,
-            run_id,
-            opened.kind,
-            opened.path,
-            subject,
-            opened.digest,
-            schema,
-            expires_at,
-            describe_approvers(opened.approvers) if opened.approvers else opened.note,
-            (opened.approvers and opened.approvers.role) or None,
-        )
+        note = describe_approvers(opened.approvers) if opened.approvers else opened.note
+        role = (opened.approvers and opened.approvers.role) or None
+        return cls(opened.id, run_id, opened.kind, opened.path, subject, opened.digest, schema, expires_at, note, role)
 
     def to_json(self) -> dict[str, Any]:
         shown = {key: getattr(self, key) for key in ("id", "run", "kind", "path", "subject", "digest")}

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from jalon.specs.errors import InvalidFile
 from jalon.specs.language import compiled as c
 from jalon.specs.language.evaluate import evaluate
 from jalon.specs.language.expressions import Access, Constant, Name
 from jalon.specs.language.faults import Faults
 from jalon.specs.language.loading import compile_file, dump, load_program
+from jalon.specs.text import InvalidFile
 
 
 def function(*lines, gives="Int"):

@@ -7,10 +7,10 @@ from support.team import bash, launch, use
 from support.world import until
 
 import jalon
-from jalon.specs.errors import InvalidFile
 from jalon.specs.settings import read_settings
+from jalon.specs.text import InvalidFile
 from jalon.specs.tiers import TIERS
-from jalon.statemachine.agents.overrides import set_autonomy
+from jalon.statemachine.agents.configuration import set_autonomy
 from jalon.testing import Engine, Script
 
 PASS = '{"passed": true, "corrections": []}'

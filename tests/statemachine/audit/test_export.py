@@ -8,8 +8,8 @@ from markdown_it import MarkdownIt
 from support.tampering import approved_refund, payment, put_rows, refund, rows_of
 
 import jalon
-from jalon.journal.files import file_name
 from jalon.journal.format.chain import KEY_VARIABLE, Chain
+from jalon.journal.location import file_name
 from jalon.journal.values.canonical import digest
 from jalon.statemachine.audit.bundle_manifest import read_manifest
 from jalon.statemachine.core.views import events

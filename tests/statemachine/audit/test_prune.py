@@ -6,8 +6,8 @@ from support.tampering import approved_refund, payment, put_rows, refund, rows_o
 from support.world import Crash, until
 
 import jalon
-from jalon.journal.files import log_file
 from jalon.journal.format.chain import KEY_VARIABLE
+from jalon.journal.location import log_file
 from jalon.journal.maintenance import base
 from jalon.statemachine.audit import prune
 

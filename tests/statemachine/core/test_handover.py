@@ -1,7 +1,7 @@
 import jalon
 from jalon.journal.format.entries import StopRequested
-from jalon.statemachine.testing.lives import Stage
 from jalon.statemachine.testing.script import Player, Script
+from jalon.statemachine.testing.simulation import Environment
 
 
 async def test_a_run_left_in_a_wait_stays_ready_if_its_next_owner_is_drained_at_once():
@@ -9,14 +9,14 @@ async def test_a_run_left_in_a_wait_stays_ready_if_its_next_owner_is_drained_at_
     async def main():
         await jalon.sleep("1h")
 
-    with Stage(Player(Script()), None) as stage:
-        async with stage.life(lambda point: point.name.startswith("after committing timer_set")) as engine:
+    with Environment(Player(Script()), None) as environment:
+        async with environment.process(lambda point: point.name.startswith("after committing timer_set")) as engine:
             engine._host.near_us = 2**60
             await engine.run(main(), id="run")
-        async with stage.life(lambda point: False) as engine:
+        async with environment.process(lambda point: False) as engine:
             engine.drain()
             await engine.resume_all()
-        async with stage.life(lambda point: False) as engine:
+        async with environment.process(lambda point: False) as engine:
             await engine.advance()
             assert (await engine.inspect("run")).state == "done"
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import jalon
-from jalon.specs.errors import InvalidFile
 from jalon.specs.hosting.options import Options
 from jalon.specs.language.loading import compile_file, dump
+from jalon.specs.text import InvalidFile
 from jalon.statemachine.strategies import pointers
 
 SOURCE = """

@@ -20,9 +20,9 @@ from jalon.statemachine.core.operations.step import Step
 from jalon.statemachine.core.runtime.threads import StepThreads
 from jalon.statemachine.core.views.run import Request
 from jalon.statemachine.testing.clock import ManualClock
+from jalon.statemachine.testing.crashable import CrashableJournal, Dead
 from jalon.statemachine.testing.engine import Engine, RepeatableHost
-from jalon.statemachine.testing.mortal import Dead, MortalJournal
-from jalon.statemachine.testing.points import Killed, Point, Pulse
+from jalon.statemachine.testing.points import Killed, KillSwitch, Point
 from jalon.statemachine.testing.script import Player, Resolution
 from jalon.statemachine.testing.witness import Witness
 
@@ -39,7 +39,7 @@ def _empty_journal() -> bytes:
         return path.read_bytes()
 
 
-class Stage:
+class Environment:
     """What outlives the crashes of one trial: the journal's file, the time, the people and the outside world."""
 
     # The loop waits this long for a sync step, so that quick ones end in the same order in every trial.
@@ -78,14 +78,14 @@ class Stage:
         return db
 
     @asynccontextmanager
-    async def life(self, is_fatal: Callable[[Point], bool]) -> AsyncIterator["MortalEngine"]:
+    async def process(self, is_fatal: Callable[[Point], bool]) -> AsyncIterator["CrashableEngine"]:
         """An engine that dies at the first fatal point, which ends the block."""
-        engine = MortalEngine(self, is_fatal)
+        engine = CrashableEngine(self, is_fatal)
         try:
             async with engine:
                 yield engine
         except (Dead, Killed):
-            if not engine.pulse.is_dead:
+            if not engine.switch.is_dead:
                 raise
 
 
@@ -101,15 +101,15 @@ class _StepThreads(StepThreads):
         return work
 
 
-class _MortalHost(RepeatableHost):
-    journal: MortalJournal
+class _CrashableHost(RepeatableHost):
+    journal: CrashableJournal
     threads: _StepThreads
 
-    def __init__(self, stage: Stage, pulse: Pulse) -> None:
-        super().__init__(MortalJournal(stage.connect(), pulse), stage.clock, stage.resources)
-        self.threads = _StepThreads(stage.thread_patience_seconds)
-        self._closures = stage.closures
-        self._watch = functools.partial(stage.witness.watch, pulse)
+    def __init__(self, environment: Environment, switch: KillSwitch) -> None:
+        super().__init__(CrashableJournal(environment.connect(), switch), environment.clock, environment.resources)
+        self.threads = _StepThreads(environment.thread_patience_seconds)
+        self._closures = environment.closures
+        self._watch = functools.partial(environment.witness.watch, switch)
 
     def code_to_run(self, step: Step[Any, Any], fn: Callable[..., Any]) -> Callable[..., Any]:
         return self._watch(step, fn)
@@ -124,26 +124,28 @@ class _MortalHost(RepeatableHost):
         """No other process posts to this journal, and an engine reads its own posts at once."""
 
 
-class MortalEngine(Engine):
-    def __init__(self, stage: Stage, is_fatal: Callable[[Point], bool]) -> None:
-        super().__init__(stage.location, resources=stage.resources)
-        self._stage = stage
-        self._player = stage.player
-        self._clock = self._manual_clock = stage.clock
-        self.pulse = Pulse(is_fatal, functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._die))
+class CrashableEngine(Engine):
+    def __init__(self, environment: Environment, is_fatal: Callable[[Point], bool]) -> None:
+        super().__init__(environment.location, resources=environment.resources)
+        self._environment = environment
+        self._player = environment.player
+        self._clock = self._manual_clock = environment.clock
+        self.switch = KillSwitch(
+            is_fatal, functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._die)
+        )
 
     async def _make_host(self) -> Host:
-        self._mortal_host = _MortalHost(self._stage, self.pulse)
-        return self._mortal_host
+        self._crashable_host = _CrashableHost(self._environment, self.switch)
+        return self._crashable_host
 
     def _die(self) -> None:
-        self._mortal_host.journal.die()
-        self._stage.witness.cut_short()
+        self._crashable_host.journal.die()
+        self._environment.witness.cut_short()
 
     def _truth(self, doubt: Request) -> Resolution | None:
-        return self._stage.witness.truth(doubt)
+        return self._environment.witness.truth(doubt)
 
     async def __aexit__(self, *exception: Any) -> None:
         await super().__aexit__(*exception)
         # A thread can't be killed, and must not go on beside the next process.
-        await asyncio.gather(*map(asyncio.wrap_future, self._mortal_host.threads.slow))
+        await asyncio.gather(*map(asyncio.wrap_future, self._crashable_host.threads.slow))

@@ -15,7 +15,7 @@ from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
 from jalon.journal.store.writer import CommitGroup, Writer
 from jalon.journal.threads import ThreadPool
-from jalon.statemachine.testing.points import Pulse, name_entry
+from jalon.statemachine.testing.points import KillSwitch, name_entry
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,7 +24,7 @@ _LINGER_TURNS: Final = 16
 
 
 class Dead(JournalError):
-    """What the remains of a dead process get for any write."""
+    """Raised for any write after the simulated process has died."""
 
 
 class _Inline(ThreadPool):
@@ -42,13 +42,13 @@ class _Inline(ThreadPool):
         return done
 
 
-class _MortalStore(Store):
-    pulse: Pulse
+class _CrashableStore(Store):
+    switch: KillSwitch
     _written: list[tuple[str, Entry]]
 
     @contextmanager
     def writing(self, *, wait: bool = True) -> Iterator[None]:
-        if self.pulse.is_dead:
+        if self.switch.is_dead:
             raise Dead
         self._written, changes = [], self.db.changes
         with super().writing(wait=wait):
@@ -67,7 +67,7 @@ class _MortalStore(Store):
         written = sorted(self._written, key=lambda pair: isinstance(pair[1], Placed))
         names = [name_entry(*pair) for pair in written] or ["a change of owner or inbox"]
         is_placed = bool(written) and isinstance(written[-1][1], Placed)
-        if not self.pulse.survives([f"{side} committing {name}" for name in names], is_placed=is_placed):
+        if not self.switch.survives([f"{side} committing {name}" for name in names], is_placed=is_placed):
             raise Dead
 
 
@@ -92,12 +92,12 @@ class _SteadyWriter(Writer):
             self._on_loss.popitem()[1](Dead())
 
 
-class MortalJournal(Journal):
+class CrashableJournal(Journal):
     writer: _SteadyWriter
 
-    def __init__(self, db: Database, pulse: Pulse) -> None:
-        super().__init__(store := _MortalStore(db), Reader(db.another()))
-        store.pulse = pulse
+    def __init__(self, db: Database, switch: KillSwitch) -> None:
+        super().__init__(store := _CrashableStore(db), Reader(db.another()))
+        store.switch = switch
         self.writer = _SteadyWriter(store)
         self._reading = _Inline()
 
