@@ -131,6 +131,31 @@ async def test_sixteen_engines_create_one_journal_and_race_to_start_the_same_run
         assert (await crowd[0].verify()).runs == 6
 
 
+async def test_a_run_that_was_taken_over_is_left_out_of_a_shared_commit_and_its_neighbours_are_not(world, project):
+    gate = asyncio.Event()
+
+    @jalon.step
+    async def write(text: str):
+        world.mark(text)
+        await gate.wait()
+
+    @jalon.workflow
+    async def main(id: str):
+        await write(f"{id} first")
+        await write(f"{id} second")
+
+    project.db = world.db
+    async with world.engine() as engine:
+        running = [asyncio.create_task(engine.run(main(id), id=id)) for id in "abcde"]
+        await until(lambda: len(world.effects) == 5)
+        project.query("UPDATE runs SET epoch = epoch + 1 WHERE id = 'c'")
+        gate.set()
+        ended = await asyncio.gather(*running, return_exceptions=True)
+        assert "taken over" in str(ended.pop(2)) and {run.state for run in ended} == {"done"}
+        assert sorted(world.effects[5:]) == [f"{id} second" for id in "abde"]
+        assert (await engine.verify()).ok
+
+
 async def test_an_owner_whose_epoch_has_passed_appends_nothing_and_starts_no_effect(world, project):
     @jalon.step
     async def write(number: int):

@@ -107,3 +107,15 @@ async def test_mistakes_outside_a_run_say_what_to_do(world, write):
             mistake()
     with pytest.raises(jalon.InvalidInput, match="call of a workflow"):
         await world.run(write())
+
+
+async def test_a_child_workflow_that_is_never_awaited_is_reported_at_the_users_line(world):
+    @jalon.workflow
+    async def child():
+        pass
+
+    async def main():
+        child()
+
+    line = main.__code__.co_firstlineno + 1
+    assert f"test_misuse.py:{line}) was never run" in await failure_of(world, main)
