@@ -390,7 +390,7 @@ decode_entry: Callable[[bytes | str], Entry] = msgspec.json.Decoder(functools.re
 decode_message = msgspec.json.Decoder(Message).decode
 
 APPLICATION_ID: Final = int.from_bytes(b"JALN")
-# The number of migrations that each store's schema has.
+# Raise it when a journal gains something that an earlier release can't read, and migrate both stores' schemas.
 FORMAT_VERSION: Final = 1
 
 
