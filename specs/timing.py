@@ -58,7 +58,8 @@ def read_timing(when: str, zone: str | None = None) -> Timing:
         Cron(rest)
         return Timing("cron", rest, zone)
     amount = rest if word.lower() == "every" else text
-    seconds = read_interval(amount)
+    # With no `every`, 09:00:00 more likely means a time of day than nine hours.
+    seconds = None if ":" in word else read_interval(amount)
     if seconds is None and word.lower() != "every":
         return read_timing(f"cron {text}", zone)
     if seconds is None or not 1 <= seconds <= _LONGEST_INTERVAL_SECONDS:

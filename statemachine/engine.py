@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Runs record the kind alone, so a front end's workflow can move if its line here follows.
+# These are found by kind, so they can move. Runs also record a module, but only the first release's workers read that.
 BUILT_IN.update(
     agent="jalon.statemachine.agents.launch:lead",
     program="jalon.statemachine.strategies.launch:main",

@@ -59,7 +59,7 @@ def _read(schema: dict[str, Any], data: bytes) -> object:
 
 # What a run's target names. Stored runs rely on this name, and on these arguments.
 lead = _workflow(None)
-TARGET = Target("agent", "lead")
+TARGET = Target("agent", "lead", module=__name__)
 
 
 def call_of(name: str, workflow: Workflow[..., Any] = lead, /, **given: object) -> WorkflowCall[Any]:

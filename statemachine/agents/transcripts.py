@@ -34,7 +34,7 @@ class Scribe:
     def note(self, entry: Entry, history: History) -> None:
         if isinstance(entry, ValueRecorded) and entry.name == MESSAGE:
             machine = history.machines[entry.path]
-            if not machine.errand_of:
+            if not machine.inline_in:
                 self._agents[entry.path] = machine
 
     def transcripts(self) -> list[Transcript]:

@@ -110,7 +110,7 @@ class _Children:
 
     def note(self, event: Event, formatter: EventFormatter) -> None:
         entry, path = event.entry, event.path
-        if isinstance(entry, e.MachineStarted) and not formatter.history.machines[path].errand_of:
+        if isinstance(entry, e.MachineStarted) and not formatter.history.machines[path].inline_in:
             self._children[path] = Child(path, self._nearest(_above(path)), entry.name, "running")
             self._started_at[path] = entry.at
         elif isinstance(entry, e.Transitioned) and (child := self._children.get(path)):

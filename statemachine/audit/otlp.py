@@ -101,7 +101,7 @@ def _record(story: Story) -> Sequence[ReadableSpan]:
     models = {machine.path: machine.about.get("model") for machine in (run.root, *run.agents)}
     made: dict[int, trace.Span] = {}
     machines: dict[str, trace.Span] = {}
-    spans = [span for span in story.spans if not span.is_errand]
+    spans = [span for span in story.spans if not span.is_inline]
     for span in spans:
         ids.seq = span.seq
         parent = trace.set_span_in_context(made[span.parent.owner.seq]) if span.parent else Context()

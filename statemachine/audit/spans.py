@@ -30,7 +30,7 @@ class Span(Struct, eq=False):
     tokens: int = 0
     by: str = ""
     # A machine that only carries one of its parent's calls, such as an agent's tool call.
-    is_errand: bool = False
+    is_inline: bool = False
 
     @property
     def is_model_call(self) -> bool:
@@ -40,7 +40,7 @@ class Span(Struct, eq=False):
     def owner(self) -> "Span":
         """The machine that people see it in."""
         span = self
-        while span.parent and (span.kind != "machine" or span.is_errand):
+        while span.parent and (span.kind != "machine" or span.is_inline):
             span = span.parent
         return span
 
@@ -64,7 +64,7 @@ class Tracer:
         self._latest: dict[_Place, Span] = {}
         self._steps: dict[_Place, Span] = {}
         self._requests: dict[str, Span] = {}
-        self._errands: set[str] = set()
+        self._inline_groups: set[str] = set()
         # What is under way, by machine and by the entry that began it.
         self._open: dict[str, dict[int, Span]] = {}
         self._is_held = self._was_claimed = False
@@ -126,7 +126,7 @@ class Tracer:
                     self._close_machine(replaced, entry.at, "void")
                 above, _, place = entry.path.rpartition("/")
                 span = self._begin("machine", entry.name, entry, entry.path, self._machines[above or e.ROOT])
-                span.is_errand = "." in place and f"{above}/{place.partition('.')[0]}" in self._errands
+                span.is_inline = "." in place and f"{above}/{place.partition('.')[0]}" in self._inline_groups
                 self._machines[entry.path] = span
             case e.Transitioned(state="done"):
                 self._close_machine(self._machines[entry.path], entry.at, "done").result = entry.result
@@ -177,7 +177,7 @@ class Tracer:
                 wait = self._latest[place]
                 self._close(wait, entry.at, "done" if wait.kind == "sleep" else "expired")
             case e.GroupOpened(kind="errands"):
-                self._errands.add(f"{entry.path.rstrip('/')}/{entry.position}")
+                self._inline_groups.add(f"{entry.path.rstrip('/')}/{entry.position}")
             case e.StateEntered():
                 self._mark("state", entry.state, entry)
 

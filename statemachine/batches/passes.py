@@ -158,7 +158,7 @@ async def record_pass(host: runs.Host, spec: PassSpec, name: str, *, is_reserved
     runs.load_workflow(spec.job.target)
     run_id, now = runs.new_id(host.now()), host.now
     call = batch_pass(spec)
-    call.target = Target("batch", "batch_pass", root=spec.job.target.root, needs=spec.job.target)
+    call.target = Target("batch", "batch_pass", module=__name__, root=spec.job.target.root, needs=spec.job.target)
     call.cwd, call.is_reserved = spec.job.cwd, is_reserved
     await host.read(lambda reader: _earlier_passes(reader, spec, name))
 

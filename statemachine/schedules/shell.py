@@ -40,5 +40,5 @@ def shell_call(command: str) -> WorkflowCall[str]:
     if connections.secrets().redact(command) != command:
         raise InvalidInput("That command holds a key, which would be recorded. Have it read the key from a file.")
     call = shell(command)
-    call.target = Target("shell", "shell")
+    call.target = Target("shell", "shell", module=__name__)
     return call

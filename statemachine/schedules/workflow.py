@@ -42,7 +42,7 @@ def record(store: Store, job: ScheduledJob, now: int) -> bool:
     """Create the schedule's own run for the job's generation. False if that run exists already."""
     call = schedule(job)
     # In no project's folder, so that one process serves all schedules and none is lost with its folder.
-    call.target, call.cwd = Target("schedule", "schedule"), "/"
+    call.target, call.cwd = Target("schedule", "schedule", module="jalon.statemachine.schedules.firing"), "/"
     run_id = scheduled.schedule_id(job.key, job.generation)
     return store.create(run_id, describe_run(call, now), own=False) is not None
 

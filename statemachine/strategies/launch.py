@@ -98,7 +98,7 @@ def _host_limits(given: ParallelLimits) -> dict[str, int]:
 
 # What a run's target names. Stored runs rely on this name, and on these arguments.
 main = Workflow(_main)
-TARGET: Final = Target("program", "main")
+TARGET: Final = Target("program", "main", module=__name__)
 
 
 def find_entry(program: Program, entry: str | None) -> str:

@@ -98,3 +98,9 @@ def test_only_a_cell_may_be_negative_so_that_no_prune_takes_it_for_an_age_of_zer
 def test_a_rate_needs_a_count_and_a_known_unit(rate):
     with pytest.raises(InvalidInput, match="is not a rate"):
         gap_between_rows(rate)
+
+
+def test_a_time_of_day_is_not_taken_for_an_interval():
+    with pytest.raises(ValueError, match="not a cron expression"):
+        read_timing("09:00:00")
+    assert read_timing("every 09:00:00").us == 9 * 3600 * 10**6

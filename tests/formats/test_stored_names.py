@@ -157,3 +157,12 @@ def test_every_stored_name_of_an_exception_still_belongs_to_a_class():
     errors = [kind.__new__(kind) for kind in kinds if kind.__module__.startswith("jalon.")]
     stored = {capture(error, step="step").classes[0] for error in errors}
     assert {f"jalon:{name}" for name in EXCEPTIONS.split()} - stored == set()
+
+
+async def test_a_built_in_run_records_the_module_that_a_format_1_worker_imports(world):
+    async with world.engine() as engine:
+        schedule = await engine.schedules.add("nightly", engine.schedules.shell("true"), "every 1d")
+        shell = await engine.start(engine.schedules.shell("true"))
+        created = [(await engine.logs(id))[0].entry for id in (schedule["id"], shell.id)]
+    prefix = "jalon.statemachine.schedules"
+    assert [entry.target.module for entry in created] == [f"{prefix}.firing", f"{prefix}.shell"]

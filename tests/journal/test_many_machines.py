@@ -248,12 +248,12 @@ def test_a_schedule_makes_one_run_a_slot_and_goes_on_when_a_worker_is_killed(pro
         async def main(): await tick()
     """)
     project.jalon("schedule", "add", "job", "flow.py:main", "--cron", "* * * * * *")
-    coordinator = [machine(), machine()]
+    machines = [machine(), machine()]
     wait_for(lambda: project.effects)
-    coordinator.sort(key=lambda each: each.name not in project.effects[0])
-    coordinator[0].kill()
-    wait_for(lambda: sum(coordinator[1].name in effect for effect in project.effects) >= 2)
-    coordinator[1].drain()
+    machines.sort(key=lambda each: each.name not in project.effects[0])
+    machines[0].kill()
+    wait_for(lambda: sum(machines[1].name in effect for effect in project.effects) >= 2)
+    machines[1].drain()
     seconds = [second for (second,) in project.query("SELECT created_at / 1000000 FROM runs WHERE id LIKE 'slot%'")]
     assert len(set(seconds)) == len(seconds) >= 2
 

@@ -23,7 +23,7 @@ from jalon.testing import Engine
 _PAUSES = (0, 0.002, 0.001, 0.004)
 
 
-async def retry_transaction(folder, tree, on_open=lambda: None):
+async def run_to_the_end(folder, tree, on_open=lambda: None):
     """The engine's own writer, threads, locks and fsync; only its clock is the kit's."""
     nodes.OUTSIDE.set(outside := OutsideOnDisk(folder / "effects", _PAUSES))
     labelled = {label: node for node, label in tree.walk()}
@@ -48,7 +48,7 @@ def live(folder, tree, seconds):
     reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
-            asyncio.run(retry_transaction(folder, tree, lambda: os.write(writing, b".")))
+            asyncio.run(run_to_the_end(folder, tree, lambda: os.write(writing, b".")))
         except BaseException:
             traceback.print_exc()
             os._exit(1)
@@ -69,7 +69,7 @@ def main(folder, seed):
     chance, kills = random.Random(seed), 0
     warm_up = nodes.Series((nodes.Step(refusals=1), nodes.Request("question")))
     (folder / "warm-up").mkdir()
-    asyncio.run(retry_transaction(folder / "warm-up", warm_up))
+    asyncio.run(run_to_the_end(folder / "warm-up", warm_up))
     for file in sorted(folder.glob("*/tree.json")):
         # The moments get later, so that a run ends however slow the machine is.
         latest = 0.01

@@ -63,29 +63,29 @@ def chaos(server, project, *, runs, workers, blows):
 
     project.write(FLOW)
     project.python("flow.py", env={"COUNT": str(runs)})
-    coordinator = [Machine(project) for _ in range(workers)]
+    machines = [Machine(project) for _ in range(workers)]
     try:
         for number, blow in enumerate(blows, 1):
             wait_for(lambda number=number: len(project.effects) >= runs * 1.6 * number / (len(blows) + 1), 90)
-            busy = [machine for machine in coordinator if "done" in machine.log.read_text()]
-            victim = random.choice(busy or coordinator)
+            busy = [machine for machine in machines if "done" in machine.log.read_text()]
+            victim = random.choice(busy or machines)
             if blow == "kill":
                 victim.kill()
-                coordinator[coordinator.index(victim)] = Machine(project)
+                machines[machines.index(victim)] = Machine(project)
             elif blow == "freeze":
                 before, wake_at = takeovers(), time.monotonic() + 2.5
                 victim.freeze()
                 wait_for(lambda before=before, wake_at=wake_at: takeovers() > before or time.monotonic() > wake_at)
                 victim.thaw()
             else:
-                for machine in coordinator:
+                for machine in machines:
                     machine.wait_until_up()
                 server.restart()
         wait_for(lambda: not left("state != 'done' AND id NOT IN (SELECT run_id FROM requests)"), 90)
-        for machine in coordinator:
+        for machine in machines:
             machine.wait_until_up().drain()
     finally:
-        for machine in coordinator:
+        for machine in machines:
             machine.kill()
     doubts = asyncio.run(resolve_doubts(project))
     project.jalon("resume", "--all", "-q")

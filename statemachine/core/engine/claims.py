@@ -44,12 +44,12 @@ class Submission:
             await asyncio.shield(self.outcome)
 
     def stop(self, by: str) -> None:
-        self._tell(lambda owner: owner.stop(by))
+        self.tell(lambda owner: owner.stop(by))
 
     def drain(self) -> None:
-        self._tell(RunOwner.drain)
+        self.tell(RunOwner.drain)
 
-    def _tell(self, action: Callable[[RunOwner], None]) -> None:
+    def tell(self, action: Callable[[RunOwner], None]) -> None:
         if self.owner is None:
             self._postponed += (action,)
         elif not self.outcome.done():

@@ -219,6 +219,10 @@ class _Recovery(LocalDispatcher):
             pass
         except (InvalidInput, JournalError) as error:
             self._outcomes[key] = error
+        except BaseException:
+            # It is raised once the others have ended, so they must not stay through their waits.
+            self.host.park_when_idle(self.running)
+            raise
 
 
 async def recover(host: Host, run_ids: Sequence[str], *, stays: bool) -> dict[str, Run[Any] | JalonError]:

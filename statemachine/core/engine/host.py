@@ -4,7 +4,7 @@ import asyncio
 import functools
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Final, Protocol, TypeVar
 
@@ -315,6 +315,10 @@ class Host:
             self.journal.fail_fast()
         for owner in self.owners.values():
             owner.drain()
+
+    def park_when_idle(self, run_ids: Iterable[str]) -> None:
+        for submission in filter(None, (self._claiming.get(id) or self.running.get(id) for id in run_ids)):
+            submission.tell(RunOwner.park_when_idle)
 
     async def close(self, *, is_interrupted: bool = False) -> None:
         """Wait for the runs that are still owned to end or park."""

@@ -58,7 +58,7 @@ def _place(file: Path, name: str, module: str) -> Target:
 
 @functools.lru_cache(maxsize=256)
 def source_digest(workflow: AnyWorkflow) -> str:
-    """Of its file, and of the files under the same folder that it imports modules, steps or workflows from."""
+    """Digest a workflow's file, with the files under its folder that it imports modules, steps or workflows from."""
     file = Path(workflow.namespace.get("__file__") or "").absolute()
     if not file.is_file():
         return ""

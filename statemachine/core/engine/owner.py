@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import os
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,6 +23,8 @@ from jalon.statemachine.core.state import decisions
 from jalon.statemachine.core.state.decisions import Purpose
 from jalon.statemachine.core.state.history import History
 from jalon.statemachine.core.views.run import Run
+
+T = TypeVar("T")
 
 
 class ClaimOptions(Struct, frozen=True):
@@ -95,7 +97,8 @@ class RunOwner:
                 refusal = error
             while self._must_run_again or not await self._release():
                 # In a task of its own, so that the code doesn't find context variables as it left them.
-                await asyncio.create_task(self._work(ClaimOptions("recover")), context=context.copy())
+                again = asyncio.create_task(self._work(ClaimOptions("recover")), context=context.copy())
+                await self._await_uncancelled(again)
         except BaseException as crash:
             self._host.dropped[self.lease.run_id] = self.lease
             self.abort(refusal := defer_interrupt(crash))
@@ -135,11 +138,25 @@ class RunOwner:
             with suppress(asyncio.CancelledError):
                 await asyncio.sleep(0)
             self._host.abort_if_cancelled()
-        await supervisor.finish()
+        if root.busy:
+            await self._await_uncancelled(supervisor.branches_ended())
+        supervisor.record_end()
         self._supervisor = None
-        await execution.cache.aclose()
+        if execution.cache.made:
+            await self._await_uncancelled(asyncio.create_task(execution.cache.aclose()))
         if execution.crash:
             raise execution.crash
+
+    async def _await_uncancelled(self, future: "asyncio.Future[T]") -> T:
+        """A step may have kept hold of this task, and cancel it late. Only the host's own end interrupts the owner."""
+        while True:
+            try:
+                return await asyncio.shield(future)
+            except asyncio.CancelledError:
+                self._host.abort_if_cancelled()
+                if future.cancelled() or isinstance(self._crash, asyncio.CancelledError):
+                    future.cancel()
+                    raise
 
     def _record_claim(self, options: ClaimOptions) -> WorkflowCall[Any] | None:
         """Record what comes before the code, and return the call to run. None if no code is to run."""
@@ -197,7 +214,8 @@ class RunOwner:
     async def _release(self) -> bool:
         """False if messages came first. They are delivered, and the run is still ours."""
         self._is_releasing = True
-        inbox = await self._writer.transact(lambda store: store.release(self.lease), is_brief=True)
+        releasing = self._writer.transact(lambda store: store.release(self.lease), is_brief=True)
+        inbox = await self._await_uncancelled(releasing)
         if self._crash:
             raise self._crash
         if inbox:

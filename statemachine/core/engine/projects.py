@@ -58,7 +58,7 @@ def _refuse_if_mixed(file: str, root: str) -> None:
 
 
 def _modules_in(folder: str) -> set[str]:
-    """With every folder, since one needs no `__init__.py` to be imported."""
+    """The names that could be imported from a folder. Every subfolder counts, even with no `__init__.py`."""
     return {path.stem for path in Path(folder).glob("*") if path.suffix == ".py" or not path.suffix}
 
 

@@ -51,12 +51,10 @@ class Supervisor:
     def is_parking(self) -> bool:
         return self.root.closed or (bool(self.root.stop_level) and self.root.fault is None)
 
-    async def finish(self) -> None:
-        """After the root's code has ended: wait for the branches that outlive it, and record how the run ended."""
-        if self.root.busy:
-            self._branches_ended = self._scheduler.loop.create_future()
-            await self._branches_ended
-        self._record_end()
+    def branches_ended(self) -> "asyncio.Future[None]":
+        """For a root whose code has ended while it is still busy, as it is when a race's loser runs on."""
+        self._branches_ended = self._scheduler.loop.create_future()
+        return self._branches_ended
 
     def _notify(self) -> None:
         if self.root.closed and not self.root.busy:
@@ -82,7 +80,7 @@ class Supervisor:
         """Do the next thing that is due, or set a timer for it. True if there may be more to do at once."""
         execution, scheduler, root = self._execution, self._scheduler, self.root
         if scheduler.has_only_threads and not self._has_recorded_end:
-            self._record_end()
+            self.record_end()
             self._on_stuck(execution)
         now = execution.now()
         alarm = earliest(*(check_time(budget) for budget, check_time in list(execution.timed.items())))
@@ -143,7 +141,7 @@ class Supervisor:
             self._wake_at = now if self.root.busy else earliest(first.at if first else None, *deadlines)
             self.root.stop(StopLevel.DRAIN)
 
-    def _record_end(self) -> None:
+    def record_end(self) -> None:
         """If the root has no outcome, record why it is no longer running."""
         execution, root = self._execution, self.root
         has_recorded, self._has_recorded_end = self._has_recorded_end, True

@@ -55,7 +55,7 @@ class Snapshot:
         return attributes(self._receiver, layout) if layout else state_of(self._receiver)
 
     def report_changes(self, step_name: str) -> str | None:
-        """A warning, which is also logged the first time. A client that a step opens when it needs one is no loss."""
+        """Return a warning if the step changed data on `self`, and log it once. Clients and the like are ignored."""
         changed = [
             f"self.{name}"
             for name, item in self._read().items()

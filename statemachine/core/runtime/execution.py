@@ -68,15 +68,15 @@ class ResourceCache:
     """Clients and connections that a front end keeps for as long as an engine, or one execution of a run."""
 
     def __init__(self) -> None:
-        self._made: dict[Hashable, Any] = {}
+        self.made: dict[Hashable, Any] = {}
 
     def get(self, key: Hashable, make: Callable[[], C]) -> C:
-        if key not in self._made:
-            self._made[key] = make()
-        return cast(C, self._made[key])
+        if key not in self.made:
+            self.made[key] = make()
+        return cast(C, self.made[key])
 
     async def aclose(self) -> None:
-        made, self._made = self._made, {}
+        made, self.made = self.made, {}
         if made:
             # One that fails to close must neither keep the others open nor change how the run ended.
             await asyncio.gather(*(thing.aclose() for thing in made.values()), return_exceptions=True)
@@ -104,6 +104,8 @@ class Services(Protocol):
 
 
 class Execution:
+    """One pass through a run's code. A run has a new one each time that it is resumed."""
+
     def __init__(self, services: Services, recorder: Recorder, mode: Mode = "live") -> None:
         self.services = services
         self.recorder = recorder

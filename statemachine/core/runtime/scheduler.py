@@ -38,7 +38,7 @@ class StopLevel(IntEnum):
 class Scheduler:
     """The tasks of one execution. `notify` tells the supervisor that there may be something for it to do."""
 
-    root: "Activity"
+    root: "TaskCounter"
 
     def __init__(self, append: Callable[[Entry], None]) -> None:
         self.append = append
@@ -98,7 +98,7 @@ class _AwaitingIo:
         self.count -= 1
 
 
-class Activity:
+class TaskCounter:
     """The part of a scope that the scheduler works with: its place in the tree, its task counts and its slot."""
 
     __slots__ = (
@@ -122,7 +122,7 @@ class Activity:
 
     def count_in(self, *, active: int = 1) -> None:
         """A task has started or woken here."""
-        above: Activity | None = self
+        above: TaskCounter | None = self
         while above:
             above.busy += 1
             above.active += active
@@ -130,7 +130,7 @@ class Activity:
 
     def count_out(self, *, active: int = 1) -> None:
         """A task has ended or begun to wait here."""
-        above: Activity | None = self
+        above: TaskCounter | None = self
         while above:
             above.busy -= 1
             above.active -= active
@@ -150,12 +150,12 @@ class Slots:
         self.returning: deque[Wait] = deque()
         self._on_vacancy = on_vacancy
 
-    def take(self, branch: Activity) -> None:
+    def take(self, branch: TaskCounter) -> None:
         self.free -= 1
         branch.has_slot = True
         branch.scheduler.live_branches += 1
 
-    def give_back(self, branch: Activity) -> None:
+    def give_back(self, branch: TaskCounter) -> None:
         if branch.has_slot:
             self.free += 1
             branch.has_slot = False
@@ -168,7 +168,7 @@ class Slots:
 class Wait:
     """One suspension of one task."""
 
-    def __init__(self, waiter: Activity, *, keeps_slot: bool = False) -> None:
+    def __init__(self, waiter: TaskCounter, *, keeps_slot: bool = False) -> None:
         self.is_over = False
         self.timed_out = False
         self._waiter = waiter
@@ -186,8 +186,8 @@ class Wait:
         """Wake the task as soon as it has a slot in each group that it is in."""
         if self.is_over:
             return
-        needed: list[tuple[Slots, Activity]] = []
-        above: Activity | None = self._waiter
+        needed: list[tuple[Slots, TaskCounter]] = []
+        above: TaskCounter | None = self._waiter
         while above:
             if above.slots and not above.has_slot:
                 if not above.slots.free:
@@ -271,7 +271,7 @@ class Semaphore:
         self._taken += is_free
         return is_free
 
-    async def wait(self, waiter: Activity) -> bool:
+    async def wait(self, waiter: TaskCounter) -> bool:
         """Queue for a permit after `try_acquire` has failed. False if the scope was stopped first."""
         turn: asyncio.Future[bool] = waiter.scheduler.loop.create_future()
         waiter.queued = turn

@@ -17,7 +17,7 @@ from jalon.journal.store.writer import defer_interrupt
 from jalon.journal.values import waivers
 from jalon.statemachine.core.errors import Cancelled, InvalidInput, Unwind
 from jalon.statemachine.core.runtime.execution import Execution
-from jalon.statemachine.core.runtime.scheduler import Activity, StopLevel, Topic, Wait
+from jalon.statemachine.core.runtime.scheduler import StopLevel, TaskCounter, Topic, Wait
 from jalon.statemachine.core.state import decisions
 from jalon.statemachine.core.state.budgets import Budget
 from jalon.statemachine.core.state.lifecycle import trigger_to_run
@@ -37,7 +37,7 @@ class RunningStep(Protocol):
     def interrupt(self) -> None: ...
 
 
-class Scope(Activity):
+class Scope(TaskCounter):
     __slots__ = (
         "budgets", "children", "depth", "execution", "failed_at", "fault", "forced_out", "history", "invocation",
         "is_in_own_code", "logged", "mistake", "overrun", "patches", "path", "position", "racing", "root", "task",

@@ -41,7 +41,7 @@ class StepThreads(ThreadPool):
             self._waiters.remove(waiter)
 
     async def run(self, key: str, run_id: str, effect: Effect, work: Callable[[], Any]) -> Any:
-        """It starts once the thread of the step's earlier attempt has ended."""
+        """Run `work` in a thread, once any thread of the step's earlier attempt has ended."""
         earlier = self._by_key.get(key)
 
         def in_turn() -> Any:

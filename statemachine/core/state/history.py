@@ -83,7 +83,7 @@ class History(records.RunState, eq=False):
             group = operations[int(position)]
             assert isinstance(group, records.GroupRecord)
             group.branches[int(branch)] = machine
-            machine.errand_of = parent.shown_name if group.opened.kind == "errands" else None
+            machine.inline_in = parent.shown_name if group.opened.kind == "errands" else None
         else:
             operations[int(position)] = machine
 

@@ -104,7 +104,7 @@ class MachineRecord(_Record, tag="MachineRecord"):
     # Started after a cancellation, to clean up: that cancellation is not for it.
     cleans_up: bool = False
     # For an inline branch: the name of the machine that its calls are shown under.
-    errand_of: str | None = None
+    inline_in: str | None = field(default=None, name="errand_of")
     cancelled_at: int | None = None
     started_at: int = 0
     changed_at: int = 0
@@ -142,7 +142,7 @@ class MachineRecord(_Record, tag="MachineRecord"):
 
     @property
     def shown_name(self) -> str:
-        return self.errand_of or self.name
+        return self.inline_in or self.name
 
     @property
     def last_position(self) -> int:
@@ -243,7 +243,7 @@ class StoredState(Struct, kw_only=True, eq=False):
 
 
 class RunState(StoredState, eq=False):
-    """With `compact`, it drops the states that declared machines have left. An owner's must, to bound its memory."""
+    """With `compact`, it drops the states that declared machines have left. An owner needs that, to bound memory."""
 
     created: e.RunCreated
     root: MachineRecord

@@ -1,6 +1,6 @@
-"""What to do about a step that has no result. These two tables hold every rule on when a step may run again.
+"""What to do about a step that has no result. A step runs again unasked only where these two tables say so.
 
-Their columns are the step's effect. They decide only: `operations/step_runner.py` carries the decisions out.
+Their columns are the step's effect. `operations/step_runner.py` carries their decisions out, or opens a doubt.
 """
 
 import signal

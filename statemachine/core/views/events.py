@@ -93,7 +93,7 @@ class EventFormatter:
             what = f"process {entry.pid} has other runs too"
         if left:
             what = f"{left.state} → {what}"
-        if machine.errand_of and isinstance(entry, e.MachineStarted | e.Transitioned):
+        if machine.inline_in and isinstance(entry, e.MachineStarted | e.Transitioned):
             what = f"{machine.name} call {what}"
         masked = self._mask(entry)
         data = next((getattr(masked or entry, field) for field in _DATA_FIELDS if hasattr(entry, field)), e.NULL)

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support.world import until
 
 import jalon
@@ -29,6 +30,24 @@ async def test_a_run_that_starts_again_while_parking_finds_the_callers_context_v
     TENANT.set("the caller's")
     assert (await world.run(main())).state == "done"
     assert seen == ["the caller's", "the caller's"] and TENANT.get() == "the caller's"
+
+
+@pytest.mark.parametrize("turns", range(1, 6))
+async def test_a_step_that_cancels_its_task_after_the_run_has_ended_disturbs_nothing(world, turns):
+    def cancel_after(task, left):
+        asyncio.get_running_loop().call_soon(cancel_after, task, left - 1) if left else task.cancel()
+
+    @jalon.step
+    async def leave_a_timer():
+        cancel_after(asyncio.current_task(), turns)
+
+    @jalon.workflow
+    async def main() -> int:
+        await leave_a_timer()
+        return 1
+
+    run = await world.run(main())
+    assert (run.result, run.is_owned) == (1, False)
 
 
 async def test_a_stop_that_cancels_the_code_does_not_cancel_the_release(world):

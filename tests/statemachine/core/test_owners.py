@@ -183,3 +183,20 @@ def test_a_history_is_checked_with_a_key_that_the_workflows_own_module_sets(proj
     project.write(RESUME_FROM_PYTHON, "resume.py")
     assert "doesn't match its hash" in project.python("resume.py").stdout
     assert project.effects == ["first"]
+
+
+async def test_resume_all_raises_an_unexpected_error_though_another_run_would_wait_for_ever(world):
+    @jalon.step
+    async def crash():
+        world.crash_once("crash")
+
+    @jalon.workflow
+    async def main(waits: bool):
+        await (jalon.signal("never") if waits else crash())
+
+    async with world.engine() as engine:
+        await engine.start(main(True), id="waits")
+        await engine.start(main(False))
+        with pytest.raises(Crash):
+            await engine.resume_all(wait=True)
+        assert (await engine.inspect("waits")).state == "waiting"
