@@ -62,7 +62,8 @@ class ClassScope:
         return self._found[name, module]
 
     def _called(self, name: str) -> list[type]:
-        return [kind for kind in self._candidates(name) if kind.__qualname__ == name and _is_data(kind)]
+        named = (kind for kind in self._candidates(name) if kind.__qualname__ == name)
+        return [kind for kind in named if layout_of(kind) or conversion_of(kind)]
 
     def _candidates(self, name: str) -> Iterator[type]:
         yield from (*self._named, *REGISTERED, *BUILT_IN)
@@ -78,10 +79,6 @@ class ClassScope:
                 yield found
         if self._outer:
             yield from self._outer._candidates(name)
-
-
-def _is_data(kind: type) -> bool:
-    return bool(layout_of(kind) or conversion_of(kind))
 
 
 def _subclasses(kind: type) -> Iterator[type]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jalon.providers.redaction import REDACTED, Secrets
-from jalon.specs.hosting.secrets import Source
+from jalon.specs.hosting.manifest import Source
 from jalon.specs.text import InvalidFile, read_text
 
 

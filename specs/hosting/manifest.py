@@ -1,4 +1,4 @@
-"""The manifest, which gives each tool its handler and authority, and the resource bindings, which place each memory."""
+"""The host's three files: the manifest of tools' handlers and authority, the resource bindings, and the secrets."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from jalon.specs.hosting.files import convert, convert_each, read_versioned
 from jalon.specs.language.compiled import Access
+from jalon.specs.text import InvalidFile
 
 Count = Annotated[int, Meta(ge=1, le=2**53 - 1)]
 _LimitName = Literal["max_steps", "max_tool_calls", "max_agent_invocations", "max_provider_calls", "max_run_ms"]
@@ -81,3 +82,28 @@ class Resource(Struct, frozen=True):
 def read_resources(path: Path) -> dict[str, Resource]:
     document = read_versioned(path, "resource_bindings_schema_version", "touba-resource-bindings-v1", ["resources"])
     return convert_each(document, "resources", Resource, path)
+
+
+class Source(Struct, frozen=True):
+    """Where a secret's value is: in an environment variable, or else in a file. The secrets file never holds one."""
+
+    variable: str = ""
+    file: Path | None = None
+
+
+def read_secrets(path: Path) -> dict[str, Source]:
+    document = read_versioned(path, "secrets_version", "touba-secrets-v1", ["secrets"])
+    entries = convert(document.get("secrets", {}), dict[str, Any], path, "`secrets`")
+    return {handle: _source(path, handle, entry) for handle, entry in entries.items()}
+
+
+def _source(path: Path, handle: str, entry: object) -> Source:
+    match entry:
+        case {"source": "env", "name": str(name)} if name and name.isprintable():
+            return Source(variable=name)
+        case {"source": "file", "path": str(file)} if file and file.isprintable():
+            return Source(file=path.parent / file)
+    # What was written is not repeated: it may be the secret itself.
+    raise InvalidFile(
+        f'{path}: write {handle!r} as {{"source": "env", "name": "VARIABLE"}} or {{"source": "file", "path": "FILE"}}.'
+    )

@@ -63,7 +63,7 @@ async def tell(host: Host, run_id: str, text: str, by: str | None) -> str | None
         row = require_unended(store, run_id)
         history = fold_snapshot(store.recent(row))
         if question := _question_of_a_goal(history):
-            answer(store, host.clock, {run_id: [question]}, "replied", text, by=by, comment=None)
+            answer(store, host.now(), {run_id: [question]}, "replied", text, by=by, comment=None)
             return question
         if not _has_an_agent(history):
             raise Refused(f"Run {run_id} has no agent at work to hear that. For a workflow, use: jalon signal")

@@ -89,7 +89,7 @@ class Rows:
 
     def interrupt(self, run_id: str) -> None:
         # The rows of a pass that this process has lost are not stopped, since its next owner goes on with them.
-        if submission := self._host.running.get(run_id):
+        if submission := self._host.submission_of(run_id):
             submission.stop("its batch") if is_run_ending() and not is_lost() else submission.drain()
 
     async def _retire(self, entrant: Entrant) -> bool:

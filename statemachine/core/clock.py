@@ -29,14 +29,6 @@ class Clock:
         return asyncio.get_running_loop().call_later((when - self.now()) / SECOND, callback)
 
 
-class FrozenClock(Clock):
-    def __init__(self, at: int) -> None:
-        self._at = at
-
-    def now(self) -> int:
-        return self._at
-
-
 def to_microseconds(duration: Duration) -> int:
     """Seconds, a timedelta, or text such as `90s` or `1h30m`. A duration in the past counts as none."""
     seconds: object = duration.total_seconds() if isinstance(duration, timedelta) else duration

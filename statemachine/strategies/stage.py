@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple, cast
 
 from jalon.providers.programs.vault import Vault
-from jalon.specs.hosting.manifest import Manifest, Resource, read_manifest, read_resources
+from jalon.specs.hosting.manifest import Manifest, Resource, read_manifest, read_resources, read_secrets
 from jalon.specs.hosting.options import Options
-from jalon.specs.hosting.secrets import read_secrets
 from jalon.specs.language.compiled import Program
 from jalon.specs.text import InvalidFile
 from jalon.statemachine import connections

@@ -44,12 +44,15 @@ class Submission:
             await asyncio.shield(self.outcome)
 
     def stop(self, by: str) -> None:
-        self.tell(lambda owner: owner.stop(by))
+        self._tell(lambda owner: owner.stop(by))
 
     def drain(self) -> None:
-        self.tell(RunOwner.drain)
+        self._tell(RunOwner.drain)
 
-    def tell(self, action: Callable[[RunOwner], None]) -> None:
+    def park_when_idle(self) -> None:
+        self._tell(RunOwner.park_when_idle)
+
+    def _tell(self, action: Callable[[RunOwner], None]) -> None:
         if self.owner is None:
             self._postponed += (action,)
         elif not self.outcome.done():

@@ -221,7 +221,8 @@ class _Recovery(LocalDispatcher):
             self._outcomes[key] = error
         except BaseException:
             # It is raised once the others have ended, so they must not stay through their waits.
-            self.host.park_when_idle(self.running)
+            for submission in filter(None, map(self.host.submission_of, self.running)):
+                submission.park_when_idle()
             raise
 
 

@@ -11,7 +11,7 @@ from jalon.journal.journal import Journal
 from jalon.journal.location import Address, locate
 from jalon.journal.store.store import Store
 from jalon.journal.values.codec import notes_to_send
-from jalon.statemachine.core.clock import Clock, Duration, FrozenClock, optional_microseconds
+from jalon.statemachine.core.clock import Clock, Duration, optional_microseconds
 from jalon.statemachine.core.engine import control, creation, inbox
 from jalon.statemachine.core.engine.dispatch import recover
 from jalon.statemachine.core.engine.feed import Feed
@@ -212,10 +212,9 @@ class Engine:
         )
         return answered[id]
 
-    def _time_to_answer(self, store: Store, run_ids: list[str]) -> Clock:
+    def _time_to_answer(self, store: Store, run_ids: list[str]) -> int:
         """An owner may have let a deadline pass already, by a clock that is ahead of ours."""
-        earliest = store.coordinator.inbox_watermark([storable_text(run_id) for run_id in run_ids])
-        return FrozenClock(max(earliest, self._clock.now()))
+        return max(store.coordinator.inbox_watermark(list(map(storable_text, run_ids))), self._clock.now())
 
     async def answer_all(
         self,
@@ -235,9 +234,9 @@ class Engine:
             raise InvalidInput(f"The verdict is one of {', '.join(get_args(e.Verdict))}, not {verdict!r}.")
 
         def job(store: Store) -> dict[str, list[str]]:
-            clock = self._time_to_answer(store, [request.run for request in requests])
+            now = self._time_to_answer(store, [request.run for request in requests])
             addressed = inbox.as_seen(store, requests)
-            return inbox.answer(store, clock, addressed, verdict, value, by=by, comment=comment, roles=roles)
+            return inbox.answer(store, now, addressed, verdict, value, by=by, comment=comment, roles=roles)
 
         return await self._host.send(job)
 
@@ -251,7 +250,7 @@ class Engine:
             await self._host.read(lambda reader: self._signals.check(reader, id, name, data))
 
         def send(store: Store) -> None:
-            sent = e.SignalSent(name, data, system_user(), notes, at=self._time_to_answer(store, [id]).now())
+            sent = e.SignalSent(name, data, system_user(), notes, at=self._time_to_answer(store, [id]))
             store.post(require_unended(store, id), [sent])
 
         await self._host.send(send)

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Final, Protocol, TypeVar
 
@@ -316,9 +316,8 @@ class Host:
         for owner in self.owners.values():
             owner.drain()
 
-    def park_when_idle(self, run_ids: Iterable[str]) -> None:
-        for submission in filter(None, (self._claiming.get(id) or self.running.get(id) for id in run_ids)):
-            submission.tell(RunOwner.park_when_idle)
+    def submission_of(self, run_id: str) -> Submission | None:
+        return self.running.get(run_id) or self._claiming.get(run_id)
 
     async def close(self, *, is_interrupted: bool = False) -> None:
         """Wait for the runs that are still owned to end or park."""

@@ -20,7 +20,6 @@ from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
 from jalon.journal.values.canonical import plain, to_json
 from jalon.journal.values.codec import JSON, notes_to_send
-from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.state.history import fold
@@ -78,7 +77,7 @@ def encode(value: object) -> Raw:
 
 def answer(
     store: Store,
-    clock: Clock,
+    now: int,
     addressed: Mapping[str, Sequence[str]],
     verdict: e.Verdict,
     value: object = None,
@@ -88,7 +87,7 @@ def answer(
     roles: Sequence[str] = (),
 ) -> dict[str, list[str]]:
     """Answer all of each run's requests or, if one refuses, none. Gives those that lacked this answer."""
-    now, user = clock.now(), system_user()
+    user = system_user()
     name = storable_text(by or user, 200)
     comment = comment and storable_text(comment, 65536)
     claimed = tuple(storable_text(role.strip(), 200) for role in ([roles] if isinstance(roles, str) else roles))

@@ -5,7 +5,7 @@ import asyncio
 from jalon.journal.format.chain import Chain
 from jalon.journal.format.entries import Entry
 from jalon.journal.lease import Lease
-from jalon.statemachine.core.clock import FrozenClock
+from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow
 from jalon.statemachine.core.errors import InvalidInput
@@ -15,14 +15,20 @@ from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.history import History
 
 
+class _Epoch(Clock):
+    """It stands before every deadline, since those that passed are in the history."""
+
+    def now(self) -> int:
+        return 0
+
+
 class _NoRecorder(Recorder):
     """It has no writer, so that no mistake of ours can reach the journal."""
 
     def __init__(self, run_id: str, history: History) -> None:
         self.lease = Lease(run_id, 0, 0, b"", Chain())
         self.history = history
-        # It stands before every deadline, since those that passed are in the history.
-        self.clock = FrozenClock(0)
+        self.clock = _Epoch()
 
     def append(self, entry: Entry) -> None:
         pass

@@ -89,11 +89,11 @@ class Watchdog:
     def _watch(self) -> None:
         while not self._loop.is_closed():
             with suppress(Empty):
-                return self._closing.get(timeout=TICK_SECONDS)
+                self._closing.get(timeout=TICK_SECONDS)
+                return
             # The loop may close, or go on and change what is being looked at.
             with suppress(RuntimeError):
                 self.on_tick(self._look())
-        return None
 
     def _turn(self) -> None:
         self._has_turned = True

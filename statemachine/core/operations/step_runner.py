@@ -85,14 +85,10 @@ async def _await_next_action(attempts: Attempts, record: StepRecord) -> recovery
 
 async def _after_attempt(attempts: Attempts, how: str, error: Any) -> None:
     """Record what follows from an attempt that did not return."""
-    step = attempts.step
+    step, is_halted = attempts.step, attempts.scope.is_halted
+    has_retries, has_reconcile = bool(step.retry.retries), step.reconciler is not None
     verdict = recovery.after_attempt(
-        how,
-        error,
-        attempts.effect,
-        is_halted=attempts.scope.is_halted,
-        has_retries=bool(step.retry.retries),
-        has_reconcile=step.reconciler is not None,
+        how, error, attempts.effect, is_halted=is_halted, has_retries=has_retries, has_reconcile=has_reconcile
     )
     if how == "timed out":
         error = TimeoutError(f"it took more than {(step.timeout_us or 0) / SECOND:g} s")
