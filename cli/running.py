@@ -188,10 +188,14 @@ def resume(
         if detach:
             background.detach(None, ["--all", *flags], as_json=as_json)
         recovering.resume_all(None, manner)
-    run_id = with_run(id, Engine.find)
+    run_id = with_run(id, _found)
     if detach:
         background.detach(run_id, [run_id, *flags], as_json=as_json)
     resume_here(run_id, manner, timeout=timeout, limits=limits, lift=not lift_nothing)
+
+
+async def _found(engine: Engine, run_id: str) -> str:
+    return run_id
 
 
 def resume_here(run_id: str, manner: Manner, **options: Any) -> NoReturn:

@@ -1,7 +1,7 @@
 """Which run stands for each row of a file, and where that run stands."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Final, get_args
 
 from msgspec import Struct
@@ -99,20 +99,23 @@ class Roster:
     def tally(self) -> Tally:
         """The counts with all that a final report needs. This reads every row of the plan."""
         tally = Tally(dict(self.counts))
-        failures = []
         for item in self._plan:
             entrant = self.entrants.get(item.key)
             tally.invalid += entrant is None
             if entrant and entrant.is_outdated:
                 tally.outdated += 1
                 tally.outdated_lines += [item.line] * (tally.outdated <= MOST_LISTED)
-            if entrant and entrant.state == "error":
-                failures.append((self.run_id(entrant), (entrant.error or "")[:500], item.line))
-        tally.causes = commonest_causes(failures)
+        if any(entrant.state == "error" for entrant in self.entrants.values()):
+            tally.causes = commonest_causes(self._failures())
         tally.repeated = sum(entrant.rows - 1 for entrant in self.entrants.values() if entrant.rows)
         unfinished = ("running", "waiting")
         tally.removed_unfinished = sum(not e.rows and e.state in unfinished for e in self.entrants.values())
         return tally
+
+    def _failures(self) -> Iterator[tuple[str, str, int]]:
+        for item in self._plan:
+            if (entrant := self.entrants.get(item.key)) and entrant.state == "error":
+                yield self.run_id(entrant), (entrant.error or "")[:500], item.line
 
 
 def commonest_causes(failures: Iterable[tuple[str, str, int]]) -> list[Cause]:

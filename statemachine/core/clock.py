@@ -29,6 +29,15 @@ class Clock:
         return asyncio.get_running_loop().call_later((when - self.now()) / SECOND, callback)
 
 
+async def wait_at_most(clock: Clock, duration_us: int, event: asyncio.Event) -> None:
+    """Wait for `event`, and set it if the time passes first."""
+    timer = clock.call_at(clock.now() + duration_us, event.set)
+    try:
+        await event.wait()
+    finally:
+        timer.cancel()
+
+
 def to_microseconds(duration: Duration) -> int:
     """Seconds, a timedelta, or text such as `90s` or `1h30m`. A duration in the past counts as none."""
     seconds: object = duration.total_seconds() if isinstance(duration, timedelta) else duration

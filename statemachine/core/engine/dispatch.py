@@ -8,6 +8,7 @@ import asyncio
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from jalon.common.times import SECOND
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.store.writer import defer_interrupt
+from jalon.statemachine.core.clock import wait_at_most
 from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.owner import ClaimOptions
@@ -36,9 +38,10 @@ class Dispatcher(ABC):
         self.suspects_found = 0
         self._gap_us = gap_us
         self._next_start = 0
-        self._unchecked: dict[str, None] = {}
+        # Not plain dicts: finding the first key of one takes longer with each key that was removed before it.
+        self._unchecked: OrderedDict[str, None] = OrderedDict()
+        self._ready: OrderedDict[str, None] = OrderedDict()
         self._suspects: dict[str, int] = {}
-        self._ready: dict[str, None] = {}
 
     @property
     def has_queued(self) -> bool:
@@ -63,7 +66,7 @@ class Dispatcher(ABC):
             elif self.slots_used >= self.concurrency:
                 await self.wait()
             elif self._ready and (early_us := self._until_next_start()) > 0:
-                await self._pause(early_us)
+                await wait_at_most(self.host.clock, early_us, self.changed)
             elif self._ready:
                 await self._start(next(iter(self._ready)), alone=False)
             elif not await self.find_ready():
@@ -92,13 +95,6 @@ class Dispatcher(ABC):
         # It is never more than one gap away, even if the clock has been set back.
         self._next_start = min(self._next_start, now + self._gap_us)
         return self._next_start - now
-
-    async def _pause(self, duration_us: int) -> None:
-        timer = self.host.clock.call_at(self.host.now() + duration_us, self.changed.set)
-        try:
-            await self.changed.wait()
-        finally:
-            timer.cancel()
 
     async def count_deaths(self, key: str) -> int:
         """For a run that is interrupted: how often it had crashed before that, since its last outcome."""

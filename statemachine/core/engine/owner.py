@@ -14,6 +14,7 @@ from jalon.journal.format import entries as e
 from jalon.journal.lease import Lease
 from jalon.journal.rows import InboxMessage
 from jalon.journal.store.writer import defer_interrupt
+from jalon.statemachine.core.clock import wait_at_most
 from jalon.statemachine.core.engine.loading import AnyWorkflow, source_digest
 from jalon.statemachine.core.engine.supervisor import Supervisor
 from jalon.statemachine.core.errors import InvalidInput, Refused
@@ -90,7 +91,8 @@ class RunOwner:
         try:
             context = contextvars.copy_context()
             if self._delay:
-                await self._wait_out(self._delay)
+                # A message, a drain or the loss of the run ends the delay early.
+                await wait_at_most(self._host.clock, self._options.delay_us, self._delay)
             try:
                 await self._work(self._options)
             except Refused as error:
@@ -110,13 +112,6 @@ class RunOwner:
         if refusal and not self.outcome.done():
             self.outcome.set_exception(refusal)
         self._set_outcome(is_owned=False)
-
-    async def _wait_out(self, delay: asyncio.Event) -> None:
-        """A message, a drain or the loss of the run ends the delay early."""
-        clock = self._host.clock
-        timer = clock.call_at(clock.now() + self._options.delay_us, delay.set)
-        await delay.wait()
-        timer.cancel()
 
     async def _work(self, options: ClaimOptions) -> None:
         """Execute the run's code once, if its state allows that."""

@@ -15,7 +15,7 @@ from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.history import History
 
 
-class _Epoch(Clock):
+class _FrozenClock(Clock):
     """It stands before every deadline, since those that passed are in the history."""
 
     def now(self) -> int:
@@ -28,7 +28,7 @@ class _NoRecorder(Recorder):
     def __init__(self, run_id: str, history: History) -> None:
         self.lease = Lease(run_id, 0, 0, b"", Chain())
         self.history = history
-        self.clock = _Epoch()
+        self.clock = _FrozenClock()
 
     def append(self, entry: Entry) -> None:
         pass

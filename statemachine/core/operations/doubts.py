@@ -34,7 +34,7 @@ def open_doubt(execution: Execution, step: StepRecord, why: str, arguments: byte
         "why": storable_text(why),
     }
     data = Raw(msgspec.json.encode(subject))
-    open_request(execution, intent.path, intent.position, "doubt", data, schema=result.schema)
+    open_request(execution, e.RequestOpened(intent.path, intent.position, "", "doubt", data, "", result.schema))
 
 
 async def await_resolution(scope: Scope, step: StepRecord, result: Codec) -> None:

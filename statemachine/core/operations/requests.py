@@ -30,15 +30,13 @@ class Approval:
     comment: str | None = None
 
 
-def open_request(
-    execution: Execution, path: str, position: int, kind: e.RequestKind, subject: Raw, **details: Any
-) -> RequestRecord:
-    """`details` are the optional fields of `RequestOpened`."""
-    request_id = f"r{execution.history.request_count + 1}"
-    shown = digest(to_json(JSON.load(subject)) if kind != "doubt" else bytes(subject))
-    execution.append(e.RequestOpened(path, position, request_id, kind, subject, shown, **details))
-    execution.announce(execution.history.requests[request_id], may_repeat=False)
-    return execution.history.requests[request_id]
+def open_request(execution: Execution, opened: e.RequestOpened) -> RequestRecord:
+    """Record a request. Its id and digest are filled in here."""
+    opened.id = f"r{execution.history.request_count + 1}"
+    opened.digest = digest(bytes(opened.subject) if opened.kind == "doubt" else to_json(JSON.load(opened.subject)))
+    execution.append(opened)
+    execution.announce(request := execution.history.requests[opened.id], may_repeat=False)
+    return request
 
 
 async def await_answer(scope: Scope, request: RequestRecord) -> None:
@@ -107,10 +105,9 @@ class _RequestCall(Call[T]):
     def _open(self, scope: Scope, position: int, deadline: int | None, note: str = "") -> RequestRecord:
         assert self._data is not None
         scope.begin()
-        details = {"schema": self._schema, "approvers": self._approvers, "notes_digest": self._notes_digest}
-        return open_request(
-            scope.execution, scope.path, position, self.kind, self._data, deadline=deadline, note=note, **details
-        )
+        opened = e.RequestOpened(scope.path, position, "", self.kind, self._data, "", self._schema, deadline, note)
+        opened.approvers, opened.notes_digest = self._approvers, self._notes_digest
+        return open_request(scope.execution, opened)
 
     async def _answered(self, scope: Scope, position: int) -> tuple[RequestRecord, e.RequestAnswered]:
         request = self.recorded(scope, position, RequestRecord)
