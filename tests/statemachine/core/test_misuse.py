@@ -88,6 +88,31 @@ async def test_an_asyncio_time_out_around_a_durable_call_is_refused(world, write
     assert world.effects == []
 
 
+async def test_a_step_that_asyncio_cancels_is_in_doubt_and_has_not_failed(world, write):
+    limits = []
+
+    @jalon.step
+    async def pay():
+        world.mark("pay")
+        limits[0].reschedule(0)
+        await asyncio.Event().wait()
+
+    @jalon.workflow
+    async def main():
+        try:
+            async with asyncio.timeout(None) as limit:
+                limits.append(limit)
+                await pay()
+        except Exception:
+            await write("refund")
+
+    run = await world.run(main())
+    assert (run.state, run.reason) == ("error", "failed")
+    assert "jalon.race" in run.error
+    assert [request.kind for request in (await world.resume()).requests] == ["doubt"]
+    assert world.effects == ["pay"]
+
+
 async def test_mistakes_outside_a_run_say_what_to_do(world, write):
     with pytest.raises(jalon.InvalidInput, match=r"\.fn"):
         await write()
