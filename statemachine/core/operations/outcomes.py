@@ -115,7 +115,8 @@ async def _record_outcome(scope: Scope, ending: object, result: Codec | None) ->
 async def _await_unfinished_work(root: Scope, failure: e.Failure | None) -> None:
     """A run ends only after its last running step, and ends for good only when no effect is in doubt."""
     execution = root.execution
-    if others := root.scheduler.branch_tasks:
+    # A branch that is waited for may start others, and end before them.
+    while others := root.scheduler.branch_tasks:
         with execution.scheduler.awaiting_io:
             await asyncio.wait(others)
     if root.is_halted:

@@ -7,6 +7,7 @@ import pytest
 from support.world import until
 
 import jalon
+from jalon.journal.format.entries import GroupDecided
 from jalon.journal.store import reader
 
 
@@ -175,6 +176,42 @@ async def test_a_race_returns_at_once_and_the_run_waits_for_the_loser_in_flight(
 
     assert (await world.run(main())).result == 1
     assert world.effects == ["slow began", "after", "slow ended"]
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+async def test_no_doubt_opens_while_a_loser_of_nested_races_is_being_reconciled(world, depth):
+    async def has_no_race_left():
+        async with world.engine() as engine:
+            return sum(isinstance(event.entry, GroupDecided) for event in await engine.logs("run")) == depth
+
+    @jalon.step
+    async def pay() -> None:
+        await until(has_no_race_left)
+        world.crash_once("pay")
+
+    @pay.reconcile
+    async def _() -> None:
+        world.mark(f"open requests: {len((await world.inspect()).requests)}")
+
+    @jalon.step(effect="none")
+    async def after(level: int) -> None:
+        await until(lambda: level == 1 or f"won {level - 1}" in world.effects)
+
+    @jalon.step(effect="none")
+    async def note(text: str) -> None:
+        world.mark(text)
+
+    @jalon.workflow
+    async def racing(level: int) -> None:
+        await jalon.race(racing(level - 1) if level > 1 else pay(), after(level))
+        if level < depth:
+            await note(f"won {level}")
+            await jalon.sleep("1d")
+
+    await world.crash(racing(depth))
+    run = await world.resume()
+    assert (run.state, run.requests) == ("done", [])
+    assert [effect for effect in world.effects if effect.startswith(("pay", "open"))] == ["pay", "open requests: 0"]
 
 
 async def test_a_restart_moves_no_deadline_and_no_recorded_value(world):
