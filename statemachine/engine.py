@@ -22,6 +22,7 @@ from jalon.statemachine.core.operations.declared import Machine
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.text import storable_text
+from jalon.statemachine.core.views.events import HOLDS_INPUTS
 from jalon.statemachine.core.views.run import Run, RunSummary
 from jalon.statemachine.notifications.on_request import announce
 
@@ -47,6 +48,7 @@ BUILT_IN.update(
     schedule="jalon.statemachine.schedules.workflow:schedule",
     shell="jalon.statemachine.schedules.shell:shell",
 )
+HOLDS_INPUTS.add("schedule")
 
 
 class Engine(core.Engine):

@@ -112,6 +112,11 @@ class RunCreated(Entry, tag="run_created"):
     # None if the first release began the run. In such a run, a call with no `notes_digest` may still have had notes.
     notes_digest: str | None = None
 
+    @property
+    def stops_with(self) -> list[str]:
+        """The other runs whose stop reaches this one: for a batch's row, its pass."""
+        return [self.parent] if self.batch and self.parent else []
+
 
 class RunForked(Entry, tag="run_forked"):
     """The entries before this one are copies from the run in `fork_of`. Those after it are this run's own."""

@@ -165,8 +165,7 @@ class Watchdog:
 
     def _is_told_to_stop(self, scope: Scope) -> bool:
         """The inbox is read here, and handed to the loop for when it turns again."""
-        created = scope.history.created
-        run_ids = [scope.execution.id, *filter(None, [created.batch and created.parent])]
+        run_ids = [scope.execution.id, *scope.history.created.stops_with]
         try:
             reading = self._journal.start_reading(lambda reader: [each for id in run_ids for each in reader.inbox(id)])
             inbox = reading.result(TICK_SECONDS * _TICKS_OF_GRACE)

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from jalon.common.times import SECOND, to_datetime
 from jalon.common.wording import local_time
 from jalon.journal.format import entries as e
-from jalon.journal.queries.scheduled import SCHEDULE
 from jalon.journal.values.canonical import encode
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.state.history import History, fold
@@ -25,6 +24,8 @@ _NOTES: Final = ("notes", "notes_digest", "note_changes")
 _USERS_OWN: Final = (*_DATA_FIELDS, "changes", "completed", "schema", "unread_signals")
 _MASK: Final = Raw(b'"**********"')
 _SECRET_IN_SCHEMA: Final = b'"format":"password"'
+# The kinds of front end whose data holds other runs' input, with its notes.
+HOLDS_INPUTS: Final[set[str]] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ def _without_notes(stored: Any, but: tuple[str, ...] = _USERS_OWN) -> Any:
     if not isinstance(stored, dict):
         return stored
     if "op" in stored and stored.get("at", [])[-1:] == ["notes"]:
-        # A change to those of a schedule's input.
+        # A change to the notes of another run's input.
         return stored | {"value": JSON.load(_MASK)}
     return {key: it if key in but else _without_notes(it, but) for key, it in stored.items() if key not in _NOTES}
 
@@ -101,8 +102,7 @@ class EventFormatter:
         return Event(self.seq, to_datetime(entry.at), path, machine.shown_name, what, detail, entry, masked)
 
     def _mask(self, entry: e.Entry) -> e.Entry | None:
-        if self.history.created.workflow == SCHEDULE:
-            # Its data holds the notes of its runs' input.
+        if self.history.created.target.kind in HOLDS_INPUTS:
             held = {name: data for name in _USERS_OWN if isinstance(data := getattr(entry, name, None), Raw)}
             return replace(entry, **{name: Raw(encode(_without_notes(JSON.load(it), ()))) for name, it in held.items()})
         if isinstance(entry, e.RequestAnswered) and entry.notes == e.NULL and entry.value != e.NULL:
