@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-SOURCE := api cli common journal providers specs statemachine
+SOURCE := api cli common integrations journal providers specs statemachine
 
 # The editable install is a tree of links, so it is made again when the list of files changes.
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)

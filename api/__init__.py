@@ -4,6 +4,7 @@ from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.format.pruned import RunPruned
 from jalon.journal.values.registry import register_type
 from jalon.statemachine.agents.entry import agent
+from jalon.statemachine.client import Client
 from jalon.statemachine.core.engine.creation import start
 from jalon.statemachine.core.errors import (
     Cancelled,
@@ -14,13 +15,15 @@ from jalon.statemachine.core.errors import (
     Refused,
     Rejected,
     StepFailed,
+    UnknownRun,
 )
 from jalon.statemachine.core.operations.declared import Machine
 from jalon.statemachine.core.operations.groups import gather, parallel, race
+from jalon.statemachine.core.operations.reporting import log, logger, status
 from jalon.statemachine.core.operations.requests import Approval, approve, ask
 from jalon.statemachine.core.operations.retry import Retry
 from jalon.statemachine.core.operations.step import step
-from jalon.statemachine.core.operations.values import log, now, patched, uuid
+from jalon.statemachine.core.operations.values import now, patched, uuid
 from jalon.statemachine.core.operations.waits import signal, sleep
 from jalon.statemachine.core.operations.workflow import workflow
 from jalon.statemachine.core.runtime.call import Call
@@ -28,11 +31,13 @@ from jalon.statemachine.core.runtime.context import current
 from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.views.run import Request, Run
 from jalon.statemachine.engine import Engine, run
+from jalon.statemachine.notifications.on_event import RunEvent
 from jalon.statemachine.strategies.entry import program
 
 __all__ = [
-    "Approval", "Call", "Cancelled", "Engine", "Expired", "InvalidInput", "JalonError", "JournalError", "Limits",
-    "Machine", "NotApplied", "OutcomeUnknown", "Refused", "Rejected", "Request", "Retry", "Run", "RunPruned",
-    "StepFailed", "agent", "approve", "ask", "current", "gather", "log", "now", "parallel", "patched", "program",
-    "race", "register_type", "run", "signal", "sleep", "start", "step", "uuid", "workflow",
+    "Approval", "Call", "Cancelled", "Client", "Engine", "Expired", "InvalidInput", "JalonError", "JournalError",
+    "Limits", "Machine", "NotApplied", "OutcomeUnknown", "Refused", "Rejected", "Request", "Retry", "Run", "RunEvent",
+    "RunPruned", "StepFailed", "UnknownRun", "agent", "approve", "ask", "current", "gather", "log", "logger", "now",
+    "parallel", "patched", "program", "race", "register_type", "run", "signal", "sleep", "start", "status", "step",
+    "uuid", "workflow",
 ]  # fmt: skip

@@ -46,16 +46,25 @@ def _addressed(id: str | None, requests: list[str] | None, listed: str | None) -
     return id, requests
 
 
-def _send(reference: str, give: Callable[[Engine, str], Awaitable[list[str]]], done: str, *, resume: bool) -> None:
+def _send(
+    reference: str,
+    give: Callable[[Engine, str], Awaitable[list[str]]],
+    done: str,
+    *,
+    resume: bool,
+    repeat: str = "That answer was already given.",
+) -> None:
     """Record what `give` sends to a run, then resume the run here or say how it will go on."""
 
     async def work(engine: Engine, run_id: str) -> tuple[list[str], Run[Any], list[str]]:
         return await give(engine, run_id), await engine.inspect(run_id), await engine.resumable([run_id])
 
     changed, run, ready = with_run(reference, work)
-    note(f"{done} {', '.join(changed)} of {run.id}." if changed else "That answer was already given. Nothing changed.")
+    note(f"{done} {', '.join(changed)} of {run.id}." if changed else f"{repeat} Nothing changed.")
     if run.is_owned:
         note("The process that is running it will carry on.")
+    elif history_of(run).served and run.state != "error":
+        show(display.next_step(run), stderr=True)
     elif resume:
         # An answer given again changes nothing, so it must not retry what has failed since.
         try:
@@ -182,6 +191,9 @@ def signal(
     id: Id,
     name: Annotated[str, typer.Argument(metavar="NAME", help="The signal that the workflow waits for.")],
     value: Annotated[str, typer.Argument(metavar="JSON", help="Its value.")] = "null",
+    key: Annotated[
+        str | None, typer.Option("--key", metavar="KEY", help="Drop it if the run has had a signal with this key.")
+    ] = None,
     resume: Resume = False,
     db: Db = None,
 ) -> None:
@@ -192,10 +204,9 @@ def signal(
     data = inputs.read_json(value, "The signal's value")
 
     async def give(engine: Engine, run_id: str) -> list[str]:
-        await engine.signal(run_id, name, data)
-        return [name]
+        return [name] if await engine.signal(run_id, name, data, key=key) else []
 
-    _send(id, give, "Sent the signal", resume=resume)
+    _send(id, give, "Sent the signal", resume=resume, repeat="The run has already had a signal with that key.")
 
 
 def _show_ending(run: Run[Any], still_going: str) -> None:

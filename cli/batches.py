@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from jalon.cli import background, calls, foreground, programs
-from jalon.cli.context import Db, Json, context, with_engine
+from jalon.cli import background, calls, foreground, inputs, programs
+from jalon.cli.context import Db, Json, Tag, context, with_engine
 from jalon.cli.foreground import Manner
 from jalon.cli.running import Detach, NoWait, Quiet
 from jalon.statemachine.core.views.run import Run
@@ -39,6 +39,7 @@ def batch(
     max_failures: Annotated[int | None, typer.Option(metavar="N", help="Start no more rows after N fail.")] = None,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of a text file that isn't UTF-8.")] = None,
     task: Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task, with {column}s in it.")] = None,
+    tag: Tag = None,
     model: calls.Model = None,
     permission_mode: calls.PermissionMode = None,
     autonomy: calls.Autonomy = None,
@@ -62,7 +63,7 @@ def batch(
         job = _job(target, flags)
     options: dict[str, Any] = {"task": task, "key": key, "name": name, "concurrency": concurrency, "rate": rate}
     options |= {"out": out, "encoding": encoding, "max_failures": max_failures, "retry_failed": retry_failed}
-    options |= {"rerun_changed": rerun_changed, "skip_invalid": skip_invalid}
+    options |= {"rerun_changed": rerun_changed, "skip_invalid": skip_invalid, "tags": inputs.read_tags(tag)}
 
     async def record(engine: Engine) -> Run[Any]:
         return await engine.batch(job, file, queue=True, **options)

@@ -70,6 +70,7 @@ Db = Annotated[
 ]
 Id = Annotated[str, typer.Argument(metavar="ID", help="A run's id, a unique piece of it, its name, or `last`.")]
 OptionalId = Annotated[str | None, typer.Argument(metavar="ID", help="The run: an id, a name, or `last`.")]
+Tag = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A tag, such as customer=c1. Repeatable.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

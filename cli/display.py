@@ -13,16 +13,17 @@ from rich.text import Text
 
 from jalon.cli.context import context
 from jalon.cli.terminal import as_text, line, warning_lines
-from jalon.common.times import SECOND, to_datetime
+from jalon.common.times import SECOND
 from jalon.common.wording import count_of, duration, local_time
 from jalon.journal.format.entries import ROOT, SignalAwaited
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.state.history import History
-from jalon.statemachine.core.state.records import SignalRecord, TimerRecord
+from jalon.statemachine.core.state.records import SignalRecord
 from jalon.statemachine.core.text import excerpt
 from jalon.statemachine.core.views.children import Child
 from jalon.statemachine.core.views.events import Event
 from jalon.statemachine.core.views.run import Request, Run, RunSummary, history_of, label_of
+from jalon.statemachine.core.views.waits import signals_and_timers
 from jalon.statemachine.notifications.requests import answer_commands
 
 # Plain text, a (text, style) pair, or text that is already styled.
@@ -104,10 +105,16 @@ def facts(run: Run[Any]) -> dict[str, str]:
         spec = JSON.load(created.input)["spec"]
         what = {"Each row": spec["job"]["name"], "File": spec["file"], "Key": spec.get("key"), "Out": spec.get("out")}
     else:
-        what = {"Workflow": f"{created.target.file}:{created.target.name}", "Input": excerpt(created.input, 300)}
+        what = {
+            "Workflow": run.workflow if history.served else created.target.describe(),
+            "Input": excerpt(created.input, 300),
+        }
     known = what | {
         "State": visit and f"{visit.state}, after {count_of(visit.number, 'transition')}",
-        "Folder": created.cwd,
+        "Version": run.version,
+        "Tags": ", ".join(f"{name}={value}" for name, value in run.tags.items()),
+        "Status": excerpt(history.status, 1000) if run.status else None,
+        "Folder": None if history.served else created.cwd,
         "Started": local_time(run.created_at),
         "Started by": created.parent,
         "Fork of": created.fork_of and "{}, at entry {}".format(*created.fork_of),
@@ -200,12 +207,11 @@ def waits(run: Run[Any], *, most: int) -> Iterator[Text]:
 
 def other_waits(run: Run[Any]) -> Iterator[tuple[str, SignalAwaited | datetime]]:
     """Each machine that waits for a signal, or until a time, by its name."""
-    for machine in history_of(run).machines.values() if run.state in ("running", "waiting") else ():
-        match machine.operations.get(machine.last_position) if machine.state == "waiting" else None:
-            case SignalRecord(number=None, expired=False, awaited=awaited):
-                yield machine.name, awaited
-            case TimerRecord(expired=False, deadline=deadline):
-                yield machine.name, to_datetime(deadline)
+    for machine, wait in signals_and_timers(history_of(run)) if run.state in ("running", "waiting") else ():
+        if isinstance(record := machine.operations[machine.last_position], SignalRecord):
+            yield machine.name, record.awaited
+        elif wait["until"]:
+            yield machine.name, wait["until"]
 
 
 def warnings(run: Run[Any]) -> Iterator[str]:
@@ -233,6 +239,9 @@ def failure(run: Run[Any]) -> Iterator[Text]:
 
 def next_step(run: Run[Any]) -> Iterator[Text]:
     if not run.is_owned and not history_of(run).is_final:
+        if (served := history_of(run).served) and (run.is_ready or run.state != "error"):
+            yield line(f"It goes on in a process that serves {served}.")
+            return
         if run.counts and run.counts["error"]:
             yield line("Retry the failed rows with --retry-failed, or: ", (context.command("resume", run.id), "cyan"))
             return

@@ -17,6 +17,7 @@ from jalon.cli.context import STOPPED, exit_code_of, with_engine
 from jalon.cli.progress import Progress
 from jalon.cli.terminal import complain, line, log, print_json, print_result
 from jalon.statemachine.core.engine.event_loop import on_signal
+from jalon.statemachine.core.engine.loading import MOVED
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runtime.threads import STEP_THREADS
 from jalon.statemachine.core.views.run import Run, history_of
@@ -59,12 +60,12 @@ def enter_folder(run_id: str, folder: str) -> None:
         os.chdir(folder)
     except OSError as error:
         raise InvalidInput(
-            f"Run {run_id} works in {folder}, which can't be entered: {error.strerror}. Put it back, then resume."
+            f"Run {run_id} works in {folder}, which can't be entered: {error.strerror}. {MOVED}"
         ) from None
 
 
 def enter_folder_of(run: Run[Any]) -> None:
-    if not history_of(run).is_final:
+    if not (history_of(run).is_final or history_of(run).served):
         enter_folder(run.id, history_of(run).created.cwd)
 
 
@@ -138,7 +139,8 @@ def leave_if_stalled(engine: Engine, work: "asyncio.Future[Any]") -> None:
 def summary(run: Run[Any]) -> dict[str, Any]:
     whole = run.to_json() | {"exitCode": exit_code_of(run)}
     keys = (*REPORT_KEYS, "counts", "verification", "cutShort", "warning", "rounds", "unreadSignals")
-    return {key: whole[key] for key in keys if key in whole}
+    said = {key: whole[key] for key in ("tags", "status") if whole[key]}
+    return {key: whole[key] for key in keys if key in whole} | said
 
 
 def report(run: Run[Any], manner: Manner) -> None:

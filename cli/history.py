@@ -92,6 +92,8 @@ def replay(
 
 def _load_code(run: Run[Any]) -> None:
     created = history_of(run).created
+    if history_of(run).served:
+        return
     # Only steps need the folder itself, and the runs of a folder that is gone can still be audited.
     with suppress(InvalidInput):
         foreground.enter_folder(run.id, created.cwd)

@@ -1,4 +1,4 @@
-"""What people type after a flag: JSON, a file of it, or limits."""
+"""What people type after a flag: JSON, a file of it, limits or tags."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import msgspec
 
 from jalon.common.decoding import RepeatedKey, parse_strictly
 from jalon.journal.values.canonical import MAX_BYTES, TOO_DEEP
+from jalon.statemachine.core.engine import tags
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.state.budgets import LIMIT_NAMES, Limits
 
@@ -70,3 +71,14 @@ def read_limits(settings: Sequence[str] | None) -> Limits | None:
             )
         limits[name] = int(value)
     return Limits(**limits) if limits else None
+
+
+def read_tags(settings: Sequence[str] | None, flag: str = "--tag") -> dict[str, str]:
+    given: dict[str, str] = {}
+    for setting in settings or ():
+        name, has_value, value = setting.partition("=")
+        if not has_value:
+            raise InvalidInput(f"{flag} takes NAME=VALUE, as in customer=c1, not {setting!r:.80}.")
+        if given.setdefault(name, value) != value:
+            raise InvalidInput(f"{flag} gives {name!r:.80} two values, and a run has one for each tag. Keep one.")
+    return tags.read_tags(given)

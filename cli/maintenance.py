@@ -11,8 +11,8 @@ import typer
 from rich.filesize import decimal
 from rich.text import Text
 
-from jalon.cli import display
-from jalon.cli.context import Db, Id, Json, context, listing, on_existing_journal, with_engine, with_run
+from jalon.cli import display, inputs
+from jalon.cli.context import Db, Id, Json, Tag, context, listing, on_existing_journal, with_engine, with_run
 from jalon.cli.terminal import line, note, print_json, show
 from jalon.common.wording import count_of, local_time
 from jalon.journal.format.pruned import PrunedRun
@@ -119,6 +119,8 @@ def export(
 
 @commands.command()
 def prune(
+    ids: Annotated[list[str] | None, typer.Argument(metavar="ID...", help="Whole ids of runs to erase.")] = None,
+    tag: Tag = None,
     older_than: Annotated[
         str | None, typer.Option("--older-than", metavar="AGE", help="How long since a run's last entry, as in 30d.")
     ] = None,
@@ -131,10 +133,15 @@ def prune(
     """Remove finished runs for good, keeping a record of each. Their ids can't be used again.
 
     Example: jalon prune --older-than 30d --dry-run
+
+    Example: jalon prune --tag customer=c1
     """
-    if list_pruned == (older_than is not None):
-        raise InvalidInput("Give an age, as in `jalon prune --older-than 30d`, or else --list.")
-    if older_than is None:
+    tags = inputs.read_tags(tag)
+    if list_pruned == bool(older_than is not None or ids or tags):
+        raise InvalidInput(
+            "Give an age, as in `jalon prune --older-than 30d`, ids or --tag NAME=VALUE; or else --list."
+        )
+    if list_pruned:
         runs = listing(Engine.pruned)
         if as_json:
             print_json([run.to_json() for run in runs])
@@ -143,10 +150,14 @@ def prune(
         else:
             note("No run has been pruned.")
         return
-    parse_age(older_than)
+    if older_than is not None:
+        parse_age(older_than)
     outcome = Pruning(dry_run)
-    if journal_exists(context.journal):
-        outcome = with_engine(Engine.prune, older_than, failed=failed, dry_run=dry_run)
+    # An erasure must not seem to have worked on a mistyped path.
+    if ids or tags or journal_exists(context.journal):
+        outcome = (on_existing_journal if ids or tags else with_engine)(
+            lambda engine: engine.prune(older_than, ids=ids or None, tags=tags or None, failed=failed, dry_run=dry_run)
+        )
     print_json(outcome.to_json()) if as_json else _show_pruning(outcome)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jalon.cli import foreground
@@ -9,22 +10,23 @@ from jalon.cli.context import PARKED, STOPPED, as_command, exit_code_of, listing
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import complain, note, print_json
 from jalon.journal.errors import JalonError
-from jalon.statemachine.core.views.run import Run
+from jalon.statemachine.core.engine import relocation
+from jalon.statemachine.core.views.run import Run, history_of
 from jalon.statemachine.engine import Engine
 from jalon.statemachine.workers import pool
 
 
-def resume_all(only: Sequence[str] | None, manner: Manner) -> NoReturn:
+def resume_all(only: Sequence[str] | None, manner: Manner, root: Path | None = None) -> NoReturn:
     async def main(engine: Engine) -> list[dict[str, Any]]:
-        projects, unreadable = await pool.group_by_project(await engine.resumable(only), engine.inspect)
+        projects, unreadable = await pool.group_by_project(await engine.resumable(only), engine.inspect, root)
         reports = [_report(run_id, error, Manner()) for run_id, error in unreadable.items()]
         if len(projects) > 1:
-            arguments = [manner.stays, manner.quiet]
+            arguments = [root and str(root), manner.stays, manner.quiet]
             return reports + await pool.map_projects(
                 engine.location, projects, _in_child, arguments, on_death=_report_death, forwards_signals=True
             )
         for project, run_ids in projects.items():
-            reports += await _here(engine, project.folder, run_ids, manner)
+            reports += await _here(engine, project.folder, run_ids, root, manner)
         return reports
 
     reports = listing(main)
@@ -36,16 +38,22 @@ def resume_all(only: Sequence[str] | None, manner: Manner) -> NoReturn:
     foreground.leave(next((code for code in (1, 2, STOPPED, PARKED) if code in codes), 0))
 
 
-def _in_child(db: str, reply: pool.Reply, folder: str, run_ids: list[str], stays: bool, quiet: bool) -> None:
+def _in_child(
+    db: str, reply: pool.Reply, folder: str, run_ids: list[str], root: str | None, stays: bool, quiet: bool
+) -> None:
     manner = Manner(stays, as_json=True, quiet=quiet)
     with as_command(db):
-        reply(with_engine(_here, folder, run_ids, manner))
+        reply(with_engine(_here, folder, run_ids, Path(root) if root else None, manner))
     foreground.leave_if_steps_remain(0)
 
 
-async def _here(engine: Engine, folder: str, run_ids: list[str], manner: Manner) -> list[dict[str, Any]]:
+async def _here(
+    engine: Engine, folder: str, run_ids: list[str], root: Path | None, manner: Manner
+) -> list[dict[str, Any]]:
     endings: dict[str, Run[Any] | JalonError]
     try:
+        if root:
+            relocation.current = pool.Project.of(history_of(await engine.inspect(run_ids[0])).created, root).relocation
         foreground.enter_folder(run_ids[0], folder)
     except JalonError as error:
         endings = dict.fromkeys(run_ids, error)

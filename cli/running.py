@@ -6,15 +6,16 @@ from typing import Annotated, Any, Literal, NoReturn
 import typer
 
 from jalon.cli import background, calls, foreground, inputs, programs, recovering
-from jalon.cli.context import Db, Json, OptionalId, context, with_engine, with_run
+from jalon.cli.context import Db, Json, OptionalId, Tag, context, with_engine, with_run
 from jalon.cli.foreground import Manner
 from jalon.cli.terminal import print_json
 from jalon.statemachine.core.clock import Clock, optional_microseconds
-from jalon.statemachine.core.engine import creation, loading
+from jalon.statemachine.core.engine import creation, loading, relocation
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.views.run import Run, history_of
 from jalon.statemachine.engine import Engine
+from jalon.statemachine.workers import pool
 
 commands = typer.Typer()
 
@@ -24,6 +25,9 @@ Timeout = Annotated[
 Limit = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A limit, such as max_steps=100. Repeatable.")]
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Go on in the background, and print the id.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Park the run and exit 3 when all that is left is to wait.")]
+Root = Annotated[
+    str | None, typer.Option(metavar="DIR", help="The project's folder here, if its runs were started at another.")
+]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 
 
@@ -50,6 +54,7 @@ def run(
     max_rounds: calls.MaxRounds = None,
     timeout: Timeout = None,
     limit: Limit = None,
+    tag: Tag = None,
     queue: Annotated[bool, typer.Option("--queue", help="Only record the run, for a worker.")] = False,
     detach: Detach = False,
     no_wait: NoWait = False,
@@ -78,7 +83,7 @@ def run(
     """
     # The journal is found first, since the user's module may change directory as it is imported.
     _ = context.journal
-    limits = inputs.read_limits(limit)
+    limits, tags = inputs.read_limits(limit), inputs.read_tags(tag)
     optional_microseconds(timeout)
     if words is not None and task is not None:
         raise InvalidInput("Give the task once, in quotes: after the file, or with --task.")
@@ -87,7 +92,7 @@ def run(
     _check_pointers(target, pointer, parallel_resume_checkpoint)
     manner = Manner(not (no_wait or pointer or parallel_resume_checkpoint), as_json, quiet, result_as_json=bool(output))
     if parallel_resume_checkpoint:
-        if input is not None or id or name or timeout or queue or detach:
+        if input is not None or id or name or timeout or tags or queue or detach:
             raise InvalidInput("The run that a pointer names has its input and id. For more, use `jalon resume`.")
         given = program | ({"model": model} if model else {})
         _resume_from_pointer(parallel_resume_checkpoint.absolute(), pointer, given, manner, limits)
@@ -103,7 +108,7 @@ def run(
         raise InvalidInput("--queue leaves the run to a worker, and --detach runs it now. Give one of them.")
 
     async def record(engine: Engine) -> Run[Any]:
-        recorded = await engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits)
+        recorded = await engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits, tags=tags)
         return foreground.write_pointer(recorded, pointer)
 
     if queue:
@@ -163,6 +168,7 @@ def resume(
     ] = False,
     timeout: Timeout = None,
     limit: Limit = None,
+    root: Root = None,
     detach: Detach = False,
     no_wait: NoWait = False,
     as_json: Json = False,
@@ -182,33 +188,37 @@ def resume(
     flags = [*["--no-wait"] * no_wait, *(f"--limit={setting}" for setting in limit or ())]
     flags += [f"--timeout={timeout}"] if timeout else []
     flags += ["--lift-nothing"] * lift_nothing
+    folder = None if root is None else pool.check_root(Path(root).expanduser().resolve())
+    flags += [f"--root={folder}"] if folder else []
     if id is None:
         if timeout or limits:
             raise InvalidInput("--timeout and --limit are for one run. Resume it by its id.")
         if detach:
             background.detach(None, ["--all", *flags], as_json=as_json)
-        recovering.resume_all(None, manner)
+        recovering.resume_all(None, manner, folder)
     run_id = with_run(id, _found)
     if detach:
         background.detach(run_id, [run_id, *flags], as_json=as_json)
-    resume_here(run_id, manner, timeout=timeout, limits=limits, lift=not lift_nothing)
+    resume_here(run_id, manner, folder, timeout=timeout, limits=limits, lift=not lift_nothing)
 
 
 async def _found(engine: Engine, run_id: str) -> str:
     return run_id
 
 
-def resume_here(run_id: str, manner: Manner, **options: Any) -> NoReturn:
+def resume_here(run_id: str, manner: Manner, root: Path | None = None, **options: Any) -> NoReturn:
     """`options` are those of `Engine.resume`."""
     known = with_engine(Engine.inspect, run_id)
     with foreground.stdout_kept_clean(manner.as_json):
-        prepare_to_run(known)
+        prepare_to_run(known, root)
     foreground.resume_and_exit(run_id, manner, **options)
 
 
-def prepare_to_run(run: Run[Any]) -> None:
+def prepare_to_run(run: Run[Any], root: Path | None = None) -> None:
     """Go to the run's folder and import its code, outside any event loop, as `jalon run` did."""
     history = history_of(run)
-    if not history.is_final and not run.is_owned:
-        foreground.enter_folder_of(run)
+    if not (history.is_final or run.is_owned or history.served):
+        project = pool.Project.of(history.created, root)
+        relocation.current = project.relocation
+        foreground.enter_folder(run.id, project.folder)
         loading.load_workflow(history.created.target)

@@ -9,8 +9,8 @@ import typer
 from rich.live import Live
 from rich.text import Text
 
-from jalon.cli import display
-from jalon.cli.context import Db, Id, Json, context, listing, with_run
+from jalon.cli import display, inputs
+from jalon.cli.context import Db, Id, Json, Tag, context, listing, with_run
 from jalon.cli.terminal import as_text, console, line, note, print_json, print_result, show
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.views.events import Event
@@ -28,20 +28,26 @@ _RESULT_CHARACTERS: Final = 2000
 @commands.command()
 def workflows(
     all: Annotated[bool, typer.Option("--all", help="Those that are over too.")] = False,
+    tag: Tag = None,
     as_json: Json = False,
     db: Db = None,
 ) -> None:
-    """List the runs that are not over, newest first.
+    """List the runs that are not over, newest first. With --tag, list all that have that tag.
 
     Example: jalon workflows --all
     """
-    runs = listing(lambda engine: engine.runs(all=all, limit=None if as_json else _MOST_RUNS + 1))
+    tags = inputs.read_tags(tag)
+    runs = listing(
+        lambda engine: engine.runs(all=all or bool(tags), tags=tags, limit=None if as_json else _MOST_RUNS + 1)
+    )
     if as_json:
         print_json([run.to_json() for run in runs])
     elif runs:
         show(display.run_table(runs[:_MOST_RUNS]))
         if len(runs) > _MOST_RUNS:
             note(f"These are the newest {_MOST_RUNS}. --json lists them all.")
+    elif tags:
+        note("No run has that tag." if len(tags) == 1 else "No run has all those tags.")
     else:
         note("No runs yet. Start one with: jalon run flow.py:name" if all else "No run is under way. Try --all.")
 

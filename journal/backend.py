@@ -12,14 +12,15 @@ from typing import Any, Final, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import msgspec
 
-from jalon.journal.errors import InvalidJournal
+from jalon.journal.errors import InvalidJournal, JournalError
 from jalon.journal.lease import Append
 from jalon.journal.location import Location
+from jalon.journal.locks import describe_owner
 from jalon.journal.rows import RunRow
 
 # `work` means that a run may be ready, and `letters` that an inbox has a message. Both name NOTIFY channels,
-# which workers of earlier releases use too.
-Topic = Literal["work", "letters"]
+# which workers of earlier releases use too. `served` is `work`, for a listener that takes no batch's offers.
+Topic = Literal["work", "served", "letters"]
 
 # An offer stays open long enough for a worker to start a process for the project.
 OFFER_SECONDS: Final = 3.0
@@ -45,7 +46,7 @@ class Offer(NamedTuple):
 
 
 class Coordinator:
-    """How processes share a journal's work. The defaults suit one machine, where they poll and race to claim runs.
+    """How processes share a journal's work. The defaults suit one machine, where they race to claim runs.
 
     Methods that write must be called while `writing`.
     """
@@ -235,6 +236,14 @@ def too_new(location: Location, version: int, ours: int) -> InvalidJournal:
     return InvalidJournal(
         f"The journal {location} has format version {version}, and this Jalon reads up to version "
         f"{ours}. It was left as it is. Upgrade Jalon to open it."
+    )
+
+
+def still_in_use(location: Location, owners: set[str]) -> JournalError:
+    return JournalError(
+        f"The journal {location} must be upgraded to this Jalon's format, but an older Jalon still has runs live in "
+        f"it: {', '.join(sorted(map(describe_owner, owners)))}. It was left as it is. Let those runs end or park, or "
+        "send SIGTERM to drain them, then try again."
     )
 
 

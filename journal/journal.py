@@ -64,6 +64,10 @@ class Journal:
         """Whether the journal has been waiting a long time for another process's lock, or for its server."""
         return self._store.db.is_stalled or self._reader.db.is_stalled
 
+    def keep_endings(self, when: Callable[[], bool]) -> None:
+        """Have each run's end listed until it is announced, if `when()` is true then. Any thread may call that."""
+        self._store.keeps_endings = when
+
     def fail_fast(self) -> None:
         """From now on, raise an error instead of staying stalled."""
         self._store.db.fails_fast = self._reader.db.fails_fast = True

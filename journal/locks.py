@@ -67,31 +67,31 @@ class WriteLock:
 
 class Locks:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._held: dict[str, int] = {}
 
     def write_lock(self) -> WriteLock:
-        return WriteLock(self._folder)
+        return WriteLock(self.folder)
 
     def hold(self, owner: str) -> None:
         """Keep an owner's name alive until `close`."""
         # The file is locked before it gets its final name, so that nobody mistakes it for a dead owner's.
-        draft = self._folder / f"new-{owner}"
+        draft = self.folder / f"new-{owner}"
         descriptor = _create(draft)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        draft.rename(self._folder / owner)
+        draft.rename(self.folder / owner)
         self._held[owner] = descriptor
         _HOLDERS.add(self)
 
     def owners(self) -> list[str]:
         """List the owners that have a lock file, whether they are alive or dead."""
-        names = os.listdir(self._folder) if self._folder.is_dir() else []
+        names = os.listdir(self.folder) if self.folder.is_dir() else []
         return [name for name in names if name.startswith("owner-")]
 
     def forget(self, owners: Iterable[str]) -> None:
         for owner in owners:
             with suppress(OSError):
-                (self._folder / owner).unlink()
+                (self.folder / owner).unlink()
 
     def is_alive(self, owner: str) -> bool:
         try:
@@ -107,7 +107,7 @@ class Locks:
             return False
 
     def _is_locked(self, owner: str) -> bool:
-        descriptor = os.open(self._folder / owner, os.O_RDONLY)
+        descriptor = os.open(self.folder / owner, os.O_RDONLY)
         try:
             # The lock is shared, or two readers probing at once would each mistake the other for the owner.
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -25,11 +25,27 @@ class RunRow(Struct, gc=False):
     owner: str | None
     epoch: int
     key_id: str
+    # The name that an engine must serve to run it, and the version. They are as in `Target`.
+    served: str | None
+    version: str | None
+    # Both are JSON objects.
+    tags: str | None
+    status: str | None
+    last_chunk: int
     open_requests: int
     is_owned: bool = False
 
     def lease(self, epoch: int) -> Lease:
         return Lease(self.id, epoch, self.seq, self.head, chain_of(self.id, self.key_id))
+
+
+class ChunkRow(Struct, gc=False):
+    """What a step emitted. `value` is JSON."""
+
+    path: str
+    step: str
+    attempt: int
+    value: str
 
 
 class RequestRow(Struct):

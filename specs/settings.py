@@ -21,6 +21,7 @@ _GLOBAL_ONLY = {
     "ceiling": "move the limits on its agents",
     "autonomy": "choose for every agent",
     "onRequest": "have a command run",
+    "onEnd": "have a command run",
 }
 _KEYS = {key.lower(): key for key in ("permissions", "DefaultModel", "contextWindow", "agents", *_GLOBAL_ONLY)}
 _SMALLEST_WINDOW = 256
@@ -39,6 +40,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     """In tokens, by a piece of a model's name. The empty piece fits every model."""
     on_request: tuple[str, ...] | None = None
     """A command, as its words."""
+    on_end: tuple[str, ...] | None = None
     warnings: tuple[str, ...] = ()
 
 
@@ -85,8 +87,9 @@ def _global_only(values: dict[str, object], path: Path) -> dict[str, object]:
     found: dict[str, object] = {}
     if values.get("autonomy") is not None:
         found["autonomy"] = _tier(values["autonomy"], "autonomy", path)
-    if values.get("onRequest") is not None:
-        found["on_request"] = _command(values["onRequest"], path)
+    for key, name in (("onRequest", "on_request"), ("onEnd", "on_end")):
+        if values.get(key) is not None:
+            found[name] = _command(values[key], key, path)
     if values.get("ceiling") is not None:
         try:
             found["ceiling"] = msgspec.convert(values["ceiling"], Ceiling)
@@ -102,12 +105,12 @@ def _tier(value: object, key: str, path: Path) -> TierName:
     raise InvalidFile(f"{path}: `{key}` must be {CHOICES}, not {value!r:.80}.")
 
 
-def _command(value: object, path: Path) -> tuple[str, ...] | None:
+def _command(value: object, key: str, path: Path) -> tuple[str, ...] | None:
     try:
         return tuple(_in_shell(value) if isinstance(value, str) else msgspec.convert(value, list[str])) or None
     except (ValueError, msgspec.ValidationError) as error:
         raise InvalidFile(
-            f'{path}: `onRequest` can\'t be read: {error}. Write a command, like "notify-send Jalon", or its words.'
+            f'{path}: `{key}` can\'t be read: {error}. Write a command, like "notify-send Jalon", or its words.'
         ) from None
 
 

@@ -1,22 +1,28 @@
 """The public engine: the core's, with what is built on it."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Final, Self, TypeVar, get_args
 
 from jalon.journal.errors import JalonError
+from jalon.journal.format.entries import State
 from jalon.journal.format.pruned import PrunedRun
-from jalon.journal.journal import Journal
 from jalon.journal.location import Address, locate
-from jalon.journal.queries import scheduled
-from jalon.statemachine.core.clock import Duration
+from jalon.journal.queries import scheduled, served
+from jalon.journal.queries.listing import Filter
+from jalon.statemachine.core.clock import Clock, Duration
 from jalon.statemachine.core.engine import engine as core
 from jalon.statemachine.core.engine.event_loop import run_loop
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import BUILT_IN
+from jalon.statemachine.core.engine.lookup import list_runs
+from jalon.statemachine.core.engine.served import Servable, Served
+from jalon.statemachine.core.engine.tags import Tags, read_tags
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.operations.declared import Machine
 from jalon.statemachine.core.runtime.call import Call
@@ -24,7 +30,9 @@ from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.text import storable_text
 from jalon.statemachine.core.views.events import HOLDS_INPUTS
 from jalon.statemachine.core.views.run import Run, RunSummary
-from jalon.statemachine.notifications.on_request import announce
+from jalon.statemachine.notifications.hooks import add_hook, open_host
+from jalon.statemachine.notifications.on_event import OnEvent
+from jalon.statemachine.workers.ready_runs import check_concurrency
 
 # Each method imports its own module, so that `import jalon` doesn't pay for them.
 if TYPE_CHECKING:
@@ -50,12 +58,80 @@ BUILT_IN.update(
 )
 HOLDS_INPUTS.add("schedule")
 
+SERVING_CONCURRENCY: Final = 100
+
 
 class Engine(core.Engine):
-    __doc__ = core.Engine.__doc__
+    """Runs workflows on one journal: `db`, else $JALON_DB, else `journal.db` in $JALON_HOME.
+
+    `db` is a file's path or a PostgreSQL URL. Use it with `async with`. Steps find `resources` in `jalon.current()`;
+    they are never recorded.
+
+    While it is open, it runs the ready runs of the workflows, machines and modules in `serve`, `concurrency` at a time.
+    Leaving the block then drains. `on_event` hears of each request that it opens and each run that it ends.
+    """
+
+    def __init__(
+        self,
+        db: Address | None = None,
+        *,
+        resources: Any = None,
+        clock: Clock | None = None,
+        serve: Sequence[Servable] = (),
+        concurrency: int | None = None,
+        on_event: OnEvent | None = None,
+    ) -> None:
+        super().__init__(db, resources=resources, clock=clock)
+        self._served, self._on_event = Served(serve), on_event
+        self._concurrency = SERVING_CONCURRENCY if concurrency is None else concurrency
+        self._serving: asyncio.Task[None] | None = None
+        check_concurrency(self._concurrency)
+        if concurrency is not None and not self._served:
+            raise InvalidInput("concurrency bounds the runs that an engine serves. Give it with serve=[...].")
+        if on_event is not None and not callable(on_event):
+            raise InvalidInput(f"on_event is a function that takes one event, not {on_event!r:.80}.")
 
     async def _make_host(self) -> Host:
-        return Host(await Journal.open(self.location), self._clock, self._resources, announce)
+        return await open_host(self.location, self._clock, self._resources)
+
+    async def __aenter__(self) -> Self:
+        await super().__aenter__()
+        host = self._host
+        host.served = self._served
+        if self._on_event:
+            add_hook(host, self._on_event)
+        if self._served:
+            try:
+                code = self._served.describe()
+                await host.transact(lambda store: served.record(store, code))
+                self._serve()
+            except BaseException as error:
+                await super().__aexit__(type(error), error, None)
+                raise
+        return self
+
+    def _serve(self) -> None:
+        from jalon.statemachine.workers.serving import Server
+
+        self._serving = asyncio.create_task(Server(self._host, self._concurrency).serve())
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        serving, self._serving = self._serving, None
+        try:
+            if serving:
+                self.drain()
+                if not isinstance(error, Exception | None):
+                    serving.cancel()
+                await asyncio.wait([serving])
+        except BaseException as interrupt:
+            kind, error = type(interrupt), interrupt
+            raise
+        finally:
+            await super().__aexit__(kind, error, trace)
+        if serving and not serving.cancelled():
+            serving.result()
 
     async def find(self, reference: str) -> str:
         """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""
@@ -74,11 +150,33 @@ class Engine(core.Engine):
             raise UnknownRun(f"There is no run {reference!r} in {self.location}. List them with: jalon workflows --all")
         return ids[0]
 
-    async def runs(self, *, all: bool = False, limit: int | None = None) -> list[RunSummary]:
-        """The runs that are not over, or `all`, newest first. Schedules are listed by `schedules.list`."""
-        rows = await self._host.read(lambda r: r.runs(include_ended=all, limit=limit, but=scheduled.SCHEDULE))
+    async def runs(
+        self,
+        *,
+        all: bool | None = None,
+        tags: Tags | None = None,
+        state: State | None = None,
+        workflow: str | None = None,
+        limit: int | None = None,
+        before: str | None = None,
+    ) -> list[RunSummary]:
+        """List runs, newest first. `before` is the id of the last run of the page before.
+
+        It leaves out those that are over, unless it is given `all`, `tags`, a `state` or a `workflow`. Schedules are
+        listed by `schedules.list`.
+        """
+        if state not in (None, *get_args(State)):
+            raise InvalidInput(f"state is one of {', '.join(get_args(State))}, not {state!r}.")
+        if not isinstance(workflow, str | None) or workflow == "":
+            raise InvalidInput(f"workflow is a workflow's name, not {workflow!r}.")
+        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**62):
+            raise InvalidInput(f"limit is a whole number from 0, not {limit!r}.")
+        with_ended = bool(tags or state or workflow) if all is None else all
+        wanted = Filter(
+            state=state, workflow=storable_text(workflow or ""), tags=read_tags(tags), with_ended=with_ended
+        )
         now = self._clock.now()
-        return [RunSummary.of(row, now) for row in rows]
+        return [run for run, _ in await self._host.read(lambda reader: list_runs(reader, wanted, now, limit, before))]
 
     async def resumable(self, ids: Sequence[str] | None = None) -> list[str]:
         """The ids of the runs (among `ids`) that are interrupted or ready. Schedules are left to workers."""
@@ -120,6 +218,7 @@ class Engine(core.Engine):
         retry_failed: bool = False,
         rerun_changed: bool = False,
         skip_invalid: bool = False,
+        tags: Tags | None = None,
         wait: bool = False,
         queue: bool = False,
     ) -> Run[Any]:
@@ -131,7 +230,7 @@ class Engine(core.Engine):
         """
         from jalon.statemachine.batches import passes, spec
 
-        job = passes.job_of(target, task)
+        job = passes.job_of(self._host, target, task)
         is_named, name = name is not None, passes.name_of(job, _path(file), name)
         asked = spec.PassSpec(
             spec.batch_id(name),
@@ -146,6 +245,7 @@ class Engine(core.Engine):
             retry_failed=retry_failed,
             rerun_changed=rerun_changed,
             skip_invalid=skip_invalid,
+            tags=read_tags(tags),
         )
         if not is_named:
             await self._host.read(lambda reader: passes.refuse_if_moved(reader, asked))
@@ -165,6 +265,12 @@ class Engine(core.Engine):
         `root` is the project's folder on this machine, if its runs were recorded with another.
         """
         from jalon.statemachine.workers.worker import Worker
+
+        if not isinstance(self._resources, dict) or self._resources:
+            logging.getLogger("jalon").warning(
+                "engine.work() runs workflows in other processes, so this engine's resources won't be used. "
+                "To run them here, with the resources, give them to Engine(serve=[...])."
+            )
 
         def tell_of_runs(id: str, news: str) -> None:
             if not (scheduled.is_schedule(id) and news.startswith(("waiting", "done"))):
@@ -206,13 +312,30 @@ class Engine(core.Engine):
 
         return await traces.export(self._host, id, url)
 
-    async def prune(self, older_than: Duration, *, failed: bool = False, dry_run: bool = False) -> "Pruning":
-        """Remove the runs that have been over for this long; with `failed`, also those that a resume could retry."""
+    async def prune(
+        self,
+        older_than: Duration | None = None,
+        *,
+        ids: Sequence[str] | None = None,
+        tags: Tags | None = None,
+        failed: bool = False,
+        dry_run: bool = False,
+    ) -> "Pruning":
+        """Remove the finished runs that have been over for this long, are among `ids`, and have all the `tags`.
+
+        Give at least one of the three. With `failed`, runs that a resume could retry go too.
+        """
         from jalon.statemachine.audit import prune
 
-        age_us, now = prune.parse_age(older_than), self._clock.now()
+        given = [each for each in (ids, tags) if each is not None]
+        # An empty list must not come to mean "any run".
+        if isinstance(ids, str) or not all(given) or not (given or older_than is not None):
+            raise InvalidInput('Say which runs to prune: older_than="30d", a list of ids, or tags={"customer": "c1"}.')
+        age_us = None if older_than is None else prune.parse_age(older_than)
+        which: dict[str, Any] = {"age_us": age_us, "ids": list(map(storable_text, ids or ())), "tags": read_tags(tags)}
+        now = self._clock.now()
         return await self._host.maintain(
-            lambda maintenance: prune.prune(maintenance, age_us=age_us, now=now, failed=failed, dry_run=dry_run)
+            lambda maintenance: prune.prune(maintenance, **which, now=now, failed=failed, dry_run=dry_run)
         )
 
     async def pruned(self) -> list[PrunedRun]:
@@ -294,6 +417,7 @@ def run(
     name: str | None = None,
     timeout: Duration | None = None,
     limits: Limits | None = None,
+    tags: Tags | None = None,
     wait: bool = False,
     resources: Any = None,
 ) -> Run[T]:
@@ -311,7 +435,7 @@ def run(
             async with Engine(db, resources=resources) as engine:
                 # An interrupt inside asyncio itself can lose this task, and the program may go on.
                 in_any_case.callback(engine._host.release)
-                return await engine.run(call, id=id, name=name, timeout=timeout, limits=limits, wait=wait)
+                return await engine.run(call, id=id, name=name, timeout=timeout, limits=limits, tags=tags, wait=wait)
 
         return run_loop(main())
 
@@ -325,6 +449,11 @@ async def list_unfinished(engine: Engine) -> list[str]:
 def own_process(engine: Engine) -> None:
     """For the command line: the process has nothing else to do, so code that blocks its loop may be ended."""
     engine._host.watchdog.allow_interrupts()
+
+
+def serving_task(engine: Engine) -> "asyncio.Task[None] | None":
+    """It ends once the engine has been drained. None if the engine is not open, or serves nothing."""
+    return engine._serving
 
 
 def is_stalled(engine: Engine) -> bool:

@@ -6,6 +6,7 @@ None of it runs a run's code.
 import asyncio
 import functools
 from collections import Counter
+from collections.abc import AsyncIterator
 from typing import Any, Final, NamedTuple
 
 import msgspec
@@ -18,12 +19,14 @@ from jalon.journal.queries.listing import Filter
 from jalon.journal.store.reader import Reader
 from jalon.journal.values.codec import JSON
 from jalon.specs.language.compiled import Trigger
+from jalon.statemachine.audit.measures import Measures, measure
 from jalon.statemachine.audit.story import Story, tell_story
 from jalon.statemachine.batches.roster import Tally, commonest_causes
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.engine.feed import Feed
-from jalon.statemachine.core.engine.lookup import require_run
+from jalon.statemachine.core.engine.following import Chunk
+from jalon.statemachine.core.engine.lookup import list_runs, require_run
 from jalon.statemachine.core.errors import Refused, UnknownRun
 from jalon.statemachine.core.operations.workflow import WorkflowCall
 from jalon.statemachine.core.text import storable_text
@@ -105,26 +108,22 @@ class Browser(Engine):
     async def page(self, wanted: Filter, *, limit: int, cursor: str | None = None, newer: bool = False) -> Page:
         """The runs just older than the run `cursor`, or just `newer`."""
         now = self.now()
-
-        def query(reader: Reader) -> list[Listed]:
-            found: list[Listed] = []
-            last = cursor
-            while len(found) <= limit:
-                rows = listing.runs(reader, wanted, cursor=last, newer=newer, limit=limit + 1)
-                listed = (Listed(RunSummary.of(row, now), row.updated_at) for row in rows)
-                found += (each for each in listed if wanted.state in (None, each.run.state))
-                if len(rows) <= limit:
-                    break
-                last = rows[-1].id
-            return found
-
-        found = await self._host.read(query)
+        listed = await self._host.read(lambda reader: list_runs(reader, wanted, now, limit + 1, cursor, newer=newer))
+        found = [Listed(run, row.updated_at) for run, row in listed]
         return Page(found[:limit][:: -1 if newer else 1], len(found) > limit)
 
     async def count(self, wanted: Filter) -> Counter[State]:
         """By the state that is shown, whichever one is wanted."""
         counts, running = await self._host.read(lambda reader: listing.count_runs(reader, wanted))
         return Counter(counts) + Counter(RunSummary.of(row, self.now()).state for row in running)
+
+    async def measure(self) -> Measures:
+        now = self.now()
+        return await self._host.read(lambda reader: measure(reader, now))
+
+    def chunks(self, id: str, after: int) -> AsyncIterator[list[Chunk]]:
+        """As `stream`, some chunks at a time."""
+        return self._follower.pages(id, after)
 
     async def count_requests(self, id: str | None = None) -> int:
         return await self._host.read(lambda reader: listing.count_open_requests(reader, id))

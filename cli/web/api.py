@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from jalon.cli import calls
 from jalon.cli.context import context
-from jalon.cli.web import reading
+from jalon.cli.web import metrics, reading, streaming
 from jalon.cli.web.guard import has_bearer
 from jalon.cli.web.launcher import Launcher
 from jalon.cli.web.offers import Offers, Served
@@ -21,6 +21,7 @@ from jalon.journal.values.codec import JSON
 from jalon.statemachine.agents.launch import order_of
 from jalon.statemachine.core.clock import optional_microseconds
 from jalon.statemachine.core.engine.inbox import TypedText, expand
+from jalon.statemachine.core.engine.tags import read_tags
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.state.budgets import LIMIT_NAMES, Limits
 from jalon.statemachine.core.text import storable_text
@@ -90,6 +91,7 @@ class _Start(_Terms):
     task: str | None = None
     id: str | None = None
     name: str | None = None
+    tags: dict[str, str] = {}
 
     def check(self, *, is_agent: bool) -> None:
         if is_agent and self.input:
@@ -128,7 +130,7 @@ class Api:
 
     def routes(self) -> list[Route]:
         reads = {"runs": self.runs, "runs/{id}": self.run, "runs/{id}/events": self.events, "requests": self.requests}
-        reads["schedules"] = self.schedules
+        reads |= {"runs/{id}/stream": self.stream, "schedules": self.schedules}
         acts = {
             "runs": self.start,
             "runs/{id}/requests/{request}/answer": self.answer,
@@ -142,6 +144,7 @@ class Api:
         return [
             *(Route(f"/api/{path}", read) for path, read in reads.items()),
             *(Route(f"/api/{path}", act, methods=["POST"]) for path, act in acts.items()),
+            Route("/metrics", self.metrics),
         ]
 
     async def runs(self, request: Request) -> Response:
@@ -168,6 +171,14 @@ class Api:
         events = await self._engine.events(await reading.run_id(request, self._engine), agent, after=after)
         return as_json([event.to_json() for event in events])
 
+    async def stream(self, request: Request) -> Response:
+        run_id = await reading.run_id(request, self._engine)
+        return streaming.respond(self._engine, run_id, streaming.offset_of(request))
+
+    async def metrics(self, request: Request) -> Response:
+        take_as_api(request)
+        return metrics.respond(await self._engine.measure())
+
     async def requests(self, request: Request) -> Response:
         found = await self._engine.requests(await reading.named_run(request, self._engine, "run"))
         return as_json([request_json(each, context.command) for each in found])
@@ -191,11 +202,12 @@ class Api:
     async def _record(self, given: _Start, flags: list[str]) -> str:
         if given.target in self._offers.commands:
             named = _flags(id=given.id, name=given.name, task=given.task)
+            named += (f"--tag={name}={value}" for name, value in read_tags(given.tags).items())
             flags = [*flags, *named, *self._offers.commands[given.target]]
             return await self._launcher.record(given.target, flags, bytes(given.input) or None)
         program, entry = self._offers.programs[given.target]
         call = program.call(entry, JSON.load(given.input or b"{}"))
-        terms: dict[str, Any] = {"timeout": given.timeout, "limits": given.read_limits()}
+        terms: dict[str, Any] = {"timeout": given.timeout, "limits": given.read_limits(), "tags": given.tags}
         return (await self._engine.start(call, id=given.id, name=given.name, **terms)).id
 
     async def fire(self, served: Served, request: Request) -> Response:
@@ -232,8 +244,11 @@ class Api:
         value, run_id = await reading.json_body(request, "null"), await reading.run_id(request, self._engine)
         if (resume := reading.text(request, "resume")) not in ("", "true", "false"):
             raise InvalidInput(f"`resume` is true or false, not {resume!r}.")
-        await self._engine.signal(run_id, reading.part(request, "name"), value)
-        return await self._report(run_id, carries_on=resume == "true")
+        key = request.headers.get("idempotency-key")
+        is_new = await self._engine.signal(run_id, reading.part(request, "name"), value, key=key)
+        return await self._report(
+            run_id, carries_on=resume == "true", **({} if key is None else {"duplicate": not is_new})
+        )
 
     async def stop(self, request: Request) -> Response:
         given, run_id = await reading.body(request, _Signed), await reading.run_id(request, self._engine)

@@ -57,7 +57,10 @@ async def run_filter(request: Request, engine: Browser, *, with_rows: bool) -> F
     if state not in (None, *get_args(State)):
         raise InvalidInput(f"`state` is one of {', '.join(get_args(State))}, not {state!r}.")
     batch = await named_run(request, engine, "batch")
-    return Filter(text(request, "q"), cast(State | None, state), batch or "", with_rows)
+    tags = inputs.read_tags(request.query_params.getlist("tag"), "`tag`")
+    return Filter(
+        text(request, "q"), cast(State | None, state), batch or "", with_rows, text(request, "workflow"), tags
+    )
 
 
 async def json_body(request: Request, default: str) -> msgspec.Raw:

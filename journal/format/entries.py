@@ -17,6 +17,8 @@ from msgspec import Raw, Struct
 
 ROOT: Final = "/"
 NULL: Final = Raw(b"null")
+# The kind of target that has only a name. Its runs are left to the engines that serve that name.
+SERVED: Final = "served"
 
 State = Literal["pending", "running", "waiting", "done", "error"]
 Reason = Literal[
@@ -41,6 +43,17 @@ class Target(Struct, frozen=True, omit_defaults=True):
     root: str = ""
     # Other code that must be loaded before the run is claimed.
     needs: "Target | None" = None
+    # Empty for a workflow that has no version. None leaves the choice to the run's first owner.
+    version: str | None = ""
+
+    @property
+    def served_name(self) -> str | None:
+        """The name that an engine must serve to run this, if there is one."""
+        code = self.needs or self
+        return code.name if code.kind == SERVED else None
+
+    def describe(self) -> str:
+        return self.name if self.kind == SERVED else f"{self.file}:{self.name}"
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -58,6 +71,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     comment: str | None = None
     # The code ended the run on purpose.
     final: bool = False
+    # The JSON of the exception's fields, if its step declares it in `raises`.
+    fields: str = ""
 
     @property
     def stands(self) -> bool:
@@ -111,11 +126,24 @@ class RunCreated(Entry, tag="run_created"):
     notes: Raw = NULL
     # None if the first release began the run. In such a run, a call with no `notes_digest` may still have had notes.
     notes_digest: str | None = None
+    tags: dict[str, str] = {}
+    # The run was started by name, so nothing has yet checked its input against the workflow.
+    is_unchecked: bool = False
 
     @property
     def stops_with(self) -> list[str]:
         """The other runs whose stop reaches this one: for a batch's row, its pass."""
         return [self.parent] if self.batch and self.parent else []
+
+
+class InputChecked(Entry, tag="input_checked"):
+    """The workflow has accepted the input of a run that was started by name.
+
+    `input` is what it read, with any defaults filled in. It is left out if that is just what was sent.
+    """
+
+    input: Raw = NULL
+    notes: Raw = NULL
 
 
 class RunForked(Entry, tag="run_forked"):
@@ -131,6 +159,18 @@ class RunClaimed(Entry, tag="run_claimed"):
     source_changed: bool = False
     alone: bool = False
     lifts: bool = False
+    limits: dict[str, int] = {}
+    deadline: int | None = None
+    # The version that this claim chose, for a run that had left the choice open.
+    version: str | None = None
+    # From this claim on, the run is left to the engines that serve this name.
+    served: str | None = None
+
+
+class ResumeRequested(Entry, tag="resume_requested"):
+    """A `resume` by a process that doesn't serve the run's workflow. It lifts a stop, as a claim that `lifts` does."""
+
+    by: str
     limits: dict[str, int] = {}
     deadline: int | None = None
 
@@ -211,6 +251,13 @@ class StepFinished(Placed, tag="step_finished"):
     notes: Raw = NULL
 
 
+class StepSaved(Placed, tag="step_saved"):
+    """A running step saved a value for its next attempt and its reconcile."""
+
+    value: Raw
+    notes: Raw = NULL
+
+
 class AttemptFailed(Placed, tag="attempt_failed"):
     """An attempt failed, and with no `retry_at` so has the step. Only a later attempt settles `may_have_applied`."""
 
@@ -276,6 +323,8 @@ class SignalSent(Entry, tag="signal_sent"):
     value: Raw
     by: str
     notes: Raw = NULL
+    # A run accepts only one signal with each key.
+    key: str | None = None
 
 
 class SignalAwaited(Placed, tag="signal_awaited"):
@@ -323,6 +372,13 @@ class PatchApplied(Placed, tag="patch_applied"):
 class MessageLogged(Placed, tag="message_logged"):
     message: str
     in_step: bool = False
+
+
+class StatusSet(Entry, tag="status_set"):
+    """`value` is the run's whole status, after the machine at `path` changed a part of it."""
+
+    path: str
+    value: Raw
 
 
 class StatementsCounted(Placed, tag="statements_counted"):
@@ -396,7 +452,7 @@ decode_message = msgspec.json.Decoder(Message).decode
 
 APPLICATION_ID: Final = int.from_bytes(b"JALN")
 # Raise it when a journal gains something that an earlier release can't read, and migrate both stores' schemas.
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
 
 
 def is_final(moved: Transitioned) -> bool:
@@ -404,3 +460,10 @@ def is_final(moved: Transitioned) -> bool:
     if moved.failure is None:
         return moved.state == "done"
     return moved.trigger != "halt" and moved.failure.stands
+
+
+def is_ending(entry: Entry) -> bool:
+    """Whether the entry leaves its run done, or in an error that it won't recover from by itself."""
+    if not isinstance(entry, Transitioned) or entry.path != ROOT:
+        return False
+    return entry.failure.reason != "interrupted" if entry.failure else entry.state == "done"

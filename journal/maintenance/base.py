@@ -22,6 +22,7 @@ from jalon.journal.lease import ChainedEntry
 from jalon.journal.maintenance.chain_check import ChainEnd, Finding, StoredEntry
 from jalon.journal.maintenance.schema_check import Fault, IndexRows, Row, derive_rows
 from jalon.journal.sqlite.database import scratch_journal
+from jalon.journal.store.projections import SIDE_TABLES, renumber_tags, unindex
 from jalon.journal.store.store import Store
 
 T = TypeVar("T")
@@ -98,7 +99,7 @@ class Maintenance(ABC):
         return [finding for finding, _ in self._schema_faults()]
 
     def has_every_table(self) -> bool:
-        return {"entries", "pruned", "runs", "requests", "inbox"} <= self.table_names()
+        return {"entries", "pruned", "runs", "inbox", *SIDE_TABLES} <= self.table_names()
 
     def repair_schema(self) -> list[Finding]:
         """Repair the schema and return what was wrong. If a table that can't be rebuilt is damaged, repair nothing."""
@@ -115,7 +116,7 @@ class Maintenance(ABC):
         queries = (
             "SELECT run_id FROM entries GROUP BY run_id ORDER BY min(rowid)",
             "SELECT id FROM runs",
-            "SELECT DISTINCT run_id FROM requests",
+            *(f"SELECT DISTINCT run_id FROM {table}" for table in SIDE_TABLES),
         )
         return list(dict.fromkeys(str(id) for query in queries for (id,) in self.db.execute(query)))
 
@@ -150,13 +151,14 @@ class Maintenance(ABC):
             # The row is updated in place, since a writer that is waiting to lock it would not find a replacement.
             changes = ", ".join(f"{column} = :{column}" for column in expected.run)
             self.db.execute(f"UPDATE runs SET {changes} WHERE id = :id", expected.run)
-            self.db.execute("DELETE FROM requests WHERE run_id = ?", (run_id,))
+            unindex(self.db, run_id, keeps_run=True)
         else:
-            self._unindex(run_id)
+            unindex(self.db, run_id)
             if links:
                 self._insert("runs", expected.run | self._restored_columns(expected.run, links))
-        for request in expected.requests.values():
-            self._insert("requests", request)
+        for (table, _), row in expected.others.items():
+            self._insert(table, row)
+        renumber_tags(self.db, run_id)
 
     def _restored_columns(self, run: Row, links: Sequence[ChainedEntry]) -> Row:
         """For a lost row, choose its old place in the list if that is free, and an epoch that nobody holds."""
@@ -168,15 +170,13 @@ class Maintenance(ABC):
         epoch = max((link.entry.epoch for link in links if isinstance(link.entry, RunClaimed)), default=1) + 1
         # Its owner may have died while it waited, leaving no wake time, so `resume --all` must look at it once.
         place: Row = {"owner": GONE if run["state"] == "waiting" else None, "epoch": epoch}
+        (last,) = self.db.execute("SELECT max(number) FROM chunks WHERE run_id = ?", (run["id"],)).fetchone()
+        place |= {"last_chunk": last or 0, "has_chunks": int(bool(last))}
         return place | {"number": free[0]} if free else place
 
     def _insert(self, table: str, row: Row) -> None:
         marks = ", ".join("?" * len(row))
         self.db.execute(f"INSERT INTO {table} ({', '.join(row)}) VALUES ({marks})", list(row.values()))
-
-    def _unindex(self, run_id: str) -> None:
-        self.db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
-        self.db.execute("DELETE FROM requests WHERE run_id = ?", (run_id,))
 
     def stored_records(self) -> list[StoredRecord]:
         query = "SELECT run_id, CAST(body AS BLOB), CAST(hash AS BLOB) FROM pruned ORDER BY seq"
@@ -192,8 +192,9 @@ class Maintenance(ABC):
         body = msgspec.json.encode(pruned)
         link = link_record(chain_of(pruned.id, pruned.key_id), previous, body)
         self._insert("pruned", {"seq": seq + 1, "run_id": pruned.id, "body": body.decode(), "hash": link})
-        self._unindex(pruned.id)
-        self.db.execute("DELETE FROM inbox WHERE run_id = ?", (pruned.id,))
+        unindex(self.db, pruned.id)
+        for table in ("inbox", "endings", "chunks"):
+            self.db.execute(f"DELETE FROM {table} WHERE run_id = ?", (pruned.id,))
         self.db.execute("DELETE FROM plans WHERE pass_id = ?", (pruned.id,))
 
     def half_pruned_ids(self) -> list[str]:
@@ -229,6 +230,9 @@ class Maintenance(ABC):
     @abstractmethod
     def shrink(self) -> int:
         """After a prune, free what space it can, and return the number of bytes. It opens its own transactions."""
+
+    def erase_deleted(self) -> None:  # noqa: B027
+        """Leave no trace of deleted rows in the journal's files, where a client can. It needs no transaction."""
 
     def copy_to(self, draft: Path) -> int:
         """Copy one snapshot into an empty file, with no live owners, and count its runs. It needs no transaction."""

@@ -7,12 +7,13 @@ from typing import Any, Final
 from jalon.journal.backend import GONE, Database
 from jalon.journal.errors import JournalError
 from jalon.journal.maintenance.base import MAINTENANCE_LOCK
+from jalon.journal.store.projections import renumber_tags
 
 # The columns to copy from each table, and their order. The copy gives the rows new numbers, in that order.
 _TABLES: Final = {
     "runs": (
         "id, name, workflow, state, reason, error, final, created_at, updated_at, wake_at, seq, head, owner, epoch,"
-        " key_id, batch, pass_of, result_seq",
+        " key_id, batch, pass_of, result_seq, served, version, tags, status, last_chunk, has_chunks",
         "number",
     ),
     "entries": ("run_id, seq, body, hash", "rowid"),
@@ -20,6 +21,11 @@ _TABLES: Final = {
     "requests": ("run_id, id, seq, state, answer", "run_id, id"),
     "inbox": ("run_id, body", "number"),
     "plans": ("batch, number, pass_id, data", "batch, number"),
+    "tags": ("run_id, name, value, number", "run_id, name"),
+    "signal_keys": ("run_id, key", "run_id, key"),
+    "chunks": ("run_id, number, path, step, attempt, value", "run_id, number"),
+    "served": ("workflow, version, number, body", "workflow, version"),
+    "endings": ("run_id, seq, at", "run_id, seq"),
 }
 _ROWS_AT_ONCE: Final = 200
 
@@ -30,11 +36,14 @@ def copy_journal(source: Database, copy: Database, raise_if_cancelled: Callable[
         copy.lock_name(MAINTENANCE_LOCK)
         if any(copy.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone() for table in ("runs", "entries", "pruned")):
             raise JournalError(f"The journal {copy.location} has runs already. Name a new or empty one.")
+        # An engine may have served the empty journal.
+        copy.execute("DELETE FROM served")
         for table, (columns, order) in _TABLES.items():
             insert = f"INSERT INTO {table} ({columns}) VALUES ({', '.join('?' for _ in columns.split(','))})"
             for rows in _pages(source, f"SELECT {columns} FROM {table} ORDER BY {order}"):
                 raise_if_cancelled()
                 copy.executemany(insert, rows)
+        renumber_tags(copy)
         copy.execute("UPDATE runs SET owner = ? WHERE owner IS NOT NULL", (GONE,))
         return int(copy.execute("SELECT count(*) FROM runs").fetchone()[0])
 

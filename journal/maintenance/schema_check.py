@@ -9,31 +9,39 @@ from jalon.journal.format import entries as e
 from jalon.journal.lease import ChainedEntry
 from jalon.journal.maintenance.chain_check import Finding
 from jalon.journal.rows import InboxMessage
-from jalon.journal.store.projections import index_answer, index_creation, index_entry
+from jalon.journal.store.projections import SIDE_TABLES, index_creation, index_entry, index_message
 
 Row = dict[str, Any]
 # A table, index or trigger that is missing or changed, with the statements that repair it, if any can.
 Fault = tuple[Finding, list[str]]
 
-# These columns hold a run's owner and its place in the list, which can't be derived from its entries.
-_NOT_DERIVED: Final = ("number", "owner", "epoch")
+# A run's owner, its place in the list and its count of chunks can't be derived from its entries.
+_NOT_DERIVED: Final = ("number", "owner", "epoch", "last_chunk", "has_chunks")
 _IRREPLACEABLE: Final = ("entries", "pruned")
 
 
 class IndexRows:
-    """The rows that one run has in the `runs` and `requests` tables of `db`."""
+    """The rows that one run has in the tables of `db` that are derived from its entries."""
 
     def __init__(self, db: Executor, run_id: str) -> None:
         self.run = next(iter(select(db, "SELECT * FROM runs WHERE id = ?", (run_id,))), {})
+        self.others = {
+            (table, row[key]): row
+            for table, key in SIDE_TABLES.items()
+            for row in select(db, f"SELECT * FROM {table} WHERE run_id = ?", (run_id,))
+        }
+        # A tag has its run's number, which differs from one database to another, so only a difference is kept.
+        for tag in (row for row in self.others.values() if "number" in row):
+            tag["number"] -= self.run.get("number", 0)
         for column in _NOT_DERIVED:
             self.run.pop(column, None)
-        self.requests = {row["id"]: row for row in select(db, "SELECT * FROM requests WHERE run_id = ?", (run_id,))}
 
     def differ_from(self, derived: "IndexRows") -> str | None:
         """Describe the first difference, if there is one."""
         pairs = [("its row in `runs`", self.run, derived.run)]
-        for id in derived.requests | self.requests:
-            pairs.append((f"the row of {id} in `requests`", self.requests.get(id, {}), derived.requests.get(id, {})))
+        for place in derived.others | self.others:
+            what = "the row of {1} in `{0}`".format(*place)
+            pairs.append((what, self.others.get(place, {}), derived.others.get(place, {})))
         for what, found, expected in pairs:
             if bool(found) != bool(expected):
                 return f"{what} is {'extra' if found else 'missing'}"
@@ -57,7 +65,7 @@ def derive_rows(
         for link in links:
             index_entry(scratch, run_id, link)
         for item in inbox:
-            index_answer(scratch, run_id, item.message)
+            index_message(scratch, run_id, item.message)
         return IndexRows(scratch, run_id)
     finally:
         scratch.execute("ROLLBACK")

@@ -16,6 +16,7 @@ from jalon.journal.sqlite.database import SqliteDatabase, connect, sole_writer
 
 _BATCH_PAGES: Final = 1000
 _READER_PATIENCE_MS: Final = 200
+_ERASURE_PATIENCE_SECONDS: Final = 10
 _SCHEMA: Final = (
     "SELECT type, name, sql FROM sqlite_master WHERE sql NOT NULL AND name NOT LIKE 'sqlite%' ORDER BY rowid"
 )
@@ -64,10 +65,28 @@ class SqliteMaintenance(Maintenance):
                 freed += before - self._pragma("page_count")
             time.sleep(TURN_SECONDS)
         # The file only shrinks at a checkpoint. If a reader blocks this one, a later checkpoint does it.
+        self._empty_log()
+        return freed * self._pragma("page_size")
+
+    def erase_deleted(self) -> None:
+        # `secure_delete` is not enough: rows that SQLite moved between pages earlier have left copies behind.
+        with sole_writer(self.location, self.db.locks):
+            self.db.execute("VACUUM")
+        give_up_at = time.monotonic() + _ERASURE_PATIENCE_SECONDS
+        while not self._empty_log():
+            self.raise_if_cancelled()
+            if time.monotonic() > give_up_at:
+                raise JournalError(
+                    f"The runs are removed, but their bytes are still in {self.location} and its log, because another "
+                    "program is in a long read of it. When that has ended, give the same command again."
+                )
+            time.sleep(_READER_PATIENCE_MS / 1000)
+
+    def _empty_log(self) -> bool:
+        """Move the write-ahead log into the file. False if a reader kept that from finishing."""
         self.db.execute(f"PRAGMA busy_timeout = {_READER_PATIENCE_MS}")
         with sole_writer(self.location, self.db.locks):
-            self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-        return freed * self._pragma("page_size")
+            return not self._pragma("wal_checkpoint(TRUNCATE)")
 
     def _pragma(self, name: str) -> int:
         return int(self.db.execute(f"PRAGMA {name}").fetchall()[0][0])

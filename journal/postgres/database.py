@@ -117,7 +117,7 @@ class PostgresDatabase(Database):
         db = cls(location)
         try:
             db._connect_first()
-            db.retry_during_outage(lambda: schema.prepare(db._reconnecting.open(), location))
+            db.retry_during_outage(lambda: schema.prepare(db._reconnecting.open(), location, db.living))
         except BaseException:
             db.close()
             raise

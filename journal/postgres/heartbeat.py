@@ -145,13 +145,14 @@ class Heartbeat:
             self._reconnecting.timeout_factor = 1
             for notice in connection.notifies(timeout=0):
                 if notice.channel == "jalon_work":
-                    self._listeners["work"]()
+                    for topic in topics - {"letters"}:
+                        self._listeners[topic]()
                 elif notice.payload == self.owner:
                     self._listeners["letters"]()
             _sleep(wakeups, delay, connection)
 
     def _subscribe(self, connection: Connection, topic: Topic) -> None:
-        connection.execute(f"LISTEN jalon_{topic}".encode())
+        connection.execute("LISTEN jalon_letters" if topic == "letters" else "LISTEN jalon_work")
         if topic == "work":
             connection.execute("SELECT set_config('application_name', %s, false)", [WORKER_NAME])
         # Notifications may have been missed while nobody was listening.

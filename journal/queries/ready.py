@@ -1,6 +1,7 @@
 """Queries that find runs to execute. Each uses an index, so parked runs add nothing to their cost."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Final
 
 from jalon.journal.backend import NO_LIMIT, id_list
@@ -18,6 +19,15 @@ _DUE: Final = """
     SELECT number FROM runs WHERE {batch} AND state = 'waiting' AND wake_at <= :now
     UNION ALL SELECT number FROM runs WHERE {batch} AND state = 'pending' AND coalesce(wake_at, 0) <= :free
 """
+_IS_WANTED: Final = """
+    workflow IN (SELECT value FROM json_each(?)) AND batch IS NULL AND (
+        coalesce(version, '') = '' OR coalesce(served, workflow) || ' ' || version IN (SELECT value FROM json_each(?)))
+"""
+_DUE_BY_NAME: Final = f"""
+    SELECT number FROM runs INDEXED BY runs_by_workflow WHERE state = 'waiting' AND wake_at <= ? AND {_IS_WANTED}
+    UNION ALL SELECT number FROM runs INDEXED BY runs_by_workflow
+        WHERE state = 'pending' AND coalesce(wake_at, 0) <= ? AND {_IS_WANTED}
+"""
 _PASSES_TO_WAKE: Final = """
     SELECT number FROM runs AS pass INDEXED BY runs_passes WHERE pass_of IS NOT NULL AND state = 'waiting' AND (
         EXISTS (SELECT 1 FROM runs WHERE batch = pass.pass_of AND state = 'waiting' AND wake_at <= :now)
@@ -33,17 +43,48 @@ _IDLE_BATCHES: Final = """
 _FOR_EVER: Final = 2**62
 
 
-def ready(reader: Reader, now: int, *, limit: int = NO_LIMIT, takes_reserved: bool = True) -> list[RunRow]:
+def ready(
+    reader: Reader, now: int, *, limit: int = NO_LIMIT, takes_reserved: bool = True, with_served: bool = False
+) -> list[RunRow]:
     """List the interrupted runs, then at most `limit` due ones. A pass that can continue replaces its batch's rows."""
     values = {"now": now, "limit": limit, "free": _FOR_EVER if takes_reserved else now}
-    under_way = _select(reader, f"{_UNDER_WAY} UNION {_PASSES_TO_WAKE}", values)
-    due = _select(reader, f"{_DUE} LIMIT :limit", values)
-    return list({row.id: row for row in (*under_way, *_unwatched_rows(reader, now), *due) if not row.is_owned}.values())
+    due = _select(reader, f"{_DUE} LIMIT :limit", values, "" if with_served else " AND served IS NULL")
+    rows = (row for row in (*left_unfinished(reader, now), *due) if with_served or not row.served)
+    return list({row.id: row for row in rows if not row.is_owned}.values())
 
 
-def _select(reader: Reader, numbers: str, values: dict[str, Any]) -> list[RunRow]:
+def left_unfinished(reader: Reader, now: int) -> list[RunRow]:
+    """List the ready runs that no wake time leads to: those whose owner died, and the work that batches have."""
+    under_way = _select(reader, f"{_UNDER_WAY} UNION {_PASSES_TO_WAKE}", {"now": now})
+    return [row for row in (*under_way, *_unwatched_rows(reader, now)) if not row.is_owned]
+
+
+def due_by_name(
+    reader: Reader, now: int, workflows: Sequence[str], versions: Collection[tuple[str, str]], limit: int
+) -> list[RunRow]:
+    """List up to `limit` due runs of these workflows. One that has a version must be among `versions`."""
+    pinned = id_list([f"{name} {version}" for name, version in versions])
+    values = (*(now, id_list(workflows), pinned) * 2, limit)
+    rows = reader.select_runs(f"WHERE number IN ({_DUE_BY_NAME} LIMIT ?) ORDER BY number", values)
+    if len(rows) < limit or len(workflows) == 1:
+        return [row for row in rows if not row.is_owned]
+    # One workflow's backlog must not hide the runs of another. They take turns.
+    each = [due_by_name(reader, now, [workflow], versions, limit) for workflow in workflows]
+    return [row for turn in itertools.zip_longest(*each) for row in turn if row][:limit]
+
+
+def first_due_at(reader: Reader, now: int) -> int | None:
+    """Return the time since which the longest-waiting due run has been due."""
+    since = "CASE state WHEN 'pending' THEN created_at ELSE wake_at END"
+    due = _DUE.format(batch="batch IS NULL AND owner IS NULL")
+    query = f"SELECT min({since}) FROM runs WHERE number IN ({due})"
+    (at,) = reader.db.execute(query, {"now": now, "free": now}).fetchone()
+    return None if at is None else int(at)
+
+
+def _select(reader: Reader, numbers: str, values: dict[str, Any], also: str = "") -> list[RunRow]:
     """Select among the rows of the batch named in `values` or, if there is none, among the runs outside batches."""
-    numbers = numbers.format(batch="batch = :batch" if "batch" in values else "batch IS NULL")
+    numbers = numbers.format(batch=("batch = :batch" if "batch" in values else "batch IS NULL") + also)
     return reader.select_runs(f"WHERE number IN ({numbers}) ORDER BY number", values)
 
 

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Final, NoReturn, Self
@@ -11,15 +11,16 @@ from typing import Any, Final, NoReturn, Self
 import msgspec
 
 from jalon.common.files import sync
-from jalon.journal.backend import GONE, MOVE_HEAD, Coordinator, Cursor, Database, EntryRow, Values, damaged, too_new
+from jalon.journal.backend import GONE, MOVE_HEAD, Cursor, Database, EntryRow, Values, damaged, still_in_use, too_new
 from jalon.journal.errors import InvalidJournal, JournalError
 from jalon.journal.format.entries import APPLICATION_ID, FORMAT_VERSION
 from jalon.journal.lease import Append
 from jalon.journal.location import Location
 from jalon.journal.locks import Locks, WriteLock, new_owner_name
 from jalon.journal.sqlite import forks
+from jalon.journal.sqlite.coordination import SqliteCoordinator
 from jalon.journal.sqlite.guard import Guard
-from jalon.journal.sqlite.schema import migrate
+from jalon.journal.sqlite.schema import has_runs_table, migrate
 from jalon.journal.sqlite.waiting import wait_to_write
 
 _BUSY_SECONDS: Final = 60
@@ -48,18 +49,19 @@ class SqliteDatabase(Database):
     """SQLite gives a writer the whole file to itself, so there are no locks on rows or names."""
 
     owner: str | None = None
+    coordinator: SqliteCoordinator
 
     def __init__(self, location: Location, locks: Locks, *, is_first: bool) -> None:
         self.location = location
         self.locks = locks
-        self.coordinator = Coordinator()
+        self.coordinator = SqliteCoordinator(locks.folder)
         self._is_first = is_first
         self._write_lock = locks.write_lock()
         self._waits: bool | None = None
         self._is_closed = self._has_long_log = False
         self._guard = Guard.acquire(location.path)
         try:
-            self.conn = _open_journal(location, locks) if is_first else connect(location.path)
+            self.conn = _open_journal(location, locks, self.living) if is_first else connect(location.path)
         except BaseException:
             self._guard.release(lambda: None)
             raise
@@ -92,6 +94,7 @@ class SqliteDatabase(Database):
             return
         self._is_closed = True
         forks.end(self)
+        self.coordinator.close()
         with suppress(JournalError, OSError):
             self.require_same_files()
         self._guard.drop_owner(self.owner or "")
@@ -184,8 +187,7 @@ class SqliteDatabase(Database):
     def take_owner(self) -> str:
         if self.owner is None:
             # While a dead owner has runs, its lock file may be the only proof that it is dead, so that file is kept.
-            in_use = {name for (name,) in self.conn.execute("SELECT owner FROM runs WHERE owner IS NOT NULL")}
-            self.locks.forget(filter(self.locks.has_died, set(self.locks.owners()) - in_use))
+            self.locks.forget(filter(self.locks.has_died, set(self.locks.owners()) - _owners_in(self.conn)))
             owner = new_owner_name()
             if self._guard.hold_owner(owner + _GUARDED):
                 owner += _GUARDED
@@ -202,6 +204,10 @@ class SqliteDatabase(Database):
     def die(self) -> None:
         self._guard.drop_owner(self.owner or "")
         self.locks.disown()
+
+
+def _owners_in(db: sqlite3.Connection) -> set[str]:
+    return {name for (name,) in db.execute("SELECT owner FROM runs WHERE owner IS NOT NULL")}
 
 
 def _foreign(path: Path) -> InvalidJournal:
@@ -307,6 +313,7 @@ class _Writing:
             self._give_up(failure)
         forks.end(self._db)
         self._lock.release()
+        self._db.coordinator.notify()
 
     def _give_up(self, error: BaseException) -> NoReturn:
         with self._db.explaining_errors():
@@ -340,7 +347,7 @@ def _ensure_file(location: Location, locks: Locks) -> None:
         raise _foreign(path)
 
 
-def _open_journal(location: Location, locks: Locks) -> sqlite3.Connection:
+def _open_journal(location: Location, locks: Locks, living: Callable[[set[str]], set[str]]) -> sqlite3.Connection:
     """Connect, and migrate if necessary. A file that is not a journal is refused, and left untouched."""
     db = connect(location.path)
     try:
@@ -349,6 +356,8 @@ def _open_journal(location: Location, locks: Locks) -> sqlite3.Connection:
                 db.execute("PRAGMA journal_mode = WAL")
                 with _transaction(db, "BEGIN IMMEDIATE"):
                     if _read_version(location, db) < FORMAT_VERSION:
+                        if has_runs_table(db) and (owners := living(_owners_in(db))):
+                            raise still_in_use(location, owners)
                         migrate(db)
     except BaseException:
         db.close()

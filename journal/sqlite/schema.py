@@ -50,14 +50,41 @@ _FIRST: Final = (
         PRIMARY KEY (batch, number))""",
     "CREATE INDEX plans_by_pass ON plans (pass_id)",
 )
-_MIGRATIONS: Final = (_FIRST,)
+_SECOND: Final = (
+    "ALTER TABLE runs ADD COLUMN served TEXT",
+    "ALTER TABLE runs ADD COLUMN version TEXT DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN tags TEXT",
+    "ALTER TABLE runs ADD COLUMN status TEXT",
+    "ALTER TABLE runs ADD COLUMN last_chunk INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE runs ADD COLUMN has_chunks INTEGER NOT NULL DEFAULT 0",
+    "CREATE INDEX runs_by_workflow ON runs (state, workflow, wake_at)",
+    "CREATE INDEX runs_streamed ON runs (has_chunks) WHERE has_chunks = 1",
+    """CREATE TABLE tags (run_id TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, number INTEGER NOT NULL,
+        PRIMARY KEY (run_id, name)) WITHOUT ROWID""",
+    "CREATE INDEX tags_by_value ON tags (name, value, number)",
+    "CREATE TABLE signal_keys (run_id TEXT NOT NULL, key TEXT NOT NULL, PRIMARY KEY (run_id, key)) WITHOUT ROWID",
+    """CREATE TABLE chunks (run_id TEXT NOT NULL, number INTEGER NOT NULL, path TEXT NOT NULL, step TEXT NOT NULL,
+        attempt INTEGER NOT NULL, value TEXT NOT NULL, PRIMARY KEY (run_id, number))""",
+    """CREATE TABLE served (workflow TEXT NOT NULL, version TEXT NOT NULL, number INTEGER NOT NULL, body TEXT NOT NULL,
+        PRIMARY KEY (workflow, version)) WITHOUT ROWID""",
+    """CREATE TABLE endings (run_id TEXT NOT NULL, seq INTEGER NOT NULL, at INTEGER NOT NULL,
+        PRIMARY KEY (run_id, seq)) WITHOUT ROWID""",
+)
+_MIGRATIONS: Final = (_FIRST, _SECOND)
+
+
+def has_runs_table(connection: sqlite3.Connection) -> bool:
+    return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'runs'").fetchone())
 
 
 def migrate(connection: sqlite3.Connection) -> None:
     """Bring a journal to this format. Call it inside a transaction."""
     (version,) = connection.execute("PRAGMA user_version").fetchone()
+    # A journal that has lost this table must still open, so that `verify --reindex` can rebuild it.
+    has_lost_runs = version and not has_runs_table(connection)
     for statements in _MIGRATIONS[version:]:
         for statement in statements:
-            connection.execute(statement)
+            if not (has_lost_runs and " runs " in statement):
+                connection.execute(statement)
     connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

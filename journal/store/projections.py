@@ -1,4 +1,6 @@
-"""The `runs` and `requests` tables, as a function of the entries: feeding them in again rebuilds both."""
+"""The tables that index runs, as a function of the entries: feeding them in again rebuilds them all."""
+
+import msgspec
 
 from jalon.journal.backend import Executor, without_nul
 from jalon.journal.format import entries as e
@@ -6,7 +8,11 @@ from jalon.journal.format.entries import is_final
 from jalon.journal.lease import ChainedEntry
 
 _OF_REQUESTS = (e.RequestOpened, e.RequestAnswered, e.RequestClosed)
-INDEXED = frozenset({e.RunClaimed, e.RunParked, e.Transitioned, e.SignalSent, e.CancelRequested, *_OF_REQUESTS})
+INDEXED = frozenset(
+    {e.RunClaimed, e.RunParked, e.Transitioned, e.StatusSet, e.SignalSent, e.CancelRequested, *_OF_REQUESTS}
+)
+# The tables besides `runs`. Each has a run's id, and this column to tell that run's rows apart.
+SIDE_TABLES = {"requests": "id", "tags": "name", "signal_keys": "key"}
 
 
 def index_creation(
@@ -15,20 +21,45 @@ def index_creation(
     """Give a run its row, before its first entry. False if the id is taken."""
     workflow = without_nul(created.workflow)
     given = (run_id, created.name, workflow, created.at, created.key_id, created.batch, created.pass_of)
-    inserted = db.execute(
-        "INSERT INTO runs (id, name, workflow, created_at, key_id, batch, pass_of, head, owner, epoch, wake_at,"
-        " state, final, seq) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'pending', 0, 0) ON CONFLICT (id) DO NOTHING",
-        (*given, head, owner, epoch, created.reserved_until),
+    code, tags = (
+        created.target.needs or created.target,
+        msgspec.json.encode(created.tags).decode() if created.tags else None,
     )
-    return bool(inserted.rowcount)
+    inserted = db.execute(
+        "INSERT INTO runs (id, name, workflow, created_at, key_id, batch, pass_of, head, owner, epoch, wake_at, served,"
+        " version, tags, state, final, seq) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'pending', 0, 0)"
+        " ON CONFLICT (id) DO NOTHING",
+        (*given, head, owner, epoch, created.reserved_until, code.served_name, code.version, tags),
+    ).rowcount
+    for name, value in created.tags.items() if inserted else ():
+        db.execute("INSERT INTO tags SELECT id, ?, ?, number FROM runs WHERE id = ?", (name, value, run_id))
+    return bool(inserted)
+
+
+def renumber_tags(db: Executor, run_id: str | None = None) -> None:
+    """A tag holds its run's place in the list, so that the newest runs with it are found without a sort."""
+    query = "UPDATE tags SET number = coalesce((SELECT number FROM runs WHERE id = run_id), 0)"
+    db.execute(query) if run_id is None else db.execute(f"{query} WHERE run_id = ?", (run_id,))
+
+
+def unindex(db: Executor, run_id: str, *, keeps_run: bool = False) -> None:
+    if not keeps_run:
+        db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+    for table in SIDE_TABLES:
+        db.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
 
 
 def index_entry(db: Executor, run_id: str, link: ChainedEntry) -> None:
     match link.entry:
         case e.Transitioned(path=e.ROOT) as moved:
             _index_state(db, run_id, moved, link.seq)
-        case e.RunClaimed():
+        case e.RunClaimed(served=None, version=None):
             db.execute("UPDATE runs SET wake_at = NULL WHERE id = ? AND wake_at IS NOT NULL", (run_id,))
+        case e.RunClaimed(served=served, version=version):
+            changes = "wake_at = NULL, served = coalesce(?, served), version = coalesce(?, version)"
+            db.execute(f"UPDATE runs SET {changes} WHERE id = ?", (served, version, run_id))
+        case e.StatusSet(value=status):
+            db.execute("UPDATE runs SET status = ? WHERE id = ?", (bytes(status).decode(), run_id))
         case e.RunParked(wake_at=wake_at):
             db.execute("UPDATE runs SET wake_at = ? WHERE id = ?", (wake_at, run_id))
         case e.RequestOpened(id=request_id):
@@ -36,13 +67,13 @@ def index_entry(db: Executor, run_id: str, link: ChainedEntry) -> None:
         case e.RequestClosed(id=request_id, how=how):
             db.execute("UPDATE requests SET state = ? WHERE run_id = ? AND id = ?", (how, run_id, request_id))
         case e.RequestAnswered() | e.SignalSent() | e.CancelRequested() as message:
-            index_answer(db, run_id, message)
+            index_message(db, run_id, message)
             query = "UPDATE runs SET wake_at = :at WHERE id = :id AND (wake_at IS NULL OR wake_at > :at)"
             db.execute(query, {"at": message.at, "id": run_id})
 
 
-def index_answer(db: Executor, run_id: str, message: e.Message) -> None:
-    """Close a request as soon as its answer is accepted, so that no second one can be.
+def index_message(db: Executor, run_id: str, message: e.Message) -> None:
+    """Close a request as soon as its answer is accepted, and note a signal's key, so that no second one can be.
 
     The owner may close the request before it journals that answer. The row is the same in either order.
     """
@@ -52,6 +83,8 @@ def index_answer(db: Executor, run_id: str, message: e.Message) -> None:
             " answer = ? WHERE run_id = ? AND id = ? AND answer IS NULL",
             (e.encode_entry(message).decode(), run_id, message.id),
         )
+    elif isinstance(message, e.SignalSent) and message.key is not None:
+        db.execute("INSERT INTO signal_keys VALUES (?, ?) ON CONFLICT DO NOTHING", (run_id, message.key))
 
 
 def _index_state(db: Executor, run_id: str, moved: e.Transitioned, seq: int) -> None:

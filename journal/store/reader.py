@@ -18,10 +18,11 @@ T = TypeVar("T")
 
 _RUN_COLUMNS: Final = (
     "id, name, workflow, state, reason, error, final, created_at, updated_at, wake_at, seq, head, owner,"
-    " epoch, key_id, (SELECT count(*) FROM requests WHERE run_id = runs.id AND state = 'open')"
+    " epoch, key_id, served, version, tags, status, last_chunk,"
+    " (SELECT count(*) FROM requests WHERE run_id = runs.id AND state = 'open')"
 )
 
-_UNENDED: Final = """AND (state IN ('pending', 'running', 'waiting') OR reason = 'interrupted'
+UNENDED: Final = """(state IN ('pending', 'running', 'waiting') OR reason = 'interrupted'
     OR id IN (SELECT run_id FROM requests WHERE state = 'open'))"""
 _SUMMARY: Final = b'{"type":"history_summed"'
 _SUMMARY_BYTES: Final = len(_SUMMARY)
@@ -74,7 +75,7 @@ class Reader:
 
     def runs(self, *, include_ended: bool, limit: int | None = None, but: str = "") -> list[RunRow]:
         """List runs, newest first, leaving out those of the workflow named `but`."""
-        clause = f"WHERE workflow <> ? {'' if include_ended else _UNENDED} ORDER BY number DESC LIMIT ?"
+        clause = f"WHERE workflow <> ? {'' if include_ended else f'AND {UNENDED}'} ORDER BY number DESC LIMIT ?"
         return self.select_runs(clause, (but, NO_LIMIT if limit is None else limit))
 
     def matching_ids(self, reference: str) -> list[str]:
@@ -165,6 +166,10 @@ class Reader:
 
     def inbox_of_owner(self, owner: str) -> list[InboxMessage]:
         return self._inbox("owner = ?", owner)
+
+    def has_signal_key(self, run_id: str, key: str) -> bool:
+        query = "SELECT 1 FROM signal_keys WHERE run_id = ? AND key = ?"
+        return bool(self.db.execute(query, (run_id, key)).fetchone())
 
     def _requests(self, where: str, values: Sequence[Any]) -> list[RequestRow]:
         rows = self.db.execute(

@@ -1,22 +1,39 @@
 """Writes to a journal: creates, claims and releases runs, appends their entries, and accepts messages for them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
-from jalon.journal.backend import GONE, EntryRow
+from jalon.journal.backend import GONE, Database, EntryRow
 from jalon.journal.errors import taken_over
 from jalon.journal.format.chain import chain_for_new_runs, chain_of
-from jalon.journal.format.entries import Entry, Message, OwnerLapsed, RunCreated, RunParked, encode_entry
+from jalon.journal.format.entries import (
+    Entry,
+    Message,
+    OwnerLapsed,
+    RequestOpened,
+    RunCreated,
+    RunForked,
+    RunParked,
+    encode_entry,
+    is_ending,
+)
 from jalon.journal.format.pruned import RunPruned
 from jalon.journal.lease import Append, Lease
 from jalon.journal.locks import describe_owner
 from jalon.journal.rows import InboxMessage, RunRow
-from jalon.journal.store.projections import INDEXED, index_answer, index_creation, index_entry
+from jalon.journal.store.projections import INDEXED, index_creation, index_entry, index_message, unindex
 from jalon.journal.store.reader import Reader
 
 
 class Store(Reader):
     """Every method that writes is called inside `writing`, with rows that `run` gave in the same transaction."""
+
+    def __init__(self, db: Database) -> None:
+        super().__init__(db)
+        # The requests opened and the runs ended in this transaction, each with its run's id and its entry's number.
+        self.news: list[tuple[str, int, Entry]] = []
+        # Whether to list each run's end in the table `endings`, until someone has announced it.
+        self.keeps_endings: Callable[[], bool] = bool
 
     def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
         """One durable transaction. Unless `wait`, raises BlockingIOError rather than depend on another process."""
@@ -39,10 +56,21 @@ class Store(Reader):
                     index_entry(db, lease.run_id, link)
                     if type(entry) is RunParked and entry.wake_at is not None and entry.wake_at <= entry.at:
                         self.coordinator.announce_work()
+                    elif type(entry) is RequestOpened or is_ending(entry):
+                        self._note_news(append, link.seq, entry)
                 if link.message_number is not None:
                     db.execute("DELETE FROM inbox WHERE number = ?", (link.message_number,))
         db.insert_entries(rows)
         return lapsed
+
+    def _note_news(self, append: Append, seq: int, entry: Entry) -> None:
+        run_id = append.lease.run_id
+        # A fork's first commit holds copies of what happened to another run.
+        if append.links[0].seq == 2 and any(type(link.entry) is RunForked for link in append.links):
+            return
+        self.news.append((run_id, seq, entry))
+        if type(entry) is not RequestOpened and self.keeps_endings():
+            self.db.execute("INSERT INTO endings VALUES (?, ?, ?)", (run_id, seq, entry.at))
 
     def create(self, run_id: str, created: RunCreated, *, own: bool) -> Lease | None:
         """Record a pending run; None if the id is taken."""
@@ -54,7 +82,7 @@ class Store(Reader):
         # Only now, since the insertion may have waited for a prune of this very id.
         if pruned := self.pruned_run(run_id):
             if is_new:
-                self.db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+                unindex(self.db, run_id)
             raise RunPruned(f"{pruned.describe()} An id never runs twice: if this is new work, give it another id.")
         if not is_new:
             return None
@@ -132,7 +160,7 @@ class Store(Reader):
             for message in messages:
                 body = encode_entry(message).decode()
                 self.db.execute("INSERT INTO inbox (run_id, body) VALUES (?, ?)", (row.id, body))
-                index_answer(self.db, row.id, message)
+                index_message(self.db, row.id, message)
             self.coordinator.announce_message(row.owner)
         elif messages:
             self.record(row, messages)

@@ -34,6 +34,7 @@ class CommitGroup(Struct):
     appends: Sequence[Append] = ()
     lapsed: Sequence[Lease] = ()
     results: Sequence[tuple[Any, Exception | None]] = ()
+    news: Sequence[tuple[str, int, Entry]] = ()
     error: BaseException | None = None
 
 
@@ -62,6 +63,8 @@ class Writer:
         self._turn_ends_at = 0.0
         self._disk_is_quick = True
         self.is_closed = False
+        # They are told of the `Store.news` of each commit.
+        self.news_listeners: list[Callable[[str, int, Entry], object]] = []
         self._on_loss: dict[Lease, Callable[[BaseException], None]] = {}
 
     def hold(self, lease: Lease, on_loss: Callable[[BaseException], None]) -> None:
@@ -172,6 +175,7 @@ class Writer:
 
     def _commit(self, group: CommitGroup, *, wait: bool) -> bool:
         def work() -> None:
+            group.news = self._store.news = []
             if group.appends:
                 group.lapsed = self._store.append(group.appends)
             if group.jobs:
@@ -203,6 +207,9 @@ class Writer:
     def _report(self, group: CommitGroup) -> None:
         for lease in group.leases if group.error else group.lapsed:
             self.report_loss(lease, group.error or taken_over(lease.run_id))
+        for news in () if group.error or self.is_closed else group.news:
+            for listener in self.news_listeners:
+                listener(*news)
         for waiter in group.waiters:
             if not waiter.done():
                 waiter.set_result(None)

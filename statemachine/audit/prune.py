@@ -3,15 +3,19 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Sequence
 from typing import Any, Final
 
 from jalon.common.accounts import system_user
+from jalon.journal.backend import NO_LIMIT
 from jalon.journal.format.pruned import PrunedRun, decode_pruned
 from jalon.journal.location import log_file
 from jalon.journal.maintenance.base import Maintenance
+from jalon.journal.queries import chunks, listing
 from jalon.journal.rows import RunRow
 from jalon.statemachine.audit.verify import check_records, check_run
 from jalon.statemachine.core.clock import Duration, to_microseconds
+from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.state.history import fold
 from jalon.statemachine.core.views.run import label_of
@@ -23,7 +27,7 @@ _FAILED_REASONS: Final = frozenset({"failed", "timeout", "budget"})
 
 @dataclasses.dataclass
 class Pruning:
-    """`kept` says, by id, why a run that had ended and was old enough is still there."""
+    """`kept` says, by id, why a run that was asked for is still there."""
 
     dry_run: bool
     removed: list[PrunedRun] = dataclasses.field(default_factory=list)
@@ -54,13 +58,24 @@ def list_pruned(maintenance: Maintenance) -> list[PrunedRun]:
     return maintenance.read(lambda: [decode_pruned(stored.body) for stored in maintenance.stored_records()])
 
 
-def prune(maintenance: Maintenance, *, age_us: int, now: int, failed: bool, dry_run: bool) -> Pruning:
-    outcome = Pruning(dry_run)
+def prune(
+    maintenance: Maintenance,
+    *,
+    age_us: int | None,
+    ids: Sequence[str],
+    tags: dict[str, str],
+    now: int,
+    failed: bool,
+    dry_run: bool,
+) -> Pruning:
+    """Remove the runs that meet every condition given. Those asked for by id or tag are erased from the files too."""
+    outcome, is_erasure = Pruning(dry_run), bool(ids or tags)
     for finding in maintenance.read(lambda: check_records(maintenance.stored_records(), allow_plain=True)):
         if finding.kind != "key":
             raise Refused(f"{finding.message} Nothing was pruned. Look into it with: jalon verify")
-    rows = maintenance.read(lambda: maintenance.store.runs(include_ended=True))
-    old = [row for row in reversed(rows) if row.state in ("done", "error") and row.updated_at <= now - age_us]
+    rows = maintenance.read(lambda: _find(maintenance, ids, tags))
+    old = [row for row in rows if age_us is None or row.updated_at <= now - age_us]
+    old = old if is_erasure else [row for row in old if row.state in ("done", "error")]
     for start in range(0, len(old), _BATCH_RUNS):
         chosen = _choose(maintenance, old[start : start + _BATCH_RUNS], outcome, failed=failed)
         if dry_run:
@@ -75,8 +90,23 @@ def prune(maintenance: Maintenance, *, age_us: int, now: int, failed: bool, dry_
         for run_id in run_ids:
             log_file(maintenance.location.path, run_id).unlink(missing_ok=True)
         maintenance.delete_entries(run_ids)
+        while maintenance.write(lambda: chunks.drop_expired(maintenance.store, now)):
+            pass
         outcome.freed_bytes = maintenance.shrink()
+        # Even if nothing was removed, since an earlier prune may not have lived to do this.
+        if is_erasure:
+            maintenance.erase_deleted()
     return outcome
+
+
+def _find(maintenance: Maintenance, ids: Sequence[str], tags: dict[str, str]) -> list[RunRow]:
+    """Oldest first. An id that was pruned already is passed over, and any other unknown one is an error."""
+    store = maintenance.store
+    named = [require_run(store, run_id) for run_id in dict.fromkeys(ids) if not maintenance.is_pruned(run_id)]
+    if not tags:
+        return named if ids else store.runs(include_ended=True)[::-1]
+    tagged = listing.runs(store, listing.Filter(tags=tags), cursor=None, newer=True, limit=NO_LIMIT)
+    return [row for row in tagged if not ids or row.id in ids]
 
 
 def _choose(maintenance: Maintenance, rows: list[RunRow], outcome: Pruning, *, failed: bool) -> list[RunRow]:
@@ -87,6 +117,8 @@ def _choose(maintenance: Maintenance, rows: list[RunRow], outcome: Pruning, *, f
 
 
 def _why_keep(maintenance: Maintenance, row: RunRow, *, failed: bool) -> str | None:
+    if row.state not in ("done", "error"):
+        return f"It has not ended: it is {row.state}. Let it end, or cancel it."
     if row.is_owned:
         return "A process still has it."
     if row.open_requests:

@@ -3,11 +3,17 @@
 import dataclasses
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
+from jalon.journal.format.entries import RunCreated
+from jalon.journal.queries import served
+from jalon.journal.rows import RunRow
+from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow, source_digest
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run
 from jalon.statemachine.core.engine.replayer import find_divergence
-from jalon.statemachine.core.errors import Refused
+from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.state.decisions import lift_failures
 from jalon.statemachine.core.state.history import History
 
@@ -39,7 +45,7 @@ async def replay(host: Host, run_id: str, *, as_resume: bool) -> Replayed:
         lambda reader: (reader.recent(row := require_run(reader, run_id)), None if as_resume else reader.snapshot(row))
     )
     history = fold_snapshot(recent)
-    workflow = host.workflow_of(run_id, history.created)
+    workflow = await _workflow_to_replay(host, recent.row, history.created)
     divergence = refusal = None
     if not history.is_final:
         refusal = _lift(history, workflow)
@@ -49,6 +55,22 @@ async def replay(host: Host, run_id: str, *, as_resume: bool) -> Replayed:
         found = await find_divergence(host, run_id, fold_snapshot(whole), workflow, "audit")
         divergence = found or divergence
     return Replayed(run_id, recent.row.seq, divergence, None if history.is_final else not obstacle, obstacle)
+
+
+async def _workflow_to_replay(host: Host, row: RunRow, created: RunCreated) -> AnyWorkflow:
+    """A replay needs no resources, so it may take a served run's code from an import, or from where it was served."""
+    if not row.served or host.can_run(row):
+        return host.workflow_of(row, created)
+    if created.target.needs:
+        return loading.load_workflow(replace(created.target, needs=None))
+    if workflow := loading.imported(row.served, row.version):
+        return workflow
+    code = await host.read(lambda reader: served.find(reader, row.workflow, row.version))
+    if code is None or (row.version and code.version != row.version):
+        raise InvalidInput(
+            f"Nothing has served the code of run {row.id} yet. Replay it from a program that imports it."
+        )
+    return loading.load_version(code.target, row.workflow, row.version)
 
 
 def _lift(history: History, workflow: AnyWorkflow) -> str | None:

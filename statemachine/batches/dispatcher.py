@@ -63,7 +63,9 @@ class RowDispatcher(LocalDispatcher):
             watching.cancel()
             tally = self._report(self._roster.tally())
             if self._spec.out and not is_lost():
-                await self.host.read(lambda reader: output.write(reader, self._spec, self._plan, self._roster))
+                await self.host.read(
+                    lambda reader: output.write(reader, self._spec, self._plan, self._roster, self._rows.workflow)
+                )
         return tally
 
     def _find_due(self, go_ahead: GoAhead) -> Iterator[tuple[Item, Purpose]]:

@@ -18,7 +18,7 @@ from jalon.journal.values.shapes import Shape, is_pydantic_dataclass
 from jalon.specs.tables import Converter, Field, Row, Table, read_table
 from jalon.statemachine.batches.spec import Job, PassSpec
 from jalon.statemachine.core.frontend import InvalidInput, WorkflowCall
-from jalon.statemachine.core.runs import AnyWorkflow, load_workflow
+from jalon.statemachine.core.runs import AnyWorkflow
 
 # Other braces stay as they are, so a task may show JSON.
 _PLACEHOLDER: Final = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
@@ -27,9 +27,9 @@ _PLACEHOLDER: Final = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
 class RowJob:
     """`arguments` gives a row's as JSON values by name, or raises BadRow."""
 
-    def __init__(self, spec: PassSpec) -> None:
+    def __init__(self, spec: PassSpec, workflow: AnyWorkflow) -> None:
         self._job = job = spec.job
-        self.workflow = load_workflow(job.target)
+        self.workflow = workflow
         self.warnings: list[str] = []
         self._record = ""
         self._field_of: dict[str | None, str] = {}

@@ -13,22 +13,22 @@ from jalon.statemachine.batches.plan import Item, Plan
 from jalon.statemachine.batches.roster import Roster
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core.frontend import Machine, local_path
-from jalon.statemachine.core.runs import fold_snapshot, load_workflow, require_run
+from jalon.statemachine.core.runs import AnyWorkflow, fold_snapshot, require_run
 
 _ADDED_COLUMNS: Final = ("state", "result", "error", "run")
 _ROWS_A_READ: Final = 100
 _OUTDATED: Final = "The row has changed since this run began. Use --rerun-changed to run it as it is now."
 
 
-def write(reader: Reader, spec: PassSpec, plan: Plan, roster: Roster) -> None:
+def write(reader: Reader, spec: PassSpec, plan: Plan, roster: Roster, workflow: AnyWorkflow) -> None:
     assert spec.out
     # Ours keep their names, since programs read them.
     columns = (f"{column} (input)" if column in _ADDED_COLUMNS else column for column in plan.heading.columns)
-    write_table(Path(local_path(spec.out)), (*columns, *_ADDED_COLUMNS), _rows(reader, iter(plan), roster, spec))
+    write_table(Path(local_path(spec.out)), (*columns, *_ADDED_COLUMNS), _rows(reader, iter(plan), roster, workflow))
 
 
-def _rows(reader: Reader, items: Iterator[Item], roster: Roster, spec: PassSpec) -> Iterator[list[Any]]:
-    is_machine = isinstance(load_workflow(spec.job.target), Machine)
+def _rows(reader: Reader, items: Iterator[Item], roster: Roster, workflow: AnyWorkflow) -> Iterator[list[Any]]:
+    is_machine = isinstance(workflow, Machine)
     while chunk := [(item, roster.entrants.get(item.key)) for item in itertools.islice(items, _ROWS_A_READ)]:
         results = batches.results(reader, [roster.run_id(entrant) for _, entrant in chunk if entrant])
         for item, entrant in chunk:

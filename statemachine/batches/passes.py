@@ -89,14 +89,14 @@ async def batch_pass(spec: PassSpec) -> dict[str, int]:
     return tally.counts
 
 
-def job_of(target: Any, task: str | None) -> Job:
+def job_of(host: runs.Host, target: Any, task: str | None) -> Job:
     """From a workflow, or from an agent or a call of one, whose task is then replaced."""
     if isinstance(target, Job):
         return target
     if isinstance(target, frontend.Workflow):
         if task is not None:
             raise frontend.InvalidInput("A task is for an agent. A workflow gets the columns as its arguments.")
-        return Job(runs.target_of(target), target.name)
+        return Job(host.served.target_of(target) or runs.target_of(target), target.name)
     if isinstance(target, frontend.WorkflowCall) and target.target and target.target.kind == "program" and task is None:
         from jalon.statemachine.strategies.launch import for_each_row
 
@@ -155,7 +155,7 @@ async def record_pass(host: runs.Host, spec: PassSpec, name: str, *, is_reserved
     """Check every row, then record a pending pass in place of any that is unfinished."""
     if spec.out == spec.file:
         raise frontend.InvalidInput(f"{spec.out} is the input file. Write the results to another.")
-    runs.load_workflow(spec.job.target)
+    workflow = host.load(spec.job.target)
     run_id, now = runs.new_id(host.now()), host.now
     call = batch_pass(spec)
     call.target = Target("batch", "batch_pass", module=__name__, root=spec.job.target.root, needs=spec.job.target)
@@ -165,7 +165,7 @@ async def record_pass(host: runs.Host, spec: PassSpec, name: str, *, is_reserved
     def record(store: Store) -> list[RunRow]:
         store.lock_batch(spec.batch)
         earlier = _earlier_passes(store, spec, name)
-        created = runs.describe_run(call, now(), name=name)
+        created = runs.describe_run(call, now(), name=name, tags=spec.tags)
         created.pass_of = spec.batch
         batches.save_plan(store, spec.batch, run_id, file)
         store.create(run_id, created, own=False)
@@ -175,7 +175,7 @@ async def record_pass(host: runs.Host, spec: PassSpec, name: str, *, is_reserved
         if spec.out:
             check_output(Path(spec.out))
         with tempfile.TemporaryFile() as file:
-            await asyncio.to_thread(lambda: Checker(spec).write_plan(file, run_id))
+            await asyncio.to_thread(lambda: Checker(spec, workflow).write_plan(file, run_id))
             earlier = await host.transact(record)
     except InvalidFile as error:
         raise frontend.InvalidInput(str(error)) from None

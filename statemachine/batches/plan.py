@@ -13,6 +13,7 @@ from jalon.specs.tables import BadRow, Row
 from jalon.statemachine.batches.jobs import RowJob, cell_checker, require_column
 from jalon.statemachine.batches.spec import PassSpec, short_digest
 from jalon.statemachine.core.frontend import InvalidInput, Refused
+from jalon.statemachine.core.runs import AnyWorkflow
 
 MOST_LISTED: Final = 20
 _KEY_DIGITS: Final = 20
@@ -67,9 +68,9 @@ class Plan:
 
 
 class Checker:
-    def __init__(self, spec: PassSpec) -> None:
+    def __init__(self, spec: PassSpec, workflow: AnyWorkflow) -> None:
         self._spec = spec
-        self._job = RowJob(spec)
+        self._job = RowJob(spec, workflow)
         self._table = self._job.table
         self._key = spec.key and require_column(self._table, spec.key, "The key")
         self._key_check = cell_checker(self._table, [self._key] if self._key else [])

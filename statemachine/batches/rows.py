@@ -28,7 +28,7 @@ class Rows:
         self._host = runs.current_host()
         self.offers = Offers(spec)
         self._spec = spec
-        self._workflow = runs.load_workflow(spec.job.target)
+        self.workflow = self._host.load(spec.job.target)
         self._roster = roster
 
     def purpose(self, entrant: Entrant, go_ahead: GoAhead) -> runs.Purpose | None:
@@ -66,11 +66,14 @@ class Rows:
         self._roster.move(entrant, "pending" if is_put_off else run.state, run.reason, run.error)
 
     async def _run(self, entrant: Entrant, item: Item | None, options: runs.ClaimOptions) -> runs.Run[Any]:
-        host, run_id, workflow = self._host, self._roster.run_id(entrant), self._workflow
+        host, run_id, workflow = self._host, self._roster.run_id(entrant), self.workflow
         created = None
         if item and not entrant.exists:
             created = runs.describe_run(
-                call_for(self._spec.job, workflow, item.arguments), host.now(), parent=self._pass_id
+                call_for(self._spec.job, workflow, item.arguments),
+                host.now(),
+                parent=self._pass_id,
+                tags=self._spec.tags,
             )
             created.batch = self._spec.batch
         if self.offers.are_worth_making and not options.alone:

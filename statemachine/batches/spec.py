@@ -37,6 +37,8 @@ class PassSpec(Struct, frozen=True, omit_defaults=True):
     retry_failed: bool = False
     rerun_changed: bool = False
     skip_invalid: bool = False
+    # For the pass, and for each row that it starts.
+    tags: dict[str, str] = {}
 
     @property
     def scheme(self) -> str:

@@ -20,6 +20,10 @@ class UnknownRun(InvalidInput):
     """No run has this id."""
 
 
+class NotServed(InvalidInput):
+    """The run is left to the engines that serve its workflow, and this one doesn't."""
+
+
 class Refused(JalonError):
     """The run's state doesn't allow this. The run is untouched."""
 

@@ -25,6 +25,8 @@ from jalon.statemachine.core.errors import (
 from jalon.statemachine.core.text import storable_text
 
 _MAX_FRAMES: Final = 12
+# The attribute by which a declared exception leads to the StepFailed that it stands for.
+STANDS_FOR: Final = "_jalon_failure"
 _FRAMEWORK_PACKAGES: Final = frozenset({"jalon", "asyncio", "concurrent", "threading", "importlib"})
 
 
@@ -32,6 +34,12 @@ def to_exception(failure: Failure, step: str = "") -> OperationFailed:
     if failure.reason == "rejected":
         return Rejected(failure)
     return Expired(failure) if failure.reason == "expired" else StepFailed(failure, step)
+
+
+def as_recorded(error: BaseException) -> BaseException:
+    """Turn an exception that was rebuilt for a workflow back into the engine's own form. Others stay as they are."""
+    failed: StepFailed | None = vars(error).get(STANDS_FOR)
+    return failed.with_traceback(error.__traceback__) if failed else error
 
 
 def capture(error: BaseException, *, step: str = "", note: str = "") -> Failure:
@@ -58,8 +66,8 @@ def cause_of(error: BaseException, path: str) -> Cause | None:
     handled = False
     link: BaseException | None = error
     while link is not None and id(link) not in seen:
-        if isinstance(link, OperationFailed) and link.origin and link.origin[0] == path:
-            return replace(link.origin[1], handled=handled)
+        if isinstance(failed := as_recorded(link), OperationFailed) and failed.origin and failed.origin[0] == path:
+            return replace(failed.origin[1], handled=handled)
         seen.add(id(link))
         handled = handled or (link.__cause__ is None and not _was_raised_on_purpose(link))
         link = link.__cause__ or link.__context__

@@ -10,6 +10,7 @@ imports the core only from these two modules. Its code runs again at each resume
 A "machine" is one workflow or branch of a run, and "this machine" is the one whose code or step is running.
 """
 
+import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -37,10 +38,11 @@ from jalon.statemachine.core.operations.attempt import NOT_AUTHORIZED
 from jalon.statemachine.core.operations.branches import InlineBranch
 from jalon.statemachine.core.operations.declared import Machine
 from jalon.statemachine.core.operations.groups import DEFAULT_CONCURRENCY, GroupCall, parallel, race
+from jalon.statemachine.core.operations.reporting import log
 from jalon.statemachine.core.operations.requests import ApproveCall, answer_codec, approve, ask
 from jalon.statemachine.core.operations.retry import Retry
 from jalon.statemachine.core.operations.step import Step, step
-from jalon.statemachine.core.operations.values import ValueCall, log
+from jalon.statemachine.core.operations.values import ValueCall
 from jalon.statemachine.core.operations.waits import signal, sleep
 from jalon.statemachine.core.operations.workflow import Workflow, WorkflowCall, workflow
 from jalon.statemachine.core.runtime.call import Call
@@ -83,8 +85,9 @@ def run_history() -> History:
 
 
 def run_folder() -> str:
-    """The run's working directory, as it was recorded."""
-    return run_history().created.cwd
+    """The run's working directory, as it was recorded. A served run has that of the process that serves it."""
+    history = run_history()
+    return os.getcwd() if history.served else history.created.cwd
 
 
 def local_path(recorded: str) -> str:

@@ -7,9 +7,10 @@ from jalon.statemachine.core.engine.dispatch import LocalDispatcher
 from jalon.statemachine.core.engine.engine import Engine
 from jalon.statemachine.core.engine.host import Host, current_host
 from jalon.statemachine.core.engine.inbox import answer
-from jalon.statemachine.core.engine.loading import AnyWorkflow, load_workflow, target_of
+from jalon.statemachine.core.engine.loading import AnyWorkflow, target_of
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run, require_unended
 from jalon.statemachine.core.engine.owner import ClaimOptions
+from jalon.statemachine.core.engine.tags import read_tags
 from jalon.statemachine.core.errors import RunOwned
 from jalon.statemachine.core.state.decisions import Purpose
 from jalon.statemachine.core.views.run import Run, RunSummary, describe_approvers, history_of
@@ -17,6 +18,6 @@ from jalon.statemachine.core.views.run import Run, RunSummary, describe_approver
 __all__ = [
     "AnyWorkflow", "ClaimOptions", "Clock", "Engine", "Host", "LocalDispatcher", "Purpose", "Run", "RunOwned",
     "RunSummary", "answer", "cancel", "check_name", "current_host", "describe_approvers", "describe_run",
-    "fold_snapshot", "history_of", "load_workflow", "new_id", "request_cancel", "require_run", "require_unended",
+    "fold_snapshot", "history_of", "new_id", "read_tags", "request_cancel", "require_run", "require_unended",
     "require_workflow", "stop", "target_of",
 ]  # fmt: skip

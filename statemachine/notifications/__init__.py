@@ -1,1 +1,1 @@
-"""Telling people and programs that a request is open."""
+"""Telling people and programs that a request is open, or that a run has ended."""

@@ -1,4 +1,4 @@
-"""The process that runs `onRequest` commands. It outlives whoever started it, until it has done all that it was given.
+"""Runs `onRequest` and `onEnd` commands. It outlives whoever started it, until it has done all that it was given.
 
 Each line of its input is a JSON list: a label for the log, the command's words, and what the command is to read.
 It is run as a file, and needs only the standard library.

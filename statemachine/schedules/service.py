@@ -78,11 +78,11 @@ class Schedules:
         max_runs_per_day: int | None = None,
         origin: str = "",
     ) -> Shown:
-        """Have workers run `call`, in its working directory, at those times.
+        """Have workers run `call`, in its working directory, at those times. A served workflow is run by its engines.
 
         A name that is taken is an error. A step passes its key as `origin`, so that its retry finds what it added.
         """
-        launch = _launch_of(call)
+        launch = _launch_of(self._host, call)
         _check_name(name)
         if max_runs_per_day == 0:
             raise InvalidInput("With 0 runs a day it would never run. Give 1 or more, or leave that out.")
@@ -126,7 +126,7 @@ class Schedules:
         if any(limit not in LIMIT_NAMES for limit in without_limits):
             raise InvalidInput(f"without_limits is a list of names among: {', '.join(LIMIT_NAMES)}.")
         root = None if call is None else require_workflow(call)
-        launch = root and _launch_of(root)
+        launch = root and _launch_of(self._host, root)
 
         def update(view: ScheduleView, now: int) -> Edit:
             was = view.job.terms
@@ -265,8 +265,11 @@ def _check_count(what: str, count: int) -> None:
         raise InvalidInput(f"{what} must be from 1 to {MAX_LISTED:,}, not {count!r}.")
 
 
-def _launch_of(call: Call[Any]) -> Launch:
-    made = describe_run(require_workflow(call), 0)
+def _launch_of(host: Host, call: Call[Any]) -> Launch:
+    made = describe_run(require_workflow(call), 0, served=host.served)
+    if made.target.version or made.target.served_name:
+        # Each run takes the version of its own day.
+        made.target = replace(made.target, version=None)
     if made.target.kind == "agent":
         with _as_invalid_input():
             if read_order(msgspec.json.decode(made.input)["task"]).is_loop:

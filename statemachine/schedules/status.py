@@ -40,9 +40,10 @@ class ScheduleView(NamedTuple):
 
     def to_json(self, now: int, *, whole: bool) -> dict[str, Any]:
         job, terms, launch = self.job, self.job.terms, self.job.terms.launch
-        status, kind, given = self.status(now), launch.target.kind, JSON.load(launch.input.encode())
+        status, given = self.status(now), JSON.load(launch.input.encode())
+        kind = "python" if launch.target.served_name else launch.target.kind
         due = job.coming(self.previous, now) if status == "active" else None
-        target = given["file"] if kind in ("agent", "program") else f"{launch.target.file}:{launch.target.name}"
+        target = given["file"] if kind in ("agent", "program") else launch.target.describe()
         text = {"agent": given.get("task"), "shell": given.get("command")}.get(kind, launch.input)
         if kind == "program":
             del given["program"]

@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import ExitStack
 from datetime import datetime
 from hashlib import sha256
@@ -20,11 +20,14 @@ from jalon.journal.location import Address
 from jalon.statemachine import engine as production
 from jalon.statemachine.core.clock import Duration, to_microseconds
 from jalon.statemachine.core.engine import control
+from jalon.statemachine.core.engine.following import Chunk
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow
+from jalon.statemachine.core.engine.served import Servable
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.views.run import Request, Run
+from jalon.statemachine.notifications.on_event import OnEvent
 from jalon.statemachine.testing.clock import ManualClock
 from jalon.statemachine.testing.script import Player, Resolution, Script, awaited_signals, describe_waits
 
@@ -62,10 +65,20 @@ class Engine(production.Engine):
     """A `jalon.Engine` for tests, on a temporary journal unless given `db`.
 
     Its clock stands at 2030-01-01 00:00 UTC until `advance` moves it, so a run parks at any timer or wait
-    between retries. `run`, `resume` and `advance` go on for as long as `script` has answers.
+    between retries. `run`, `resume`, `result` and `advance` go on for as long as `script` has answers. The runs of
+    what it is to `serve` go on in those calls alone, and never in the background.
     """
 
-    def __init__(self, db: Address | None = None, *, script: Script | None = None, resources: Any = None) -> None:
+    def __init__(
+        self,
+        db: Address | None = None,
+        *,
+        script: Script | None = None,
+        resources: Any = None,
+        serve: Sequence[Servable] = (),
+        concurrency: int | None = None,
+        on_event: OnEvent | None = None,
+    ) -> None:
         self._player = Player(require_script(script))
         self._folders = ExitStack()
         if db is None:
@@ -73,7 +86,11 @@ class Engine(production.Engine):
         self._manual_clock = ManualClock()
         self._answering = asyncio.Lock()
         self._last_spoken_to: dict[str, int] = {}
-        super().__init__(db, resources=resources, clock=self._manual_clock)
+        super().__init__(
+            db, resources=resources, clock=self._manual_clock, serve=serve, concurrency=concurrency, on_event=on_event
+        )
+
+    def _serve(self) -> None: ...
 
     async def _make_host(self) -> Host:
         journal = await Journal.open(self.location)
@@ -101,6 +118,21 @@ class Engine(production.Engine):
         """Like `jalon.Engine.resume`, with the script's answers. `wait` advances the clock until the run ends."""
         return await self._go_on((await super().resume(id, **options)).id, wait)
 
+    async def result(self, id: str, timeout: Duration | None = None) -> Any:
+        """Like `jalon.Engine.result`. It advances the clock until the run ends, or by at most `timeout`."""
+        if timeout is None:
+            await self._go_on(id, wait=True)
+        else:
+            await self._play_until(self._clock.now() + to_microseconds(timeout), id)
+        return await super().result(id, 0)
+
+    async def stream(self, id: str, after: int = 0) -> AsyncIterator[Chunk]:
+        """Like `jalon.Engine.stream`, once the run has gone as far as it can without the clock moving."""
+        if (run := await self._go_on(id, wait=False)).is_ready:
+            raise Refused(f"Run {id} would be {run.label} for ever. Give its workflow to Engine(serve=[...]).")
+        async for chunk in super().stream(id, after):
+            yield chunk
+
     async def resumable(self, ids: Sequence[str] | None = None) -> list[str]:
         """Schedules too, so that `advance` fires them."""
         return await control.recoverable(self._host, ids)
@@ -109,6 +141,8 @@ class Engine(production.Engine):
         self._last_spoken_to.pop(id, None)
         await self._play_until(None if wait else self._clock.now(), id)
         run = await self.inspect(id)
+        if wait and run.is_ready and not self._host.is_draining:
+            raise Refused(f"Run {id} would be {run.label} for ever. Give its workflow to Engine(serve=[...]).")
         if wait and run.state == "waiting" and not self._host.is_draining:
             raise Refused(f"Run {id} would be {describe_waits(run)} for ever. Answer that in script=Script(...).")
         return run
@@ -117,9 +151,9 @@ class Engine(production.Engine):
         self._keep_order(id)
         return await super()._answer(id, *answer, **options)
 
-    async def signal(self, id: str, name: str, value: object = None) -> None:
+    async def signal(self, id: str, name: str, value: object = None, *, key: str | None = None) -> bool:
         self._keep_order(id)
-        await super().signal(id, name, value)
+        return await super().signal(id, name, value, key=key)
 
     def _keep_order(self, id: str) -> None:
         """A race goes to the earliest answer, so the test's answers to one parked run are a microsecond apart."""
@@ -141,6 +175,8 @@ class Engine(production.Engine):
             if end is None and rounds > MAX_ROUNDS:
                 raise Refused(f"After {MAX_ROUNDS:,} deadlines a run still sets new ones. Let its loop come to an end.")
             self._manual_clock.move_to(wake_at)
+        # So that `on_event` has heard of all that the test has seen.
+        await self._host.await_background()
 
     async def _play(self, only: str | None) -> int | None:
         """Resume and answer until nothing more can happen at this time. Gives the next deadline.
@@ -161,7 +197,7 @@ class Engine(production.Engine):
             rows = await host.read(lambda reader: reader.runs(include_ended=False))
             rows = [row for row in reversed(rows) if row.state == "waiting" and (ids is None or row.id in ids)]
             if not await self._follow_script([row.id for row in rows]):
-                return earliest(*(row.wake_at for row in rows if not row.is_owned))
+                return earliest(*(row.wake_at for row in rows if not row.is_owned and host.can_run(row)))
         raise Refused(
             f"After {MAX_ROUNDS:,} rounds of answers a run still asks for more. Script an answer that ends its loop."
         )

@@ -2,10 +2,11 @@
 
 import asyncio
 import functools
+import logging
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -17,6 +18,7 @@ from jalon.statemachine.core.engine.claims import Submission
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow
 from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.runtime.failure_log import FailureLog
 from jalon.statemachine.core.runtime.threads import StepThreads
 from jalon.statemachine.core.views.run import Request
 from jalon.statemachine.testing.clock import ManualClock
@@ -28,6 +30,9 @@ from jalon.statemachine.testing.witness import Witness
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# A sweep causes hundreds of doubts on purpose, which would bury its own report.
+_SILENT = logging.Logger("jalon.sweep", logging.CRITICAL)
 
 
 @functools.cache
@@ -96,9 +101,15 @@ class _StepThreads(StepThreads):
         self._patience_seconds = patience_seconds
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        self._needs_loop: Future[None] = Future()
         work = super().submit(fn, *args, **kwargs)
-        self.slow += wait([work], self._patience_seconds).not_done
+        wait([work, self._needs_loop], self._patience_seconds, FIRST_COMPLETED)  # type: ignore[arg-type]
+        self.slow += [] if work.done() else [work]
         return work
+
+    def note_waiting_for_loop(self) -> None:
+        with suppress(InvalidStateError):
+            self._needs_loop.set_result(None)
 
 
 class _CrashableHost(RepeatableHost):
@@ -119,6 +130,9 @@ class _CrashableHost(RepeatableHost):
         # Or asyncio would log the death of each run that nobody was awaiting.
         if not submission.outcome.cancelled():
             submission.outcome.exception()
+
+    def failure_log(self, run_id: str, workflow: str) -> FailureLog:
+        return FailureLog(run_id, workflow, _SILENT)
 
     async def _poll(self) -> None:
         """No other process posts to this journal, and an engine reads its own posts at once."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
-from jalon.journal.errors import Unstorable
+from jalon.journal.errors import JournalError, Unstorable
 from jalon.journal.format.entries import NULL
 from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown
 from jalon.statemachine.core.failures import is_interrupt
@@ -131,7 +131,11 @@ class _Watch:
         try:
             yield
         except BaseException as error:
-            if not (isinstance(error, asyncio.CancelledError) or is_interrupt(error)):
+            # A step that is told that it could not save has been cut short there, as a real kill would do.
+            is_cut = isinstance(error, asyncio.CancelledError) or (
+                self._switch.is_dead and isinstance(error, JournalError)
+            )
+            if not (is_cut or is_interrupt(error)):
                 self._end(error)
             raise
         if not self.is_deferred:

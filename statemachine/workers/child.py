@@ -18,7 +18,6 @@ from typing import Any, Final, cast
 import msgspec
 
 from jalon.journal.errors import JalonError, NoThread
-from jalon.journal.journal import Journal
 from jalon.journal.location import locate
 from jalon.journal.store.store import Store
 from jalon.journal.threads import start_thread
@@ -27,11 +26,11 @@ from jalon.statemachine.core.engine import relocation
 from jalon.statemachine.core.engine.event_loop import on_signal, run_loop
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.owner import ClaimOptions
-from jalon.statemachine.core.errors import RunOwned
+from jalon.statemachine.core.errors import NotServed, RunOwned
 from jalon.statemachine.core.failures import capture
 from jalon.statemachine.core.state.decisions import Purpose
 from jalon.statemachine.core.views.run import Run
-from jalon.statemachine.notifications.on_request import announce
+from jalon.statemachine.notifications.hooks import open_host
 
 # One of these is sent several times a second, to say whether a run's code is blocking the event loop.
 HEARTBEAT: Final = b""
@@ -84,7 +83,7 @@ async def _execute(host: Host, order: Order, parent: socket.socket) -> None:
             unread = sorted({each.name for each in run.unread_signals})
             report.label = f"{run.label}, with signals unread ({', '.join(unread)})" if unread else run.label
             report.error = run.error
-    except RunOwned:
+    except (RunOwned, NotServed):
         pass
     except Exception as error:
         report.error = str(error) if isinstance(error, JalonError) else capture(error).describe()
@@ -113,7 +112,7 @@ async def _serve(db: str, parent: socket.socket) -> None:
     if not start_thread("jalon-orders", receive):
         sys.exit(str(NoThread()))
     try:
-        host = Host(await Journal.open(locate(db)), Clock(), {}, announce)
+        host = await open_host(locate(db), Clock(), {})
     except JalonError as error:
         while order := await orders.get():
             _send(msgspec.json.encode(Report(order.run_id, error=str(error))), parent)

@@ -23,6 +23,7 @@ from jalon.journal.errors import JalonError
 from jalon.journal.format.entries import RunCreated
 from jalon.journal.location import Location
 from jalon.statemachine.core.engine.relocation import Relocation
+from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.views.run import Run, history_of
 from jalon.statemachine.workers import child
 from jalon.statemachine.workers.child import Order, Report
@@ -56,6 +57,12 @@ class Project(NamedTuple):
         folder = self.relocation.path(self.cwd)
         # A run that was started from outside its project, on another machine, works in the project's folder here.
         return folder if folder != self.cwd or os.path.isdir(folder) else self.relocation.here or folder
+
+
+def check_root(root: Path) -> Path:
+    if not root.is_dir():
+        raise InvalidInput(f"{root} is not a folder. The root is where the project's code is on this machine.")
+    return root
 
 
 def _find_relocation(created: RunCreated, root: str) -> Relocation:
@@ -116,13 +123,13 @@ class _Child(NamedTuple):
 
 
 async def group_by_project(
-    run_ids: Sequence[str], inspect: Callable[[str], Awaitable[Run[Any]]]
+    run_ids: Sequence[str], inspect: Callable[[str], Awaitable[Run[Any]]], root: Path | None = None
 ) -> tuple[dict[Project, list[str]], dict[str, JalonError]]:
     """Gives the runs of each project, and the error of each run that can't be read."""
     projects, unreadable = defaultdict(list), {}
     for run_id in run_ids:
         try:
-            project = Project.of(history_of(await inspect(run_id)).created)
+            project = Project.of(history_of(await inspect(run_id)).created, root)
             projects[project].append(run_id)
         except JalonError as error:
             unreadable[run_id] = error

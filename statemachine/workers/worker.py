@@ -1,6 +1,5 @@
 """Finds the runs that are ready in the journal, and dispatches them to a pool of processes."""
 
-import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -15,16 +14,12 @@ from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
 from jalon.statemachine.core.engine.dispatch import Dispatcher
 from jalon.statemachine.core.engine.host import Host
-from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.state.decisions import MAX_LONE_DEATHS
 from jalon.statemachine.workers.child import Order, Report
-from jalon.statemachine.workers.pool import Pool
+from jalon.statemachine.workers.pool import Pool, check_root
+from jalon.statemachine.workers.ready_runs import ReadyRuns, check_concurrency
 
 POLL_SECONDS: Final = 0.2
-_FIRST_BACKOFF_SECONDS: Final = 2.0
-_LONGEST_BACKOFF_SECONDS: Final = 60.0
-_READ_AHEAD: Final = 200
-_STALE_SECONDS: Final = 1.0
 
 
 class Worker(Dispatcher):
@@ -33,22 +28,16 @@ class Worker(Dispatcher):
     def __init__(
         self, host: Host, concurrency: int, tell: Callable[[str, str], None], root: Path | None = None
     ) -> None:
-        if type(concurrency) is not int or concurrency < 1:
-            raise InvalidInput(f"The concurrency must be a whole number from 1, not {concurrency!r}.")
-        if root and not root.is_dir():
-            raise InvalidInput(f"{root} is not a folder. The root is where the project's code is on this machine.")
+        check_concurrency(concurrency)
         super().__init__(host, concurrency)
         self._tell = tell
-        self._polled: list[RunRow] = []
         self._picked: dict[str, RunCreated] = {}
         self._offered: set[str] = set()
-        self._polled_at = 0.0
-        self._pool = Pool(host.journal.location, root, self._on_report)
+        self._pool = Pool(host.journal.location, root and check_root(root), self._on_report)
         self.changed = host.journal.notification("work")
         # How many processes have died with each run. The journal can't count one that died before claiming it.
         self._deaths: Counter[str] = Counter()
-        # For each run that couldn't be started: when to try it again, and how long that delay is.
-        self._backoffs: dict[str, tuple[float, float]] = {}
+        self._queue = ReadyRuns(host, self._query, lambda: self._pool.busy_ids)
 
     async def work(self) -> None:
         try:
@@ -80,15 +69,8 @@ class Worker(Dispatcher):
         self._pool.submit(Order(key, alone, key in self._offered), self._picked.pop(key))
 
     async def find_ready(self) -> bool:
-        # An old list is read again, so that a long backlog doesn't hide a run that has been interrupted since.
-        if is_fresh := not self._polled or time.monotonic() > self._polled_at + _STALE_SECONDS:
-            await self._poll()
-        free = int(self.concurrency) - self.slots_used
-        if not (self._polled and free > 0 and (picked := await self.host.journal.pick(self._polled, free))):
-            self._polled = []
-            return not is_fresh
-        # The rows that were passed over, up to the last one picked, have gone to other workers.
-        self._polled = self._polled[self._polled.index(picked[-1]) + 1 :]
+        if (picked := await self._queue.take(int(self.concurrency) - self.slots_used)) is None:
+            return False
         creations = await self.host.read(lambda reader: [_creation(reader, row.id) for row in picked])
         for row, created in zip(picked, creations, strict=True):
             if isinstance(created, str):
@@ -99,16 +81,10 @@ class Worker(Dispatcher):
                 self.add(row.id, may_have_crashed=has_died)
         return True
 
-    async def _poll(self) -> None:
-        # This is taken before the read, or a run that ends during the read could be submitted again from its old row.
-        busy = self._pool.busy_ids
-        now, limit = self.host.now(), _READ_AHEAD + len(busy) + len(self._backoffs)
-        skipped = busy | {run_id for run_id, (until, _) in self._backoffs.items() if until > time.monotonic()}
-        offered, ready = await self.host.read(
-            lambda reader: (queue.offered(reader), queue.ready(reader, now, limit=limit, takes_reserved=False))
-        )
-        self._offered, self._polled_at = {row.id for row in offered}, time.monotonic()
-        self._polled = list({row.id: row for row in (*offered, *ready) if row.id not in skipped}.values())
+    def _query(self, reader: Reader, now: int, limit: int) -> list[RunRow]:
+        offered = queue.offered(reader)
+        self._offered = {row.id for row in offered}
+        return [*offered, *queue.ready(reader, now, limit=limit, takes_reserved=False)]
 
     def _on_report(self, run_id: str, report: Report | None) -> None:
         self.changed.set()
@@ -122,14 +98,12 @@ class Worker(Dispatcher):
             self._back_off(run_id, report.error)
         else:
             del self._deaths[run_id]
-            self._backoffs.pop(run_id, None)
+            self._queue.end_backoff(run_id)
             if report.label:
                 self._tell(run_id, ": ".join(filter(None, (report.label, report.error))))
 
     def _back_off(self, run_id: str, why: str) -> None:
-        _, last = self._backoffs.get(run_id, (0, _FIRST_BACKOFF_SECONDS / 2))
-        seconds = min(last * 2, _LONGEST_BACKOFF_SECONDS)
-        self._backoffs[run_id] = (time.monotonic() + seconds, seconds)
+        seconds = self._queue.back_off(run_id)
         self._tell(run_id, f"left as it is, to be tried again in {seconds:g} s: {why}")
 
 

@@ -9,9 +9,12 @@ from msgspec.structs import replace
 from jalon.journal.format.entries import RunCreated
 from jalon.journal.lease import Lease
 from jalon.journal.locks import describe_owner
+from jalon.journal.queries import served
 from jalon.journal.rows import RunRow, Snapshot
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
+from jalon.journal.values.canonical import to_json
+from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.engine.owner import ClaimOptions, RunOwner
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
@@ -52,6 +55,9 @@ class Submission:
     def park_when_idle(self) -> None:
         self._tell(RunOwner.park_when_idle)
 
+    def park_at_any_wait(self) -> None:
+        self._tell(RunOwner.park_at_any_wait)
+
     def _tell(self, action: Callable[[RunOwner], None]) -> None:
         if self.owner is None:
             self._postponed += (action,)
@@ -66,14 +72,22 @@ class Submission:
 
 def create_run(store: Store, run_id: str, created: RunCreated, own: bool) -> Lease | None:
     """None if the id is known. It must then have the same workflow and input."""
+    if created.target.version is None and (latest := served.find(store, created.workflow)):
+        created.target = replace(created.target, version=latest.version)
     if lease := store.create(run_id, created, own=own):
         return lease
     known = store.creation(run_id)
-    has_other_notes = known.notes_digest not in (None, created.notes_digest)
-    if (known.workflow, known.digest) != (created.workflow, created.digest) or has_other_notes:
+    if known.workflow != created.workflow or not _has_same_input(known, created):
         other = "other input" if known.workflow == created.workflow else f"the workflow {known.workflow}"
         raise InvalidInput(f"Run {run_id} already exists, with {other}. Give this one another id.")
     return None
+
+
+def _has_same_input(known: RunCreated, created: RunCreated) -> bool:
+    if known.is_unchecked == created.is_unchecked:
+        return known.digest == created.digest and known.notes_digest in (None, created.notes_digest)
+    # A start by name can't leave defaults out of its digest, since it doesn't know them.
+    return known.digest == created.digest or to_json(JSON.load(known.input)) == to_json(JSON.load(created.input))
 
 
 def read_to_claim(reader: Reader, run_id: str) -> Snapshot | None:
@@ -81,7 +95,7 @@ def read_to_claim(reader: Reader, run_id: str) -> Snapshot | None:
     row = require_run(reader, run_id)
     if row.final:
         return None
-    _refuse_if_owned(row)
+    refuse_if_owned(row)
     return reader.recent(row)
 
 
@@ -89,7 +103,7 @@ def claim_run(
     store: Store, seen: Snapshot, now: int, options: ClaimOptions, admit: Admit | None
 ) -> tuple[Lease, Snapshot, ClaimOptions]:
     row = require_run(store, seen.row.id)
-    _refuse_if_owned(row)
+    refuse_if_owned(row)
     options = admit(store) if admit else options
     row = store.evict(row, now)
     # One that could not be checked is read again, since importing the workflow may have set the missing key.
@@ -102,7 +116,7 @@ def claim_run(
     return lease, snapshot, options
 
 
-def _refuse_if_owned(row: RunRow) -> None:
+def refuse_if_owned(row: RunRow) -> None:
     if row.is_owned and row.owner:
         raise RunOwned(
             f"Run {row.id} already has an owner: {describe_owner(row.owner)} is running it. "

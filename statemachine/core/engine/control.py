@@ -1,4 +1,4 @@
-"""Stops and cancels runs, whichever process owns them, and lists those that need an owner."""
+"""Stops, cancels and hands over runs, whichever process owns them, and lists those that need an owner."""
 
 import asyncio
 import time
@@ -7,10 +7,11 @@ from typing import Any, Final
 
 from jalon.common.accounts import system_user
 from jalon.journal.format import entries as e
-from jalon.journal.queries import ready
+from jalon.journal.queries import ready, served
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
+from jalon.statemachine.core.engine.claims import refuse_if_owned
 from jalon.statemachine.core.engine.host import POLL_SECONDS, Host
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run, require_unended
 from jalon.statemachine.core.engine.owner import ClaimOptions
@@ -40,8 +41,34 @@ async def stop(host: Host, run_id: str, *, by: str = "") -> Run[Any]:
     return await host.inspect(run_id)
 
 
-async def request_cancel(host: Host, run_id: str, *, clean_up: bool, note: str = "Its clean-up was skipped.") -> bool:
-    """Record a cancellation. True if the run's code must now be run, by the caller, to clean up."""
+async def request_resume(host: Host, run_id: str, options: ClaimOptions) -> Run[Any]:
+    """Lift a served run's stop or failure, and leave it ready for an engine that serves it."""
+
+    def job(store: Store) -> None:
+        row, now = require_run(store, run_id), host.now()
+        refuse_if_owned(row)
+        if row.final or not (row.state == "error" or options.limits or options.timeout_us is not None):
+            return
+        history = fold_snapshot(store.recent(row))
+        code = served.find(store, row.served or "", row.version)
+        has_changed = code is not None and history.has_other_source(code.source)
+        lifted = decisions.lift_failures(history.root, source_changed=has_changed) if history.root.has_outcome else []
+        deadline = None if options.timeout_us is None else now + options.timeout_us
+        requested = e.ResumeRequested(system_user(), options.limits, deadline)
+        entries = history.apply_new([*decisions.record_crash(history), requested, *lifted], now)
+        store.record(row, entries + history.apply_new(decisions.make_ready(history.root, now), now))
+
+    await host.transact(job)
+    return await host.inspect(run_id)
+
+
+async def request_cancel(
+    host: Host, run_id: str, *, clean_up: bool, runs_code: bool = True, note: str = "Its clean-up was skipped."
+) -> bool:
+    """Record a cancellation. True if the caller must now run the run's code, to clean up.
+
+    A caller that doesn't, or that doesn't serve this run's workflow, leaves the run ready for another process.
+    """
 
     def job(store: Store) -> RunRow | None:
         if require_run(store, run_id).reason == "cancelled":
@@ -56,8 +83,10 @@ async def request_cancel(host: Host, run_id: str, *, clean_up: bool, note: str =
         is_unfinished = not history.root.has_outcome and history.root.state != "pending"
         if not (clean_up and is_unfinished):
             entries += history.apply_new(decisions.cancel_run(history, note if is_unfinished else ""), now)
+        if is_left := not (history.is_final or (runs_code and host.can_run(row))):
+            entries += history.apply_new(decisions.make_ready(history.root, now), now)
         store.record(row, entries)
-        return None if history.is_final else row
+        return None if history.is_final or is_left else row
 
     row = await host.transact(job)
     if row and row.is_owned:
@@ -65,8 +94,8 @@ async def request_cancel(host: Host, run_id: str, *, clean_up: bool, note: str =
     return row is not None and not row.is_owned
 
 
-async def cancel(host: Host, run_id: str, *, clean_up: bool) -> Run[Any]:
-    if not await request_cancel(host, run_id, clean_up=clean_up):
+async def cancel(host: Host, run_id: str, *, clean_up: bool, runs_code: bool = True) -> Run[Any]:
+    if not await request_cancel(host, run_id, clean_up=clean_up, runs_code=runs_code):
         return await host.inspect(run_id)
     try:
         run = await host.resume(run_id, ClaimOptions("resume"))
@@ -100,7 +129,7 @@ async def recoverable(host: Host, among: Sequence[str] | None) -> list[str]:
     now = host.clock.now()
 
     def query(reader: Reader) -> list[str]:
-        ids = [row.id for row in ready.ready(reader, now)]
+        ids = [row.id for row in ready.ready(reader, now, with_served=bool(host.served)) if host.can_run(row)]
         wanted = set(ids) if among is None else {*among, *ready.passes_over(reader, among)}
         return [run_id for run_id in ids if run_id in wanted]
 

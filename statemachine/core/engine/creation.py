@@ -3,22 +3,32 @@
 import os
 import secrets
 import time
+from collections.abc import Mapping
 from typing import Any, Final
+
+import msgspec
+from msgspec import Raw
 
 from jalon.common.accounts import system_user
 from jalon.common.times import SECOND
-from jalon.journal.format.entries import RunCreated
+from jalon.journal.format.entries import NULL, SERVED, RunCreated, Target
+from jalon.journal.values.canonical import digest, to_json
+from jalon.journal.values.codec import JSON, notes_to_send
 from jalon.statemachine.core.clock import Duration, optional_microseconds
 from jalon.statemachine.core.engine import relocation
 from jalon.statemachine.core.engine.host import current_host
+from jalon.statemachine.core.engine.inbox import encode
 from jalon.statemachine.core.engine.loading import source_digest, target_of
 from jalon.statemachine.core.engine.owner import ClaimOptions
+from jalon.statemachine.core.engine.served import Served
+from jalon.statemachine.core.engine.tags import Tags, read_tags
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.operations.step import Step
-from jalon.statemachine.core.operations.workflow import WorkflowCall
+from jalon.statemachine.core.operations.workflow import WorkflowCall, read_version
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.context import current, current_scope
 from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.core.text import as_line
 
 _RESERVED_US: Final = 10 * SECOND
 _MAX_NAME_CHARACTERS: Final = 200
@@ -55,17 +65,21 @@ def describe_run(
     timeout: Duration | None = None,
     limits: Limits | None = None,
     parent: str | None = None,
+    tags: Tags | None = None,
+    served: Served | None = None,
 ) -> RunCreated:
+    """A run of a workflow that is among those `served` records its name, and neither its file nor a folder."""
     if name is not None:
         check_name("name", name)
     workflow, back = call.workflow, relocation.current.back
     workflow.signature.check_result()
     stored, notes = workflow.signature.store({**call.given, **call.more_input})
     digest, notes_digest = workflow.signature.digests(stored, notes)
+    target = call.target or (served and served.target_of(workflow)) or back.target(target_of(workflow))
     return RunCreated(
         call.name,
-        call.target or back.target(target_of(workflow)),
-        call.cwd or back.path(os.getcwd()),
+        target,
+        "" if target.served_name else call.cwd or back.path(os.getcwd()),
         stored,
         digest,
         secrets.token_hex(16),
@@ -78,23 +92,66 @@ def describe_run(
         user=system_user(),
         notes=notes,
         notes_digest=notes_digest,
+        tags=read_tags(tags),
         at=now,
     )
 
 
-def start(call: Call[Any], *, id: str | None = None, name: str | None = None) -> Call[str]:
+def describe_by_name(
+    workflow: str,
+    arguments: Mapping[str, Any] | None,
+    now: int,
+    *,
+    version: str | None,
+    name: str | None,
+    timeout: Duration | None,
+    limits: Limits | None,
+    tags: Tags | None,
+) -> RunCreated:
+    """For a process that lacks the workflow's code. The run's first owner checks its input."""
+    if as_line(workflow, _MAX_NAME_CHARACTERS) is None:
+        raise InvalidInput(f"{workflow!r:.80} is not a workflow's name. Give the name that it is served under.")
+    if name is not None:
+        check_name("name", name)
+    arguments = {} if arguments is None else arguments
+    if not (isinstance(arguments, Mapping) and all(isinstance(key, str) for key in arguments)):
+        raise InvalidInput(f'The input is a dict of arguments by name, as in {{"order": ...}}, not {arguments!r:.80}.')
+    data = encode(dict(arguments))
+    notes = {key: note for key, value in arguments.items() if (note := notes_to_send(value)[0]) is not NULL}
+    return RunCreated(
+        workflow,
+        Target(SERVED, workflow, version=None if version is None else read_version(version)),
+        "",
+        data,
+        digest(to_json(JSON.load(data))),
+        secrets.token_hex(16),
+        "",
+        name,
+        limits.as_dict() if limits else {},
+        optional_microseconds(timeout),
+        user=system_user(),
+        notes=Raw(msgspec.json.encode(notes)) if notes else NULL,
+        notes_digest="",
+        tags=read_tags(tags),
+        is_unchecked=True,
+        at=now,
+    )
+
+
+def start(call: Call[Any], *, id: str | None = None, name: str | None = None, tags: Tags | None = None) -> Call[str]:
     """Start an independent run, once, and give its id. It has its own budgets, and outlives this one."""
     other = require_workflow(call)
     other.prepare()
+    tags = read_tags(tags)
     if id is not None:
         check_name("id", id)
 
     async def start_run(workflow: str, digest: str, id: str | None) -> str:
-        execution = current_scope().execution
+        execution, host = current_scope().execution, current_host()
         # Made from what is recorded, so that a second attempt finds the run that the first one made.
         run_id = id or new_id(execution.history.created.at, current().key[:12])
-        created = describe_run(other, execution.now(), name=name, parent=execution.id)
-        started = current_host().submit(run_id, ClaimOptions("run"), other.workflow, created=created, only_if_new=True)
+        created = describe_run(other, execution.now(), name=name, parent=execution.id, tags=tags, served=host.served)
+        started = host.submit(run_id, ClaimOptions("run"), other.workflow, created=created, only_if_new=True)
         await started.wait_until_claimed()
         return run_id
 

@@ -20,6 +20,7 @@ from jalon.statemachine.core.clock import wait_at_most
 from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.owner import ClaimOptions
+from jalon.statemachine.core.engine.served import is_servable
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
 from jalon.statemachine.core.views.run import Run, history_of
 
@@ -100,7 +101,7 @@ class Dispatcher(ABC):
         """For a run that is interrupted: how often it had crashed before that, since its last outcome."""
         try:
             run = await self.host.inspect(key)
-        except JournalError:
+        except JalonError:
             return 0
         return history_of(run).deaths if run.reason == "interrupted" else 0
 
@@ -132,6 +133,9 @@ class Dispatcher(ABC):
 
 class LocalDispatcher(Dispatcher):
     """Runs them in this process, where a suspect is alone only if nothing else is running."""
+
+    # How long a suspect may keep the others from starting. None is until it ends or parks.
+    lone_seconds: float | None = None
 
     def __init__(self, host: Host, concurrency: float = math.inf, gap_us: int = 0) -> None:
         super().__init__(host, concurrency, gap_us)
@@ -174,8 +178,8 @@ class LocalDispatcher(Dispatcher):
     async def start(self, key: str, *, alone: bool) -> None:
         task = self.running[key] = asyncio.create_task(self._execute(key, alone))
         task.add_done_callback(functools.partial(self._end, key))
-        if alone:
-            await asyncio.wait([task])
+        if alone and len(self.running) == 1:
+            await asyncio.wait([task], timeout=self.lone_seconds)
 
     async def _execute(self, key: str, alone: bool) -> None:
         try:
@@ -209,7 +213,9 @@ class _Recovery(LocalDispatcher):
         # A run that stayed through its waits would keep the suspects from ever being alone.
         stays, is_only_one = self._stays and not self.suspects_found, self._count - self.suspects_found == 1
         try:
-            loading.refuse_other_project(await self.host.read(lambda reader: reader.creation(key)))
+            created = await self.host.read(lambda reader: reader.creation(key))
+            if not (is_servable(created) and self.host.served.find(created.workflow, None)):
+                loading.refuse_other_project(created)
             self._outcomes[key] = await self.host.resume(key, ClaimOptions("recover", stays, alone or is_only_one))
         except RunOwned:
             pass

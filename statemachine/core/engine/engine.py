@@ -1,6 +1,6 @@
 """The engine: all that can be done to runs, from Python as from the command line."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Final, Self, TypeVar, get_args
 
@@ -9,27 +9,32 @@ from jalon.journal.errors import JalonError
 from jalon.journal.format import entries as e
 from jalon.journal.journal import Journal
 from jalon.journal.location import Address, locate
+from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
 from jalon.journal.values.codec import notes_to_send
 from jalon.statemachine.core.clock import Clock, Duration, optional_microseconds
 from jalon.statemachine.core.engine import control, creation, inbox
 from jalon.statemachine.core.engine.dispatch import recover
 from jalon.statemachine.core.engine.feed import Feed
+from jalon.statemachine.core.engine.following import Chunk, Follower
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.inbox import SignalChecker
 from jalon.statemachine.core.engine.loading import IMPORTING
-from jalon.statemachine.core.engine.lookup import require_unended
+from jalon.statemachine.core.engine.lookup import require_run, require_unended
 from jalon.statemachine.core.engine.owner import ClaimOptions
-from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.engine.tags import Tags
+from jalon.statemachine.core.errors import InvalidInput, NotServed
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.state.decisions import Purpose
-from jalon.statemachine.core.text import storable_text
+from jalon.statemachine.core.state.history import fold
+from jalon.statemachine.core.text import as_line, storable_text
 from jalon.statemachine.core.views.run import Request, Run, is_answerable
 
 T = TypeVar("T")
 
 _NOT_GIVEN: Final = object()
+_MAX_KEY_CHARACTERS: Final = 256
 
 
 class Engine:
@@ -84,6 +89,7 @@ class Engine:
         name: str | None = None,
         timeout: Duration | None = None,
         limits: Limits | None = None,
+        tags: Tags | None = None,
         wait: bool = False,
     ) -> Run[T]:
         """Run a workflow until it ends or parks; with `wait`, stay through its waits instead of parking.
@@ -91,25 +97,56 @@ class Engine:
         A known `id` with the same input continues or returns that run. Cancelling this call stops the run.
         """
         host, root = self._host, creation.require_workflow(call)
-        created = creation.describe_run(root, self._clock.now(), name=name, timeout=timeout, limits=limits)
+        created = creation.describe_run(
+            root, host.now(), name=name, timeout=timeout, limits=limits, tags=tags, served=host.served
+        )
         options = self._options("run", wait, None, limits)
         return await host.run_until_parked(host.submit(self._id(id), options, root.workflow, created=created))
 
     async def start(
         self,
-        call: Call[T],
+        call: Call[T] | str,
+        input: Mapping[str, Any] | None = None,
         *,
         id: str | None = None,
         name: str | None = None,
         timeout: Duration | None = None,
         limits: Limits | None = None,
+        tags: Tags | None = None,
+        version: str | None = None,
     ) -> Run[T]:
-        """Only record a `pending` run, for `resume` to run. A known `id` with the same input gives that run."""
-        root = creation.require_workflow(call)
-        created = creation.describe_run(root, self._clock.now(), name=name, timeout=timeout, limits=limits)
+        """Record a `pending` run, for a serving engine, a worker or `resume`. A known `id` gives that run.
+
+        `call` is a call of a workflow, or the name of a served one. A name comes with its arguments in `input`, and
+        takes the `version` that was served last unless one is given.
+        """
+        host, workflow = self._host, None
+        terms: dict[str, Any] = {"name": name, "timeout": timeout, "limits": limits, "tags": tags}
+        if isinstance(call, str):
+            created = creation.describe_by_name(call, input, host.now(), version=version, **terms)
+        else:
+            root = creation.require_workflow(call)
+            if input is not None or version is not None:
+                raise InvalidInput("A call has its input and its version. Give those only with a workflow's name.")
+            created, workflow = creation.describe_run(root, host.now(), served=host.served, **terms), root.workflow
         run_id = self._id(id)
-        await self._host.create(run_id, created, root.workflow, own=False)
+        if lease := await host.create(run_id, created, workflow, own=False):
+            return Run(run_id, fold([created]), lease.head, is_owned=False, now=host.now())
         return await self.inspect(run_id)
+
+    async def result(self, id: str, timeout: Duration | None = None) -> Any:
+        """Wait for a run to end, whoever runs it, and return its result. Raises as `Run.result`, or TimeoutError."""
+        return await self._follower.result(id, optional_microseconds(timeout))
+
+    async def stream(self, id: str, after: int = 0) -> AsyncIterator[Chunk]:
+        """Yield what the run's steps emit, from past the offset `after`, until the run ends or parks."""
+        async for page in self._follower.pages(id, after):
+            for chunk in page:
+                yield chunk
+
+    @property
+    def _follower(self) -> Follower:
+        return self._host.cache.get(Follower, lambda: Follower(self._host))
 
     def _id(self, given: str | None) -> str:
         if given is None:
@@ -126,8 +163,17 @@ class Engine:
         wait: bool = False,
         lift: bool = True,
     ) -> Run[Any]:
-        """Go on with a run: take new limits and, unless `lift` is false, lift its stop and retry its failures."""
-        return await self._host.resume(id, self._options("resume" if lift else "run", wait, timeout, limits))
+        """Go on with a run: take new limits and, unless `lift` is false, lift its stop and retry its failures.
+
+        A run that is left to other engines, which serve its workflow, is made ready for them, and returned at once.
+        """
+        options = self._options("resume" if lift else "run", wait, timeout, limits)
+        try:
+            return await self._host.resume(id, options)
+        except NotServed:
+            if not lift and (limits or timeout is not None):
+                raise
+        return await (control.request_resume(self._host, id, options) if lift else self.inspect(id))
 
     async def resumable(self, ids: Sequence[str] | None = None) -> list[str]:
         """The ids of the runs (among `ids`) that are interrupted or ready. A batch's pass stands for its rows."""
@@ -151,7 +197,10 @@ class Engine:
         return await control.stop(self._host, id)
 
     async def cancel(self, id: str, *, clean_up: bool = True) -> Run[Any]:
-        """End a run for good. If nobody owns it, its clean-up steps run here, unless `clean_up` is false."""
+        """End a run for good. If nobody owns it, its clean-up steps run here, unless `clean_up` is false.
+
+        Those of a served run are left to an engine that serves it.
+        """
         return await control.cancel(self._host, id, clean_up=clean_up)
 
     async def approve(
@@ -240,20 +289,36 @@ class Engine:
 
         return await self._host.send(job)
 
-    async def signal(self, id: str, name: str, value: object = None) -> None:
-        """Send an event to a run. It is kept until the run waits for it."""
+    async def signal(self, id: str, name: str, value: object = None, *, key: str | None = None) -> bool:
+        """Send an event to a run. It is kept until the run waits for it.
+
+        Return False if it was dropped because the run has already had a signal with this `key`.
+        """
         if not name or not name.isprintable():
             raise InvalidInput(f"A signal's name is a line of text, not {name!r}.")
+        if key is not None and (key := as_line(given := key, _MAX_KEY_CHARACTERS)) is None:
+            raise InvalidInput(f"A signal's key is a line of 1 to {_MAX_KEY_CHARACTERS} characters, not {given!r:.80}.")
         data = inbox.encode(value)
         notes, has_schema = notes_to_send(value)
+
+        def is_repeat(reader: Reader) -> bool:
+            return key is not None and reader.has_signal_key(require_run(reader, id).id, key)
+
+        def send(store: Store) -> bool:
+            now = self._time_to_answer(store, [id])
+            # This comes first, since the signal that it repeats may have ended the run.
+            if is_repeat(store):
+                return False
+            store.post(require_unended(store, id), [e.SignalSent(name, data, system_user(), notes, key, at=now)])
+            return True
+
+        def check(reader: Reader) -> None:
+            if not is_repeat(reader):
+                self._signals.check(reader, id, name, data)
+
         if has_schema:
-            await self._host.read(lambda reader: self._signals.check(reader, id, name, data))
-
-        def send(store: Store) -> None:
-            sent = e.SignalSent(name, data, system_user(), notes, at=self._time_to_answer(store, [id]))
-            store.post(require_unended(store, id), [sent])
-
-        await self._host.send(send)
+            await self._host.read(check)
+        return await self._host.send(send)
 
     async def inspect(self, id: str) -> Run[Any]:
         """Where a run stands. Runs none of its code."""

@@ -4,8 +4,9 @@ import asyncio
 import functools
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from contextvars import Context
 from typing import Any, Final, Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -13,10 +14,10 @@ from msgspec.structs import replace
 from jalon.common.accounts import system_user
 from jalon.common.times import SECOND
 from jalon.journal.errors import JournalError
-from jalon.journal.format.entries import RunCreated
+from jalon.journal.format.entries import RunCreated, Target
 from jalon.journal.journal import Journal
 from jalon.journal.lease import Lease
-from jalon.journal.rows import InboxMessage
+from jalon.journal.rows import InboxMessage, RunRow
 from jalon.journal.store.store import Store
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.clock import Clock
@@ -26,10 +27,13 @@ from jalon.statemachine.core.engine.event_loop import end_lost_tasks
 from jalon.statemachine.core.engine.loading import AnyWorkflow
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run
 from jalon.statemachine.core.engine.owner import ClaimOptions, RunOwner
+from jalon.statemachine.core.engine.served import Served, is_servable
 from jalon.statemachine.core.engine.watchdog import Watchdog
 from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.runtime.chunks import ChunkWriter
 from jalon.statemachine.core.runtime.context import current_scope
 from jalon.statemachine.core.runtime.execution import Execution, ResourceCache
+from jalon.statemachine.core.runtime.failure_log import FailureLog, choose_logger
 from jalon.statemachine.core.runtime.invocation import watch_executors
 from jalon.statemachine.core.runtime.threads import StepThreads
 from jalon.statemachine.core.state.history import History, fold
@@ -40,6 +44,7 @@ T = TypeVar("T")
 
 POLL_SECONDS: Final = 0.05
 _EPOCH_CHECK_SECONDS: Final = 1.0
+_BACKGROUND_SECONDS: Final = 5.0
 
 
 class OnRequest(Protocol):
@@ -59,6 +64,11 @@ class Host:
         self.resources = resources
         self.cache = ResourceCache()
         self.threads = StepThreads()
+        self.chunks = ChunkWriter(journal.writer, clock)
+        self.served = Served()
+        # A process that waits for work calls these at each look. Each must return at once, and pace itself.
+        self.housekeeping: list[Callable[[], None]] = [self.chunks.expire]
+        self._background: set[asyncio.Task[None]] = set()
         self.owners: dict[str, RunOwner] = {}
         self.watchdog = Watchdog(journal, clock, self.owners, self.deliver)
         # Runs that this host has stopped running, though the journal still names it as their owner.
@@ -76,6 +86,19 @@ class Host:
     def announce(self, execution: Execution, request: RequestRecord, *, may_repeat: bool) -> None:
         if self._on_request:
             self._on_request(execution, request, may_repeat=may_repeat)
+
+    def failure_log(self, run_id: str, workflow: str) -> FailureLog:
+        return FailureLog(run_id, workflow, choose_logger(is_service=bool(self.served)))
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        """Start work that no run waits for. `await_background` and `close` wait a few seconds for it."""
+        self._background.add(task := self._loop.create_task(work, context=Context()))
+        task.add_done_callback(self._background.discard)
+
+    async def await_background(self) -> None:
+        give_up_at = time.monotonic() + _BACKGROUND_SECONDS
+        while self._background and (left := give_up_at - time.monotonic()) > 0:
+            await asyncio.wait(self._background, timeout=left)
 
     def new_uuid(self, place: str) -> uuid.UUID:
         return uuid.uuid4()
@@ -104,13 +127,37 @@ class Host:
         snapshot = await self.read(lambda reader: reader.recent(require_run(reader, run_id)))
         history, row = fold_snapshot(snapshot), snapshot.row
         codec = JSON
-        if row.state == "done" and (known := self._closures.get(run_id) or loading.loaded(history.created.target)):
+        if row.state == "done" and (known := self._known_workflow(row, history.created)):
             with suppress(InvalidInput):
                 codec = known.signature.result
         return Run(run_id, history, row.head, is_owned=row.is_owned, now=self.now(), codec=codec)
 
-    def workflow_of(self, run_id: str, created: RunCreated) -> AnyWorkflow:
-        return self._closures.get(run_id) or loading.load_workflow(created.target)
+    def _known_workflow(self, row: RunRow, created: RunCreated) -> AnyWorkflow | None:
+        """The run's workflow, if that needs no import. It is only used to read the run's result."""
+        if known := self._held_workflow(row, created):
+            return known
+        if row.served and not created.target.needs:
+            return loading.imported(row.served, row.version)
+        known = loading.loaded(created.target)
+        return known if known and (created.target.needs or row.version in ("", known.version)) else None
+
+    def _held_workflow(self, row: RunRow, created: RunCreated) -> AnyWorkflow | None:
+        served = self.served.find(row.workflow, row.version) if self.served and is_servable(created) else None
+        return served or self._closures.get(row.id)
+
+    def can_run(self, row: RunRow) -> bool:
+        """False if the run is left to other engines, which serve its workflow."""
+        return not row.served or self.served.find(row.served, row.version) is not None
+
+    def workflow_of(self, row: RunRow, created: RunCreated) -> AnyWorkflow:
+        if row.served and not self.can_run(row):
+            raise loading.not_served(row.served, row.version)
+        target = replace(created.target, needs=None) if row.served else created.target
+        return self._held_workflow(row, created) or loading.load_version(target, row.workflow, row.version)
+
+    def load(self, target: Target) -> AnyWorkflow:
+        served = self.served.find(target.name, target.version) if target.served_name else None
+        return served or loading.load_workflow(target)
 
     def share_workflow(self, run_id: str, fork_id: str) -> None:
         if closure := self._closures.get(run_id):
@@ -216,7 +263,13 @@ class Host:
         if seen := await self.read(lambda reader: read_to_claim(reader, run_id)):
             created = seen.entries[0]
             assert isinstance(created, RunCreated)
-            workflow = workflow or self.workflow_of(run_id, created)
+            workflow = workflow or self.workflow_of(seen.row, created)
+            if seen.row.version and workflow.version != seen.row.version and not created.target.needs:
+                raise InvalidInput(
+                    f"Run {run_id} began on version {seen.row.version} of {created.workflow}, and the code has "
+                    f"{f'version {workflow.version}' if workflow.version else 'no version'}. Keep that version's "
+                    "function beside the new one, with the same name=, until its runs have ended."
+                )
             claiming = self.transact(lambda store: claim_run(store, seen, self.now(), options, admit), is_brief=True)
             lease, snapshot, agreed = await claiming
             self._own(submission, lease, fold(snapshot.entries, compact=True), snapshot.inbox, workflow, agreed)
@@ -329,8 +382,12 @@ class Host:
                 for owner in self.owners.values():
                     owner.park_when_idle()
                 await asyncio.wait([submission.task for submission in self.running.values()])
+            await self.await_background()
         finally:
             self._abort()
+            self.chunks.close()
+            for work in self._background:
+                work.cancel()
             for task in filter(None, (*(submission.task for submission in self.running.values()), self._poller)):
                 task.cancel()
             await self.cache.aclose()

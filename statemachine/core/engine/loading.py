@@ -14,9 +14,11 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Final, TypeVar, cast
 
-from jalon.journal.format.entries import RunCreated, Target
+from msgspec.structs import replace
+
+from jalon.journal.format.entries import SERVED, RunCreated, Target
 from jalon.statemachine.core.engine import projects, relocation
-from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.errors import InvalidInput, NotServed
 from jalon.statemachine.core.failures import capture, is_interrupt
 from jalon.statemachine.core.operations.step import Step
 from jalon.statemachine.core.operations.workflow import DEFINED, Workflow
@@ -25,6 +27,7 @@ T = TypeVar("T")
 AnyWorkflow = Workflow[..., Any]
 
 IMPORTING: Final[ContextVar[bool]] = ContextVar("jalon importing", default=False)
+MOVED: Final = "Put it back, then resume. If its project has moved, give the new folder to `jalon resume --root DIR`."
 # The front ends' own workflows, as `module:name` by `Target.kind`. The module that a run recorded may have moved.
 BUILT_IN: Final[dict[str, str]] = {}
 
@@ -40,8 +43,9 @@ def target_of(workflow: AnyWorkflow) -> Target:
     namespace = workflow.namespace
     file, spec = namespace.get("__file__"), namespace.get("__spec__")
     if not file:
-        return Target("python", workflow.fn.__qualname__)
-    return _place(Path(file), workflow.fn.__qualname__, spec.name if spec else "")
+        return Target("python", workflow.fn.__qualname__, version=workflow.version)
+    place = _place(Path(file), workflow.fn.__qualname__, spec.name if spec else "")
+    return replace(place, version=workflow.version)
 
 
 def _place(file: Path, name: str, module: str) -> Target:
@@ -70,9 +74,8 @@ def source_digest(workflow: AnyWorkflow) -> str:
     return sha256(b"".join(each.read_bytes() for each in sorted(files))).hexdigest()
 
 
-def resolve(reference: str) -> tuple[AnyWorkflow, Target]:
-    """Load `flow.py:name` or `package.module:name`. The name may be left out if there is only one."""
-    place, _, name = reference.rpartition(":") if ":" in reference else (reference, "", "")
+def import_place(place: str, name: str) -> tuple[ModuleType, Target]:
+    """Import `flow.py` or `package.module`, and return it with the target of its `name`."""
     if place.endswith(".py") or os.sep in place or Path(place).is_file():
         file = Path(os.path.expanduser(place))
         if not file.is_file():
@@ -87,11 +90,18 @@ def resolve(reference: str) -> tuple[AnyWorkflow, Target]:
         if not getattr(module, "__file__", None):
             raise InvalidInput(f"{place} is not a module with a file. A target is flow.py:name or module:name.")
         target = _place(Path(str(module.__file__)), name, module.__name__)
+    return module, target
+
+
+def resolve(reference: str) -> tuple[AnyWorkflow, Target]:
+    """Load `flow.py:name` or `package.module:name`. The name may be left out if there is only one."""
+    place, _, name = reference.rpartition(":") if ":" in reference else (reference, "", "")
+    module, target = import_place(place, name)
     workflows = [key for key, value in vars(module).items() if isinstance(value, Workflow)]
     name = name or (workflows[0] if len(workflows) == 1 else "")
     found = _attribute(module, name)
     if isinstance(found, Workflow):
-        return found, Target(target.kind, name, target.file, target.module, target.root)
+        return found, replace(target, name=name, version=found.version)
     if not name:
         problem = f"Name the workflow to run, as in {place}:NAME"
     elif found is None:
@@ -123,6 +133,27 @@ def loaded(target: Target) -> AnyWorkflow | None:
     return found if isinstance(found, Workflow) else DEFINED.get((target.file, target.name))
 
 
+def imported(name: str, version: str | None) -> AnyWorkflow | None:
+    """The workflow that this process has imported under a name and version, if there is just one."""
+    named = (it for (_, qualname), it in list(DEFINED.items()) if it.name == name and "<locals>" not in qualname)
+    found = [it for it in named if it.version == (version or "")]
+    return found[0] if len(found) == 1 else None
+
+
+def not_served(name: str, version: str | None) -> NotServed:
+    what = f"{name} version {version}" if version else name
+    return NotServed(f"The run is left to a process that serves {what}, as in jalon.Engine(serve=[...]).")
+
+
+def load_version(target: Target, name: str, version: str | None) -> AnyWorkflow:
+    """Load a run's workflow. The version that it began on may by now be another function of the same file."""
+    workflow = load_workflow(target)
+    if version and target.kind == "python" and workflow.version != version:
+        others = (it for it in workflow.namespace.values() if isinstance(it, Workflow))
+        return next((it for it in others if (it.name, it.version) == (name, version)), workflow)
+    return workflow
+
+
 def refuse_other_project(created: RunCreated) -> None:
     """Code that is not this program's own expects the working directory that its run recorded."""
     target = relocation.current.target(created.target.needs or created.target)
@@ -137,6 +168,8 @@ def load_workflow(target: Target) -> AnyWorkflow:
         load_workflow(target.needs)
     if target.kind in BUILT_IN:
         return cast(AnyWorkflow, pkgutil.resolve_name(BUILT_IN[target.kind]))
+    if target.kind == SERVED:
+        raise not_served(target.name, target.version)
     target = relocation.current.target(target)
     if (workflow := loaded(target)) is None:
         if not target.file:
@@ -149,7 +182,7 @@ def load_workflow(target: Target) -> AnyWorkflow:
             # An installed package, in a new environment.
             module = _guarded(target.module, lambda: importlib.import_module(target.module))
         else:
-            raise InvalidInput(f"The run's code was in {target.file}, which is gone. Put it back, then resume.")
+            raise InvalidInput(f"The run's code was in {target.file}, which is gone. {MOVED}")
         found = _attribute(module, target.name)
         workflow = found if isinstance(found, Workflow) else loaded(target)
     if workflow is None:

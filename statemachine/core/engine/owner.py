@@ -16,8 +16,10 @@ from jalon.journal.rows import InboxMessage
 from jalon.journal.store.writer import defer_interrupt
 from jalon.statemachine.core.clock import wait_at_most
 from jalon.statemachine.core.engine.loading import AnyWorkflow, source_digest
+from jalon.statemachine.core.engine.served import Served, is_servable
 from jalon.statemachine.core.engine.supervisor import Supervisor
 from jalon.statemachine.core.errors import InvalidInput, Refused
+from jalon.statemachine.core.failures import capture
 from jalon.statemachine.core.operations.workflow import WorkflowCall
 from jalon.statemachine.core.runtime.execution import Execution, Recorder, Services
 from jalon.statemachine.core.state import decisions
@@ -47,6 +49,7 @@ class OwnerHost(Services, Protocol):
     """What an owner needs from its host, beyond what executions do."""
 
     near_us: int
+    served: Served
     dropped: dict[str, Lease]
 
     async def abandon_dropped(self) -> None: ...
@@ -81,6 +84,7 @@ class RunOwner:
         self._options = options
         self._is_alone = options.alone
         self._stays = options.stays
+        self._near_us = host.near_us
         if options.delay_us:
             self._delay = asyncio.Event()
         self._writer.hold(lease, self._lose)
@@ -118,11 +122,17 @@ class RunOwner:
         if self._crash:
             raise self._crash
         self._must_run_again = False
+        root_record = self._history.root
+        earlier = root_record.failure
         if (call := self._record_claim(options)) is None:
+            if root_record.failure and root_record.failure is not earlier:
+                self._host.failure_log(self.lease.run_id, self._history.created.workflow).run_failed(
+                    root_record.failure
+                )
             return
         execution = Execution(self._host, self._recorder)
         supervisor = self._supervisor = Supervisor(
-            execution, self._read_inbox, self._report_stuck, stays=self._stays, near_us=self._host.near_us
+            execution, self._read_inbox, self._report_stuck, stays=self._stays, near_us=self._near_us
         )
         for request in self._history.open_requests():
             if not request.is_announced:
@@ -137,6 +147,8 @@ class RunOwner:
             await self._await_uncancelled(supervisor.branches_ended())
         supervisor.record_end()
         self._supervisor = None
+        if root_record.failure and root_record.failure is not earlier and not execution.crash:
+            execution.failure_log.run_failed(root_record.failure)
         if execution.cache.made:
             await self._await_uncancelled(asyncio.create_task(execution.cache.aclose()))
         if execution.crash:
@@ -167,7 +179,7 @@ class RunOwner:
         has_changed = history.has_other_source(source)
         lifted = decisions.lift_failures(history.root, source_changed=has_changed) if history.root.has_outcome else []
         timeout_us = options.timeout_us
-        if timeout_us is None and history.claim is None:
+        if timeout_us is None and history.claim is None and history.deadline is None:
             timeout_us = history.created.timeout_us
         claimed = e.RunClaimed(
             self.lease.epoch,
@@ -175,11 +187,21 @@ class RunOwner:
             source,
             source_changed=has_changed,
             alone=self._is_alone,
-            lifts=options.purpose == "resume",
+            lifts=options.purpose == "resume" or history.is_resume_requested,
             limits=options.limits,
             deadline=None if timeout_us is None else now + timeout_us,
+            version=self._workflow.version if history.version is None else None,
         )
+        # From now on no plain worker may run it, with its old code and without this engine's resources.
+        if (served := self._host.served) and not history.served and is_servable(history.created):
+            claimed.served = self._workflow.name if served.target_of(self._workflow) else None
         recorder.extend([claimed, *lifted])
+        if history.created.is_unchecked and not history.checked_input:
+            try:
+                recorder.append(self._workflow.check_input(history.created))
+            except InvalidInput as error:
+                recorder.extend(decisions.fail_at_once(history.root, capture(error)))
+                return None
         try:
             return self._workflow.recall(history)
         except InvalidInput as error:
@@ -240,6 +262,11 @@ class RunOwner:
         self._stays = False
         if self._supervisor:
             self._supervisor.park_when_idle()
+
+    def park_at_any_wait(self) -> None:
+        self._near_us = 0
+        if self._supervisor:
+            self._supervisor.park_at_any_wait()
 
     def drain(self) -> None:
         self._is_draining = True

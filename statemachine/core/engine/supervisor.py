@@ -133,6 +133,10 @@ class Supervisor:
         self._stays = False
         self._notify()
 
+    def park_at_any_wait(self) -> None:
+        self._near_us = 0
+        self.park_when_idle()
+
     def drain(self) -> None:
         """Let the running steps end, start no more, and leave the run ready for its next owner."""
         if not self.root.stop_level:

@@ -18,6 +18,7 @@ from jalon.statemachine.core.operations.signature import Arguments, Signature
 from jalon.statemachine.core.runtime.context import StepContext
 from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.runtime.invocation import Invocation, InvocationResult
+from jalon.statemachine.core.runtime.raises import Raises
 from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.records import StepRecord
@@ -41,6 +42,7 @@ class StepDefinition(Protocol):
     retry: Retry
     timeout_us: int | None
     lock: str | None
+    raises: Raises | None
     reconciler: Callable[..., Any] | None
     counts_toward: str
     tokens: Callable[[Any], int] | None
@@ -59,7 +61,8 @@ class Attempts(Struct, eq=False):
     arguments: Arguments
     # The step's result, once it has one that did not come from the journal.
     value: object = NO_VALUE
-    _has_invoked: bool = False
+    # That of the latest call of its function or its reconcile.
+    _context: StepContext | None = None
     _receiver: Snapshot | None = None
 
     @property
@@ -158,12 +161,12 @@ class Attempts(Struct, eq=False):
         """Call the step's function, or its reconcile, with the step's arguments."""
         step, signature = self.step, self.step.signature
         # Each call gets fresh copies, since the one before may have changed its own.
-        values = (self._copy_arguments() if self._has_invoked else self.arguments).values
-        self._has_invoked = True
+        values = (self._copy_arguments() if self._context else self.arguments).values
+        context = self._context = StepContext(self.scope, intent, signature)
         if signature.receiver:
             self._receiver = Snapshot(values[signature.receiver])
         invoke = functools.partial(signature.invoke, self.execution.services.code_to_run(step, fn), values)
-        context, is_last = StepContext(self.scope, intent), failures >= step.retry.retries
+        is_last = failures >= step.retry.retries
         return Invocation(self.execution, self.scope, context, intent.effect, step.timeout_us, is_last).run(
             invoke, is_async
         )
@@ -196,17 +199,23 @@ class Attempts(Struct, eq=False):
         self, error: BaseException, retry_at: int | None, *, note: str = "", may_have_applied: bool = False
     ) -> None:
         failure, tokens = capture(error, step=self.step.name, note=note), self._spend(error)
-        self.execution.append(
-            e.AttemptFailed(self.scope.path, self.position, failure, retry_at, tokens, may_have_applied)
-        )
+        if self.step.raises:
+            failure = self.step.raises.add_fields(failure, error)
+        failed = e.AttemptFailed(self.scope.path, self.position, failure, retry_at, tokens, may_have_applied)
+        self.execution.append(failed)
+        self.execution.failure_log.attempt_failed(failed, self.record.intent.attempt, self._to_log(error))
+
+    def _to_log(self, error: BaseException | None) -> BaseException | None:
+        """The traceback of a step that was handed secrets may show them."""
+        return None if self._context and self._context.redact is not str else error
 
     def void(self, why: str) -> None:
         self.execution.append(e.AttemptVoided(self.scope.path, self.position, why))
 
-    def doubt(self, why: str) -> None:
+    def doubt(self, why: str, error: BaseException | None = None) -> None:
         signature = self.step.signature
         arguments = signature.to_json(self._copy_arguments().values, whole=True)
-        doubts.open_doubt(self.execution, self.record, why, arguments, signature.result)
+        doubts.open_doubt(self.execution, self.record, why, arguments, signature.result, self._to_log(error))
 
     def _spend(self, outcome: object) -> int:
         tokens = self.step.tokens(outcome) if self.step.tokens else 0

@@ -87,7 +87,14 @@ class Machine(Workflow[[D], D]):
     """
 
     def __init__(
-        self, name: str, *, data: type[D], initial: str, transitions: Iterable[Row], limits: Limits | None = None
+        self,
+        name: str,
+        *,
+        data: type[D],
+        initial: str,
+        transitions: Iterable[Row],
+        limits: Limits | None = None,
+        version: str | None = None,
     ) -> None:
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise InvalidInput(f"A machine's name is a line of text, not {name!r}.")
@@ -100,13 +107,13 @@ class Machine(Workflow[[D], D]):
         declaring = sys._getframe(1)
         # Under this name a resume finds the machine, whichever variable holds it.
         scope = "" if declaring.f_code.co_name == "<module>" else f"{declaring.f_code.co_qualname}.<locals>."
-        go.__name__, go.__qualname__ = name, f"{scope}<machine {name}>"
+        go.__name__, go.__qualname__ = name, f"{scope}<machine {name}{f' {version}' if version else ''}>"
         go.__module__ = declaring.f_globals.get("__name__", __name__)
         go.__annotations__ = {"data": data, "return": data}
         # The default is for `recall` alone: whoever calls the machine must give the data.
         required = inspect.Parameter("data", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         cast(Any, go).__signature__ = inspect.Signature([required])
-        super().__init__(go, limits=limits, namespace=declaring.f_globals)
+        super().__init__(go, limits=limits, version=version, namespace=declaring.f_globals)
         _ = self.signature.result
 
     def __repr__(self) -> str:

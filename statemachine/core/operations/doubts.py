@@ -24,7 +24,14 @@ def why_open(step: StepRecord) -> str:
     return CUT_SHORT if step.lapsed_at is None else _TAKEN_OVER
 
 
-def open_doubt(execution: Execution, step: StepRecord, why: str, arguments: bytes | Raw, result: Codec) -> None:
+def open_doubt(
+    execution: Execution,
+    step: StepRecord,
+    why: str,
+    arguments: bytes | Raw,
+    result: Codec,
+    error: BaseException | None = None,
+) -> None:
     intent = step.intent
     subject = {
         "step": intent.name,
@@ -34,7 +41,8 @@ def open_doubt(execution: Execution, step: StepRecord, why: str, arguments: byte
         "why": storable_text(why),
     }
     data = Raw(msgspec.json.encode(subject))
-    open_request(execution, e.RequestOpened(intent.path, intent.position, "", "doubt", data, "", result.schema))
+    doubt = open_request(execution, e.RequestOpened(intent.path, intent.position, "", "doubt", data, "", result.schema))
+    execution.failure_log.doubt_opened(doubt.opened, intent.name, storable_text(why), error)
 
 
 async def await_resolution(scope: Scope, step: StepRecord, result: Codec) -> None:

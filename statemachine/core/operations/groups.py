@@ -12,6 +12,7 @@ from jalon.statemachine.core.errors import Expired, InvalidInput, Rejected, Step
 from jalon.statemachine.core.operations.branches import Branches
 from jalon.statemachine.core.operations.workflow import MAX_NESTING, WorkflowCall
 from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.runtime.raises import as_declared
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.budgets import UNLIMITED, Budget, exceeded
 from jalon.statemachine.core.state.records import GroupRecord, MachineRecord, child_path, describe_group
@@ -56,7 +57,10 @@ class GroupCall(Call[T]):
             raise self.mismatch(scope, position)
         width = min(self._width, scope.execution.host_limit("max_branches"))
         async with _within_write_limits(scope, record):
-            return cast(T, await Branches(scope, record, self._calls, width, collects=self._collects).run())
+            ends = await Branches(scope, record, self._calls, width, collects=self._collects).run()
+        if self._collects:
+            ends = [as_declared(scope, it) if isinstance(it, StepFailed) and it.failure.fields else it for it in ends]
+        return cast(T, ends)
 
     def _check_limits(self, scope: Scope) -> None:
         limit = scope.execution.host_limit("max_branches")

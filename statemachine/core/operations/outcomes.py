@@ -8,7 +8,7 @@ from jalon.journal.errors import Unstorable
 from jalon.journal.format import entries as e
 from jalon.journal.values.codec import Codec
 from jalon.statemachine.core.errors import Cancelled, OperationFailed, Unwind
-from jalon.statemachine.core.failures import capture, cause_of, is_interrupt, to_exception
+from jalon.statemachine.core.failures import as_recorded, capture, cause_of, is_interrupt, to_exception
 from jalon.statemachine.core.operations import doubts
 from jalon.statemachine.core.runtime.context import RUNNING
 from jalon.statemachine.core.runtime.scope import Scope
@@ -61,10 +61,11 @@ async def conclude(scope: Scope, body: Callable[[], Awaitable[object]], result: 
 
 
 def _unwrapped(error: BaseException) -> BaseException:
-    """What a durable call raised, if an `asyncio.TaskGroup` around it has put that in a group."""
+    """What a durable call raised, in the engine's own form, even if an `asyncio.TaskGroup` has put it in a group."""
     inner = error
     while isinstance(inner, BaseExceptionGroup) and len(inner.exceptions) == 1:
         inner = inner.exceptions[0]
+    inner = as_recorded(inner)
     return inner if isinstance(inner, OperationFailed | Cancelled | Unwind) else error
 
 
@@ -90,6 +91,7 @@ async def _record_outcome(scope: Scope, ending: object, result: Codec | None) ->
     data, notes, failure, cause = e.NULL, e.NULL, None, None
     if isinstance(ending, BaseException):
         failure, cause = capture(ending), cause_of(ending, scope.path)
+        execution.failure_log.remember(failure, ending)
     elif result and not record.visit:
         try:
             data, notes, _ = result.record(ending)

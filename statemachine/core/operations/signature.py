@@ -104,6 +104,11 @@ class Signature:
     def result(self) -> Codec:
         return self._codecs["return"]
 
+    @functools.cached_property
+    def any_value(self) -> Codec:
+        """For a value with no annotation, which may hold the classes that the function's module knows."""
+        return Codec(Any, self._namespace)
+
     def check_result(self) -> None:
         """Refuse, before the function runs, a return annotation that no result of it could be stored by."""
         try:
@@ -253,6 +258,16 @@ class Signature:
             return self._find_receiver(JSON.load(value)) if is_named else decode(self._codecs[name], value)
 
         return self._convert(given, load)
+
+    def receive(self, data: Raw, notes: Raw) -> dict[str, Any]:
+        """Arguments from what a program sent that didn't know their annotations."""
+        values, noted = self.load(data, lambda _, value: value), {} if notes == NULL else _split(notes)
+
+        def read(name: str, value: object) -> Any:
+            codec = self._codecs[name]
+            return codec.receive(value, noted.get(name, NULL), codec.parse) if isinstance(value, Raw) else value
+
+        return self._convert(values, read)
 
     @property
     def _has_data_as_receiver(self) -> bool:

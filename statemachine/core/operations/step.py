@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Concatenate, Final, Generic, ParamSpec, Protocol, Self, TypeVar, get_args, overload
 
 from jalon.journal.format.entries import NULL, Effect
@@ -15,6 +15,7 @@ from jalon.statemachine.core.operations.retry import Retry
 from jalon.statemachine.core.operations.signature import Arguments, Signature
 from jalon.statemachine.core.operations.step_runner import recorded_result, run_step
 from jalon.statemachine.core.runtime.call import Call
+from jalon.statemachine.core.runtime.raises import Raises
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.records import StepRecord
 from jalon.statemachine.core.text import excerpt
@@ -43,6 +44,7 @@ class Step(Decorated, Generic[P, T]):
         timeout: Duration | None = None,
         lock: str | None = None,
         name: str | None = None,
+        raises: Sequence[type[Exception]] = (),
         counts_toward: str = "",
         tokens: Callable[[T | BaseException], int] | None = None,
     ) -> None:
@@ -62,6 +64,7 @@ class Step(Decorated, Generic[P, T]):
         self.retry = retries if isinstance(retries, Retry) else Retry(retries)
         self.timeout_us = optional_microseconds(timeout)
         self.lock = lock
+        self.raises = Raises(raises, self.name, fn) if raises else None
         self.counts_toward = counts_toward
         self.tokens = tokens
         self.is_async = inspect.iscoroutinefunction(fn)
@@ -143,6 +146,7 @@ def step(
     timeout: Duration | None = None,
     lock: str | None = None,
     name: str | None = None,
+    raises: Sequence[type[Exception]] = (),
 ) -> _Decorator: ...
 def step(
     fn: Callable[..., Any] | None = None,
@@ -153,11 +157,13 @@ def step(
     timeout: Duration | None = None,
     lock: str | None = None,
     name: str | None = None,
+    raises: Sequence[type[Exception]] = (),
 ) -> Any:
     """Make a function a step. Its intent is on disk before it runs, and once recorded it never runs again.
 
     `effect` says what may be done when a crash leaves its outcome unknown: `"none"` runs again,
     `"idempotent"` runs again with the same key, and `"once"` asks its `reconcile`, or else a person.
+    An exception that is listed in `raises` reaches the workflow as itself, and any other as `StepFailed`.
     """
-    make = functools.partial(Step, effect=effect, retries=retries, timeout=timeout, lock=lock, name=name)
+    make = functools.partial(Step, effect=effect, retries=retries, timeout=timeout, lock=lock, name=name, raises=raises)
     return make if fn is None else make(fn)

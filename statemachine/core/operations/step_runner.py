@@ -100,13 +100,15 @@ async def _after_attempt(attempts: Attempts, how: str, error: Any) -> None:
         attempts.void("it was interrupted")
     elif verdict == "fail for good":
         attempts.fail(error, None, note=_NOT_REPEATED)
-    elif verdict == "fail" or (verdict == "reconcile" and await _is_known_unapplied(attempts, why())):
+    elif verdict == "fail" or (verdict == "reconcile" and await _is_known_unapplied(attempts, why(), error)):
         attempts.fail(error, attempts.retry_at(error))
     elif verdict == "retry or doubt" and (retry_at := attempts.retry_at(error)) is not None:
         # The step stays unsettled, since its branch may be abandoned before the retry.
         attempts.fail(error, retry_at, may_have_applied=True)
     elif verdict in ("doubt", "retry or doubt"):
-        attempts.doubt(why() + (", and has no retry left. Running it again is safe." if how == "timed out" else ""))
+        attempts.doubt(
+            why() + (", and has no retry left. Running it again is safe." if how == "timed out" else ""), error
+        )
 
 
 def _lapsed_attempt_ends_at(attempts: Attempts) -> int | None:
@@ -129,13 +131,13 @@ async def _reconcile_earlier(attempts: Attempts) -> None:
         attempts.void("its reconcile found that it had not been applied")
 
 
-async def _is_known_unapplied(attempts: Attempts, why: str) -> bool:
+async def _is_known_unapplied(attempts: Attempts, why: str, error: BaseException | None = None) -> bool:
     """Ask the step's reconcile. For any answer but NotApplied, record its result or open a doubt."""
     scope, reconcile, record = attempts.scope, attempts.step.reconciler, attempts.record
     if scope.is_halted:
         raise scope.unwind()
     if reconcile is None:
-        attempts.doubt(f"{why}, and it has no reconcile.")
+        attempts.doubt(f"{why}, and it has no reconcile.", error)
         return False
     is_async = inspect.iscoroutinefunction(reconcile)
     if not (is_async or await attempts.await_thread(settles=True)):
@@ -145,9 +147,9 @@ async def _is_known_unapplied(attempts: Attempts, why: str) -> bool:
     if how == "returned":
         attempts.finish(value, reconciled=True)
     elif how == "timed out":
-        attempts.doubt(f"{why}, and its reconcile timed out.")
+        attempts.doubt(f"{why}, and its reconcile timed out.", error)
     elif how == "raised" and isinstance(value, OutcomeUnknown):
-        attempts.doubt(f"{why}. {capture(value).message}".strip())
+        attempts.doubt(f"{why}. {capture(value).message}".strip(), value)
     elif how == "raised" and not isinstance(value, NotApplied):
-        attempts.doubt(f"{why}, and its reconcile raised {capture(value).describe()}")
+        attempts.doubt(f"{why}, and its reconcile raised {capture(value).describe()}", value)
     return how == "raised" and isinstance(value, NotApplied)

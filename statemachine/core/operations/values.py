@@ -1,11 +1,7 @@
-"""Small things that could differ next time, and so are recorded: the hour, ids, patches and messages."""
+"""Small things that could differ next time, and so are recorded: the hour, ids and patches."""
 
-import logging
-import threading
 import uuid as uuids
-from collections import Counter
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from datetime import datetime
 from typing import Any, Final, TypeVar, cast
 
@@ -14,13 +10,12 @@ from jalon.journal.format import entries as e
 from jalon.journal.values.codec import Codec
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runtime.call import Call
-from jalon.statemachine.core.runtime.context import RUNNING, StepContext
+from jalon.statemachine.core.runtime.context import RUNNING
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.text import storable_text
 
 T = TypeVar("T")
 
-_MAX_LOG_CHARACTERS: Final = 65536
 _DATETIME: Final = Codec(datetime)
 _UUID: Final = Codec(uuids.UUID)
 
@@ -80,37 +75,3 @@ class _Patched:
 def patched(name: str) -> _Patched:
     """False in a machine that had already gone past this line, and True in any other. Takes no position."""
     return _Patched(storable_text(name))
-
-
-class _Logged:
-    """Lets `await jalon.log(...)` work too, since everything around it is awaited."""
-
-    def __await__(self) -> Generator[Any, Any, None]:
-        yield from ()
-
-
-def log(message: object) -> _Logged:
-    """Record a line for `jalon logs`, once however often it is replayed. Takes no position."""
-    running = RUNNING.get()
-    redact = running.redact if isinstance(running, StepContext) else str
-    text = storable_text(redact(str(message)), _MAX_LOG_CHARACTERS)
-    if isinstance(running, StepContext) and running.thread == threading.get_ident():
-        _log_from_step(running, text)
-    elif isinstance(running, StepContext):
-        # The loop is gone if this is a thread that was left behind.
-        with suppress(RuntimeError):
-            running.scope.scheduler.loop.call_soon_threadsafe(_log_from_step, running, text)
-    elif running is None:
-        logging.getLogger("jalon").info("%s", text)
-    elif not running.unwinding and not running.is_halted:
-        place = f"{running.position} {text}"
-        running.logged = running.logged or Counter()
-        running.logged[place] += 1
-        if running.logged[place] > running.record.logged.get(place, 0):
-            running.execution.append(e.MessageLogged(running.path, running.position, text))
-    return _Logged()
-
-
-def _log_from_step(step: StepContext, text: str) -> None:
-    if not step.scope.closed:
-        step.scope.log_from_step(step.position, text)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from types import MappingProxyType
 from typing import Any, Concatenate, Final, Generic, ParamSpec, Self, TypeVar, cast, overload
 
-from jalon.journal.format.entries import MachineStarted, Target
+from jalon.journal.format.entries import NULL, InputChecked, MachineStarted, RunCreated, Target
 from jalon.journal.values import waivers
 from jalon.journal.values.objects import clone
 from jalon.statemachine.core.errors import InvalidInput, Unwind
@@ -20,13 +20,14 @@ from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.budgets import HOST_LIMITS, Budget, Limits
 from jalon.statemachine.core.state.history import History
 from jalon.statemachine.core.state.records import MachineRecord, child_path
-from jalon.statemachine.core.text import excerpt
+from jalon.statemachine.core.text import as_line, excerpt
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 T = TypeVar("T")
 
 MAX_NESTING: Final = 64
+_MAX_VERSION_CHARACTERS: Final = 64
 # By file and qualified name, so that a resume finds a workflow that is loaded, however it was.
 DEFINED: Final[dict[tuple[str, str], "Workflow[..., Any]"]] = {}
 
@@ -40,6 +41,7 @@ class Workflow(Decorated, Generic[P, T]):
         *,
         limits: Limits | None = None,
         name: str | None = None,
+        version: str | None = None,
         namespace: dict[str, Any] | None = None,
     ) -> None:
         declared, fn = fn, unwrap(fn)[0]
@@ -52,6 +54,7 @@ class Workflow(Decorated, Generic[P, T]):
         self._wrap(fn)
         self.fn: Callable[P, Coroutine[Any, Any, T]] = fn
         self.name = name or fn.__name__
+        self.version = "" if version is None else read_version(version)
         self.signature = Signature(declared, self.name, namespace)
         self.namespace: dict[str, Any] = namespace or inspect.unwrap(fn).__globals__
         file = self.namespace.get("__file__")
@@ -79,9 +82,28 @@ class Workflow(Decorated, Generic[P, T]):
 
     def recall(self, history: History) -> "WorkflowCall[T]":
         """The call that goes on with a recorded run."""
-        call = self.call(self.signature.load(history.created.input, notes=history.created.notes))
+        created = history.created
+        checked = history.checked_input or (self.check_input(created) if created.is_unchecked else None)
+        given = created if checked is None or checked.input == NULL else checked
+        call = self.call(self.signature.load(given.input, notes=given.notes))
         waivers.under(waivers.WAS_ACCEPTED, call.prepare)
         return call
+
+    def check_input(self, created: RunCreated) -> InputChecked:
+        """Read the input of a run that was started by name. Raises InvalidInput if it doesn't fit."""
+        self.signature.check_result()
+        data, notes = self.signature.store(self.call(self.signature.receive(created.input, created.notes)).given)
+        is_same = data == created.input and notes == created.notes == NULL
+        return InputChecked() if is_same else InputChecked(data, notes)
+
+
+def read_version(given: object) -> str:
+    version = as_line(given, _MAX_VERSION_CHARACTERS)
+    if version is None or version.split() != [version]:
+        raise InvalidInput(
+            f'A version is one word of up to {_MAX_VERSION_CHARACTERS} characters, as in "2", not {given!r:.80}.'
+        )
+    return version
 
 
 class WorkflowCall(Call[T]):
@@ -193,9 +215,14 @@ class WorkflowCall(Call[T]):
 def workflow(fn: Callable[P, Coroutine[Any, Any, T]], /) -> Workflow[P, T]: ...
 @overload
 def workflow(
-    *, limits: Limits | None = None, name: str | None = None
+    *, limits: Limits | None = None, name: str | None = None, version: str | None = None
 ) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Workflow[P, T]]: ...
-def workflow(fn: Any = None, /, *, limits: Limits | None = None, name: str | None = None) -> Any:
-    """Make an async function a workflow. A resume replays it, so it leaves all that may vary to steps."""
-    make = functools.partial(Workflow, limits=limits, name=name)
+def workflow(
+    fn: Any = None, /, *, limits: Limits | None = None, name: str | None = None, version: str | None = None
+) -> Any:
+    """Make an async function a workflow. A resume replays it, so it leaves all that may vary to steps.
+
+    A run that begins on a `version` goes on only with code of that version.
+    """
+    make = functools.partial(Workflow, limits=limits, name=name, version=version)
     return make if fn is None else make(fn)

@@ -14,8 +14,9 @@ from typing import Any, Final, NoReturn, TypeVar
 from jalon.journal.format import entries as e
 from jalon.journal.values import waivers
 from jalon.statemachine.core import errors
-from jalon.statemachine.core.errors import Cancelled, InvalidInput, OperationFailed, Unwind
+from jalon.statemachine.core.errors import Cancelled, InvalidInput, OperationFailed, StepFailed, Unwind
 from jalon.statemachine.core.runtime.context import RUNNING
+from jalon.statemachine.core.runtime.raises import as_declared
 from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope, never_run
 from jalon.statemachine.core.state import decisions
@@ -134,6 +135,8 @@ class Call(Coroutine[Any, Any, T_co]):
                 result = await self.perform(scope, position)
             except (OperationFailed, Cancelled, asyncio.CancelledError) as error:
                 _note_error(scope, position, error)
+                if isinstance(error, StepFailed) and error.failure.fields:
+                    raise as_declared(scope, error) from None
                 raise
             if scope.stop_level or execution.history.cancel:
                 _raise_if_stopped(scope, position)

@@ -1,14 +1,44 @@
-"""Which workflow or step is running in the current task or thread."""
+"""Which workflow or step is running in the current task or thread, and what a step can ask of the engine."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Generator
+from concurrent import futures
+from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Final
+from typing import Any, Final, NoReturn, Protocol, cast
 
-from jalon.journal.format.entries import StepStarted
-from jalon.statemachine.core.errors import InvalidInput
+import msgspec
+from msgspec import Raw
+
+from jalon.journal.errors import JournalError, Unstorable
+from jalon.journal.format.entries import StepSaved, StepStarted
+from jalon.journal.rows import ChunkRow
+from jalon.journal.values.canonical import plain, to_json
+from jalon.journal.values.codec import Codec
+from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.state.records import StepRecord
+
+MAX_CHUNK_BYTES: Final = 64 * 2**10
+MAX_CHUNKS: Final = 1_000_000
+MAX_EMITTED_BYTES: Final = 64 * 2**20
+MAX_SAVED_BYTES: Final = 256 * 2**10
+_LOOP_CHECK_SECONDS: Final = 0.25
+
+
+class StepCodecs(Protocol):
+    @property
+    def result(self) -> Codec: ...
+    @property
+    def any_value(self) -> Codec: ...
+
+
+class Done:
+    """Lets a call that has nothing to wait for be awaited all the same, since everything around it is."""
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        yield from ()
 
 
 class StepContext:
@@ -16,8 +46,11 @@ class StepContext:
 
     # A front end that hands secrets to the step sets this, to take them out of what the step logs.
     redact: Callable[[str], str] = str
+    # The attempt has ended, though a thread or a task that it left behind may still hold this.
+    is_over = False
+    _chunks = _emitted_bytes = 0
 
-    def __init__(self, scope: Scope, intent: StepStarted) -> None:
+    def __init__(self, scope: Scope, intent: StepStarted, codecs: StepCodecs) -> None:
         execution = scope.execution
         self.run_id = execution.id
         self.key = intent.key
@@ -31,17 +64,139 @@ class StepContext:
         self.thread = threading.get_ident()
         # What it has handed to executors and is still running there.
         self.offloaded: set[asyncio.Future[Any]] | None = None
+        self._codecs = codecs
+
+    def on_loop(self, action: Callable[[], object]) -> None:
+        """Call `action` on the event loop, which alone may record anything, without waiting for it."""
+        if self.thread == threading.get_ident():
+            action()
+        else:
+            # The loop is gone if this is a thread that was left behind.
+            with suppress(RuntimeError):
+                self.scope.scheduler.loop.call_soon_threadsafe(action)
+
+    def end(self) -> None:
+        self.is_over = True
+        if self._chunks:
+            self.scope.execution.services.chunks.flush()
+
+    def emit(self, chunk: object) -> Awaitable[None]:
+        """Send a token or a progress note to the readers of the run's `stream`. It never waits for the disk."""
+        data = as_json(chunk, "A chunk", MAX_CHUNK_BYTES, "Emit it in pieces.")
+        if self._chunks >= MAX_CHUNKS or self._emitted_bytes + len(data) > MAX_EMITTED_BYTES:
+            raise InvalidInput(
+                f"{self.name} is past the limit of {MAX_CHUNKS:,} chunks or {MAX_EMITTED_BYTES // 2**20} MiB of them "
+                "in one attempt. Emit less, or split the step."
+            )
+        self._chunks += 1
+        self._emitted_bytes += len(data)
+        execution, row = self.scope.execution, ChunkRow(self.scope.path, self.name, self.attempt, data.decode())
+
+        def add() -> None:
+            if not (self.is_over or execution.crash):
+                execution.services.chunks.add(execution.lease, row)
+
+        self.on_loop(add)
+        return Done()
+
+    @property
+    def saved(self) -> Any:
+        """What this step last saved, in this attempt or an earlier one. None if it has saved nothing."""
+        record = self.scope.record.operations.get(self.position)
+        saved = record.saved if isinstance(record, StepRecord) else None
+        return saved and self._codecs.any_value.load(saved.value, saved.notes)
+
+    def save(self, value: object) -> Awaitable[None]:
+        """Keep a value for this step's next attempt and its reconcile. It is on disk when this returns.
+
+        In an async step, await it.
+        """
+        try:
+            data, notes, _ = self._codecs.any_value.record(value)
+        except Unstorable as error:
+            raise InvalidInput(f"What {self.name} saves can't be stored: {error}.") from None
+        _check_size(len(data), "A saved value", MAX_SAVED_BYTES, "Keep it elsewhere, and save its address.")
+        entry, loop = StepSaved(self.scope.path, self.position, data, notes), self.scope.scheduler.loop
+        if self.thread == threading.get_ident():
+            return self._commit(entry)
+
+        async def commit() -> None:
+            await self._commit(entry)
+
+        if not loop.is_closed():
+            committing = asyncio.run_coroutine_threadsafe(commit(), loop)
+            self.threads.note_waiting_for_loop()
+            while not loop.is_closed():
+                if futures.wait([committing], _LOOP_CHECK_SECONDS).done:
+                    committing.result()
+                    return Done()
+        raise JournalError(f"{self.name} saved nothing, since its engine has closed.")
+
+    def _commit(self, entry: StepSaved) -> "asyncio.Future[None]":
+        execution = self.scope.execution
+        if self.is_over:
+            raise Refused(f"{self.name} saved nothing, since this attempt of it has already ended.")
+        committed: asyncio.Future[None] = self.scope.scheduler.loop.create_future()
+
+        def report(_: object) -> None:
+            if not committed.done() and execution.crash:
+                committed.set_exception(JournalError(f"{self.name} may not have saved its value: {execution.crash}"))
+            elif not committed.done():
+                committed.set_result(None)
+
+        execution.append(entry)
+        execution.flush().add_done_callback(report)
+        return committed
+
+    def encode_result(self, value: object) -> str:
+        """Return text from which `decode_result` gives back this result of the step, to keep beside its effect."""
+        try:
+            return msgspec.json.encode(self._codecs.result.record(value)[:2]).decode()
+        except Unstorable as error:
+            raise InvalidInput(f"The result of {self.name} can't be stored: {error}.") from None
+
+    def decode_result(self, text: str) -> Any:
+        return self._codecs.result.load(*msgspec.json.decode(text, type=tuple[Raw, Raw]))
+
+
+class _WorkflowContext:
+    """What `jalon.current()` returns in workflow code."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.run_id = scope.execution.id
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise InvalidInput(f"In a workflow, jalon.current() has only `run_id`. Use `{name}` inside a step.")
+
+
+def as_json(value: object, what: str, most_bytes: int, advice: str) -> bytes:
+    """Encode a value that is only ever read as JSON."""
+    try:
+        data = to_json(plain(value), sort_keys=False)
+    except Unstorable as error:
+        raise InvalidInput(f"{what} can't be stored: {error}.") from None
+    _check_size(len(data), what, most_bytes, advice)
+    return data
+
+
+def _check_size(size: int, what: str, most: int, advice: str) -> None:
+    if size > most:
+        raise InvalidInput(f"{what} of {size:,} bytes is past the limit of {most // 2**10} KiB of JSON. {advice}")
 
 
 RUNNING: Final[ContextVar[Scope | StepContext | None]] = ContextVar("jalon", default=None)
 
 
 def current() -> StepContext:
-    """Inside a step: its `run_id`, `key`, `attempt` and `resources`."""
+    """Inside a step: its `run_id`, `key`, `attempt`, `resources`, `emit` and `save`. In a workflow: its `run_id`."""
     running = RUNNING.get()
-    if not isinstance(running, StepContext):
-        raise InvalidInput("jalon.current() describes the running step, so it can only be called inside one.")
-    return running
+    if running is None:
+        raise InvalidInput(
+            "jalon.current() describes the running step or workflow, so it can only be called inside one."
+        )
+    return running if isinstance(running, StepContext) else cast(StepContext, _WorkflowContext(running))
 
 
 def current_scope() -> Scope:

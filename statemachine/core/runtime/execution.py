@@ -14,6 +14,8 @@ from jalon.journal.lease import Lease
 from jalon.journal.rows import InboxMessage
 from jalon.journal.store.writer import Writer
 from jalon.statemachine.core.clock import Clock
+from jalon.statemachine.core.runtime.chunks import ChunkWriter
+from jalon.statemachine.core.runtime.failure_log import FailureLog
 from jalon.statemachine.core.runtime.scheduler import Scheduler, Semaphore
 from jalon.statemachine.core.runtime.threads import StepThreads
 from jalon.statemachine.core.state.budgets import HOST_LIMITS, Budget
@@ -90,6 +92,9 @@ class Services(Protocol):
     journal: Journal
     threads: StepThreads
     cache: ResourceCache
+    chunks: ChunkWriter
+
+    def failure_log(self, run_id: str, workflow: str) -> FailureLog: ...
 
     def announce(self, execution: "Execution", request: RequestRecord, *, may_repeat: bool) -> None:
         """A request is open, and nobody is known to have been told. This must neither block nor raise."""
@@ -129,6 +134,10 @@ class Execution:
     def locks(self) -> defaultdict[str, Semaphore]:
         """Those that steps name with `lock=`."""
         return defaultdict(lambda: Semaphore(1))
+
+    @functools.cached_property
+    def failure_log(self) -> FailureLog:
+        return self.services.failure_log(self.id, self.history.created.workflow)
 
     @functools.cached_property
     def _group_widths(self) -> Counter[int]:

@@ -76,6 +76,7 @@ class Invocation(Struct, eq=False):
             self._warn("outlived its time-out, which could not end it because the event loop was blocked")
         if (offloaded := self.context.offloaded) and result[0] != "returned" and self.effect != "none":
             await self._wait_for(offloaded)
+        self.context.end()
         return result
 
     def _classify(self, error: BaseException) -> InvocationResult:

@@ -106,6 +106,12 @@ class Scope(TaskCounter):
     def is_halted(self) -> bool:
         return self.stop_level is StopLevel.HALT
 
+    @property
+    def is_replaying(self) -> bool:
+        """Whether its code is somewhere that an earlier execution got past, or is being unwound."""
+        is_past = self.position <= self.record.last_position
+        return is_past or self.unwinding or self.is_halted or self.execution.is_verifying
+
     def wake(self) -> None:
         """Record that the scope is running. A resume that only finds it still waiting records nothing."""
         record = self.record

@@ -58,6 +58,9 @@ class StepThreads(ThreadPool):
             if self._waiters:
                 self._waiters.popleft().set_result(None)
 
+    def note_waiting_for_loop(self) -> None:
+        """A step's thread is about to wait for the event loop. A test's pool, which holds the loop up, must know."""
+
     def track(self, thread: futures.Future[Any], run_id: str, effect: Effect) -> None:
         self.running[thread] = run_id, effect
         thread.add_done_callback(self.running.pop)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from jalon.journal.format import entries as e
 from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.state.history import History
-from jalon.statemachine.core.state.lifecycle import next_state
+from jalon.statemachine.core.state.lifecycle import next_state, trigger_to_run
 from jalon.statemachine.core.state.records import GroupRecord, MachineRecord, Operation, RequestRecord, StepRecord, walk
 
 # Why a run is claimed. `resume` lifts stops and failures. `run` lifts nothing, and `recover` also sets a crashing
@@ -134,10 +134,21 @@ def instead_of_running(
     if not is_draining:
         return None
     if reason == "interrupted":
-        # Workers look among the runs that wait, not among those in error.
-        return [move(root, "resume"), move(replace(root, state="running"), "wait"), e.RunParked(now)]
+        return make_ready(root, now)
     # Its last owner may have died in a wait. Releasing it would erase the only sign that it needs another.
     return [e.RunParked(now)] if root.state == "waiting" and history.wake_at is None else []
+
+
+def make_ready(root: MachineRecord, now: int) -> list[e.Entry]:
+    """Leave a run for another process to go on with. That looks among the runs that wait, not among those in error."""
+    if root.state != "error":
+        return [e.RunParked(now)] if root.state == "waiting" else []
+    return [move(root, "resume"), move(replace(root, state="running"), "wait"), e.RunParked(now)]
+
+
+def fail_at_once(root: MachineRecord, failure: e.Failure) -> list[e.Entry]:
+    """Fail a run whose code can't be entered."""
+    return [move(root, trigger_to_run(root.state)), move(replace(root, state="running"), "fail", failure)]
 
 
 def lift_failures(machine: MachineRecord, *, source_changed: bool) -> list[e.FailureLifted]:

@@ -39,7 +39,8 @@ class History(records.RunState, eq=False):
         return [wait.awaited for wait in waits if wait.number is None and not wait.expired]
 
     def has_other_source(self, digest: str) -> bool:
-        return digest != (self.claim or self.created).source
+        # Whoever starts a run by name has no source to record.
+        return digest != (self.claim or self.created).source and not (self.created.is_unchecked and not self.claim)
 
     def has_same_notes(self, recorded: str, now: str) -> bool:
         """Whether a call's `notes_digest` is the recorded one, as far as the journal can tell."""
@@ -57,9 +58,24 @@ class History(records.RunState, eq=False):
         self.source_changed |= entry.source_changed
         self.limits |= entry.limits
         self.deadline = entry.deadline or self.deadline
+        self.served = entry.served or self.served
+        self.version = self.version if entry.version is None else entry.version
+        self.is_resume_requested = False
         if entry.lifts:
             self.stop = None
             self.deaths = self.lone_deaths = 0
+
+    def _on_resume_requested(self, entry: e.ResumeRequested) -> None:
+        self.limits |= entry.limits
+        self.deadline = entry.deadline or self.deadline
+        self.stop, self.is_resume_requested = None, True
+        self.deaths = self.lone_deaths = 0
+
+    def _on_input_checked(self, entry: e.InputChecked) -> None:
+        self.checked_input = entry
+
+    def _on_status_set(self, entry: e.StatusSet) -> None:
+        self.status = entry.value
 
     def _on_owner_lapsed(self, entry: e.OwnerLapsed) -> None:
         for step in self.unsettled.values():
@@ -155,8 +171,16 @@ class History(records.RunState, eq=False):
     def _on_step_finished(self, entry: e.StepFinished) -> None:
         step = self._settle(entry)
         step.status, step.result, step.notes = "done", entry.result, entry.notes
+        step.saved = None
         step.tokens += entry.tokens
         self.deaths = self.lone_deaths = 0
+
+    def _on_step_saved(self, entry: e.StepSaved) -> None:
+        step = self._operation(entry, records.StepRecord)
+        # A step that saves the same thing each time before it kills its process has made no progress.
+        if step.saved is None or step.saved.value != entry.value:
+            self.deaths = self.lone_deaths = 0
+        step.saved = entry
 
     def _on_attempt_failed(self, entry: e.AttemptFailed) -> None:
         step = self._settle(entry)
@@ -293,6 +317,10 @@ class History(records.RunState, eq=False):
                 machine.started_at = machine.changed_at = entry.at
         for request in self.requests.values():
             request.is_announced = False
+        # What a step saved is about the original's attempts, which had another key.
+        for step in records.walk(self.root):
+            if isinstance(step, records.StepRecord):
+                step.saved = None
         self.stop = self.claim = self.deadline = None
         self.deaths = self.lone_deaths = 0
         self.worked_at = entry.at
@@ -313,6 +341,8 @@ def fold(entries: list[e.Entry], *, compact: bool = False) -> History:
     root.started_at = root.changed_at = created.at
     root.notes_digest = created.notes_digest or ""
     history = History(created, root, {e.ROOT: root}, compact, limits=dict(created.limits), worked_at=created.at)
+    code = created.target.needs or created.target
+    history.served, history.version = code.served_name, code.version
     for entry in entries[1:]:
         history.apply(entry)
     return history

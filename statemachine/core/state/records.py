@@ -53,6 +53,7 @@ class StepRecord(_Record, tag="StepRecord", gc=False):
     # When the run was taken from the owner of its open attempt, which may still be running it.
     lapsed_at: int | None = None
     notes: Raw = e.NULL
+    saved: e.StepSaved | None = None
 
 
 class SignalRecord(_Record, tag="SignalRecord"):
@@ -240,6 +241,13 @@ class StoredState(Struct, kw_only=True, eq=False):
     lone_deaths: int = 0
     # When an owner last wrote, which is the best guess at when a dead one died.
     worked_at: int = 0
+    # The name that an engine must serve to run it, and the version. They are as in `Target`.
+    served: str | None = None
+    version: str | None = ""
+    checked_input: e.InputChecked | None = None
+    status: Raw = e.NULL
+    # Someone has asked for a resume, and no claim has followed yet.
+    is_resume_requested: bool = False
 
 
 class RunState(StoredState, eq=False):

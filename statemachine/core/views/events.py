@@ -19,9 +19,9 @@ from jalon.statemachine.core.views.run import label_of
 
 _EXCERPT_BYTES: Final = 160
 _DATA_FIELDS: Final = ("input", "result", "subject", "value")
-_NOTES: Final = ("notes", "notes_digest", "note_changes")
+_NOTES: Final = ("notes", "notes_digest", "note_changes", "fields")
 # Their keys are the user's, and may be called anything.
-_USERS_OWN: Final = (*_DATA_FIELDS, "changes", "completed", "schema", "unread_signals")
+_USERS_OWN: Final = (*_DATA_FIELDS, "changes", "completed", "schema", "unread_signals", "tags", "status")
 _MASK: Final = Raw(b'"**********"')
 _SECRET_IN_SCHEMA: Final = b'"format":"password"'
 # The kinds of front end whose data holds other runs' input, with its notes.
@@ -116,6 +116,10 @@ class EventFormatter:
         match entry:
             case e.RunCreated():
                 return "created" + (" as a fork of {} at entry {}".format(*entry.fork_of) if entry.fork_of else "")
+            case e.InputChecked():
+                return "input checked"
+            case e.ResumeRequested():
+                return f"resume requested by {entry.by}"
             case e.RunForked():
                 return "forked: the entries above are copies"
             case e.StateEntered():
@@ -146,7 +150,7 @@ class EventFormatter:
         return None
 
     def _of_step(self, entry: e.Entry) -> str | None:
-        if not isinstance(entry, e.StepStarted | e.StepFinished | e.AttemptFailed | e.AttemptVoided):
+        if not isinstance(entry, e.StepStarted | e.StepSaved | e.StepFinished | e.AttemptFailed | e.AttemptVoided):
             return None
         step = self.history.machines[entry.path].operations[entry.position]
         assert isinstance(step, StepRecord)
@@ -155,6 +159,8 @@ class EventFormatter:
             case e.StepStarted():
                 again = f" (attempt {entry.attempt})" if entry.attempt > 1 else ""
                 return f"{intent.name} started{again}"
+            case e.StepSaved():
+                return f"{intent.name} saved"
             case e.StepFinished(reconciled=True):
                 return f"{intent.name} was found to have taken effect"
             case e.StepFinished():
@@ -178,7 +184,7 @@ def _of_wait(entry: e.Entry) -> str | None:
         case e.RequestClosed():
             return f"{entry.id} {entry.how}"
         case e.SignalSent():
-            return f"signal {entry.name} sent by {entry.by}"
+            return f"signal {entry.name} sent by {entry.by}" + (f" with the key {entry.key}" if entry.key else "")
         case e.SignalAwaited():
             return f"waits for the signal {entry.name}"
         case e.SignalReceived():
@@ -202,6 +208,8 @@ def _of_code(entry: e.Entry) -> str:
             return entry.note or entry.name
         case e.StatementsCounted():
             return f"{entry.total:,} statements so far"
+        case e.StatusSet():
+            return "status"
         case e.ProgressReported():
             return "progress"
         case e.PatchApplied():

@@ -17,6 +17,7 @@ from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.state.decisions import INTERRUPTED
 from jalon.statemachine.core.state.history import History
 from jalon.statemachine.core.views.children import Child, list_children, shown_state
+from jalon.statemachine.core.views.waits import Wait, signals_and_timers
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -95,6 +96,11 @@ def _shown_status(
     return state, reason, label, is_ready
 
 
+def _awaiting_server(label: str, reason: e.Reason | None, name: str, version: str | None) -> str:
+    waiting = f"waiting for a process that serves {name}" + (f" version {version}" if version else "")
+    return f"{label}, {waiting}" if reason else waiting
+
+
 class RunSummary(Struct, gc=False):
     """A line of the list of runs, read without going through the run's entries."""
 
@@ -107,13 +113,26 @@ class RunSummary(Struct, gc=False):
     is_ready: bool
     error: str | None
     created_us: int
+    _tags: str | None
+    _status: str | None
 
     @classmethod
     def of(cls, row: RunRow, now: int) -> Self:
         is_due = row.wake_at is not None and row.wake_at <= now
         state, reason, label, is_ready = _shown_status(row.state, row.reason, row.is_owned, row.open_requests, is_due)
         error = INTERRUPTED.message if reason == "interrupted" else row.error
-        return cls(row.id, row.name, row.workflow, state, reason, label, is_ready, error, row.created_at)
+        if is_ready and row.served:
+            label = _awaiting_server(label, reason, row.served, row.version)
+        shown = (state, reason, label, is_ready, error)
+        return cls(row.id, row.name, row.workflow, *shown, row.created_at, row.tags, row.status)
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return JSON.load(self._tags.encode()) if self._tags else {}
+
+    @property
+    def status(self) -> dict[str, Any]:
+        return JSON.load(self._status.encode()) if self._status else {}
 
     @property
     def created_at(self) -> datetime:
@@ -129,6 +148,8 @@ class RunSummary(Struct, gc=False):
             "reason": self.reason,
             "error": self.error,
             "createdAt": _iso_time(self.created_us // SECOND),
+            "tags": self.tags,
+            "status": self.status,
         }
 
 
@@ -162,11 +183,15 @@ class Run(Generic[T_co]):
         self.state, self.reason, self.label, self.is_ready = _shown_status(
             root.state, reason, is_owned, len(self.requests), is_due
         )
+        if self.is_ready and history.served:
+            self.label = _awaiting_server(self.label, self.reason, history.served, history.version)
+        self.version = history.version or None
         self.error = root.failure.describe() if root.failure else None
         if self.reason == "interrupted":
             self.error = INTERRUPTED.message
         self._history = history
         self._stored_result = root.result
+        self._stored_status = history.status
         self._codec = codec
         self._now = now
 
@@ -186,6 +211,22 @@ class Run(Generic[T_co]):
                 f"The result of run {self.id} no longer fits its workflow's annotation: {error}. "
                 f"Read it as JSON with: jalon result {self.id}"
             ) from None
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return dict(self._history.created.tags)
+
+    @property
+    def status(self) -> dict[str, Any]:
+        """All that the run has said with `jalon.status`, merged."""
+        return JSON.load(self._stored_status) or {}
+
+    @functools.cached_property
+    def waiting_for(self) -> list[Wait]:
+        """The signals, timers and requests that it waits on."""
+        is_live = self.state in ("running", "waiting")
+        others = [wait for _, wait in signals_and_timers(self._history)] if is_live else []
+        return others + [Wait(kind="request", name=request.id, until=request.expires_at) for request in self.requests]
 
     @functools.cached_property
     def _machines(self) -> list[Child]:
@@ -241,6 +282,10 @@ class Run(Generic[T_co]):
             "agents": [child.to_json() for child in self.agents],
             "tokens": self.tokens,
             "head": self.head,
+            "tags": self.tags,
+            "status": self.status,
+            "waitingFor": [wait | {"until": wait["until"] and wait["until"].isoformat()} for wait in self.waiting_for],
+            **({"version": self.version} if self.version else {}),
             **self.root.about,
             **({} if self.counts is None else {"counts": self.counts}),
             **({"unreadSignals": [each.to_json() for each in self.unread_signals]} if self.unread_signals else {}),

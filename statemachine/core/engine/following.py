@@ -1,0 +1,134 @@
+"""Waiting for a run's result and reading its stream, whichever process owns the run."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextvars import Context
+from typing import Any, Final, TypedDict
+
+from jalon.common.times import SECOND
+from jalon.journal.errors import JournalError
+from jalon.journal.queries import chunks
+from jalon.journal.rows import RunRow
+from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.engine.host import POLL_SECONDS, Host
+from jalon.statemachine.core.engine.lookup import require_run
+from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.views.run import RunSummary
+
+_FIRST_PAUSE_SECONDS: Final = 0.002
+_PAUSE_GROWTH: Final = 1.25
+# However many runs are followed, the journal's reader has most of its time for the engine's own runs.
+_PAUSE_OVER_READ: Final = 3
+_CHUNKS_A_READ: Final = 200
+_STREAM_PAUSE_SECONDS: Final = 0.01
+
+Condition = Callable[[RunRow], bool]
+
+
+class Chunk(TypedDict):
+    """What a step emitted. `offset` counts a run's chunks from 1. A new `attempt` means that the step began again."""
+
+    offset: int
+    path: str
+    step: str
+    attempt: int
+    value: Any
+
+
+class Follower:
+    """One for a host. A single query serves all who wait, and it is made less often while nothing happens."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._waiters: dict[asyncio.Future[None], tuple[str, Condition]] = {}
+        self._pause_seconds = _FIRST_PAUSE_SECONDS
+        self._polling: asyncio.Task[None] | None = None
+
+    async def result(self, run_id: str, timeout_us: int | None) -> Any:
+        give_up_at = None if timeout_us is None else time.monotonic() + timeout_us / SECOND
+        while True:
+            run = await self._host.inspect(run_id)
+            if run.state in ("done", "error") and run.reason != "interrupted":
+                return run.result
+            if give_up_at is not None and time.monotonic() >= give_up_at:
+                raise TimeoutError(
+                    f"Run {run_id} has not ended in {(timeout_us or 0) / SECOND:g} s: it is {run.label}."
+                )
+            await self._until(run_id, _has_ended, None if give_up_at is None else give_up_at - time.monotonic())
+
+    async def pages(self, run_id: str, after: int) -> AsyncGenerator[list[Chunk], None]:
+        """Yield the chunks past `after`, some at a time, until the run has ended or parked."""
+        if type(after) is not int or not 0 <= after < 2**62:
+            raise InvalidInput(f"after is the offset of the last chunk that you have, or 0, not {after!r}.")
+        while True:
+            row, found = await self._host.read(
+                lambda reader, after=after: (  # type: ignore[misc]
+                    require_run(reader, run_id),
+                    chunks.after(reader, run_id, after, _CHUNKS_A_READ),
+                )
+            )
+            if found:
+                after = found[-1][0]
+                yield [
+                    Chunk(offset=at, path=it.path, step=it.step, attempt=it.attempt, value=JSON.load(it.value.encode()))
+                    for at, it in found
+                ]
+            if len(found) < _CHUNKS_A_READ:
+                if self._is_at_rest(row):
+                    return
+                await asyncio.sleep(_STREAM_PAUSE_SECONDS)
+                await self._until(run_id, self._has_news_since(row))
+
+    def _has_news_since(self, seen: RunRow) -> Condition:
+        return lambda row: row.last_chunk > seen.last_chunk or self._is_at_rest(row)
+
+    def _is_at_rest(self, row: RunRow) -> bool:
+        """A run that is ready, or whose owner has died, is about to go on."""
+        is_parked = row.state == "waiting" and not row.owner and not RunSummary.of(row, self._host.now()).is_ready
+        return is_parked or _has_ended(row)
+
+    async def _until(self, run_id: str, condition: Condition, seconds: float | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        self._waiters[waiter := loop.create_future()] = run_id, condition
+        self._pause_seconds = _FIRST_PAUSE_SECONDS
+        if self._polling is None or self._polling.done():
+            self._polling = loop.create_task(self._poll(), context=Context())
+        try:
+            if (await asyncio.wait([waiter], timeout=seconds))[0]:
+                waiter.result()
+        finally:
+            del self._waiters[waiter]
+
+    async def _poll(self) -> None:
+        read_seconds = 0.0
+        while self._waiters:
+            await asyncio.sleep(max(self._pause_seconds, min(read_seconds * _PAUSE_OVER_READ, 1)))
+            self._pause_seconds = min(self._pause_seconds * _PAUSE_GROWTH, POLL_SECONDS)
+            began = time.monotonic()
+            try:
+                await self._wake(dict(self._waiters))
+            except Exception as error:
+                self._fail(error)
+            read_seconds = time.monotonic() - began
+
+    async def _wake(self, waiters: dict["asyncio.Future[None]", tuple[str, Condition]]) -> None:
+        run_ids = list({run_id for run_id, _ in waiters.values()})
+        rows = {row.id: row for row in await self._host.read(lambda reader: reader.runs_among(run_ids))}
+        for waiter, (run_id, condition) in waiters.items():
+            if not waiter.done() and (run_id not in rows or condition(rows[run_id])):
+                waiter.set_result(None)
+
+    def _fail(self, error: Exception) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_exception(error)
+
+    async def aclose(self) -> None:
+        if self._polling:
+            self._polling.cancel()
+        self._fail(JournalError("The engine was closed while this was waiting for a run. The run itself goes on."))
+
+
+def _has_ended(row: RunRow) -> bool:
+    return row.state in ("done", "error") and row.reason != "interrupted"

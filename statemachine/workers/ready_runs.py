@@ -1,0 +1,79 @@
+"""The runs that are ready in the journal, as one process reads them ahead and takes its share."""
+
+import time
+from collections.abc import Callable, Collection
+from typing import Final
+
+from jalon.journal.rows import RunRow
+from jalon.journal.store.reader import Reader
+from jalon.statemachine.core.engine.host import Host
+from jalon.statemachine.core.errors import InvalidInput
+
+_FIRST_BACKOFF_SECONDS: Final = 2.0
+_LONGEST_BACKOFF_SECONDS: Final = 60.0
+_READ_AHEAD: Final = 200
+_STALE_SECONDS: Final = 1.0
+
+# Lists ready runs, given the time and how many are wanted. It is called on the reader's thread.
+Query = Callable[[Reader, int, int], list[RunRow]]
+
+
+class ReadyRuns:
+    def __init__(self, host: Host, query: Query, busy: Callable[[], Collection[str]]) -> None:
+        self._host = host
+        self._query = query
+        self._busy = busy
+        self._polled: list[RunRow] = []
+        self._polled_at = 0.0
+        # For each run that couldn't be started: when to try it again, and how long that delay is.
+        self._backoffs: dict[str, tuple[float, float]] = {}
+
+    async def take(self, most: int, *, reserves_one: bool = True) -> list[RunRow] | None:
+        """Take up to `most` runs. None if the journal has just been read and has none; otherwise ask again.
+
+        To reserve a single run costs a commit. For a process that claims at once, it saves at most a failed claim.
+        """
+        is_fresh = await self._refresh()
+        picked = self._polled if most > 0 else []
+        if len(picked) > (0 if reserves_one else 1):
+            picked = await self._host.journal.pick(picked, most)
+        if not picked:
+            self._polled = []
+            return None if is_fresh else []
+        # The rows that were passed over, up to the last one picked, have gone to other processes.
+        self._polled = self._polled[self._polled.index(picked[-1]) + 1 :]
+        return picked
+
+    async def has_any(self) -> bool:
+        await self._refresh()
+        return bool(self._polled)
+
+    async def _refresh(self) -> bool:
+        # An old list is read again, so that a long backlog doesn't hide a run that has been interrupted since.
+        if self._polled and time.monotonic() <= self._polled_at + _STALE_SECONDS:
+            return False
+        for chore in self._host.housekeeping:
+            chore()
+        # This is taken before the read, or a run that ends during the read could be submitted again from its old row.
+        busy = set(self._busy())
+        now, limit = self._host.now(), _READ_AHEAD + len(busy) + len(self._backoffs)
+        skipped = busy | {run_id for run_id, (until, _) in self._backoffs.items() if until > time.monotonic()}
+        rows = await self._host.read(lambda reader: self._query(reader, now, limit))
+        self._polled = list({row.id: row for row in rows if row.id not in skipped}.values())
+        self._polled_at = time.monotonic()
+        return True
+
+    def back_off(self, run_id: str) -> float:
+        """Leave a run alone for a time that grows at each call, and return it in seconds."""
+        _, last = self._backoffs.get(run_id, (0, _FIRST_BACKOFF_SECONDS / 2))
+        seconds = min(last * 2, _LONGEST_BACKOFF_SECONDS)
+        self._backoffs[run_id] = (time.monotonic() + seconds, seconds)
+        return seconds
+
+    def end_backoff(self, run_id: str) -> None:
+        self._backoffs.pop(run_id, None)
+
+
+def check_concurrency(concurrency: object) -> None:
+    if type(concurrency) is not int or concurrency < 1:
+        raise InvalidInput(f"The concurrency must be a whole number from 1, not {concurrency!r}.")

@@ -1,0 +1,144 @@
+"""Runs the ready runs of an engine's served workflows in its own process, and fires their schedules."""
+
+import asyncio
+import logging
+import math
+import random
+import time
+from typing import Final
+
+import msgspec
+
+from jalon.journal.errors import JalonError, JournalError
+from jalon.journal.format.entries import SERVED
+from jalon.journal.queries import ready
+from jalon.journal.queries.scheduled import SCHEDULE
+from jalon.journal.rows import RunRow
+from jalon.journal.store.reader import Reader
+from jalon.journal.store.store import Store
+from jalon.statemachine.core.engine.dispatch import LocalDispatcher
+from jalon.statemachine.core.engine.host import POLL_SECONDS, Host
+from jalon.statemachine.core.engine.owner import ClaimOptions
+from jalon.statemachine.core.engine.served import is_servable
+from jalon.statemachine.core.errors import RunOwned, SimulatedCrash
+from jalon.statemachine.core.views.run import history_of
+from jalon.statemachine.schedules.status import read_schedule
+from jalon.statemachine.workers.ready_runs import ReadyRuns
+
+# No notification comes when an owner dies, so such runs are looked for this often.
+_RECOVERY_SECONDS: Final = 1.0
+_PAUSE_AFTER_ERROR_SECONDS: Final = 1.0
+_PASS: Final = "batch"
+_log: Final = logging.getLogger("jalon")
+
+
+class Server(LocalDispatcher):
+    # A service can't stand still for a suspect, which may have an hour's step. Most that kill a process do so at once.
+    lone_seconds = 2.0
+
+    def __init__(self, host: Host, concurrency: int) -> None:
+        super().__init__(host, concurrency)
+        self.changed = host.journal.notification("served")
+        self._names = list(dict.fromkeys(workflow.name for workflow in host.served))
+        self._versions = [(workflow.name, workflow.version) for workflow in host.served if workflow.version]
+        self._queue = ReadyRuns(host, self._query, self.running.keys)
+        self._epochs: dict[str, int] = {}
+        self._recovered_at = -math.inf
+        # The ready runs that are not ours, each with the number of its last entry when it was judged.
+        self._foreign: dict[str, int] = {}
+
+    async def serve(self) -> None:
+        """Return once the host is draining, and its runs have ended or parked."""
+        while not self.host.is_draining:
+            await self.dispatch()
+
+    async def find_ready(self) -> bool:
+        try:
+            rows = await self._queue.take(int(self.concurrency) - self.slots_used, reserves_one=False)
+        except Exception as error:
+            await self._pause_after(error)
+            return True
+        # Of two suspects that always die together, each must sometimes be the first, and so run alone.
+        for row in sorted(rows or (), key=lambda row: random.random() if _was_interrupted(row) else 1):
+            self._epochs[row.id] = row.epoch
+            self.add(row.id, may_have_crashed=_was_interrupted(row))
+        return rows is not None
+
+    async def wait(self) -> None:
+        try:
+            # A run that only sleeps keeps its slot, unless another run needs it.
+            if self.slots_used >= self.concurrency and (self.has_queued or await self._queue.has_any()):
+                for submission in filter(None, map(self.host.submission_of, self.running)):
+                    submission.park_at_any_wait()
+        except Exception as error:
+            await self._pause_after(error)
+        await self.host.journal.await_notification("served", POLL_SECONDS)
+
+    async def _pause_after(self, error: Exception) -> None:
+        if not self.host.is_draining:
+            trace = None if isinstance(error, JalonError) else error
+            _log.error("Can't look for runs to serve, and will try again. %s", error, exc_info=trace)
+            await asyncio.sleep(_PAUSE_AFTER_ERROR_SECONDS)
+
+    @property
+    def is_finished(self) -> bool:
+        return False
+
+    def can_run_alone(self, *, others_are_ready: bool) -> bool:
+        """A busy service is never empty. The host doesn't blame a suspect that has company."""
+        return self.slots_used < self.concurrency
+
+    def _query(self, reader: Reader, now: int, limit: int) -> list[RunRow]:
+        rows = []
+        if is_whole := time.monotonic() > self._recovered_at + _RECOVERY_SECONDS:
+            self._recovered_at = time.monotonic()
+            rows = ready.left_unfinished(reader, now)
+        rows += ready.due_by_name(
+            reader, now, [*self._names, SCHEDULE, _PASS], self._versions, limit + len(self._foreign)
+        )
+        foreign = {row.id: row.seq for row in rows if not self._is_ours(reader, row)}
+        self._foreign = foreign if is_whole else self._foreign | foreign
+        return [row for row in rows if row.id not in foreign]
+
+    def _is_ours(self, reader: Reader, row: RunRow) -> bool:
+        served = self.host.served
+        if row.served:
+            return self.host.can_run(row)
+        if self._foreign.get(row.id) == row.seq:
+            return False
+        # One damaged run must not hold up the others. `verify` says what is wrong with it.
+        try:
+            if row.workflow != SCHEDULE:
+                return served.find(row.workflow, row.version) is not None and is_servable(reader.creation(row.id))
+            view = read_schedule(reader, row)
+        except (JournalError, msgspec.DecodeError):
+            return False
+        launch = view and view.job.terms.launch
+        return launch is not None and launch.target.kind in (SERVED, "python") and launch.workflow in self._names
+
+    async def execute(self, key: str, alone: bool) -> None:
+        options, epoch = ClaimOptions("recover", alone=alone), self._epochs.pop(key)
+
+        def admit(store: Store) -> ClaimOptions:
+            if store.lock_run(key) != epoch:
+                raise RunOwned(f"Another process has had run {key} since it was found to be ready.")
+            return options
+
+        try:
+            # Shielded, since a cancellation here only means that the process is ending. Nobody has asked for a stop.
+            run = await asyncio.shield(self.host.submit(key, options, admit=admit).outcome)
+        except RunOwned:
+            return
+        except (Exception, SimulatedCrash) as error:
+            trace = None if isinstance(error, JalonError) else error
+            message = "Run %s was left as it is, to be tried again in %g s: %s"
+            _log.error(message, key, self._queue.back_off(key), error, exc_info=trace, extra={"run_id": key})
+            return
+        self._queue.end_backoff(key)
+        wake_at = run and run.state == "waiting" and history_of(run).wake_at
+        if wake_at and wake_at < self.host.now() + self.host.near_us:
+            self.host.clock.call_at(wake_at, self.changed.set)
+
+
+def _was_interrupted(row: RunRow) -> bool:
+    return row.state in ("running", "error")
