@@ -343,7 +343,7 @@ async def test_with_no_thread_for_the_heartbeat_nothing_is_recorded_and_a_later_
 @pytest.mark.parametrize(
     ("spoil", "says"),
     [
-        ("UPDATE format SET version = 2", "Upgrade Jalon"),
+        ("UPDATE format SET version = version + 1", "Upgrade Jalon"),
         ("DROP TABLE format", "not a Jalon journal"),
         ("ALTER TABLE runs DROP COLUMN head", "is damaged"),
     ],

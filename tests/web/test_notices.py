@@ -12,7 +12,7 @@ from support.world import until
 
 import jalon
 import jalon.testing
-from jalon.statemachine.notifications import on_request
+from jalon.statemachine.notifications import commands
 
 FLOW = """
     @jalon.workflow
@@ -22,17 +22,17 @@ FLOW = """
 """
 # A real kill, just before or just after the hand-over.
 DIES = """
-    from jalon.statemachine.notifications import on_request
+    from jalon.statemachine.notifications import commands
 
-    take = on_request._RunnerProcess.take
+    take = commands.RunnerProcess.take
 
-    async def take_and_die(runner, line):
+    async def take_and_die(runner, *notice):
         if os.environ.get("DIE") == "before":
             probe.die_once()
-        await take(runner, line)
+        await take(runner, *notice)
         probe.die_once()
 
-    on_request._RunnerProcess.take = take_and_die
+    commands.RunnerProcess.take = take_and_die
 """
 
 
@@ -125,7 +125,7 @@ async def test_a_fork_is_told_but_a_test_engine_tells_nobody(world, hook):
 async def test_a_command_that_fails_is_logged_and_leaves_the_run_alone(world, hook, command, complaint):
     hook.set(command)
     await world.run(refund(1))
-    await until(lambda: complaint in hook.read(on_request.LOG_FILE))
+    await until(lambda: complaint in hook.read(commands.LOG_FILE))
     await world.approve("r1")
     assert (await world.resume()).result == "paid 1"
 
@@ -142,10 +142,10 @@ async def test_a_command_that_hangs_holds_up_no_run(world, hook):
 
 
 async def test_a_command_that_never_ends_is_killed_with_its_children(world, hook, monkeypatch):
-    monkeypatch.setattr(on_request, "COMMAND_SECONDS", 0.5)
+    monkeypatch.setattr(commands, "COMMAND_SECONDS", 0.5)
     hook.set("sleep 600 & echo $! > pid; wait")
     await world.run(refund(1))
-    await until(lambda: "was killed after" in hook.read(on_request.LOG_FILE))
+    await until(lambda: "was killed after" in hook.read(commands.LOG_FILE))
     await until(lambda: not is_alive(read_pid(hook.home / "pid")))
 
 

@@ -9,11 +9,11 @@ from msgspec import Raw
 
 from jalon.journal.format import entries as e
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.runtime.context import RUNNING, Done, StepContext, as_json, current_scope
+from jalon.statemachine.core.runtime.context import RUNNING, Done, StepContext, as_json, check_size, current_scope
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.text import storable_text
 
-MAX_STATUS_BYTES: Final = 4 * 2**10
+_STATUS_LIMIT: Final = "The run's status", 4 * 2**10, "Keep it short, and emit or log the details."
 _MAX_LOG_CHARACTERS: Final = 65536
 _fields = msgspec.json.Decoder(dict[str, Raw] | None).decode
 
@@ -47,11 +47,11 @@ def status(**fields: Any) -> Done:
     if isinstance(running, StepContext):
         # The step may change the values once this has returned, so they are encoded now.
         given = _encode(fields)
-        _encode(_merged(running.scope, given))
+        _check_merged(running.scope, given)
         running.on_loop(lambda: None if running.is_over else _set_status(running.scope, given))
     elif running and not running.is_replaying:
         try:
-            _encode(_merged(running, given := _encode(fields)))
+            _check_merged(running, given := _encode(fields))
         except InvalidInput as error:
             # A replay skips this call, so the code must not be able to catch the error and take another way.
             raise running.refuse(str(error)) from None
@@ -60,15 +60,19 @@ def status(**fields: Any) -> Done:
 
 
 def _encode(fields: dict[str, Any]) -> bytes:
-    return as_json(fields, "The run's status", MAX_STATUS_BYTES, "Keep it short, and emit or log the details.")
+    return as_json(fields, *_STATUS_LIMIT)
 
 
-def _merged(scope: Scope, given: bytes) -> dict[str, Raw]:
-    return (_fields(scope.history.status) or {}) | (_fields(given) or {})
+def _merged(scope: Scope, given: bytes) -> Raw:
+    return Raw(msgspec.json.encode((_fields(scope.history.status) or {}) | (_fields(given) or {})))
+
+
+def _check_merged(scope: Scope, given: bytes) -> None:
+    check_size(len(_merged(scope, given)), *_STATUS_LIMIT)
 
 
 def _set_status(scope: Scope, given: bytes) -> None:
-    if (merged := Raw(msgspec.json.encode(_merged(scope, given)))) != scope.history.status:
+    if (merged := _merged(scope, given)) != scope.history.status:
         scope.execution.append(e.StatusSet(scope.path, merged))
 
 

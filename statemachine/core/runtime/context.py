@@ -115,7 +115,7 @@ class StepContext:
             data, notes, _ = self._codecs.any_value.record(value)
         except Unstorable as error:
             raise InvalidInput(f"What {self.name} saves can't be stored: {error}.") from None
-        _check_size(len(data), "A saved value", MAX_SAVED_BYTES, "Keep it elsewhere, and save its address.")
+        check_size(len(data), "A saved value", MAX_SAVED_BYTES, "Keep it elsewhere, and save its address.")
         entry, loop = StepSaved(self.scope.path, self.position, data, notes), self.scope.scheduler.loop
         if self.thread == threading.get_ident():
             return self._commit(entry)
@@ -177,11 +177,11 @@ def as_json(value: object, what: str, most_bytes: int, advice: str) -> bytes:
         data = to_json(plain(value), sort_keys=False)
     except Unstorable as error:
         raise InvalidInput(f"{what} can't be stored: {error}.") from None
-    _check_size(len(data), what, most_bytes, advice)
+    check_size(len(data), what, most_bytes, advice)
     return data
 
 
-def _check_size(size: int, what: str, most: int, advice: str) -> None:
+def check_size(size: int, what: str, most: int, advice: str) -> None:
     if size > most:
         raise InvalidInput(f"{what} of {size:,} bytes is past the limit of {most // 2**10} KiB of JSON. {advice}")
 
