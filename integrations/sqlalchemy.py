@@ -5,9 +5,9 @@ finds the key there returns that result. One that overlaps another waits on the 
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, Concatenate, Final, ParamSpec, Protocol, TypeVar, overload
@@ -18,6 +18,7 @@ try:
     import sqlalchemy as sa
     from sqlalchemy.dialects import postgresql, sqlite
     from sqlalchemy.ext.asyncio import AsyncEngine
+    from sqlalchemy.util import await_
 except ImportError as error:
     raise ImportError(
         f"jalon.integrations.sqlalchemy needs the sqlalchemy extra ({error}). "
@@ -29,6 +30,7 @@ __all__ = ["metadata", "transaction"]
 P = ParamSpec("P")
 T = TypeVar("T")
 AnyEngine = sa.Engine | AsyncEngine
+_Work = Callable[[sa.Connection], object]
 
 metadata: Final = sa.MetaData()
 _STEPS: Final = sa.Table(
@@ -37,12 +39,13 @@ _STEPS: Final = sa.Table(
     sa.Column("key", sa.String(64), primary_key=True),
     sa.Column("run_id", sa.Text, nullable=False),
     sa.Column("result", sa.Text),
+    # No attempt with this number or a lower one may commit.
+    sa.Column("failed_attempt", sa.Integer),
     sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
 )
 _INSERTS: Final[dict[str, Callable[[sa.Table], Any]]] = {"postgresql": postgresql.insert, "sqlite": sqlite.insert}
 # About two minutes, which is enough for a database to restart.
 _UNTIL_KNOWN: Final = jalon.Retry(12, max_wait="15s", on=jalon.OutcomeUnknown)
-_has_table: "weakref.WeakSet[sa.Engine]" = weakref.WeakSet()
 
 
 class _Decorator(Protocol):
@@ -63,14 +66,19 @@ def transaction(
     """Make a step of a function whose first argument is a connection in a transaction. Callers leave that one out.
 
     `engine` is a SQLAlchemy engine, or a function that finds one in the Jalon engine's resources. If the function
-    raises, the transaction is rolled back and the step fails. The other options are those of `jalon.step`.
+    raises, the transaction is rolled back and the step fails. The other options are those of `jalon.step`, except that
+    an attempt whose outcome is unknown is retried even with no `retries`.
     """
     if not (isinstance(engine, AnyEngine) or callable(engine)):
+        # Not the value itself, which may be a URL with a password.
         raise jalon.InvalidInput(
-            f"transaction takes a SQLAlchemy engine, or a function that finds one, not {engine!r}."
+            f"transaction takes a SQLAlchemy engine, or a function that finds one, not a {type(engine).__name__}."
         )
 
     def decorate(fn: Callable[..., Any]) -> Any:
+        if not inspect.isroutine(fn):
+            raise jalon.InvalidInput("Write @transaction(engine), with its engine, above a function.")
+
         @functools.wraps(fn)
         def in_thread(*args: Any, **kwargs: Any) -> Any:
             found = _find(engine)
@@ -85,10 +93,18 @@ def transaction(
 
         body: Any = on_loop if inspect.iscoroutinefunction(fn) else in_thread
         body.__signature__ = _without_connection(fn)
-        policy = _UNTIL_KNOWN if retries is None else retries
+        policy = _retrying_unknown(retries, has_timeout=timeout is not None)
         return jalon.step(effect="idempotent", retries=policy, timeout=timeout, name=name, raises=raises)(body)
 
     return decorate
+
+
+def _retrying_unknown(retries: int | jalon.Retry | None, *, has_timeout: bool) -> jalon.Retry:
+    """Only another attempt can find out what became of one that lost its connection or timed out."""
+    given = retries if isinstance(retries, jalon.Retry) else jalon.Retry(0 if retries is None else retries)
+    policy = given if given.retries else _UNTIL_KNOWN
+    errors = policy.on if isinstance(policy.on, tuple) else (policy.on,)
+    return dataclasses.replace(policy, on=(*errors, jalon.OutcomeUnknown, *([TimeoutError] if has_timeout else [])))
 
 
 def _without_connection(fn: Callable[..., Any]) -> inspect.Signature:
@@ -108,7 +124,9 @@ def _find(engine: AnyEngine | Callable[[Any], AnyEngine]) -> Any:
     with _Attempt().classifying():
         found = engine if isinstance(engine, AnyEngine) else engine(jalon.current().resources)
         if not isinstance(found, AnyEngine):
-            raise jalon.InvalidInput(f"transaction needs a SQLAlchemy Engine or AsyncEngine, and found {found!r:.80}.")
+            raise jalon.InvalidInput(
+                f"transaction needs a SQLAlchemy Engine or AsyncEngine, not a {type(found).__name__}."
+            )
         if found.dialect.name not in _INSERTS:
             raise jalon.InvalidInput(f"transaction works on PostgreSQL and SQLite, not on {found.dialect.name}.")
         return found
@@ -117,37 +135,19 @@ def _find(engine: AnyEngine | Callable[[Any], AnyEngine]) -> Any:
 def _transact(engine: sa.Engine, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     attempt = _Attempt()
     with attempt.classifying(), engine.connect() as connection:
-        _ensure_table(connection)
-        with connection.begin():
-            if attempt.take_key(connection):
-                attempt.keep(connection, fn(connection, *args, **kwargs))
-    return attempt.result
+        return attempt.run(connection, lambda _: fn(connection, *args, **kwargs))
 
 
 async def _transact_async(engine: AsyncEngine, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def work(blocking: sa.Connection) -> object:
+        if inspect.iscoroutinefunction(fn):
+            return await_(fn(connection, *args, **kwargs))
+        return fn(blocking, *args, **kwargs)
+
     attempt = _Attempt()
     with attempt.classifying():
         async with engine.connect() as connection:
-            await connection.run_sync(_ensure_table)
-            async with connection.begin():
-                if await connection.run_sync(attempt.take_key):
-                    is_async = inspect.iscoroutinefunction(fn)
-                    work = fn(connection, *args, **kwargs) if is_async else connection.run_sync(fn, *args, **kwargs)
-                    await connection.run_sync(attempt.keep, await work)
-    return attempt.result
-
-
-def _ensure_table(connection: sa.Connection) -> None:
-    if connection.engine not in _has_table:
-        try:
-            with connection.begin():
-                _STEPS.create(connection, checkfirst=True)
-        except sa.exc.DBAPIError:
-            # Another process may have created it at the same moment.
-            with connection.begin():
-                if not sa.inspect(connection).has_table(_STEPS.name):
-                    raise
-        _has_table.add(connection.engine)
+            return await connection.run_sync(attempt.run, work)
 
 
 class _Attempt:
@@ -156,53 +156,115 @@ class _Attempt:
     def __init__(self) -> None:
         self._step = jalon.current()
         self._is_ours = _STEPS.c.key == self._step.key
-        self._has_key = self._is_kept = self._may_have_committed = False
-        self.result: Any = None
-
-    def take_key(self, connection: sa.Connection) -> bool:
-        """Return False, with the result set, if an earlier attempt has committed."""
-        step = self._step
-        if _commits_each_statement(connection):
-            raise jalon.InvalidInput(f"{step.name} needs a transaction, and its engine is in AUTOCOMMIT. Use another.")
-        insert = _INSERTS[connection.dialect.name](_STEPS).on_conflict_do_nothing()
-        row = {"key": step.key, "run_id": step.run_id, "created_at": datetime.now(UTC)}
-        if connection.execute(insert.values(row).execution_options(preserve_rowcount=True)).rowcount:
-            self._has_key = True
-            sa.event.listen(connection, "commit", self._note_commit)
-            return True
-        stored = connection.execute(sa.select(_STEPS.c.result).where(self._is_ours)).scalar_one()
-        if stored is None:
-            raise jalon.OutcomeUnknown(
-                f"{step.name} committed a part of its work by itself. It must leave that to Jalon."
-            )
-        self.result = step.decode_result(stored)
-        return False
-
-    def _note_commit(self, _: object) -> None:
-        self._may_have_committed = True
-
-    def keep(self, connection: sa.Connection, result: object) -> None:
-        stored = self._step.encode_result(result)
-        connection.execute(sa.update(_STEPS).where(self._is_ours).values(result=stored))
-        self.result, self._is_kept = result, True
+        self._has_taken_key = self._is_committing = False
+        # An earlier attempt may have committed, or may still be about to.
+        self._is_unknown = self._step.attempt > 1
 
     @contextlib.contextmanager
     def classifying(self) -> Iterator[None]:
-        """An error may fail the step only if nothing can have been committed."""
+        """An error may fail the step only if no attempt has committed, and none can."""
         try:
             yield
-        except jalon.OutcomeUnknown:
-            raise
         except Exception as error:
-            # A deferred constraint is checked at the commit, and its refusal is certain.
-            is_refused = isinstance(error, sa.exc.IntegrityError) and self._is_kept
-            if (self._may_have_committed and not is_refused) or (self._step.attempt > 1 and not self._has_key):
+            if self._is_unknown and not isinstance(error, jalon.OutcomeUnknown):
                 raise jalon.OutcomeUnknown(f"The transaction may have been committed: {error}") from error
             raise
 
+    def run(self, connection: sa.Connection, work: _Work) -> Any:
+        try:
+            try:
+                return self._commit(connection, work)
+            except sa.exc.DBAPIError:
+                if self._has_taken_key:
+                    raise
+            # The work has not begun. The table may be missing, or the pool's connection may have been dead.
+            _ensure_table(connection)
+            return self._commit(connection, work)
+        except Exception:
+            is_commit_lost = self._is_committing and connection.invalidated
+            if is_commit_lost or not (self._is_unknown and self._has_taken_key):
+                raise
+            # The rollback freed the key. An earlier attempt that is still alive must not commit a step that has failed.
+            with _transaction(connection):
+                if not self._take_key(connection):
+                    return self._stored_result(connection)
+                self._update(connection, failed_attempt=self._step.attempt)
+            self._is_unknown = False
+            raise
+
+    def _commit(self, connection: sa.Connection, work: _Work) -> Any:
+        with _transaction(connection):
+            if _commits_each_statement(connection):
+                raise jalon.InvalidInput(
+                    f"{self._step.name} needs a transaction, and its engine is in AUTOCOMMIT. Give it another engine."
+                )
+            if not self._take_key(connection):
+                return self._stored_result(connection)
+            self._has_taken_key = True
+            sa.event.listen(connection, "commit", self._refuse_commit)
+            try:
+                result = work(connection)
+            finally:
+                sa.event.remove(connection, "commit", self._refuse_commit)
+            self._update(connection, result=self._step.encode_result(result))
+            self._is_committing = self._is_unknown = True
+        return result
+
+    def _take_key(self, connection: sa.Connection) -> bool:
+        """Wait for any attempt that holds the key. Return False if one has committed, or a later one has failed."""
+        step = self._step
+        row = {"key": step.key, "run_id": step.run_id, "created_at": datetime.now(UTC)}
+        insert = _INSERTS[connection.dialect.name](_STEPS).values(row)
+        upsert = insert.on_conflict_do_update(
+            index_elements=["key"], set_={"failed_attempt": None}, where=_STEPS.c.failed_attempt < step.attempt
+        )
+        return bool(connection.execute(upsert.execution_options(preserve_rowcount=True)).rowcount)
+
+    def _stored_result(self, connection: sa.Connection) -> Any:
+        name, query = self._step.name, sa.select(_STEPS.c.result, _STEPS.c.failed_attempt).where(self._is_ours)
+        result, failed_attempt = connection.execute(query).one()
+        if failed_attempt is not None:
+            raise jalon.Refused(f"{name} was not run, since {_STEPS.name} says that attempt {failed_attempt} failed.")
+        if result is None:
+            raise jalon.OutcomeUnknown(f"{name} committed a part of its work by itself. It must leave that to Jalon.")
+        return self._step.decode_result(result)
+
+    def _update(self, connection: sa.Connection, **values: object) -> None:
+        # SQLite goes on in a new transaction after a statement such as INSERT OR ROLLBACK has ended ours.
+        if not connection.execute(sa.update(_STEPS).where(self._is_ours).values(values)).rowcount:
+            raise jalon.InvalidInput(f"{self._step.name} went on after its transaction was rolled back. It must raise.")
+
+    def _refuse_commit(self, _: sa.Connection) -> None:
+        raise jalon.InvalidInput(f"{self._step.name} must not commit. Its transaction is committed when it returns.")
+
+
+@contextlib.contextmanager
+def _transaction(connection: sa.Connection) -> Iterator[None]:
+    try:
+        with connection.begin():
+            yield
+    except Exception:
+        # SQLAlchemy sends no ROLLBACK after a commit that failed, and the transaction may still be open.
+        if not (connection.invalidated or connection.closed):
+            connection.connection.rollback()
+        raise
+
+
+def _ensure_table(connection: sa.Connection) -> None:
+    try:
+        with _transaction(connection):
+            _STEPS.create(connection, checkfirst=True)
+    except sa.exc.DBAPIError:
+        # Another process may have created it at the same moment.
+        with _transaction(connection):
+            if not sa.inspect(connection).has_table(_STEPS.name, connection.schema_for_object(_STEPS)):
+                raise
+
 
 def _commits_each_statement(connection: sa.Connection) -> bool:
-    driver: Any = connection.connection.dbapi_connection
-    # SQLAlchemy's own recipe for SQLite turns the driver's transactions off, and sends BEGIN itself.
-    has_begun = getattr(connection.connection.driver_connection, "in_transaction", False)
-    return connection.dialect.detect_autocommit_setting(driver) and not has_begun
+    pooled: Any = connection.connection
+    if connection.dialect.name != "sqlite":
+        return connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)
+    # Settings don't tell, since a listener may send BEGIN. So see whether an empty write leaves a transaction open.
+    connection.execute(sa.delete(_STEPS).where(sa.false()))
+    return not pooled.driver_connection.in_transaction
