@@ -33,6 +33,7 @@ class Journal:
         self._store = store
         self._reader = reader
         self._reading = ThreadPool(1, "jalon-reader")
+        self._reads_on_loop = False
         self._closing: futures.Future[None] | None = None
         self._notifications: dict[Topic, asyncio.Event] = {}
 
@@ -53,7 +54,16 @@ class Journal:
         return self._store.db.owner
 
     async def read(self, query: Callable[[Reader], T]) -> T:
+        if self._reads_on_loop and not self._closing:
+            return self._reader.at_one_instant(query)
         return await asyncio.wrap_future(self.start_reading(query))
+
+    def read_on_loop(self) -> None:
+        """Spare each read two thread switches. It is for a loop that runs no workflow and none of the user's code.
+
+        A read from a server may stall, so that stays on its thread.
+        """
+        self._reads_on_loop = not self.is_distributed
 
     def start_reading(self, query: Callable[[Reader], T]) -> futures.Future[T]:
         """Like `read`, but it can be called from any thread."""

@@ -46,6 +46,7 @@ class _Session:
         async def hold() -> None:
             self._loop, self._closing = asyncio.get_running_loop(), asyncio.Event()
             async with Engine(location) as engine:
+                engine._host.journal.read_on_loop()
                 self._opened.set_result(engine)
                 await self._closing.wait()
 

@@ -73,6 +73,14 @@ class Browser(Engine):
     def now(self) -> int:
         return self._clock.now()
 
+    @functools.cached_property
+    def draining(self) -> asyncio.Event:
+        return asyncio.Event()
+
+    def drain(self) -> None:
+        super().drain()
+        self.draining.set()
+
     async def find_whole(self, reference: str) -> str:
         """As `find`, but never by a piece of an id: a program that asks for `order-1` must not get `order-17`."""
         id = await self.find(reference)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Final
+from typing import Any, Final
 
 import msgspec
 from starlette.requests import Request
@@ -32,10 +32,15 @@ def respond(engine: Browser, run_id: str, after: int) -> Response:
 
 async def _events(engine: Browser, run_id: str, after: int) -> AsyncIterator[bytes]:
     pages = engine.chunks(run_id, after)
-    coming = asyncio.ensure_future(anext(pages, None))
+    coming: asyncio.Future[Any] = asyncio.ensure_future(anext(pages, None))
+    ending = asyncio.create_task(engine.draining.wait())
     try:
         while True:
-            if not (await asyncio.wait([coming], timeout=_KEEP_ALIVE_SECONDS))[0]:
+            await asyncio.wait([coming, ending], timeout=_KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if ending.done():
+                # With no `end` event, so that the reader reconnects to the next server.
+                return
+            if not coming.done():
                 yield b":\n\n"
             elif page := coming.result():
                 yield b"".join(b"id: %d\ndata: %b\n\n" % (it["offset"], msgspec.json.encode(it)) for it in page)
@@ -44,6 +49,7 @@ async def _events(engine: Browser, run_id: str, after: int) -> AsyncIterator[byt
                 break
     finally:
         coming.cancel()
+        ending.cancel()
     # A browser can't tell the end of a response from a lost connection, and would reconnect for ever.
     run = await engine.inspect(run_id)
     yield b"event: end\ndata: %b\n\n" % msgspec.json.encode({"state": run.state, "label": run.label})

@@ -39,9 +39,13 @@ class SqliteCoordinator(Coordinator):
     def notify(self) -> None:
         """Call it after each commit."""
         while self._announced:
+            name = self._announced.pop()
             # The file is missing if nobody has ever listened.
             with suppress(OSError):
-                os.utime(f"{self._folder}/{self._announced.pop()}")
+                os.utime(f"{self._folder}/{name}")
+            # With no inotify, this process can still wake its own listeners.
+            if not self.poll_seconds:
+                self._tell({name})
 
     def listen(self, topic: Topic, callback: Callable[[], None]) -> None:
         self._listeners[topic] = callback

@@ -44,6 +44,10 @@ class ReadyRuns:
         self._polled = self._polled[self._polled.index(picked[-1]) + 1 :]
         return picked
 
+    @property
+    def has_read_ahead(self) -> bool:
+        return bool(self._polled)
+
     async def has_any(self) -> bool:
         await self._refresh()
         return bool(self._polled)

@@ -15,7 +15,6 @@ from jalon.journal.queries import ready
 from jalon.journal.queries.scheduled import SCHEDULE
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
-from jalon.journal.store.store import Store
 from jalon.statemachine.core.engine.dispatch import LocalDispatcher
 from jalon.statemachine.core.engine.host import POLL_SECONDS, Host
 from jalon.statemachine.core.engine.owner import ClaimOptions
@@ -28,6 +27,10 @@ from jalon.statemachine.workers.ready_runs import ReadyRuns
 # No notification comes when an owner dies, so such runs are looked for this often.
 _RECOVERY_SECONDS: Final = 1.0
 _PAUSE_AFTER_ERROR_SECONDS: Final = 1.0
+_SHORT_ENTRIES: Final = 32
+# After a burst of looks for work, they are this far apart. A steady flow of runs then shares its commits.
+_LOOK_GAP_SECONDS: Final = 0.01
+_BURST_SECONDS: Final = 0.2
 _PASS: Final = "batch"
 _log: Final = logging.getLogger("jalon")
 
@@ -38,11 +41,14 @@ class Server(LocalDispatcher):
 
     def __init__(self, host: Host, concurrency: int) -> None:
         super().__init__(host, concurrency)
-        self.changed = host.journal.notification("served")
+        # Not `changed`, which is cleared at each start: a look for work is made only after this has been set.
+        self._news = host.journal.notification("served")
+        self._must_look = True
         self._names = list(dict.fromkeys(workflow.name for workflow in host.served))
         self._versions = [(workflow.name, workflow.version) for workflow in host.served if workflow.version]
         self._queue = ReadyRuns(host, self._query, self.running.keys)
-        self._epochs: dict[str, int] = {}
+        self._taken: dict[str, RunRow] = {}
+        self._next_look = -math.inf
         self._recovered_at = -math.inf
         # The ready runs that are not ours, each with the number of its last entry when it was judged.
         self._foreign: dict[str, int] = {}
@@ -52,15 +58,23 @@ class Server(LocalDispatcher):
         while not self.host.is_draining:
             await self.dispatch()
 
+    async def start(self, key: str, *, alone: bool) -> None:
+        await super().start(key, alone=alone)
+        if task := self.running.get(key):
+            task.add_done_callback(lambda _: self._news.set())
+
     async def find_ready(self) -> bool:
+        if not (self._must_look or self._queue.has_read_ahead):
+            return False
+        self._must_look = self._must_look and self._queue.has_read_ahead
         try:
             rows = await self._queue.take(int(self.concurrency) - self.slots_used, reserves_one=False)
         except Exception as error:
             await self._pause_after(error)
-            return True
+            return False
         # Of two suspects that always die together, each must sometimes be the first, and so run alone.
         for row in sorted(rows or (), key=lambda row: random.random() if _was_interrupted(row) else 1):
-            self._epochs[row.id] = row.epoch
+            self._taken[row.id] = row
             self.add(row.id, may_have_crashed=_was_interrupted(row))
         return rows is not None
 
@@ -73,6 +87,11 @@ class Server(LocalDispatcher):
         except Exception as error:
             await self._pause_after(error)
         await self.host.journal.await_notification("served", POLL_SECONDS)
+        self._must_look, now = True, time.monotonic()
+        self._next_look = max(self._next_look, now - _BURST_SECONDS) + _LOOK_GAP_SECONDS
+        if self._next_look > now and not (self.has_queued or self._queue.has_read_ahead):
+            await asyncio.sleep(min(self._next_look - now, _LOOK_GAP_SECONDS))
+        self._next_look = min(self._next_look, time.monotonic())
 
     async def _pause_after(self, error: Exception) -> None:
         if not self.host.is_draining:
@@ -96,6 +115,7 @@ class Server(LocalDispatcher):
         rows += ready.due_by_name(
             reader, now, [*self._names, SCHEDULE, _PASS], self._versions, limit + len(self._foreign)
         )
+        self._must_look |= len(rows) >= limit
         foreign = {row.id: row.seq for row in rows if not self._is_ours(reader, row)}
         self._foreign = foreign if is_whole else self._foreign | foreign
         return [row for row in rows if row.id not in foreign]
@@ -117,16 +137,12 @@ class Server(LocalDispatcher):
         return launch is not None and launch.target.kind in (SERVED, "python") and launch.workflow in self._names
 
     async def execute(self, key: str, alone: bool) -> None:
-        options, epoch = ClaimOptions("recover", alone=alone), self._epochs.pop(key)
-
-        def admit(store: Store) -> ClaimOptions:
-            if store.lock_run(key) != epoch:
-                raise RunOwned(f"Another process has had run {key} since it was found to be ready.")
-            return options
-
+        row = self._taken.pop(key)
+        workflow = self.host.served.find(row.workflow, row.version) if row.served == row.workflow else None
+        options = ClaimOptions("recover", alone=alone, epoch=row.epoch, is_short=row.seq <= _SHORT_ENTRIES)
         try:
             # Shielded, since a cancellation here only means that the process is ending. Nobody has asked for a stop.
-            run = await asyncio.shield(self.host.submit(key, options, admit=admit).outcome)
+            run = await asyncio.shield(self.host.submit(key, options, workflow).outcome)
         except RunOwned:
             return
         except (Exception, SimulatedCrash) as error:
@@ -137,7 +153,7 @@ class Server(LocalDispatcher):
         self._queue.end_backoff(key)
         wake_at = run and run.state == "waiting" and history_of(run).wake_at
         if wake_at and wake_at < self.host.now() + self.host.near_us:
-            self.host.clock.call_at(wake_at, self.changed.set)
+            self.host.clock.call_at(wake_at, self._news.set)
 
 
 def _was_interrupted(row: RunRow) -> bool:

@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
+from jalon.journal.backend import damaged
 from jalon.journal.format.entries import RunCreated
 from jalon.journal.lease import Lease
 from jalon.journal.locks import describe_owner
@@ -15,6 +17,7 @@ from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
 from jalon.journal.values.canonical import to_json
 from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.engine.loading import AnyWorkflow
 from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.engine.owner import ClaimOptions, RunOwner
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
@@ -100,15 +103,23 @@ def read_to_claim(reader: Reader, run_id: str) -> Snapshot | None:
 
 
 def claim_run(
-    store: Store, seen: Snapshot, now: int, options: ClaimOptions, admit: Admit | None
+    store: Store, run_id: str, seen: Snapshot | None, now: int, options: ClaimOptions, admit: Admit | None
 ) -> tuple[Lease, Snapshot, ClaimOptions]:
-    row = require_run(store, seen.row.id)
+    row = require_run(store, run_id)
     refuse_if_owned(row)
+    if options.epoch not in (None, row.epoch):
+        raise RunOwned(f"Another process has had run {run_id} since it was found to be ready.")
     options = admit(store) if admit else options
     row = store.evict(row, now)
     # One that could not be checked is read again, since importing the workflow may have set the missing key.
-    still_holds = seen.is_checked and row.head == seen.row.head
-    snapshot = replace(seen, inbox=store.inbox(row.id)) if still_holds else store.recent(row)
+    if seen and seen.is_checked and row.head == seen.row.head:
+        snapshot = replace(seen, inbox=store.inbox(row.id))
+    else:
+        try:
+            snapshot = store.recent(row)
+        except msgspec.DecodeError as error:
+            # Any error but a refusal would fail the commit that other runs share.
+            raise damaged(store.location, f"an entry of run {run_id} can't be read ({error})") from None
     lease = store.claim(row)
     lease.bytes_since_summary = snapshot.bytes_since_summary
     for item in snapshot.inbox:
@@ -121,4 +132,13 @@ def refuse_if_owned(row: RunRow) -> None:
         raise RunOwned(
             f"Run {row.id} already has an owner: {describe_owner(row.owner)} is running it. "
             f"Follow it with: jalon workflow {row.id} --watch"
+        )
+
+
+def require_version(row: RunRow, workflow: AnyWorkflow) -> None:
+    if row.version and workflow.version != row.version:
+        raise InvalidInput(
+            f"Run {row.id} began on version {row.version} of {row.workflow}, and the code has "
+            f"{f'version {workflow.version}' if workflow.version else 'no version'}. Keep that version's "
+            "function beside the new one, with the same name=, until its runs have ended."
         )

@@ -22,7 +22,14 @@ from jalon.journal.store.store import Store
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.engine import loading
-from jalon.statemachine.core.engine.claims import Admit, Submission, claim_run, create_run, read_to_claim
+from jalon.statemachine.core.engine.claims import (
+    Admit,
+    Submission,
+    claim_run,
+    create_run,
+    read_to_claim,
+    require_version,
+)
 from jalon.statemachine.core.engine.event_loop import end_lost_tasks
 from jalon.statemachine.core.engine.loading import AnyWorkflow
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run
@@ -260,19 +267,19 @@ class Host:
             await asyncio.wait([running.task])
         if run_id in self.dropped:
             await self.abandon_dropped()
-        if seen := await self.read(lambda reader: read_to_claim(reader, run_id)):
+        seen = None
+        if not (workflow and options.is_short):
+            if not (seen := await self.read(lambda reader: read_to_claim(reader, run_id))):
+                return
             created = seen.entries[0]
             assert isinstance(created, RunCreated)
             workflow = workflow or self.workflow_of(seen.row, created)
-            if seen.row.version and workflow.version != seen.row.version and not created.target.needs:
-                raise InvalidInput(
-                    f"Run {run_id} began on version {seen.row.version} of {created.workflow}, and the code has "
-                    f"{f'version {workflow.version}' if workflow.version else 'no version'}. Keep that version's "
-                    "function beside the new one, with the same name=, until its runs have ended."
-                )
-            claiming = self.transact(lambda store: claim_run(store, seen, self.now(), options, admit), is_brief=True)
-            lease, snapshot, agreed = await claiming
-            self._own(submission, lease, fold(snapshot.entries, compact=True), snapshot.inbox, workflow, agreed)
+            if not created.target.needs:
+                require_version(seen.row, workflow)
+        lease, snapshot, agreed = await self.transact(
+            lambda store: claim_run(store, run_id, seen, self.now(), options, admit), is_brief=True
+        )
+        self._own(submission, lease, fold(snapshot.entries, compact=True), snapshot.inbox, workflow, agreed)
 
     def _own(
         self,

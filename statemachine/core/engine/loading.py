@@ -159,8 +159,9 @@ def refuse_other_project(created: RunCreated) -> None:
     target = relocation.current.target(created.target.needs or created.target)
     if not target.file or loaded(target) or projects.is_on_own_path(target.root):
         return
-    if Path(target.file).is_file() and os.path.realpath(created.cwd) != os.getcwd():
-        raise InvalidInput(f"It is another project's, and works in {created.cwd}. {projects.ELSEWHERE}")
+    folder = relocation.current.path(created.cwd)
+    if Path(target.file).is_file() and os.path.realpath(folder) != os.getcwd():
+        raise InvalidInput(f"It is another project's, and works in {folder}. {projects.ELSEWHERE}")
 
 
 def load_workflow(target: Target) -> AnyWorkflow:

@@ -43,6 +43,10 @@ class ClaimOptions(Struct, frozen=True):
     delay_us: int = 0
     # The run that is dispatching this one. It has none of the user's code, so this one can be alone beside it.
     dispatched_by: str | None = None
+    # The run's epoch when it was found to be ready. The claim is refused if it has had an owner since.
+    epoch: int | None = None
+    # Its history is short and its workflow is given, so it is read in the claim's transaction and not before.
+    is_short: bool = False
 
 
 class OwnerHost(Services, Protocol):
