@@ -23,10 +23,12 @@ STEPS = st.builds(
     is_broken=_SELDOM,
     lock=st.sampled_from([None, None, None, "lock"]),
     timeout=st.sampled_from([None] * 5 + [3]),
+    declares=st.booleans(),
+    reports=_SELDOM,
 )
 LEAVES = weighted(
     (9, STEPS),
-    (3, st.builds(Request, _KINDS, st.sampled_from(["yes", "yes", "no"]), st.none() | _SECONDS)),
+    (3, st.builds(Request, _KINDS, st.sampled_from(["yes", "yes", "no"]), st.none() | _SECONDS, st.booleans())),
     (1, st.builds(Request, _KINDS, st.none(), _SECONDS)),
     (2, st.builds(Sleep, _SECONDS)),
     (1, st.just(Raise())),
@@ -37,9 +39,9 @@ def branchings(part):
     """The nodes that hold other nodes, each with its weight. A new kind of node gets a line here."""
     several = st.lists(part, min_size=2, max_size=3).map(tuple)
     return weighted(
-        (3, st.builds(Series, several)),
+        (3, st.builds(Series, several, st.booleans())),
         (3, st.builds(Group, several, st.sampled_from([None, 1, 2]), st.booleans())),
-        (3, st.builds(Stages, several, st.booleans())),
+        (3, st.builds(Stages, several, st.booleans(), st.booleans())),
         (3, st.builds(Race, several)),
         (2, st.builds(Catch, st.tuples(part, part))),
         (1, st.builds(Finally, st.tuples(part, STEPS))),
@@ -69,6 +71,7 @@ SCHEDULES = st.builds(
     picks=st.lists(st.integers(0, 5), min_size=1, max_size=4).map(tuple),
     stays=st.booleans(),
     retries_failure=st.booleans(),
+    is_served=st.sampled_from([False, False, True]),
     commits=st.sampled_from([(), ("inline",)]) | st.lists(st.sampled_from(["inline", "late"]), max_size=4).map(tuple),
     refused_threads=st.sampled_from([0, 0, 1, 3]),
     company=st.just(()) | st.lists(_trees(1), max_size=2).map(tuple),

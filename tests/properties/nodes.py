@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Literal
 
 import msgspec
+from properties.outside import Declined
 
 import jalon
 
@@ -71,7 +72,9 @@ def model(node, label="n", healed=False):
 
 def kind_of(error):
     if isinstance(error, jalon.StepFailed):
-        return "budget" if error.type.endswith("BudgetExceeded") else error.type
+        return "budget" if error.type.endswith("BudgetExceeded") else error.type.replace("Declined", "undeclared")
+    if isinstance(error, Declined) and not hasattr(error, "label"):
+        return "without its field"
     return type(error).__name__
 
 
@@ -119,7 +122,10 @@ def listed(texts):
 
 
 class Step(Node):
-    """It raises NotApplied `refusals` times, each of which is retried. One that `is_broken` always raises."""
+    """It raises NotApplied `refusals` times, each of which is retried. One that `is_broken` always raises.
+
+    What it raises then is in its `raises` if it `declares`. One that `reports` emits and saves before its effect.
+    """
 
     effect: Literal["none", "idempotent", "once"] = "once"
     reconciles: bool = False
@@ -128,6 +134,8 @@ class Step(Node):
     is_broken: bool = False
     lock: str | None = None
     timeout: int | None = None
+    declares: bool = False
+    reports: bool = False
 
     def call(self, label, context):
         return _step(self)(label, OUTSIDE.get().as_deployed("step_started", label, context))
@@ -135,8 +143,14 @@ class Step(Node):
     def model(self, label, healed):
         # A time-out uses up a retry, which may leave too few for the refusals.
         late = ["TimeoutError", *["NotApplied"] * self.refusals] if self.timeout else []
-        kinds = ["ValueError"] * self.is_broken + late
+        kinds = ["Declined" if self.declares else "ValueError"] * self.is_broken + late
         return [("error", kind) for kind in kinds] + [("ok", label)] * (healed or not self.is_broken)
+
+
+def _report(label):
+    running = jalon.current()
+    running.emit(label)
+    return running.save(running.attempt)
 
 
 @functools.cache
@@ -145,6 +159,9 @@ def _step(step):
         outside = jalon.current().resources
         outside.on_start(label)
         try:
+            if step.reports:
+                await _report(label)
+                outside.on_save(label)
             await asyncio.sleep(outside.pause())
             outside.apply(step, label, context)
             await asyncio.sleep(outside.pause())
@@ -170,7 +187,8 @@ def _step(step):
         return label
 
     retries = jalon.Retry(step.refusals, wait="5s")
-    make = jalon.step(effect=step.effect, retries=retries, lock=step.lock, timeout=step.timeout, name=step.effect)
+    options = {"lock": step.lock, "timeout": step.timeout, "raises": [Declined] * step.declares}
+    make = jalon.step(effect=step.effect, retries=retries, name=step.effect, **options)
     made = make(blocking if step.is_sync else awaiting)
     if step.reconciles:
         made.reconcile(look)
@@ -178,11 +196,15 @@ def _step(step):
 
 
 class Request(Node):
-    """An approval, a question or a signal. With no `answer` it must have a time-out, or the run never ends."""
+    """An approval, a question or a signal. With no `answer` it must have a time-out, or the run never ends.
+
+    A signal that `is_redelivered` is sent twice, with one key.
+    """
 
     kind: Literal["approval", "question", "signal"] = "approval"
     answer: Literal["yes", "no"] | None = "yes"
     timeout: int | None = None
+    is_redelivered: bool = False
 
     def call(self, label, context):
         if self.kind == "signal":
@@ -232,13 +254,18 @@ class Raise(Node):
 
 
 class Series(Node):
+    """One that `counts` keeps the number of its nodes that have ended in the run's status, under its label."""
+
     nodes: tuple[Node, ...]
+    counts: bool = False
 
     async def run(self, label, context):
         results = []
         for node, below in self.labelled(label):
             results.append(await evaluate(node, below, context))
             context = after(context, results[-1])
+            if self.counts:
+                jalon.status(**{label: len(results)})
         return listed(results)
 
     def model(self, label, healed):
@@ -294,7 +321,7 @@ class Catch(Node):
         body, handler = self.labelled(label)
         try:
             return await evaluate(*body, context)
-        except (jalon.StepFailed, jalon.Rejected, jalon.Expired, KeyError) as error:
+        except (jalon.StepFailed, jalon.Rejected, jalon.Expired, KeyError, Declined) as error:
             caught = kind_of(error)
         return f"{caught}>{await evaluate(*handler, after(context, caught))}"
 
@@ -371,6 +398,8 @@ def _machine(count):
             jalon.log("." * 20_000)
         data.results.append(await evaluate(*stages.labelled(data.label)[len(data.results)], data.context))
         data.context = after(data.context, data.results[-1])
+        if stages.counts:
+            jalon.status(**{data.label: len(data.results)})
         return "next", data
 
     for at in range(count):

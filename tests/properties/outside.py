@@ -14,6 +14,11 @@ class Broken(AssertionError):
     """A promise did not hold."""
 
 
+class Declined(Exception):
+    def __init__(self, *, label):
+        self.label = label
+
+
 class Outside:
     """Steps find it as their resources. Each `on_` hook does nothing here, and is for a checker to override."""
 
@@ -49,7 +54,7 @@ class Outside:
         key = jalon.current().key
         self.on_call(label, context)
         if step.is_broken and not self.is_healed:
-            raise ValueError(label)
+            raise Declined(label=label) if step.declares else ValueError(label)
         if self.refusals[label] < step.refusals and not step.is_broken:
             self.note("refused", label, key, context)
             raise jalon.NotApplied
@@ -61,6 +66,7 @@ class Outside:
 
     def on_call(self, label, context): ...
     def on_start(self, label): ...
+    def on_save(self, label): ...
     def on_end(self, label): ...
     def on_outcome(self, label, node, outcome): ...
 

@@ -22,8 +22,14 @@ async def things_to_say(engine, nodes, outside, run_id=RUN):
     sent = {entry.name for entry in entries if isinstance(entry, SignalSent)}
     for label, node in nodes.items():
         if isinstance(node, Request) and node.kind == "signal" and node.answer and label not in sent:
-            things.append(functools.partial(engine.signal, run_id, label, node.said(label)))
+            things.append(functools.partial(_signal, engine, run_id, label, node))
     return things
+
+
+async def _signal(engine, run_id, label, node):
+    await engine.signal(run_id, label, node.said(label), key=label if node.is_redelivered else None)
+    if node.is_redelivered:
+        await engine.signal(run_id, label, "again", key=label)
 
 
 async def _resolve(engine, doubt, outside):

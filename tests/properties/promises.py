@@ -47,6 +47,8 @@ class Auditor:
         self.open = {}
         self.finished = set()
         self.requests = {}
+        self.saved = {}
+        self.status = {}
         self.is_cancelled = self.is_over = False
         self._connection = connection
         self._run_id = run_id
@@ -54,7 +56,7 @@ class Auditor:
         self._settled_requests = set()
         self._once_only = set()
         self._winners = {}
-        self._is_stopped = False
+        self._is_stopped = self._was_retried = False
 
     def catch_up(self):
         query = "SELECT seq, body, hash FROM entries WHERE run_id = ? AND seq > ? ORDER BY seq"
@@ -121,9 +123,38 @@ class Auditor:
     def _step_finished(self, entry, place):
         self.finished.add(place)
 
+    def _step_saved(self, entry, place):
+        require(place in self.open, 4, f"{entry} is from an attempt that has ended")
+        self.saved[place] = entry["value"]
+
+    def _status_set(self, entry, place):
+        has_gone_on = all(entry["value"].get(label, 0) >= count for label, count in self.status.items())
+        require(has_gone_on or self._was_retried, 14, f"the status went back from {self.status} to {entry['value']}")
+        self.status = entry["value"]
+
+    def _signal_sent(self, entry, place):
+        if "key" in entry:
+            self._once(entry, (entry["key"], None), 8)
+
+    def _input_checked(self, entry, place):
+        self._once(entry, ("/", None), 6)
+
+    def _resume_requested(self, entry, place):
+        self._is_stopped = False
+
+    def check_chunks(self):
+        """A reader misses none of an attempt whose outcome is recorded."""
+        query = "SELECT number, value, attempt FROM chunks WHERE run_id = ? ORDER BY number"
+        chunks = self._connection.execute(query, (self._run_id,)).fetchall()
+        require([number for number, *_ in chunks] == list(range(1, len(chunks) + 1)), 14, f"{chunks} have a gap")
+        for place in self.saved.keys() & self.finished:
+            label = self.intents[place]["input"]["label"]
+            is_there = (json.dumps(label), self.saved[place]) in [chunk[1:] for chunk in chunks]
+            require(is_there, 14, f"a chunk of {label} is missing from {chunks}")
+
     def _failure_lifted(self, entry, place):
         """A retry voids what came after the failure in its machine, and reopens the group that it ended."""
-        path, position = place
+        (path, position), self._was_retried = place, True
 
         def is_void(at, at_position=None):
             if at == path:
@@ -134,6 +165,7 @@ class Auditor:
         if position is not None:
             self.states = {at: state for at, state in self.states.items() if not is_void(at)}
             self.intents = {at: intent for at, intent in self.intents.items() if not is_void(*at)}
+            self.saved = {at: value for at, value in self.saved.items() if not is_void(*at)}
             self.finished = {at for at in self.finished if not is_void(*at)}
             self._once_only = {event for event in self._once_only if not is_void(*event[1:])}
             self._winners = {at: won for at, won in self._winners.items() if at != place and not is_void(*at)}
@@ -204,7 +236,11 @@ def check_ending(tree, run, auditor, outside, top="n"):
     allowed = {("error", "cancelled")} if auditor.is_cancelled else model(tree, top, outside.is_healed)
     require(outcome in allowed, 6, f"the run gave {outcome} ({run.error}), and the model allows {sorted(allowed)}")
     require(run.reason in ("failed", "budget") or not run.requests, 9, f"it ended with {run.requests} open")
+    require(run.status == auditor.status, 14, f"it shows the status {run.status}, not {auditor.status}")
+    auditor.check_chunks()
     for node, label in tree.walk(top):
+        if isinstance(node, Series) and node.counts and outside.seen.get(label, CANCELLED)[0] == "ok":
+            require(run.status.get(label) == len(node.nodes), 14, f"{label} has ended, and the status is {run.status}")
         effects = outside.effects.get(label, ())
         if isinstance(node, Step) and node.effect != "none":
             require(len(effects) <= 1, 4, f"the {node.effect} effect {label} happened {len(effects)} times")

@@ -19,13 +19,17 @@ import jalon
 from jalon.common.times import SECOND
 from jalon.journal.errors import OwnershipLost
 from jalon.journal.store.store import Store
+from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.engine.host import Host
+from jalon.statemachine.core.engine.owner import ClaimOptions
+from jalon.statemachine.core.engine.served import Served
 from jalon.statemachine.testing.clock import START
 from jalon.statemachine.testing.script import Player, Script
 from jalon.statemachine.testing.simulation import Environment
 
 _MAX_TURNS = 300
 _FATAL = ("crash", "outage", "deploy")
+COUNTED_ENTRIES = ("input_checked", "resume_requested", "status_set", "step_saved")
 
 
 class Schedule(msgspec.Struct, frozen=True, repr_omit_defaults=True):
@@ -35,6 +39,7 @@ class Schedule(msgspec.Struct, frozen=True, repr_omit_defaults=True):
     another owner claiming a run from a live one, and an `answer` reaches a run while it works. `pauses` are the steps'
     durations, and `picks` make every other choice. If it `stays`, a run doesn't park for near timers. `commits` are the
     writer's manners, each process is refused its first `refused_threads`, and `company` runs in the same engine.
+    A run that `is_served` is started by name, and resumed as by a process that doesn't serve it.
     """
 
     blows: tuple[tuple[int, str], ...] = ()
@@ -45,6 +50,7 @@ class Schedule(msgspec.Struct, frozen=True, repr_omit_defaults=True):
     commits: tuple[str, ...] = ()
     refused_threads: int = 0
     company: tuple[nodes.Node, ...] = ()
+    is_served: bool = False
 
 
 class _Subject:
@@ -104,6 +110,16 @@ class _Watchful(Outside):
         is_on_disk = (intent.get("key"), intent.get("attempt", 1)) == (step.key, step.attempt)
         require(is_on_disk, 3, f"{label} started before its intent was on disk")
         require(label not in self.running, 4, f"two attempts of {label} overlap")
+        self._check_saved(label, step)
+
+    def on_save(self, label):
+        self._check(self._check_saved, label, step := jalon.current())
+        self._check(require, step.saved == step.attempt, 3, f"{label} saved {step.attempt}, and reads {step.saved}")
+
+    def _check_saved(self, label, step):
+        (auditor := self._subjects[step.run_id].auditor).catch_up()
+        on_disk = auditor.saved.get((step.scope.path, step.position))
+        require(step.saved == on_disk, 3, f"{label} has saved {step.saved}, and the disk has {on_disk}")
 
     def on_end(self, label):
         self.running.discard(label)
@@ -162,6 +178,12 @@ class Simulation:
             self.outside.seen.clear()
             self.outside.on_loss()
             runs = await self._see_through()
+        self.counts.update(
+            f"{entry['type']} entries"
+            for subject in self.subjects
+            for entry in subject.auditor.entries
+            if entry["type"] in COUNTED_ENTRIES
+        )
         for run in runs:
             self.counts[f"ended {run.reason or run.state}"] += 1
             if run.state == "done" or run.reason in ("rejected", "expired", "cancelled"):
@@ -191,7 +213,9 @@ class Simulation:
         async with self._environment.process(self._is_fatal) as engine:
             self._engine, journal = engine, engine._host.journal
             engine._host.near_us = Host.near_us if self.schedule.stays else 0
-            journal.writer = writer = SimulatedWriter(journal._store, self.schedule.commits, self.counts)
+            engine._host.served = Served([nodes.main] * self.schedule.is_served)
+            writer = SimulatedWriter(journal._store, self.schedule.commits, self.counts)
+            journal.writer = engine._host.chunks._writer = writer
             writer.on_take, writer.on_failure = self.outside.on_take, self._after_failed_write
             try:
                 with suppress(OwnershipLost), refusing_threads(self.schedule.refused_threads, self.counts):
@@ -262,6 +286,11 @@ class Simulation:
 
     def _act_on(self, engine, subject, row):
         subject.auditor.catch_up()
+        if row is None and self.schedule.is_served:
+            given = {"node": nodes.dump(subject.tree), "label": subject.top}
+            return functools.partial(
+                jalon.Engine.start, engine, "main", given, id=subject.id, tags={"top": subject.top}
+            )
         if row is None:
             call = nodes.main(nodes.dump(subject.tree), subject.top)
             return functools.partial(jalon.Engine.run, engine, call, id=subject.id)
@@ -273,7 +302,13 @@ class Simulation:
             return functools.partial(self._retry, engine, subject)
         elif row.reason not in ("stopped", "crashing"):
             return None
-        return functools.partial(jalon.Engine.resume, engine, subject.id)
+        return functools.partial(self._resume, engine, subject)
+
+    async def _resume(self, engine, subject):
+        if self.schedule.is_served:
+            await control.request_resume(engine._host, subject.id, ClaimOptions("resume"))
+        else:
+            await jalon.Engine.resume(engine, subject.id)
 
     def _was_edited(self, subject):
         """Whether its latest divergence shows an edit. Any other is a fault."""
@@ -287,7 +322,7 @@ class Simulation:
 
     async def _retry(self, engine, subject):
         with suppress(jalon.Refused):
-            await jalon.Engine.resume(engine, subject.id)
+            await self._resume(engine, subject)
         subject.was_retried = True
         self.counts["retried"] = 1
 

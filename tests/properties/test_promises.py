@@ -8,7 +8,7 @@ from properties.generating import WORKFLOWS
 from properties.nodes import Group, Race, Request, Series, Sleep, Step
 from properties.outside import Outside
 from properties.searching import search, seeded
-from properties.simulation import Schedule, simulate
+from properties.simulation import COUNTED_ENTRIES, Schedule, simulate
 
 from jalon.testing import Script, crash_sweep
 
@@ -24,6 +24,8 @@ def test_generated_workflows_keep_the_promises_whatever_befalls_them(examples):
         assert counts[event], event
     for event in ("failed write", "refused threads", "commits on the loop", "crashes beside another run"):
         assert counts[event], event
+    for kind in COUNTED_ENTRIES:
+        assert counts[f"{kind} entries"], kind
     for ending in ("done", "failed", "expired", "cancelled"):
         assert counts[f"ended {ending}"], ending
 
