@@ -1,4 +1,4 @@
-"""Write `vN/journal.sql` for today's format, from the workflows in `vN/flow.py`.
+"""Write `vN/journal.sql` for today's format, from the workflows in that folder and the earlier ones.
 
 Run it only until that format is released: afterwards the file stands for journals that users have.
 """
@@ -23,7 +23,7 @@ from jalon.statemachine.core.engine.loading import import_plug_in
 from jalon.statemachine.core.errors import SimulatedCrash as Crash
 from jalon.testing import Engine
 
-FOLDER = Path(__file__).absolute().parent / f"v{FORMAT_VERSION}"
+HERE = Path(__file__).absolute().parent
 # A bare file name, looked for in the working directory, holds for any checkout.
 FILE = "flow.py"
 
@@ -76,6 +76,21 @@ async def record_runs(db, flow):
         await engine.schedules.pause("nightly")
 
 
+async def record_served_runs(db, service):
+    resources = {"effects": [], "trouble": {"interrupted": Crash()}}
+    async with Engine(db, resources=resources, serve=[service]) as engine:
+        for id in ("served-waiting", "served-resumed"):
+            await engine.start("order", {"amount": "5"}, id=id, tags={"customer": "c1"})
+            await engine.resume(id)
+            await engine.signal(id, "paid", 1, key="event-1")
+        with suppress(Crash):
+            await engine.run(service.video(), id="served-saved")
+    async with Engine(db) as outsider:
+        await outsider.stop("served-resumed")
+        await outsider.resume("served-resumed")
+        await outsider.start("order", {"amount": 5}, id="served-pending")
+
+
 async def record_agents(engine):
     """One has passed its gate and waits in a sub-agent. The other's goal is blocked in its second round."""
     for id, name, task, autonomy in (("agent", "Main", "Ship.", "supervised"), ("goal", "fixer", "/goal Fix.", None)):
@@ -93,9 +108,14 @@ async def relative_setup(file: str, model: str | None = None, skill: str | None 
     return msgspec.json.decode(text.replace(f"{here}/", "").replace(here, "."), type=Setup)
 
 
+def relative_target(workflow):
+    return Target("python", workflow.name, "service.py", "service", ".")
+
+
 def copy_project(version, folder):
     ignored = shutil.ignore_patterns("journal.sql", "__pycache__")
-    shutil.copytree(FOLDER.parent / f"v{version}", folder, ignore=ignored, dirs_exist_ok=True)
+    for each in range(1, version + 1):
+        shutil.copytree(HERE / f"v{each}", folder, ignore=ignored, dirs_exist_ok=True)
 
 
 def dump(db):
@@ -110,7 +130,7 @@ def dump(db):
 
 def make():
     """The journal's text, with nothing in it of this machine, its user or the hour."""
-    flow = import_plug_in(str(FOLDER / FILE))
+    flow, service = (import_plug_in(str(HERE / file)) for file in (f"v1/{FILE}", "v2/service.py"))
     with (
         tempfile.TemporaryDirectory() as folder,
         chdir(folder),
@@ -123,9 +143,11 @@ def make():
     ):
         copy_project(FORMAT_VERSION, folder)
         asyncio.run(record_runs(Path(folder) / "journal.db", flow))
+        with mock.patch("jalon.statemachine.core.engine.served.target_of", relative_target):
+            asyncio.run(record_served_runs(Path(folder) / "journal.db", service))
         return dump(Path(folder) / "journal.db")
 
 
 if __name__ == "__main__":
     sys.dont_write_bytecode = True
-    (FOLDER / "journal.sql").write_text(make())
+    (HERE / f"v{FORMAT_VERSION}/journal.sql").write_text(make())

@@ -8,24 +8,35 @@ from formats import make
 from formats.restoring import HERE, on_both_stores, restore
 
 from jalon.journal.format.entries import FORMAT_VERSION
+from jalon.statemachine.core.engine.loading import import_plug_in
 from jalon.testing import Engine, Script
 
 
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def version(request):
+    return request.param
+
+
 @pytest.fixture
-def version_1(tmp_path, url, monkeypatch):
+def journal(version, tmp_path, url, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Loading a run's code adds to both.
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "flow", raising=False)
-    yield restore("v1", tmp_path, url)
+    make.copy_project(version, tmp_path)
+    yield restore(f"v{version}", tmp_path, url)
     sys.modules.pop("flow", None)
 
 
+async def runs_found_by_path(engine):
+    return [run for run in await engine.runs(all=True) if not run.id.startswith("served-")]
+
+
 @on_both_stores
-async def test_version_1_shows_each_run_as_it_was_left(version_1):
-    async with Engine(version_1) as engine:
+async def test_it_shows_each_run_as_it_was_left(journal):
+    async with Engine(journal) as engine:
         assert (await engine.verify()).ok
-        runs = [await engine.inspect(summary.id) for summary in await engine.runs(all=True)]
+        runs = [await engine.inspect(summary.id) for summary in await runs_found_by_path(engine)]
     assert {run.id: (run.reason or run.state, *(request.kind for request in run.requests)) for run in runs} == {
         "done": ("done",),
         "failed": ("failed",),
@@ -49,7 +60,7 @@ async def test_version_1_shows_each_run_as_it_was_left(version_1):
 
 
 @on_both_stores
-async def test_version_1_resumes_each_run_and_repeats_no_step(version_1, tmp_path):
+async def test_it_resumes_each_run_and_repeats_no_step(journal, version, tmp_path):
     script = Script(
         approve=True,
         reply=lambda question: "Use main." if question.run == "goal" else {"item": "asked", "amount": 7},
@@ -57,10 +68,10 @@ async def test_version_1_resumes_each_run_and_repeats_no_step(version_1, tmp_pat
         signals={"awaited": [2], "go": ["went"]},
     )
     effects = []
-    async with Engine(version_1, script=script, resources={"effects": effects, "trouble": {}}) as engine:
-        runs = {run.id: await engine.resume(run.id, wait=True) for run in await engine.runs(all=True)}
+    async with Engine(journal, script=script, resources={"effects": effects, "trouble": {}}) as engine:
+        runs = {run.id: await engine.resume(run.id, wait=True) for run in await runs_found_by_path(engine)}
     assert runs.pop("cancelled").reason == "cancelled"
-    recorded = (HERE / "v1/journal.sql").read_text()
+    recorded = (HERE / f"v{version}/journal.sql").read_text()
     [token] = re.findall(r'"name":"uuid","value":"(.*?)"', recorded)
     assert {id: run.result for id, run in runs.items()} == {
         "done": "paid 40",
@@ -92,13 +103,32 @@ async def test_version_1_resumes_each_run_and_repeats_no_step(version_1, tmp_pat
 
 
 @on_both_stores
-async def test_version_1_fires_its_schedule(version_1):
-    async with Engine(version_1, resources={"effects": [], "trouble": {}}) as engine:
+async def test_it_fires_its_schedule(journal):
+    async with Engine(journal, resources={"effects": [], "trouble": {}}) as engine:
         assert (await engine.schedules.show("nightly"))["status"] == "paused"
         await engine.schedules.resume("nightly")
         await engine.advance("2h")
         [run] = await engine.schedules.runs("nightly")
     assert (run["createdAt"], run["preview"]) == ("2030-01-01T01:30:00+00:00", "paid 90")
+
+
+@on_both_stores
+@pytest.mark.parametrize("version", [2])
+async def test_its_served_runs_go_on_with_all_that_they_had(journal):
+    service, effects = import_plug_in(str(HERE / "v2/service.py")), []
+    async with Engine(journal, resources={"effects": effects}, serve=[service]) as engine:
+        orders = await engine.runs(tags={"customer": "c1"})
+        assert [(run.id, run.status) for run in orders] == [
+            (id, {"stage": "declined"}) for id in ("served-resumed", "served-waiting")
+        ]
+        for id in ("served-waiting", "served-resumed", "served-pending"):
+            assert await engine.signal(id, "paid", 1, key="event-1") == (id == "served-pending")
+            await engine.signal(id, "paid", 2, key="event-2")
+            assert await engine.result(id) == ["EUR", 51, 1, 2]
+            assert (await engine.inspect(id)).version == "2"
+        assert await engine.result("served-saved") == "2030-01-07"
+        assert [chunk["value"] async for chunk in engine.stream("served-saved")] == ["attempt 1", "attempt 2"]
+    assert effects == ["charge"]
 
 
 @on_both_stores
