@@ -144,6 +144,8 @@ class StepContext:
             elif not committed.done():
                 committed.set_result(None)
 
+        # A later attempt goes on from here, and won't emit again what came before.
+        execution.services.chunks.flush()
         execution.append(entry)
         execution.flush().add_done_callback(report)
         return committed
