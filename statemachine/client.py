@@ -116,6 +116,7 @@ class Client:
         self._session: _Session | None = None
         self._lock = threading.Lock()
         self._is_closed = False
+        self._callers = 0
         _clients.add(self)
 
     def __enter__(self) -> Self:
@@ -141,7 +142,21 @@ class Client:
                 # A client that is dropped without `close` must not leave its threads behind.
                 weakref.finalize(self, self._session.close, wait=False).atexit = False
             session = self._session
-        return session.call(work)
+            self._callers += 1
+        try:
+            return session.call(work)
+        finally:
+            with self._lock:
+                self._callers -= 1
+
+    def _disconnect_if_idle(self) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._session and not self._callers:
+                    session, self._session = self._session, None
+                    session.close()
+            finally:
+                self._lock.release()
 
     start = _blocking(Engine.start)
     result = _blocking(Engine.result)
@@ -170,10 +185,16 @@ class Client:
             yield from page
 
 
+def _disconnect_before_fork() -> None:
+    """A child that inherits an open SQLite connection can use the journal only while the parent keeps it open."""
+    for client in list(_clients):
+        client._disconnect_if_idle()
+
+
 def _forget_in_child() -> None:
     for client in _clients:
         _inherited.extend(filter(None, [client._session]))
-        client._session, client._lock = None, threading.Lock()
+        client._session, client._lock, client._callers = None, threading.Lock(), 0
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+os.register_at_fork(before=_disconnect_before_fork, after_in_child=_forget_in_child)

@@ -38,6 +38,8 @@ _CHECKPOINTS: Final = struct.Struct("32x8s56xI28xI")
 
 _guards: dict[tuple[int, int] | None, "Guard"] = {}
 _guards_lock = threading.Lock()
+# The log's index of each journal that was open when this process was forked. SQLite goes on using that one here.
+_inherited_indexes: dict[tuple[int, int] | None, tuple[int, int] | None] = {}
 
 
 class Guard:
@@ -70,8 +72,17 @@ class Guard:
                     f"The journal {path}, or a -wal or -shm file beside it, was deleted, moved or replaced while in "
                     "use, and is still open as it was. Stop every process that uses it, then try again."
                 )
+            guard._refuse_if_index_is_stale()
             guard._connections += 1
             return guard
+
+    def _refuse_if_index_is_stale(self) -> None:
+        """A child holds no lock until it connects, so the log may have been deleted. Its commits would then be lost."""
+        if (inherited := _inherited_indexes.get(self._identities[0])) and inherited != _identify(self._paths[2]):
+            raise JournalError(
+                f"This process was forked from one that had the journal {self._paths[0]} open, and has closed it "
+                "since, so this one can't use it. Open the engine after the fork, or keep the parent's open."
+            )
 
     def _reset(self, path: str) -> None:
         self.problem, self.must_leave_log, self._seen = None, False, (None, None)
@@ -97,6 +108,7 @@ class Guard:
         with _guards_lock:
             if os.pread(self._descriptors[0], 1, _WRITE_VERSION_AT) != b"\2":
                 return
+            self._refuse_if_index_is_stale()
             for path in self._paths[len(self._descriptors) :]:
                 descriptor = os.open(path, os.O_RDONLY)
                 self._identities = [*self._identities, _identify(descriptor)]
@@ -105,6 +117,8 @@ class Guard:
             ours = _byte_for(self._identities, _FILE_SETS)
             for descriptor, where in ((file, _CONNECTED), (index, _INDEX_IN_USE), (file, ours), (log, ours)):
                 _set_lock(descriptor, where, fcntl.F_RDLCK)
+            # Only now can nobody delete it.
+            self._refuse_if_index_is_stale()
             self.check()
 
     def check(self) -> str | None:
@@ -181,6 +195,8 @@ def _disown_in_child() -> None:
     _guards_lock = threading.Lock()
     while _guards:
         guard = _guards.popitem()[1]
+        if guard._connections and guard.has_log:
+            _inherited_indexes[guard._identities[0]] = guard._identities[2]
         guard.problem = "this process was forked from the one that opened it"
         guard._close()
 

@@ -46,7 +46,8 @@ class FailureLog:
             self.remember(failure, error)
         message = "Attempt %d of %s failed in run %s%s: %s: %s"
         values = attempt, failure.step, self._run_id, then, failure.type, failure.message
-        self._write(logging.WARNING, message, values, error, failure.step)
+        # A declared exception is one of the step's usual answers.
+        self._write(logging.INFO if failure.fields else logging.WARNING, message, values, error, failure.step)
 
     def doubt_opened(self, doubt: RequestOpened, step: str, why: str, error: BaseException | None) -> None:
         message = "Run %s waits for someone to say whether %s took effect (%s): %s"

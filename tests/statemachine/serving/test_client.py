@@ -118,6 +118,47 @@ def test_a_child_process_connects_again_and_leaves_its_parents_connection_whole(
     ]
 
 
+OUTLIVING = """
+    import subprocess, sys
+
+    def fork():
+        if not (pid := os.fork()):
+            probe.block_until("closed")
+            try:
+                print(jalon.Client().start("order", id="child").id, flush=True)
+            except jalon.JournalError as error:
+                print(error, flush=True)
+            os._exit(0)
+        return pid
+
+    async def fork_with_an_engine():
+        async with jalon.Engine() as engine:
+            await engine.start("order", id="parent")
+            return fork()
+
+    if sys.argv[1] == "engine":
+        pid = asyncio.run(fork_with_an_engine())
+    else:
+        with jalon.Client() as client:
+            client.start("order", id="parent")
+            pid = fork()
+    # It makes a new write-ahead log.
+    with jalon.Client() as other:
+        other.start("order", id="other")
+        (probe.HERE / "closed").touch()
+        os.waitpid(pid, 0)
+        other.start("order", id="later")
+"""
+
+
+@pytest.mark.parametrize(("holder", "says"), [("client", "child\n"), ("engine", "Open the engine after the fork")])
+def test_a_child_whose_parent_has_closed_the_journal_loses_no_start(project, holder, says):
+    project.write(OUTLIVING)
+    assert says in project.python("flow.py", holder).stdout
+    ids = {run["id"] for run in project.json("workflows")}
+    assert ids == {"parent", "other", "later", *["child"] * (holder == "client")}
+
+
 def test_closing_it_ends_the_calls_of_other_threads_and_refuses_more(world):
     with ThreadPoolExecutor(1) as pool:
         with jalon.Client(world.db) as client:
