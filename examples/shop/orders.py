@@ -94,7 +94,7 @@ async def charge(order: Order, cents: int) -> int:
 
 @charge.reconcile
 async def find_charge(order: Order, cents: int) -> int:
-    """Called after a crash or an error, before any retry."""
+    """Called after a crash or an error, before any retry. If it can't tell, the order waits for `jalon resolve`."""
     # A look-up would miss a request that is still on its way. Closing the reference makes the provider refuse that one.
     response = await provider().post(f"/references/{reference()}/close")
     if (charge_id := response.raise_for_status().json()["charge"]) is None:

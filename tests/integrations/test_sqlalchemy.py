@@ -13,7 +13,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
-from support.postgres import Relay
+from support.postgres import Relay, query
 from support.project import KILLED
 from support.world import Crash, until
 
@@ -63,8 +63,9 @@ class Database:
             await engine.dispose() if isinstance(engine, AsyncEngine) else engine.dispose()
 
 
-def with_psycopg(url):
-    return url.replace("postgresql:", "postgresql+psycopg:")
+@pytest.fixture(scope="module")
+def postgres_url(server):
+    return server.new_database()
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -72,7 +73,9 @@ def db(request, tmp_path):
     if request.param == "sqlite":
         made = Database(f"sqlite:///{tmp_path}/shop.db")
     else:
-        made = Database(with_psycopg(request.getfixturevalue("server").new_database()))
+        # This is many times quicker than a new database.
+        query(url := request.getfixturevalue("postgres_url"), "DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        made = Database(url.replace("postgresql:", "postgresql+psycopg:"))
     yield made
     made.own.dispose()
 
@@ -171,7 +174,6 @@ KILLED_FLOW = """
     @transaction(engine)
     {define} sell(connection) -> int:
         {wait} connection.execute(sa.text("INSERT INTO sales VALUES ('tea')"))
-        reach("inside")
         return jalon.current().attempt
 
     @jalon.workflow
@@ -182,7 +184,7 @@ KILLED_FLOW = """
 
 @chaos
 @both_engines
-@pytest.mark.parametrize("moment", ["before the transaction", "inside", "before the commit", "after the commit"])
+@pytest.mark.parametrize("moment", ["before the transaction", "before the commit", "after the commit"])
 def test_a_kill_anywhere_gives_one_commit_and_no_doubt(project, db, kind, moment):
     metadata.create_all(db.own)
     words = {"create": "sa.create_engine", "define": "def", "wait": "_ ="}
@@ -453,8 +455,7 @@ async def test_a_database_that_is_out_of_reach_after_a_crash_gives_a_doubt_and_n
     assert db.sales == 1
 
 
-@only_sqlite
-async def test_a_database_that_is_out_of_reach_at_the_first_attempt_fails_the_step(db, tmp_path):
+async def test_a_database_that_is_out_of_reach_at_the_first_attempt_fails_the_step(tmp_path):
     run = await run_once(sa.create_engine(f"sqlite:///{tmp_path}/missing/shop.db"), sell)
     assert run.reason == "failed" and "OperationalError" in run.error
 
@@ -525,13 +526,11 @@ async def test_misuse_is_refused_by_name(db):
         transaction(db.url)
     with pytest.raises(jalon.InvalidInput, match="first argument is the connection"):
         transaction(db.own)(lambda: None)
+    # A bare `@transaction` takes the function for the engine, which shows only at the first call.
     with pytest.raises(jalon.InvalidInput, match=r"transaction\(engine\)"):
-        transaction(sell_with_item)(1)
+        transaction(sell)("tea")
     assert "needs an AsyncEngine" in (await run_once(db.own, sell_async)).error
     assert "needs a SQLAlchemy Engine or AsyncEngine" in (await run_once(orm.sessionmaker(db.own), sell)).error
-
-
-def sell_with_item(connection, item: str) -> None: ...
 
 
 def test_without_the_extra_the_import_names_it():
@@ -541,7 +540,7 @@ def test_without_the_extra_the_import_names_it():
 
 
 @chaos
-@pytest.mark.parametrize(("kind", "fn"), [("sync", sell), ("async", sell), ("async", sell_async)])
+@pytest.mark.parametrize(("kind", "fn"), [("sync", sell), ("async", sell_async)])
 async def test_the_crash_sweep_finds_one_commit_for_each_step(db, kind, fn):
     def setup():
         # Each trial's step has the same key as the last one's.

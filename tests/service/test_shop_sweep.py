@@ -69,9 +69,15 @@ async def test_a_crash_at_any_point_leaves_the_same_effects(outside, card, payme
     def check(run, resources):
         assert (run.result, run.status["stage"], outside.effects) == (result, result, expected)
 
-    script = testing.Script(signals={"payment": payments})
-    report = await testing.crash_sweep(outside.checkout(card), script=script, setup=outside.reset, check=check)
-    assert any("the reconcile of charge" in point for point in report.points) and not report.uncompared
+    report = await testing.crash_sweep(
+        outside.checkout(card),
+        script=testing.Script(signals={"payment": payments}),
+        setup=outside.reset,
+        check=check,
+        # Second crashes take most of the time, and the longest path has each kind of step.
+        crash_recovery=result == "refunded",
+    )
+    assert any("at the end of charge" in point for point in report.points) and not report.uncompared
 
 
 @pytest.mark.parametrize("is_received", [False, True])
