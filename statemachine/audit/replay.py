@@ -1,6 +1,7 @@
 """Running today's code against what a run recorded. No effect is performed, and nothing is written."""
 
 import dataclasses
+import os
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow, source_digest
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run
+from jalon.statemachine.core.engine.relocation import Relocation
 from jalon.statemachine.core.engine.replayer import find_divergence
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.state.decisions import lift_failures
@@ -58,7 +60,7 @@ async def replay(host: Host, run_id: str, *, as_resume: bool) -> Replayed:
 
 
 async def _workflow_to_replay(host: Host, row: RunRow, created: RunCreated) -> AnyWorkflow:
-    """A replay needs no resources, so it may take a served run's code from an import, or from where it was served."""
+    """A replay needs no resources, so it takes a served run's code from an import, this folder or the served one."""
     if not row.served or host.can_run(row):
         return host.workflow_of(row, created)
     if created.target.needs:
@@ -70,7 +72,9 @@ async def _workflow_to_replay(host: Host, row: RunRow, created: RunCreated) -> A
         raise InvalidInput(
             f"Nothing has served the code of run {row.id} yet. Replay it from a program that imports it."
         )
-    return loading.load_version(code.target, row.workflow, row.version)
+    # Before a deploy, the code to check is the new folder's.
+    here = Relocation(code.target.root, os.getcwd()).target(code.target)
+    return loading.load_version(here if os.path.isfile(here.file) else code.target, row.workflow, row.version)
 
 
 def _lift(history: History, workflow: AnyWorkflow) -> str | None:

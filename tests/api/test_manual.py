@@ -73,6 +73,44 @@ def test_the_code_of_the_agents_page_runs(project):
     assert project.jalon("logs", "last").stdout.count("stock done") == 2
 
 
+@pytest.fixture
+def service(project):
+    for block in blocks("docs/services.md", "python"):
+        (project.folder / block.split()[1]).write_text(block)
+    return project
+
+
+def test_the_services_pages_fastapi_app_and_its_test_run(service):
+    service.write("""
+        from fastapi.testclient import TestClient
+        import main, test_orders
+
+        test_orders.test_a_large_order_is_declined()
+        with TestClient(main.app) as web, jalon.Client() as client:
+            for _ in range(2):
+                assert web.put("/orders/o1", json={"customer": "c1", "cents": 5}).is_success
+                assert web.post("/orders/o1/paid?event=e1").is_success
+            client.result("o1")
+            print(web.get("/orders/o1").json(), web.get("/orders/o2").status_code, client.inspect("o1").unread_signals)
+    """)
+    assert service.python("flow.py").stdout == "{'stage': 'shipped'} 404 []\n"
+
+
+def test_the_services_pages_django_views_run_beside_its_worker(service):
+    service.write("""
+        import django, django.conf, django.test
+
+        django.conf.settings.configure(ROOT_URLCONF="views", ALLOWED_HOSTS=["testserver"], SECRET_KEY="key")
+        django.setup()
+        web = django.test.Client()
+        web.put("/orders/o1", '{"customer": "c1", "cents": 5}')
+        print([web.post("/orders/o1/paid?event=e1").json()["new"] for _ in range(2)], jalon.Client().result("o1"))
+        print(web.get("/orders/o1").json(), web.get("/orders/o2").status_code)
+    """)
+    service.spawn(*commands_in(blocks("docs/services.md", "sh")[1])[0].split())
+    assert service.python("flow.py").stdout == "[True, False] shipped\n{'stage': 'shipped'} 404\n"
+
+
 TRIAGE = """module triage
 agent Sorter
     gives Text

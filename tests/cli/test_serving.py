@@ -97,6 +97,23 @@ def test_only_a_worker_with_the_app_runs_a_served_run(project):
     assert project.json("workflow", "again")["label"] == "waiting for a process that serves main"
 
 
+def test_a_replay_checks_served_runs_against_the_code_in_the_folder_that_it_is_run_from(project, tmp_path):
+    project.write(SERVICE)
+    project.run(code=3)
+    project.jalon("signal", "run", "other")
+    start(project, "main", "served")
+    worker = project.spawn("worker", "--app", "flow:app")
+    wait_for(lambda: project.count("runs WHERE served = 'main' AND state = 'waiting' AND owner IS NULL") == 2)
+    worker.terminate()
+    project.finish(worker)
+    (new := tmp_path / "new").mkdir()
+    shutil.copy(project.folder / "probe.py", new)
+    (new / "flow.py").write_text((project.folder / "flow.py").read_text().replace('signal("go")', 'signal("went")'))
+    for folder, verdict in ((new, "diverged"), (tmp_path, "identical")):
+        assert [each["verdict"] for each in project.json("replay", "--all", cwd=folder, code=None)] == [verdict] * 2
+
+
+@pytest.mark.chaos
 def test_a_run_that_keeps_killing_its_server_is_set_aside_and_the_others_go_on(project):
     project.write(SERVICE)
     start(project, "doomed", "doomed")
