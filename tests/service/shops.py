@@ -153,7 +153,7 @@ class Shop(Servers):
         return self.folder / release
 
     def start(self, release="release-1"):
-        options = ["--port", self.port, "--workers", 2, "--timeout-worker-healthcheck", 30, "--no-access-log"]
+        options = ["--port", self.port, "--workers", 2, "--no-access-log"]
         command = [sys.executable, "-m", "uvicorn", "shop.service:app", "--host", "127.0.0.1", *options]
         self.server = self.spawn(*command, cwd=self.deploy(release), env=self.env)
         wait_for_log(self.server, "startup complete", 2)
