@@ -27,7 +27,7 @@ FLOW = """
 """
 VIEW = """
 client = jalon.Client()
-# This connects, so each worker inherits an open connection and none of its threads.
+# So that the client has connected before the fork.
 client.start("add", {"first": 0}, id="at-import")
 
 def answer(number):
