@@ -86,7 +86,9 @@ async def _await_next_action(attempts: Attempts, record: StepRecord) -> recovery
 async def _after_attempt(attempts: Attempts, how: str, error: Any) -> None:
     """Record what follows from an attempt that did not return."""
     step, is_halted = attempts.step, attempts.scope.is_halted
-    has_retries, has_reconcile = bool(step.retry.retries), step.reconciler is not None
+    # A declared exception that is never retried is the step's answer. A reconcile could only turn it into a doubt.
+    is_answer = step.raises is not None and step.raises.includes(error) and not isinstance(error, step.retry.on)
+    has_retries, has_reconcile = bool(step.retry.retries) and not is_answer, step.reconciler is not None
     verdict = recovery.after_attempt(
         how, error, attempts.effect, is_halted=is_halted, has_retries=has_retries, has_reconcile=has_reconcile
     )

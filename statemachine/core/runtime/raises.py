@@ -42,6 +42,9 @@ class Raises:
         modules = (sys.modules.get(name) for name in (kind.__module__, self._module))
         return Codec(Any, ChainMap(*(vars(module) for module in modules if module)))
 
+    def includes(self, error: object) -> bool:
+        return isinstance(error, self._classes)
+
     def add_fields(self, failure: Failure, error: BaseException) -> Failure:
         if not isinstance(error, self._classes):
             return failure

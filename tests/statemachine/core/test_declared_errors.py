@@ -172,3 +172,21 @@ async def test_no_crash_changes_what_is_caught():
 
     report = await crash_sweep(main(), script=Script(approve=True), crash_recovery=False)
     assert report.run.result == Decimal("1.50") and report.points and not report.uncompared
+
+
+@pytest.mark.parametrize(("retried", "shown"), [(OSError, ("error", [])), (Exception, ("waiting", ["doubt"]))])
+async def test_one_that_is_not_retried_is_not_put_to_the_reconcile(world, retried, shown):
+    @jalon.step(raises=[CardError], retries=jalon.Retry(3, on=retried))
+    async def pay() -> None:
+        raise CardError
+
+    @pay.reconcile
+    async def paid() -> None:
+        raise OSError("the provider is down")
+
+    @jalon.workflow
+    async def order() -> None:
+        await pay()
+
+    run = await world.run(order())
+    assert (run.state, [request.kind for request in run.requests]) == shown
