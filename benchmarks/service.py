@@ -26,6 +26,7 @@ TITLES = {
     "signal": "From a signal to the step",
     "queued": f"{RUNS:,} queued runs, one thread",
     "queued_by_threads": f"The same, {THREADS} threads",
+    "queued_by_tasks": "The same, an asyncio task for each",
 }
 RUNS_A_CUSTOMER = 20
 CHUNKS = 10_000

@@ -3,17 +3,19 @@
 python service_on_jalon.py FILE|URL    prints one JSON object
 """
 
+import asyncio
 import json
 import os
 import random
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from statistics import median
-from typing import Protocol
+from typing import Any, Protocol
 
 TRIALS = 40
 RUNS = 1000
@@ -21,12 +23,15 @@ THREADS = 16
 IDLE_SECONDS = 5
 # Every process of a machine reads the same clock here, so a step can say when it began.
 now = time.monotonic
+Call = Callable[..., Awaitable[Any]]
 
 
 class Client(Protocol):
     def start(self, workflow: str, id: str) -> object: ...
     def signal(self, id: str, name: str) -> object: ...
     def result(self, id: str) -> float: ...
+    def for_tasks(self) -> AbstractAsyncContextManager[tuple[Call, Call]]:
+        """The async forms of `start` and `result`."""
 
 
 def wait_for_the_end() -> None:
@@ -66,6 +71,14 @@ def _queued(client: Client, threads: int) -> float:
     return now() - began
 
 
+async def _queued_by_tasks(client: Client) -> float:
+    async with client.for_tasks() as (start, result):
+        ids, began = [f"task-{number}" for number in range(RUNS)], now()
+        await asyncio.gather(*(start("one_step", id=id) for id in ids))
+        assert min(await asyncio.gather(*map(result, ids))) > began
+        return now() - began
+
+
 def _processor_seconds(pid: int) -> float:
     return sum(int(file.read_text().split()[0]) for file in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
@@ -91,6 +104,7 @@ def main(serve: Callable[[str], None], connect: Callable[[str], Client]) -> None
             "idle": _idle_share(server.pid),
             "queued": _queued(client, 1),
             "queued_by_threads": _queued(client, THREADS),
+            "queued_by_tasks": asyncio.run(_queued_by_tasks(client)),
         }
     print(json.dumps(measures), flush=True)
     os._exit(0)

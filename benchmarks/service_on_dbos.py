@@ -1,5 +1,7 @@
 """The service's workloads on DBOS. Whatever it polls for, it polls for every 20 ms, where its default is a second."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import service_harness as harness
@@ -50,6 +52,17 @@ class Client:
 
     def result(self, id: str) -> float:
         return self._client.retrieve_workflow(id).get_result(polling_interval_sec=POLL_SECONDS)
+
+    @asynccontextmanager
+    async def for_tasks(self) -> AsyncIterator[tuple[harness.Call, harness.Call]]:
+        async def start(workflow: str, id: str) -> None:
+            await self._client.enqueue_async({"workflow_name": workflow, "queue_name": "work", "workflow_id": id})
+
+        async def result(id: str) -> float:
+            handle = await self._client.retrieve_workflow_async(id)
+            return await handle.get_result(polling_interval_sec=POLL_SECONDS)
+
+        yield start, result
 
 
 if __name__ == "__main__":

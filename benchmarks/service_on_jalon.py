@@ -1,6 +1,8 @@
 """The service's workloads on Jalon, with its default settings."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import service_harness as harness
 
@@ -33,11 +35,16 @@ def serve(db: str) -> None:
 
 class Client:
     def __init__(self, db: str) -> None:
-        self._client = jalon.Client(db)
+        self._db, self._client = db, jalon.Client(db)
         self.signal, self.result = self._client.signal, self._client.result
 
     def start(self, workflow: str, id: str) -> None:
         self._client.start(workflow, id=id)
+
+    @asynccontextmanager
+    async def for_tasks(self) -> AsyncIterator[tuple[harness.Call, harness.Call]]:
+        async with jalon.Engine(self._db) as engine:
+            yield engine.start, engine.result
 
 
 if __name__ == "__main__":
