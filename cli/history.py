@@ -19,6 +19,7 @@ from jalon.statemachine.audit.diagram import of_table
 from jalon.statemachine.audit.fork import Repeat
 from jalon.statemachine.audit.places import Moment
 from jalon.statemachine.core.engine import loading
+from jalon.statemachine.core.engine.served import Served, is_servable
 from jalon.statemachine.core.errors import InvalidInput, Refused, UnknownRun
 from jalon.statemachine.core.operations.declared import Machine
 from jalon.statemachine.core.views.run import Run, history_of
@@ -60,6 +61,9 @@ def replay(
     as_resume: Annotated[
         bool, typer.Option("--as-resume", help="Skip finished children and past states, as a resume does.")
     ] = False,
+    serve: Annotated[
+        list[str] | None, typer.Option(metavar="MODULE", help="The code of served runs, as for an engine. Repeatable.")
+    ] = None,
     as_json: Json = False,
     db: Db = None,
 ) -> None:
@@ -78,9 +82,10 @@ def replay(
         print_json(moment.to_json()) if as_json else show(_moment_lines(moment))
         return
     if id is not None:
-        reports = [_replay_here(with_run(id, Engine.inspect), as_resume)]
+        reports = [_replay_here(with_run(id, Engine.inspect), as_resume, _import(serve or []))]
     else:
-        reports = listing(lambda engine: _replay_unfinished(engine, as_resume))
+        _import(serve or [])
+        reports = listing(lambda engine: _replay_unfinished(engine, as_resume, serve or []))
     if as_json:
         print_json(reports if all else reports[0])
     elif reports:
@@ -90,9 +95,14 @@ def replay(
     raise typer.Exit(int(any(report["verdict"] != "identical" for report in reports)))
 
 
-def _load_code(run: Run[Any]) -> None:
+def _import(modules: list[str]) -> Served:
+    with foreground.stdout_kept_clean(True):
+        return Served([loading.import_place(module, "")[0] for module in modules])
+
+
+def _load_code(run: Run[Any], given: Served) -> None:
     created = history_of(run).created
-    if history_of(run).served:
+    if history_of(run).served or (is_servable(created) and given.find(run.workflow, run.version)):
         return
     # Only steps need the folder itself, and the runs of a folder that is gone can still be audited.
     with suppress(InvalidInput):
@@ -100,22 +110,23 @@ def _load_code(run: Run[Any]) -> None:
     loading.load_workflow(created.target)
 
 
-def _replay_here(run: Run[Any], as_resume: bool) -> Report:
+def _replay_here(run: Run[Any], as_resume: bool, given: Served) -> Report:
     with foreground.stdout_kept_clean(True):
-        _load_code(run)
-        return with_engine(Engine.replay, run.id, as_resume=as_resume).to_json()
+        _load_code(run, given)
+        return with_engine(Engine.replay, run.id, as_resume=as_resume, serve=list(given)).to_json()
 
 
 def _unchecked(run_id: str, why: object) -> Report:
     return {"id": run_id, "verdict": None, "error": str(why)}
 
 
-def _in_child(db: str, reply: pool.Reply, folder: str, run_ids: list[str], as_resume: bool) -> None:
+def _in_child(db: str, reply: pool.Reply, folder: str, run_ids: list[str], as_resume: bool, serve: list[str]) -> None:
     reports = []
     with as_command(db):
+        given = _import(serve)
         for run_id in run_ids:
             try:
-                reports.append(_replay_here(with_engine(Engine.inspect, run_id), as_resume))
+                reports.append(_replay_here(with_engine(Engine.inspect, run_id), as_resume, given))
             except JalonError as error:
                 reports.append(_unchecked(run_id, error))
     reply(reports)
@@ -125,12 +136,12 @@ def _report_death(run_id: str, status: int) -> Report:
     return _unchecked(run_id, f"The process that was replaying it ended with status {status}. Replay it by its id.")
 
 
-async def _replay_unfinished(engine: Engine, as_resume: bool) -> list[Report]:
+async def _replay_unfinished(engine: Engine, as_resume: bool, serve: list[str]) -> list[Report]:
     projects, unreadable = await pool.group_by_project(await list_unfinished(engine), engine.inspect)
     reports = [_unchecked(run_id, error) for run_id, error in unreadable.items()]
     for project, run_ids in projects.items():
         reports += await pool.map_projects(
-            engine.location, {project: run_ids}, _in_child, [as_resume], on_death=_report_death
+            engine.location, {project: run_ids}, _in_child, [as_resume, serve], on_death=_report_death
         )
     return reports
 
@@ -188,7 +199,7 @@ def fork(
     show(_repeat_lines(run.id, at, repeats), stderr=True)
     # Before anything is recorded: a fork that can't run would only be left lying about.
     with foreground.stdout_kept_clean(True):
-        _load_code(run)
+        _load_code(run, Served())
     if not (yes or (sys.stdin.isatty() and sys.stderr.isatty() and typer.confirm("Fork it?", err=True))):
         if as_json:
             print_json({"id": None, "forkOf": run.id, "at": at, "effects": [each.to_json() for each in repeats]})

@@ -119,7 +119,7 @@ def export(
 
 @commands.command()
 def prune(
-    ids: Annotated[list[str] | None, typer.Argument(metavar="ID...", help="Whole ids of runs to erase.")] = None,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="ID", help="Whole ids of runs to erase.")] = None,
     tag: Tag = None,
     older_than: Annotated[
         str | None, typer.Option("--older-than", metavar="AGE", help="How long since a run's last entry, as in 30d.")

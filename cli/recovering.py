@@ -33,7 +33,7 @@ def resume_all(only: Sequence[str] | None, manner: Manner, root: Path | None = N
     if manner.as_json:
         print_json(reports)
     elif not reports and not manner.quiet:
-        note("No run is interrupted or ready.")
+        note("No run is interrupted or ready. Any that are served are left to the engines that serve them.")
     codes = {report["exitCode"] for report in reports}
     foreground.leave(next((code for code in (1, 2, STOPPED, PARKED) if code in codes), 0))
 

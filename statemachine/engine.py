@@ -20,7 +20,7 @@ from jalon.statemachine.core.engine import engine as core
 from jalon.statemachine.core.engine.event_loop import run_loop
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import BUILT_IN
-from jalon.statemachine.core.engine.lookup import list_runs
+from jalon.statemachine.core.engine.lookup import list_runs, read_id
 from jalon.statemachine.core.engine.served import Servable, Served
 from jalon.statemachine.core.engine.tags import Tags, read_tags
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
@@ -135,7 +135,7 @@ class Engine(core.Engine):
 
     async def find(self, reference: str) -> str:
         """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""
-        text = storable_text(reference)
+        text = read_id(reference)
         # Or `order-1`, once pruned, would be taken for a piece of `order-17`.
         if pruned := await self._host.read(lambda reader: reader.pruned_run(text)):
             raise UnknownRun(f"{pruned.describe()} Look for it in an export or a backup.")
@@ -332,7 +332,7 @@ class Engine(core.Engine):
         if isinstance(ids, str) or not all(given) or not (given or older_than is not None):
             raise InvalidInput('Say which runs to prune: older_than="30d", a list of ids, or tags={"customer": "c1"}.')
         age_us = None if older_than is None else prune.parse_age(older_than)
-        which: dict[str, Any] = {"age_us": age_us, "ids": list(map(storable_text, ids or ())), "tags": read_tags(tags)}
+        which: dict[str, Any] = {"age_us": age_us, "ids": list(map(read_id, ids or ())), "tags": read_tags(tags)}
         now = self._clock.now()
         return await self._host.maintain(
             lambda maintenance: prune.prune(maintenance, **which, now=now, failed=failed, dry_run=dry_run)
@@ -370,21 +370,24 @@ class Engine(core.Engine):
 
         return await places.moment(self._host, id, seq)
 
-    async def replay(self, id: str, *, as_resume: bool = False) -> "Replayed":
+    async def replay(self, id: str, *, as_resume: bool = False, serve: Sequence[Servable] = ()) -> "Replayed":
         """Run today's code against a run's journal, with no effect and no write.
 
-        It enters finished children and past states too, unless it goes `as_resume` would.
+        It enters finished children and past states too, unless it goes `as_resume` would. `serve` is the code of
+        served runs. It is only checked, and not served.
         """
         from jalon.statemachine.audit import replay
 
-        return await replay.replay(self._host, id, as_resume=as_resume)
+        return await replay.replay(self._host, id, as_resume=as_resume, given=Served(serve))
 
-    async def replay_all(self, *, as_resume: bool = False) -> "dict[str, Replayed | JalonError]":
+    async def replay_all(
+        self, *, as_resume: bool = False, serve: Sequence[Servable] = ()
+    ) -> "dict[str, Replayed | JalonError]":
         """Replay every unfinished run. One whose code or entries can't be loaded gives the error that says why."""
         reports: dict[str, Replayed | JalonError] = {}
         for id in await list_unfinished(self):
             try:
-                reports[id] = await self.replay(id, as_resume=as_resume)
+                reports[id] = await self.replay(id, as_resume=as_resume, serve=serve)
             except JalonError as error:
                 reports[id] = error
         return reports
@@ -396,7 +399,7 @@ class Engine(core.Engine):
         return await fork.repeats(self._host, id, at)
 
     async def fork(self, id: str, *, at: int, fork_id: str | None = None) -> Run[Any]:
-        """Record a new run that is a copy of this one up to an entry. Nothing runs until it is resumed."""
+        """Record a new run that is a copy of this one up to an entry, for `resume`, a worker or a server."""
         from jalon.statemachine.audit import fork
 
         await fork.fork(self._host, id, at, fork_id := self._id(fork_id))

@@ -135,6 +135,11 @@ async def checkout(order: Order) -> str:
         await refund(charge_id)
         await release(order)
         return end("refunded", reason="The payment did not arrive in time.")
+    except jalon.Cancelled:
+        await refund(charge_id)
+        await release(order)
+        end("cancelled")
+        raise
 
     await ship(order)
     return end("shipped")

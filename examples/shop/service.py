@@ -71,8 +71,9 @@ async def bad_input(request: Request, error: Exception) -> JSONResponse:
 
 def describe(id: str, state: str, tags: dict[str, str], status: dict[str, Any]) -> dict[str, Any]:
     """What a customer may see. A run's error is for the staff, who have `jalon ui`."""
-    stage = "delayed" if state == "error" else status.get("stage", "received")
-    return status | {"id": id, "customer": tags["customer"], "stage": stage, "is_over": state == "done"}
+    is_over = state == "done" or status.get("stage") == "cancelled"
+    stage = "delayed" if state == "error" and not is_over else status.get("stage", "received")
+    return status | {"id": id, "customer": tags["customer"], "stage": stage, "is_over": is_over}
 
 
 @app.get("/", include_in_schema=False)

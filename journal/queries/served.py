@@ -5,18 +5,16 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-from jalon.journal.format.entries import Target
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
 
 
 class ServedCode(Struct):
-    """`target` says where its code was for the last engine to serve it, and `source` is that code's digest."""
+    """`source` is the digest of its code, as the last engine to serve it had it."""
 
     workflow: str
     version: str
     source: str
-    target: Target
 
 
 def record(store: Store, served: Sequence[ServedCode]) -> None:

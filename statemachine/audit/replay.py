@@ -1,20 +1,18 @@
 """Running today's code against what a run recorded. No effect is performed, and nothing is written."""
 
 import dataclasses
-import os
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from jalon.journal.format.entries import RunCreated
-from jalon.journal.queries import served
 from jalon.journal.rows import RunRow
 from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow, source_digest
 from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run
-from jalon.statemachine.core.engine.relocation import Relocation
 from jalon.statemachine.core.engine.replayer import find_divergence
+from jalon.statemachine.core.engine.served import Served, is_servable
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.state.decisions import lift_failures
 from jalon.statemachine.core.state.history import History
@@ -42,12 +40,12 @@ class Replayed:
         return {"id": self.id, "verdict": self.verdict} | dataclasses.asdict(self)
 
 
-async def replay(host: Host, run_id: str, *, as_resume: bool) -> Replayed:
+async def replay(host: Host, run_id: str, *, as_resume: bool, given: Served) -> Replayed:
     recent, whole = await host.read(
         lambda reader: (reader.recent(row := require_run(reader, run_id)), None if as_resume else reader.snapshot(row))
     )
     history = fold_snapshot(recent)
-    workflow = await _workflow_to_replay(host, recent.row, history.created)
+    workflow = _workflow_to_replay(host, recent.row, history.created, given)
     divergence = refusal = None
     if not history.is_final:
         refusal = _lift(history, workflow)
@@ -59,22 +57,23 @@ async def replay(host: Host, run_id: str, *, as_resume: bool) -> Replayed:
     return Replayed(run_id, recent.row.seq, divergence, None if history.is_final else not obstacle, obstacle)
 
 
-async def _workflow_to_replay(host: Host, row: RunRow, created: RunCreated) -> AnyWorkflow:
-    """A replay needs no resources, so it takes a served run's code from an import, this folder or the served one."""
-    if not row.served or host.can_run(row):
-        return host.workflow_of(row, created)
-    if created.target.needs:
-        return loading.load_workflow(replace(created.target, needs=None))
-    if workflow := loading.imported(row.served, row.version):
+def _workflow_to_replay(host: Host, row: RunRow, created: RunCreated, given: Served) -> AnyWorkflow:
+    """Prefer what an engine that served `given` would run. A replay needs no resources, so any process can make it."""
+    if is_servable(created) and (workflow := given.find(row.workflow, row.version)):
         return workflow
-    code = await host.read(lambda reader: served.find(reader, row.workflow, row.version))
-    if code is None or (row.version and code.version != row.version):
-        raise InvalidInput(
-            f"Nothing has served the code of run {row.id} yet. Replay it from a program that imports it."
-        )
-    # Before a deploy, the code to check is the new folder's.
-    here = Relocation(code.target.root, os.getcwd()).target(code.target)
-    return loading.load_version(here if os.path.isfile(here.file) else code.target, row.workflow, row.version)
+    if created.target.needs and row.served:
+        return loading.load_workflow(replace(created.target, needs=None))
+    if not row.served or (host.can_run(row) and not given):
+        return host.workflow_of(row, created)
+    if not given:
+        if workflow := loading.imported(row.served, row.version):
+            return workflow
+        # The code that was last served may be an older release's, so it would say nothing of a deploy.
+        raise InvalidInput(f"Run {row.id} is served, so name its code: --serve MODULE, or serve=[...] from Python.")
+    what = f"{row.served} version {row.version}" if row.version else row.served
+    raise InvalidInput(
+        f"That code has no workflow {what}, so run {row.id} would wait for ever. Keep it, or cancel the run."
+    )
 
 
 def _lift(history: History, workflow: AnyWorkflow) -> str | None:

@@ -31,14 +31,13 @@ _SHORT_ENTRIES: Final = 32
 # After a burst of looks for work, they are this far apart. A steady flow of runs then shares its commits.
 _LOOK_GAP_SECONDS: Final = 0.01
 _BURST_SECONDS: Final = 0.2
+# A service can't stand still for a suspect, which may have an hour's step. It waits longer after each further death.
+_LONE_SECONDS: Final = (2, 8, 32, 128, 512)
 _PASS: Final = "batch"
 _log: Final = logging.getLogger("jalon")
 
 
 class Server(LocalDispatcher):
-    # A service can't stand still for a suspect, which may have an hour's step. Most that kill a process do so at once.
-    lone_seconds = 2.0
-
     def __init__(self, host: Host, concurrency: int) -> None:
         super().__init__(host, concurrency)
         # Not `changed`, which is cleared at each start: a look for work is made only after this has been set.
@@ -49,6 +48,7 @@ class Server(LocalDispatcher):
         self._queue = ReadyRuns(host, self._query, self.running.keys)
         self._taken: dict[str, RunRow] = {}
         self._next_look = -math.inf
+        self._lone_seconds: dict[str, float] = {}
         self._recovered_at = -math.inf
         # The ready runs that are not ours, each with the number of its last entry when it was judged.
         self._foreign: dict[str, int] = {}
@@ -59,9 +59,26 @@ class Server(LocalDispatcher):
             await self.dispatch()
 
     async def start(self, key: str, *, alone: bool) -> None:
+        if alone and self.running and (seconds := self._lone_seconds[key]) > _LONE_SECONDS[0]:
+            # Or it would never be blamed in a busy service, and would go on killing the runs beside it.
+            self._park_sleepers()
+            await asyncio.wait(self.running.values(), timeout=seconds)
         await super().start(key, alone=alone)
+        self._lone_seconds.pop(key, None)
         if task := self.running.get(key):
             task.add_done_callback(lambda _: self._news.set())
+
+    async def count_deaths(self, key: str) -> int:
+        if deaths := await super().count_deaths(key):
+            self._lone_seconds[key] = _LONE_SECONDS[:deaths][-1]
+        return deaths
+
+    async def await_suspect(self, key: str, task: "asyncio.Task[None]") -> None:
+        await asyncio.wait([task], timeout=self._lone_seconds[key])
+
+    def _park_sleepers(self) -> None:
+        for submission in filter(None, map(self.host.submission_of, self.running)):
+            submission.park_at_any_wait()
 
     async def find_ready(self) -> bool:
         if not (self._must_look or self._queue.has_read_ahead):
@@ -82,8 +99,7 @@ class Server(LocalDispatcher):
         try:
             # A run that only sleeps keeps its slot, unless another run needs it.
             if self.slots_used >= self.concurrency and (self.has_queued or await self._queue.has_any()):
-                for submission in filter(None, map(self.host.submission_of, self.running)):
-                    submission.park_at_any_wait()
+                self._park_sleepers()
         except Exception as error:
             await self._pause_after(error)
         await self.host.journal.await_notification("served", POLL_SECONDS)

@@ -91,6 +91,8 @@ def test_the_services_pages_fastapi_app_and_its_test_run(service):
                 assert web.put("/orders/o1", json={"customer": "c1", "cents": 5}).is_success
                 assert web.post("/orders/o1/paid?event=e1").is_success
             client.result("o1")
+            assert web.post("/orders/o1/paid?event=e2").is_success
+            assert web.put("/orders/o1", json={"customer": "c1", "cents": 6}).status_code == 422
             print(web.get("/orders/o1").json(), web.get("/orders/o2").status_code, client.inspect("o1").unread_signals)
     """)
     assert service.python("flow.py").stdout == "{'stage': 'shipped'} 404 []\n"
@@ -100,9 +102,10 @@ def test_the_services_pages_django_views_run_beside_its_worker(service):
     service.write("""
         import django, django.conf, django.test
 
-        django.conf.settings.configure(ROOT_URLCONF="views", ALLOWED_HOSTS=["testserver"], SECRET_KEY="key")
+        more = {"SECRET_KEY": "key", "MIDDLEWARE": ["django.middleware.csrf.CsrfViewMiddleware"]}
+        django.conf.settings.configure(ROOT_URLCONF="views", ALLOWED_HOSTS=["testserver"], **more)
         django.setup()
-        web = django.test.Client()
+        web = django.test.Client(enforce_csrf_checks=True)
         web.put("/orders/o1", '{"customer": "c1", "cents": 5}')
         print([web.post("/orders/o1/paid?event=e1").json()["new"] for _ in range(2)], jalon.Client().result("o1"))
         print(web.get("/orders/o1").json(), web.get("/orders/o2").status_code)

@@ -92,25 +92,32 @@ def test_only_a_worker_with_the_app_runs_a_served_run(project):
     worker.send_signal(signal.SIGTERM)
     project.finish(worker)
     assert sorted(project.effects) == ["closed", "pay A1 by the bank", "pay B2 by the bank"]
-    assert project.json("replay", "served")["verdict"] == "identical"
+    assert project.json("replay", "served", "--serve", "flow")["verdict"] == "identical"
     assert "pay" in project.jalon("fork", "served", "--at", "2", "--id", "again", "--yes", code=3).stderr
     assert project.json("workflow", "again")["label"] == "waiting for a process that serves main"
 
 
-def test_a_replay_checks_served_runs_against_the_code_in_the_folder_that_it_is_run_from(project, tmp_path):
+def test_a_replay_checks_runs_against_what_the_new_code_would_serve(project, tmp_path):
     project.write(SERVICE)
-    project.run(code=3)
-    project.jalon("signal", "run", "other")
+    project.edit("@jalon.workflow\nasync def main", '@jalon.workflow(name="main", version="1")\nasync def main')
     start(project, "main", "served")
     worker = project.spawn("worker", "--app", "flow:app")
-    wait_for(lambda: project.count("runs WHERE served = 'main' AND state = 'waiting' AND owner IS NULL") == 2)
+    wait_for(lambda: project.count("runs WHERE state = 'waiting' AND owner IS NULL"))
     worker.terminate()
     project.finish(worker)
+    project.run(code=3)
     (new := tmp_path / "new").mkdir()
     shutil.copy(project.folder / "probe.py", new)
-    (new / "flow.py").write_text((project.folder / "flow.py").read_text().replace('signal("go")', 'signal("went")'))
-    for folder, verdict in ((new, "diverged"), (tmp_path, "identical")):
-        assert [each["verdict"] for each in project.json("replay", "--all", cwd=folder, code=None)] == [verdict] * 2
+
+    def verdicts(old, changed):
+        (new / "renamed.py").write_text((project.folder / "flow.py").read_text().replace(old, changed))
+        reports = project.json("replay", "--all", "--serve", "renamed", cwd=new, code=None)
+        return [each["verdict"] or each["error"] for each in reports]
+
+    assert verdicts("def main(", "def main_v1(") == ["identical"] * 2
+    assert verdicts('signal("go")', 'signal("went")') == ["diverged"] * 2
+    assert "no workflow main version 1" in verdicts('version="1"', 'version="2"')[0]
+    assert "--serve MODULE" in project.jalon("replay", "served", code=2).stderr
 
 
 @pytest.mark.chaos
@@ -206,3 +213,44 @@ def test_runs_are_erased_by_id_or_tag_and_their_bytes_are_gone(project, store):
             assert b"Other" in stored and b"Erased" not in stored
         assert [chunk["value"] for chunk in client.stream("b")] == ["chunk of Other"]
     assert project.json("verify")["ok"]
+
+
+@pytest.mark.chaos
+def test_a_run_that_takes_seconds_to_kill_a_busy_server_is_set_aside_too(project):
+    project.write("""
+        from contextlib import asynccontextmanager
+        from jalon.statemachine.workers import serving
+
+        serving._LONE_SECONDS = (0.01, 0.02, 30)
+
+        @jalon.step(effect="none")
+        async def grow() -> None:
+            await asyncio.sleep(0.5)
+            os.kill(os.getpid(), 9)
+
+        @jalon.step(effect="none")
+        async def work() -> None:
+            await asyncio.sleep(0.1)
+
+        @jalon.workflow
+        async def doomed() -> None:
+            await grow()
+
+        @jalon.workflow
+        async def busy() -> None:
+            await work()
+            await jalon.start(busy())
+
+        @asynccontextmanager
+        async def app():
+            async with jalon.Engine(serve=[doomed, busy]) as engine:
+                yield engine
+    """)
+    for name in ("busy", "doomed"):
+        start(project, name, name)
+    for _ in range(10):
+        worker = project.spawn("worker", "--app", "flow:app")
+        wait_for(lambda: worker.poll() is not None or state_of(project, "doomed") == "crashing")  # noqa: B023
+        if worker.poll() is None:
+            break
+    assert state_of(project, "doomed") == "crashing"

@@ -108,10 +108,6 @@ async def relative_setup(file: str, model: str | None = None, skill: str | None 
     return msgspec.json.decode(text.replace(f"{here}/", "").replace(here, "."), type=Setup)
 
 
-def relative_target(workflow):
-    return Target("python", workflow.name, "service.py", "service", ".")
-
-
 def copy_project(version, folder):
     ignored = shutil.ignore_patterns("journal.sql", "__pycache__")
     for each in range(1, version + 1):
@@ -143,8 +139,7 @@ def make():
     ):
         copy_project(FORMAT_VERSION, folder)
         asyncio.run(record_runs(Path(folder) / "journal.db", flow))
-        with mock.patch("jalon.statemachine.core.engine.served.target_of", relative_target):
-            asyncio.run(record_served_runs(Path(folder) / "journal.db", service))
+        asyncio.run(record_served_runs(Path(folder) / "journal.db", service))
         return dump(Path(folder) / "journal.db")
 
 

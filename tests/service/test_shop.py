@@ -79,6 +79,14 @@ def test_a_decline_releases_the_stock_and_tells_the_customer_why(running):
     assert running.show("declined")["reason"] == "The card expired was declined."
 
 
+def test_an_order_that_is_cancelled_before_its_payment_is_refunded(running):
+    running.place("unwanted")
+    running.wait_until_parked("unwanted")
+    running.client.cancel("order-unwanted")
+    wait_for(lambda: running.show("unwanted")["is_over"])
+    assert running.show("unwanted")["stage"] == "cancelled" and running.effects("unwanted") == REFUNDED
+
+
 def test_orders_that_compete_for_the_stock_never_oversell_it(running):
     order = running.new_order("scarce", quantity=3)
     for number in range(6):

@@ -52,7 +52,7 @@ async def request_resume(host: Host, run_id: str, options: ClaimOptions) -> Run[
         history = fold_snapshot(store.recent(row))
         code = served.find(store, row.served or "", row.version)
         has_changed = code is not None and history.has_other_source(code.source)
-        lifted = decisions.lift_failures(history.root, source_changed=has_changed) if history.root.has_outcome else []
+        lifted = decisions.retry_run(history, source_changed=has_changed)
         deadline = None if options.timeout_us is None else now + options.timeout_us
         requested = e.ResumeRequested(system_user(), options.limits, deadline)
         entries = history.apply_new([*decisions.record_crash(history), requested, *lifted], now)

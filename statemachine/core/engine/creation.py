@@ -1,5 +1,6 @@
 """A new run's first entry, and `jalon.start`, which makes one from inside another run."""
 
+import logging
 import os
 import secrets
 import time
@@ -32,6 +33,9 @@ from jalon.statemachine.core.text import as_line
 
 _RESERVED_US: Final = 10 * SECOND
 _MAX_NAME_CHARACTERS: Final = 200
+_NOT_SERVED: Final = (
+    "Run %s is of %s, which this engine doesn't serve, so it won't go on here after a wait. Add it to serve."
+)
 
 
 def new_id(now: int, suffix: str | None = None) -> str:
@@ -45,6 +49,12 @@ def check_name(what: str, text: object) -> None:
             f"{text!r} can't be a run's {what}. Use up to {_MAX_NAME_CHARACTERS} printable characters, with no "
             "dash first and no space at either end; `last` is taken."
         )
+
+
+def read_limits(given: Limits | None) -> dict[str, int]:
+    if given and not isinstance(given, Limits):
+        raise InvalidInput(f"limits is a jalon.Limits, as in jalon.Limits(max_steps=100), not {given!r:.80}.")
+    return given.as_dict() if given else {}
 
 
 def require_workflow(call: object) -> WorkflowCall[Any]:
@@ -85,7 +95,7 @@ def describe_run(
         secrets.token_hex(16),
         source_digest(workflow),
         name,
-        limits.as_dict() if limits else {},
+        read_limits(limits),
         optional_microseconds(timeout),
         parent,
         reserved_until=now + _RESERVED_US if call.is_reserved else None,
@@ -127,7 +137,7 @@ def describe_by_name(
         secrets.token_hex(16),
         "",
         name,
-        limits.as_dict() if limits else {},
+        read_limits(limits),
         optional_microseconds(timeout),
         user=system_user(),
         notes=Raw(msgspec.json.encode(notes)) if notes else NULL,
@@ -151,6 +161,12 @@ def start(call: Call[Any], *, id: str | None = None, name: str | None = None, ta
         # Made from what is recorded, so that a second attempt finds the run that the first one made.
         run_id = id or new_id(execution.history.created.at, current().key[:12])
         created = describe_run(other, execution.now(), name=name, parent=execution.id, tags=tags, served=host.served)
+        if created.target.served_name:
+            # It takes its turn like any other, in whichever process has room.
+            await host.create(run_id, created, None, own=False)
+            return run_id
+        if host.served:
+            logging.getLogger("jalon").warning(_NOT_SERVED, run_id, other.name, extra={"run_id": run_id})
         started = host.submit(run_id, ClaimOptions("run"), other.workflow, created=created, only_if_new=True)
         await started.wait_until_claimed()
         return run_id

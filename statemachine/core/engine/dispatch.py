@@ -134,9 +134,6 @@ class Dispatcher(ABC):
 class LocalDispatcher(Dispatcher):
     """Runs them in this process, where a suspect is alone only if nothing else is running."""
 
-    # How long a suspect may keep the others from starting. None is until it ends or parks.
-    lone_seconds: float | None = None
-
     def __init__(self, host: Host, concurrency: float = math.inf, gap_us: int = 0) -> None:
         super().__init__(host, concurrency, gap_us)
         self.running: dict[str, asyncio.Task[None]] = {}
@@ -179,7 +176,11 @@ class LocalDispatcher(Dispatcher):
         task = self.running[key] = asyncio.create_task(self._execute(key, alone))
         task.add_done_callback(functools.partial(self._end, key))
         if alone and len(self.running) == 1:
-            await asyncio.wait([task], timeout=self.lone_seconds)
+            await self.await_suspect(key, task)
+
+    async def await_suspect(self, key: str, task: "asyncio.Task[None]") -> None:
+        """No other run starts until this returns."""
+        await asyncio.wait([task])
 
     async def _execute(self, key: str, alone: bool) -> None:
         try:

@@ -20,7 +20,7 @@ from jalon.statemachine.core.engine.following import Chunk, Follower
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.inbox import SignalChecker
 from jalon.statemachine.core.engine.loading import IMPORTING
-from jalon.statemachine.core.engine.lookup import require_run, require_unended
+from jalon.statemachine.core.engine.lookup import read_id, require_run, require_unended
 from jalon.statemachine.core.engine.owner import ClaimOptions
 from jalon.statemachine.core.engine.tags import Tags
 from jalon.statemachine.core.errors import InvalidInput, NotServed
@@ -28,7 +28,7 @@ from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.state.decisions import Purpose
 from jalon.statemachine.core.state.history import fold
-from jalon.statemachine.core.text import as_line, storable_text
+from jalon.statemachine.core.text import as_line
 from jalon.statemachine.core.views.run import Request, Run, is_answerable
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ class Engine:
         return self._open_host
 
     def _options(self, purpose: Purpose, wait: bool, timeout: Duration | None, limits: Limits | None) -> ClaimOptions:
-        return ClaimOptions(purpose, wait, True, optional_microseconds(timeout), limits.as_dict() if limits else {})
+        return ClaimOptions(purpose, wait, True, optional_microseconds(timeout), creation.read_limits(limits))
 
     async def run(
         self,
@@ -263,7 +263,7 @@ class Engine:
 
     def _time_to_answer(self, store: Store, run_ids: list[str]) -> int:
         """An owner may have let a deadline pass already, by a clock that is ahead of ours."""
-        return max(store.coordinator.inbox_watermark(list(map(storable_text, run_ids))), self._clock.now())
+        return max(store.coordinator.inbox_watermark(list(map(read_id, run_ids))), self._clock.now())
 
     async def answer_all(
         self,
@@ -294,7 +294,7 @@ class Engine:
 
         Return False if it was dropped because the run has already had a signal with this `key`.
         """
-        if not name or not name.isprintable():
+        if not (isinstance(name, str) and name and name.isprintable()):
             raise InvalidInput(f"A signal's name is a line of text, not {name!r}.")
         if key is not None and (key := as_line(given := key, _MAX_KEY_CHARACTERS)) is None:
             raise InvalidInput(f"A signal's key is a line of 1 to {_MAX_KEY_CHARACTERS} characters, not {given!r:.80}.")

@@ -14,7 +14,7 @@ from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.engine.host import POLL_SECONDS, Host
 from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.views.run import RunSummary
+from jalon.statemachine.core.views.run import Run, RunSummary
 
 _FIRST_PAUSE_SECONDS: Final = 0.002
 _PAUSE_GROWTH: Final = 1.25
@@ -48,7 +48,7 @@ class Follower:
     async def result(self, run_id: str, timeout_us: int | None) -> Any:
         give_up_at = None if timeout_us is None else time.monotonic() + timeout_us / SECOND
         while True:
-            run = await self._host.inspect(run_id)
+            run = await (self._host.inspect(run_id) if give_up_at is None else self._inspect(run_id, give_up_at))
             if run.state in ("done", "error") and run.reason != "interrupted":
                 return run.result
             if give_up_at is not None and time.monotonic() >= give_up_at:
@@ -56,6 +56,17 @@ class Follower:
                     f"Run {run_id} has not ended in {(timeout_us or 0) / SECOND:g} s: it is {run.label}."
                 )
             await self._until(run_id, _has_ended, None if give_up_at is None else give_up_at - time.monotonic())
+
+    async def _inspect(self, run_id: str, give_up_at: float) -> Run[Any]:
+        """A read that is only slow may outlast the time-out, since the run may well have ended."""
+        reading = asyncio.create_task(self._host.inspect(run_id))
+        try:
+            while not (await asyncio.wait([reading], timeout=POLL_SECONDS))[0]:
+                if self._host.journal.is_stalled and time.monotonic() >= give_up_at:
+                    raise TimeoutError(f"The time for run {run_id} is up, and its journal can't be reached.")
+            return reading.result()
+        finally:
+            reading.cancel()
 
     async def pages(self, run_id: str, after: int) -> AsyncGenerator[list[Chunk], None]:
         """Yield the chunks past `after`, some at a time, until the run has ended or parked."""
@@ -84,8 +95,8 @@ class Follower:
         return lambda row: row.last_chunk > seen.last_chunk or self._is_at_rest(row)
 
     def _is_at_rest(self, row: RunRow) -> bool:
-        """A run that is ready, or whose owner has died, is about to go on."""
-        is_parked = row.state == "waiting" and not row.owner and not RunSummary.of(row, self._host.now()).is_ready
+        """A run that is ready, or was interrupted, is about to go on."""
+        is_parked = row.state == "waiting" and not row.is_owned and not RunSummary.of(row, self._host.now()).is_ready
         return is_parked or _has_ended(row)
 
     async def _until(self, run_id: str, condition: Condition, seconds: float | None = None) -> None:

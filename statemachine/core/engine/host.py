@@ -370,7 +370,7 @@ class Host:
     def drain(self) -> None:
         self.is_draining = True
         self.journal.wake_listeners()
-        if not self.journal.owner:
+        if not self.owners:
             # It holds no outcome that an outage could lose.
             self.journal.fail_fast()
         for owner in self.owners.values():

@@ -4,14 +4,20 @@ from jalon.journal.backend import NO_LIMIT
 from jalon.journal.queries import listing
 from jalon.journal.rows import RunRow, Snapshot
 from jalon.journal.store.reader import Reader
-from jalon.statemachine.core.errors import Refused, UnknownRun
+from jalon.statemachine.core.errors import InvalidInput, Refused, UnknownRun
 from jalon.statemachine.core.state.history import History, fold
 from jalon.statemachine.core.text import storable_text
 from jalon.statemachine.core.views.run import RunSummary, label_of
 
 
+def read_id(given: object) -> str:
+    if not isinstance(given, str):
+        raise InvalidInput(f"A run's id is text, not {given!r:.80}. If it is a number or a UUID, give str(id).")
+    return storable_text(given)
+
+
 def require_run(reader: Reader, run_id: str) -> RunRow:
-    if row := reader.run(storable_text(run_id)):
+    if row := reader.run(read_id(run_id)):
         return row
     raise UnknownRun(f"There is no run {run_id!r} in {reader.location}. List them with: jalon workflows --all")
 

@@ -181,7 +181,7 @@ class RunOwner:
             return None
         source = source_digest(self._workflow)
         has_changed = history.has_other_source(source)
-        lifted = decisions.lift_failures(history.root, source_changed=has_changed) if history.root.has_outcome else []
+        lifted = decisions.retry_run(history, source_changed=has_changed)
         timeout_us = options.timeout_us
         if timeout_us is None and history.claim is None and history.deadline is None:
             timeout_us = history.created.timeout_us

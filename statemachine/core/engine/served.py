@@ -6,7 +6,7 @@ from types import ModuleType
 
 from jalon.journal.format.entries import SERVED, RunCreated, Target
 from jalon.journal.queries.served import ServedCode
-from jalon.statemachine.core.engine.loading import AnyWorkflow, source_digest, target_of
+from jalon.statemachine.core.engine.loading import AnyWorkflow, source_digest
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.operations.workflow import Workflow
 
@@ -46,7 +46,7 @@ class Served:
         return Target(SERVED, workflow.name, version=workflow.version) if is_served else None
 
     def describe(self) -> list[ServedCode]:
-        return [ServedCode(it.name, it.version, source_digest(it), target_of(it)) for it in self]
+        return [ServedCode(it.name, it.version, source_digest(it)) for it in self]
 
 
 def is_servable(created: RunCreated) -> bool:

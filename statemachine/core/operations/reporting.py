@@ -85,6 +85,8 @@ def _add_run(record: logging.LogRecord) -> bool:
     if run_id and isinstance(record.msg, str) and isinstance(record.args, tuple):
         record.msg = "[%s] " + (record.msg if record.args else record.msg.replace("%", "%%"))
         record.args = (run_id, *record.args)
+    elif run_id and isinstance(record.msg, str):
+        record.msg = f"[{run_id.replace('%', '%%')}] {record.msg}"
     return True
 
 

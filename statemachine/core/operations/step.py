@@ -105,6 +105,10 @@ class StepCall(Call[T]):
         self.arguments = _UNPREPARED
         self.authority: Authority | None = None
 
+    @property
+    def raises(self) -> Raises | None:
+        return self.step.raises
+
     def prepare(self) -> None:
         if self.arguments is _UNPREPARED:
             self.arguments = self.step.signature.prepare(self.given)

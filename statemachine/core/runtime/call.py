@@ -16,7 +16,7 @@ from jalon.journal.values import waivers
 from jalon.statemachine.core import errors
 from jalon.statemachine.core.errors import Cancelled, InvalidInput, OperationFailed, StepFailed, Unwind
 from jalon.statemachine.core.runtime.context import RUNNING
-from jalon.statemachine.core.runtime.raises import as_declared
+from jalon.statemachine.core.runtime.raises import Raises, as_declared
 from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope, never_run
 from jalon.statemachine.core.state import decisions
@@ -64,6 +64,10 @@ class Call(Coroutine[Any, Any, T_co]):
             while frame.f_code.co_filename.startswith(_CORE_FOLDER) and frame.f_back:
                 frame = frame.f_back
             scope.unrun[id(self)] = name, frame.f_code, frame.f_lasti
+
+    @property
+    def raises(self) -> Raises | None:
+        return None
 
     def __del__(self) -> None:
         if self._builder and not self._builder.unwinding:
@@ -136,7 +140,7 @@ class Call(Coroutine[Any, Any, T_co]):
             except (OperationFailed, Cancelled, asyncio.CancelledError) as error:
                 _note_error(scope, position, error)
                 if isinstance(error, StepFailed) and error.failure.fields:
-                    raise as_declared(scope, error) from None
+                    raise as_declared(scope, error, self.raises) from None
                 raise
             if scope.stop_level or execution.history.cancel:
                 _raise_if_stopped(scope, position)

@@ -24,6 +24,8 @@ from jalon.statemachine.core.text import storable_text
 
 # By a step's name and then by its function's, since a finished child's failure is raised without its step being called.
 _DECLARED: Final[defaultdict[str, dict[str, "Raises"]]] = defaultdict(dict)
+# The exception's state, its notes, and the function that raised it.
+_read_fields = msgspec.json.Decoder(tuple[Raw, Raw, str]).decode
 
 
 class Raises:
@@ -34,8 +36,8 @@ class Raises:
         for kind in self._classes:
             if not (isinstance(kind, type) and issubclass(kind, Exception)) or issubclass(kind, JalonError):
                 raise InvalidInput(f"raises is a list of your own exception classes, as in [Declined], not {kind!r}.")
-        self._module = fn.__module__
-        _DECLARED[step][f"{fn.__module__}:{fn.__qualname__}"] = self
+        self._module, self.function = fn.__module__, f"{fn.__module__}:{fn.__qualname__}"
+        _DECLARED[step][self.function] = self
 
     def _codec(self, kind: type) -> Codec:
         """A field may hold the classes that are known where the exception or the step is defined."""
@@ -50,22 +52,24 @@ class Raises:
             return failure
         try:
             data, notes, _ = self._codec(type(error)).record(_state_of(error))
-            recorded = replace(failure, fields=msgspec.json.encode([data, notes]).decode())
+            recorded = replace(failure, fields=msgspec.json.encode([data, notes, self.function]).decode())
             self.rebuild(recorded, type(error))
         except Unstorable as problem:
             why = storable_text(f"It is raised as StepFailed, since its fields can't be stored: {problem}")
             return replace(failure, note=". ".join(filter(None, (failure.note, why))))
         return recorded
 
-    def find(self, stored_name: str) -> type[Exception] | None:
-        """A class may have moved to another package since."""
-        name = stored_name.partition(":")[2]
-        alike = [kind for top in self._classes for kind in _with_subclasses(top) if kind.__qualname__ == name]
-        return min(alike, key=lambda kind: stored_class_name(kind) != stored_name, default=None)
+    def find(self, failure: Failure) -> type[Exception] | None:
+        """A class may have moved to another package since. One that isn't imported gives way to its nearest base."""
+        known = [kind for top in self._classes for kind in _with_subclasses(top)]
+        for stored_name in failure.classes:
+            if alike := [kind for kind in known if kind.__qualname__ == stored_name.partition(":")[2]]:
+                return next((kind for kind in alike if stored_class_name(kind) == stored_name), alike[0])
+        return None
 
     def rebuild(self, failure: Failure, kind: type[Exception]) -> Exception:
         """The class's own constructor is not called, since it may take other arguments than it keeps."""
-        data, notes = msgspec.json.decode(failure.fields, type=tuple[Raw, Raw])
+        data, notes, _ = _read_fields(failure.fields)
         args, fields = self._codec(kind).load(data, notes)
         base = _built_in_base(kind)
         try:
@@ -96,11 +100,17 @@ def _with_subclasses(kind: type[Exception]) -> Iterator[type[Exception]]:
         yield from _with_subclasses(child)
 
 
-def as_declared(scope: Scope, failed: StepFailed) -> Exception:
-    """Return what the workflow's code gets for a failure that was recorded with its fields."""
-    failure, problem = failed.failure, "no longer declares that in `raises`, or has not imported it"
-    for raises in reversed(_DECLARED.get(failure.step, {}).values()):
-        if kind := raises.find(failure.classes[0]):
+def as_declared(scope: Scope, failed: StepFailed, awaited: Raises | None = None) -> Exception:
+    """Return what the workflow's code gets for a failure that was recorded with its fields.
+
+    `awaited` is the declaration of the step that the code awaited, if it awaited a step.
+    """
+    failure, problem = failed.failure, "no longer declares that in `raises`"
+    # Two versions of a workflow may each have a step and an exception of these names.
+    by_function = _DECLARED.get(failure.step, {})
+    likeliest = awaited, by_function.get(_read_fields(failure.fields)[2])
+    for raises in filter(None, (*likeliest, *reversed(by_function.values()))):
+        if kind := raises.find(failure):
             try:
                 error = raises.rebuild(failure, kind)
             except Unstorable as why:

@@ -151,6 +151,16 @@ def fail_at_once(root: MachineRecord, failure: e.Failure) -> list[e.Entry]:
     return [move(root, trigger_to_run(root.state)), move(replace(root, state="running"), "fail", failure)]
 
 
+def retry_run(history: History, *, source_changed: bool) -> list[e.Entry]:
+    """The entries that reopen a run if it has failed. Its status goes back to what it was before any handler's."""
+    lifted = lift_failures(history.root, source_changed=source_changed) if history.root.has_outcome else []
+    for entry in lifted:
+        step = None if entry.position is None else history.machines[entry.path].operations[entry.position]
+        if isinstance(step, StepRecord) and step.run_status != history.status:
+            return [*lifted, e.StatusSet(entry.path, Raw(b"{}") if step.run_status == e.NULL else step.run_status)]
+    return [*lifted]
+
+
 def lift_failures(machine: MachineRecord, *, source_changed: bool) -> list[e.FailureLifted]:
     """The entries that reopen a failed machine and, down its chain of causes, all that made it fail."""
     cause = machine.cause

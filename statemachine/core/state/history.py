@@ -185,7 +185,7 @@ class History(records.RunState, eq=False):
     def _on_attempt_failed(self, entry: e.AttemptFailed) -> None:
         step = self._settle(entry)
         step.status = "failed" if entry.retry_at is None else "ready"
-        step.failure, step.retry_at = entry.failure, entry.retry_at
+        step.failure, step.retry_at, step.run_status = entry.failure, entry.retry_at, self.status
         step.failures += 1
         step.tokens += entry.tokens
         if entry.may_have_applied:

@@ -54,6 +54,8 @@ class StepRecord(_Record, tag="StepRecord", gc=False):
     lapsed_at: int | None = None
     notes: Raw = e.NULL
     saved: e.StepSaved | None = None
+    # The run's status when the step last failed.
+    run_status: Raw = e.NULL
 
 
 class SignalRecord(_Record, tag="SignalRecord"):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import gc
+import types
 from decimal import Decimal
 
 import pytest
@@ -190,3 +192,65 @@ async def test_one_that_is_not_retried_is_not_put_to_the_reconcile(world, retrie
 
     run = await world.run(order())
     assert (run.state, [request.kind for request in run.requests]) == shown
+
+
+VERSION = """
+import jalon
+
+class Declined(Exception): ...
+
+@jalon.step(raises=[Declined])
+async def charge() -> None:
+    raise Declined
+
+@jalon.workflow
+async def child() -> None:
+    await charge()
+
+@jalon.workflow
+async def order() -> None:
+    for call in (charge, child):
+        try:
+            await call()
+        except Declined:
+            await jalon.signal("go")
+"""
+
+
+def module_of_shop(name):
+    module = types.ModuleType(f"shop.{name}")
+    exec(VERSION, vars(module))
+    return module
+
+
+async def test_two_versions_each_get_their_own_class_of_one_name(world):
+    one, _ = module_of_shop("one"), module_of_shop("two")
+    assert (await world.run(one.order())).state == "waiting"
+    # The first version's code has moved to another file.
+    moved, _ = module_of_shop("moved"), module_of_shop("one")
+    for _ in range(2):
+        await world.signal("go")
+        run = await world.run(moved.order())
+    assert run.state == "done"
+
+
+async def test_a_subclass_that_the_next_process_has_not_imported_arrives_as_its_declared_base(world):
+    @jalon.step(raises=[CardError])
+    async def pay() -> None:
+        class Stolen(CardError): ...
+
+        raise Stolen("stolen")
+
+    @jalon.workflow
+    async def order() -> str:
+        try:
+            await pay()
+        except CardError as error:
+            await jalon.signal("go")
+            return str(error)
+
+    await world.run(order())
+    gc.collect()
+    assert "Stolen" not in [kind.__name__ for kind in CardError.__subclasses__()]
+    await world.signal("go")
+    assert (await world.run(order())).result == "stolen"

@@ -292,3 +292,47 @@ async def test_closing_an_engine_ends_the_waits_on_it(world):
         await until(lambda: engine._follower._waiters)
     with pytest.raises(jalon.JournalError, match="closed"):
         await waiting
+
+
+@pytest.mark.parametrize("before", [{}, {"stage": "charging"}])
+async def test_a_retry_undoes_the_status_that_a_failures_handler_set(world, before):
+    @jalon.step
+    async def flaky() -> None:
+        world.mark("tried")
+        if len(world.effects) == 1:
+            raise ValueError("down")
+
+    @jalon.workflow
+    async def inner() -> None:
+        await flaky()
+
+    @jalon.workflow
+    async def outer() -> None:
+        jalon.status(**before)
+        try:
+            await inner()
+        except jalon.StepFailed:
+            jalon.status(stage="failed", why="down")
+            raise
+
+    assert (await world.run(outer())).status["stage"] == "failed"
+    async with world.engine() as engine:
+        engine._host._closures["run"] = outer
+        assert (await engine.resume("run")).state == "done"
+        assert [run.status for run in await engine.runs(all=True)] == [before] and (await engine.verify()).ok
+
+
+async def test_an_argument_of_the_wrong_type_is_refused_and_fails_no_other_call(world):
+    async with world.engine() as engine:
+        calls = [
+            *(method(5) for method in (engine.result, engine.inspect, engine.stop, engine.cancel, engine.find)),
+            anext(engine.stream(5)),
+            engine.signal(5, "go"),
+            engine.approve(5, "r1"),
+            engine.signal("run", 5),
+            engine.runs(before=5),
+            engine.prune(ids=[5]),
+            engine.start("order", limits={"max_steps": 1}),
+        ]
+        started, *errors = await asyncio.gather(engine.start("order", id="run"), *calls, return_exceptions=True)
+    assert started.id == "run" and {type(error) for error in errors} == {jalon.InvalidInput}

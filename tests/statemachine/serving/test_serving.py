@@ -465,3 +465,42 @@ async def test_work_warns_that_resources_will_not_be_used(world, caplog):
         await engine.work()
     [record] = [record for record in caplog.records if record.levelno == logging.WARNING]
     assert "resources won't be used" in record.message and "serve=" in record.message
+
+
+async def test_runs_that_a_run_starts_keep_to_the_concurrency_and_an_unserved_one_is_warned_of(world, caplog):
+    running, most = set(), []
+
+    @jalon.step
+    async def work(number: int) -> None:
+        running.add(number)
+        await asyncio.sleep(0.02)
+        most.append(len(running))
+        running.discard(number)
+
+    @jalon.workflow
+    async def child(number: int) -> None:
+        await work(number)
+
+    @jalon.workflow
+    async def parent() -> list[str]:
+        await jalon.start(gated("unserved"))
+        return await jalon.gather(*(jalon.start(child(number)) for number in range(6)))
+
+    async with serving(world, parent, child, concurrency=2) as engine:
+        for id in (await engine.run(parent())).result:
+            await engine.result(id)
+    assert (len(most), max(most)) == (6, 2)
+    assert caplog.text.count("is of gated, which this engine doesn't serve") == 1
+
+
+@pytest.mark.parametrize("store", ["postgres"])
+@pytest.mark.chaos
+async def test_in_an_outage_a_result_keeps_to_its_time_out_and_an_idle_server_closes(world, server):
+    try:
+        async with asyncio.timeout(30), serving(world, checkout) as engine:
+            await engine.run(checkout("A1"), id="run")
+            server.crash()
+            with pytest.raises(TimeoutError, match="can't be reached"):
+                await engine.result("run", timeout=0.1)
+    finally:
+        server.start()
