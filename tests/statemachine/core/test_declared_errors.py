@@ -227,7 +227,7 @@ async def test_two_versions_each_get_their_own_class_of_one_name(world):
     one, _ = module_of_shop("one"), module_of_shop("two")
     assert (await world.run(one.order())).state == "waiting"
     # The first version's code has moved to another file.
-    moved, _ = module_of_shop("moved"), module_of_shop("one")
+    moved, *_ = map(module_of_shop, ("moved", "one", "three"))
     for _ in range(2):
         await world.signal("go")
         run = await world.run(moved.order())

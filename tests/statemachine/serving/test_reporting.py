@@ -336,3 +336,18 @@ async def test_an_argument_of_the_wrong_type_is_refused_and_fails_no_other_call(
         ]
         started, *errors = await asyncio.gather(engine.start("order", id="run"), *calls, return_exceptions=True)
     assert started.id == "run" and {type(error) for error in errors} == {jalon.InvalidInput}
+
+
+async def test_erasing_leaves_none_of_the_copies_that_sqlite_made_as_its_pages_filled(world):
+    @jalon.workflow
+    async def noted(secret: str) -> str:
+        jalon.status(secret=secret)
+        return secret
+
+    async with world.engine() as engine:
+        kinds = ["kept", "erased", "kept"] * 100
+        tags = [{"kind": kind, "secret": f"{uuid.uuid4()} {kind}"} for kind in kinds]
+        await asyncio.gather(*(engine.run(noted(each["secret"]), id=str(uuid.uuid4()), tags=each) for each in tags))
+        assert len((await engine.prune(tags={"kind": "erased"})).removed) == 100
+        stored = b"".join(file.read_bytes() for file in world.db.parent.glob("journal.db*") if file.is_file())
+    assert b" kept" in stored and b"erased" not in stored

@@ -14,6 +14,7 @@ from formats.restoring import on_both_stores
 from support.world import Crash, until
 
 import jalon
+from jalon.statemachine.core.engine.owner import ClaimOptions
 
 
 def did(effect):
@@ -504,3 +505,52 @@ async def test_in_an_outage_a_result_keeps_to_its_time_out_and_an_idle_server_cl
                 await engine.result("run", timeout=0.1)
     finally:
         server.start()
+
+
+async def test_a_busy_server_empties_before_it_tries_a_run_that_has_died_often(world):
+    may_die, may_end = asyncio.Event(), asyncio.Event()
+
+    @jalon.step(effect="none")
+    async def fragile() -> None:
+        world.mark(attempt := f"attempt {jalon.current().attempt}")
+        if attempt == "attempt 3":
+            await may_die.wait()
+        if attempt != "attempt 4":
+            raise Crash
+
+    @jalon.step
+    async def slow() -> None:
+        world.mark("began")
+        await may_end.wait()
+        world.mark("ended")
+
+    @jalon.workflow
+    async def suspect() -> None:
+        await fragile()
+
+    @jalon.workflow
+    async def other() -> None:
+        await slow()
+
+    for _ in range(2):
+        await world.crash(suspect())
+    third = asyncio.create_task(world.crash(suspect()))
+    await until(lambda: "attempt 3" in world.effects)
+    async with serving(world, suspect, other) as engine:
+        await engine.start(other())
+        await until(lambda: "began" in world.effects)
+        may_die.set()
+        await third
+        [submission] = engine._host.running.values()
+        # The server has seen the suspect once it has told the other run to give up its slot at any wait.
+        await until(lambda: submission.owner._near_us == 0 or "attempt 4" in world.effects)
+        may_end.set()
+        await engine.result("run")
+    assert world.effects[-2:] == ["ended", "attempt 4"]
+
+
+async def test_a_run_is_not_claimed_by_a_row_from_before_its_last_owner(world):
+    await world.run(gated("A1"))
+    async with world.engine() as engine:
+        with pytest.raises(jalon.Refused, match="since it was found to be ready"):
+            await engine._host.submit("run", ClaimOptions("recover", epoch=0)).outcome
