@@ -345,6 +345,8 @@ async def test_erasing_leaves_none_of_the_copies_that_sqlite_made_as_its_pages_f
         return secret
 
     async with world.engine() as engine:
+        # As SQLite is built by default, though not by Debian.
+        engine._host.journal._store.db.execute("PRAGMA secure_delete = OFF")
         kinds = ["kept", "erased", "kept"] * 100
         tags = [{"kind": kind, "secret": f"{uuid.uuid4()} {kind}"} for kind in kinds]
         await asyncio.gather(*(engine.run(noted(each["secret"]), id=str(uuid.uuid4()), tags=each) for each in tags))

@@ -507,7 +507,8 @@ async def test_in_an_outage_a_result_keeps_to_its_time_out_and_an_idle_server_cl
         server.start()
 
 
-async def test_a_busy_server_empties_before_it_tries_a_run_that_has_died_often(world):
+async def test_a_busy_server_empties_before_it_tries_a_run_that_has_died_often(world, monkeypatch):
+    monkeypatch.setattr("jalon.statemachine.core.state.decisions.MAX_LONE_DEATHS", 10)
     may_die, may_end = asyncio.Event(), asyncio.Event()
 
     @jalon.step(effect="none")
