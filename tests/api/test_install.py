@@ -55,6 +55,7 @@ def test_an_install_runs_the_example_beside_a_users_own_modules(tmp_path, source
     assert len(json.loads(run(jalon, "approve", "last", "r1-r6", "--resume", **options))["recorded"]) == 6
 
 
+@pytest.mark.chaos
 def test_the_demo_ends_with_one_ledger_line_for_each_approved_plan():
     output = run(sys.executable, ROOT / "examples/incidents/demo.py", stdin=subprocess.DEVNULL)
     assert output.count("$ kill -9") == 2

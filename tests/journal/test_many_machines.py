@@ -56,6 +56,7 @@ def on_engine(project, work):
     return asyncio.run(main())
 
 
+@pytest.mark.chaos
 def test_a_frozen_worker_that_wakes_writes_nothing_and_its_steps_are_doubted_or_waited_out(project, machine):
     project.write("""
         async def slowly(name):

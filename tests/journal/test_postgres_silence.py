@@ -258,6 +258,7 @@ async def test_a_stall_is_said_once_for_each_outage_and_cleared_afterwards(world
     assert "Waiting for the journal" in caplog.text and PASSWORD not in caplog.text
 
 
+@pytest.mark.chaos
 @pytest.mark.parametrize("wait", ["for an answer", "to connect", "for a lease", "for a lock", "in upkeep"])
 async def test_a_stalled_wait_ends_soon_after_it_is_hurried(world, proxy, flow, caplog, monkeypatch, wait):
     monkeypatch.setattr(reconnect, "_UNKNOWN_FACTOR", 1000)

@@ -129,6 +129,7 @@ async def a_step_with_no_thread_has_failed(real, attempts, settles):
     return True
 
 
+@pytest.mark.chaos
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_found(monkeypatch, name):
     owner, attribute, bug, found, workflows = BUGS[name]

@@ -30,6 +30,7 @@ def test_generated_workflows_keep_the_promises_whatever_befalls_them(examples):
         assert counts[f"ended {ending}"], ending
 
 
+@pytest.mark.chaos
 @seeded(SEED, 8)
 @given(WORKFLOWS)
 def test_the_sweep_raises_no_false_alarm_on_a_sound_workflow(tree):

@@ -96,6 +96,7 @@ def test_a_stdio_server_is_shared_by_all_tasks_gets_no_model_key_and_ends_on_clo
     assert not is_alive(run(scenario, stdio(env={"TOKEN": "${SHOP}", "MODE": "${MODE:-fast}"}), tmp_path))
 
 
+@pytest.mark.chaos
 def test_a_death_during_a_call_is_a_doubt_and_one_between_calls_is_not(tmp_path):
     async def scenario(servers):
         with pytest.raises(McpOutcomeUnknown, match="about to crash"):

@@ -99,6 +99,7 @@ async def test_a_person_answers_a_detached_agent_from_another_shell(project, tea
     assert (project.jalon("result", "night").stdout, project.effects) == ("GO\n", ["ran"])
 
 
+@pytest.mark.chaos
 async def test_the_crash_sweep_passes_on_a_parent_and_its_sub_agent(team):
     team.agent("editor")
     team.permissions(allow=["Agent", "Read"])

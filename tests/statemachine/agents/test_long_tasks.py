@@ -308,6 +308,7 @@ async def test_a_kill_in_each_phase_costs_only_the_call_in_flight(project, team)
     assert not any(team.script.values())
 
 
+@pytest.mark.chaos
 @pytest.mark.parametrize("task", ["Go.", "/goal Go."])
 async def test_a_crash_at_any_point_of_the_gate_the_critic_a_hand_over_or_the_rounds_changes_nothing(team, task):
     team.global_settings(contextWindow=1000)

@@ -133,6 +133,7 @@ async def test_the_work_of_going_on_does_not_grow_with_the_transitions(world, mo
     assert run.result == (10_000 if place == "run" else 1500)
 
 
+@pytest.mark.chaos
 async def test_a_live_machine_holds_no_more_as_it_goes_on(world):
     held = []
 

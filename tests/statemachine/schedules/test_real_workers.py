@@ -3,6 +3,7 @@
 import os
 from datetime import datetime
 
+import pytest
 from support.project import KILLED
 from support.world import until
 
@@ -57,6 +58,7 @@ class FileClock(Clock):
         coming.replace(self._file)
 
 
+@pytest.mark.chaos
 async def test_two_workers_fire_once_on_both_nights_when_the_clocks_change_through_kills_and_a_restart(project):
     site = project.folder / "site"
     site.mkdir()

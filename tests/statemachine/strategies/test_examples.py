@@ -172,6 +172,7 @@ async def test_each_branch_has_its_own_approval_and_answer_across_restarts(here,
         assert (await engine.replay("run")).divergence is None
 
 
+@pytest.mark.chaos
 async def test_the_examples_survive_a_crash_anywhere(here):
     def posted_once(run, _):
         assert postings(here) == [run.result]

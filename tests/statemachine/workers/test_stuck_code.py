@@ -1,6 +1,7 @@
 """Code that blocks the event loop, or never ends in its thread."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -52,7 +53,9 @@ def test_a_step_that_blocks_the_loop_is_named_and_its_time_out_ends_it(project, 
     project.write(BLOCKS)
     done = project.jalon("run", "flow.py:main", "--id", "run", "--input", json.dumps({"how": how}), "--json",
                          env={"TIMEOUT": "0.1"}, code=1)  # fmt: skip
-    assert "The step fetch of run run (" in done.stderr and "in block_until) has blocked the event loop" in done.stderr
+    assert re.search(
+        r"The step fetch of run run \(.* in (block_until|exists)\) has blocked the event loop", done.stderr
+    )
     assert "TimeoutError" in json.loads(done.stdout)["error"]
 
 

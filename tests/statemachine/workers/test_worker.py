@@ -5,6 +5,7 @@ import sqlite3
 from collections import Counter
 from contextlib import closing
 
+import pytest
 from support.liveness import is_alive, wait_for
 from support.project import KILLED, Project
 
@@ -116,6 +117,7 @@ def test_a_blocking_step_beside_an_idle_worker_runs_once_and_sigterm_drains(proj
     assert project.effects == ["1", "draining", "2"]
 
 
+@pytest.mark.chaos
 def test_250_runs_all_end_however_often_their_recovery_is_killed_or_its_store_fails(project):
     project.write(
         """
