@@ -318,7 +318,7 @@ class Engine:
 
         if has_schema:
             await self._host.read(check)
-        return await self._host.send(send)
+        return await self._host.send(send, is_brief=True)
 
     async def inspect(self, id: str) -> Run[Any]:
         """Where a run stands. Runs none of its code."""

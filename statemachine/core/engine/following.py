@@ -1,29 +1,38 @@
 """Waiting for a run's result and reading its stream, whichever process owns the run."""
 
 import asyncio
+import functools
+import math
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import suppress
 from contextvars import Context
 from typing import Any, Final, TypedDict
 
+import msgspec
+
 from jalon.common.times import SECOND
-from jalon.journal.errors import JournalError
+from jalon.journal.errors import InvalidJournal, JournalError
 from jalon.journal.queries import chunks
-from jalon.journal.rows import RunRow
+from jalon.journal.rows import RunRow, Snapshot
+from jalon.journal.store.reader import Reader
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.engine.host import POLL_SECONDS, Host
-from jalon.statemachine.core.engine.lookup import require_run
+from jalon.statemachine.core.engine.lookup import read_id, require_run
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.core.views.run import Run, RunSummary
+from jalon.statemachine.core.views.run import RunSummary
 
 _FIRST_PAUSE_SECONDS: Final = 0.002
 _PAUSE_GROWTH: Final = 1.25
 # However many runs are followed, the journal's reader has most of its time for the engine's own runs.
 _PAUSE_OVER_READ: Final = 3
 _CHUNKS_A_READ: Final = 200
+_RESULTS_A_READ: Final = 100
 _STREAM_PAUSE_SECONDS: Final = 0.01
 
 Condition = Callable[[RunRow], bool]
+# The entries of a run that has ended, or the row of one that hasn't.
+Found = Snapshot | RunRow | None
 
 
 class Chunk(TypedDict):
@@ -44,29 +53,49 @@ class Follower:
         self._waiters: dict[asyncio.Future[None], tuple[str, Condition]] = {}
         self._pause_seconds = _FIRST_PAUSE_SECONDS
         self._polling: asyncio.Task[None] | None = None
+        self._asked: list[tuple[str, asyncio.Future[Found]]] = []
+        self._answering: asyncio.Task[None] | None = None
 
     async def result(self, run_id: str, timeout_us: int | None) -> Any:
-        give_up_at = None if timeout_us is None else time.monotonic() + timeout_us / SECOND
-        while True:
-            run = await (self._host.inspect(run_id) if give_up_at is None else self._inspect(run_id, give_up_at))
-            if run.state in ("done", "error") and run.reason != "interrupted":
-                return run.result
-            if give_up_at is not None and time.monotonic() >= give_up_at:
-                raise TimeoutError(
-                    f"Run {run_id} has not ended in {(timeout_us or 0) / SECOND:g} s: it is {run.label}."
-                )
-            await self._until(run_id, _has_ended, None if give_up_at is None else give_up_at - time.monotonic())
+        run_id, seconds = read_id(run_id), math.inf if timeout_us is None else timeout_us / SECOND
+        give_up_at = time.monotonic() + seconds
+        while not isinstance(found := await self._look_at(run_id, give_up_at), Snapshot):
+            if found is None:
+                # This raises the error that says why it is missing or can't be read.
+                run_id = (await self._host.inspect(run_id)).id
+            elif (left := give_up_at - time.monotonic()) > 0:
+                await self._until(run_id, _has_ended, None if timeout_us is None else left)
+            else:
+                label = RunSummary.of(found, self._host.now()).label
+                raise TimeoutError(f"Run {run_id} has not ended in {seconds:g} s: it is {label}.")
+        return self._host.as_run(found).result
 
-    async def _inspect(self, run_id: str, give_up_at: float) -> Run[Any]:
-        """A read that is only slow may outlast the time-out, since the run may well have ended."""
-        reading = asyncio.create_task(self._host.inspect(run_id))
+    async def _look_at(self, run_id: str, give_up_at: float) -> Found:
+        """Those who ask at once share a read. One that is only slow may outlast the time-out: the run may be over."""
+        loop = asyncio.get_running_loop()
+        self._asked.append((run_id, answer := loop.create_future()))
+        if self._answering is None or self._answering.done():
+            self._answering = loop.create_task(self._answer(), context=Context())
         try:
-            while not (await asyncio.wait([reading], timeout=POLL_SECONDS))[0]:
+            while give_up_at < math.inf and not (await asyncio.wait([answer], timeout=POLL_SECONDS))[0]:
                 if self._host.journal.is_stalled and time.monotonic() >= give_up_at:
                     raise TimeoutError(f"The time for run {run_id} is up, and its journal can't be reached.")
-            return reading.result()
+            found: Found = await answer
+            return found
         finally:
-            reading.cancel()
+            answer.cancel()
+
+    async def _answer(self) -> None:
+        while asked := self._asked[:_RESULTS_A_READ]:
+            run_ids = [run_id for run_id, answer in asked if not answer.done()]
+            try:
+                found = await self._host.read(functools.partial(_read_ended, run_ids))
+            except Exception as error:
+                _fail([answer for _, answer in asked], error)
+            for run_id, answer in asked:
+                if not answer.done():
+                    answer.set_result(found.get(run_id))
+            del self._asked[: len(asked)]
 
     async def pages(self, run_id: str, after: int) -> AsyncGenerator[list[Chunk], None]:
         """Yield the chunks past `after`, some at a time, until the run has ended or parked."""
@@ -120,7 +149,7 @@ class Follower:
             try:
                 await self._wake(dict(self._waiters))
             except Exception as error:
-                self._fail(error)
+                _fail(self._waiters, error)
             read_seconds = time.monotonic() - began
 
     async def _wake(self, waiters: dict["asyncio.Future[None]", tuple[str, Condition]]) -> None:
@@ -130,16 +159,27 @@ class Follower:
             if not waiter.done() and (run_id not in rows or condition(rows[run_id])):
                 waiter.set_result(None)
 
-    def _fail(self, error: Exception) -> None:
-        for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_exception(error)
-
     async def aclose(self) -> None:
-        if self._polling:
-            self._polling.cancel()
-        self._fail(JournalError("The engine was closed while this was waiting for a run. The run itself goes on."))
+        for task in filter(None, (self._polling, self._answering)):
+            task.cancel()
+        closed = JournalError("The engine was closed while this was waiting for a run. The run itself goes on.")
+        _fail([*self._waiters, *(answer for _, answer in self._asked)], closed)
 
 
 def _has_ended(row: RunRow) -> bool:
     return row.state in ("done", "error") and row.reason != "interrupted"
+
+
+def _read_ended(run_ids: list[str], reader: Reader) -> dict[str, Found]:
+    found: dict[str, Found] = {}
+    for row in reader.runs_among(run_ids):
+        # One damaged run must not fail the others.
+        with suppress(InvalidJournal, msgspec.DecodeError):
+            found[row.id] = reader.recent(row) if _has_ended(row) else row
+    return found
+
+
+def _fail(waiters: Iterable["asyncio.Future[Any]"], error: Exception) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_exception(error)

@@ -17,7 +17,7 @@ from jalon.journal.errors import JournalError
 from jalon.journal.format.entries import RunCreated, Target
 from jalon.journal.journal import Journal
 from jalon.journal.lease import Lease
-from jalon.journal.rows import InboxMessage, RunRow
+from jalon.journal.rows import InboxMessage, RunRow, Snapshot
 from jalon.journal.store.store import Store
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.clock import Clock
@@ -131,13 +131,15 @@ class Host:
         return posted
 
     async def inspect(self, run_id: str) -> Run[Any]:
-        snapshot = await self.read(lambda reader: reader.recent(require_run(reader, run_id)))
+        return self.as_run(await self.read(lambda reader: reader.recent(require_run(reader, run_id))))
+
+    def as_run(self, snapshot: Snapshot) -> Run[Any]:
         history, row = fold_snapshot(snapshot), snapshot.row
         codec = JSON
         if row.state == "done" and (known := self._known_workflow(row, history.created)):
             with suppress(InvalidInput):
                 codec = known.signature.result
-        return Run(run_id, history, row.head, is_owned=row.is_owned, now=self.now(), codec=codec)
+        return Run(row.id, history, row.head, is_owned=row.is_owned, now=self.now(), codec=codec)
 
     def _known_workflow(self, row: RunRow, created: RunCreated) -> AnyWorkflow | None:
         """The run's workflow, if that needs no import. It is only used to read the run's result."""

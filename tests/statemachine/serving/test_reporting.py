@@ -1,7 +1,9 @@
 """What a run tells others: its tags, status, waits and stream; and the signals that it takes only once."""
 
 import asyncio
+import sqlite3
 import uuid
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -353,3 +355,17 @@ async def test_erasing_leaves_none_of_the_copies_that_sqlite_made_as_its_pages_f
         assert len((await engine.prune(tags={"kind": "erased"})).removed) == 100
         stored = b"".join(file.read_bytes() for file in world.db.parent.glob("journal.db*") if file.is_file())
     assert b" kept" in stored and b"erased" not in stored
+
+
+async def test_a_damaged_run_fails_no_result_that_is_read_with_it(world):
+    @jalon.workflow
+    async def echo(word: str) -> str:
+        return word
+
+    async with world.engine() as engine:
+        for id in ("whole", "damaged"):
+            await engine.run(echo(id), id=id)
+        with closing(sqlite3.connect(world.db, isolation_level=None)) as db:
+            db.execute("UPDATE runs SET head = x'00' WHERE id = 'damaged'")
+        results = await asyncio.gather(*map(engine.result, ("damaged", "unknown", "whole")), return_exceptions=True)
+    assert "is damaged" in str(results[0]) and (type(results[1]), results[2]) == (jalon.UnknownRun, "whole")
