@@ -104,6 +104,8 @@ async def test_a_run_waits_out_a_read_only_spell_and_starts_no_step_in_it(world,
         db = engine._host.journal._store.db
         running = asyncio.create_task(engine.run(two_steps(), id="run"))
         await until(lambda: world.effects)
+        # On a busy machine, even the first lease may take longer than this file's short limit.
+        caplog.clear()
         with read_only(server, world.db, scope):
             world.mark("go")
             await until(lambda: db.is_stalled)
