@@ -35,6 +35,11 @@ class RunRow(Struct, gc=False):
     open_requests: int
     is_owned: bool = False
 
+    @property
+    def has_ended(self) -> bool:
+        """Done, or in an error that it won't recover from by itself. A `resume` may still retry it."""
+        return self.state in ("done", "error") and self.reason != "interrupted"
+
     def lease(self, epoch: int) -> Lease:
         return Lease(self.id, epoch, self.seq, self.head, chain_of(self.id, self.key_id))
 

@@ -119,4 +119,4 @@ def key_of(name: str) -> str:
 
 def is_over(row: RunRow) -> bool:
     """Whether only a person could make it go on. A worker takes up a run that was interrupted."""
-    return row.state in ("done", "error") and row.reason != "interrupted" and not row.is_owned
+    return row.has_ended and not row.is_owned

@@ -29,7 +29,7 @@ async def stop(host: Host, run_id: str, *, by: str = "") -> Run[Any]:
         message = e.StopRequested(by or system_user(), at=now)
         if row.is_owned:
             store.post(row, [message])
-        elif row.state not in ("done", "error") or row.reason == "interrupted":
+        elif not row.has_ended:
             history = fold_snapshot(store.recent(row))
             entries = history.apply_new([*decisions.record_crash(history), message], now)
             entries += history.apply_new(decisions.halt(history.root, decisions.stopped(message)), now)

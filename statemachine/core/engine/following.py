@@ -31,7 +31,7 @@ _RESULTS_A_READ: Final = 100
 _STREAM_PAUSE_SECONDS: Final = 0.01
 
 Condition = Callable[[RunRow], bool]
-# The entries of a run that has ended, or the row of one that hasn't.
+# The entries of a run that has ended, or the row of one that hasn't. None if it is missing or can't be read.
 Found = Snapshot | RunRow | None
 
 
@@ -64,7 +64,7 @@ class Follower:
                 # This raises the error that says why it is missing or can't be read.
                 run_id = (await self._host.inspect(run_id)).id
             elif (left := give_up_at - time.monotonic()) > 0:
-                await self._until(run_id, _has_ended, None if timeout_us is None else left)
+                await self._until(run_id, lambda row: row.has_ended, None if timeout_us is None else left)
             else:
                 label = RunSummary.of(found, self._host.now()).label
                 raise TimeoutError(f"Run {run_id} has not ended in {seconds:g} s: it is {label}.")
@@ -126,7 +126,7 @@ class Follower:
     def _is_at_rest(self, row: RunRow) -> bool:
         """A run that is ready, or was interrupted, is about to go on."""
         is_parked = row.state == "waiting" and not row.is_owned and not RunSummary.of(row, self._host.now()).is_ready
-        return is_parked or _has_ended(row)
+        return is_parked or row.has_ended
 
     async def _until(self, run_id: str, condition: Condition, seconds: float | None = None) -> None:
         loop = asyncio.get_running_loop()
@@ -166,16 +166,12 @@ class Follower:
         _fail([*self._waiters, *(answer for _, answer in self._asked)], closed)
 
 
-def _has_ended(row: RunRow) -> bool:
-    return row.state in ("done", "error") and row.reason != "interrupted"
-
-
 def _read_ended(run_ids: list[str], reader: Reader) -> dict[str, Found]:
     found: dict[str, Found] = {}
     for row in reader.runs_among(run_ids):
         # One damaged run must not fail the others.
         with suppress(InvalidJournal, msgspec.DecodeError):
-            found[row.id] = reader.recent(row) if _has_ended(row) else row
+            found[row.id] = reader.recent(row) if row.has_ended else row
     return found
 
 
