@@ -25,7 +25,8 @@ def exists(name):
 
 
 def block_until(name):
-    while not exists(name):
+    # Not through `exists`, so that a report of a blocked event loop always names this function.
+    while not (HERE / name).exists():
         time.sleep(0.005)
 
 

@@ -1,7 +1,6 @@
 """Code that blocks the event loop, or never ends in its thread."""
 
 import json
-import re
 import signal
 
 import pytest
@@ -53,9 +52,7 @@ def test_a_step_that_blocks_the_loop_is_named_and_its_time_out_ends_it(project, 
     project.write(BLOCKS)
     done = project.jalon("run", "flow.py:main", "--id", "run", "--input", json.dumps({"how": how}), "--json",
                          env={"TIMEOUT": "0.1"}, code=1)  # fmt: skip
-    assert re.search(
-        r"The step fetch of run run \(.* in (block_until|exists)\) has blocked the event loop", done.stderr
-    )
+    assert "The step fetch of run run (" in done.stderr and "in block_until) has blocked the event loop" in done.stderr
     assert "TimeoutError" in json.loads(done.stdout)["error"]
 
 
