@@ -19,6 +19,7 @@ from jalon.statemachine.core.errors import (
 )
 from jalon.statemachine.core.operations.declared import Machine
 from jalon.statemachine.core.operations.groups import gather, parallel, race
+from jalon.statemachine.core.operations.limiter import Limiter
 from jalon.statemachine.core.operations.reporting import log, logger, status
 from jalon.statemachine.core.operations.requests import Approval, approve, ask
 from jalon.statemachine.core.operations.retry import Retry
@@ -36,8 +37,8 @@ from jalon.statemachine.strategies.entry import program
 
 __all__ = [
     "Approval", "Call", "Cancelled", "Client", "Engine", "Expired", "InvalidInput", "JalonError", "JournalError",
-    "Limits", "Machine", "NotApplied", "OutcomeUnknown", "Refused", "Rejected", "Request", "Retry", "Run", "RunEvent",
-    "RunPruned", "StepFailed", "UnknownRun", "agent", "approve", "ask", "current", "gather", "log", "logger", "now",
-    "parallel", "patched", "program", "race", "register_type", "run", "signal", "sleep", "start", "status", "step",
-    "uuid", "workflow",
+    "Limiter", "Limits", "Machine", "NotApplied", "OutcomeUnknown", "Refused", "Rejected", "Request", "Retry", "Run",
+    "RunEvent", "RunPruned", "StepFailed", "UnknownRun", "agent", "approve", "ask", "current", "gather", "log",
+    "logger", "now", "parallel", "patched", "program", "race", "register_type", "run", "signal", "sleep", "start",
+    "status", "step", "uuid", "workflow",
 ]  # fmt: skip

@@ -17,7 +17,7 @@ MODULES: Final = {
     "working": ("worker",),
     "schedules": ("schedule",),
     "serving": ("ui",),
-    "watching": ("workflows", "workflow", "logs", "result", "requests"),
+    "watching": ("workflows", "workflow", "logs", "result", "requests", "limiters"),
     "answering": ("approve", "reply", "resolve", "signal", "stop", "cancel", "tell", "side"),
     "agents": ("check", "permit", "agent"),
     "programs": ("compile",),

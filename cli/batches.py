@@ -7,7 +7,7 @@ import typer
 from jalon.cli import background, calls, foreground, inputs, programs
 from jalon.cli.context import Db, Json, Tag, context, with_engine
 from jalon.cli.foreground import Manner
-from jalon.cli.running import Detach, NoWait, Quiet
+from jalon.cli.running import Detach, NoWait, Priority, Quiet
 from jalon.statemachine.core.views.run import Run
 from jalon.statemachine.engine import Engine
 
@@ -37,6 +37,14 @@ def batch(
     rerun_changed: Annotated[bool, typer.Option("--rerun-changed", help="Run finished rows that changed.")] = False,
     skip_invalid: Annotated[bool, typer.Option("--skip-invalid", help="Go on without rows that don't fit.")] = False,
     max_failures: Annotated[int | None, typer.Option(metavar="N", help="Start no more rows after N fail.")] = None,
+    max_cost: Annotated[
+        str | None, typer.Option(metavar="AMOUNT", help="Start no more rows once all have spent this.")
+    ] = None,
+    limit: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=N", help="A limit for each row, such as max_cost=0.05. Repeatable."),
+    ] = None,
+    priority: Priority = 0,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of a text file that isn't UTF-8.")] = None,
     task: Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task, with {column}s in it.")] = None,
     tag: Tag = None,
@@ -64,6 +72,8 @@ def batch(
     options: dict[str, Any] = {"task": task, "key": key, "name": name, "concurrency": concurrency, "rate": rate}
     options |= {"out": out, "encoding": encoding, "max_failures": max_failures, "retry_failed": retry_failed}
     options |= {"rerun_changed": rerun_changed, "skip_invalid": skip_invalid, "tags": inputs.read_tags(tag)}
+    options |= {"priority": priority, "limits": inputs.read_limits(limit)}
+    options["max_cost"] = None if max_cost is None else inputs.read_cost(max_cost, "--max-cost")
 
     async def record(engine: Engine) -> Run[Any]:
         return await engine.batch(job, file, queue=True, **options)
@@ -71,5 +81,5 @@ def batch(
     if detach:
         foreground.enter_folder_of(recorded := with_engine(record))
         background.detach_recorded(recorded.id, no_wait=no_wait, as_json=as_json)
-    manner = Manner(not no_wait, as_json, quiet, json_keys=("id", "state", "counts"))
+    manner = Manner(not no_wait, as_json, quiet, json_keys=("id", "state", "counts", "cost"))
     foreground.resume_and_exit(record, manner, lift=False)

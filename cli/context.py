@@ -49,9 +49,9 @@ class _Context:
         self._journal = self._journal or locate()
         return self._journal
 
-    def command(self, verb: str, run_id: str, rest: str = "") -> str:
+    def command(self, verb: str, run_id: str | None = None, rest: str = "") -> str:
         """A line that works as it is, pasted into a shell like this one."""
-        return f"jalon {verb} {shlex.quote(run_id)}{f' {rest}' if rest else ''}{self._flag}"
+        return " ".join(filter(None, ("jalon", verb, run_id and shlex.quote(run_id), rest))) + self._flag
 
     def log_file(self, run_id: str) -> Path:
         return log_file(self.journal.path, run_id)

@@ -18,10 +18,12 @@ from jalon.common.wording import count_of, duration, local_time
 from jalon.journal.format.entries import ROOT, SignalAwaited
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.state.money import show_amount
 from jalon.statemachine.core.state.records import SignalRecord
 from jalon.statemachine.core.text import excerpt
 from jalon.statemachine.core.views.children import Child
 from jalon.statemachine.core.views.events import Event
+from jalon.statemachine.core.views.limiters import KeyStatus, LimiterStatus
 from jalon.statemachine.core.views.run import Request, Run, RunSummary, history_of, label_of
 from jalon.statemachine.core.views.waits import signals_and_timers
 from jalon.statemachine.notifications.requests import answer_commands
@@ -81,6 +83,21 @@ def run_table(runs: Sequence[RunSummary]) -> Iterator[Text]:
     return table(rows, ("ID", "NAME", "WORKFLOW", "STATE", "STARTED"))
 
 
+def limiter_table(limiters: Sequence[LimiterStatus]) -> Iterator[Text]:
+    def usage(of: LimiterStatus | KeyStatus) -> tuple[str, ...]:
+        return (
+            f"{of.in_use:,}",
+            f"{of.waiting:,}",
+            f"paused until {local_time(of.paused_until)}" if of.paused_until else "",
+        )
+
+    rows: list[Sequence[Cell]] = []
+    for each in limiters:
+        rows.append((each.name, each.rate or "-", str(each.concurrency or "-"), each.by or "-", *usage(each)))
+        rows += [((f"  {key.key}", "dim"), "", "", "", *usage(key)) for key in each.keys[:_MAX_WAITS]]
+    return table(rows, ("LIMITER", "RATE", "AT ONCE", "BY", "IN USE", "WAITING", ""))
+
+
 def _state(run: Run[Any] | RunSummary) -> Text:
     return line((f"error: {run.label}" if run.state == "error" else run.label, STYLES[run.state]))
 
@@ -122,6 +139,9 @@ def facts(run: Run[Any]) -> dict[str, str]:
         "Time-out": local_time(history.deadline) if history.deadline else None,
         "Source": "differs from what the run started with" if history.source_changed else None,
         "Tokens": f"{run.tokens:,}" if run.tokens else None,
+        "Cost": show_amount(run.cost) if run.cost else None,
+        "Priority": str(run.priority) if run.priority else None,
+        "Starts at": local_time(created.starts_at) if created.starts_at and run.state == "pending" else None,
         "Process": str(history.claim.pid) if history.claim and run.is_owned else None,
         "Output": str(context.log_file(run.id)) if context.log_file(run.id).exists() else None,
     }
@@ -201,14 +221,18 @@ def waits(run: Run[Any], *, most: int) -> Iterator[Text]:
         elif isinstance(wait, SignalAwaited):
             command = context.command("signal", run.id, f"{shlex.quote(wait.name)} [JSON]")
             yield line(f"{name} waits for a signal: ", (command, "cyan"))
+        elif isinstance(wait, str):
+            yield line(f"{name} waits for the limiter {wait}: ", (context.command("limiters"), "cyan"))
         else:
             yield line(f"{name} sleeps until {local_time(wait)}")
 
 
-def other_waits(run: Run[Any]) -> Iterator[tuple[str, SignalAwaited | datetime]]:
-    """Each machine that waits for a signal, or until a time, by its name."""
+def other_waits(run: Run[Any]) -> Iterator[tuple[str, SignalAwaited | datetime | str]]:
+    """Each machine that waits for a signal, until a time, or for a limiter, by its name."""
     for machine, wait in signals_and_timers(history_of(run)) if run.state in ("running", "waiting") else ():
-        if isinstance(record := machine.operations[machine.last_position], SignalRecord):
+        if wait["kind"] == "limiter":
+            yield machine.name, wait["name"]
+        elif isinstance(record := machine.operations[machine.last_position], SignalRecord):
             yield machine.name, record.awaited
         elif wait["until"]:
             yield machine.name, wait["until"]
@@ -242,7 +266,7 @@ def next_step(run: Run[Any]) -> Iterator[Text]:
         if (served := history_of(run).served) and (run.is_ready or run.state != "error"):
             yield line(f"It goes on in a process that serves {served}.")
             return
-        if run.counts and run.counts["error"]:
+        if run.counts and run.counts["error"] and run.reason != "budget":
             yield line("Retry the failed rows with --retry-failed, or: ", (context.command("resume", run.id), "cyan"))
             return
         recorded = history_of(run).root.failure
@@ -260,9 +284,11 @@ def outcome(run: Run[Any], *, most: int) -> list[Text]:
     return [*_batch_summary(run), *warned, *failure(run), *waits(run, most=most), *next_step(run)]
 
 
-def _row_counts(counts: dict[str, int]) -> Text:
+def _row_counts(tally: dict[str, Any]) -> Text:
+    counts = tally["counts"]
     parts = [line((f"{counts[state]:,} {word}", STYLES[state])) for state, word in _ROW_WORDS.items() if counts[state]]
-    return Text(", ").join(parts) if parts else line("no rows")
+    spent = f" · {show_amount(tally['cost'])} spent" if tally.get("cost") else ""
+    return (Text(", ").join(parts) if parts else line("no rows")) + line(spent)
 
 
 def batch_bar(history: History) -> Text | None:
@@ -270,9 +296,9 @@ def batch_bar(history: History) -> Text | None:
     if (tally := JSON.load(history.progress)) is None:
         return None
     counts = tally["counts"]
-    rows, left = sum(counts.values()), counts["pending"] + counts["running"]
+    rows, left = sum(counts.values()), counts["pending"] + counts["running"] + tally.get("queued", 0)
     full = _BAR_CELLS * (rows - left) // rows if rows else _BAR_CELLS
-    text = line(("█" * full, "green"), ("░" * (_BAR_CELLS - full), "dim"), " ") + _row_counts(counts)
+    text = line(("█" * full, "green"), ("░" * (_BAR_CELLS - full), "dim"), " ") + _row_counts(tally)
     if tally.get("ran") and history.worked_at > tally["since"]:
         rate = tally["ran"] * SECOND / (history.worked_at - tally["since"])
         pace = f"{rate:,.0f}" if rate >= 100 else f"{rate:.2g}" if rate < 10 else f"{rate:.0f}"
@@ -283,7 +309,7 @@ def batch_bar(history: History) -> Text | None:
 def _batch_summary(run: Run[Any]) -> Iterator[Text]:
     if (tally := JSON.load(history_of(run).progress)) is None:
         return
-    yield line("Rows: ") + _row_counts(tally["counts"])
+    yield line("Rows: ") + _row_counts(tally)
     for cause in tally.get("causes", ()):
         yield line((f"  {cause['count']:,} failed", "red"), f", such as line {cause['line']}: ", cause["error"])
         yield line("    ", (context.command("workflow", cause["run"]), "cyan"))

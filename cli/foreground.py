@@ -139,7 +139,7 @@ def leave_if_stalled(engine: Engine, work: "asyncio.Future[Any]") -> None:
 def summary(run: Run[Any]) -> dict[str, Any]:
     whole = run.to_json() | {"exitCode": exit_code_of(run)}
     keys = (*REPORT_KEYS, "counts", "verification", "cutShort", "warning", "rounds", "unreadSignals")
-    said = {key: whole[key] for key in ("tags", "status") if whole[key]}
+    said = {key: whole[key] for key in ("tags", "status", "cost") if whole[key]}
     return {key: whole[key] for key in keys if key in whole} | said
 
 

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -13,6 +14,7 @@ from jalon.journal.values.canonical import MAX_BYTES, TOO_DEEP
 from jalon.statemachine.core.engine import tags
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.state.budgets import LIMIT_NAMES, Limits
+from jalon.statemachine.core.state.money import read_amount
 
 
 def read_json(given: str, what: str) -> msgspec.Raw:
@@ -61,16 +63,35 @@ def read_arguments(given: str | None) -> msgspec.Raw:
 
 
 def read_limits(settings: Sequence[str] | None) -> Limits | None:
-    limits = {}
+    limits: dict[str, Any] = {}
     for setting in settings or ():
         name, _, value = setting.partition("=")
         name = name.strip().replace("-", "_")
-        if name not in LIMIT_NAMES or not value.strip().isdecimal() or len(value) > 15:
+        if name == "max_cost":
+            limits[name] = read_cost(value, "--limit max_cost")
+        elif name in LIMIT_NAMES and value.strip().isdecimal() and len(value) <= 15:
+            limits[name] = int(value)
+        else:
             raise InvalidInput(
                 f"--limit {setting} is not NAME=N, with a whole number and one of: {', '.join(LIMIT_NAMES)}."
             )
-        limits[name] = int(value)
     return Limits(**limits) if limits else None
+
+
+def read_cost(given: str, flag: str) -> float:
+    try:
+        return read_amount(float(given), flag)
+    except ValueError:
+        raise InvalidInput(f"{flag} is a plain number from 0, such as 12.50, not {given!r:.80}.") from None
+
+
+def read_debounce(given: str | None) -> tuple[str, str] | None:
+    if given is None:
+        return None
+    key, _, quiet = given.rpartition("=")
+    if not key:
+        raise InvalidInput(f"--debounce takes KEY=DURATION, as in page-7=30s, not {given!r:.80}.")
+    return key, quiet
 
 
 def read_tags(settings: Sequence[str] | None, flag: str = "--tag") -> dict[str, str]:

@@ -15,9 +15,10 @@ from jalon.common.wording import duration
 from jalon.journal.errors import JalonError
 from jalon.journal.format import entries as e
 from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.state.money import show_amount
 from jalon.statemachine.core.state.records import StepRecord
 from jalon.statemachine.core.views.events import Event
-from jalon.statemachine.core.views.run import Request
+from jalon.statemachine.core.views.run import Request, cost_of
 from jalon.statemachine.engine import Engine
 
 _REFRESH_SECONDS: Final = 0.1
@@ -25,10 +26,10 @@ _REFRESH_SECONDS: Final = 0.1
 _BAR_SECONDS: Final = 2.0
 _MOST_ROUTINE_LINES: Final = 30
 _HOW_TO_ANSWER: Final = "This command waits, so answer from another shell. With --no-wait it would park and exit."
-_ROUTINE: Final = (e.StepStarted, e.StepFinished, e.MachineStarted, e.Transitioned, e.StateEntered)
+_ROUTINE: Final = (e.StepStarted, e.StepFinished, e.MachineStarted, e.Transitioned, e.StateEntered, e.LimiterAwaited)
 _SILENT: Final = (
     *(e.RunCreated, e.RunParked, e.GroupDecided, e.DeadlinePassed),
-    *(e.PatchApplied, e.HistorySummed, e.ProgressReported, e.StatementsCounted),
+    *(e.PatchApplied, e.HistorySummed, e.ProgressReported, e.StatementsCounted, e.CostRecorded, e.RunWoken),
 )
 
 
@@ -102,7 +103,8 @@ class Progress:
         if not self._is_live and time.monotonic() >= self._bar_due and (bar := display.batch_bar(history)):
             self._bar_due = time.monotonic() + _BAR_SECONDS
             yield bar
-        if self._stays and not self._has_told_of_waits and JSON.load(history.progress)["counts"]["waiting"]:
+        tally = JSON.load(history.progress)
+        if self._stays and not self._has_told_of_waits and tally["counts"]["waiting"] > tally.get("queued", 0):
             self._has_told_of_waits = True
             yield line("Some rows wait. See what they ask with: ", (context.command("requests", self._run_id), "cyan"))
             yield line(_HOW_TO_ANSWER)
@@ -132,5 +134,6 @@ class Progress:
             return bar
         asked = len(history.open_requests())
         parts = [history.root.state, f"{self._steps:,} steps", duration(time.monotonic() - self._started)]
+        parts += [f"{show_amount(spent)} spent"] if (spent := cost_of(history)) else []
         parts += [f"in {history.root.visit.state}"] if history.root.visit else []
         return line(" · ".join(parts + ([f"{asked} to answer"] if asked else [])), ("  Ctrl-C stops it", "dim"))

@@ -28,6 +28,7 @@ NoWait = Annotated[bool, typer.Option("--no-wait", help="Park the run and exit 3
 Root = Annotated[
     str | None, typer.Option(metavar="DIR", help="The project's folder here, if its runs were started at another.")
 ]
+Priority = Annotated[int, typer.Option(metavar="N", help="Higher goes first, in a queue and at a limiter.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 
 
@@ -56,6 +57,14 @@ def run(
     limit: Limit = None,
     tag: Tag = None,
     queue: Annotated[bool, typer.Option("--queue", help="Only record the run, for a worker.")] = False,
+    priority: Priority = 0,
+    delay: Annotated[str | None, typer.Option(metavar="10m", help="With --queue: start it this much later.")] = None,
+    debounce: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY=30s", help="With --queue: one run for KEY, with the last input, once it is quiet this long."
+        ),
+    ] = None,
     detach: Detach = False,
     no_wait: NoWait = False,
     as_json: Json = False,
@@ -85,6 +94,10 @@ def run(
     _ = context.journal
     limits, tags = inputs.read_limits(limit), inputs.read_tags(tag)
     optional_microseconds(timeout)
+    turn: dict[str, Any] = {"priority": priority, "delay": delay, "debounce": inputs.read_debounce(debounce)}
+    creation.Turn.read(**turn)
+    if not queue and (delay is not None or debounce is not None):
+        raise InvalidInput("--delay and --debounce leave the run to a worker, so they go with --queue.")
     if words is not None and task is not None:
         raise InvalidInput("Give the task once, in quotes: after the file, or with --task.")
     task = task if words is None else words
@@ -92,7 +105,7 @@ def run(
     _check_pointers(target, pointer, parallel_resume_checkpoint)
     manner = Manner(not (no_wait or pointer or parallel_resume_checkpoint), as_json, quiet, result_as_json=bool(output))
     if parallel_resume_checkpoint:
-        if input is not None or id or name or timeout or tags or queue or detach:
+        if input is not None or id or name or timeout or tags or priority or queue or detach:
             raise InvalidInput("The run that a pointer names has its input and id. For more, use `jalon resume`.")
         given = program | ({"model": model} if model else {})
         _resume_from_pointer(parallel_resume_checkpoint.absolute(), pointer, given, manner, limits)
@@ -108,12 +121,12 @@ def run(
         raise InvalidInput("--queue leaves the run to a worker, and --detach runs it now. Give one of them.")
 
     async def record(engine: Engine) -> Run[Any]:
-        recorded = await engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits, tags=tags)
+        recorded = await engine.start(call, id=run_id, name=name, timeout=timeout, limits=limits, tags=tags, **turn)
         return foreground.write_pointer(recorded, pointer)
 
     if queue:
         recorded = with_engine(record)
-        print_json(foreground.summary(recorded) | {"exitCode": 0}) if as_json else print(run_id)
+        print_json(foreground.summary(recorded) | {"exitCode": 0}) if as_json else print(recorded.id)
         raise typer.Exit
     if detach:
         with_engine(record)

@@ -1,4 +1,4 @@
-"""The commands that only read: `workflows`, `workflow`, `logs`, `result` and `requests`."""
+"""The commands that only read: `workflows`, `workflow`, `logs`, `result`, `requests` and `limiters`."""
 
 import asyncio
 from collections.abc import Iterator
@@ -163,3 +163,18 @@ def requests(
         show(text for request in found for text in display.request_lines(request))
     else:
         note("No request is open.")
+
+
+@commands.command()
+def limiters(as_json: Json = False, db: Db = None) -> None:
+    """Show each limiter's settings, its permits in use and its waiters.
+
+    Example: jalon limiters --json
+    """
+    found = listing(Engine.limiters)
+    if as_json:
+        print_json([limiter.to_json() for limiter in found])
+    elif found:
+        show(display.limiter_table(found))
+    else:
+        note("No limiter has been used on this journal.")

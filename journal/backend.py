@@ -5,6 +5,7 @@ Queries are written once, in SQLite's dialect, with `?` or `:name` parameters.
 
 import math
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -19,8 +20,9 @@ from jalon.journal.locks import describe_owner
 from jalon.journal.rows import RunRow
 
 # `work` means that a run may be ready, and `letters` that an inbox has a message. Both name NOTIFY channels,
-# which workers of earlier releases use too. `served` is `work`, for a listener that takes no batch's offers.
-Topic = Literal["work", "served", "letters"]
+# which workers of earlier releases use too. `served` is `work`, for a listener that takes no batch's offers. `urgent`
+# means that a limiter's queue has moved, or that a run is ready which should go before others.
+Topic = Literal["work", "served", "letters", "urgent"]
 
 # An offer stays open long enough for a worker to start a process for the project.
 OFFER_SECONDS: Final = 3.0
@@ -35,6 +37,18 @@ STALL_SECONDS: Final = 2.0
 # The owner recorded for a run that was abandoned with no outcome. This owner always counts as dead.
 GONE: Final = "gone"
 MOVE_HEAD: Final = "UPDATE runs SET seq = ?, head = ?, updated_at = ? WHERE id = ? AND epoch = ? AND seq = ?"
+# Both backends spell these alike.
+FLOW_CONTROL_INDEXES: Final = {
+    "runs_with_priority": "runs (state, wake_at) WHERE priority <> 0",
+    "runs_debounced": "runs (debounce, starts_at) WHERE debounce IS NOT NULL",
+    "expiries_by_time": "expiries (until)",
+    "expiries_by_bucket": "expiries (bucket, is_pause, until)",
+    "lanes_by_turn": "lanes (bucket, priority DESC, turn)",
+    "tickets_waiting": "tickets (lane, priority DESC, number) WHERE state = 'waiting'",
+    "tickets_by_owner": "tickets (state, owner) WHERE owner IS NOT NULL",
+    "tickets_by_origin": "tickets (origin, state) WHERE origin IS NOT NULL",
+    "tickets_to_check": "tickets (check_at) WHERE check_at IS NOT NULL",
+}
 
 
 class Offer(NamedTuple):
@@ -60,6 +74,8 @@ class Coordinator:
         """Call `callback` on another thread at each notification. Notifications are hints, and may be lost."""
 
     def announce_work(self) -> None: ...
+
+    def announce_urgent(self) -> None: ...
 
     def announce_message(self, owner: str) -> None: ...
 
@@ -89,10 +105,6 @@ class Coordinator:
 
     def withdraw_offers(self, batch: str) -> None: ...
 
-    def book_start(self, offer: Offer) -> int:
-        """Reserve the batch's next start time under its rate limit, and return the microseconds until then."""
-        return 0
-
 
 class Cursor(Protocol):
     @property
@@ -116,6 +128,10 @@ class Database(ABC):
     coordinator: Coordinator
     # Append this to a SELECT on `runs` while `writing`, to keep other writers from those runs and their inboxes.
     for_update = ""
+    # In place of the system's, for tests.
+    clock: Callable[[], int] | None = None
+    # Cleared for a transaction that need not wait for the disk. The next one that does wait makes it durable too.
+    must_sync = True
     # Once this is set, the connection raises instead of waiting through an outage or for another process's lock.
     fails_fast = False
     # True while such a wait has lasted longer than STALL_SECONDS.
@@ -146,6 +162,13 @@ class Database(ABC):
 
     @abstractmethod
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> None: ...
+
+    def now(self) -> int:
+        return self.clock() if self.clock else time.time_ns() // 1000
+
+    def shared_now(self) -> int:
+        """Return the time on a clock that all the journal's processes read."""
+        return self.now()
 
     def stream(self, sql: str) -> Iterator[Any]:
         """Iterate over a result that may be too large for memory."""

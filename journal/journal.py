@@ -78,6 +78,10 @@ class Journal:
         """Have each run's end listed until it is announced, if `when()` is true then. Any thread may call that."""
         self._store.keeps_endings = when
 
+    def use_clock(self, now: Callable[[], int]) -> None:
+        """Replace the system's clock and the server's, for a test."""
+        self._store.db.clock = self._reader.db.clock = now
+
     def fail_fast(self) -> None:
         """From now on, raise an error instead of staying stalled."""
         self._store.db.fails_fast = self._reader.db.fails_fast = True
@@ -101,16 +105,20 @@ class Journal:
     def notification(self, topic: Topic) -> asyncio.Event:
         """Return an event that is set whenever another process announces something on this topic."""
         if topic not in self._notifications:
-            event, loop = asyncio.Event(), asyncio.get_running_loop()
-
-            def notify() -> None:
-                # The loop may have closed.
-                with suppress(RuntimeError):
-                    loop.call_soon_threadsafe(event.set)
-
-            self._store.coordinator.listen(topic, notify)
+            self.listen(topic, (event := asyncio.Event()).set)
             self._notifications[topic] = event
         return self._notifications[topic]
+
+    def listen(self, topic: Topic, callback: Callable[[], None]) -> None:
+        """Call `callback` on this event loop at each notification. A topic has one listener."""
+        loop = asyncio.get_running_loop()
+
+        def notify() -> None:
+            # The loop may have closed.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(callback)
+
+        self._store.coordinator.listen(topic, notify)
 
     async def await_notification(self, topic: Topic, poll_seconds: float) -> None:
         """Wait for a notification or `poll_seconds`. A backend that sends notifications may poll less often."""

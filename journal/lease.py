@@ -40,6 +40,8 @@ class Lease:
         self.valid_until = math.inf
         # The size of the entries since the run's last summary.
         self.bytes_since_summary = 0
+        # Whether a child workflow has asked a limiter for a permit under this lease.
+        self.has_limited_child = False
         self._links: list[ChainedEntry] = []
 
     @property

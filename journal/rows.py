@@ -32,6 +32,10 @@ class RunRow(Struct, gc=False):
     tags: str | None
     status: str | None
     last_chunk: int
+    priority: int
+    # For a run that was delayed or debounced: when it may start.
+    starts_at: int | None
+    cost: float
     open_requests: int
     is_owned: bool = False
 
@@ -39,6 +43,11 @@ class RunRow(Struct, gc=False):
     def has_ended(self) -> bool:
         """Done, or in an error that it won't recover from by itself. A `resume` may still retry it."""
         return self.state in ("done", "error") and self.reason != "interrupted"
+
+    @property
+    def due_at(self) -> int | None:
+        """When time alone makes it ready, if it is pending or waiting."""
+        return self.starts_at if self.state == "pending" else self.wake_at
 
     def lease(self, epoch: int) -> Lease:
         return Lease(self.id, epoch, self.seq, self.head, chain_of(self.id, self.key_id))

@@ -4,12 +4,13 @@ import os
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
 
 from jalon.common.decoding import RepeatedKey, once_each
+from jalon.common.rates import read_rate
 from jalon.specs.folders import SETTINGS_FILES, global_folder, is_global
 from jalon.specs.permissions.rules import Rules, read_rules
 from jalon.specs.text import InvalidFile, parse_object, read_text
@@ -23,8 +24,23 @@ _GLOBAL_ONLY = {
     "onRequest": "have a command run",
     "onEnd": "have a command run",
 }
-_KEYS = {key.lower(): key for key in ("permissions", "DefaultModel", "contextWindow", "agents", *_GLOBAL_ONLY)}
+_KEYS = {
+    key.lower(): key
+    for key in ("permissions", "DefaultModel", "contextWindow", "agents", "modelLimiter", *_GLOBAL_ONLY)
+}
 _SMALLEST_WINDOW = 256
+
+
+class ModelLimiter(Struct, frozen=True, forbid_unknown_fields=True):
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][ -~]{0,79}\Z")] = "model"
+    rate: str | float | None = None
+    concurrency: Annotated[int, msgspec.Meta(ge=1, le=10**9)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.rate is None and self.concurrency is None:
+            raise ValueError("it has neither a `rate` nor a `concurrency`")
+        if self.rate is not None and read_rate(self.rate) is None:
+            raise ValueError(f"{self.rate!r:.80} is not a rate")
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -41,6 +57,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     on_request: tuple[str, ...] | None = None
     """A command, as its words."""
     on_end: tuple[str, ...] | None = None
+    model_limiters: tuple[ModelLimiter, ...] = ()
+    """All of them apply. A project can add one, and can't change one that the global settings name."""
     warnings: tuple[str, ...] = ()
 
 
@@ -52,12 +70,14 @@ def read_settings(project_folders: Iterable[str | Path] = ()) -> Settings:
     tiers: list[tuple[str, str, TierName]] = []
     windows: dict[str, int] = {}
     own: dict[str, Any] = {}
+    limiters: dict[str, tuple[ModelLimiter, Path]] = {}
     for folder in [global_folder(), *(f for f in map(Path, project_folders) if not is_global(f))]:
         for path, values in settings_files(folder):
             rules.append(read_rules(values.get("permissions"), str(path), warnings))
             model = text_setting(values, "DefaultModel", path) or model
             tiers += _agent_tiers(values.get("agents"), path)
             windows |= _context_windows(values.get("contextWindow"), path)
+            _add_limiter(limiters, values.get("modelLimiter"), path, warnings)
             if is_global(folder):
                 own |= _global_only(values, path)
             warnings += [
@@ -78,6 +98,7 @@ def read_settings(project_folders: Iterable[str | Path] = ()) -> Settings:
         default_model=model,
         agent_tiers=tuple(tiers),
         context_windows=windows,
+        model_limiters=tuple(limiter for limiter, _ in limiters.values()),
         warnings=tuple(warnings),
         **own,
     )
@@ -97,6 +118,23 @@ def _global_only(values: dict[str, object], path: Path) -> dict[str, object]:
             example = msgspec.json.encode(Ceiling()).decode()
             raise InvalidFile(f"{path}: `ceiling` can't be read: {error}. Write it like {example}.") from None
     return found
+
+
+def _add_limiter(known: dict[str, tuple[ModelLimiter, Path]], value: object, path: Path, warnings: list[str]) -> None:
+    if value is None:
+        return
+    try:
+        limiter = msgspec.convert(value, ModelLimiter)
+    except msgspec.ValidationError as error:
+        example = '{"name": "openai", "rate": "20/s", "concurrency": 8}'
+        raise InvalidFile(f"{path}: `modelLimiter` can't be read: {error}. Write it like {example}.") from None
+    earlier, where = known.get(limiter.name, (limiter, path))
+    if not is_global(where.parent) or is_global(path.parent):
+        known[limiter.name] = limiter, path
+    elif earlier != limiter:
+        warnings.append(
+            f"{path}: `modelLimiter` is ignored, since {where} sets {limiter.name}. Give it another `name`."
+        )
 
 
 def _tier(value: object, key: str, path: Path) -> TierName:

@@ -168,6 +168,7 @@ class Client:
     inspect = _blocking(Engine.inspect)
     runs = _blocking(Engine.runs)
     requests = _blocking(Engine.requests)
+    limiters = _blocking(Engine.limiters)
 
     def cancel(self, id: str, *, clean_up: bool = True) -> Run[Any]:
         """End a run for good. Its clean-up steps are left to its owner, a serving engine or a worker."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Final, NoReturn
@@ -20,12 +20,15 @@ from jalon.providers.tools.workspace import Workspace
 from jalon.specs.endpoint import KEY_VARIABLES, NoEndpoint, find_endpoint, keys_in_settings
 from jalon.specs.mcp import McpServer, read_mcp_servers
 from jalon.specs.project import Project
+from jalon.specs.settings import ModelLimiter, Settings, read_settings
 from jalon.specs.text import InvalidFile
 from jalon.statemachine.core import frontend
 from jalon.statemachine.core.frontend import OutcomeUnknown, Retry, current
 
 SCRIPTED: Final = "scripted:"
 MODEL_RETRY: Final = Retry(6, wait=0.5, jitter=0.25, on=Retryable)
+# By name. One is made again only when its settings change, since the latest to be made overrides other processes'.
+_LIMITERS: Final[dict[str, tuple[ModelLimiter, frontend.ConfiguredLimiter]]] = {}
 
 
 def secrets() -> Secrets:
@@ -59,6 +62,23 @@ def model_client(model: str | None) -> Model:
         return frontend.run_cache().get(script, lambda: ScriptedModel(script))
     endpoint, clients = find_endpoint(), frontend.engine_cache()
     return clients.get((endpoint.url, endpoint.api_key), lambda: ChatModel(endpoint.url, endpoint.api_key))
+
+
+def model_limiters(read: Callable[[], Settings] = read_settings) -> list[frontend.ConfiguredLimiter]:
+    """In workflow code, just before a call to a model: its limiters, by the settings as they are now."""
+    recorded = frontend.next_recorded()
+    if frontend.is_replay() or (
+        isinstance(recorded, frontend.records.StepRecord) and recorded.status in ("done", "failed")
+    ):
+        return []
+    try:
+        listed = read().model_limiters
+    except InvalidFile as error:
+        raise frontend.halt(frontend.capture(error, note="Then resume the run")) from None
+    for each in listed:
+        if each.name not in _LIMITERS or _LIMITERS[each.name][0] != each:
+            _LIMITERS[each.name] = each, frontend.ConfiguredLimiter(each.name, each.rate, each.concurrency)
+    return [_LIMITERS[each.name][1] for each in listed]
 
 
 def process_lock(name: str) -> Path:

@@ -13,10 +13,11 @@ from jalon.journal.errors import JalonError
 from jalon.journal.format.entries import State
 from jalon.journal.format.pruned import PrunedRun
 from jalon.journal.location import Address, locate
-from jalon.journal.queries import scheduled, served
+from jalon.journal.queries import scheduled
 from jalon.journal.queries.listing import Filter
 from jalon.statemachine.core.clock import Clock, Duration
 from jalon.statemachine.core.engine import engine as core
+from jalon.statemachine.core.engine.creation import read_limits, read_priority
 from jalon.statemachine.core.engine.event_loop import run_loop
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import BUILT_IN
@@ -27,6 +28,7 @@ from jalon.statemachine.core.errors import InvalidInput, UnknownRun
 from jalon.statemachine.core.operations.declared import Machine
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.state.budgets import Limits
+from jalon.statemachine.core.state.money import Money
 from jalon.statemachine.core.text import storable_text
 from jalon.statemachine.core.views.events import HOLDS_INPUTS
 from jalon.statemachine.core.views.run import Run, RunSummary
@@ -101,9 +103,10 @@ class Engine(core.Engine):
         if self._on_event:
             add_hook(host, self._on_event)
         if self._served:
+            from jalon.statemachine.workers.serving import announce
+
             try:
-                code = self._served.describe()
-                await host.transact(lambda store: served.record(store, code))
+                await announce(host)
                 self._serve()
             except BaseException as error:
                 await super().__aexit__(type(error), error, None)
@@ -219,6 +222,9 @@ class Engine(core.Engine):
         rerun_changed: bool = False,
         skip_invalid: bool = False,
         tags: Tags | None = None,
+        priority: int = 0,
+        limits: Limits | None = None,
+        max_cost: Money | None = None,
         wait: bool = False,
         queue: bool = False,
     ) -> Run[Any]:
@@ -226,7 +232,7 @@ class Engine(core.Engine):
 
         `target` is a workflow, a `jalon.program`, or a `jalon.agent` with a `task` that names `{column}`s. Gives the
         pass, whose `counts` has the rows by state. With `queue` it is only checked and recorded, for `resume` or, ten
-        seconds later, a worker.
+        seconds later, a worker. `limits` are each row's, and `max_cost` is for the whole batch, over all its passes.
         """
         from jalon.statemachine.batches import passes, spec
 
@@ -246,10 +252,12 @@ class Engine(core.Engine):
             rerun_changed=rerun_changed,
             skip_invalid=skip_invalid,
             tags=read_tags(tags),
+            priority=read_priority(priority),
+            limits=read_limits(limits),
         )
         if not is_named:
             await self._host.read(lambda reader: passes.refuse_if_moved(reader, asked))
-        run_id = await passes.record_pass(self._host, asked, name, is_reserved=True)
+        run_id = await passes.record_pass(self._host, asked, name, Limits(max_cost=max_cost), is_reserved=True)
         return await (self.inspect(run_id) if queue else self.resume(run_id, wait=wait, lift=False))
 
     async def work(
@@ -421,6 +429,7 @@ def run(
     timeout: Duration | None = None,
     limits: Limits | None = None,
     tags: Tags | None = None,
+    priority: int = 0,
     wait: bool = False,
     resources: Any = None,
 ) -> Run[T]:
@@ -438,7 +447,9 @@ def run(
             async with Engine(db, resources=resources) as engine:
                 # An interrupt inside asyncio itself can lose this task, and the program may go on.
                 in_any_case.callback(engine._host.release)
-                return await engine.run(call, id=id, name=name, timeout=timeout, limits=limits, tags=tags, wait=wait)
+                return await engine.run(
+                    call, id=id, name=name, timeout=timeout, limits=limits, tags=tags, priority=priority, wait=wait
+                )
 
         return run_loop(main())
 

@@ -72,7 +72,7 @@ class _Answer(_Body):
 
 class _Terms(_Body):
     timeout: str | None = None
-    limits: dict[str, int] = {}
+    limits: dict[str, Any] = {}
 
     def read_limits(self) -> Limits | None:
         if unknown := [name for name in self.limits if name not in LIMIT_NAMES]:

@@ -35,6 +35,14 @@ class _Gauges(Collector):
             ("open_doubts", "Steps that may have taken effect, and wait for a person's word.", found.open_doubts),
         ):
             yield GaugeMetricFamily(f"jalon_{name}", meaning, value)
+        waiting = GaugeMetricFamily(
+            "jalon_limiter_waiting", "Steps and workflows that wait for a permit.", labels=["limiter"]
+        )
+        in_use = GaugeMetricFamily("jalon_limiter_permits_in_use", "Permits that are held.", labels=["limiter"])
+        for limiter in found.limiters:
+            waiting.add_metric([limiter.name], limiter.waiting)
+            in_use.add_metric([limiter.name], limiter.in_use)
+        yield from (waiting, in_use)
 
 
 def respond(measures: Measures) -> Response:

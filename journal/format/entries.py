@@ -10,7 +10,7 @@ the same for a digest. The first release wrote neither.
 import functools
 import operator
 from collections.abc import Callable
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 import msgspec
 from msgspec import Raw, Struct
@@ -28,6 +28,8 @@ Effect = Literal["none", "idempotent", "once"]
 RequestKind = Literal["approval", "question", "doubt"]
 GroupKind = Literal["parallel", "gather", "race", "errands"]
 Verdict = Literal["approved", "denied", "replied", "applied", "retry", "fail"]
+# Whole numbers, except that `max_cost` may be a fraction.
+LimitValues = dict[str, Any]
 
 # No resume undoes a person's refusal, a missed deadline or a cancellation.
 FINAL_REASONS: Final = frozenset({"rejected", "expired", "cancelled"})
@@ -110,7 +112,7 @@ class RunCreated(Entry, tag="run_created"):
     nonce: str
     source: str
     name: str | None = None
-    limits: dict[str, int] = {}
+    limits: LimitValues = {}
     timeout_us: int | None = None
     parent: str | None = None
     key_id: str = ""
@@ -129,11 +131,29 @@ class RunCreated(Entry, tag="run_created"):
     tags: dict[str, str] = {}
     # The run was started by name, so nothing has yet checked its input against the workflow.
     is_unchecked: bool = False
+    priority: int = 0
+    # The run is not ready before this time.
+    starts_at: int | None = None
+    # Until it starts, another start of its workflow with this key replaces its input.
+    debounce: str | None = None
 
     @property
     def stops_with(self) -> list[str]:
         """The other runs whose stop reaches this one: for a batch's row, its pass."""
         return [self.parent] if self.batch and self.parent else []
+
+
+class InputReplaced(Entry, tag="input_replaced"):
+    """A later start with the run's debounce key came before the run began. The fields are those of `RunCreated`."""
+
+    input: Raw
+    digest: str
+    starts_at: int | None
+    notes: Raw = NULL
+    notes_digest: str | None = None
+    is_unchecked: bool = False
+    # The key of the step that made the start, if one did.
+    by: str = ""
 
 
 class InputChecked(Entry, tag="input_checked"):
@@ -159,7 +179,7 @@ class RunClaimed(Entry, tag="run_claimed"):
     source_changed: bool = False
     alone: bool = False
     lifts: bool = False
-    limits: dict[str, int] = {}
+    limits: LimitValues = {}
     deadline: int | None = None
     # The version that this claim chose, for a run that had left the choice open.
     version: str | None = None
@@ -171,7 +191,7 @@ class ResumeRequested(Entry, tag="resume_requested"):
     """A `resume` by a process that doesn't serve the run's workflow. It lifts a stop, as a claim that `lifts` does."""
 
     by: str
-    limits: dict[str, int] = {}
+    limits: LimitValues = {}
     deadline: int | None = None
 
 
@@ -183,6 +203,10 @@ class OwnerLapsed(Entry, tag="owner_lapsed"):
 
 class RunParked(Entry, tag="run_parked"):
     wake_at: int | None = None
+
+
+class RunWoken(Entry, tag="run_woken"):
+    """A parked run's turn has come at a limiter."""
 
 
 class MachineStarted(Entry, tag="machine_started"):
@@ -256,6 +280,21 @@ class StepSaved(Placed, tag="step_saved"):
 
     value: Raw
     notes: Raw = NULL
+
+
+class CostRecorded(Entry, tag="cost_recorded"):
+    """A running step of the machine at `path` has spent money."""
+
+    path: str
+    step: str
+    amount: float
+
+
+class LimiterAwaited(Placed, tag="limiter_awaited"):
+    """An attempt must wait for a permit or, at position -1, the machine itself must. It takes no position."""
+
+    name: str
+    limiters: tuple[str, ...]
 
 
 class AttemptFailed(Placed, tag="attempt_failed"):

@@ -27,6 +27,7 @@ class PrunedRun(Struct, frozen=True, omit_defaults=True):
     at: int
     by: str
     key_id: str = ""
+    cost: float = 0
 
     def describe(self) -> str:
         when = utc_time(self.at)

@@ -99,7 +99,7 @@ class Maintenance(ABC):
         return [finding for finding, _ in self._schema_faults()]
 
     def has_every_table(self) -> bool:
-        return {"entries", "pruned", "runs", "inbox", *SIDE_TABLES} <= self.table_names()
+        return {"entries", "pruned", "runs", "inbox", "tickets", *SIDE_TABLES} <= self.table_names()
 
     def repair_schema(self) -> list[Finding]:
         """Repair the schema and return what was wrong. If a table that can't be rebuilt is damaged, repair nothing."""

@@ -6,6 +6,7 @@ from typing import Any, Final
 
 from jalon.journal.backend import GONE, Database
 from jalon.journal.errors import JournalError
+from jalon.journal.limiters import tables as limiters
 from jalon.journal.maintenance.base import MAINTENANCE_LOCK
 from jalon.journal.store.projections import renumber_tags
 
@@ -13,7 +14,8 @@ from jalon.journal.store.projections import renumber_tags
 _TABLES: Final = {
     "runs": (
         "id, name, workflow, state, reason, error, final, created_at, updated_at, wake_at, seq, head, owner, epoch,"
-        " key_id, batch, pass_of, result_seq, served, version, tags, status, last_chunk, has_chunks",
+        " key_id, batch, pass_of, result_seq, served, version, tags, status, last_chunk, has_chunks,"
+        " priority, starts_at, debounce, cost",
         "number",
     ),
     "entries": ("run_id, seq, body, hash", "rowid"),
@@ -26,6 +28,7 @@ _TABLES: Final = {
     "chunks": ("run_id, number, path, step, attempt, value", "run_id, number"),
     "served": ("workflow, version, number, body", "workflow, version"),
     "endings": ("run_id, seq, at", "run_id, seq"),
+    **{table: (columns, "1") for table, columns in limiters.TABLES.items()},
 }
 _ROWS_AT_ONCE: Final = 200
 
@@ -37,13 +40,18 @@ def copy_journal(source: Database, copy: Database, raise_if_cancelled: Callable[
         if any(copy.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone() for table in ("runs", "entries", "pruned")):
             raise JournalError(f"The journal {copy.location} has runs already. Name a new or empty one.")
         # An engine may have served the empty journal.
-        copy.execute("DELETE FROM served")
+        for table in ("served", *limiters.TABLES):
+            copy.execute(f"DELETE FROM {table}")
         for table, (columns, order) in _TABLES.items():
             insert = f"INSERT INTO {table} ({columns}) VALUES ({', '.join('?' for _ in columns.split(','))})"
             for rows in _pages(source, f"SELECT {columns} FROM {table} ORDER BY {order}"):
                 raise_if_cancelled()
                 copy.executemany(insert, rows)
         renumber_tags(copy)
+        # The ticket of a run's own workflow goes by the run's number.
+        copy.execute(
+            "UPDATE tickets SET number = coalesce((SELECT number FROM runs WHERE id = run_id), 0) WHERE place = '/'"
+        )
         copy.execute("UPDATE runs SET owner = ? WHERE owner IS NOT NULL", (GONE,))
         return int(copy.execute("SELECT count(*) FROM runs").fetchone()[0])
 

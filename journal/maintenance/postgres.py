@@ -12,7 +12,6 @@ from jalon.journal.maintenance.base import Maintenance
 from jalon.journal.maintenance.copy import copy_journal
 from jalon.journal.maintenance.schema_check import Fault, changed, column_names, foreign_trigger, lost_columns, missing
 from jalon.journal.postgres import schema
-from jalon.journal.postgres.coordination import BOOKED_SUFFIX
 from jalon.journal.postgres.database import PostgresDatabase
 from jalon.journal.sqlite.database import SqliteDatabase
 
@@ -23,9 +22,6 @@ _TRIGGERS: Final = """
     SELECT relname, tgname, CASE WHEN tgenabled IN ('O', 'A') THEN pg_get_triggerdef(pg_trigger.oid) END
     FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid
     WHERE relnamespace = 'jalon'::regnamespace AND NOT tgisinternal
-"""
-_FORGET_PACES: Final = """
-    DELETE FROM paces WHERE NOT EXISTS (SELECT 1 FROM runs WHERE pass_of = replace(paces.batch, ?, ''))
 """
 
 
@@ -76,7 +72,6 @@ class PostgresMaintenance(Maintenance):
     def _forget_leftovers(self) -> None:
         self.db.execute("DELETE FROM commits WHERE at < now() - interval '30 days'")
         self.db.execute("DELETE FROM offers WHERE until < now() - interval '1 day'")
-        self.db.execute(_FORGET_PACES, (BOOKED_SUFFIX,))
 
     def _copy_to(self, draft: Path) -> int:
         def copy_all() -> int:

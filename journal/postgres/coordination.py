@@ -28,22 +28,6 @@ _OFFER: Final = """
     INSERT INTO offers VALUES (?, ?, ?, ?, now() + ?)
     ON CONFLICT (run_id) DO UPDATE SET purpose = excluded.purpose, gap_us = excluded.gap_us, until = excluded.until
 """
-# A batch has two rows in `paces`: its latest start time, and when that was booked. The start can't be further in the
-# future than it was at booking, unless the clock was set back.
-BOOKED_SUFFIX: Final = " booked"
-_BOOK_START: Final = """
-    WITH turn AS (
-        INSERT INTO paces VALUES (:batch, clock_timestamp())
-        ON CONFLICT (batch) DO UPDATE SET started_at = greatest(clock_timestamp(), :gap + least(
-            paces.started_at,
-            clock_timestamp() + coalesce(
-                paces.started_at - (SELECT booked.started_at FROM paces AS booked WHERE booked.batch = :booked), '0')))
-        RETURNING started_at),
-    booking AS (
-        INSERT INTO paces SELECT :booked, clock_timestamp() FROM turn
-        ON CONFLICT (batch) DO UPDATE SET started_at = excluded.started_at)
-    SELECT started_at - clock_timestamp() FROM turn
-"""
 
 
 class PostgresCoordinator(Coordinator):
@@ -61,6 +45,9 @@ class PostgresCoordinator(Coordinator):
 
     def announce_work(self) -> None:
         self._db.execute("NOTIFY jalon_work")
+
+    def announce_urgent(self) -> None:
+        self._db.execute("NOTIFY jalon_urgent")
 
     def announce_message(self, owner: str) -> None:
         self._db.execute("SELECT pg_notify('jalon_letters', ?)", (owner,))
@@ -99,13 +86,3 @@ class PostgresCoordinator(Coordinator):
 
     def withdraw_offers(self, batch: str) -> None:
         self._db.execute("DELETE FROM offers WHERE batch = ?", (batch,))
-
-    def book_start(self, offer: Offer) -> int:
-        if not offer.gap_us:
-            return 0
-        # Lock first, so that the statement sees both rows as the last booking left them.
-        self._db.lock_name(f"pace {offer.batch}")
-        gap = timedelta(microseconds=offer.gap_us)
-        values = {"batch": offer.batch, "booked": offer.batch + BOOKED_SUFFIX, "gap": gap}
-        (wait,) = self._db.execute(_BOOK_START, values).fetchone()
-        return max(int(wait / timedelta(microseconds=1)), 0)

@@ -64,6 +64,7 @@ _INSERT_ENTRIES: Final = """
     INSERT INTO entries (run_id, seq, body, hash) SELECT run_id, seq, convert_from(body, 'UTF8'), hash
     FROM unnest(%b::text[], %b::bigint[], %b::bytea[], %b::bytea[]) AS new (run_id, seq, body, hash)
 """
+_NOW: Final = "SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 # Nobody could renew a lease while the server was down, so each lease starts again at a restart.
 _LIVING: Final = """
     SELECT name FROM owners WHERE name = ANY(?) AND greatest(renewed_at, pg_postmaster_start_time()) + lease > now()
@@ -156,6 +157,9 @@ class PostgresDatabase(Database):
         self.conn.cursor().executemany(translate(sql), rows)
         self.changes += 1
 
+    def shared_now(self) -> int:
+        return self.clock() if self.clock else int(self.execute(_NOW).fetchone()[0])
+
     def stream(self, sql: str) -> Iterator[Any]:
         with self.conn.cursor("stream") as cursor:
             yield from cursor.execute(translate(sql), ())
@@ -210,6 +214,8 @@ class PostgresDatabase(Database):
             self.for_update = ""
 
     def _commit(self) -> None:
+        if not self.must_sync:
+            self.conn.execute("SET LOCAL synchronous_commit = off", prepare=False)
         self._is_commit_unanswered = self._server.was_written_to = True
         self.conn.commit()
         self._is_commit_unanswered = False

@@ -10,7 +10,9 @@ _REWRITES: Final = {
     r"CAST\((hash|head) AS BLOB\)": r"\1",
     r" INDEXED BY \w+": "",
     r"\binstr\(": "strpos(",
-    r"IN \(SELECT value FROM json_each\(\?\)\)": "= ANY(ARRAY(SELECT json_array_elements_text(CAST(? AS json))))",
+    r"IN \(SELECT value FROM json_each\((\?|:\w+)\)\)": (
+        r"= ANY(ARRAY(SELECT json_array_elements_text(CAST(\1 AS json))))"
+    ),
 }
 _PARAMETER: Final = re.compile(r"'[^']*'|::|\?|:(\w+)")
 

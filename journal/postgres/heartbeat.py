@@ -26,6 +26,12 @@ WORKER_NAME: Final = "jalon worker"
 _RENEWALS_A_LEASE: Final = 5
 RECONNECT_SECONDS: Final = 0.2
 _CLOSING_SECONDS: Final = 2
+_CHANNELS: Final[dict[Topic, str]] = {
+    "work": "jalon_work",
+    "served": "jalon_work",
+    "letters": "jalon_letters",
+    "urgent": "jalon_urgent",
+}
 _RENEW: Final = """
     INSERT INTO owners VALUES (%s, now(), %s) ON CONFLICT (name) DO UPDATE SET renewed_at = excluded.renewed_at
 """
@@ -144,15 +150,13 @@ class Heartbeat:
             self._outage.end(is_over=True)
             self._reconnecting.timeout_factor = 1
             for notice in connection.notifies(timeout=0):
-                if notice.channel == "jalon_work":
-                    for topic in topics - {"letters"}:
+                for topic in topics:
+                    if notice.channel == _CHANNELS[topic] and (topic != "letters" or notice.payload == self.owner):
                         self._listeners[topic]()
-                elif notice.payload == self.owner:
-                    self._listeners["letters"]()
             _sleep(wakeups, delay, connection)
 
     def _subscribe(self, connection: Connection, topic: Topic) -> None:
-        connection.execute("LISTEN jalon_letters" if topic == "letters" else "LISTEN jalon_work")
+        connection.execute(f"LISTEN {_CHANNELS[topic]}".encode())
         if topic == "work":
             connection.execute("SELECT set_config('application_name', %s, false)", [WORKER_NAME])
         # Notifications may have been missed while nobody was listening.

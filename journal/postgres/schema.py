@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Final
 
-from jalon.journal.backend import still_in_use, too_new
+from jalon.journal.backend import FLOW_CONTROL_INDEXES, still_in_use, too_new
 from jalon.journal.errors import InvalidJournal
 from jalon.journal.format.entries import FORMAT_VERSION
+from jalon.journal.limiters import tables as limiters
 from jalon.journal.location import Location
 from jalon.journal.postgres.connection import Connection
 
@@ -22,6 +23,10 @@ _ADDED_TO_RUNS: Final = (
     "status text",
     "last_chunk bigint NOT NULL DEFAULT 0",
     "has_chunks smallint NOT NULL DEFAULT 0",
+    "priority bigint NOT NULL DEFAULT 0",
+    "starts_at bigint",
+    "debounce text",
+    "cost double precision NOT NULL DEFAULT 0",
 )
 # JSON is kept as text: jsonb would reorder its keys, and the chain is over its bytes.
 TABLES: Final = {
@@ -41,7 +46,6 @@ TABLES: Final = {
     "commits": "writer text PRIMARY KEY, number bigint NOT NULL, at timestamptz NOT NULL",
     "offers": f"""run_id {_ID} PRIMARY KEY, batch {_ID}, purpose text NOT NULL, gap_us bigint NOT NULL,
         until timestamptz NOT NULL""",
-    "paces": f"batch {_ID} PRIMARY KEY, started_at timestamptz NOT NULL",
     "tags": f"run_id {_ID}, name {_ID}, value {_ID}, number bigint NOT NULL, PRIMARY KEY (run_id, name)",
     "signal_keys": f"run_id {_ID}, key {_ID}, PRIMARY KEY (run_id, key)",
     "chunks": f"""run_id {_ID}, number bigint, path text NOT NULL, step text NOT NULL, attempt bigint NOT NULL,
@@ -49,6 +53,22 @@ TABLES: Final = {
     "served": """workflow text, version text, number bigint NOT NULL, body text NOT NULL,
         PRIMARY KEY (workflow, version)""",
     "endings": f"run_id {_ID}, seq bigint, at bigint NOT NULL, PRIMARY KEY (run_id, seq)",
+    "limiter_clock": "id smallint PRIMARY KEY, now bigint NOT NULL, skew bigint NOT NULL, counter bigint NOT NULL",
+    "limiters": f"""name {_ID} PRIMARY KEY, concurrency bigint NOT NULL, rate bigint NOT NULL,
+        period_us bigint NOT NULL, keyed_by text NOT NULL, declared_at bigint NOT NULL""",
+    "buckets": f"id {_ID} PRIMARY KEY, held bigint NOT NULL, started bigint NOT NULL, pauses bigint NOT NULL",
+    "expiries": f"bucket {_ID}, until bigint NOT NULL, is_pause smallint NOT NULL",
+    "lanes": f"id {_ID} PRIMARY KEY, bucket {_ID}, priority bigint NOT NULL, turn bigint NOT NULL",
+    "tickets": f"""run_id {_ID}, place {_ID}, lane {_ID}, priority bigint NOT NULL, number bigint NOT NULL,
+        state text NOT NULL, owner text, serial bigint NOT NULL, origin text, check_at bigint,
+        has_begun smallint NOT NULL, PRIMARY KEY (run_id, place)""",
+}
+_ADDED_TABLES: Final = ("tags", "signal_keys", "chunks", "served", "endings", *limiters.TABLES)
+_ADDED_INDEXES: Final = {
+    "runs_by_workflow": "runs (state, workflow, wake_at, number)",
+    "runs_streamed": "runs (has_chunks) WHERE has_chunks = 1",
+    "tags_by_value": "tags (name, value, number)",
+    **FLOW_CONTROL_INDEXES,
 }
 INDEXES: Final = {
     "runs_by_state": "runs (batch, state, wake_at)",
@@ -58,9 +78,7 @@ INDEXES: Final = {
     "requests_by_state": "requests (state, run_id)",
     "inbox_by_run": "inbox (run_id)",
     "plans_by_pass": "plans (pass_id)",
-    "runs_by_workflow": "runs (state, workflow, wake_at, number)",
-    "runs_streamed": "runs (has_chunks) WHERE has_chunks = 1",
-    "tags_by_value": "tags (name, value, number)",
+    **_ADDED_INDEXES,
 }
 # Entries can be deleted only once their run is recorded as pruned, so no process ever has to disable the trigger.
 REFUSAL: Final = """
@@ -125,18 +143,15 @@ def prepare(connection: Connection, location: Location, living: Callable[[set[st
 
 
 def _migrate_from_first(connection: Connection, location: Location, living: Callable[[set[str]], set[str]]) -> None:
-    statements = [
-        *map(create_table, ("tags", "signal_keys", "chunks", "served", "endings")),
-        create_index("tags_by_value"),
-    ]
+    statements = ["DROP TABLE IF EXISTS paces", *map(create_table, _ADDED_TABLES)]
     # A journal that has lost this table must still open, so that `verify --reindex` can rebuild it.
-    if "runs" in table_names(connection):
+    if has_runs := "runs" in table_names(connection):
         # No run can be claimed between this check and the commit.
         connection.execute("LOCK TABLE runs")
         if owners := living({name for (name,) in connection.execute("SELECT owner FROM runs WHERE owner IS NOT NULL")}):
             raise still_in_use(location, owners)
         statements += (f"ALTER TABLE runs ADD COLUMN {column}" for column in _ADDED_TO_RUNS)
-        statements += map(create_index, ("runs_by_workflow", "runs_streamed"))
+    statements += (create_index(name) for name in _ADDED_INDEXES if has_runs or not name.startswith("runs_"))
     connection.execute(";".join([*statements, "UPDATE format SET version = 2"]).encode())
 
 

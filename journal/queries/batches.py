@@ -9,6 +9,7 @@ import msgspec
 from jalon.journal.backend import id_list
 from jalon.journal.format.entries import Reason, State, Transitioned
 from jalon.journal.format.pruned import decode_pruned
+from jalon.journal.limiters.records import bucket_id
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
@@ -22,6 +23,7 @@ class KnownRow(NamedTuple):
     reason: Reason | None
     error: str | None
     updated_at: int
+    cost: float
     is_pruned: bool = False
 
 
@@ -47,10 +49,9 @@ def rows_of(reader: Reader, batch: str) -> Iterator[KnownRow]:
     pruned = "SELECT body FROM pruned WHERE run_id > ? AND run_id < ? ORDER BY seq"
     for (body,) in reader.db.execute(pruned, (batch, f"{batch}~")):
         run = decode_pruned(body)
-        yield KnownRow(
-            run.id, "done" if run.outcome == "done" else "error", None, run.describe(), run.ended_at, is_pruned=True
-        )
-    kept = "SELECT id, state, reason, error, updated_at FROM runs WHERE batch = ? ORDER BY number"
+        state: State = "done" if run.outcome == "done" else "error"
+        yield KnownRow(run.id, state, None, run.describe(), run.ended_at, run.cost, is_pruned=True)
+    kept = "SELECT id, state, reason, error, updated_at, cost FROM runs WHERE batch = ? ORDER BY number"
     yield from (KnownRow(*row) for row in reader.db.execute(kept, (batch,)))
 
 
@@ -75,6 +76,15 @@ def row_errors(reader: Reader, batch: str) -> list[tuple[str, str]]:
     """List the id and error of each of a batch's runs that is in error, oldest first."""
     query = "SELECT id, substr(coalesce(error, ''), 1, 500) FROM runs WHERE batch = ? AND state = 'error'"
     return [(run_id, error) for run_id, error in reader.db.execute(f"{query} ORDER BY number", (batch,))]
+
+
+def book_start(store: Store, batch: str, gap_us: int) -> int:
+    """Reserve a batch's next start under its rate, and return the microseconds until then."""
+    if not gap_us:
+        return 0
+    with store.limiters() as queue:
+        # No limiter has an empty name.
+        return queue.book(bucket_id("", batch), gap_us)
 
 
 def save_plan(store: Store, batch: str, pass_id: str, file: IO[bytes]) -> None:

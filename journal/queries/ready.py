@@ -15,18 +15,16 @@ _UNDER_WAY: Final = """
     UNION SELECT number FROM runs INDEXED BY runs_owned
         WHERE owner IS NOT NULL AND {batch} AND (state = 'waiting' OR reason = 'interrupted')
 """
-_DUE: Final = """
-    SELECT number FROM runs WHERE {batch} AND state = 'waiting' AND wake_at <= :now
-    UNION ALL SELECT number FROM runs WHERE {batch} AND state = 'pending' AND coalesce(wake_at, 0) <= :free
-"""
+# A pending run's wake time is the end of its delay, or of its reservation for the command that created it.
+_DUE_WHEN: Final = (
+    "state = 'waiting' AND wake_at <= :now",
+    "state = 'pending' AND wake_at IS NULL",
+    "state = 'pending' AND wake_at <= :free AND coalesce(starts_at, 0) <= :now",
+)
+_DUE: Final = " UNION ALL ".join(f"SELECT number FROM runs WHERE {{batch}} AND {when}" for when in _DUE_WHEN)
 _IS_WANTED: Final = """
-    workflow IN (SELECT value FROM json_each(?)) AND batch IS NULL AND (
-        coalesce(version, '') = '' OR coalesce(served, workflow) || ' ' || version IN (SELECT value FROM json_each(?)))
-"""
-_DUE_BY_NAME: Final = f"""
-    SELECT number FROM runs INDEXED BY runs_by_workflow WHERE state = 'waiting' AND wake_at <= ? AND {_IS_WANTED}
-    UNION ALL SELECT number FROM runs INDEXED BY runs_by_workflow
-        WHERE state = 'pending' AND coalesce(wake_at, 0) <= ? AND {_IS_WANTED}
+    workflow IN (SELECT value FROM json_each(:names)) AND batch IS NULL AND (coalesce(version, '') = ''
+        OR coalesce(served, workflow) || ' ' || version IN (SELECT value FROM json_each(:versions)))
 """
 _PASSES_TO_WAKE: Final = """
     SELECT number FROM runs AS pass INDEXED BY runs_passes WHERE pass_of IS NOT NULL AND state = 'waiting' AND (
@@ -48,7 +46,7 @@ def ready(
 ) -> list[RunRow]:
     """List the interrupted runs, then at most `limit` due ones. A pass that can continue replaces its batch's rows."""
     values = {"now": now, "limit": limit, "free": _FOR_EVER if takes_reserved else now}
-    due = _select(reader, f"{_DUE} LIMIT :limit", values, "" if with_served else " AND served IS NULL")
+    due = _due(reader, "batch IS NULL" + ("" if with_served else " AND served IS NULL"), "runs_by_state", values)
     rows = (row for row in (*left_unfinished(reader, now), *due) if with_served or not row.served)
     return list({row.id: row for row in rows if not row.is_owned}.values())
 
@@ -64,27 +62,51 @@ def due_by_name(
 ) -> list[RunRow]:
     """List up to `limit` due runs of these workflows. One that has a version must be among `versions`."""
     pinned = id_list([f"{name} {version}" for name, version in versions])
-    values = (*(now, id_list(workflows), pinned) * 2, limit)
-    rows = reader.select_runs(f"WHERE number IN ({_DUE_BY_NAME} LIMIT ?) ORDER BY number", values)
+    values = {"now": now, "free": now, "limit": limit, "names": id_list(workflows), "versions": pinned}
+    rows = _due(reader, _IS_WANTED, "runs_by_workflow", values)
     if len(rows) < limit or len(workflows) == 1:
         return [row for row in rows if not row.is_owned]
     # One workflow's backlog must not hide the runs of another. They take turns.
     each = [due_by_name(reader, now, [workflow], versions, limit) for workflow in workflows]
-    return [row for turn in itertools.zip_longest(*each) for row in turn if row][:limit]
+    in_turn = (row for turn in itertools.zip_longest(*each) for row in turn if row)
+    return sorted(in_turn, key=lambda row: -row.priority)[:limit]
+
+
+def _due(reader: Reader, where: str, index: str, values: dict[str, Any]) -> list[RunRow]:
+    """List up to `limit` due runs, the highest priority first."""
+    with_priority = _due_numbers(f"priority <> 0 AND {where}", "runs_with_priority")
+    # Those that have none need no sorting, so a long queue of them costs no more than a short one.
+    numbers = f"""
+        SELECT number FROM ({with_priority} ORDER BY priority DESC, number LIMIT :limit) AS ranked
+        UNION ALL SELECT number FROM ({_due_numbers(f"priority = 0 AND {where}", index)} LIMIT :limit) AS plain
+    """
+    return reader.select_runs(f"WHERE number IN ({numbers}) ORDER BY priority DESC, number LIMIT :limit", values)
+
+
+def _due_numbers(where: str, index: str) -> str:
+    select = f"SELECT number, priority FROM runs INDEXED BY {index} WHERE {where}"
+    return " UNION ALL ".join(f"{select} AND {when}" for when in _DUE_WHEN)
+
+
+def debounced(reader: Reader, key: str, after: int) -> list[RunRow]:
+    """List the runs with this debounce key that were to start after a time, oldest first."""
+    return reader.select_runs(
+        "INDEXED BY runs_debounced WHERE debounce = ? AND starts_at > ? ORDER BY number", (key, after)
+    )
 
 
 def first_due_at(reader: Reader, now: int) -> int | None:
     """Return the time since which the longest-waiting due run has been due."""
-    since = "CASE state WHEN 'pending' THEN created_at ELSE wake_at END"
+    since = "CASE state WHEN 'pending' THEN coalesce(starts_at, created_at) ELSE wake_at END"
     due = _DUE.format(batch="batch IS NULL AND owner IS NULL")
     query = f"SELECT min({since}) FROM runs WHERE number IN ({due})"
     (at,) = reader.db.execute(query, {"now": now, "free": now}).fetchone()
     return None if at is None else int(at)
 
 
-def _select(reader: Reader, numbers: str, values: dict[str, Any], also: str = "") -> list[RunRow]:
+def _select(reader: Reader, numbers: str, values: dict[str, Any]) -> list[RunRow]:
     """Select among the rows of the batch named in `values` or, if there is none, among the runs outside batches."""
-    numbers = numbers.format(batch=("batch = :batch" if "batch" in values else "batch IS NULL") + also)
+    numbers = numbers.format(batch="batch = :batch" if "batch" in values else "batch IS NULL")
     return reader.select_runs(f"WHERE number IN ({numbers}) ORDER BY number", values)
 
 

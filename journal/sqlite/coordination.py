@@ -15,7 +15,7 @@ from typing import Any, Final
 from jalon.journal.backend import Coordinator, Topic
 from jalon.journal.threads import start_thread
 
-_FILES: Final[dict[Topic, str]] = {"work": "work", "served": "work", "letters": "letters"}
+_FILES: Final[dict[Topic, str]] = {"work": "work", "served": "work", "letters": "letters", "urgent": "urgent"}
 _IN_ATTRIB: Final = 4
 # The watch's number, and three more fields. An event on a file has no name after them.
 _EVENT: Final = struct.Struct("iIII")
@@ -32,6 +32,9 @@ class SqliteCoordinator(Coordinator):
 
     def announce_work(self) -> None:
         self._announced.add("work")
+
+    def announce_urgent(self) -> None:
+        self._announced.add("urgent")
 
     def announce_message(self, owner: str) -> None:
         self._announced.add("letters")

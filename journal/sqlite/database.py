@@ -25,6 +25,7 @@ from jalon.journal.sqlite.waiting import wait_to_write
 
 _BUSY_SECONDS: Final = 60
 _BRIEFLY_MS: Final = 100
+_SYNC_NORMAL: Final = 1
 # The suffix on the name of an owner that also holds a lock in the journal's own file.
 _GUARDED: Final = "-g"
 _SMALLEST_PAGE_BYTES: Final = 512
@@ -58,6 +59,8 @@ class SqliteDatabase(Database):
         self._is_first = is_first
         self._write_lock = locks.write_lock()
         self._waits: bool | None = None
+        # While syncing is switched off: the connection's usual setting.
+        self._usual_sync: int | None = None
         self._is_closed = self._has_long_log = False
         self._guard = Guard.acquire(location.path)
         try:
@@ -148,7 +151,19 @@ class SqliteDatabase(Database):
             patience_ms = _BRIEFLY_MS if self._guard.has_log else _BUSY_SECONDS * 1000
             self.conn.execute(f"PRAGMA busy_timeout = {patience_ms if wait else 0}")
             self._waits = wait
+        if (self.must_sync or not self._guard.has_log) != (self._usual_sync is None):
+            self._switch_sync()
         return _Writing(self, self._write_lock, wait)
+
+    def _switch_sync(self) -> None:
+        """NORMAL never damages a write-ahead log. A power cut may only lose its last commits."""
+        if self._usual_sync is None:
+            (usual,) = self.conn.execute("PRAGMA synchronous").fetchone()
+            self._usual_sync = usual
+            self.conn.execute(f"PRAGMA synchronous = {min(usual, _SYNC_NORMAL)}")
+        else:
+            self.conn.execute(f"PRAGMA synchronous = {self._usual_sync}")
+            self._usual_sync = None
 
     def roll_back(self) -> None:
         try:

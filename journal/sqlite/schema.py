@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Final
 
+from jalon.journal.backend import FLOW_CONTROL_INDEXES
 from jalon.journal.format.entries import APPLICATION_ID, FORMAT_VERSION
 
 
@@ -57,6 +58,10 @@ _SECOND: Final = (
     "ALTER TABLE runs ADD COLUMN status TEXT",
     "ALTER TABLE runs ADD COLUMN last_chunk INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE runs ADD COLUMN has_chunks INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE runs ADD COLUMN priority INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE runs ADD COLUMN starts_at INTEGER",
+    "ALTER TABLE runs ADD COLUMN debounce TEXT",
+    "ALTER TABLE runs ADD COLUMN cost REAL NOT NULL DEFAULT 0",
     "CREATE INDEX runs_by_workflow ON runs (state, workflow, wake_at)",
     "CREATE INDEX runs_streamed ON runs (has_chunks) WHERE has_chunks = 1",
     """CREATE TABLE tags (run_id TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, number INTEGER NOT NULL,
@@ -69,6 +74,19 @@ _SECOND: Final = (
         PRIMARY KEY (workflow, version)) WITHOUT ROWID""",
     """CREATE TABLE endings (run_id TEXT NOT NULL, seq INTEGER NOT NULL, at INTEGER NOT NULL,
         PRIMARY KEY (run_id, seq)) WITHOUT ROWID""",
+    """CREATE TABLE limiter_clock (id INTEGER PRIMARY KEY, now INTEGER NOT NULL, skew INTEGER NOT NULL,
+        counter INTEGER NOT NULL)""",
+    """CREATE TABLE limiters (name TEXT PRIMARY KEY, concurrency INTEGER NOT NULL, rate INTEGER NOT NULL,
+        period_us INTEGER NOT NULL, keyed_by TEXT NOT NULL, declared_at INTEGER NOT NULL) WITHOUT ROWID""",
+    """CREATE TABLE buckets (id TEXT PRIMARY KEY, held INTEGER NOT NULL, started INTEGER NOT NULL,
+        pauses INTEGER NOT NULL) WITHOUT ROWID""",
+    "CREATE TABLE expiries (bucket TEXT NOT NULL, until INTEGER NOT NULL, is_pause INTEGER NOT NULL)",
+    """CREATE TABLE lanes (id TEXT PRIMARY KEY, bucket TEXT NOT NULL, priority INTEGER NOT NULL,
+        turn INTEGER NOT NULL) WITHOUT ROWID""",
+    """CREATE TABLE tickets (run_id TEXT NOT NULL, place TEXT NOT NULL, lane TEXT NOT NULL, priority INTEGER NOT NULL,
+        number INTEGER NOT NULL, state TEXT NOT NULL, owner TEXT, serial INTEGER NOT NULL, origin TEXT,
+        check_at INTEGER, has_begun INTEGER NOT NULL, PRIMARY KEY (run_id, place)) WITHOUT ROWID""",
+    *(f"CREATE INDEX {name} ON {columns}" for name, columns in FLOW_CONTROL_INDEXES.items()),
 )
 _MIGRATIONS: Final = (_FIRST, _SECOND)
 

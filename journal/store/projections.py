@@ -8,8 +8,10 @@ from jalon.journal.format.entries import is_final
 from jalon.journal.lease import ChainedEntry
 
 _OF_REQUESTS = (e.RequestOpened, e.RequestAnswered, e.RequestClosed)
+_OF_FLOW_CONTROL = (e.RunWoken, e.InputReplaced, e.CostRecorded)
 INDEXED = frozenset(
-    {e.RunClaimed, e.RunParked, e.Transitioned, e.StatusSet, e.SignalSent, e.CancelRequested, *_OF_REQUESTS}
+    {e.RunClaimed, e.RunParked, e.Transitioned, e.StatusSet, e.SignalSent, e.CancelRequested}
+    | {*_OF_REQUESTS, *_OF_FLOW_CONTROL}
 )
 # The tables besides `runs`. Each has a run's id, and this column to tell that run's rows apart.
 SIDE_TABLES = {"requests": "id", "tags": "name", "signal_keys": "key"}
@@ -25,11 +27,15 @@ def index_creation(
         created.target.needs or created.target,
         msgspec.json.encode(created.tags).decode() if created.tags else None,
     )
+    wake_at, order = (
+        created.starts_at or created.reserved_until,
+        (created.priority, created.starts_at, created.debounce),
+    )
     inserted = db.execute(
         "INSERT INTO runs (id, name, workflow, created_at, key_id, batch, pass_of, head, owner, epoch, wake_at, served,"
-        " version, tags, state, final, seq) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'pending', 0, 0)"
-        " ON CONFLICT (id) DO NOTHING",
-        (*given, head, owner, epoch, created.reserved_until, code.served_name, code.version, tags),
+        " version, tags, priority, starts_at, debounce, state, final, seq)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'pending', 0, 0) ON CONFLICT (id) DO NOTHING",
+        (*given, head, owner, epoch, wake_at, code.served_name, code.version, tags, *order),
     ).rowcount
     for name, value in created.tags.items() if inserted else ():
         db.execute("INSERT INTO tags SELECT id, ?, ?, number FROM runs WHERE id = ?", (name, value, run_id))
@@ -60,8 +66,12 @@ def index_entry(db: Executor, run_id: str, link: ChainedEntry) -> None:
             db.execute(f"UPDATE runs SET {changes} WHERE id = ?", (served, version, run_id))
         case e.StatusSet(value=status):
             db.execute("UPDATE runs SET status = ? WHERE id = ?", (bytes(status).decode(), run_id))
-        case e.RunParked(wake_at=wake_at):
+        case e.RunParked(wake_at=wake_at) | e.RunWoken(at=wake_at):
             db.execute("UPDATE runs SET wake_at = ? WHERE id = ?", (wake_at, run_id))
+        case e.InputReplaced(starts_at=starts_at):
+            db.execute("UPDATE runs SET wake_at = ?, starts_at = ? WHERE id = ?", (starts_at, starts_at, run_id))
+        case e.CostRecorded(amount=amount):
+            db.execute("UPDATE runs SET cost = cost + ? WHERE id = ?", (amount, run_id))
         case e.RequestOpened(id=request_id):
             db.execute("INSERT INTO requests VALUES (?, ?, ?, 'open', NULL)", (run_id, request_id, link.seq))
         case e.RequestClosed(id=request_id, how=how):

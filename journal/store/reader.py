@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _RUN_COLUMNS: Final = (
     "id, name, workflow, state, reason, error, final, created_at, updated_at, wake_at, seq, head, owner,"
-    " epoch, key_id, served, version, tags, status, last_chunk,"
+    " epoch, key_id, served, version, tags, status, last_chunk, priority, starts_at, cost,"
     " (SELECT count(*) FROM requests WHERE run_id = runs.id AND state = 'open')"
 )
 

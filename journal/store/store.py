@@ -1,12 +1,13 @@
 """Writes to a journal: creates, claims and releases runs, appends their entries, and accepts messages for them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
-from jalon.journal.backend import GONE, Database, EntryRow
-from jalon.journal.errors import taken_over
+from jalon.journal.backend import GONE, Database, EntryRow, id_list
+from jalon.journal.errors import KeyNeeded, taken_over
 from jalon.journal.format.chain import chain_for_new_runs, chain_of
 from jalon.journal.format.entries import (
+    ROOT,
     Entry,
     Message,
     OwnerLapsed,
@@ -14,11 +15,14 @@ from jalon.journal.format.entries import (
     RunCreated,
     RunForked,
     RunParked,
+    RunWoken,
+    Transitioned,
     encode_entry,
     is_ending,
 )
 from jalon.journal.format.pruned import RunPruned
 from jalon.journal.lease import Append, Lease
+from jalon.journal.limiters.queue import Queue, Waking
 from jalon.journal.locks import describe_owner
 from jalon.journal.rows import InboxMessage, RunRow
 from jalon.journal.store.projections import INDEXED, index_creation, index_entry, index_message, unindex
@@ -34,6 +38,7 @@ class Store(Reader):
         self.news: list[tuple[str, int, Entry]] = []
         # Whether to list each run's end in the table `endings`, until someone has announced it.
         self.keeps_endings: Callable[[], bool] = bool
+        self.has_limiter_news = False
 
     def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
         """One durable transaction. Unless `wait`, raises BlockingIOError rather than depend on another process."""
@@ -44,6 +49,8 @@ class Store(Reader):
         db = self.db
         lapsed = []
         rows: list[EntryRow] = []
+        # By run, the paths of the machines that have ended and may have a limiter's ticket.
+        ended: dict[str, set[str]] = {}
         # The write checks its own right to happen, and that no earlier one was lost.
         for append, has_moved in zip(appends, db.move_heads(appends), strict=True):
             lease = append.lease
@@ -58,10 +65,47 @@ class Store(Reader):
                         self.coordinator.announce_work()
                     elif type(entry) is RequestOpened or is_ending(entry):
                         self._note_news(append, link.seq, entry)
+                    if type(entry) is Transitioned and _may_free_permits(entry, lease):
+                        ended.setdefault(lease.run_id, set()).add(entry.path)
                 if link.message_number is not None:
                     db.execute("DELETE FROM inbox WHERE number = ?", (link.message_number,))
         db.insert_entries(rows)
+        if ended:
+            self._drop_tickets(ended)
         return lapsed
+
+    @contextmanager
+    def limiters(self) -> Iterator[Queue]:
+        had_news = self.has_limiter_news
+        with Queue(self) as queue:
+            yield queue
+        if self.has_limiter_news and not had_news:
+            self.coordinator.announce_urgent()
+
+    def _drop_tickets(self, ended: dict[str, set[str]]) -> None:
+        """A workflow's permits come back in the commit that ends it, so that no crash can come between the two."""
+        query = "SELECT DISTINCT run_id FROM tickets WHERE run_id IN (SELECT value FROM json_each(?))"
+        if limited := self.db.execute(query, (id_list(list(ended)),)).fetchall():
+            with self.limiters() as queue:
+                for (run_id,) in limited:
+                    queue.end_machines(run_id, ended[run_id])
+
+    def wake(self, run_id: str) -> Waking:
+        """Make a parked run ready."""
+        # The limiters are locked by now, and whoever has locked this run may be waiting for them.
+        lock = self.db.for_update and f"{self.db.for_update} SKIP LOCKED"
+        row = next(iter(self.select_runs(f"WHERE id = ?{lock}", (run_id,))), None)
+        if row is None:
+            return "busy" if self.db.execute("SELECT 1 FROM runs WHERE id = ?", (run_id,)).fetchone() else "ended"
+        if row.has_ended or row.is_owned:
+            return "ended" if row.has_ended else "owned"
+        now = self.db.now()
+        if row.state == "waiting" and not row.owner and (row.wake_at is None or row.wake_at > now):
+            try:
+                self.record(row, [RunWoken(at=now)])
+            except KeyNeeded:
+                return "busy"
+        return "ready"
 
     def _note_news(self, append: Append, seq: int, entry: Entry) -> None:
         run_id = append.lease.run_id
@@ -90,6 +134,8 @@ class Store(Reader):
         self.append([lease.take()])
         if not (own or created.reserved_until or created.batch):
             self.coordinator.announce_work()
+            if created.priority > 0:
+                self.coordinator.announce_urgent()
         return lease
 
     def evict(self, row: RunRow, now: int) -> RunRow:
@@ -165,7 +211,7 @@ class Store(Reader):
         elif messages:
             self.record(row, messages)
 
-    def record(self, row: RunRow, entries: Sequence[Entry]) -> None:
+    def record(self, row: RunRow, entries: Sequence[Entry]) -> Lease:
         """Append to a run that has no owner, after the messages that its last owner left unread."""
         row = self.evict(row, entries[0].at)
         lease = row.lease(row.epoch)
@@ -175,3 +221,13 @@ class Store(Reader):
             lease.add(entry)
         self.append([lease.take()])
         self.coordinator.announce_work()
+        if row.priority > 0:
+            self.coordinator.announce_urgent()
+        return lease
+
+
+def _may_free_permits(moved: Transitioned, lease: Lease) -> bool:
+    if moved.trigger in ("finish", "fail"):
+        # Only code that is running can end so, and it has asked for its permits under this lease.
+        return moved.path == ROOT or lease.has_limited_child
+    return moved.failure is not None and moved.failure.reason != "interrupted"

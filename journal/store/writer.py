@@ -19,6 +19,8 @@ _Job = tuple[Callable[[Store], Any], "asyncio.Future[Any]"]
 
 # Entries that nobody awaits stay this long, to share the commit of whatever comes next.
 _LINGER_SECONDS: Final = 0.002
+# They linger again during a commit that leaves them out, since what comes next may be waiting for that one.
+_MOST_LINGERS: Final = 10
 # A commit may hold up the event loop only while commits are at least this quick.
 _INLINE_SECONDS: Final = 0.002
 # And a run may go from commit to commit for this long before the loop has a turn.
@@ -30,11 +32,15 @@ class CommitGroup(Struct):
     jobs: list[_Job] = []
     # Whether it may be committed on the event loop: it has no job, or one brief job.
     is_brief: bool = True
+    # False while it has only jobs that need not wait for the disk, and entries that may still linger.
+    must_sync: bool = False
+    lingers_left: int = _MOST_LINGERS
     waiters: "list[asyncio.Future[None]]" = []
     appends: Sequence[Append] = ()
     lapsed: Sequence[Lease] = ()
     results: Sequence[tuple[Any, Exception | None]] = ()
     news: Sequence[tuple[str, int, Entry]] = ()
+    has_limiter_news: bool = False
     error: BaseException | None = None
 
 
@@ -65,6 +71,7 @@ class Writer:
         self.is_closed = False
         # They are told of the `Store.news` of each commit.
         self.news_listeners: list[Callable[[str, int, Entry], object]] = []
+        self.on_limiter_news: Callable[[], object] = bool
         self._on_loss: dict[Lease, Callable[[BaseException], None]] = {}
 
     def hold(self, lease: Lease, on_loss: Callable[[BaseException], None]) -> None:
@@ -92,31 +99,37 @@ class Writer:
         """Commit now, on the event loop, if no other run could share the commit. Return whether it did."""
         if self._scheduled or self._committing or not self._is_alone() or time.monotonic() > self._turn_ends_at:
             return False
+        self._next.must_sync = True
         return self._commit_next()
 
     def flush(self) -> "asyncio.Future[None]":
         """Done once all that was queued so far is on disk, or the loss of its lease has been reported."""
         waiter: asyncio.Future[None] = self._loop.create_future()
         self._next.waiters.append(waiter)
+        self._next.must_sync = True
         self._schedule()
         return waiter
 
-    def transact(self, job: Callable[[Store], T], *, is_brief: bool = False) -> "asyncio.Future[T]":
+    def transact(
+        self, job: Callable[[Store], T], *, is_brief: bool = False, must_sync: bool = True
+    ) -> "asyncio.Future[T]":
         """Run `job` in the next commit, after its entries. A job that refuses must do so before it writes.
 
         If the commit is lost on its way, the job is run again: it must change nothing outside the journal.
-        One that `is_brief` may be run on the event loop.
+        One that `is_brief` may be run on the event loop. Unless it `must_sync`, it may be committed ahead of the
+        entries, with no wait for the disk.
         """
         result: asyncio.Future[T] = self._loop.create_future()
         self._next.is_brief = is_brief and not self._next.jobs
         self._next.jobs.append((job, result))
+        self._next.must_sync |= must_sync
         self._schedule()
         return result
 
     async def close(self) -> None:
         """Commit what is queued, without relying on any state that an interrupt may have left half changed."""
         group, self._next = self._next, CommitGroup()
-        self.is_closed = True
+        self.is_closed = group.must_sync = True
         group.appends = list(map(Lease.take, group.leases))
         if group.appends or group.jobs:
             await asyncio.wrap_future(self.thread.submit(self._commit, group, wait=True))
@@ -128,6 +141,11 @@ class Writer:
 
     def _end_linger(self, group: CommitGroup) -> None:
         if group is self._next:
+            if self._committing and not self._committing.must_sync and group.lingers_left:
+                group.lingers_left -= 1
+                self._linger(group)
+                return
+            group.must_sync = True
             self._schedule()
         elif self._next.leases:
             self._linger(self._next)
@@ -151,8 +169,7 @@ class Writer:
 
     def _commit_next(self) -> bool:
         """Start to commit what is queued. Return True if that has already ended."""
-        group, self._next = self._next, CommitGroup()
-        self._committing = group
+        group = self._committing = self._take_next()
         try:
             group.appends = list(map(Lease.take, group.leases))
             if self.is_closed:
@@ -169,6 +186,15 @@ class Writer:
         self._end()
         return True
 
+    def _take_next(self) -> CommitGroup:
+        group = self._next
+        if group.must_sync:
+            self._next = CommitGroup()
+            return group
+        only_jobs = CommitGroup(jobs=group.jobs, is_brief=group.is_brief)
+        group.jobs, group.is_brief = [], True
+        return only_jobs
+
     def _commit_in_thread(self, group: CommitGroup) -> None:
         self._commit(group, wait=True)
         self._loop.call_soon_threadsafe(self._end)
@@ -176,19 +202,22 @@ class Writer:
     def _commit(self, group: CommitGroup, *, wait: bool) -> bool:
         def work() -> None:
             group.news = self._store.news = []
+            self._store.has_limiter_news = False
             if group.appends:
                 group.lapsed = self._store.append(group.appends)
             if group.jobs:
                 group.results = [self._run_job(job) for job, _ in group.jobs]
+            group.has_limiter_news = self._store.has_limiter_news
 
-        started = time.monotonic()
+        started, self._store.db.must_sync = time.monotonic(), group.must_sync
         try:
             self._store.db.run_transaction(lambda: self._store.writing(wait=wait), work)
         except BlockingIOError:
             return False
         except Exception as error:
             group.error = error
-        self._disk_is_quick = time.monotonic() - started < _INLINE_SECONDS
+        if group.must_sync:
+            self._disk_is_quick = time.monotonic() - started < _INLINE_SECONDS
         return True
 
     def _run_job(self, job: Callable[[Store], Any]) -> tuple[Any, Exception | None]:
@@ -210,6 +239,8 @@ class Writer:
         for news in () if group.error or self.is_closed else group.news:
             for listener in self.news_listeners:
                 listener(*news)
+        if group.has_limiter_news:
+            self.on_limiter_news()
         for waiter in group.waiters:
             if not waiter.done():
                 waiter.set_result(None)

@@ -46,7 +46,7 @@ def _delegate(parents_model: Chosen, role: Role, task: str) -> Call[str]:
         limit_time(role)
         model, facts = await model_of(role, parents_model), Facts()
         await facts.note(model=model.name)
-        conversation = converse(role, Speaker(role.agent.name, model), Brief(task))
+        conversation = converse(role, Speaker(role, model), Brief(task))
         await begin(conversation)
         # A parent's result is checked with its sub-agents' work in it, so a tier that they inherit adds no critic.
         return await finish(conversation, facts, is_verified=role.is_verified and role.agent.name in role.setup.tiers)

@@ -40,7 +40,7 @@ class Lead:
         tier = autonomy or setup.tiers.get(setup.agent.name) or setup.default_tier
         role = Role(setup, setup.agent, (), mode or setup.agent.permission_mode, self.call_of, given, tier)
         role, chosen = await self._take_place(role.reading_only() if self.order.is_side else role, delegates)
-        speaker = Speaker(role.agent.name, chosen)
+        speaker = Speaker(role, chosen)
         if self.order.is_loop and (made := await self._schedule(role, speaker)):
             return made
         text = await self._work(role, speaker)

@@ -95,7 +95,7 @@ class Rounds:
     async def _execute(self, course: Course) -> _Round:
         role, facts = self.role, Facts()
         await facts.note(model=self.model.name)
-        conversation = converse(role, Speaker(role.agent.name, self.model, course.replies), self.brief)
+        conversation = converse(role, Speaker(role, self.model, course.replies), self.brief)
         conversation.kept = list(course.kept)
         conversation.reminder = prompts.LOOP if role.paces else prompts.GOAL
         if course.rounds or course.kept:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from jalon.providers.models.errors import ContextTooLong, ModelError
 from jalon.providers.models.messages import Message, Reply, ToolDefinition
 from jalon.statemachine.agents.role import Role
-from jalon.statemachine.connections import MODEL_RETRY, SCRIPTED, anchored, model_client
+from jalon.statemachine.connections import MODEL_RETRY, SCRIPTED, anchored, model_client, model_limiters
 from jalon.statemachine.core.frontend import Retry, Step, step
 
 MODEL_CALLS: Final = "max_provider_calls"
@@ -46,8 +46,8 @@ async def model_of(role: Role, parents: Chosen) -> Chosen:
 class Speaker:
     """One launch of an agent, and the judges that use its model. `replies` counts those of each voice."""
 
-    def __init__(self, agent: str, model: Chosen, replies: Mapping[str, int] | None = None) -> None:
-        self._agent = agent
+    def __init__(self, role: Role, model: Chosen, replies: Mapping[str, int] | None = None) -> None:
+        self._agent, self._project = role.agent.name, role.setup.project
         self.model = model
         self.replies = Counter(replies)
 
@@ -58,7 +58,13 @@ class Speaker:
             return await get_reply()
 
         ask: Step[[int], Reply] = Step(
-            call_model, effect="none", retries=retry, name=voice, counts_toward=MODEL_CALLS, tokens=_tokens
+            call_model,
+            effect="none",
+            retries=retry,
+            name=voice,
+            limiter=model_limiters(self._project.read_settings),
+            counts_toward=MODEL_CALLS,
+            tokens=_tokens,
         )
         reply = await ask(self.replies[voice] + 1)
         self.replies[voice] += 1

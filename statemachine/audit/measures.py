@@ -7,6 +7,7 @@ from jalon.common.times import SECOND, earliest
 from jalon.journal.format.entries import State
 from jalon.journal.queries import listing, ready
 from jalon.journal.store.reader import Reader
+from jalon.statemachine.core.views.limiters import LimiterStatus, list_limiters
 from jalon.statemachine.core.views.run import RunSummary, is_answerable
 
 
@@ -18,6 +19,7 @@ class Measures(NamedTuple):
     oldest_request_seconds: float
     open_requests: int
     open_doubts: int
+    limiters: list[LimiterStatus]
 
 
 def measure(reader: Reader, now: int) -> Measures:
@@ -33,4 +35,4 @@ def measure(reader: Reader, now: int) -> Measures:
         return 0 if since is None else max(now - since, 0) / SECOND
 
     opened_at, doubts = earliest(*(each.at for each in requests)), sum(each.kind == "doubt" for each in requests)
-    return Measures(runs, age(ready_at), age(opened_at), len(requests), doubts)
+    return Measures(runs, age(ready_at), age(opened_at), len(requests), doubts, list_limiters(reader, now))

@@ -149,4 +149,6 @@ def _record(maintenance: Maintenance, rows: list[RunRow], now: int) -> Pruning:
 
 def _record_of(row: RunRow, now: int) -> PrunedRun:
     outcome, head = row.reason or row.state, row.head.hex()
-    return PrunedRun(row.id, row.workflow, outcome, head, row.seq, row.updated_at, now, system_user(), row.key_id)
+    return PrunedRun(
+        row.id, row.workflow, outcome, head, row.seq, row.updated_at, now, system_user(), row.key_id, row.cost
+    )

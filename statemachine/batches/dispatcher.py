@@ -3,22 +3,24 @@
 import asyncio
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Final
 
 import msgspec
 
 from jalon.common.times import SECOND
-from jalon.journal.queries import ready
+from jalon.journal.queries import limiters, ready
 from jalon.journal.rows import RunRow
 from jalon.statemachine.batches import output
 from jalon.statemachine.batches.plan import Item, Plan
 from jalon.statemachine.batches.roster import Entrant, Roster, Tally
 from jalon.statemachine.batches.rows import GoAhead, Rows
 from jalon.statemachine.batches.spec import PassSpec
-from jalon.statemachine.core.frontend import is_lost, is_still_owner, report_progress
-from jalon.statemachine.core.runs import LocalDispatcher, Purpose, RunSummary, current_host
+from jalon.statemachine.core.frontend import from_nanos, is_lost, is_still_owner, report_progress, run_history, to_nanos
+from jalon.statemachine.core.runs import PATIENCE_US, LocalDispatcher, Purpose, RunSummary, current_host
 
 POLL_SECONDS: Final = 0.25
+_QUICKEST_POLL_SECONDS: Final = 0.005
 _SLOWEST_REPORT_SECONDS: Final = 5.0
 # Another process's entry is timed before its commit, so a poll for changes goes back a little.
 _OVERLAP_US: Final = 2 * SECOND
@@ -39,15 +41,23 @@ class RowDispatcher(LocalDispatcher):
         # Rows last seen running in other processes, by id. Those that are `True` take a slot.
         self._elsewhere: dict[str, bool] = {}
         self._has_swept = False
-        self._ran = self._failures = 0
-        self._since = self._polled_at = self.host.now()
+        self._ran = self._failures = self._queued = 0
+        self._expects_permits = False
+        self._poll_now = asyncio.Event()
+        self._since = self._polled_at = self._ran_at = self.host.now()
         self._reported: dict[str, int] = {}
 
     @property
     def has_given_up(self) -> bool:
         return self._spec.max_failures is not None and self._failures >= self._spec.max_failures
 
+    @property
+    def is_out_of_money(self) -> bool:
+        most = run_history().limits.get("max_cost")
+        return most is not None and self._roster.cost_nanos >= to_nanos(most)
+
     async def has_news(self) -> bool:
+        await self.host.permits.catch_up()
         await self._poll(for_changes=True)
         return self.has_queued or self._roster.counts != self._reported
 
@@ -58,7 +68,9 @@ class RowDispatcher(LocalDispatcher):
             await self._rows.offers.begin()
             await self._poll(for_changes=False)
             self._due = self._find_due(go_ahead)
-            await self.dispatch()
+            with self.host.permits.watched(self._poll_now.set):
+                await self.dispatch()
+            await self._count_queued()
         finally:
             watching.cancel()
             tally = self._report(self._roster.tally())
@@ -82,7 +94,12 @@ class RowDispatcher(LocalDispatcher):
 
     async def is_stopping(self) -> bool:
         # The pass may have been stopped or taken over while this process was suspended.
-        return not await is_still_owner() or self.host.is_draining or self.has_given_up or self.error is not None
+        is_over = self.has_given_up or self.is_out_of_money or self.error is not None
+        return not await is_still_owner() or self.host.is_draining or is_over
+
+    @property
+    def is_finished(self) -> bool:
+        return not (self.running or self._expects_permits)
 
     @property
     def slots_used(self) -> int:
@@ -98,8 +115,16 @@ class RowDispatcher(LocalDispatcher):
             return True
         if self.running:
             return False
-        await self._poll(for_changes=True)
+        # Rows that are parked at a limiter are waited for, as a run waits for a timer that is near.
+        is_patient = await self._count_queued() > 0 and self.host.now() < self._ran_at + PATIENCE_US
+        self._expects_permits = is_patient and (await self.host.permits.catch_up()).is_moving(self.host.near_us)
+        await self._poll(for_changes=not self._expects_permits)
         return self.has_queued
+
+    async def _count_queued(self) -> int:
+        if self._roster.counts["waiting"]:
+            self._queued = await self.host.read(lambda reader: limiters.count_parked_rows(reader, self._spec.batch))
+        return min(self._queued, self._roster.counts["waiting"])
 
     async def execute(self, key: str, alone: bool) -> None:
         entrant = self._roster.entrants[key]
@@ -109,7 +134,8 @@ class RowDispatcher(LocalDispatcher):
         finally:
             if entrant.state == "running":
                 self._elsewhere[self._roster.run_id(entrant)] = True
-        self._ran += entrant.rows
+        self._ran += entrant.rows * (entrant.state != "waiting")
+        self._ran_at = self.host.now()
         self._failures += entrant.state == "error"
 
     def interrupt(self) -> None:
@@ -119,13 +145,19 @@ class RowDispatcher(LocalDispatcher):
     async def _watch(self) -> None:
         began = reported = time.monotonic()
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(_QUICKEST_POLL_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._poll_now.wait(), POLL_SECONDS)
+            self._poll_now.clear()
             await self._poll(for_changes=False)
             self.changed.set()
             # Reports get rarer, so that a pass of many hours adds few entries.
-            if (now := time.monotonic()) - reported >= min((now - began) / 200, _SLOWEST_REPORT_SECONDS):
+            if (now := time.monotonic()) - reported >= min(
+                max((now - began) / 200, POLL_SECONDS), _SLOWEST_REPORT_SECONDS
+            ):
                 reported = now
                 if self._roster.counts != self._reported:
+                    await self._count_queued()
                     self._report()
 
     async def _poll(self, *, for_changes: bool) -> None:
@@ -143,6 +175,8 @@ class RowDispatcher(LocalDispatcher):
         self._polled_at = now if for_changes else self._polled_at
         for row in rows:
             entrant = self._roster.find(row.id)
+            if entrant:
+                self._roster.charge(entrant, row.cost)
             if entrant and entrant.key not in was_running and entrant.key not in self.running:
                 self._update(entrant, row, RunSummary.of(row, now))
                 if row.is_owned:
@@ -160,6 +194,7 @@ class RowDispatcher(LocalDispatcher):
     def _report(self, tally: Tally | None = None) -> Tally:
         tally = tally or Tally(dict(self._roster.counts))
         tally.ran, tally.since = self._ran, self._since
+        tally.queued, tally.cost = min(self._queued, tally.counts["waiting"]), from_nanos(self._roster.cost_nanos)
         self._reported = tally.counts
         report_progress(msgspec.Raw(msgspec.json.encode(tally)))
         return tally

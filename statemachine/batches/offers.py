@@ -8,6 +8,7 @@ from typing import Final
 
 from jalon.journal.backend import OFFER_SECONDS, Offer
 from jalon.journal.format.entries import RunCreated
+from jalon.journal.queries import batches
 from jalon.journal.rows import RunRow
 from jalon.journal.store.store import Store
 from jalon.statemachine.batches.spec import PassSpec
@@ -59,8 +60,7 @@ class Offers:
 
     async def book_start(self) -> int:
         """For a row that runs here: the microseconds until its turn among those that the workers start."""
-        turn = Offer(self._spec.batch, "", self._spec.gap_us)
-        return await self._host.transact(lambda store: store.coordinator.book_start(turn))
+        return await self._host.transact(lambda store: batches.book_start(store, self._spec.batch, self._spec.gap_us))
 
     async def run_elsewhere(self, run_id: str, created: RunCreated | None, purpose: Purpose) -> bool:
         """Offer a row, recorded first if it is new. False if no worker took it; else wait until it is let go."""

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from jalon.journal.errors import JalonError, JournalError
-from jalon.journal.format.entries import Target
+from jalon.journal.format.entries import Failure, Target
 from jalon.journal.queries import batches
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
@@ -79,6 +79,8 @@ async def batch_pass(spec: PassSpec) -> dict[str, int]:
 
     number = 0
     while not (tally := await _sweep(spec, number)).is_finished:
+        if held.dispatcher and held.dispatcher.is_out_of_money:
+            raise frontend.halt(_out_of_money(tally))
         await frontend.until(has_news, every_seconds=POLL_SECONDS)
         number += 1
     if held.dispatcher:
@@ -87,6 +89,12 @@ async def batch_pass(spec: PassSpec) -> dict[str, int]:
         if not frontend.is_lost():
             await runs.current_host().transact(lambda store: batches.discard_plan(store, run_id))
     return tally.counts
+
+
+def _out_of_money(tally: Tally) -> Failure:
+    spent, most = (frontend.show_amount(it) for it in (tally.cost, frontend.run_history().limits["max_cost"]))
+    note = "Give the command again with a higher --max-cost, or raise it with: resume --limit max_cost=N"
+    return Failure("budget", f"The batch has spent {spent}, and its limit is {most}", "CostBudgetExceeded", note=note)
 
 
 def job_of(host: runs.Host, target: Any, task: str | None) -> Job:
@@ -151,7 +159,7 @@ def _spec_of(reader: Reader, row: RunRow) -> PassSpec:
     return msgspec.json.decode(reader.creation(row.id).input, type=dict[str, PassSpec])["spec"]
 
 
-async def record_pass(host: runs.Host, spec: PassSpec, name: str, *, is_reserved: bool) -> str:
+async def record_pass(host: runs.Host, spec: PassSpec, name: str, limits: frontend.Limits, *, is_reserved: bool) -> str:
     """Check every row, then record a pending pass in place of any that is unfinished."""
     if spec.out == spec.file:
         raise frontend.InvalidInput(f"{spec.out} is the input file. Write the results to another.")
@@ -165,8 +173,8 @@ async def record_pass(host: runs.Host, spec: PassSpec, name: str, *, is_reserved
     def record(store: Store) -> list[RunRow]:
         store.lock_batch(spec.batch)
         earlier = _earlier_passes(store, spec, name)
-        created = runs.describe_run(call, now(), name=name, tags=spec.tags)
-        created.pass_of = spec.batch
+        created = runs.describe_run(call, now(), name=name, limits=limits, tags=spec.tags)
+        created.pass_of, created.priority = spec.batch, spec.priority
         batches.save_plan(store, spec.batch, run_id, file)
         store.create(run_id, created, own=False)
         return earlier

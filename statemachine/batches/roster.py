@@ -9,6 +9,7 @@ from msgspec import Struct
 from jalon.journal.format.entries import Reason, State
 from jalon.journal.queries.batches import KnownRow
 from jalon.statemachine.batches.plan import MOST_LISTED, Item, Plan
+from jalon.statemachine.core.frontend import to_nanos
 
 # What differs from row to row in errors that have one cause.
 _PARTICULARS: Final = re.compile(r"'[^']*'|\"[^\"]*\"|\S*[\d@/]\S*")
@@ -30,6 +31,7 @@ class Entrant(Struct, gc=False):
     # Rows of the file that it stands for: none once removed, several if they are the same.
     rows: int = 0
     is_outdated: bool = False
+    cost_nanos: int = 0
 
 
 class Cause(Struct):
@@ -42,7 +44,10 @@ class Cause(Struct):
 
 
 class Tally(Struct, omit_defaults=True):
-    """How a pass stands. `ran` counts the rows that this process has worked on since `since`."""
+    """How a pass stands. `ran` counts the rows that this process has worked on since `since`.
+
+    `queued` counts the waiting rows that are parked at a limiter. `cost` is that of all the batch's passes.
+    """
 
     counts: dict[str, int]
     ran: int = 0
@@ -53,6 +58,8 @@ class Tally(Struct, omit_defaults=True):
     repeated: int = 0
     invalid: int = 0
     removed_unfinished: int = 0
+    queued: int = 0
+    cost: float = 0
 
     @property
     def is_finished(self) -> bool:
@@ -65,8 +72,11 @@ class Roster:
         self._plan = plan
         self.counts: dict[str, int] = dict.fromkeys(get_args(State), 0)
         self.entrants: dict[str, Entrant] = {}
+        # Of every run that the batch has had, even those that were replaced or pruned.
+        self.cost_nanos = 0
         for row in known:
             entrant = Entrant(*_parts(row.id), row.state, row.reason, row.error, True, row.is_pruned, row.updated_at)
+            self.charge(entrant, row.cost)
             if entrant.generation >= self.entrants.get(entrant.key, entrant).generation:
                 self.entrants[entrant.key] = entrant
         for item in plan:
@@ -91,10 +101,17 @@ class Roster:
         self.counts[state] += entrant.rows
         entrant.state, entrant.reason, entrant.error = state, reason, error
 
+    def charge(self, entrant: Entrant, cost: float) -> None:
+        """`cost` is all that the row's run has spent. It may come from a read that is out of date."""
+        if cost and (more := to_nanos(cost) - entrant.cost_nanos) > 0:
+            entrant.cost_nanos += more
+            self.cost_nanos += more
+
     def renew(self, entrant: Entrant, item: Item) -> None:
         """The row has changed, and is to have a new run."""
         entrant.content, entrant.generation = item.content, entrant.generation + 1
         entrant.exists = entrant.is_pruned = entrant.is_outdated = False
+        entrant.cost_nanos = 0
 
     def tally(self) -> Tally:
         """The counts with all that a final report needs. This reads every row of the plan."""

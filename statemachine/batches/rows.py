@@ -39,7 +39,8 @@ class Rows:
         if is_held and entrant.changed_at <= go_ahead.at:
             if go_ahead.retries or entrant.reason == "stopped":
                 return "resume"
-            is_new |= entrant.reason == "diverged"
+            # A row that ran out of budget goes on if its limits are no longer the same.
+            is_new |= entrant.reason == "diverged" or (entrant.reason == "budget" and bool(self._spec.limits))
         return "run" if is_new else None
 
     async def work_on(self, entrant: Entrant, item: Item | None, purpose: runs.Purpose, alone: bool) -> None:
@@ -48,7 +49,8 @@ class Rows:
         try:
             if item and entrant.is_outdated and await self._retire(entrant):
                 roster.renew(entrant, item)
-            run = await self._run(entrant, item, runs.ClaimOptions(purpose, alone=alone, dispatched_by=self._pass_id))
+            options = runs.ClaimOptions(purpose, alone=alone, dispatched_by=self._pass_id, gives_way=True)
+            run = await self._run(entrant, item, options)
         except (runs.RunOwned, OwnershipLost):
             return
         except (Refused, InvalidInput, KeyNeeded) as error:
@@ -57,6 +59,7 @@ class Rows:
             self._note(entrant, run)
 
     def _note(self, entrant: Entrant, run: runs.Run[Any]) -> None:
+        self._roster.charge(entrant, run.cost)
         if run.reason == "interrupted" or (run.is_owned and run.state != "error"):
             # It is, or was, at work in another process. The next look tells what became of it.
             return
@@ -75,8 +78,11 @@ class Rows:
                 parent=self._pass_id,
                 tags=self._spec.tags,
             )
-            created.batch = self._spec.batch
-        if self.offers.are_worth_making and not options.alone:
+            created.batch, created.priority, created.limits = self._spec.batch, self._spec.priority, self._spec.limits
+        elif self._spec.limits:
+            options = replace(options, limits=self._spec.limits)
+        # An offer can't carry new limits.
+        if self.offers.are_worth_making and not (options.alone or options.limits):
             is_taken = await self.offers.run_elsewhere(run_id, created, options.purpose)
             created, entrant.exists = None, True
             if is_taken:

@@ -1,14 +1,12 @@
 """What a pass was asked to do. It is the pass's recorded input, so its fields keep their names."""
 
-import re
 from hashlib import sha256
 from typing import Any, Final
 
 from msgspec import Struct
 
-from jalon.common.durations import read_seconds
-from jalon.common.times import SECOND
-from jalon.journal.format.entries import Target
+from jalon.common.rates import RATE_ADVICE, read_rate
+from jalon.journal.format.entries import LimitValues, Target
 from jalon.statemachine.core.frontend import InvalidInput
 
 MAX_CONCURRENCY: Final = 1024
@@ -39,6 +37,9 @@ class PassSpec(Struct, frozen=True, omit_defaults=True):
     skip_invalid: bool = False
     # For the pass, and for each row that it starts.
     tags: dict[str, str] = {}
+    priority: int = 0
+    # For each row. The bound on the whole batch's cost is among the pass's own limits, so a resume can raise it.
+    limits: LimitValues = {}
 
     @property
     def scheme(self) -> str:
@@ -66,7 +67,6 @@ def gap_between_rows(rate: str | float | None) -> int:
     """Microseconds, from rows a second or from text such as `10/s`."""
     if rate is None:
         return 0
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?(?:e-\d\d?)?)\s*(?:/\s*([a-z]+))?\s*", str(rate).lower())
-    if not match or not float(match[1]) or not (period := read_seconds(f"1{match[2] or 's'}")):
-        raise InvalidInput(f"{rate!r} is not a rate. Write it like 10/s, 600/m or 1000/h.")
-    return round(period * SECOND / float(match[1]))
+    if (window := read_rate(rate)) is None:
+        raise InvalidInput(f"{rate!r} is not a rate. {RATE_ADVICE}")
+    return round(window[1] / window[0])

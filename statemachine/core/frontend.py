@@ -38,6 +38,7 @@ from jalon.statemachine.core.operations.attempt import NOT_AUTHORIZED
 from jalon.statemachine.core.operations.branches import InlineBranch
 from jalon.statemachine.core.operations.declared import Machine
 from jalon.statemachine.core.operations.groups import DEFAULT_CONCURRENCY, GroupCall, parallel, race
+from jalon.statemachine.core.operations.limiter import ConfiguredLimiter
 from jalon.statemachine.core.operations.reporting import log
 from jalon.statemachine.core.operations.requests import ApproveCall, answer_codec, approve, ask
 from jalon.statemachine.core.operations.retry import Retry
@@ -53,6 +54,7 @@ from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state import records
 from jalon.statemachine.core.state.budgets import LIMIT_NAMES, Budget, Limits
 from jalon.statemachine.core.state.history import History, fold
+from jalon.statemachine.core.state.money import from_nanos, show_amount, to_nanos
 from jalon.statemachine.core.text import storable_text
 
 # Offered beside the functions defined below.
@@ -66,7 +68,8 @@ __all__ = [  # noqa: RUF022
     "NOT_AUTHORIZED", "Expired", "GaveUp", "InvalidInput", "NotApplied", "OutcomeUnknown", "Refused", "Rejected",
     "StepFailed", "capture", "is_interrupt",
     # Limits, what a run has recorded, and what users supply.
-    "LIMIT_NAMES", "Limits", "History", "fold", "records", "import_plug_in", "schema_problem", "storable_text",
+    "LIMIT_NAMES", "ConfiguredLimiter", "Limits", "from_nanos", "show_amount", "to_nanos",
+    "History", "fold", "records", "import_plug_in", "schema_problem", "storable_text",
 ]  # fmt: skip
 
 T = TypeVar("T")

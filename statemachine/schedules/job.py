@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from jalon.journal.format.entries import RunCreated, Target
+from jalon.journal.format.entries import LimitValues, RunCreated, Target
 from jalon.journal.queries import scheduled
 from jalon.journal.rows import RunRow
 from jalon.specs.timing import Timing
@@ -33,7 +33,7 @@ class JobSettings(Struct, frozen=True, omit_defaults=True):
     timing: Timing
     is_paused: bool = False
     timeout_us: int | None = None
-    limits: dict[str, int] = {}
+    limits: LimitValues = {}
     max_runs_per_day: int | None = None
     maker: str = ""
     is_paused_by_maker: bool = False

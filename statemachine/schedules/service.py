@@ -290,7 +290,7 @@ def _bounded(terms: JobSettings, timeout: Duration | None, limits: Limits | None
 
 
 def _no_looser_than(was: JobSettings, terms: JobSettings) -> JobSettings:
-    limits = terms.limits | {name: min(most, terms.limits.get(name, most)) for name, most in was.limits.items()}
+    limits = terms.limits | {name: min(most, (was.limits | terms.limits)[name]) for name, most in was.limits.items()}
     timeout_us = min(filter(None, (was.timeout_us, terms.timeout_us)), default=None)
     return replace(terms, limits=limits, timeout_us=timeout_us)
 

@@ -13,7 +13,7 @@ from jalon.providers.programs.node import NodeFailed, NodeProvider
 from jalon.specs.language.compiled import Human
 from jalon.specs.language.values import ValueFault, conform, conform_arguments
 from jalon.statemachine import connections
-from jalon.statemachine.core.frontend import Step, StepFailed, current, run_cache
+from jalon.statemachine.core.frontend import Call, Step, StepFailed, current, run_cache
 from jalon.statemachine.strategies import humans
 from jalon.statemachine.strategies.faults import Fault, Lasting, ProviderFault, fault, guarded
 from jalon.statemachine.strategies.stage import Stage, load_function
@@ -43,16 +43,20 @@ class AgentInvocation:
         self._stage, self._ref, self._inputs, self._use = stage, ref, inputs, use
         self._agent = stage.program.routines[ref]
         self._past: list[tuple[Decision, Any]] = []
-        model, file = stage.options.model, stage.options.agent_decision_provider or ""
-        self._ask: Step[[int, Mode], Decision] = Step(
+
+    def _ask(self, index: int, mode: Mode) -> Call[Decision]:
+        model, file = self._stage.options.model, self._stage.options.agent_decision_provider or ""
+        ask: Step[[int, Mode], Decision] = Step(
             self._ask_model if model else self._ask_python if file.endswith(".py") else self._ask_node,
             effect="none",
             retries=connections.MODEL_RETRY if model else 0,
             timeout=None if model else PROVIDER_TIMEOUT,
             name="decide",
+            limiter=connections.model_limiters() if model else None,
             counts_toward="max_provider_calls",
             tokens=_tokens,
         )
+        return ask(index, mode)
 
     async def perform(self) -> Any:
         options, agent = self._stage.options, self._agent

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Final, ParamSpec, TypeVar
 
-from jalon.journal.backend import Database
+from jalon.journal.backend import Database, Topic
 from jalon.journal.errors import JournalError
 from jalon.journal.format.entries import Entry, Placed
 from jalon.journal.journal import Journal
@@ -105,6 +105,9 @@ class CrashableJournal(Journal):
         # Other tasks get their turn, as they do while the reader's thread works.
         await asyncio.sleep(0)
         return self._reader.at_one_instant(query)
+
+    def listen(self, topic: Topic, callback: Callable[[], None]) -> None:
+        """No other process writes to this journal."""
 
     def die(self) -> None:
         """As the kernel does: the locks are dropped, and their files stay."""

@@ -44,15 +44,18 @@ class RepeatableHost(Host):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.started_by_runs: list[str] = []
+        self.permits.grace_seconds = 0
 
     def new_uuid(self, place: str) -> uuid.UUID:
         return uuid.UUID(bytes=sha256(place.encode()).digest()[:16], version=4)
 
-    async def create(self, run_id: str, created: RunCreated, workflow: AnyWorkflow | None, own: bool) -> Lease | None:
+    async def create(
+        self, run_id: str, created: RunCreated, workflow: AnyWorkflow | None, own: bool, by: str = ""
+    ) -> Lease | None:
         created.nonce = sha256(run_id.encode()).hexdigest()[:32]
         if created.parent:
             self.started_by_runs.append(run_id)
-        return await super().create(run_id, created, workflow, own)
+        return await super().create(run_id, created, workflow, own, by)
 
     async def await_started_runs(self) -> None:
         """Wait until the runs that `jalon.start` began have ended or parked."""
@@ -185,19 +188,28 @@ class Engine(production.Engine):
         """
         host = self._host
         assert isinstance(host, RepeatableHost)
-        for _ in range(MAX_ROUNDS):
+        rounds = 0
+        while rounds < MAX_ROUNDS:
             await host.await_started_runs()
             if host.is_draining:
                 return None
-            ids = None if only is None else [only, *host.started_by_runs]
+            limiters = await host.permits.catch_up()
+            # A run that waits at a limiter goes on only once others have.
+            ids = None if only is None or limiters.has_waiters else [only, *host.started_by_runs]
             if outcomes := await self.resume_all(ids):
                 for error in (outcome for outcome in outcomes.values() if isinstance(outcome, JalonError)):
                     raise error
+                # A long queue takes a round for each of its runs.
+                rounds += not limiters.has_waiters
                 continue
+            rounds += 1
             rows = await host.read(lambda reader: reader.runs(include_ended=False))
-            rows = [row for row in reversed(rows) if row.state == "waiting" and (ids is None or row.id in ids)]
-            if not await self._follow_script([row.id for row in rows]):
-                return earliest(*(row.wake_at for row in rows if not row.is_owned and host.can_run(row)))
+            rows = [
+                row for row in reversed(rows) if row.state in ("pending", "waiting") and (ids is None or row.id in ids)
+            ]
+            if not await self._follow_script([row.id for row in rows if row.state == "waiting"]):
+                opens_at = None if limiters.next_in_us is None else self._clock.now() + limiters.next_in_us
+                return earliest(opens_at, *(row.due_at for row in rows if not row.is_owned and host.can_run(row)))
         raise Refused(
             f"After {MAX_ROUNDS:,} rounds of answers a run still asks for more. Script an answer that ends its loop."
         )

@@ -19,6 +19,7 @@ import msgspec
 
 from jalon.journal.errors import JalonError, NoThread
 from jalon.journal.location import locate
+from jalon.journal.queries import batches
 from jalon.journal.store.store import Store
 from jalon.journal.threads import start_thread
 from jalon.statemachine.core.clock import Clock
@@ -68,11 +69,12 @@ async def _claim_and_run(host: Host, order: Order) -> Run[Any] | None:
     def take_offer(store: Store) -> ClaimOptions:
         if not (offer := store.coordinator.take_offer(order.run_id)):
             raise RunOwned(f"The offer of run {order.run_id} is over.")
-        return ClaimOptions(cast(Purpose, offer.purpose), delay_us=store.coordinator.book_start(offer))
+        delay_us = batches.book_start(store, offer.batch, offer.gap_us)
+        return ClaimOptions(cast(Purpose, offer.purpose), delay_us=delay_us, gives_way=True)
 
     # `run_until_parked` would record a stop if this task were cancelled. Here a cancellation only means that the
     # process is ending, and nobody has asked for a stop.
-    options = ClaimOptions("recover", alone=order.alone)
+    options = ClaimOptions("recover", alone=order.alone, gives_way=True)
     return await host.submit(order.run_id, options, admit=take_offer if order.is_offered else None).outcome
 
 

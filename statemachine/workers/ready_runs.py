@@ -25,6 +25,7 @@ class ReadyRuns:
         self._busy = busy
         self._polled: list[RunRow] = []
         self._polled_at = 0.0
+        self._is_stale = False
         # For each run that couldn't be started: when to try it again, and how long that delay is.
         self._backoffs: dict[str, tuple[float, float]] = {}
 
@@ -44,6 +45,10 @@ class ReadyRuns:
         self._polled = self._polled[self._polled.index(picked[-1]) + 1 :]
         return picked
 
+    def read_again(self) -> None:
+        """A run may have become ready that should go before those read ahead."""
+        self._is_stale = True
+
     @property
     def has_read_ahead(self) -> bool:
         return bool(self._polled)
@@ -54,8 +59,11 @@ class ReadyRuns:
 
     async def _refresh(self) -> bool:
         # An old list is read again, so that a long backlog doesn't hide a run that has been interrupted since.
-        if self._polled and time.monotonic() <= self._polled_at + _STALE_SECONDS:
+        is_recent = not self._is_stale and time.monotonic() <= self._polled_at + _STALE_SECONDS
+        # Nothing announces that a run of ordinary priority should go before one of less.
+        if self._polled and is_recent and self._polled[0].priority >= 0:
             return False
+        self._is_stale = False
         for chore in self._host.housekeeping:
             chore()
         # This is taken before the read, or a run that ends during the read could be submitted again from its old row.

@@ -11,7 +11,7 @@ import msgspec
 
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.format.entries import SERVED
-from jalon.journal.queries import ready
+from jalon.journal.queries import ready, served
 from jalon.journal.queries.scheduled import SCHEDULE
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
@@ -20,6 +20,7 @@ from jalon.statemachine.core.engine.host import POLL_SECONDS, Host
 from jalon.statemachine.core.engine.owner import ClaimOptions
 from jalon.statemachine.core.engine.served import is_servable
 from jalon.statemachine.core.errors import RunOwned, SimulatedCrash
+from jalon.statemachine.core.operations.limiter import DECLARED
 from jalon.statemachine.core.views.run import history_of
 from jalon.statemachine.schedules.status import read_schedule
 from jalon.statemachine.workers.ready_runs import ReadyRuns
@@ -35,6 +36,14 @@ _BURST_SECONDS: Final = 0.2
 _LONE_SECONDS: Final = (2, 8, 32, 128, 512)
 _PASS: Final = "batch"
 _log: Final = logging.getLogger("jalon")
+
+
+async def announce(host: Host) -> None:
+    """Tell other processes which workflows this one serves, and the settings of the limiters that it has declared."""
+    code = host.served.describe()
+    host.permits.declare(DECLARED.values())
+    await host.permits.settle()
+    await host.transact(lambda store: served.record(store, code))
 
 
 class Server(LocalDispatcher):
@@ -55,8 +64,9 @@ class Server(LocalDispatcher):
 
     async def serve(self) -> None:
         """Return once the host is draining, and its runs have ended or parked."""
-        while not self.host.is_draining:
-            await self.dispatch()
+        with self.host.permits.watched(self._queue.read_again):
+            while not self.host.is_draining:
+                await self.dispatch()
 
     async def start(self, key: str, *, alone: bool) -> None:
         if alone and self.running and (seconds := self._lone_seconds[key]) > _LONE_SECONDS[0]:
@@ -97,7 +107,7 @@ class Server(LocalDispatcher):
 
     async def wait(self) -> None:
         try:
-            # A run that only sleeps keeps its slot, unless another run needs it.
+            # A run that only sleeps, or waits at a limiter, keeps its slot, unless another run needs it.
             if self.slots_used >= self.concurrency and (self.has_queued or await self._queue.has_any()):
                 self._park_sleepers()
         except Exception as error:
@@ -137,7 +147,6 @@ class Server(LocalDispatcher):
         return [row for row in rows if row.id not in foreign]
 
     def _is_ours(self, reader: Reader, row: RunRow) -> bool:
-        served = self.host.served
         if row.served:
             return self.host.can_run(row)
         if self._foreign.get(row.id) == row.seq:
@@ -145,7 +154,9 @@ class Server(LocalDispatcher):
         # One damaged run must not hold up the others. `verify` says what is wrong with it.
         try:
             if row.workflow != SCHEDULE:
-                return served.find(row.workflow, row.version) is not None and is_servable(reader.creation(row.id))
+                return self.host.served.find(row.workflow, row.version) is not None and is_servable(
+                    reader.creation(row.id)
+                )
             view = read_schedule(reader, row)
         except (JournalError, msgspec.DecodeError):
             return False
@@ -155,7 +166,9 @@ class Server(LocalDispatcher):
     async def execute(self, key: str, alone: bool) -> None:
         row = self._taken.pop(key)
         workflow = self.host.served.find(row.workflow, row.version) if row.served == row.workflow else None
-        options = ClaimOptions("recover", alone=alone, epoch=row.epoch, is_short=row.seq <= _SHORT_ENTRIES)
+        options = ClaimOptions(
+            "recover", alone=alone, epoch=row.epoch, is_short=row.seq <= _SHORT_ENTRIES, gives_way=True
+        )
         try:
             # Shielded, since a cancellation here only means that the process is ending. Nobody has asked for a stop.
             run = await asyncio.shield(self.host.submit(key, options, workflow).outcome)

@@ -41,12 +41,13 @@ class Worker(Dispatcher):
 
     async def work(self) -> None:
         try:
-            while not self.host.is_draining:
-                try:
-                    await self.dispatch()
-                except Unreachable as error:
-                    self._tell("journal", f"still trying. {error}")
-                    await self.wait()
+            with self.host.permits.watched(self._queue.read_again):
+                while not self.host.is_draining:
+                    try:
+                        await self.dispatch()
+                    except Unreachable as error:
+                        self._tell("journal", f"still trying. {error}")
+                        await self.wait()
         finally:
             await self._pool.drain()
 

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from jalon import InvalidInput
+from jalon.common.rates import describe_rate, read_rate
 from jalon.specs.intervals import read_interval, take_interval
 from jalon.specs.tables.dates import read_duration
 from jalon.specs.tables.rows import BadValue
@@ -94,10 +95,25 @@ def test_only_a_cell_may_be_negative_so_that_no_prune_takes_it_for_an_age_of_zer
         parse_age("-P30D")
 
 
-@pytest.mark.parametrize("rate", ["10/month", "10/", "0/s", "10/5s"])
+@pytest.mark.parametrize("rate", ["10/month", "10/", "0/s", "10/0s", "-1/s", "nan", "inf/s", "10/s/s", True])
 def test_a_rate_needs_a_count_and_a_known_unit(rate):
     with pytest.raises(InvalidInput, match="is not a rate"):
         gap_between_rows(rate)
+
+
+@pytest.mark.parametrize(
+    ("rate", "shown"),
+    [
+        ("20/s", "20/s"),
+        (20, "20/s"),
+        (" 600 / Minute ", "600/m"),
+        ("10/5s", "10/5s"),
+        ("0.5/s", "1/2s"),
+        ("9/90m", "9/90m"),
+    ],
+)
+def test_a_rate_keeps_its_window(rate, shown):
+    assert describe_rate(*read_rate(rate)) == shown
 
 
 def test_a_time_of_day_is_not_taken_for_an_interval():

@@ -16,12 +16,11 @@ from support.world import SkippingClock, until
 
 import jalon
 from jalon.journal import location
-from jalon.journal.backend import Offer
 from jalon.journal.format.entries import SignalSent
 from jalon.journal.lease import uptime
 from jalon.journal.postgres import database
 from jalon.journal.postgres.coordination import PostgresCoordinator
-from jalon.journal.queries import scheduled
+from jalon.journal.queries import batches, scheduled
 from jalon.statemachine.batches import offers
 from jalon.statemachine.batches.dispatcher import RowDispatcher
 from jalon.statemachine.connections import secrets
@@ -300,12 +299,13 @@ async def test_an_errors_advice_fits_its_cause(world, monkeypatch):
 
 async def test_a_batch_keeps_its_rate_when_the_databases_clock_is_set_back(world):
     def book(store):
-        return round(store.coordinator.book_start(Offer("batch", "run", 100_000_000)) / 100_000_000)
+        return round(batches.book_start(store, "batch", 100_000_000) / 100_000_000)
 
     async with world.engine() as one, world.engine() as two:
         turns = await asyncio.gather(*(engine._host.journal.writer.transact(book) for engine in (one, two, one)))
         assert sorted(turns) == [0, 1, 2]
-        query(world.db, "UPDATE paces SET started_at = started_at + interval '5 hours'")
+        query(world.db, "UPDATE limiter_clock SET now = now + 18000000000")
+        query(world.db, "UPDATE expiries SET until = until + 18000000000")
         assert [await engine._host.journal.writer.transact(book) for engine in (one, two)] == [3, 4]
 
 

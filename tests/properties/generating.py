@@ -25,6 +25,7 @@ STEPS = st.builds(
     timeout=st.sampled_from([None] * 5 + [3]),
     declares=st.booleans(),
     reports=_SELDOM,
+    limiters=st.sampled_from([()] * 6 + [("single",), ("paced",), ("keyed",), ("single", "paced"), ("paced", "keyed")]),
 )
 LEAVES = weighted(
     (9, STEPS),
@@ -46,6 +47,7 @@ def branchings(part):
         (2, st.builds(Catch, st.tuples(part, part))),
         (1, st.builds(Finally, st.tuples(part, STEPS))),
         (1, st.builds(Child, st.tuples(part), st.none() | st.integers(0, 3))),
+        (2, st.builds(Child, st.tuples(part), st.none(), st.just(True))),
         # A budget that its steps are sure to strain.
         (2, st.builds(Child, st.tuples(st.builds(Series, st.tuples(STEPS, STEPS, part))), st.integers(1, 2))),
     )
@@ -71,6 +73,7 @@ SCHEDULES = st.builds(
     picks=st.lists(st.integers(0, 5), min_size=1, max_size=4).map(tuple),
     stays=st.booleans(),
     retries_failure=st.booleans(),
+    is_exclusive=_SELDOM,
     is_served=st.sampled_from([False, False, True]),
     commits=st.sampled_from([(), ("inline",)]) | st.lists(st.sampled_from(["inline", "late"]), max_size=4).map(tuple),
     refused_threads=st.sampled_from([0, 0, 1, 3]),

@@ -38,7 +38,8 @@ class SimulatedWriter(_SteadyWriter):
         return bool(self._manners) and len(self._on_loss) <= 1
 
     def _commit_next(self):
-        self.on_take()
+        if self._next.must_sync:
+            self.on_take()
         self._is_late = bool(self._manners) and next(self._manners) == "late"
         return super()._commit_next()
 

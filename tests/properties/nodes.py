@@ -18,6 +18,14 @@ import jalon
 
 OUTSIDE = ContextVar("outside")
 KINDS = {}
+# The bounds are written again in `promises`, which checks them.
+LIMITERS = {
+    "single": jalon.Limiter("soak single", concurrency=1),
+    "paced": jalon.Limiter("soak paced", rate="2/10s"),
+    "keyed": jalon.Limiter("soak keyed", concurrency=2, rate="3/100s", by=lambda label: label[-1]),
+}
+# By depth, so that no workflow waits for one that called it.
+_BY_DEPTH = jalon.Limiter("soak depth", concurrency=1, by=lambda label: label.count("."))
 
 
 class Node(msgspec.Struct, frozen=True, tag=True, omit_defaults=True, repr_omit_defaults=True):
@@ -59,6 +67,7 @@ def dump(node):
 def load(text):
     def build(fields):
         parts = {"nodes": tuple(map(build, fields["nodes"]))} if "nodes" in fields else {}
+        parts |= {"limiters": tuple(fields["limiters"])} if "limiters" in fields else {}
         return KINDS[fields.pop("type")](**fields | parts)
 
     return build(msgspec.json.decode(text))
@@ -72,7 +81,11 @@ def model(node, label="n", healed=False):
 
 def kind_of(error):
     if isinstance(error, jalon.StepFailed):
-        return "budget" if error.type.endswith("BudgetExceeded") else error.type.replace("Declined", "undeclared")
+        return (
+            "budget"
+            if error.type.endswith("BudgetExceeded")
+            else {"Declined": "undeclared", "Busy": "NotApplied"}.get(error.type, error.type)
+        )
     if isinstance(error, Declined) and not hasattr(error, "label"):
         return "without its field"
     return type(error).__name__
@@ -98,10 +111,16 @@ async def _subtree(node: str, label: str, context: str) -> str:
 
 subtree = jalon.workflow(_subtree)
 _LIMITED = {most: jalon.workflow(limits=jalon.Limits(max_steps=most))(_subtree) for most in range(5)}
+_EXCLUSIVE = jalon.workflow(limiter=_BY_DEPTH)(_subtree)
 
 
 @jalon.workflow
 async def main(node: str, label: str = "n") -> str:
+    return await evaluate(load(node), label, "")
+
+
+@jalon.workflow(name="main", limiter=jalon.Limiter("soak runs", concurrency=1))
+async def exclusive_main(node: str, label: str = "n") -> str:
     return await evaluate(load(node), label, "")
 
 
@@ -124,7 +143,8 @@ def listed(texts):
 class Step(Node):
     """It raises NotApplied `refusals` times, each of which is retried. One that `is_broken` always raises.
 
-    What it raises then is in its `raises` if it `declares`. One that `reports` emits and saves before its effect.
+    What it raises then is in its `raises` if it `declares`. One that `reports` emits, saves and spends before
+    its effect, and its refusals ask for a pause.
     """
 
     effect: Literal["none", "idempotent", "once"] = "once"
@@ -136,6 +156,7 @@ class Step(Node):
     timeout: int | None = None
     declares: bool = False
     reports: bool = False
+    limiters: tuple[str, ...] = ()
 
     def call(self, label, context):
         return _step(self)(label, OUTSIDE.get().as_deployed("step_started", label, context))
@@ -188,6 +209,7 @@ def _step(step):
 
     retries = jalon.Retry(step.refusals, wait="5s")
     options = {"lock": step.lock, "timeout": step.timeout, "raises": [Declined] * step.declares}
+    options["limiter"] = [LIMITERS[name] for name in step.limiters]
     make = jalon.step(effect=step.effect, retries=retries, name=step.effect, **options)
     made = make(blocking if step.is_sync else awaiting)
     if step.reconciles:
@@ -350,15 +372,18 @@ class Finally(Node):
 
 
 class Child(Node):
-    """A child workflow, with a budget if `max_steps` is set."""
+    """A child workflow, with a budget if `max_steps` is set. Exclusive ones of one depth go one at a time."""
 
     nodes: tuple[Node]
     max_steps: int | None = None
+    is_exclusive: bool = False
 
     async def run(self, label, context):
         [(node, below)] = self.labelled(label)
         context = OUTSIDE.get().as_deployed("machine_started", below, context)
-        return await _LIMITED.get(self.max_steps, subtree)(dump(node), below, context)
+        return await (_EXCLUSIVE if self.is_exclusive else _LIMITED.get(self.max_steps, subtree))(
+            dump(node), below, context
+        )
 
     def model(self, label, healed):
         steps = sum(isinstance(node, Step) for node, _ in self.walk())

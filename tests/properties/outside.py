@@ -19,6 +19,10 @@ class Declined(Exception):
         self.label = label
 
 
+class Busy(jalon.NotApplied):
+    retry_after = 7
+
+
 class Outside:
     """Steps find it as their resources. Each `on_` hook does nothing here, and is for a checker to override."""
 
@@ -53,11 +57,13 @@ class Outside:
         """The effect of a step. An idempotent one is dropped if its key has been seen."""
         key = jalon.current().key
         self.on_call(label, context)
+        if step.reports:
+            jalon.current().spend(0.1)
         if step.is_broken and not self.is_healed:
             raise Declined(label=label) if step.declares else ValueError(label)
         if self.refusals[label] < step.refusals and not step.is_broken:
             self.note("refused", label, key, context)
-            raise jalon.NotApplied
+            raise Busy if step.reports else jalon.NotApplied
         if step.effect != "idempotent" or not self.has_applied(label, key):
             self.note("applied", label, key, context)
 

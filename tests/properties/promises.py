@@ -238,6 +238,8 @@ def check_ending(tree, run, auditor, outside, top="n"):
     require(run.reason in ("failed", "budget") or not run.requests, 9, f"it ended with {run.requests} open")
     require(run.status == auditor.status, 14, f"it shows the status {run.status}, not {auditor.status}")
     auditor.check_chunks()
+    spent = sum(entry["type"] == "cost_recorded" for entry in auditor.entries) / 10
+    require(run.cost == spent, 14, f"it shows a cost of {run.cost}, and its steps spent {spent}")
     for node, label in tree.walk(top):
         if isinstance(node, Series) and node.counts and outside.seen.get(label, CANCELLED)[0] == "ok":
             require(run.status.get(label) == len(node.nodes), 14, f"{label} has ended, and the status is {run.status}")
@@ -286,3 +288,66 @@ def check_concurrency(nodes, running):
             depth = label.count(".") + 1
             branches = {step.split(".")[depth] for step in running if step.startswith(f"{label}.")}
             require(len(branches) <= node.width, 9, f"{label} is {node.width} wide, and runs {sorted(running)}")
+
+
+class Limiters:
+    """Counts attempts and exclusive workflows from outside, across all the runs and the crashes."""
+
+    # At once, begun in a window, and that window in seconds.
+    _BOUNDS = (("single", 1, None, None), ("paced", None, 2, 10), ("keyed", 2, 3, 100))
+
+    def __init__(self, nodes, is_exclusive):
+        self._nodes = nodes
+        self._is_exclusive = is_exclusive
+        self._starts = []
+
+    def check_start(self, label, running, now):
+        self._starts.append((label, now))
+        for name, at_once, rate, seconds in (it for it in self._BOUNDS if it[0] in self._nodes[label].limiters):
+            rivals = [other for other in running if self._shares(name, label, other)]
+            require(len(rivals) <= (at_once or len(rivals)), 9, f"{sorted(rivals)} are all past the limiter {name}")
+            if rate:
+                begun = [it for it, at in self._starts if at > now - seconds * 1e6 and self._shares(name, label, it)]
+                require(len(begun) <= rate, 9, f"{begun} began within {seconds} s under the limiter {name}")
+        ours = self._exclusive_above(label)
+        for other in running:
+            for depth, workflow in self._exclusive_above(other).items():
+                require(ours.get(depth, workflow) == workflow, 9, f"{label} and {other} are in rival workflows")
+
+    def _shares(self, name, label, other):
+        return name in self._nodes[other].limiters and (name != "keyed" or label[-1] == other[-1])
+
+    def _exclusive_above(self, label):
+        """By depth. A race's loser has ended, and given its permit back, while its last step still runs."""
+        parts = label.split(".")
+        above = [".".join(parts[:depth]) for depth in range(1, len(parts))]
+        found = {-1: parts[0]} if self._is_exclusive else {}
+        for depth, it in enumerate(above):
+            if isinstance(self._nodes[it], Race):
+                break
+            if isinstance(self._nodes[it], Child) and self._nodes[it].is_exclusive:
+                found[depth] = it
+        return found
+
+
+def check_counts(db):
+    """The buckets' counts are those of the tickets and the expiries, and each waiter's lane is in a queue."""
+    expected, waited_in = Counter(), set()
+    for lane, state, has_begun in db.execute("SELECT lane, state, has_begun FROM tickets"):
+        waited_in |= {lane} if state == "waiting" else set()
+        for bucket in lane.split("\n")[1:] if state in ("held", "granted") else ():
+            expected.update([(bucket, "held"), *[(bucket, "started")] * (not has_begun)])
+    for bucket, is_pause in db.execute("SELECT bucket, is_pause FROM expiries"):
+        expected[bucket, "pauses" if is_pause else "started"] += 1
+    found = Counter()
+    for bucket, *counts in db.execute("SELECT id, held, started, pauses FROM buckets"):
+        found.update({(bucket, name): count for name, count in zip(("held", "started", "pauses"), counts, strict=True)})
+    require(found == expected, 9, f"the limiters count {found}, and should count {expected}")
+    lanes = {lane for (lane,) in db.execute("SELECT id FROM lanes")}
+    require(lanes == waited_in, 9, f"the lanes are {lanes}, and the waiters are in {waited_in}")
+
+
+def check_none_is_held(reader):
+    """Every run has ended. A dead process's tickets are taken back only when someone needs their permits."""
+    left = reader.db.execute("SELECT run_id, place, state FROM tickets WHERE owner IS NULL OR lane NOT LIKE 'step%'")
+    require(not (leaked := left.fetchall()), 9, f"these tickets outlived their runs: {leaked}")

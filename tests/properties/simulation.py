@@ -16,7 +16,7 @@ from properties.promises import require
 from properties.virtual_time import LoopClock, run_in_virtual_time
 
 import jalon
-from jalon.common.times import SECOND
+from jalon.common.times import SECOND, earliest
 from jalon.journal.errors import OwnershipLost
 from jalon.journal.store.store import Store
 from jalon.statemachine.core.engine import control
@@ -29,7 +29,7 @@ from jalon.statemachine.testing.simulation import Environment
 
 _MAX_TURNS = 300
 _FATAL = ("crash", "outage", "deploy")
-COUNTED_ENTRIES = ("input_checked", "resume_requested", "status_set", "step_saved")
+COUNTED_ENTRIES = ("input_checked", "resume_requested", "status_set", "step_saved", "limiter_awaited", "run_woken")
 
 
 class Schedule(msgspec.Struct, frozen=True, repr_omit_defaults=True):
@@ -39,7 +39,8 @@ class Schedule(msgspec.Struct, frozen=True, repr_omit_defaults=True):
     another owner claiming a run from a live one, and an `answer` reaches a run while it works. `pauses` are the steps'
     durations, and `picks` make every other choice. If it `stays`, a run doesn't park for near timers. `commits` are the
     writer's manners, each process is refused its first `refused_threads`, and `company` runs in the same engine.
-    A run that `is_served` is started by name, and resumed as by a process that doesn't serve it.
+    A run that `is_served` is started by name, and resumed as by a process that doesn't serve it. If it
+    `is_exclusive`, it and its company go one at a time.
     """
 
     blows: tuple[tuple[int, str], ...] = ()
@@ -51,6 +52,7 @@ class Schedule(msgspec.Struct, frozen=True, repr_omit_defaults=True):
     refused_threads: int = 0
     company: tuple[nodes.Node, ...] = ()
     is_served: bool = False
+    is_exclusive: bool = False
 
 
 class _Subject:
@@ -67,11 +69,12 @@ class _Subject:
 class _Watchful(Outside):
     """Checks the promises that are about a moment. It keeps a fault, since the engine would catch one raised."""
 
-    def __init__(self, subjects, pauses):
+    def __init__(self, subjects, pauses, is_exclusive):
         super().__init__(pauses)
         self.nodes = {label: node for subject in subjects for label, node in subject.nodes.items()}
         self.faults = []
         self.running = set()
+        self.limiters = promises.Limiters(self.nodes, is_exclusive)
         self._subjects = {subject.id: subject for subject in subjects}
         # An outcome binds later replays only once the entries behind it are committed.
         self._queued, self._committing = {}, {}
@@ -103,6 +106,7 @@ class _Watchful(Outside):
         self._check(self._check_start, label, jalon.current())
         self.running.add(label)
         self._check(promises.check_concurrency, self.nodes, self.running)
+        self._check(self.limiters.check_start, label, self.running, jalon.current().scope.execution.now())
 
     def _check_start(self, label, step):
         (auditor := self._subjects[step.run_id].auditor).catch_up()
@@ -146,7 +150,8 @@ class Simulation:
     def __init__(self, tree, schedule):
         self.schedule = schedule
         self.subjects = [_Subject(each, number) for number, each in enumerate((tree, *schedule.company))]
-        self.outside = _Watchful(self.subjects, schedule.pauses)
+        self.outside = _Watchful(self.subjects, schedule.pauses, schedule.is_exclusive)
+        self._main = nodes.exclusive_main if schedule.is_exclusive else nodes.main
         self.counts = Counter()
         self._blows = list(schedule.blows)
         self._passed = 0
@@ -184,6 +189,7 @@ class Simulation:
             for entry in subject.auditor.entries
             if entry["type"] in COUNTED_ENTRIES
         )
+        promises.check_none_is_held(self._environment.reader)
         for run in runs:
             self.counts[f"ended {run.reason or run.state}"] += 1
             if run.state == "done" or run.reason in ("rejected", "expired", "cancelled"):
@@ -213,9 +219,10 @@ class Simulation:
         async with self._environment.process(self._is_fatal) as engine:
             self._engine, journal = engine, engine._host.journal
             engine._host.near_us = Host.near_us if self.schedule.stays else 0
-            engine._host.served = Served([nodes.main] * self.schedule.is_served)
+            engine._host.served = Served([self._main] * self.schedule.is_served)
             writer = SimulatedWriter(journal._store, self.schedule.commits, self.counts)
             journal.writer = engine._host.chunks._writer = writer
+            writer.on_limiter_news = engine._host.permits._on_news
             writer.on_take, writer.on_failure = self.outside.on_take, self._after_failed_write
             try:
                 with suppress(OwnershipLost), refusing_threads(self.schedule.refused_threads, self.counts):
@@ -265,7 +272,11 @@ class Simulation:
 
     async def _take_a_turn(self, engine):
         """Do for every run, side by side, what a worker or a person would do next. False if all have ended."""
-        ready = await engine.resumable()
+        promises.check_counts(self._environment.reader.db)
+        try:
+            ready = await engine.resumable()
+        except DiskFull:
+            return True
         rows = {subject: self._environment.reader.run(subject.id) for subject in self.subjects}
         acts = [act for subject, row in rows.items() if (act := self._act_on(engine, subject, row))]
         acts += [functools.partial(self._resume_all, engine, ready)] * bool(ready)
@@ -279,10 +290,20 @@ class Simulation:
             if not isinstance(error, DiskFull):
                 raise error
         if parked and all(ending is False for ending in endings):
-            wake_times = [row.wake_at for row in parked.values()]
-            require(None not in wake_times, 12, "a run waits, and for nothing that could come")
-            self._environment.clock.move_to(min(wake_times))
+            with suppress(DiskFull):
+                await self._let_time_pass(engine, parked.values())
         return bool(acts)
+
+    async def _let_time_pass(self, engine, parked):
+        clock, limiters = self._environment.clock, await engine._host.permits.catch_up()
+        if await engine.resumable():
+            return
+        queued = {run_id for (run_id,) in self._environment.reader.db.execute("SELECT run_id FROM tickets")}
+        is_stuck = any(row.wake_at is None and row.id not in queued for row in parked)
+        opens_at = None if limiters.next_in_us is None else clock.now() + limiters.next_in_us
+        wake_at = earliest(opens_at, *(row.wake_at for row in parked))
+        require(wake_at and not is_stuck, 12, "a run waits, and for nothing that could come")
+        clock.move_to(wake_at)
 
     def _act_on(self, engine, subject, row):
         subject.auditor.catch_up()
@@ -292,7 +313,7 @@ class Simulation:
                 jalon.Engine.start, engine, "main", given, id=subject.id, tags={"top": subject.top}
             )
         if row is None:
-            call = nodes.main(nodes.dump(subject.tree), subject.top)
+            call = self._main(nodes.dump(subject.tree), subject.top)
             return functools.partial(jalon.Engine.run, engine, call, id=subject.id)
         if row.reason == "diverged" and self._was_edited(subject):
             self.counts["diverged"] += 1

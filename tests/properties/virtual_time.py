@@ -45,9 +45,12 @@ class LoopClock:
 
     def __init__(self, start):
         self._start = start
+        self._loop = None
 
     def now(self):
-        return self._start + round(asyncio.get_running_loop().time() * 1e6)
+        # Remembered, so that a step's thread can read the time too.
+        self._loop = self._loop or asyncio.get_running_loop()
+        return self._start + round(self._loop.time() * 1e6)
 
     def call_at(self, when, callback):
         return asyncio.get_running_loop().call_at((when - self._start) / 1e6, callback)

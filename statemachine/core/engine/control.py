@@ -126,6 +126,7 @@ async def _await_owner(host: Host, run_id: str) -> None:
 
 async def recoverable(host: Host, among: Sequence[str] | None) -> list[str]:
     """The runs that are interrupted, then those that are ready."""
+    await host.permits.catch_up()
     now = host.clock.now()
 
     def query(reader: Reader) -> list[str]:

@@ -5,18 +5,19 @@ import os
 import secrets
 import time
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Any, Final, NamedTuple, Self
+from uuid import UUID
 
 import msgspec
 from msgspec import Raw
 
 from jalon.common.accounts import system_user
 from jalon.common.times import SECOND
-from jalon.journal.format.entries import NULL, SERVED, RunCreated, Target
+from jalon.journal.format.entries import NULL, SERVED, LimitValues, RunCreated, Target
 from jalon.journal.values.canonical import digest, to_json
 from jalon.journal.values.codec import JSON, notes_to_send
-from jalon.statemachine.core.clock import Duration, optional_microseconds
-from jalon.statemachine.core.engine import relocation
+from jalon.statemachine.core.clock import Duration, optional_microseconds, to_microseconds
+from jalon.statemachine.core.engine import debouncing, relocation
 from jalon.statemachine.core.engine.host import current_host
 from jalon.statemachine.core.engine.inbox import encode
 from jalon.statemachine.core.engine.loading import source_digest, target_of
@@ -33,6 +34,7 @@ from jalon.statemachine.core.text import as_line
 
 _RESERVED_US: Final = 10 * SECOND
 _MAX_NAME_CHARACTERS: Final = 200
+_MAX_PRIORITY: Final = 10**9
 _NOT_SERVED: Final = (
     "Run %s is of %s, which this engine doesn't serve, so it won't go on here after a wait. Add it to serve."
 )
@@ -51,10 +53,45 @@ def check_name(what: str, text: object) -> None:
         )
 
 
-def read_limits(given: Limits | None) -> dict[str, int]:
+def read_limits(given: Limits | None) -> LimitValues:
     if given and not isinstance(given, Limits):
         raise InvalidInput(f"limits is a jalon.Limits, as in jalon.Limits(max_steps=100), not {given!r:.80}.")
     return given.as_dict() if given else {}
+
+
+Debounce = tuple[str | int | UUID, Duration]
+
+
+def read_priority(given: object) -> int:
+    if not isinstance(given, int) or isinstance(given, bool) or abs(given) > _MAX_PRIORITY:
+        raise InvalidInput(f"priority is a whole number within a billion of 0, such as 10 or -1, not {given!r:.80}.")
+    return int(given)
+
+
+class Turn(NamedTuple):
+    """When a new run is to start, and before which others."""
+
+    priority: int = 0
+    delay_us: int | None = None
+    debounce: str | None = None
+
+    @classmethod
+    def read(cls, priority: int, delay: Duration | None = None, debounce: Debounce | None = None) -> Self:
+        key, delay_us = None, optional_microseconds(delay)
+        if debounce is not None:
+            is_pair = isinstance(debounce, tuple | list) and len(debounce) == 2
+            if not is_pair or (key := as_line(debounce[0], _MAX_NAME_CHARACTERS)) is None:
+                raise InvalidInput(
+                    f"debounce is a key of up to {_MAX_NAME_CHARACTERS} characters and a duration, as in "
+                    f'("page-7", "30s"), not {debounce!r:.80}.'
+                )
+            delay_us = max(delay_us or 0, to_microseconds(debounce[1]))
+        return cls(read_priority(priority), delay_us, key)
+
+    def apply(self, created: RunCreated) -> RunCreated:
+        created.priority, created.debounce = self.priority, self.debounce
+        created.starts_at = created.at + self.delay_us if self.delay_us else None
+        return created
 
 
 def require_workflow(call: object) -> WorkflowCall[Any]:
@@ -148,11 +185,23 @@ def describe_by_name(
     )
 
 
-def start(call: Call[Any], *, id: str | None = None, name: str | None = None, tags: Tags | None = None) -> Call[str]:
-    """Start an independent run, once, and give its id. It has its own budgets, and outlives this one."""
+def start(
+    call: Call[Any],
+    *,
+    id: str | None = None,
+    name: str | None = None,
+    tags: Tags | None = None,
+    priority: int = 0,
+    delay: Duration | None = None,
+    debounce: Debounce | None = None,
+) -> Call[str]:
+    """Start an independent run, once, and give its id. It has its own budgets, and outlives this one.
+
+    With a `delay` or a `debounce`, as for `Engine.start`, it is left to a worker or a serving engine.
+    """
     other = require_workflow(call)
     other.prepare()
-    tags = read_tags(tags)
+    tags, turn = read_tags(tags), Turn.read(priority, delay, debounce)
     if id is not None:
         check_name("id", id)
 
@@ -161,10 +210,19 @@ def start(call: Call[Any], *, id: str | None = None, name: str | None = None, ta
         # Made from what is recorded, so that a second attempt finds the run that the first one made.
         run_id = id or new_id(execution.history.created.at, current().key[:12])
         created = describe_run(other, execution.now(), name=name, parent=execution.id, tags=tags, served=host.served)
-        if created.target.served_name:
+        turn.apply(created)
+        if created.target.served_name or created.starts_at:
+            step, key = current(), turn.debounce
+            if (
+                key
+                and step.attempt > 1
+                and (joined := await host.read(lambda it: debouncing.joined_by(it, key, step.key)))
+            ):
+                return joined
             # It takes its turn like any other, in whichever process has room.
-            await host.create(run_id, created, None, own=False)
-            return run_id
+            to_remember = None if created.target.served_name else other.workflow
+            lease = await host.create(run_id, created, to_remember, own=False, by=step.key)
+            return lease.run_id if lease else run_id
         if host.served:
             logging.getLogger("jalon").warning(_NOT_SERVED, run_id, other.name, extra={"run_id": run_id})
         started = host.submit(run_id, ClaimOptions("run"), other.workflow, created=created, only_if_new=True)

@@ -29,6 +29,7 @@ from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.state.decisions import Purpose
 from jalon.statemachine.core.state.history import fold
 from jalon.statemachine.core.text import as_line
+from jalon.statemachine.core.views.limiters import LimiterStatus, list_limiters
 from jalon.statemachine.core.views.run import Request, Run, is_answerable
 
 T = TypeVar("T")
@@ -90,6 +91,7 @@ class Engine:
         timeout: Duration | None = None,
         limits: Limits | None = None,
         tags: Tags | None = None,
+        priority: int = 0,
         wait: bool = False,
     ) -> Run[T]:
         """Run a workflow until it ends or parks; with `wait`, stay through its waits instead of parking.
@@ -100,6 +102,7 @@ class Engine:
         created = creation.describe_run(
             root, host.now(), name=name, timeout=timeout, limits=limits, tags=tags, served=host.served
         )
+        created.priority = creation.read_priority(priority)
         options = self._options("run", wait, None, limits)
         return await host.run_until_parked(host.submit(self._id(id), options, root.workflow, created=created))
 
@@ -114,11 +117,17 @@ class Engine:
         limits: Limits | None = None,
         tags: Tags | None = None,
         version: str | None = None,
+        priority: int = 0,
+        delay: Duration | None = None,
+        debounce: creation.Debounce | None = None,
     ) -> Run[T]:
         """Record a `pending` run, for a serving engine, a worker or `resume`. A known `id` gives that run.
 
         `call` is a call of a workflow, or the name of a served one. A name comes with its arguments in `input`, and
         takes the `version` that was served last unless one is given.
+
+        A higher `priority` goes first, and a `delay` starts it later. Starts with one `debounce` key make one run, with
+        the last input, once they have been quiet for its duration.
         """
         host, workflow = self._host, None
         terms: dict[str, Any] = {"name": name, "timeout": timeout, "limits": limits, "tags": tags}
@@ -130,9 +139,12 @@ class Engine:
                 raise InvalidInput("A call has its input and its version. Give those only with a workflow's name.")
             created, workflow = creation.describe_run(root, host.now(), served=host.served, **terms), root.workflow
         run_id = self._id(id)
-        if lease := await host.create(run_id, created, workflow, own=False):
+        lease = await host.create(
+            run_id, creation.Turn.read(priority, delay, debounce).apply(created), workflow, own=False
+        )
+        if lease and lease.seq == 1:
             return Run(run_id, fold([created]), lease.head, is_owned=False, now=host.now())
-        return await self.inspect(run_id)
+        return await self.inspect(lease.run_id if lease else run_id)
 
     async def result(self, id: str, timeout: Duration | None = None) -> Any:
         """Wait for a run to end, whoever runs it, and return its result. Raises as `Run.result`, or TimeoutError."""
@@ -329,6 +341,10 @@ class Engine:
         rows = await self._host.read(lambda reader: reader.open_requests(id))
         now = self._clock.now()
         return [Request.of(row.run_id, row.opened) for row in rows if is_answerable(row.opened, now)]
+
+    async def limiters(self) -> list[LimiterStatus]:
+        """Each limiter that has been used on this journal, with its settings, its permits in use and its waiters."""
+        return await self._host.read(lambda reader: list_limiters(reader, self._clock.now()))
 
     def logs(self, id: str, agent: str | None = None) -> Feed:
         """What happened in a run, or in the machines with that name or under that path.

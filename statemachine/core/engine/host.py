@@ -42,6 +42,7 @@ from jalon.statemachine.core.runtime.context import current_scope
 from jalon.statemachine.core.runtime.execution import Execution, ResourceCache
 from jalon.statemachine.core.runtime.failure_log import FailureLog, choose_logger
 from jalon.statemachine.core.runtime.invocation import watch_executors
+from jalon.statemachine.core.runtime.permits import Permits
 from jalon.statemachine.core.runtime.threads import StepThreads
 from jalon.statemachine.core.state.history import History, fold
 from jalon.statemachine.core.state.records import RequestRecord
@@ -72,6 +73,9 @@ class Host:
         self.cache = ResourceCache()
         self.threads = StepThreads()
         self.chunks = ChunkWriter(journal.writer, clock)
+        self.permits = Permits(journal, clock, lambda: self.near_us)
+        if type(clock) is not Clock:
+            journal.use_clock(clock.now)
         self.served = Served()
         # A process that waits for work calls these at each look. Each must return at once, and pace itself.
         self.housekeeping: list[Callable[[], None]] = [self.chunks.expire]
@@ -172,11 +176,13 @@ class Host:
         if closure := self._closures.get(run_id):
             self._closures[fork_id] = closure
 
-    async def create(self, run_id: str, created: RunCreated, workflow: AnyWorkflow | None, own: bool) -> Lease | None:
+    async def create(
+        self, run_id: str, created: RunCreated, workflow: AnyWorkflow | None, own: bool, by: str = ""
+    ) -> Lease | None:
         """Record a run, and remember its workflow if no name leads to that. None if the id is known."""
-        lease = await self.transact(lambda store: create_run(store, run_id, created, own), is_brief=True)
+        lease = await self.transact(lambda store: create_run(store, run_id, created, own, by), is_brief=True)
         if workflow and "<locals>" in workflow.fn.__qualname__:
-            self._closures[run_id] = workflow
+            self._closures[lease.run_id if lease else run_id] = workflow
         return lease
 
     async def resume(self, run_id: str, options: ClaimOptions) -> Run[Any]:
@@ -395,6 +401,7 @@ class Host:
         finally:
             self._abort()
             self.chunks.close()
+            self.permits.close()
             for work in self._background:
                 work.cancel()
             for task in filter(None, (*(submission.task for submission in self.running.values()), self._poller)):

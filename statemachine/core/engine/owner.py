@@ -13,6 +13,7 @@ from jalon.journal.errors import taken_over
 from jalon.journal.format import entries as e
 from jalon.journal.lease import Lease
 from jalon.journal.rows import InboxMessage
+from jalon.journal.store.store import Store
 from jalon.journal.store.writer import defer_interrupt
 from jalon.statemachine.core.clock import wait_at_most
 from jalon.statemachine.core.engine.loading import AnyWorkflow, source_digest
@@ -38,7 +39,7 @@ class ClaimOptions(Struct, frozen=True):
     # Whether it is to be blamed if the process dies, provided that the host has no other run.
     alone: bool = False
     timeout_us: int | None = None
-    limits: dict[str, int] = {}
+    limits: e.LimitValues = {}
     # How long to hold the run before starting it, to keep to a rate.
     delay_us: int = 0
     # The run that is dispatching this one. It has none of the user's code, so this one can be alone beside it.
@@ -47,6 +48,8 @@ class ClaimOptions(Struct, frozen=True):
     epoch: int | None = None
     # Its history is short and its workflow is given, so it is read in the claim's transaction and not before.
     is_short: bool = False
+    # It has one of a dispatcher's slots, and gives that up rather than wait behind its key's backlog at a limiter.
+    gives_way: bool = False
 
 
 class OwnerHost(Services, Protocol):
@@ -67,7 +70,9 @@ class RunOwner:
     _supervisor: Supervisor | None = None
     _crash: BaseException | None = None
     _delay: asyncio.Event | None = None
-    _must_run_again = _is_releasing = _is_draining = False
+    _must_run_again = _is_releasing = _is_draining = _parks_at_any_wait = False
+    # The places at which it waits at limiters, if its last execution came to every wait.
+    _parked_at: set[str] | None = None
 
     def __init__(
         self,
@@ -88,7 +93,7 @@ class RunOwner:
         self._options = options
         self._is_alone = options.alone
         self._stays = options.stays
-        self._near_us = host.near_us
+        self._has_tickets = history.has_awaited_limiter
         if options.delay_us:
             self._delay = asyncio.Event()
         self._writer.hold(lease, self._lose)
@@ -125,7 +130,7 @@ class RunOwner:
         """Execute the run's code once, if its state allows that."""
         if self._crash:
             raise self._crash
-        self._must_run_again = False
+        self._must_run_again, self._parked_at = False, None
         root_record = self._history.root
         earlier = root_record.failure
         if (call := self._record_claim(options)) is None:
@@ -136,8 +141,11 @@ class RunOwner:
             return
         execution = Execution(self._host, self._recorder)
         supervisor = self._supervisor = Supervisor(
-            execution, self._read_inbox, self._report_stuck, stays=self._stays, near_us=self._near_us
+            execution, self._read_inbox, self._report_stuck, stays=self._stays, near_us=self._host.near_us
         )
+        execution.gives_way = self._options.gives_way
+        if self._parks_at_any_wait:
+            supervisor.park_at_any_wait()
         for request in self._history.open_requests():
             if not request.is_announced:
                 execution.announce(request, may_repeat=True)
@@ -151,6 +159,9 @@ class RunOwner:
             await self._await_uncancelled(supervisor.branches_ended())
         supervisor.record_end()
         self._supervisor = None
+        self._has_tickets |= execution.is_limited
+        if self._has_tickets and supervisor.has_parked_idle:
+            self._parked_at = execution.parked_at
         if root_record.failure and root_record.failure is not earlier and not execution.crash:
             execution.failure_log.run_failed(root_record.failure)
         if execution.cache.made:
@@ -235,14 +246,23 @@ class RunOwner:
     async def _release(self) -> bool:
         """False if messages came first. They are delivered, and the run is still ours."""
         self._is_releasing = True
-        releasing = self._writer.transact(lambda store: store.release(self.lease), is_brief=True)
-        inbox = await self._await_uncancelled(releasing)
+        if self._has_tickets:
+            self._host.permits.flush()
+        inbox = await self._await_uncancelled(self._writer.transact(self._release_in, is_brief=True))
         if self._crash:
             raise self._crash
         if inbox:
             self._is_releasing = False
             self.deliver(inbox)
         return not inbox
+
+    def _release_in(self, store: Store) -> list[InboxMessage]:
+        inbox = store.release(self.lease)
+        # A permit that came while the run was still owned has woken nobody.
+        if self._has_tickets and not inbox and store.lock_run(self.lease.run_id) == self.lease.epoch:
+            with store.limiters() as queue:
+                queue.after_release(self.lease.run_id, self._parked_at)
+        return inbox
 
     def deliver(self, inbox: list[InboxMessage]) -> None:
         for received in inbox:
@@ -268,7 +288,7 @@ class RunOwner:
             self._supervisor.park_when_idle()
 
     def park_at_any_wait(self) -> None:
-        self._near_us = 0
+        self._parks_at_any_wait = True
         if self._supervisor:
             self._supervisor.park_at_any_wait()
 

@@ -19,14 +19,17 @@ _LONGEST_TIMER_US: Final = 60 * SECOND
 class Supervisor:
     """It has no task. Its checks are callbacks, so a run that only goes from step to step causes none.
 
-    Unless it `stays`, it parks the run, except for a timer that is less than `near_us` away. `read_inbox` delivers
-    every message accepted so far. `on_stuck` is called if a stop leaves nothing but threads to wait for.
+    Unless it `stays`, it parks the run, except for a timer that is less than `near_us` away or a short wait at a
+    limiter. `read_inbox` delivers every message accepted so far. `on_stuck` is called if a stop leaves nothing but
+    threads to wait for.
     """
 
     _wake_at: int | None = None
     _timer: Timer | None = None
     _inbox_read_at = -1
-    _is_check_due = _is_reading = _has_recorded_end = False
+    _is_check_due = _is_reading = _has_recorded_end = _parks_at_any_wait = False
+    # Whether it parked the run because all its code had come to a wait.
+    has_parked_idle = False
     _branches_ended: "asyncio.Future[None] | None" = None
 
     def __init__(
@@ -94,12 +97,18 @@ class Supervisor:
             scheduler.waits.wake_first()
             return True
         wake_at = earliest(alarm, first.at if first and not scheduler.wants_quiet else None)
-        if not (root.busy or self._stays) and all(at > now + self._near_us for at in scheduler.waits.sleepers.values()):
-            self._wake_at = wake_at
+        if not (root.busy or self._stays or self._will_soon_wake(now)):
+            self._wake_at, self.has_parked_idle = wake_at, not root.stop_level
             root.stop(StopLevel.HALT)
         if wake_at is not None:
             self._timer = execution.clock.call_at(min(wake_at, now + _LONGEST_TIMER_US), self._notify)
         return False
+
+    def _will_soon_wake(self, now: int) -> bool:
+        scheduler = self._scheduler
+        if self._parks_at_any_wait:
+            return any(at <= now for at in scheduler.waits.sleepers.values())
+        return bool(scheduler.short_waits) or any(at <= now + self._near_us for at in scheduler.waits.sleepers.values())
 
     def _pause_for_inbox(self, now: int) -> None:
         def resume(_: object) -> None:
@@ -134,7 +143,7 @@ class Supervisor:
         self._notify()
 
     def park_at_any_wait(self) -> None:
-        self._near_us = 0
+        self._parks_at_any_wait = True
         self.park_when_idle()
 
     def drain(self) -> None:

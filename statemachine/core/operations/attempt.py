@@ -12,6 +12,8 @@ from jalon.journal.format import entries as e
 from jalon.journal.values import waivers
 from jalon.statemachine.core.failures import capture
 from jalon.statemachine.core.operations import doubts
+from jalon.statemachine.core.operations.limiter import Limiters
+from jalon.statemachine.core.operations.limiting import Admission
 from jalon.statemachine.core.operations.methods import Snapshot
 from jalon.statemachine.core.operations.retry import Retry
 from jalon.statemachine.core.operations.signature import Arguments, Signature
@@ -21,6 +23,7 @@ from jalon.statemachine.core.runtime.invocation import Invocation, InvocationRes
 from jalon.statemachine.core.runtime.raises import Raises
 from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.state.budgets import ATTEMPTS
 from jalon.statemachine.core.state.records import StepRecord
 from jalon.statemachine.core.text import storable_text
 
@@ -43,6 +46,7 @@ class StepDefinition(Protocol):
     timeout_us: int | None
     lock: str | None
     raises: Raises | None
+    limiters: Limiters | None
     reconciler: Callable[..., Any] | None
     counts_toward: str
     tokens: Callable[[Any], int] | None
@@ -61,6 +65,8 @@ class Attempts(Struct, eq=False):
     arguments: Arguments
     # The step's result, once it has one that did not come from the journal.
     value: object = NO_VALUE
+    # The permits that the present attempt has asked for.
+    admission: Admission | None = None
     # That of the latest call of its function or its reconcile.
     _context: StepContext | None = None
     _receiver: Snapshot | None = None
@@ -83,9 +89,9 @@ class Attempts(Struct, eq=False):
         if authority and await self._is_refused(authority, earlier, settles):
             return None
         if earlier is None or not earlier.intent.attempt:
-            scope.begin("max_steps", step.counts_toward) if step.counts_toward else scope.begin("max_steps")
+            scope.begin("max_steps", ATTEMPTS, step.counts_toward)
         elif not settles:
-            scope.begin()
+            scope.begin(ATTEMPTS)
         elif not scope.stop_level:
             scope.wake()
         execution.append(intent := self._intent(earlier))
@@ -166,6 +172,8 @@ class Attempts(Struct, eq=False):
         if signature.receiver:
             self._receiver = Snapshot(values[signature.receiver])
         invoke = functools.partial(signature.invoke, self.execution.services.code_to_run(step, fn), values)
+        if self.admission:
+            self.admission.begin()
         is_last = failures >= step.retry.retries
         return Invocation(self.execution, self.scope, context, intent.effect, step.timeout_us, is_last).run(
             invoke, is_async

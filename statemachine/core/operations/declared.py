@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast, overload
 
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.operations.checkpoints import Checkpoints
+from jalon.statemachine.core.operations.limiter import LimiterOption
 from jalon.statemachine.core.operations.workflow import Workflow, WorkflowCall
 from jalon.statemachine.core.runtime.context import current_scope
 from jalon.statemachine.core.state.budgets import Limits
@@ -95,6 +96,7 @@ class Machine(Workflow[[D], D]):
         transitions: Iterable[Row],
         limits: Limits | None = None,
         version: str | None = None,
+        limiter: LimiterOption = None,
     ) -> None:
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise InvalidInput(f"A machine's name is a line of text, not {name!r}.")
@@ -113,7 +115,7 @@ class Machine(Workflow[[D], D]):
         # The default is for `recall` alone: whoever calls the machine must give the data.
         required = inspect.Parameter("data", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         cast(Any, go).__signature__ = inspect.Signature([required])
-        super().__init__(go, limits=limits, version=version, namespace=declaring.f_globals)
+        super().__init__(go, limits=limits, version=version, limiter=limiter, namespace=declaring.f_globals)
         _ = self.signature.result
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """Bounded groups of calls: `parallel`, `gather` and `race`."""
 
 import itertools
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Final, Literal, TypeVar, cast, overload
 
@@ -140,7 +140,7 @@ def race(*calls: Call[T]) -> Call[tuple[int, T]]:
 class _GroupBudget(Budget):
     """The host's limits on what one group writes to the journal."""
 
-    def __init__(self, group: GroupRecord, limits: dict[str, int]) -> None:
+    def __init__(self, group: GroupRecord, limits: Mapping[str, int]) -> None:
         self._branches = f"{child_path(group.opened.path, group.opened.position)}."
         super().__init__(MachineRecord(e.ROOT, f"The group at {self._branches[:-1]}"), limits, None)
 

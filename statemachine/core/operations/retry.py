@@ -1,10 +1,14 @@
 """Retry policies. Tenacity computes each wait; the journal keeps the count and the wake time."""
 
 import dataclasses
+from typing import Final
 
 from jalon.common.times import SECOND
 from jalon.statemachine.core.clock import Duration, to_microseconds
 from jalon.statemachine.core.errors import InvalidInput, NotApplied
+
+_DAY_SECONDS: Final = 86400
+_DAY_US: Final = _DAY_SECONDS * SECOND
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +54,13 @@ class Retry:
         state.set_exception((type(error), error, None))
         if not policy.retry(state) or policy.stop(state):
             return None
-        asked = getattr(error, "retry_after", None)
-        least = min(asked, 86400) if isinstance(asked, int | float) else 0
-        return to_microseconds(max(policy.wait(state), least))
+        return max(to_microseconds(policy.wait(state)), retry_after_us(error))
+
+
+def retry_after_us(error: object) -> int:
+    """The wait that an error asks for, up to a day. It is 0 if it asks for none, or for one that can't be read."""
+    asked = getattr(error, "retry_after", None)
+    try:
+        return min(to_microseconds(min(asked, _DAY_SECONDS) if isinstance(asked, int | float) else asked or 0), _DAY_US)
+    except InvalidInput:
+        return 0

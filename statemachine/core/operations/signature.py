@@ -52,6 +52,7 @@ class Signature:
         self._namespace: dict[str, Any] = namespace or getattr(inspect.unwrap(fn), "__globals__", {})
         self._signature = inspect.signature(fn)
         self._parameters = self._signature.parameters
+        self.names = tuple(self._parameters)
         self._takes_names = all(parameter.kind in _BY_NAME for parameter in self._parameters.values())
         is_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in self._parameters.values())
         # Signature.bind is a fifth of the cost of replaying a step, and the commonest call doesn't need it.
@@ -135,13 +136,16 @@ class Signature:
         except TypeError as error:
             raise TypeError(f"{self._name}(): {error}") from None
 
-    def check_same_arguments(self, other: Callable[..., Any]) -> None:
-        """Refuse now a `reconcile` that would only turn out not to fit after a crash."""
+    def check_same_arguments(self, other: Callable[..., Any], what: str) -> None:
+        """Refuse now a function, such as a `reconcile`, that would only turn out not to fit much later."""
         bound = self._bound({name: {} for name in self._parameters})
         try:
             inspect.signature(other).bind(*bound.args, **bound.kwargs)
-        except TypeError as error:
-            raise InvalidInput(f"{other.__name__} must take the same arguments as {self._name}: {error}.") from None
+        except (TypeError, ValueError) as error:
+            raise InvalidInput(f"{what} must take the same arguments as {self._name}: {error}.") from None
+
+    def with_defaults(self, values: dict[str, Any]) -> dict[str, Any]:
+        return values if len(values) == len(self.names) else self._bound(values).arguments
 
     def _bound(self, values: dict[str, Any]) -> inspect.BoundArguments:
         bound = self._signature.bind_partial()

@@ -10,6 +10,7 @@ from jalon.statemachine.core.clock import Duration, optional_microseconds
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.operations.attempt import Attempts, Authority
 from jalon.statemachine.core.operations.decorated import Decorated
+from jalon.statemachine.core.operations.limiter import LimiterOption, Limiters
 from jalon.statemachine.core.operations.methods import unwrap
 from jalon.statemachine.core.operations.retry import Retry
 from jalon.statemachine.core.operations.signature import Arguments, Signature
@@ -45,6 +46,7 @@ class Step(Decorated, Generic[P, T]):
         lock: str | None = None,
         name: str | None = None,
         raises: Sequence[type[Exception]] = (),
+        limiter: LimiterOption = None,
         counts_toward: str = "",
         tokens: Callable[[T | BaseException], int] | None = None,
     ) -> None:
@@ -69,6 +71,7 @@ class Step(Decorated, Generic[P, T]):
         self.tokens = tokens
         self.is_async = inspect.iscoroutinefunction(fn)
         self.signature = Signature(declared, self.name)
+        self.limiters = Limiters.of(limiter, self.signature, self.name)
         self.reconciler: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
@@ -90,7 +93,7 @@ class Step(Decorated, Generic[P, T]):
         It takes the step's arguments, and returns the step's result or raises `jalon.NotApplied`.
         """
         function = unwrap(fn)[0]
-        self.signature.check_same_arguments(function)
+        self.signature.check_same_arguments(function, function.__name__)
         (self._unbound or self).reconciler = function
         return fn
 
@@ -151,6 +154,7 @@ def step(
     lock: str | None = None,
     name: str | None = None,
     raises: Sequence[type[Exception]] = (),
+    limiter: LimiterOption = None,
 ) -> _Decorator: ...
 def step(
     fn: Callable[..., Any] | None = None,
@@ -162,12 +166,16 @@ def step(
     lock: str | None = None,
     name: str | None = None,
     raises: Sequence[type[Exception]] = (),
+    limiter: LimiterOption = None,
 ) -> Any:
     """Make a function a step. Its intent is on disk before it runs, and once recorded it never runs again.
 
     `effect` says what may be done when a crash leaves its outcome unknown: `"none"` runs again,
     `"idempotent"` runs again with the same key, and `"once"` asks its `reconcile`, or else a person.
     An exception that is listed in `raises` reaches the workflow as itself, and any other as `StepFailed`.
+    Each attempt first waits for a permit from `limiter`, which may be a list.
     """
-    make = functools.partial(Step, effect=effect, retries=retries, timeout=timeout, lock=lock, name=name, raises=raises)
+    make = functools.partial(
+        Step, effect=effect, retries=retries, timeout=timeout, lock=lock, name=name, raises=raises, limiter=limiter
+    )
     return make if fn is None else make(fn)

@@ -10,6 +10,9 @@ from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown, StepFaile
 from jalon.statemachine.core.failures import capture
 from jalon.statemachine.core.operations import doubts
 from jalon.statemachine.core.operations.attempt import NO_VALUE, Attempts, Authority, StepDefinition
+from jalon.statemachine.core.operations.limiter import Limiters
+from jalon.statemachine.core.operations.limiting import Admission
+from jalon.statemachine.core.operations.retry import retry_after_us
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state import recovery
 from jalon.statemachine.core.state.records import StepRecord
@@ -36,6 +39,13 @@ async def run_step(attempts: Attempts, record: StepRecord | None, authority: Aut
                 # The lock comes first, so that the steps queued behind it don't use up the external calls.
                 has_lock = lock is not None and (lock.try_acquire() or await lock.wait(scope))
                 has_call = (has_lock or not lock) and (calls.try_acquire() or await calls.wait(scope))
+                if has_call and step.limiters and not await _ask_for_permits(attempts, step.limiters, action):
+                    # Or the steps that wait at one key would use up the external calls of the others.
+                    has_call = False
+                    calls.release()
+                    assert attempts.admission
+                    await attempts.admission.wait(settles=action in ("repeat", "reconcile"))
+                    has_call = calls.try_acquire() or await calls.wait(scope)
                 if not has_call or (scope.stop_level and scope.is_halted):
                     raise scope.unwind()
                 if action in ("reconcile", "recheck"):
@@ -45,6 +55,9 @@ async def run_step(attempts: Attempts, record: StepRecord | None, authority: Aut
                 elif result:
                     await _after_attempt(attempts, *result)
         finally:
+            if attempts.admission:
+                attempts.admission.end()
+                attempts.admission = None
             if has_call:
                 calls.release()
             if lock and has_lock:
@@ -53,6 +66,17 @@ async def run_step(attempts: Attempts, record: StepRecord | None, authority: Aut
             return attempts.value
         record = attempts.record
     return await recorded_result(scope, step, record)
+
+
+async def _ask_for_permits(attempts: Attempts, limiters: Limiters, action: recovery.NextAction) -> bool:
+    """False if the step must wait for them. A reconcile needs them too, since it calls the same service."""
+    step = attempts.step
+    if action == "reconcile" and not step.reconciler:
+        return True
+    admission = Admission(attempts.scope, limiters, attempts.arguments.values, step.name, attempts.position)
+    admission.request("step")
+    attempts.admission = admission
+    return await admission.is_granted()
 
 
 async def recorded_result(scope: Scope, step: StepDefinition, record: StepRecord) -> Any:
@@ -86,6 +110,8 @@ async def _await_next_action(attempts: Attempts, record: StepRecord) -> recovery
 async def _after_attempt(attempts: Attempts, how: str, error: Any) -> None:
     """Record what follows from an attempt that did not return."""
     step, is_halted = attempts.step, attempts.scope.is_halted
+    if attempts.admission and (pause_us := retry_after_us(error)):
+        attempts.admission.pause(pause_us)
     # A declared exception that is never retried is the step's answer. A reconcile could only turn it into a doubt.
     is_answer = step.raises is not None and step.raises.includes(error) and not isinstance(error, step.retry.on)
     has_retries, has_reconcile = bool(step.retry.retries) and not is_answer, step.reconciler is not None

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from types import MappingProxyType
 from typing import Any, Concatenate, Final, Generic, ParamSpec, Self, TypeVar, cast, overload
 
@@ -12,6 +12,8 @@ from jalon.journal.values import waivers
 from jalon.journal.values.objects import clone
 from jalon.statemachine.core.errors import InvalidInput, Unwind
 from jalon.statemachine.core.operations.decorated import Decorated
+from jalon.statemachine.core.operations.limiter import LimiterOption, Limiters
+from jalon.statemachine.core.operations.limiting import admit_workflow
 from jalon.statemachine.core.operations.methods import unwrap
 from jalon.statemachine.core.operations.outcomes import conclude, outcome_of
 from jalon.statemachine.core.operations.signature import Arguments, Signature
@@ -42,6 +44,7 @@ class Workflow(Decorated, Generic[P, T]):
         limits: Limits | None = None,
         name: str | None = None,
         version: str | None = None,
+        limiter: LimiterOption = None,
         namespace: dict[str, Any] | None = None,
     ) -> None:
         declared, fn = fn, unwrap(fn)[0]
@@ -56,6 +59,7 @@ class Workflow(Decorated, Generic[P, T]):
         self.name = name or fn.__name__
         self.version = "" if version is None else read_version(version)
         self.signature = Signature(declared, self.name, namespace)
+        self.limiters = Limiters.of(limiter, self.signature, self.name)
         self.namespace: dict[str, Any] = namespace or inspect.unwrap(fn).__globals__
         file = self.namespace.get("__file__")
         DEFINED[os.path.abspath(file) if file else "", fn.__qualname__] = self
@@ -191,7 +195,17 @@ class WorkflowCall(Call[T]):
             is_earlier = history.created.notes_digest is None and not record.notes_digest
             values = earlier if is_earlier else clone(values, sorts=True, shares=True)
         body = functools.partial(workflow.signature.invoke, workflow.fn, values)
+        if workflow.limiters:
+            body = functools.partial(self._within_limiters, scope, workflow.limiters, body)
         await conclude(scope, body, workflow.signature.result)
+
+    async def _within_limiters(self, scope: Scope, limiters: Limiters, body: Callable[[], Awaitable[T]]) -> T:
+        scope.is_in_own_code = False
+        await admit_workflow(
+            scope, limiters, self.arguments.values, lambda it: self.workflow.recall(it).arguments.values
+        )
+        scope.is_in_own_code = True
+        return await body()
 
     async def run_as_root(self, root: Scope) -> None:
         """Run the code of a whole run, in the current task."""
@@ -215,14 +229,21 @@ class WorkflowCall(Call[T]):
 def workflow(fn: Callable[P, Coroutine[Any, Any, T]], /) -> Workflow[P, T]: ...
 @overload
 def workflow(
-    *, limits: Limits | None = None, name: str | None = None, version: str | None = None
+    *, limits: Limits | None = None, name: str | None = None, version: str | None = None, limiter: LimiterOption = None
 ) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Workflow[P, T]]: ...
 def workflow(
-    fn: Any = None, /, *, limits: Limits | None = None, name: str | None = None, version: str | None = None
+    fn: Any = None,
+    /,
+    *,
+    limits: Limits | None = None,
+    name: str | None = None,
+    version: str | None = None,
+    limiter: LimiterOption = None,
 ) -> Any:
     """Make an async function a workflow. A resume replays it, so it leaves all that may vary to steps.
 
-    A run that begins on a `version` goes on only with code of that version.
+    A run that begins on a `version` goes on only with code of that version. It holds a permit of `limiter` from its
+    start to its end, waits included.
     """
-    make = functools.partial(Workflow, limits=limits, name=name, version=version)
+    make = functools.partial(Workflow, limits=limits, name=name, version=version, limiter=limiter)
     return make if fn is None else make(fn)

@@ -18,6 +18,7 @@ from jalon.journal.values.canonical import plain, to_json
 from jalon.journal.values.codec import Codec
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.state.money import Money, read_amount
 from jalon.statemachine.core.state.records import StepRecord
 
 MAX_CHUNK_BYTES: Final = 64 * 2**10
@@ -97,6 +98,12 @@ class StepContext:
                 execution.services.chunks.add(execution.lease, row)
 
         self.on_loop(add)
+        return Done()
+
+    def spend(self, amount: Money) -> Awaitable[None]:
+        """Record money that this attempt has spent, whether or not it goes on to succeed."""
+        if spent := read_amount(amount, f"What {self.name} spends"):
+            self.on_loop(lambda: self.scope.spend(self.name, spent))
         return Done()
 
     @property
@@ -192,7 +199,7 @@ RUNNING: Final[ContextVar[Scope | StepContext | None]] = ContextVar("jalon", def
 
 
 def current() -> StepContext:
-    """Inside a step: its `run_id`, `key`, `attempt`, `resources`, `emit` and `save`. In a workflow: its `run_id`."""
+    """Inside a step: its `run_id`, `key`, `attempt`, `resources`, `emit`, `save`, `spend`. In a workflow: `run_id`."""
     running = RUNNING.get()
     if running is None:
         raise InvalidInput(

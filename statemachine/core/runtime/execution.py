@@ -16,6 +16,7 @@ from jalon.journal.store.writer import Writer
 from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.runtime.chunks import ChunkWriter
 from jalon.statemachine.core.runtime.failure_log import FailureLog
+from jalon.statemachine.core.runtime.permits import Permits
 from jalon.statemachine.core.runtime.scheduler import Scheduler, Semaphore
 from jalon.statemachine.core.runtime.threads import StepThreads
 from jalon.statemachine.core.state.budgets import HOST_LIMITS, Budget
@@ -93,6 +94,7 @@ class Services(Protocol):
     threads: StepThreads
     cache: ResourceCache
     chunks: ChunkWriter
+    permits: Permits
 
     def failure_log(self, run_id: str, workflow: str) -> FailureLog: ...
 
@@ -111,6 +113,11 @@ class Services(Protocol):
 class Execution:
     """One pass through a run's code. A run has a new one each time that it is resumed."""
 
+    # Whether it has asked a limiter for a permit.
+    is_limited = False
+    # Whether it has a dispatcher's slot, and so should park rather than wait behind its key's backlog.
+    gives_way = False
+
     def __init__(self, services: Services, recorder: Recorder, mode: Mode = "live") -> None:
         self.services = services
         self.recorder = recorder
@@ -127,13 +134,18 @@ class Execution:
         # Why nothing more can be recorded.
         self.crash: BaseException | None = None
         self.cache = ResourceCache()
-        self._host_limits = {name: limit for name, limit in self.history.limits.items() if name in HOST_LIMITS}
+        self._host_limits = {name: int(limit) for name, limit in self.history.limits.items() if name in HOST_LIMITS}
         self.external_calls = Semaphore(self.host_limit("max_external_calls"))
 
     @functools.cached_property
     def locks(self) -> defaultdict[str, Semaphore]:
         """Those that steps name with `lock=`."""
         return defaultdict(lambda: Semaphore(1))
+
+    @functools.cached_property
+    def parked_at(self) -> set[str]:
+        """The places at which it has left a ticket in a limiter's queue."""
+        return set()
 
     @functools.cached_property
     def failure_log(self) -> FailureLog:

@@ -11,7 +11,8 @@ import functools
 import heapq
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
@@ -56,6 +57,11 @@ class Scheduler:
     def waits(self) -> "WaitQueue":
         return WaitQueue()
 
+    @functools.cached_property
+    def short_waits(self) -> set[object]:
+        """The waits at limiters that should soon be over, for which the run stays in memory."""
+        return set()
+
     @property
     def is_quiet(self) -> bool:
         """Whether no workflow code can run until something happens outside it."""
@@ -97,6 +103,15 @@ class _AwaitingIo:
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         self.count -= 1
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside the `with`, while the task is suspended and so isn't busy either."""
+        self.count -= 1
+        try:
+            yield
+        finally:
+            self.__enter__()
+
 
 class TaskCounter:
     """The part of a scope that the scheduler works with: its place in the tree, its task counts and its slot."""
@@ -116,7 +131,7 @@ class TaskCounter:
         # For a branch: its group's slots, and its tasks that are ready to go on but need one.
         self.slots: Slots | None = None
         self.returning: tuple[Wait, ...] = ()
-        # What its own task is suspended on, if anything: a wait, or its turn at a limiter.
+        # What its own task is suspended on, if anything: a wait, or its turn at a semaphore.
         self.wait: Wait | None = None
         self.queued: asyncio.Future[bool] | None = None
 

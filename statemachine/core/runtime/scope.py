@@ -4,6 +4,7 @@ Scopes form a tree, with the run's own workflow at the root. The journal's recor
 """
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Callable
 from types import CodeType
@@ -21,6 +22,7 @@ from jalon.statemachine.core.runtime.scheduler import StopLevel, TaskCounter, To
 from jalon.statemachine.core.state import decisions
 from jalon.statemachine.core.state.budgets import Budget
 from jalon.statemachine.core.state.lifecycle import trigger_to_run
+from jalon.statemachine.core.state.money import COST, to_nanos
 from jalon.statemachine.core.state.records import MachineRecord, describe
 from jalon.statemachine.core.text import excerpt
 
@@ -29,6 +31,7 @@ Origin = tuple[str, CodeType, int]
 
 # How long a step with an effect may go on after a stop or a time-out. Interrupting it leaves a doubt.
 GRACE_SECONDS: Final = 3.0
+_LATE_SPEND: Final = "Run %s had ended or parked when its step %s spent %s, so that is not recorded."
 
 
 class RunningStep(Protocol):
@@ -39,9 +42,9 @@ class RunningStep(Protocol):
 
 class Scope(TaskCounter):
     __slots__ = (
-        "budgets", "children", "depth", "execution", "failed_at", "fault", "forced_out", "history", "invocation",
-        "is_in_own_code", "logged", "mistake", "overrun", "patches", "path", "position", "racing", "root", "task",
-        "unrun", "unwinding", "unwinds",
+        "budgets", "children", "depth", "execution", "failed_at", "fault", "forced_out", "held_buckets", "history",
+        "invocation", "is_in_own_code", "logged", "mistake", "overrun", "patches", "path", "position", "racing",
+        "root", "task", "unrun", "unwinding", "unwinds",
     )  # fmt: skip
 
     def __init__(self, execution: Execution, parent: "Scope | None", record: MachineRecord) -> None:
@@ -54,6 +57,8 @@ class Scope(TaskCounter):
         self.depth: int = parent.depth if parent else 0
         # The scopes, from the root down to this one, whose limits hold here.
         self.budgets: tuple[tuple[Scope, Budget], ...] = parent.budgets if parent else ()
+        # The limiters' buckets in which it or a workflow above it holds one of a bounded number of permits.
+        self.held_buckets: frozenset[str] = parent.held_buckets if parent else frozenset()
         # Under an undecided race, even answers that have already come are taken in the order of their times.
         self.racing: bool = parent.racing if parent else False
 
@@ -95,6 +100,11 @@ class Scope(TaskCounter):
         if self.history.cancel and self.must_cancel:
             raise Cancelled
 
+    def check_may_settle(self) -> None:
+        """Before waiting to settle an earlier attempt. If the whole run is stopping, that is left to its next owner."""
+        if self.is_halted or self.root.stop_level:
+            raise self.unwind()
+
     @property
     def must_cancel(self) -> bool:
         """Whether the run was cancelled, and `Cancelled` has yet to be raised in this scope."""
@@ -109,7 +119,8 @@ class Scope(TaskCounter):
     @property
     def is_replaying(self) -> bool:
         """Whether its code is somewhere that an earlier execution got past, or is being unwound."""
-        is_past = self.position <= self.record.last_position
+        awaited = self.record.awaited
+        is_past = self.position <= max(self.record.last_position, awaited.position if awaited else -1)
         return is_past or self.unwinding or self.is_halted or self.execution.is_verifying
 
     def wake(self) -> None:
@@ -122,11 +133,13 @@ class Scope(TaskCounter):
             if self.execution.timed:
                 self.scheduler.notify()
 
-    async def suspend(self, topic: Topic | None, deadline: int | None, due: int | None = None) -> bool:
+    async def suspend(
+        self, topic: Topic | None, deadline: int | None, due: int | None = None, *, settles: bool = False
+    ) -> bool:
         """Wait for `topic`, and return True if the deadline comes first. `due` is its time, if it has come already."""
         # A latch is opened by the run's own code, so it is the one thing worth waiting for when verifying.
         is_latch = topic is not None and topic[0] == "latch"
-        self.check_may_go_on(when_verifying=is_latch)
+        self.check_may_settle() if settles else self.check_may_go_on(when_verifying=is_latch)
         waits = self.scheduler.waits
         wait = self.wait = Wait(self, keeps_slot=topic is None)
         if topic is not None:
@@ -142,7 +155,7 @@ class Scope(TaskCounter):
         finally:
             waits.remove(wait, topic)
             self.wait = None
-        self.check_may_go_on(when_verifying=is_latch)
+        self.check_may_settle() if settles else self.check_may_go_on(when_verifying=is_latch)
         return wait.timed_out
 
     def is_racing_at(self, position: int) -> bool:
@@ -163,6 +176,18 @@ class Scope(TaskCounter):
     def log_from_step(self, position: int, message: str) -> None:
         """Say something about a step, in its run's log."""
         self.execution.append(e.MessageLogged(self.path, position, message, in_step=True))
+
+    def spend(self, step: str, amount: float) -> None:
+        """Record money. A step's thread may have outlived its machine, so one that is still running is charged."""
+        scope = self
+        while scope.parent and scope.closed:
+            scope = scope.parent
+        if scope.closed and not scope.busy:
+            logging.getLogger("jalon").warning(_LATE_SPEND, self.execution.id, step, amount)
+            return
+        self.execution.append(e.CostRecorded(scope.path, step, amount))
+        for _, budget in scope.budgets:
+            budget.spent[COST] += to_nanos(amount)
 
     def keep_within(self, budget: Budget) -> None:
         self.budgets = (*self.budgets, (self, budget))

@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from typing import Final
 
 from jalon.common.times import earliest
-from jalon.journal.format.entries import Failure
+from jalon.journal.format.entries import Failure, LimitValues
 from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.state.money import COST, Money, read_amount, to_nanos
 from jalon.statemachine.core.state.records import MachineRecord, Operation, StepRecord, walk
 
 UNLIMITED: Final = 2**53
+# What each attempt of a step asks for. No limit has this name, but `max_cost` refuses it once the money is spent.
+ATTEMPTS: Final = "attempts"
 HOST_LIMITS: Final = {
     "max_branches": 1024,
     "max_external_calls": 16,
@@ -24,6 +27,7 @@ _CODES: Final = {
     "max_agent_invocations": "AgentInvocationBudgetExceeded",
     "max_provider_calls": "AgentDecisionProviderBudgetExceeded",
     "max_tokens": "TokenBudgetExceeded",
+    "max_cost": "CostBudgetExceeded",
     "max_run_ms": "RunTimeBudgetExceeded",
     "max_branches": "ParallelBranchLimitExceeded",
     "max_group_entries": "ParallelJournalLimitExceeded",
@@ -40,6 +44,7 @@ class Limits:
     max_agent_invocations: int | None = None
     max_provider_calls: int | None = None
     max_tokens: int | None = None
+    max_cost: Money | None = None
     max_run_ms: int | None = None
     max_rounds: int | None = None
     max_branches: int | None = None
@@ -50,11 +55,12 @@ class Limits:
     def __post_init__(self) -> None:
         for name, value in self.as_dict().items():
             least = int(name in HOST_LIMITS)
-            if type(value) is not int or not least <= value < UNLIMITED:
+            if name != COST and (type(value) is not int or not least <= value < UNLIMITED):
                 raise InvalidInput(f"The limit {name} must be a whole number from {least}, not {value!r}.")
 
-    def as_dict(self) -> dict[str, int]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+    def as_dict(self) -> LimitValues:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return given | {COST: read_amount(given[COST], "The limit max_cost")} if COST in given else given
 
 
 LIMIT_NAMES: Final = tuple(field.name for field in dataclasses.fields(Limits))
@@ -64,7 +70,7 @@ class Budget:
     """What one machine may spend. It is counted from the journal, so a restart refunds nothing."""
 
     def __init__(
-        self, record: MachineRecord, limits: Mapping[str, int], deadline: int | None, advice: str = ""
+        self, record: MachineRecord, limits: Mapping[str, float], deadline: int | None, advice: str = ""
     ) -> None:
         self._record = record
         self._limits = limits
@@ -79,15 +85,17 @@ class Budget:
         for name in (*names, "max_tokens") if "max_provider_calls" in names else names:
             if name in self._limits and self.spent[name] >= self._limits[name]:
                 return exceeded(self._record, name, self._limits[name], self._advice)
+        if COST in self._limits and ATTEMPTS in names and self.spent[COST] >= to_nanos(self._limits[COST]):
+            return exceeded(self._record, COST, self._limits[COST], self._advice)
         return None
 
     def left(self, name: str) -> int | None:
-        return self._limits[name] - self.spent[name] if name in self._limits else None
+        return int(self._limits[name]) - self.spent[name] if name in self._limits else None
 
     def runs_out_at(self, now: int) -> int | None:
         if "max_run_ms" not in self._limits or self._record.state != "running":
             return self.deadline
-        left = self._limits["max_run_ms"] * 1000 - self._record.running_time(now)
+        left = int(self._limits["max_run_ms"]) * 1000 - self._record.running_time(now)
         return earliest(self.deadline, now + left)
 
     def time_failure(self, now: int) -> Failure:
@@ -122,7 +130,7 @@ def add_spending(operation: Operation, spent: Counter[str] | defaultdict[str, in
             spent[limit] += count
 
 
-def exceeded(machine: MachineRecord, name: str, limit: int, advice: str = "") -> Failure:
+def exceeded(machine: MachineRecord, name: str, limit: float, advice: str = "") -> Failure:
     where = f"with: resume --limit {name}=N" if machine.path == "/" else "where it is declared, then resume"
-    message = f"{machine.name} reached its limit {name}={limit}"
+    message = f"{machine.name} reached its limit {name}={str(limit).removesuffix('.0')}"
     return Failure("budget", message, type=_CODES.get(name, "BudgetExceeded"), note=advice or f"Raise it {where}")

@@ -92,6 +92,7 @@ def restore(history: RunState, summed: e.HistorySummed) -> None:
     for name in StoredState.__struct_fields__:
         setattr(history, name, getattr(summary, name))
     root = history.root = replace(summary.root, input=history.created.input)
+    history.take_replaced_input()
     history.unread_signals.update(summary.unread_signals)
     history.unsettled = {step.intent.key: step for step in summary.unsettled}
     for operation in walk(root):

@@ -115,7 +115,7 @@ def cancel_run(history: History, note: str = "") -> list[e.Entry]:
 
 
 def instead_of_running(
-    history: History, purpose: Purpose, limits: Mapping[str, int], is_draining: bool, now: int
+    history: History, purpose: Purpose, limits: Mapping[str, float], is_draining: bool, now: int
 ) -> list[e.Entry] | None:
     """What a new owner records in place of running the code, which may be nothing. None if the code is to run."""
     root = history.root

@@ -9,6 +9,7 @@ from msgspec import Raw
 from jalon.journal.format import entries as e
 from jalon.journal.values import diff
 from jalon.statemachine.core.state import compaction, records
+from jalon.statemachine.core.state.money import COST, to_nanos
 
 R = TypeVar("R")
 
@@ -71,6 +72,10 @@ class History(records.RunState, eq=False):
         self.stop, self.is_resume_requested = None, True
         self.deaths = self.lone_deaths = 0
 
+    def _on_input_replaced(self, entry: e.InputReplaced) -> None:
+        self.replaced_input = entry
+        self.take_replaced_input()
+
     def _on_input_checked(self, entry: e.InputChecked) -> None:
         self.checked_input = entry
 
@@ -84,6 +89,15 @@ class History(records.RunState, eq=False):
 
     def _on_parked(self, entry: e.RunParked) -> None:
         self.wake_at = entry.wake_at
+
+    def _on_woken(self, entry: e.RunWoken) -> None:
+        self.wake_at = entry.at
+
+    def _on_limiter_awaited(self, entry: e.LimiterAwaited) -> None:
+        self.machines[entry.path].awaited, self.has_awaited_limiter = entry, True
+
+    def _on_cost_recorded(self, entry: e.CostRecorded) -> None:
+        _charge(self.machines[entry.path], to_nanos(entry.amount))
 
     def _on_machine_started(self, entry: e.MachineStarted) -> None:
         machine = records.MachineRecord(entry.path, entry.name, entry.digest, entry.input, entry.counts_toward)
@@ -115,6 +129,8 @@ class History(records.RunState, eq=False):
             # A declared machine's result is its data, which is not stored a second time.
             machine.result = Raw(diff.rebuild(machine.changes))
             machine.notes = machine.notes_at(machine.visit.position)
+        if entry.state != "waiting":
+            machine.awaited = None
         machine.failure, machine.cause = entry.failure, entry.cause
         machine.has_outcome = entry.trigger in ("finish", "fail", "cancel")
         if machine is self.root:
@@ -136,6 +152,7 @@ class History(records.RunState, eq=False):
             for voided in records.walk(machine.operations.popitem()[1]):
                 if isinstance(voided, records.MachineRecord):
                     del self.machines[voided.path]
+                    _charge(machine, voided.spent.get(COST, 0))
                 elif isinstance(voided, records.SignalRecord) and voided.number is not None:
                     insort(self.unread_signals[voided.awaited.name], voided.number)
         match machine.operations[entry.position]:
@@ -146,7 +163,8 @@ class History(records.RunState, eq=False):
 
     def _on_step_started(self, entry: e.StepStarted) -> None:
         self.worked_at = entry.at
-        operations = self.machines[entry.path].operations
+        machine = self.machines[entry.path]
+        operations, machine.awaited = machine.operations, None
         step = operations.get(entry.position)
         if isinstance(step, records.StepRecord):
             step.intent, step.status, step.retry_at, step.doubt = entry, "open", None, None
@@ -324,6 +342,11 @@ class History(records.RunState, eq=False):
         self.stop = self.claim = self.deadline = None
         self.deaths = self.lone_deaths = 0
         self.worked_at = entry.at
+
+
+def _charge(machine: records.MachineRecord, nanos: int) -> None:
+    if nanos:
+        machine.spent[COST] = machine.spent.get(COST, 0) + nanos
 
 
 _RULES: Final[dict[type, Callable[[History, Any], None]]] = {

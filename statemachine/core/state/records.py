@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Final, Literal
 
 from msgspec import Raw, Struct, field
+from msgspec.structs import replace
 
 from jalon.journal.format import entries as e
 from jalon.journal.values.diff import rebuild
@@ -115,7 +116,8 @@ class MachineRecord(_Record, tag="MachineRecord"):
     # For a declared machine: the position of its last checkpoint, and the changes that give its data there.
     checkpoint: int | None = None
     changes: list[Raw] = []
-    # What its compacted states used of each limit, and the first thing they did that can't be undone.
+    # The money that it has spent, what its compacted states used of the other limits, and the first thing they did
+    # that can't be undone.
     spent: dict[str, int] = {}
     irrevocable: str = ""
     statements: int = 0
@@ -124,6 +126,8 @@ class MachineRecord(_Record, tag="MachineRecord"):
     notes: Raw = e.NULL
     # For a declared machine: the changes to its data's notes, by the position of the checkpoint that made them.
     note_changes: dict[int, Raw] = {}
+    # Set while it waits at a limiter.
+    awaited: e.LimiterAwaited | None = None
 
     @property
     def visit(self) -> StateRecord | None:
@@ -176,10 +180,12 @@ def walk(operation: Operation) -> Iterator[Operation]:
 
 
 def holds_slot(operation: Operation) -> bool:
-    """Whether it was left running or asleep, rather than ended or waiting for an answer or a signal."""
+    """Whether it was left running, asleep or at a step's limiter, rather than ended or waiting for something else."""
     match operation:
         case MachineRecord(operations=operations):
             last = operations.get(operation.last_position)
+            if operation.awaited:
+                return operation.awaited.position >= 0
             return not operation.has_outcome and (last is None or _has_ended(last) or holds_slot(last))
         case GroupRecord(branches=branches):
             return any(map(holds_slot, branches.values()))
@@ -231,7 +237,7 @@ class StoredState(Struct, kw_only=True, eq=False):
     request_count: int = 0
     signal_count: int = 0
     signals: dict[int, e.SignalSent] = {}
-    limits: dict[str, int] = {}
+    limits: e.LimitValues = {}
     deadline: int | None = None
     claim: e.RunClaimed | None = None
     source_changed: bool = False
@@ -250,6 +256,8 @@ class StoredState(Struct, kw_only=True, eq=False):
     status: Raw = e.NULL
     # Someone has asked for a resume, and no claim has followed yet.
     is_resume_requested: bool = False
+    replaced_input: e.InputReplaced | None = None
+    has_awaited_limiter: bool = False
 
 
 class RunState(StoredState, eq=False):
@@ -266,3 +274,10 @@ class RunState(StoredState, eq=False):
     is_final: bool = False
     progress: Raw = e.NULL
     summary_bytes: int = 0
+
+    def take_replaced_input(self) -> None:
+        """From now on, the run looks as if it had been created with the input that came last."""
+        if new := self.replaced_input:
+            fields = ("input", "digest", "starts_at", "notes", "notes_digest", "is_unchecked")
+            self.created = replace(self.created, **{name: getattr(new, name) for name in fields})
+            self.root.input, self.root.digest, self.root.notes_digest = new.input, new.digest, new.notes_digest or ""

@@ -13,6 +13,7 @@ from jalon.journal.format import entries as e
 from jalon.journal.values.canonical import encode
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.state.history import History, fold
+from jalon.statemachine.core.state.money import show_amount
 from jalon.statemachine.core.state.records import StepRecord, describe_group
 from jalon.statemachine.core.text import excerpt
 from jalon.statemachine.core.views.run import label_of
@@ -115,7 +116,12 @@ class EventFormatter:
     def _of_run(self, entry: e.Entry) -> str | None:
         match entry:
             case e.RunCreated():
-                return "created" + (" as a fork of {} at entry {}".format(*entry.fork_of) if entry.fork_of else "")
+                fork = " as a fork of {} at entry {}".format(*entry.fork_of) if entry.fork_of else ""
+                return f"created{fork}{_until(entry.starts_at)}"
+            case e.InputReplaced():
+                return "input replaced by a later start" + _until(entry.starts_at)
+            case e.RunWoken():
+                return "its turn has come at a limiter"
             case e.InputChecked():
                 return "input checked"
             case e.ResumeRequested():
@@ -171,6 +177,10 @@ class EventFormatter:
         return f"{intent.name} had no effect: {entry.why}"
 
 
+def _until(starts_at: int | None) -> str:
+    return f", to start at {local_time(starts_at)}" if starts_at else ""
+
+
 def _of_wait(entry: e.Entry) -> str | None:
     match entry:
         case e.RequestOpened():
@@ -193,6 +203,8 @@ def _of_wait(entry: e.Entry) -> str | None:
             return f"signal discarded: {entry.why}"
         case e.ValueCompleted():
             return "defaults filled in"
+        case e.LimiterAwaited():
+            return f"{entry.name} waits for the limiter {' and '.join(entry.limiters)}"
         case e.TimerSet():
             return f"sleeps until {local_time(entry.deadline)}"
         case e.DeadlinePassed():
@@ -208,6 +220,8 @@ def _of_code(entry: e.Entry) -> str:
             return entry.note or entry.name
         case e.StatementsCounted():
             return f"{entry.total:,} statements so far"
+        case e.CostRecorded():
+            return f"{entry.step} spent {show_amount(entry.amount)}"
         case e.StatusSet():
             return "status"
         case e.ProgressReported():

@@ -16,6 +16,7 @@ from jalon.journal.values.codec import JSON, Codec
 from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.core.state.decisions import INTERRUPTED
 from jalon.statemachine.core.state.history import History
+from jalon.statemachine.core.state.money import COST, from_nanos
 from jalon.statemachine.core.views.children import Child, list_children, shown_state
 from jalon.statemachine.core.views.waits import Wait, signals_and_timers
 
@@ -87,13 +88,19 @@ def _shown_status(
     state, reason = shown_state(state, reason, is_owned)
     if state == "running" and open_requests:
         state = "waiting"
-    is_ready = not is_owned and (state == "pending" or reason == "interrupted" or (state == "waiting" and is_due))
+    is_ready = not is_owned and (reason == "interrupted" or (state in ("pending", "waiting") and is_due))
     label = label_of(state, reason)
     if state == "waiting" and is_ready:
         label = "waiting to be resumed"
+    elif state == "pending" and not is_due:
+        label = "pending, to start later"
     elif state == "waiting" and open_requests:
         label = "waiting for an answer" if open_requests == 1 else f"waiting for {open_requests} answers"
     return state, reason, label, is_ready
+
+
+def _is_due(state: e.State, starts_at: int | None, wake_at: int | None, now: int) -> bool:
+    return (starts_at or 0) <= now if state == "pending" else wake_at is not None and wake_at <= now
 
 
 def _awaiting_server(label: str, reason: e.Reason | None, name: str, version: str | None) -> str:
@@ -118,7 +125,7 @@ class RunSummary(Struct, gc=False):
 
     @classmethod
     def of(cls, row: RunRow, now: int) -> Self:
-        is_due = row.wake_at is not None and row.wake_at <= now
+        is_due = _is_due(row.state, row.starts_at, row.wake_at, now)
         state, reason, label, is_ready = _shown_status(row.state, row.reason, row.is_owned, row.open_requests, is_due)
         error = INTERRUPTED.message if reason == "interrupted" else row.error
         if is_ready and row.served:
@@ -178,7 +185,7 @@ class Run(Generic[T_co]):
             if is_answerable(request.opened, now)
         ]
         reason = root.failure.reason if root.failure else None
-        is_due = history.wake_at is not None and history.wake_at <= now
+        is_due = _is_due(root.state, history.created.starts_at, history.wake_at, now)
         self.is_owned = is_owned
         self.state, self.reason, self.label, self.is_ready = _shown_status(
             root.state, reason, is_owned, len(self.requests), is_due
@@ -223,7 +230,10 @@ class Run(Generic[T_co]):
 
     @functools.cached_property
     def waiting_for(self) -> list[Wait]:
-        """The signals, timers and requests that it waits on."""
+        """The signals, timers, limiters and requests that it waits on."""
+        starts_at = self._history.created.starts_at
+        if self.state == "pending" and starts_at and starts_at > self._now:
+            return [Wait(kind="timer", name=self.workflow, until=to_datetime(starts_at))]
         is_live = self.state in ("running", "waiting")
         others = [wait for _, wait in signals_and_timers(self._history)] if is_live else []
         return others + [Wait(kind="request", name=request.id, until=request.expires_at) for request in self.requests]
@@ -268,6 +278,15 @@ class Run(Generic[T_co]):
     def tokens(self) -> int:
         return sum(machine.tokens for machine in self._machines)
 
+    @property
+    def cost(self) -> float:
+        """All that its steps have said they spent. For a pass, it is that of the whole batch when it last said."""
+        return cost_of(self._history)
+
+    @property
+    def priority(self) -> int:
+        return self._history.created.priority
+
     def to_json(self) -> dict[str, Any]:
         return {
             "id": self.id,
@@ -281,16 +300,24 @@ class Run(Generic[T_co]):
             "requests": [request.to_json() for request in self.requests],
             "agents": [child.to_json() for child in self.agents],
             "tokens": self.tokens,
+            "cost": self.cost,
             "head": self.head,
             "tags": self.tags,
             "status": self.status,
             "waitingFor": [wait | {"until": wait["until"] and wait["until"].isoformat()} for wait in self.waiting_for],
             **({"version": self.version} if self.version else {}),
+            **({"priority": self.priority} if self.priority else {}),
             **self.root.about,
             **({} if self.counts is None else {"counts": self.counts}),
             **({"unreadSignals": [each.to_json() for each in self.unread_signals]} if self.unread_signals else {}),
             **({"machineState": self.machine_state} if self.machine_state else {}),
         }
+
+
+def cost_of(history: History) -> float:
+    if history.created.pass_of:
+        return float((JSON.load(history.progress) or {}).get("cost", 0))
+    return from_nanos(sum(machine.spent.get(COST, 0) for machine in history.machines.values()))
 
 
 def history_of(run: Run[Any]) -> History:

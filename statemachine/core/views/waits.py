@@ -10,15 +10,18 @@ from jalon.statemachine.core.state.records import MachineRecord, SignalRecord, S
 
 
 class Wait(TypedDict):
-    """`name` is a signal's, a request's id or, for a timer, that of the workflow that sleeps or the step to retry."""
+    """`name` is a signal's, a request's id or a limiter's. For a timer, it is the workflow's or the step's."""
 
-    kind: Literal["signal", "timer", "request"]
+    kind: Literal["signal", "timer", "request", "limiter"]
     name: str
     until: datetime | None
 
 
 def signals_and_timers(history: History) -> Iterator[tuple[MachineRecord, Wait]]:
     for machine in history.machines.values():
+        if machine.awaited:
+            yield from ((machine, Wait(kind="limiter", name=name, until=None)) for name in machine.awaited.limiters)
+            continue
         match machine.operations.get(machine.last_position) if machine.state == "waiting" else None:
             case SignalRecord(number=None, expired=False, awaited=wait) if not history.unread_signals.get(wait.name):
                 until = None if wait.deadline is None else to_datetime(wait.deadline)

@@ -544,7 +544,7 @@ async def test_a_busy_server_empties_before_it_tries_a_run_that_has_died_often(w
         await third
         [submission] = engine._host.running.values()
         # The server has seen the suspect once it has told the other run to give up its slot at any wait.
-        await until(lambda: submission.owner._near_us == 0 or "attempt 4" in world.effects)
+        await until(lambda: submission.owner._parks_at_any_wait or "attempt 4" in world.effects)
         may_end.set()
         await engine.result("run")
     assert world.effects[-2:] == ["ended", "attempt 4"]

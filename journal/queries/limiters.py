@@ -1,0 +1,103 @@
+"""Reading how the limiters stand. It changes nothing."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from jalon.common.times import earliest
+from jalon.journal.limiters.records import Settings, buckets_of, is_of_step, name_of
+from jalon.journal.limiters.tables import Tables
+from jalon.journal.rows import RunRow
+from jalon.journal.store.reader import Reader
+
+_NEXT: Final = """
+    SELECT EXISTS (SELECT 1 FROM lanes), (SELECT min(until) FROM expiries),
+        (SELECT min(check_at) FROM tickets WHERE check_at IS NOT NULL)
+"""
+_UNQUEUED: Final = """
+    SELECT id, number FROM runs WHERE number IN (SELECT number FROM runs INDEXED BY runs_by_workflow
+        WHERE state IN ('pending', 'running') AND workflow = :workflow AND wake_at IS NULL AND number < :number
+        UNION ALL SELECT number FROM runs INDEXED BY runs_by_workflow
+        WHERE state = 'pending' AND workflow = :workflow AND wake_at <= :now AND number < :number)
+    AND priority >= :priority AND coalesce(starts_at, 0) <= :now
+    AND NOT EXISTS (SELECT 1 FROM tickets WHERE run_id = runs.id AND place = '/')
+"""
+
+
+class Outlook(NamedTuple):
+    """What a process needs to know while there are waiters."""
+
+    has_waiters: bool = False
+    # How long until time alone may serve one. It is 0 or less if that is due.
+    next_in_us: int | None = None
+    # This process's own numbers for its tickets that hold permits.
+    held: Sequence[int] = ()
+    has_holders: bool = False
+    dead_holders: frozenset[str] = frozenset()
+
+    def is_moving(self, near_us: int) -> bool:
+        """Whether a permit may come back soon, with no help from a person."""
+        return self.has_holders or (self.next_in_us is not None and self.next_in_us <= near_us)
+
+
+def outlook(reader: Reader, owner: str | None) -> Outlook:
+    """Give the `owner` if it has waiters. Otherwise one query is enough to see that nobody waits."""
+    db = reader.db
+    has_lanes, expiry, check_at = db.execute(_NEXT).fetchone()
+    if not (has_lanes or check_at or owner):
+        return Outlook()
+    tables, next_at = Tables(db), earliest(expiry if has_lanes else None, check_at)
+    next_in_us = None if next_at is None else 0 if tables.is_clock_behind else next_at - tables.now
+    held = db.execute("SELECT owner, serial FROM tickets WHERE state = 'held' AND owner IS NOT NULL").fetchall()
+    holders = {holder for holder, _ in held}
+    ours = [serial for holder, serial in held if holder == owner]
+    return Outlook(True, next_in_us, ours, bool(holders), frozenset(holders - db.living(holders)))
+
+
+def count_parked_rows(reader: Reader, batch: str) -> int:
+    """Count the rows of a batch that are parked at a limiter. Their ids start with the batch's."""
+    where = "run_id > ? AND run_id < ? AND owner IS NULL AND state <> 'held'"
+    query = f"SELECT count(DISTINCT run_id) FROM tickets WHERE {where}"
+    return int(reader.db.execute(query, (batch, f"{batch}~")).fetchone()[0])
+
+
+def serials_of(reader: Reader, owner: str | None) -> set[int]:
+    query = "SELECT serial FROM tickets WHERE state IN ('waiting', 'held') AND owner = ?"
+    return {serial for (serial,) in reader.db.execute(query, (owner,))}
+
+
+def unqueued_before(reader: Reader, run_id: str, now: int | None) -> tuple[int, list[tuple[int, RunRow]]]:
+    """Return a run's number and, given the time, the runs of its workflow that should go first but have no ticket."""
+    query = "SELECT number, workflow, priority FROM runs WHERE id = ?"
+    number, workflow, priority = reader.db.execute(query, (run_id,)).fetchone()
+    values = {"number": number, "workflow": workflow, "priority": priority, "now": now}
+    numbers = {} if now is None else dict(reader.db.execute(_UNQUEUED, values).fetchall())
+    return number, [(numbers[row.id], row) for row in reader.runs_among(list(numbers))]
+
+
+class Usage(NamedTuple):
+    """One limiter, with its permits in use and its waiters by bucket, and how long each paused bucket still is."""
+
+    settings: Settings
+    in_use: Counter[str]
+    waiting: Counter[str]
+    paused_us: dict[str, int]
+
+
+def usage(reader: Reader) -> list[Usage]:
+    """A dead process's permits and waiters are left out, though nobody may have taken them back yet."""
+    db, now = reader.db, Tables(reader.db).now
+    rows = db.execute("SELECT name, concurrency, rate, period_us, keyed_by FROM limiters ORDER BY name")
+    found = {row[0]: Usage(Settings(*row), Counter(), Counter(), {}) for row in rows}
+    counts = db.execute("SELECT lane, state, owner, count(*) FROM tickets GROUP BY lane, state, owner").fetchall()
+    living = db.living({owner for _, _, owner, _ in counts if owner})
+    for lane, state, owner, count in counts:
+        # A parked step uses nothing until it runs, and a workflow keeps its permit whoever has died.
+        is_using = (state == "held" and owner in living) if is_of_step(lane) else state in ("held", "granted")
+        for bucket in buckets_of(lane) if is_using or state != "held" else ():
+            limiter = found[name_of(bucket)]
+            (limiter.in_use if is_using else limiter.waiting)[bucket] += count
+    query = "SELECT bucket, max(until) FROM expiries WHERE is_pause = 1 AND until > ? GROUP BY bucket"
+    for bucket, until in db.execute(query, (now,)):
+        found[name_of(bucket)].paused_us[bucket] = until - now
+    return list(found.values())
