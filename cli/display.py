@@ -326,5 +326,7 @@ def _batch_summary(run: Run[Any]) -> Iterator[Text]:
         yield line(f"  {count:,} skipped as invalid: ", (context.command("logs", run.id), "cyan"))
     if count := tally.get("removed_unfinished"):
         yield line(f"  {count:,} no longer in the file, and unfinished. They go on if answered, unless cancelled.")
-    if tally["counts"]["waiting"]:
+    if count := tally.get("queued"):
+        yield line(f"  {count:,} waiting for their turn at a limiter: ", (context.command("limiters"), "cyan"))
+    if tally["counts"]["waiting"] > tally.get("queued", 0):
         yield line("See what the waiting rows ask with: ", (context.command("requests", run.id), "cyan"))

@@ -21,8 +21,8 @@ from jalon.journal.rows import RunRow
 
 # `work` means that a run may be ready, and `letters` that an inbox has a message. Both name NOTIFY channels,
 # which workers of earlier releases use too. `served` is `work`, for a listener that takes no batch's offers. `urgent`
-# means that a limiter's queue has moved, or that a run is ready which should go before others.
-Topic = Literal["work", "served", "letters", "urgent"]
+# means that a run is ready which should go before others, and `limiters` that a limiter's queue has moved.
+Topic = Literal["work", "served", "letters", "urgent", "limiters"]
 
 # An offer stays open long enough for a worker to start a process for the project.
 OFFER_SECONDS: Final = 3.0
@@ -75,7 +75,7 @@ class Coordinator:
 
     def announce_work(self) -> None: ...
 
-    def announce_urgent(self) -> None: ...
+    def announce(self, topic: Literal["urgent", "limiters"]) -> None: ...
 
     def announce_message(self, owner: str) -> None: ...
 

@@ -7,6 +7,7 @@ the same time however many wait.
 
 import functools
 import heapq
+import math
 from collections.abc import Collection
 from typing import Final, Literal, Protocol, Self
 
@@ -21,7 +22,7 @@ _MARGIN_SHARE: Final = 0.05
 _LONGEST_MARGIN_US: Final = SECOND
 _MOST_COUNTED: Final = 10_000
 # A key with this many waiters has enough of them to use its next permits.
-_BACKLOG: Final = 2
+_BACKLOG: Final = 3
 
 # What came of waking a run. `busy` means that it couldn't be done now.
 Waking = Literal["ready", "owned", "ended", "busy"]
@@ -48,7 +49,10 @@ class Queue:
         # The buckets that may have gained room, and the lanes whose waiters have changed.
         self._opened: set[str] = set()
         self._changed: set[str] = set()
+        # The priority of each lane that this transaction has left standing in a queue.
+        self._heads: dict[str, int] = {}
         self._ahead: dict[tuple[str, int], int] = {}
+        self._to_resume: set[str] = set()
         # The tickets that had waited, and were given their permits in this transaction.
         self.served: list[Ticket] = []
         for id, is_pause, count in tables.take_expired():
@@ -63,6 +67,7 @@ class Queue:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
             self.serve()
+            self._resume_next()
             self._tables.save()
 
     def declare(self, settings: Settings, age_us: int) -> tuple[Settings, Settings]:
@@ -112,12 +117,13 @@ class Queue:
     def _enqueue(self, ticket: Ticket) -> None:
         ticket.state = "waiting"
         self._tables.save_ticket(ticket)
-        self._changed.add(ticket.lane)
-        earlier = len(self.served)
-        self.serve()
-        if any((it.run_id, it.place) == (ticket.run_id, ticket.place) for it in self.served[earlier:]):
-            ticket.state = "held"
-        self._runs.has_limiter_news = True
+        is_behind = self._heads.get(ticket.lane, -math.inf) >= ticket.priority
+        if not is_behind or self._changed or self._opened:
+            earlier = len(self.served)
+            self._changed.add(ticket.lane)
+            self.serve()
+            if any((it.run_id, it.place) == (ticket.run_id, ticket.place) for it in self.served[earlier:]):
+                ticket.state = "held"
 
     def estimate_wait(self, ticket: Ticket, near_us: int) -> tuple[int, bool]:
         """For a ticket that has just been queued, return the least it must wait, and whether its key has a backlog.
@@ -191,12 +197,13 @@ class Queue:
     def park(self, ticket: Ticket, origin: str) -> None:
         """Keep the place of a ticket that was waiting, while its run is out of memory."""
         ticket.owner, ticket.origin = None, None if self._keeps_order(ticket) else origin
-        self._runs.has_limiter_news = True
         if ticket.state == "held":
             ticket.state = "granted"
             self._call(ticket)
-        else:
-            self.save(ticket)
+            return
+        self.save(ticket)
+        # Dispatchers stop watching the limiters while nobody waits.
+        self._runs.has_limiter_news |= not self._tables.count_ahead(ticket, 1)
 
     def _keeps_order(self, ticket: Ticket) -> bool:
         """Workflows that go a few at a time are never passed over, since their order may matter."""
@@ -277,14 +284,23 @@ class Queue:
                         heapq.heappush(heads, following)
             self._opened.update(lane.bucket for lane in heads)
 
+    def _resume_next(self) -> None:
+        """Wake the runs that are next in the lanes that moved, so that no permit is idle while a run is resumed."""
+        for lane in sorted(self._to_resume):
+            for ticket in self._tables.first_in(lane, _BACKLOG):
+                if not ticket.owner:
+                    self._runs.wake(ticket.run_id)
+
     def _serve_lane(self, lane: Lane) -> None:
         full = self._first_full(lane.id)
-        if not full and (ticket := self._tables.first_in(lane.id)):
+        if not full and (ticket := next(iter(self._tables.first_in(lane.id, 1)), None)):
             if ticket.owner and not self._is_alive(ticket.owner):
                 self._disown(ticket)
                 return
             self._give(ticket)
             self.served.append(ticket)
+            if is_of_step(lane.id) and all(self._tables.settings(b).period_us <= GRANT_US for b in buckets_of(lane.id)):
+                self._to_resume.add(lane.id)
         self._stand(lane.id, full or lane.bucket, goes_last=not full)
 
     def _place(self, lane: str) -> None:
@@ -294,10 +310,12 @@ class Queue:
             self._opened.add(bucket)
 
     def _stand(self, lane: str, bucket: str, *, goes_last: bool = False) -> None:
-        if first := self._tables.first_in(lane):
+        if first := next(iter(self._tables.first_in(lane, 1)), None):
             self._tables.save_lane(lane, bucket, first.priority, goes_last=goes_last)
+            self._heads[lane] = first.priority
         else:
             self._tables.delete_lane(lane)
+            self._heads.pop(lane, None)
 
     def _first_full(self, lane: str) -> str | None:
         return next((id for id in buckets_of(lane) if not self._tables.has_room(id)), None)

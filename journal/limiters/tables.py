@@ -135,9 +135,8 @@ class Tables:
     def ticket(self, run_id: str, place: str) -> Ticket | None:
         return next(iter(self.tickets("run_id = ? AND place = ?", (run_id, place))), None)
 
-    def first_in(self, lane: str) -> Ticket | None:
-        found = self.tickets("lane = ? AND state = 'waiting' ORDER BY priority DESC, number LIMIT 1", (lane,))
-        return next(iter(found), None)
+    def first_in(self, lane: str, most: int) -> list[Ticket]:
+        return self.tickets("lane = ? AND state = 'waiting' ORDER BY priority DESC, number LIMIT ?", (lane, most))
 
     def count_ahead(self, ticket: Ticket, most: int) -> int:
         values = {"lane": ticket.lane, "priority": ticket.priority, "number": ticket.number, "most": most}

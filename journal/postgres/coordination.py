@@ -46,8 +46,8 @@ class PostgresCoordinator(Coordinator):
     def announce_work(self) -> None:
         self._db.execute("NOTIFY jalon_work")
 
-    def announce_urgent(self) -> None:
-        self._db.execute("NOTIFY jalon_urgent")
+    def announce(self, topic: Topic) -> None:
+        self._db.execute(f"NOTIFY jalon_{topic}")
 
     def announce_message(self, owner: str) -> None:
         self._db.execute("SELECT pg_notify('jalon_letters', ?)", (owner,))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Final
+from typing import Final, get_args
 
 import psycopg
 
@@ -26,12 +26,7 @@ WORKER_NAME: Final = "jalon worker"
 _RENEWALS_A_LEASE: Final = 5
 RECONNECT_SECONDS: Final = 0.2
 _CLOSING_SECONDS: Final = 2
-_CHANNELS: Final[dict[Topic, str]] = {
-    "work": "jalon_work",
-    "served": "jalon_work",
-    "letters": "jalon_letters",
-    "urgent": "jalon_urgent",
-}
+_CHANNELS: Final = {topic: f"jalon_{'work' if topic == 'served' else topic}" for topic in get_args(Topic)}
 _RENEW: Final = """
     INSERT INTO owners VALUES (%s, now(), %s) ON CONFLICT (name) DO UPDATE SET renewed_at = excluded.renewed_at
 """

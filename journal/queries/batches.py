@@ -9,6 +9,7 @@ import msgspec
 from jalon.journal.backend import id_list
 from jalon.journal.format.entries import Reason, State, Transitioned
 from jalon.journal.format.pruned import decode_pruned
+from jalon.journal.limiters.queue import Queue
 from jalon.journal.limiters.records import bucket_id
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
@@ -82,7 +83,7 @@ def book_start(store: Store, batch: str, gap_us: int) -> int:
     """Reserve a batch's next start under its rate, and return the microseconds until then."""
     if not gap_us:
         return 0
-    with store.limiters() as queue:
+    with Queue(store) as queue:
         # No limiter has an empty name.
         return queue.book(bucket_id("", batch), gap_us)
 

@@ -54,11 +54,10 @@ def outlook(reader: Reader, owner: str | None) -> Outlook:
     return Outlook(True, next_in_us, ours, bool(holders), frozenset(holders - db.living(holders)))
 
 
-def count_parked_rows(reader: Reader, batch: str) -> int:
-    """Count the rows of a batch that are parked at a limiter. Their ids start with the batch's."""
-    where = "run_id > ? AND run_id < ? AND owner IS NULL AND state <> 'held'"
-    query = f"SELECT count(DISTINCT run_id) FROM tickets WHERE {where}"
-    return int(reader.db.execute(query, (batch, f"{batch}~")).fetchone()[0])
+def parked_rows(reader: Reader, batch: str) -> list[str]:
+    """List the rows of a batch that are parked at a limiter. Their ids start with the batch's."""
+    query = "SELECT DISTINCT run_id FROM tickets WHERE run_id > ? AND run_id < ? AND owner IS NULL AND state <> 'held'"
+    return [run_id for (run_id,) in reader.db.execute(query, (batch, f"{batch}~"))]
 
 
 def serials_of(reader: Reader, owner: str | None) -> set[int]:

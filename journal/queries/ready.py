@@ -61,8 +61,7 @@ def due_by_name(
     reader: Reader, now: int, workflows: Sequence[str], versions: Collection[tuple[str, str]], limit: int
 ) -> list[RunRow]:
     """List up to `limit` due runs of these workflows. One that has a version must be among `versions`."""
-    pinned = id_list([f"{name} {version}" for name, version in versions])
-    values = {"now": now, "free": now, "limit": limit, "names": id_list(workflows), "versions": pinned}
+    values = {"now": now, "free": now, "limit": limit} | _wanted(workflows, versions)
     rows = _due(reader, _IS_WANTED, "runs_by_workflow", values)
     if len(rows) < limit or len(workflows) == 1:
         return [row for row in rows if not row.is_owned]
@@ -70,6 +69,21 @@ def due_by_name(
     each = [due_by_name(reader, now, [workflow], versions, limit) for workflow in workflows]
     in_turn = (row for turn in itertools.zip_longest(*each) for row in turn if row)
     return sorted(in_turn, key=lambda row: -row.priority)[:limit]
+
+
+def newest(
+    reader: Reader, workflow: str, versions: Collection[tuple[str, str]], after: int, limit: int
+) -> tuple[int, list[RunRow]]:
+    """List a workflow's last pending runs, among those numbered past `after`. Return the last number too."""
+    where = f"workflow = :workflow AND {_DUE_WHEN[1]} AND number > :after AND priority = 0 AND {_IS_WANTED}"
+    query = f"SELECT number, id FROM runs INDEXED BY runs_by_workflow WHERE {where} ORDER BY number DESC LIMIT :limit"
+    values = {"workflow": workflow, "after": after, "limit": limit} | _wanted([workflow], versions)
+    found = dict(reader.db.execute(query, values).fetchall())
+    return max(found, default=after), [row for row in reader.runs_among(list(found.values())) if not row.is_owned]
+
+
+def _wanted(workflows: Sequence[str], versions: Collection[tuple[str, str]]) -> dict[str, Any]:
+    return {"names": id_list(workflows), "versions": id_list([f"{name} {version}" for name, version in versions])}
 
 
 def _due(reader: Reader, where: str, index: str, values: dict[str, Any]) -> list[RunRow]:

@@ -10,12 +10,12 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, get_args
 
 from jalon.journal.backend import Coordinator, Topic
 from jalon.journal.threads import start_thread
 
-_FILES: Final[dict[Topic, str]] = {"work": "work", "served": "work", "letters": "letters", "urgent": "urgent"}
+_FILES: Final[dict[Topic, str]] = {topic: "work" if topic == "served" else topic for topic in get_args(Topic)}
 _IN_ATTRIB: Final = 4
 # The watch's number, and three more fields. An event on a file has no name after them.
 _EVENT: Final = struct.Struct("iIII")
@@ -33,8 +33,8 @@ class SqliteCoordinator(Coordinator):
     def announce_work(self) -> None:
         self._announced.add("work")
 
-    def announce_urgent(self) -> None:
-        self._announced.add("urgent")
+    def announce(self, topic: Topic) -> None:
+        self._announced.add(topic)
 
     def announce_message(self, owner: str) -> None:
         self._announced.add("letters")
@@ -71,7 +71,10 @@ class SqliteCoordinator(Coordinator):
             while not self._is_closed:
                 if not (files and events.poll(_QUIET_MS)) and not self._is_closed:
                     # Each quiet spell renews the watches, since someone may have deleted their files.
-                    before, files = files, {self._add_watch(libc, descriptor, name): name for name in _FILES.values()}
+                    before, files = (
+                        files,
+                        {self._add_watch(libc, descriptor, name): name for name in {*_FILES.values()}},
+                    )
                     self.poll_seconds = 0 if -1 in files else _POLL_SECONDS
                     self._tell({files[watch] for watch in files.keys() - before.keys()})
                 elif not self._is_closed:

@@ -1,7 +1,8 @@
 """Writes to a journal: creates, claims and releases runs, appends their entries, and accepts messages for them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from jalon.journal.backend import GONE, Database, EntryRow, id_list
 from jalon.journal.errors import KeyNeeded, taken_over
@@ -38,6 +39,7 @@ class Store(Reader):
         self.news: list[tuple[str, int, Entry]] = []
         # Whether to list each run's end in the table `endings`, until someone has announced it.
         self.keeps_endings: Callable[[], bool] = bool
+        self.limiter_changes: list[Callable[[Queue], object]] = []
         self.has_limiter_news = False
 
     def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
@@ -74,21 +76,22 @@ class Store(Reader):
             self._drop_tickets(ended)
         return lapsed
 
-    @contextmanager
-    def limiters(self) -> Iterator[Queue]:
-        had_news = self.has_limiter_news
+    def change_limiters(self) -> None:
+        """Call it last in a transaction, so that whoever holds the limiters' lock waits for no other lock."""
+        changes, self.limiter_changes = self.limiter_changes, []
         with Queue(self) as queue:
-            yield queue
-        if self.has_limiter_news and not had_news:
-            self.coordinator.announce_urgent()
+            for change in changes:
+                change(queue)
+        if self.has_limiter_news:
+            self.coordinator.announce("limiters")
+            # Others will act on this commit, so a restart of the server must not lose it.
+            self.db.must_sync = True
 
     def _drop_tickets(self, ended: dict[str, set[str]]) -> None:
         """A workflow's permits come back in the commit that ends it, so that no crash can come between the two."""
         query = "SELECT DISTINCT run_id FROM tickets WHERE run_id IN (SELECT value FROM json_each(?))"
-        if limited := self.db.execute(query, (id_list(list(ended)),)).fetchall():
-            with self.limiters() as queue:
-                for (run_id,) in limited:
-                    queue.end_machines(run_id, ended[run_id])
+        for (run_id,) in self.db.execute(query, (id_list(list(ended)),)).fetchall():
+            self.limiter_changes.append(functools.partial(Queue.end_machines, run_id=run_id, paths=ended[run_id]))
 
     def wake(self, run_id: str) -> Waking:
         """Make a parked run ready."""
@@ -135,7 +138,7 @@ class Store(Reader):
         if not (own or created.reserved_until or created.batch):
             self.coordinator.announce_work()
             if created.priority > 0:
-                self.coordinator.announce_urgent()
+                self.coordinator.announce("urgent")
         return lease
 
     def evict(self, row: RunRow, now: int) -> RunRow:
@@ -221,8 +224,8 @@ class Store(Reader):
             lease.add(entry)
         self.append([lease.take()])
         self.coordinator.announce_work()
-        if row.priority > 0:
-            self.coordinator.announce_urgent()
+        if row.priority > 0 or type(entries[0]) is RunWoken:
+            self.coordinator.announce("urgent")
         return lease
 
 

@@ -202,11 +202,13 @@ class Writer:
     def _commit(self, group: CommitGroup, *, wait: bool) -> bool:
         def work() -> None:
             group.news = self._store.news = []
-            self._store.has_limiter_news = False
+            self._store.limiter_changes, self._store.has_limiter_news = [], False
             if group.appends:
                 group.lapsed = self._store.append(group.appends)
             if group.jobs:
                 group.results = [self._run_job(job) for job, _ in group.jobs]
+            if self._store.limiter_changes:
+                self._store.change_limiters()
             group.has_limiter_news = self._store.has_limiter_news
 
         started, self._store.db.must_sync = time.monotonic(), group.must_sync

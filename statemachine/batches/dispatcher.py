@@ -9,7 +9,7 @@ from typing import Final
 import msgspec
 
 from jalon.common.times import SECOND
-from jalon.journal.queries import limiters, ready
+from jalon.journal.queries import ready
 from jalon.journal.rows import RunRow
 from jalon.statemachine.batches import output
 from jalon.statemachine.batches.plan import Item, Plan
@@ -41,7 +41,7 @@ class RowDispatcher(LocalDispatcher):
         # Rows last seen running in other processes, by id. Those that are `True` take a slot.
         self._elsewhere: dict[str, bool] = {}
         self._has_swept = False
-        self._ran = self._failures = self._queued = 0
+        self._ran = self._failures = 0
         self._expects_permits = False
         self._poll_now = asyncio.Event()
         self._since = self._polled_at = self._ran_at = self.host.now()
@@ -70,7 +70,6 @@ class RowDispatcher(LocalDispatcher):
             self._due = self._find_due(go_ahead)
             with self.host.permits.watched(self._poll_now.set):
                 await self.dispatch()
-            await self._count_queued()
         finally:
             watching.cancel()
             tally = self._report(self._roster.tally())
@@ -116,15 +115,10 @@ class RowDispatcher(LocalDispatcher):
         if self.running:
             return False
         # Rows that are parked at a limiter are waited for, as a run waits for a timer that is near.
-        is_patient = await self._count_queued() > 0 and self.host.now() < self._ran_at + PATIENCE_US
+        is_patient = self._roster.queued > 0 and self.host.now() < self._ran_at + PATIENCE_US
         self._expects_permits = is_patient and (await self.host.permits.catch_up()).is_moving(self.host.near_us)
         await self._poll(for_changes=not self._expects_permits)
         return self.has_queued
-
-    async def _count_queued(self) -> int:
-        if self._roster.counts["waiting"]:
-            self._queued = await self.host.read(lambda reader: limiters.count_parked_rows(reader, self._spec.batch))
-        return min(self._queued, self._roster.counts["waiting"])
 
     async def execute(self, key: str, alone: bool) -> None:
         entrant = self._roster.entrants[key]
@@ -157,7 +151,6 @@ class RowDispatcher(LocalDispatcher):
             ):
                 reported = now
                 if self._roster.counts != self._reported:
-                    await self._count_queued()
                     self._report()
 
     async def _poll(self, *, for_changes: bool) -> None:
@@ -189,12 +182,12 @@ class RowDispatcher(LocalDispatcher):
         if summary.reason == "interrupted" or summary.is_ready or (row.owner and not row.is_owned):
             self.add(entrant.key, may_have_crashed=summary.reason == "interrupted")
         else:
-            self._roster.move(entrant, summary.state, summary.reason, summary.error)
+            self._roster.move(entrant, summary.state, summary.reason, summary.error, is_queued=entrant.is_queued)
 
     def _report(self, tally: Tally | None = None) -> Tally:
         tally = tally or Tally(dict(self._roster.counts))
         tally.ran, tally.since = self._ran, self._since
-        tally.queued, tally.cost = min(self._queued, tally.counts["waiting"]), from_nanos(self._roster.cost_nanos)
+        tally.queued, tally.cost = self._roster.queued, from_nanos(self._roster.cost_nanos)
         self._reported = tally.counts
         report_progress(msgspec.Raw(msgspec.json.encode(tally)))
         return tally

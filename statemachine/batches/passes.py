@@ -12,7 +12,7 @@ import msgspec
 
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.format.entries import Failure, Target
-from jalon.journal.queries import batches
+from jalon.journal.queries import batches, limiters
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
@@ -57,7 +57,11 @@ async def _sweep(spec: PassSpec, number: int) -> Tally:
         skipped = itertools.islice((f"skipped: {item.problem}" for item in plan if item.problem), MOST_LISTED)
         for text in (*plan.heading.warnings, *skipped) if number == 0 else ():
             frontend.log(f"warning: {text}")
-        roster = await host.read(lambda reader: Roster(spec.batch, batches.rows_of(reader, spec.batch), plan))
+        roster = await host.read(
+            lambda reader: Roster(
+                spec.batch, batches.rows_of(reader, spec.batch), plan, limiters.parked_rows(reader, spec.batch)
+            )
+        )
         held.dispatcher = RowDispatcher(spec, plan, roster)
     resumed = history.claim if history.claim and history.claim.lifts else None
     tally = await held.dispatcher.sweep(GoAhead((resumed or history.created).at, bool(resumed) or spec.retry_failed))

@@ -32,6 +32,8 @@ class Entrant(Struct, gc=False):
     rows: int = 0
     is_outdated: bool = False
     cost_nanos: int = 0
+    # It is parked at a limiter.
+    is_queued: bool = False
 
 
 class Cause(Struct):
@@ -67,7 +69,7 @@ class Tally(Struct, omit_defaults=True):
 
 
 class Roster:
-    def __init__(self, batch: str, known: Iterable[KnownRow], plan: Plan) -> None:
+    def __init__(self, batch: str, known: Iterable[KnownRow], plan: Plan, queued: Iterable[str]) -> None:
         self._batch = batch
         self._plan = plan
         self.counts: dict[str, int] = dict.fromkeys(get_args(State), 0)
@@ -85,6 +87,9 @@ class Roster:
                 entrant.rows += 1
                 entrant.is_outdated = entrant.content != item.content
                 self.counts[entrant.state] += 1
+        self.queued = 0
+        for entrant in filter(None, map(self.find, queued)):
+            self.move(entrant, entrant.state, entrant.reason, entrant.error, is_queued=True)
 
     def run_id(self, entrant: Entrant) -> str:
         """Made from what identifies the row, so that two passes can't make two runs of it."""
@@ -96,10 +101,20 @@ class Roster:
         entrant = self.entrants.get(key)
         return entrant if entrant and (entrant.content, entrant.generation) == (content, generation) else None
 
-    def move(self, entrant: Entrant, state: State, reason: Reason | None = None, error: str | None = None) -> None:
+    def move(
+        self,
+        entrant: Entrant,
+        state: State,
+        reason: Reason | None = None,
+        error: str | None = None,
+        *,
+        is_queued: bool = False,
+    ) -> None:
+        is_queued &= state == "waiting"
+        self.queued += (is_queued - entrant.is_queued) * entrant.rows
         self.counts[entrant.state] -= entrant.rows
         self.counts[state] += entrant.rows
-        entrant.state, entrant.reason, entrant.error = state, reason, error
+        entrant.state, entrant.reason, entrant.error, entrant.is_queued = state, reason, error, is_queued
 
     def charge(self, entrant: Entrant, cost: float) -> None:
         """`cost` is all that the row's run has spent. It may come from a read that is out of date."""

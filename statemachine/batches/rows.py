@@ -66,7 +66,8 @@ class Rows:
         self.offers.row_seconds.append(run.seconds)
         # A row that its pass stopped has not failed: the next pass goes on with it.
         is_put_off = run.reason == "stopped" and is_run_ending()
-        self._roster.move(entrant, "pending" if is_put_off else run.state, run.reason, run.error)
+        is_queued = run.state == "waiting" and {wait["kind"] for wait in run.waiting_for} == {"limiter"}
+        self._roster.move(entrant, "pending" if is_put_off else run.state, run.reason, run.error, is_queued=is_queued)
 
     async def _run(self, entrant: Entrant, item: Item | None, options: runs.ClaimOptions) -> runs.Run[Any]:
         host, run_id, workflow = self._host, self._roster.run_id(entrant), self.workflow

@@ -1,6 +1,7 @@
 """Runs the ready runs of an engine's served workflows in its own process, and fires their schedules."""
 
 import asyncio
+import functools
 import logging
 import math
 import random
@@ -23,12 +24,14 @@ from jalon.statemachine.core.errors import RunOwned, SimulatedCrash
 from jalon.statemachine.core.operations.limiter import DECLARED
 from jalon.statemachine.core.views.run import history_of
 from jalon.statemachine.schedules.status import read_schedule
+from jalon.statemachine.workers.pacing import AT_A_TIME, Pacer
 from jalon.statemachine.workers.ready_runs import ReadyRuns
 
 # No notification comes when an owner dies, so such runs are looked for this often.
 _RECOVERY_SECONDS: Final = 1.0
 _PAUSE_AFTER_ERROR_SECONDS: Final = 1.0
 _SHORT_ENTRIES: Final = 32
+_NEWEST: Final = 8
 # After a burst of looks for work, they are this far apart. A steady flow of runs then shares its commits.
 _LOOK_GAP_SECONDS: Final = 0.01
 _BURST_SECONDS: Final = 0.2
@@ -55,6 +58,8 @@ class Server(LocalDispatcher):
         self._names = list(dict.fromkeys(workflow.name for workflow in host.served))
         self._versions = [(workflow.name, workflow.version) for workflow in host.served if workflow.version]
         self._queue = ReadyRuns(host, self._query, self.running.keys)
+        self._pacer = Pacer()
+        self._newest_seen: dict[str, int] = {}
         self._taken: dict[str, RunRow] = {}
         self._next_look = -math.inf
         self._lone_seconds: dict[str, float] = {}
@@ -112,7 +117,11 @@ class Server(LocalDispatcher):
                 self._park_sleepers()
         except Exception as error:
             await self._pause_after(error)
+        rest_seconds = self._pacer.next_at - time.monotonic()
+        timer = asyncio.get_running_loop().call_later(rest_seconds, self._news.set) if rest_seconds > 0 else None
         await self.host.journal.await_notification("served", POLL_SECONDS)
+        if timer:
+            timer.cancel()
         self._must_look, now = True, time.monotonic()
         self._next_look = max(self._next_look, now - _BURST_SECONDS) + _LOOK_GAP_SECONDS
         if self._next_look > now and not (self.has_queued or self._queue.has_read_ahead):
@@ -138,13 +147,21 @@ class Server(LocalDispatcher):
         if is_whole := time.monotonic() > self._recovered_at + _RECOVERY_SECONDS:
             self._recovered_at = time.monotonic()
             rows = ready.left_unfinished(reader, now)
-        rows += ready.due_by_name(
-            reader, now, [*self._names, SCHEDULE, _PASS], self._versions, limit + len(self._foreign)
-        )
+        if is_paced := bool(self._pacer.workflows):
+            limit = min(limit, 2 * AT_A_TIME + len(self.running))
+        names = [*self._names, SCHEDULE, _PASS]
+        due = ready.due_by_name(reader, now, names, self._versions, limit + len(self._foreign))
+        rows += self._pacer.admit(due, functools.partial(self._newest, reader)) if is_paced else due
         self._must_look |= len(rows) >= limit
         foreign = {row.id: row.seq for row in rows if not self._is_ours(reader, row)}
         self._foreign = foreign if is_whole else self._foreign | foreign
         return [row for row in rows if row.id not in foreign]
+
+    def _newest(self, reader: Reader, workflow: str) -> list[RunRow]:
+        """Each is offered once, so that nearly all of a long queue still starts in order."""
+        last, rows = ready.newest(reader, workflow, self._versions, self._newest_seen.get(workflow, 0), _NEWEST)
+        self._newest_seen[workflow] = last
+        return rows
 
     def _is_ours(self, reader: Reader, row: RunRow) -> bool:
         if row.served:
@@ -164,7 +181,7 @@ class Server(LocalDispatcher):
         return launch is not None and launch.target.kind in (SERVED, "python") and launch.workflow in self._names
 
     async def execute(self, key: str, alone: bool) -> None:
-        row = self._taken.pop(key)
+        row, started_at = self._taken.pop(key), time.monotonic()
         workflow = self.host.served.find(row.workflow, row.version) if row.served == row.workflow else None
         options = ClaimOptions(
             "recover", alone=alone, epoch=row.epoch, is_short=row.seq <= _SHORT_ENTRIES, gives_way=True
@@ -180,6 +197,8 @@ class Server(LocalDispatcher):
             _log.error(message, key, self._queue.back_off(key), error, exc_info=trace, extra={"run_id": key})
             return
         self._queue.end_backoff(key)
+        if run and run.state == "waiting" and row.state == "pending" and history_of(run).has_awaited_limiter:
+            self._pacer.note_parked(row.workflow, started_at)
         wake_at = run and run.state == "waiting" and history_of(run).wake_at
         if wake_at and wake_at < self.host.now() + self.host.near_us:
             self.host.clock.call_at(wake_at, self._news.set)

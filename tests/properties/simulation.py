@@ -222,7 +222,7 @@ class Simulation:
             engine._host.served = Served([self._main] * self.schedule.is_served)
             writer = SimulatedWriter(journal._store, self.schedule.commits, self.counts)
             journal.writer = engine._host.chunks._writer = writer
-            writer.on_limiter_news = engine._host.permits._on_news
+            writer.on_limiter_news = engine._host.permits._changed.set
             writer.on_take, writer.on_failure = self.outside.on_take, self._after_failed_write
             try:
                 with suppress(OwnershipLost), refusing_threads(self.schedule.refused_threads, self.counts):

@@ -260,8 +260,7 @@ class RunOwner:
         inbox = store.release(self.lease)
         # A permit that came while the run was still owned has woken nobody.
         if self._has_tickets and not inbox and store.lock_run(self.lease.run_id) == self.lease.epoch:
-            with store.limiters() as queue:
-                queue.after_release(self.lease.run_id, self._parked_at)
+            store.limiter_changes.append(lambda queue: queue.after_release(self.lease.run_id, self._parked_at))
         return inbox
 
     def deliver(self, inbox: list[InboxMessage]) -> None:

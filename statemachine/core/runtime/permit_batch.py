@@ -55,32 +55,38 @@ class Batch(Struct):
 class Outcome(Struct):
     # For each declaration: the settings that were in force, and those that are now.
     settings: list[tuple[Settings, Settings]] = []
-    held: list[int] = []
+    # Those that were asked for and got their permits, and all of any process that had waited and got theirs.
+    held: list[Ticket] = []
+    served: list[Ticket] = []
     long: set[int] = set()
 
 
 def apply(store: Store, batch: Batch, near_us: int) -> Outcome:
-    outcome, owner = Outcome(), store.db.owner
-    with store.limiters() as queue:
-        for settings, since in batch.declarations.values():
-            outcome.settings.append(queue.declare(settings, round((time.monotonic() - since) * SECOND)))
-        for change in batch.changes:
-            change(queue)
-        asked = [*((permit.ticket, permit) for permit in batch.requests), *((it, None) for it in batch.proxies)]
-        for given, permit in sorted(asked, key=lambda pair: (-pair[0].priority, pair[0].number)):
-            if permit is None and queue.find(given.run_id, given.place):
-                continue
-            # It is a copy, since the transaction may be made again.
-            queue.request(ticket := replace(given))
-            if permit and ticket.state == "held":
-                outcome.held.append(ticket.serial)
-            elif permit:
-                least_us, has_backlog = queue.estimate_wait(ticket, near_us)
-                if least_us > near_us or (has_backlog and permit.gives_way):
-                    outcome.long.add(ticket.serial)
-    outcome.held += [ticket.serial for ticket in queue.served if ticket.owner == owner]
-    store.db.must_sync |= store.has_limiter_news or bool(batch.declarations)
+    """The outcome is filled in at the end of the transaction."""
+    outcome = Outcome()
+    store.limiter_changes.append(lambda queue: _apply(queue, batch, near_us, outcome))
+    store.db.must_sync |= bool(batch.declarations)
     return outcome
+
+
+def _apply(queue: Queue, batch: Batch, near_us: int, outcome: Outcome) -> None:
+    for settings, since in batch.declarations.values():
+        outcome.settings.append(queue.declare(settings, round((time.monotonic() - since) * SECOND)))
+    for change in batch.changes:
+        change(queue)
+    asked = [*((permit.ticket, permit) for permit in batch.requests), *((it, None) for it in batch.proxies)]
+    for given, permit in sorted(asked, key=lambda pair: (-pair[0].priority, pair[0].number)):
+        if permit is None and queue.find(given.run_id, given.place):
+            continue
+        # It is a copy, since the transaction may be made again.
+        queue.request(ticket := replace(given))
+        if permit and ticket.state == "held":
+            outcome.held.append(ticket)
+        elif permit:
+            least_us, has_backlog = queue.estimate_wait(ticket, near_us)
+            if least_us > near_us or (has_backlog and permit.gives_way):
+                outcome.long.add(ticket.serial)
+    outcome.served = queue.served
 
 
 def log_conflict(ours: Settings, old: Settings, present: Settings) -> None:

@@ -48,7 +48,7 @@ class Permits:
         self._changed = asyncio.Event()
         self._listeners: list[Callable[[], object]] = []
         self._watcher: asyncio.Task[None] | None = None
-        journal.writer.on_limiter_news = self._on_news
+        journal.writer.on_limiter_news = self._changed.set
 
     def declare(self, declarations: Iterable[Declaration]) -> None:
         for each in declarations:
@@ -167,7 +167,7 @@ class Permits:
             if not permit.is_long:
                 self._short[serial] = permit
             permit.answered.set_result(None)
-        self._grant(outcome.held)
+        self._grant(it.serial for it in (*outcome.held, *outcome.served) if it.owner == self._journal.owner)
         if self._waiting and batch.requests:
             self._watch()
 
@@ -181,20 +181,20 @@ class Permits:
         """For a dispatcher: serve parked waiters as time passes, and call `listener` when a run should go first."""
         self._listeners.append(listener)
         try:
+            self._journal.listen("urgent", self._on_urgent)
             self._watch()
             yield
         finally:
             self._listeners.remove(listener)
 
-    def _on_news(self) -> None:
-        self._changed.set()
+    def _on_urgent(self) -> None:
         for listener in self._listeners:
             listener()
 
     def _watch(self) -> None:
         self._changed.set()
         if self._watcher is None:
-            self._journal.listen("urgent", self._on_news)
+            self._journal.listen("limiters", self._changed.set)
         if self._watcher is None or self._watcher.done():
             self._watcher = self._loop.create_task(self._keep_watching(), context=Context())
 
