@@ -22,6 +22,15 @@ _DUE_WHEN: Final = (
     "state = 'pending' AND wake_at <= :free AND coalesce(starts_at, 0) <= :now",
 )
 _DUE: Final = " UNION ALL ".join(f"SELECT number FROM runs WHERE {{batch}} AND {when}" for when in _DUE_WHEN)
+# The limit keeps other conditions out, which could lead PostgreSQL to an index that has every run.
+_DUE_WITH_PRIORITY: Final = (
+    " UNION ALL ".join(
+        "SELECT number, priority, workflow, batch, served, version FROM runs INDEXED BY runs_with_priority"
+        f" WHERE priority <> 0 AND {when}"
+        for when in _DUE_WHEN
+    )
+    + f" LIMIT {NO_LIMIT}"
+)
 _IS_WANTED: Final = """
     workflow IN (SELECT value FROM json_each(:names)) AND batch IS NULL AND (coalesce(version, '') = ''
         OR coalesce(served, workflow) || ' ' || version IN (SELECT value FROM json_each(:versions)))
@@ -71,6 +80,14 @@ def due_by_name(
     return sorted(in_turn, key=lambda row: -row.priority)[:limit]
 
 
+def woken_by_name(
+    reader: Reader, now: int, workflows: Sequence[str], versions: Collection[tuple[str, str]], limit: int
+) -> list[RunRow]:
+    """Like `due_by_name`, without the pending runs that have no priority."""
+    values = {"now": now, "free": now, "limit": limit} | _wanted(workflows, versions)
+    return [row for row in _due(reader, _IS_WANTED, "runs_by_workflow", values, with_new=False) if not row.is_owned]
+
+
 def newest(
     reader: Reader, workflow: str, versions: Collection[tuple[str, str]], after: int, limit: int
 ) -> tuple[int, list[RunRow]]:
@@ -86,20 +103,19 @@ def _wanted(workflows: Sequence[str], versions: Collection[tuple[str, str]]) -> 
     return {"names": id_list(workflows), "versions": id_list([f"{name} {version}" for name, version in versions])}
 
 
-def _due(reader: Reader, where: str, index: str, values: dict[str, Any]) -> list[RunRow]:
-    """List up to `limit` due runs, the highest priority first."""
-    with_priority = _due_numbers(f"priority <> 0 AND {where}", "runs_with_priority")
+def _due(reader: Reader, where: str, index: str, values: dict[str, Any], *, with_new: bool = True) -> list[RunRow]:
+    """List up to `limit` due runs, the highest priority first. Unless `with_new`, a pending one needs a priority."""
     # Those that have none need no sorting, so a long queue of them costs no more than a short one.
+    plain = " UNION ALL ".join(
+        f"SELECT number FROM runs INDEXED BY {index} WHERE priority = 0 AND {where} AND {when}"
+        for when in _DUE_WHEN[: None if with_new else 1]
+    )
     numbers = f"""
-        SELECT number FROM ({with_priority} ORDER BY priority DESC, number LIMIT :limit) AS ranked
-        UNION ALL SELECT number FROM ({_due_numbers(f"priority = 0 AND {where}", index)} LIMIT :limit) AS plain
+        SELECT number FROM (SELECT number FROM ({_DUE_WITH_PRIORITY}) AS due WHERE {where}
+            ORDER BY priority DESC, number LIMIT :limit) AS ranked
+        UNION ALL SELECT number FROM ({plain} LIMIT :limit) AS plain
     """
     return reader.select_runs(f"WHERE number IN ({numbers}) ORDER BY priority DESC, number LIMIT :limit", values)
-
-
-def _due_numbers(where: str, index: str) -> str:
-    select = f"SELECT number, priority FROM runs INDEXED BY {index} WHERE {where}"
-    return " UNION ALL ".join(f"{select} AND {when}" for when in _DUE_WHEN)
 
 
 def debounced(reader: Reader, key: str, after: int) -> list[RunRow]:

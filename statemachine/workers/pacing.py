@@ -6,23 +6,29 @@ while the runs that hold them wait their turn to write.
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Final
 
+from jalon.journal.queries import ready
 from jalon.journal.rows import RunRow
+from jalon.journal.store.reader import Reader
 
-AT_A_TIME: Final = 32
-_LEAST_GAP_SECONDS: Final = 0.05
+_AT_A_TIME: Final = 32
+_NEWEST: Final = 8
+_LEAST_GAP_SECONDS: Final = 0.1
 # After some have parked, no more start for this many times as long as they took.
-_REST_FACTOR: Final = 2
-_LONGEST_REST_SECONDS: Final = 0.5
+_REST_FACTOR: Final = 3
+_LONGEST_REST_SECONDS: Final = 0.75
 _MEMORY_SECONDS: Final = 2.0
 
 
 class Pacer:
-    def __init__(self) -> None:
+    def __init__(self, versions: Collection[tuple[str, str]]) -> None:
         self.next_at = -math.inf
+        self._versions = versions
         self._parked_at: dict[str, float] = {}
+        self._has_long_queue = False
+        self._newest_seen: dict[str, int] = {}
 
     @property
     def workflows(self) -> list[str]:
@@ -33,15 +39,17 @@ class Pacer:
         now = self._parked_at[workflow] = time.monotonic()
         self.next_at = max(self.next_at, now + min((now - started_at) * _REST_FACTOR, _LONGEST_REST_SECONDS))
 
-    def admit(self, rows: list[RunRow], newest: Callable[[str], list[RunRow]]) -> list[RunRow]:
-        """Choose among the ready runs. A workflow's `newest` start early, so that another key's runs needn't queue."""
-        paced = self.workflows
-        new = [row for row in rows if row.state == "pending" and row.workflow in paced and row.priority <= 0]
-        if len(new) < AT_A_TIME // 2:
-            return rows
-        held_back = {row.id for row in new}
-        others = [row for row in rows if row.id not in held_back]
-        if (now := time.monotonic()) < self.next_at:
-            return others
-        self.next_at = now + _LEAST_GAP_SECONDS
-        return [*others, *new[:AT_A_TIME], *(row for workflow in paced for row in newest(workflow))]
+    def due(self, reader: Reader, now: int, workflows: list[str], foreign: int) -> list[RunRow]:
+        """List the runs of these workflows that may start now. Up to `foreign` of them may not be ours."""
+        limit = _AT_A_TIME + foreign
+        if self._has_long_queue and time.monotonic() < self.next_at:
+            return ready.woken_by_name(reader, now, workflows, self._versions, limit)
+        self.next_at = time.monotonic() + _LEAST_GAP_SECONDS
+        rows = ready.due_by_name(reader, now, workflows, self._versions, limit)
+        self._has_long_queue = len(rows) > limit // 2
+        # The newest few start early, once each, so that another key's runs don't wait behind the whole queue.
+        for name in workflows if len(rows) == limit and rows[-1].priority <= 0 else ():
+            seen = self._newest_seen.get(name, 0)
+            self._newest_seen[name], newest = ready.newest(reader, name, self._versions, seen, _NEWEST)
+            rows += newest
+        return rows

@@ -1,7 +1,6 @@
 """Runs the ready runs of an engine's served workflows in its own process, and fires their schedules."""
 
 import asyncio
-import functools
 import logging
 import math
 import random
@@ -24,14 +23,13 @@ from jalon.statemachine.core.errors import RunOwned, SimulatedCrash
 from jalon.statemachine.core.operations.limiter import DECLARED
 from jalon.statemachine.core.views.run import history_of
 from jalon.statemachine.schedules.status import read_schedule
-from jalon.statemachine.workers.pacing import AT_A_TIME, Pacer
+from jalon.statemachine.workers.pacing import Pacer
 from jalon.statemachine.workers.ready_runs import ReadyRuns
 
 # No notification comes when an owner dies, so such runs are looked for this often.
 _RECOVERY_SECONDS: Final = 1.0
 _PAUSE_AFTER_ERROR_SECONDS: Final = 1.0
 _SHORT_ENTRIES: Final = 32
-_NEWEST: Final = 8
 # After a burst of looks for work, they are this far apart. A steady flow of runs then shares its commits.
 _LOOK_GAP_SECONDS: Final = 0.01
 _BURST_SECONDS: Final = 0.2
@@ -58,8 +56,7 @@ class Server(LocalDispatcher):
         self._names = list(dict.fromkeys(workflow.name for workflow in host.served))
         self._versions = [(workflow.name, workflow.version) for workflow in host.served if workflow.version]
         self._queue = ReadyRuns(host, self._query, self.running.keys)
-        self._pacer = Pacer()
-        self._newest_seen: dict[str, int] = {}
+        self._pacer = Pacer(self._versions)
         self._taken: dict[str, RunRow] = {}
         self._next_look = -math.inf
         self._lone_seconds: dict[str, float] = {}
@@ -147,21 +144,16 @@ class Server(LocalDispatcher):
         if is_whole := time.monotonic() > self._recovered_at + _RECOVERY_SECONDS:
             self._recovered_at = time.monotonic()
             rows = ready.left_unfinished(reader, now)
-        if is_paced := bool(self._pacer.workflows):
-            limit = min(limit, 2 * AT_A_TIME + len(self.running))
-        names = [*self._names, SCHEDULE, _PASS]
-        due = ready.due_by_name(reader, now, names, self._versions, limit + len(self._foreign))
-        rows += self._pacer.admit(due, functools.partial(self._newest, reader)) if is_paced else due
+        paced = self._pacer.workflows
+        names = [name for name in (*self._names, SCHEDULE, _PASS) if name not in paced]
+        rows += ready.due_by_name(reader, now, names, self._versions, limit + len(self._foreign))
         self._must_look |= len(rows) >= limit
+        if paced:
+            rows += self._pacer.due(reader, now, paced, len(self._foreign))
+            rows.sort(key=lambda row: -row.priority)
         foreign = {row.id: row.seq for row in rows if not self._is_ours(reader, row)}
         self._foreign = foreign if is_whole else self._foreign | foreign
         return [row for row in rows if row.id not in foreign]
-
-    def _newest(self, reader: Reader, workflow: str) -> list[RunRow]:
-        """Each is offered once, so that nearly all of a long queue still starts in order."""
-        last, rows = ready.newest(reader, workflow, self._versions, self._newest_seen.get(workflow, 0), _NEWEST)
-        self._newest_seen[workflow] = last
-        return rows
 
     def _is_ours(self, reader: Reader, row: RunRow) -> bool:
         if row.served:
