@@ -7,7 +7,7 @@ SOURCE := api cli common integrations journal providers specs statemachine
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
-.PHONY: install demo demo-agents demo-service test test-model chaos lint format bench bench-breakdown bench-front-ends bench-batches bench-postgres bench-service docs clean
+.PHONY: install demo demo-agents demo-enrich demo-service test test-model chaos lint format bench bench-breakdown bench-front-ends bench-batches bench-postgres bench-service bench-limiters docs clean
 
 # Compiled here, since PYTHONDONTWRITEBYTECODE would make each of the tests' commands do it again.
 install: $(INSTALLED)
@@ -27,6 +27,9 @@ demo: install
 
 demo-agents: install
 	@$(BIN)/python examples/release_check/demo.py
+
+demo-enrich: install
+	@$(BIN)/python examples/enrich/demo.py
 
 # Serves until Ctrl-C. Option: PORT=8001.
 demo-service: install
@@ -80,6 +83,9 @@ bench-postgres: install $(VENV)/peers/installed
 
 bench-service: install $(VENV)/peers/installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/service.py $(VENV)/peers/bin/python
+
+bench-limiters: install
+	PYTHONPATH=tests $(BIN)/python benchmarks/limiters.py
 
 $(VENV)/peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv $(VENV)/peers

@@ -95,6 +95,7 @@ class Journal:
 
         def run() -> T:
             with db.explaining_errors(), closing(_open_maintenance(db, cancelled)) as maintenance:
+                maintenance.db.clock = db.clock
                 return work(maintenance)
 
         try:

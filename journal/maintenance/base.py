@@ -231,6 +231,10 @@ class Maintenance(ABC):
     def shrink(self) -> int:
         """After a prune, free what space it can, and return the number of bytes. It opens its own transactions."""
 
+    def forget_idle_keys(self) -> None:
+        """A limiter's keys may name customers. Those that it no longer needs are otherwise dropped at its next use."""
+        self.store.change_limiters()
+
     def erase_deleted(self) -> None:  # noqa: B027
         """Leave no trace of deleted rows in the journal's files, where a client can. It needs no transaction."""
 

@@ -84,8 +84,8 @@ def book_start(store: Store, batch: str, gap_us: int) -> int:
     if not gap_us:
         return 0
     with Queue(store) as queue:
-        # No limiter has an empty name.
-        return queue.book(bucket_id("", batch), gap_us)
+        # No limiter has an empty name. A pass with another rate doesn't wait out this one's gap.
+        return queue.book(bucket_id("", f"{batch} {gap_us}"), gap_us)
 
 
 def save_plan(store: Store, batch: str, pass_id: str, file: IO[bytes]) -> None:

@@ -82,6 +82,7 @@ async def fork(host: Host, run_id: str, at: int, fork_id: str) -> None:
     assert isinstance(original, e.RunCreated)
     now, nonce = host.clock.now(), secrets.token_hex(16)
     created = replace(original, at=now, nonce=nonce, name=None, parent=None, batch=None, fork_of=(run_id, at))
+    created.debounce = created.starts_at = None
     entries = [replace(entry, nonce=nonce) if isinstance(entry, e.HistorySummed) else entry for entry in copied]
     history = fold([created, *entries], compact=True)
     entries += history.apply_new(_opening(history, now), now)

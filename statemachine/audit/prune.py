@@ -95,6 +95,7 @@ def prune(
         outcome.freed_bytes = maintenance.shrink()
         # Even if nothing was removed, since an earlier prune may not have lived to do this.
         if is_erasure:
+            maintenance.write(maintenance.forget_idle_keys)
             maintenance.erase_deleted()
     return outcome
 

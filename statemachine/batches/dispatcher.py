@@ -179,7 +179,9 @@ class RowDispatcher(LocalDispatcher):
         is_settled = entrant.state in ("done", "error") and row.state not in ("done", "error")
         if is_settled or (entrant.state == "pending" and row.state != "pending" and self._has_swept):
             return
-        if summary.reason == "interrupted" or summary.is_ready or (row.owner and not row.is_owned):
+        if entrant.is_queued and summary.is_ready and summary.state == "waiting":
+            self.add_first(entrant.key)
+        elif summary.reason == "interrupted" or summary.is_ready or (row.owner and not row.is_owned):
             self.add(entrant.key, may_have_crashed=summary.reason == "interrupted")
         else:
             self._roster.move(entrant, summary.state, summary.reason, summary.error, is_queued=entrant.is_queued)

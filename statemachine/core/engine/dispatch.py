@@ -43,6 +43,7 @@ class Dispatcher(ABC):
         self._unchecked: OrderedDict[str, None] = OrderedDict()
         self._ready: OrderedDict[str, None] = OrderedDict()
         self._suspects: dict[str, int] = {}
+        self._unpaced: dict[str, None] = {}
 
     @property
     def has_queued(self) -> bool:
@@ -52,8 +53,14 @@ class Dispatcher(ABC):
         if key not in self._unchecked and key not in self._suspects and key not in self._ready:
             (self._unchecked if may_have_crashed else self._ready)[key] = None
 
+    def add_first(self, key: str) -> None:
+        """For a run that has already started, and whose permit would be idle if it waited for its turn or the gap."""
+        self.discard(key)
+        self._ready[key] = self._unpaced[key] = None
+        self._ready.move_to_end(key, last=False)
+
     def discard(self, key: str) -> None:
-        for queue in (self._unchecked, self._suspects, self._ready):
+        for queue in (self._unchecked, self._suspects, self._ready, self._unpaced):
             queue.pop(key, None)
 
     async def dispatch(self) -> None:
@@ -66,7 +73,7 @@ class Dispatcher(ABC):
                 await self._start(min(self._suspects, key=self._suspects.__getitem__), alone=True)
             elif self.slots_used >= self.concurrency:
                 await self.wait()
-            elif self._ready and (early_us := self._until_next_start()) > 0:
+            elif self._ready and not self._unpaced and (early_us := self._until_next_start()) > 0:
                 await wait_at_most(self.host.clock, early_us, self.changed)
             elif self._ready:
                 await self._start(next(iter(self._ready)), alone=False)
@@ -85,8 +92,9 @@ class Dispatcher(ABC):
             self.add(key)
 
     async def _start(self, key: str, *, alone: bool) -> None:
+        gap_us = 0 if key in self._unpaced else self._gap_us
         self.discard(key)
-        if gap_us := self._gap_us:
+        if gap_us:
             # A timer that fires a little late must not slow the rate, and a pause must not be made up for by a burst.
             self._next_start = max(self._next_start, self.host.now() - min(gap_us, SECOND // 100)) + gap_us
         await self.start(key, alone=alone)
