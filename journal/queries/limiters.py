@@ -14,6 +14,13 @@ _NEXT: Final = """
     SELECT EXISTS (SELECT 1 FROM lanes), (SELECT min(until) FROM expiries),
         (SELECT min(check_at) FROM tickets WHERE check_at IS NOT NULL)
 """
+# A workflow is not at work if its run may be in memory only to wait for a permit, such as the one that it holds itself.
+_HELD: Final = """
+    SELECT owner, serial, CASE WHEN lane LIKE 'step%' THEN 1
+        WHEN (SELECT state FROM runs WHERE id = held.run_id) <> 'waiting' THEN 1
+        WHEN EXISTS (SELECT 1 FROM tickets WHERE run_id = held.run_id AND state = 'waiting') THEN 0 ELSE 1 END
+    FROM tickets AS held WHERE state = 'held' AND owner IS NOT NULL
+"""
 _UNQUEUED: Final = """
     SELECT id, number FROM runs WHERE number IN (SELECT number FROM runs INDEXED BY runs_by_workflow
         WHERE state IN ('pending', 'running') AND workflow = :workflow AND wake_at IS NULL AND number < :number
@@ -48,10 +55,12 @@ def outlook(reader: Reader, owner: str | None) -> Outlook:
         return Outlook()
     tables, next_at = Tables(db), earliest(expiry if has_lanes else None, check_at)
     next_in_us = None if next_at is None else 0 if tables.is_clock_behind else next_at - tables.now
-    held = db.execute("SELECT owner, serial FROM tickets WHERE state = 'held' AND owner IS NOT NULL").fetchall()
-    holders = {holder for holder, _ in held}
-    ours = [serial for holder, serial in held if holder == owner]
-    return Outlook(True, next_in_us, ours, bool(holders), frozenset(holders - db.living(holders)))
+    held = db.execute(_HELD).fetchall()
+    holders = {holder for holder, _, _ in held}
+    ours = [serial for holder, serial, _ in held if holder == owner]
+    return Outlook(
+        True, next_in_us, ours, any(is_at_work for _, _, is_at_work in held), frozenset(holders - db.living(holders))
+    )
 
 
 def parked_rows(reader: Reader, batch: str) -> list[str]:

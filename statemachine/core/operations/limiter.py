@@ -132,11 +132,13 @@ def _named_parameters(by: Callable[..., object], names: Sequence[str]) -> list[s
     """The arguments that a function asks for by name, if those are all that it needs. It then suits several steps."""
     try:
         parameters = inspect.signature(by).parameters
-        wanted = [name for name in names if name in parameters]
+        kinds = {each.kind for each in parameters.values()}
+        takes_any = inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds
+        wanted = [name for name in names if takes_any or name in parameters]
         inspect.signature(by).bind(**dict.fromkeys(wanted))
     except (TypeError, ValueError):
         return []
-    return [] if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else wanted
+    return wanted
 
 
 def _as_key(value: Any) -> str:
