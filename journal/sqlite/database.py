@@ -61,6 +61,8 @@ class SqliteDatabase(Database):
         self._waits: bool | None = None
         # While syncing is switched off: the connection's usual setting.
         self._usual_sync: int | None = None
+        # Commits that don't sync would otherwise bring the checkpoints closer, and each of those syncs three times.
+        self._has_skipped_sync = False
         self._is_closed = self._has_long_log = False
         self._guard = Guard.acquire(location.path)
         try:
@@ -159,7 +161,7 @@ class SqliteDatabase(Database):
         """NORMAL never damages a write-ahead log. A power cut may only lose its last commits."""
         if self._usual_sync is None:
             (usual,) = self.conn.execute("PRAGMA synchronous").fetchone()
-            self._usual_sync = usual
+            self._usual_sync, self._has_skipped_sync = usual, True
             self.conn.execute(f"PRAGMA synchronous = {min(usual, _SYNC_NORMAL)}")
         else:
             self.conn.execute(f"PRAGMA synchronous = {self._usual_sync}")
@@ -181,7 +183,7 @@ class SqliteDatabase(Database):
         return [bool(self.conn.execute(query, append.head_move()[:-1]).fetchall()) for append in appends]
 
     def insert_entries(self, rows: Sequence[EntryRow]) -> None:
-        if self._has_long_log != (is_many := len(rows) >= _MANY_ROWS):
+        if self._has_long_log != (is_many := len(rows) >= _MANY_ROWS or self._has_skipped_sync):
             self.conn.execute(f"PRAGMA wal_autocheckpoint = {_LONG_LOG_PAGES if is_many else _LOG_PAGES}").fetchall()
             self._has_long_log = is_many
         for start in range(0, len(rows), _ROWS_PER_INSERT):

@@ -19,7 +19,7 @@ _Job = tuple[Callable[[Store], Any], "asyncio.Future[Any]"]
 
 # Entries that nobody awaits stay this long, to share the commit of whatever comes next.
 _LINGER_SECONDS: Final = 0.002
-# They linger again during a commit that leaves them out, since what comes next may be waiting for that one.
+# They linger again after a commit that leaves them out, since what comes next may be waiting for that one.
 _MOST_LINGERS: Final = 10
 # A commit may hold up the event loop only while commits are at least this quick.
 _INLINE_SECONDS: Final = 0.002
@@ -34,6 +34,7 @@ class CommitGroup(Struct):
     is_brief: bool = True
     # False while it has only jobs that need not wait for the disk, and entries that may still linger.
     must_sync: bool = False
+    was_left_out: bool = False
     lingers_left: int = _MOST_LINGERS
     waiters: "list[asyncio.Future[None]]" = []
     appends: Sequence[Append] = ()
@@ -141,8 +142,8 @@ class Writer:
 
     def _end_linger(self, group: CommitGroup) -> None:
         if group is self._next:
-            if self._committing and not self._committing.must_sync and group.lingers_left:
-                group.lingers_left -= 1
+            if (group.was_left_out or (self._committing and not self._committing.must_sync)) and group.lingers_left:
+                group.was_left_out, group.lingers_left = False, group.lingers_left - 1
                 self._linger(group)
                 return
             group.must_sync = True
@@ -192,7 +193,7 @@ class Writer:
             self._next = CommitGroup()
             return group
         only_jobs = CommitGroup(jobs=group.jobs, is_brief=group.is_brief)
-        group.jobs, group.is_brief = [], True
+        group.jobs, group.is_brief, group.was_left_out = [], True, bool(group.leases)
         return only_jobs
 
     def _commit_in_thread(self, group: CommitGroup) -> None:

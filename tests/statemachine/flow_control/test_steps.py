@@ -329,6 +329,7 @@ async def test_adding_changing_and_removing_a_limiter_never_diverges(world):
         assert [(it.in_use, it.waiting) for it in await engine.limiters()] == [(0, 0)]
 
 
+@pytest.mark.chaos
 async def test_the_crash_sweep_takes_a_workflow_with_limiters():
     @jalon.step(effect="idempotent", limiter=[jalon.Limiter("api", rate="1/h"), jalon.Limiter("one", concurrency=1)])
     async def call(number: int) -> int:
