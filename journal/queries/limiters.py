@@ -69,6 +69,10 @@ def parked_rows(reader: Reader, batch: str) -> list[str]:
     return [run_id for (run_id,) in reader.db.execute(query, (batch, f"{batch}~"))]
 
 
+def runs_with_tickets(reader: Reader) -> set[str]:
+    return {run_id for (run_id,) in reader.db.execute("SELECT run_id FROM tickets")}
+
+
 def serials_of(reader: Reader, owner: str | None) -> set[int]:
     query = "SELECT serial FROM tickets WHERE state IN ('waiting', 'held') AND owner = ?"
     return {serial for (serial,) in reader.db.execute(query, (owner,))}

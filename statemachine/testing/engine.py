@@ -17,6 +17,7 @@ from jalon.journal.format.entries import RunCreated
 from jalon.journal.journal import Journal
 from jalon.journal.lease import Lease
 from jalon.journal.location import Address
+from jalon.journal.queries import limiters
 from jalon.statemachine import engine as production
 from jalon.statemachine.core.clock import Duration, to_microseconds
 from jalon.statemachine.core.engine import control
@@ -184,7 +185,7 @@ class Engine(production.Engine):
     async def _play(self, only: str | None) -> int | None:
         """Resume and answer until nothing more can happen at this time. Gives the next deadline.
 
-        With `only`, it leaves alone all but that run and those that runs have started.
+        With `only`, it leaves alone all but that run, those that runs have started, and any that share their limiters.
         """
         host = self._host
         assert isinstance(host, RepeatableHost)
@@ -193,14 +194,17 @@ class Engine(production.Engine):
             await host.await_started_runs()
             if host.is_draining:
                 return None
-            limiters = await host.permits.catch_up()
+            ids = None if only is None else [only, *host.started_by_runs]
+            limited = await host.read(limiters.runs_with_tickets)
             # A run that waits at a limiter goes on only once others have.
-            ids = None if only is None or limiters.has_waiters else [only, *host.started_by_runs]
+            is_limited = bool(limited) and (ids is None or not limited.isdisjoint(ids))
+            opens_in_us = (await host.permits.catch_up()).next_in_us if is_limited else None
+            ids = [*ids, *limited] if ids and is_limited else ids
             if outcomes := await self.resume_all(ids):
                 for error in (outcome for outcome in outcomes.values() if isinstance(outcome, JalonError)):
                     raise error
                 # A long queue takes a round for each of its runs.
-                rounds += not limiters.has_waiters
+                rounds += not is_limited
                 continue
             rounds += 1
             rows = await host.read(lambda reader: reader.runs(include_ended=False))
@@ -208,7 +212,7 @@ class Engine(production.Engine):
                 row for row in reversed(rows) if row.state in ("pending", "waiting") and (ids is None or row.id in ids)
             ]
             if not await self._follow_script([row.id for row in rows if row.state == "waiting"]):
-                opens_at = None if limiters.next_in_us is None else self._clock.now() + limiters.next_in_us
+                opens_at = None if opens_in_us is None else self._clock.now() + opens_in_us
                 return earliest(opens_at, *(row.due_at for row in rows if not row.is_owned and host.can_run(row)))
         raise Refused(
             f"After {MAX_ROUNDS:,} rounds of answers a run still asks for more. Script an answer that ends its loop."

@@ -83,6 +83,10 @@ async def record_served_runs(db, service):
             await engine.start("order", {"amount": "5"}, id=id, tags={"customer": "c1"})
             await engine.resume(id)
             await engine.signal(id, "paid", 1, key="event-1")
+        for id in ("served-spent", "served-at-a-step", "served-at-the-start"):
+            await engine.run(service.settle("a", id), id=id, priority=1, limits=jalon.Limits(max_cost=0.5))
+        for text in ("first", "last"):
+            await engine.start(service.settle("b", text), id="served-debounced", debounce=("key", "1d"))
         with suppress(Crash):
             await engine.run(service.video(), id="served-saved")
     async with Engine(db) as outsider:
@@ -119,6 +123,7 @@ def dump(db):
     with closing(sqlite3.connect(db)) as connection:
         # Each store names itself at random, and only a crash leaves its name behind.
         connection.execute("UPDATE runs SET owner = 'gone' WHERE owner IS NOT NULL")
+        connection.execute("UPDATE limiters SET declared_at = 0")
         names = ("application_id", "user_version")
         pragmas = [f"PRAGMA {name} = {connection.execute(f'PRAGMA {name}').fetchone()[0]};" for name in names]
         return "\n".join([*pragmas, "PRAGMA journal_mode = WAL;", *connection.iterdump(), ""])

@@ -128,6 +128,9 @@ async def test_its_served_runs_go_on_with_all_that_they_had(journal):
             assert (await engine.inspect(id)).version == "2"
         assert await engine.result("served-saved") == "2030-01-07"
         assert [chunk["value"] async for chunk in engine.stream("served-saved")] == ["attempt 1", "attempt 2"]
+        for id in ("served-spent", "served-at-a-step", "served-at-the-start"):
+            assert (await engine.result(id), (await engine.inspect(id)).cost) == (id, 0.25)
+        assert await engine.result("served-debounced") == "last"
     assert effects == ["charge"]
 
 

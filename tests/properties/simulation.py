@@ -18,6 +18,7 @@ from properties.virtual_time import LoopClock, run_in_virtual_time
 import jalon
 from jalon.common.times import SECOND, earliest
 from jalon.journal.errors import OwnershipLost
+from jalon.journal.queries.limiters import runs_with_tickets
 from jalon.journal.store.store import Store
 from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.engine.host import Host
@@ -298,7 +299,7 @@ class Simulation:
         clock, limiters = self._environment.clock, await engine._host.permits.catch_up()
         if await engine.resumable():
             return
-        queued = {run_id for (run_id,) in self._environment.reader.db.execute("SELECT run_id FROM tickets")}
+        queued = runs_with_tickets(self._environment.reader)
         is_stuck = any(row.wake_at is None and row.id not in queued for row in parked)
         opens_at = None if limiters.next_in_us is None else clock.now() + limiters.next_in_us
         wake_at = earliest(opens_at, *(row.wake_at for row in parked))

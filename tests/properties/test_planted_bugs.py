@@ -4,12 +4,15 @@ import asyncio
 
 import pytest
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from properties.generating import STEPS, WORKFLOWS
 from properties.nodes import Child, Group, Race, Series, Step
 from properties.outside import Broken
 from properties.searching import search
 
 from jalon.journal.format import entries as e
+from jalon.journal.limiters.queue import Queue
+from jalon.journal.limiters.records import Bucket
 from jalon.journal.store.store import Store
 from jalon.journal.store.writer import Writer
 from jalon.statemachine.core.engine.host import Host
@@ -127,6 +130,30 @@ async def a_dropped_run_is_forgotten(real, host):
 @planted(Attempts, "await_thread", "Promise 6: .* gave .*NoThread", st.just(Step(is_sync=True)))
 async def a_step_with_no_thread_has_failed(real, attempts, settles):
     return True
+
+
+def limited(*names):
+    return st.builds(Group, st.tuples(*[st.just(Step(limiters=names))] * 3))
+
+
+@planted(Bucket, "has_room", "Promise 9: .* are all past the limiter single", limited("single"))
+def a_limiter_lets_one_more_in(real, bucket, settings):
+    return real(bucket, replace(settings, concurrency=settings.concurrency + 1))
+
+
+@planted(Queue, "begin", "Promise 9: .* began within 10 s under the limiter paced", limited("paced"))
+def a_dead_processs_starts_are_forgotten(real, queue, ticket, begun_at, *lasted):
+    real(queue, ticket, begun_at if lasted else None, *lasted)
+
+
+@planted(Queue, "end_machines", "Promise (9|12): ", st.builds(Child, st.tuples(STEPS), st.none(), st.just(True)))
+def a_workflow_keeps_its_permit_for_ever(real, queue, run_id, paths):
+    pass
+
+
+@planted(Store, "wake", "Promise 12: ", limited("paced"))
+def a_parked_waiter_is_never_woken(real, store, run_id):
+    return "ready"
 
 
 @pytest.mark.chaos

@@ -21,7 +21,13 @@ FLOW = """
         probe.mark(text)
         await asyncio.sleep(0.01)
 
-    @jalon.step
+    # A permit that any blow leaked would soon bring the runs to a halt.
+    limiters = [
+        jalon.Limiter("all", rate="1000/s", concurrency=24),
+        jalon.Limiter("each", concurrency=2, by=lambda text: int(text[:-1]) % 20),
+    ]
+
+    @jalon.step(limiter=limiters)
     async def blind(text: str): await act(text)
 
     # Longer than any freeze, as a step with a reconcile must promise.
@@ -91,6 +97,7 @@ def chaos(server, project, *, runs, workers, blows):
     project.jalon("resume", "--all", "-q")
     assert left() == 0
     assert Counter(project.effects) == {f"{number}{part}": 1 for number in range(runs) for part in "ab"}
+    assert [(it["inUse"], it["waiting"]) for it in project.json("limiters")] == [(0, 0)] * 2
     assert project.json("verify")["runs"] == runs
     return takeovers(), doubts
 

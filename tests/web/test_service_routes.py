@@ -129,3 +129,17 @@ async def test_metrics_count_runs_and_say_how_long_things_have_waited(world, sit
         ("jalon_open_requests",): 2,
         ("jalon_open_doubts",): 1,
     }
+
+
+async def test_metrics_and_a_runs_page_show_who_waits_at_a_limiter(world, site):
+    @jalon.workflow(limiter=jalon.Limiter("shown on the web", concurrency=1))
+    async def exclusive() -> None:
+        await jalon.signal("go")
+
+    async with world.engine() as engine, site() as client:
+        for run_id in "abc":
+            await engine.run(exclusive(), id=run_id)
+        measured, page = (await client.get("/metrics")).text, (await client.get("/runs/c")).text
+    assert 'jalon_limiter_waiting{limiter="shown on the web"} 2.0' in measured
+    assert 'jalon_limiter_permits_in_use{limiter="shown on the web"} 1.0' in measured
+    assert "waits for the limiter <code>shown on the web</code>" in page

@@ -39,3 +39,14 @@ async def order(amount: int, currency: str = "EUR") -> list[object]:
 @jalon.workflow
 async def video() -> str:
     return await render()
+
+
+@jalon.step(effect="none", limiter=jalon.Limiter("format 2 quota", rate="1/h"))
+async def quote(text: str) -> str:
+    jalon.current().spend(0.25)
+    return text
+
+
+@jalon.workflow(limiter=jalon.Limiter("format 2 account", concurrency=1, by="account"))
+async def settle(account: str, text: str) -> str:
+    return await quote(text)
