@@ -85,11 +85,9 @@ def run_table(runs: Sequence[RunSummary]) -> Iterator[Text]:
 
 def limiter_table(limiters: Sequence[LimiterStatus]) -> Iterator[Text]:
     def usage(of: LimiterStatus | KeyStatus) -> tuple[str, ...]:
-        return (
-            f"{of.in_use:,}",
-            f"{of.waiting:,}",
-            f"paused until {local_time(of.paused_until)}" if of.paused_until else "",
-        )
+        paused = f"paused until {local_time(of.paused_until)}" if of.paused_until else ""
+        held = f"held by {', '.join(of.held_by[:3])}" if of.held_by else ""
+        return f"{of.in_use:,}", f"{of.waiting:,}", "; ".join(filter(None, (paused, held)))
 
     rows: list[Sequence[Cell]] = []
     for each in limiters:
@@ -267,6 +265,10 @@ def next_step(run: Run[Any]) -> Iterator[Text]:
             yield line(f"It goes on in a process that serves {served}.")
             return
         if run.counts and run.counts["error"] and run.reason != "budget":
+            if any(
+                "BudgetExceeded" in cause["error"] for cause in JSON.load(history_of(run).progress).get("causes", ())
+            ):
+                yield line("Rows that are out of budget go on if the command is given again with a higher --limit.")
             yield line("Retry the failed rows with --retry-failed, or: ", (context.command("resume", run.id), "cyan"))
             return
         recorded = history_of(run).root.failure

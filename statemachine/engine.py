@@ -13,7 +13,7 @@ from jalon.journal.errors import JalonError
 from jalon.journal.format.entries import State
 from jalon.journal.format.pruned import PrunedRun
 from jalon.journal.location import Address, locate
-from jalon.journal.queries import scheduled
+from jalon.journal.queries import limiters, scheduled
 from jalon.journal.queries.listing import Filter
 from jalon.statemachine.core.clock import Clock, Duration
 from jalon.statemachine.core.engine import engine as core
@@ -458,6 +458,12 @@ async def list_unfinished(engine: Engine) -> list[str]:
     """The ids of the runs that a resume could go on with, oldest first."""
     rows = await engine._host.read(lambda reader: reader.runs(include_ended=True, but=scheduled.SCHEDULE))
     return [row.id for row in reversed(rows) if not row.final]
+
+
+async def list_woken(engine: Engine) -> list[str]:
+    """The ids of the ready runs that have a place at a limiter. There are none once the engine is draining."""
+    limited = await engine._host.read(limiters.runs_with_tickets)
+    return await engine.resumable(list(limited)) if limited and not engine._host.is_draining else []
 
 
 def own_process(engine: Engine) -> None:

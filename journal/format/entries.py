@@ -19,6 +19,8 @@ ROOT: Final = "/"
 NULL: Final = Raw(b"null")
 # The kind of target that has only a name. Its runs are left to the engines that serve that name.
 SERVED: Final = "served"
+# Who stopped a row, when its whole batch was stopped.
+BY_BATCH: Final = "its batch"
 
 State = Literal["pending", "running", "waiting", "done", "error"]
 Reason = Literal[
@@ -80,6 +82,11 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     def stands(self) -> bool:
         """Whether the failure is permanent, so that no resume may retry it."""
         return self.final or self.reason in FINAL_REASONS
+
+    @property
+    def is_stop_of_batch(self) -> bool:
+        """Its rows go on together with the next pass, so they keep their order at a workflow's limiter."""
+        return self.reason == "stopped" and self.by == BY_BATCH
 
     def describe(self) -> str:
         text = ": ".join(part for part in (self.type, self.message) if part)
@@ -146,14 +153,14 @@ class RunCreated(Entry, tag="run_created"):
 class InputReplaced(Entry, tag="input_replaced"):
     """A later start with the run's debounce key came before the run began. The fields are those of `RunCreated`."""
 
+    # The id that the later start would have given to a run of its own.
+    start_id: str
     input: Raw
     digest: str
     starts_at: int | None
     notes: Raw = NULL
     notes_digest: str | None = None
     is_unchecked: bool = False
-    # The key of the step that made the start, if one did.
-    by: str = ""
 
 
 class InputChecked(Entry, tag="input_checked"):

@@ -19,6 +19,7 @@ from jalon.journal.format.chain import chain_of
 from jalon.journal.format.entries import APPLICATION_ID, RunClaimed
 from jalon.journal.format.pruned import PrunedRun, StoredRecord, link_record
 from jalon.journal.lease import ChainedEntry
+from jalon.journal.limiters.queue import Queue
 from jalon.journal.maintenance.chain_check import ChainEnd, Finding, StoredEntry
 from jalon.journal.maintenance.schema_check import Fault, IndexRows, Row, derive_rows
 from jalon.journal.sqlite.database import scratch_journal
@@ -195,6 +196,10 @@ class Maintenance(ABC):
         unindex(self.db, pruned.id)
         for table in ("inbox", "endings", "chunks"):
             self.db.execute(f"DELETE FROM {table} WHERE run_id = ?", (pruned.id,))
+        if self.db.execute("SELECT 1 FROM tickets WHERE run_id = ?", (pruned.id,)).fetchone():
+            with Queue(self.store) as queue:
+                for ticket in queue.tickets_of(pruned.id):
+                    queue.drop(ticket)
         self.db.execute("DELETE FROM plans WHERE pass_id = ?", (pruned.id,))
 
     def half_pruned_ids(self) -> list[str]:

@@ -1,13 +1,13 @@
 """Reading how the limiters stand. It changes nothing."""
 
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from jalon.common.times import earliest
 from jalon.journal.limiters.records import Settings, buckets_of, is_of_step, name_of
 from jalon.journal.limiters.tables import Tables
-from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
 
 _NEXT: Final = """
@@ -16,7 +16,7 @@ _NEXT: Final = """
 """
 # A workflow is not at work if its run may be in memory only to wait for a permit, such as the one that it holds itself.
 _HELD: Final = """
-    SELECT owner, serial, CASE WHEN lane LIKE 'step%' THEN 1
+    SELECT owner, serial, lane, CASE WHEN lane LIKE 'step%' THEN 1
         WHEN (SELECT state FROM runs WHERE id = held.run_id) <> 'waiting' THEN 1
         WHEN EXISTS (SELECT 1 FROM tickets WHERE run_id = held.run_id AND state = 'waiting') THEN 0 ELSE 1 END
     FROM tickets AS held WHERE state = 'held' AND owner IS NOT NULL
@@ -39,12 +39,17 @@ class Outlook(NamedTuple):
     next_in_us: int | None = None
     # This process's own numbers for its tickets that hold permits.
     held: Sequence[int] = ()
-    has_holders: bool = False
     dead_holders: frozenset[str] = frozenset()
+    # The buckets whose permits are at work, and those that keep one for a run which is about to be resumed.
+    at_work: frozenset[str] = frozenset()
+    kept: frozenset[str] = frozenset()
 
-    def is_moving(self, near_us: int) -> bool:
-        """Whether a permit may come back soon, with no help from a person."""
-        return self.has_holders or (self.next_in_us is not None and self.next_in_us <= near_us)
+    def is_moving(self, near_us: int, lane: str | None = None, *, has_rate: bool = True) -> bool:
+        """Whether a permit may come back soon with no help from a person, for this lane or else for any."""
+        for active in (self.at_work, self.kept) if near_us else (self.at_work,):
+            if active and (lane is None or not active.isdisjoint(buckets_of(lane))):
+                return True
+        return has_rate and self.next_in_us is not None and self.next_in_us <= near_us
 
 
 def outlook(reader: Reader, owner: str | None) -> Outlook:
@@ -56,11 +61,12 @@ def outlook(reader: Reader, owner: str | None) -> Outlook:
     tables, next_at = Tables(db), earliest(expiry if has_lanes else None, check_at)
     next_in_us = None if next_at is None else 0 if tables.is_clock_behind else next_at - tables.now
     held = db.execute(_HELD).fetchall()
-    holders = {holder for holder, _, _ in held}
-    ours = [serial for holder, serial, _ in held if holder == owner]
-    return Outlook(
-        True, next_in_us, ours, any(is_at_work for _, _, is_at_work in held), frozenset(holders - db.living(holders))
-    )
+    holders = {holder for holder, *_ in held}
+    ours = [serial for holder, serial, *_ in held if holder == owner]
+    at_work = frozenset(bucket for *_, lane, is_at_work in held if is_at_work for bucket in buckets_of(lane))
+    granted = db.execute("SELECT lane FROM tickets WHERE check_at IS NOT NULL").fetchall() if check_at else ()
+    kept = frozenset(bucket for (lane,) in granted for bucket in buckets_of(lane))
+    return Outlook(True, next_in_us, ours, frozenset(holders - db.living(holders)), at_work, kept)
 
 
 def parked_rows(reader: Reader, batch: str) -> list[str]:
@@ -78,13 +84,12 @@ def serials_of(reader: Reader, owner: str | None) -> set[int]:
     return {serial for (serial,) in reader.db.execute(query, (owner,))}
 
 
-def unqueued_before(reader: Reader, run_id: str, now: int | None) -> tuple[int, list[tuple[int, RunRow]]]:
-    """Return a run's number and, given the time, the runs of its workflow that should go first but have no ticket."""
-    query = "SELECT number, workflow, priority FROM runs WHERE id = ?"
-    number, workflow, priority = reader.db.execute(query, (run_id,)).fetchone()
-    values = {"number": number, "workflow": workflow, "priority": priority, "now": now}
-    numbers = {} if now is None else dict(reader.db.execute(_UNQUEUED, values).fetchall())
-    return number, [(numbers[row.id], row) for row in reader.runs_among(list(numbers))]
+def unqueued_before(reader: Reader, run_id: str, workflows: Sequence[str], now: int) -> tuple[int, dict[str, int]]:
+    """Return a run's number, and those of the runs of these workflows that should go first but have no ticket."""
+    number, priority = reader.db.execute("SELECT number, priority FROM runs WHERE id = ?", (run_id,)).fetchone()
+    values = {"number": number, "priority": priority, "now": now}
+    found = (reader.db.execute(_UNQUEUED, values | {"workflow": workflow}).fetchall() for workflow in workflows)
+    return number, dict(itertools.chain.from_iterable(found))
 
 
 class Usage(NamedTuple):
@@ -94,13 +99,15 @@ class Usage(NamedTuple):
     in_use: Counter[str]
     waiting: Counter[str]
     paused_us: dict[str, int]
+    # The runs whose workflows hold a permit, by bucket.
+    holders: defaultdict[str, list[str]]
 
 
 def usage(reader: Reader) -> list[Usage]:
     """A dead process's permits and waiters are left out, though nobody may have taken them back yet."""
     db, now = reader.db, Tables(reader.db).now
     rows = db.execute("SELECT name, concurrency, rate, period_us, keyed_by FROM limiters ORDER BY name")
-    found = {row[0]: Usage(Settings(*row), Counter(), Counter(), {}) for row in rows}
+    found = {row[0]: Usage(Settings(*row), Counter(), Counter(), {}, defaultdict(list)) for row in rows}
     counts = db.execute("SELECT lane, state, owner, count(*) FROM tickets GROUP BY lane, state, owner").fetchall()
     living = db.living({owner for _, _, owner, _ in counts if owner})
     for lane, state, owner, count in counts:
@@ -109,6 +116,12 @@ def usage(reader: Reader) -> list[Usage]:
         for bucket in buckets_of(lane) if is_using or state != "held" else ():
             limiter = found[name_of(bucket)]
             (limiter.in_use if is_using else limiter.waiting)[bucket] += count
+    query = (
+        "SELECT lane, run_id FROM tickets WHERE state IN ('held', 'granted') AND lane NOT LIKE 'step%' ORDER BY number"
+    )
+    for lane, run_id in db.execute(query):
+        for bucket in buckets_of(lane):
+            found[name_of(bucket)].holders[bucket].append(run_id)
     query = "SELECT bucket, max(until) FROM expiries WHERE is_pause = 1 AND until > ? GROUP BY bucket"
     for bucket, until in db.execute(query, (now,)):
         found[name_of(bucket)].paused_us[bucket] = until - now

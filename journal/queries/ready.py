@@ -6,6 +6,7 @@ from typing import Any, Final
 
 from jalon.journal.backend import NO_LIMIT, id_list
 from jalon.journal.rows import RunRow
+from jalon.journal.store.projections import start_key
 from jalon.journal.store.reader import Reader
 
 # Besides running runs, this finds those whose owner died while the run waited, leaving no wake time, or died just after
@@ -123,6 +124,13 @@ def debounced(reader: Reader, key: str, after: int) -> list[RunRow]:
     return reader.select_runs(
         "INDEXED BY runs_debounced WHERE debounce = ? AND starts_at > ? ORDER BY number", (key, after)
     )
+
+
+def joined_by(reader: Reader, key: str, start_id: str) -> RunRow | None:
+    """Return the run that a start has joined, among the latest with its debounce key."""
+    latest = "SELECT id FROM runs INDEXED BY runs_debounced WHERE debounce = ? ORDER BY starts_at DESC LIMIT 1000"
+    joined = f"SELECT run_id FROM signal_keys WHERE run_id IN ({latest}) AND key = ?"
+    return next(iter(reader.select_runs(f"WHERE id IN ({joined})", (key, start_key(start_id)))), None)
 
 
 def first_due_at(reader: Reader, now: int) -> int | None:

@@ -68,7 +68,8 @@ def index_entry(db: Executor, run_id: str, link: ChainedEntry) -> None:
             db.execute("UPDATE runs SET status = ? WHERE id = ?", (bytes(status).decode(), run_id))
         case e.RunParked(wake_at=wake_at) | e.RunWoken(at=wake_at):
             db.execute("UPDATE runs SET wake_at = ? WHERE id = ?", (wake_at, run_id))
-        case e.InputReplaced(starts_at=starts_at):
+        case e.InputReplaced(starts_at=starts_at, start_id=start_id):
+            db.execute("INSERT INTO signal_keys VALUES (?, ?) ON CONFLICT DO NOTHING", (run_id, start_key(start_id)))
             db.execute("UPDATE runs SET wake_at = ?, starts_at = ? WHERE id = ?", (starts_at, starts_at, run_id))
         case e.CostRecorded(amount=amount):
             db.execute("UPDATE runs SET cost = cost + ? WHERE id = ?", (amount, run_id))
@@ -80,6 +81,11 @@ def index_entry(db: Executor, run_id: str, link: ChainedEntry) -> None:
             index_message(db, run_id, message)
             query = "UPDATE runs SET wake_at = :at WHERE id = :id AND (wake_at IS NULL OR wake_at > :at)"
             db.execute(query, {"at": message.at, "id": run_id})
+
+
+def start_key(start_id: str) -> str:
+    """A start that joined a run is noted among that run's signal keys, none of which has a line break."""
+    return f"start\n{start_id}"
 
 
 def index_message(db: Executor, run_id: str, message: e.Message) -> None:

@@ -100,8 +100,11 @@ class Store(Reader):
         row = next(iter(self.select_runs(f"WHERE id = ?{lock}", (run_id,))), None)
         if row is None:
             return "busy" if self.db.execute("SELECT 1 FROM runs WHERE id = ?", (run_id,)).fetchone() else "ended"
-        if row.has_ended or row.is_owned:
-            return "ended" if row.has_ended else "owned"
+        # A stopped run that still has a ticket is to go on with its batch.
+        if row.has_ended and row.reason != "stopped":
+            return "ended"
+        if row.is_owned:
+            return "owned"
         now = self.db.now()
         if row.state == "waiting" and not row.owner and (row.wake_at is None or row.wake_at > now):
             try:
@@ -233,4 +236,7 @@ def _may_free_permits(moved: Transitioned, lease: Lease) -> bool:
     if moved.trigger in ("finish", "fail"):
         # Only code that is running can end so, and it has asked for its permits under this lease.
         return moved.path == ROOT or lease.has_limited_child
-    return moved.failure is not None and moved.failure.reason != "interrupted"
+    if moved.failure is None or moved.failure.reason == "interrupted":
+        return False
+    # A stop reaches the whole run, so it is judged at the root.
+    return moved.failure.reason != "stopped" or (moved.path == ROOT and not moved.failure.is_stop_of_batch)

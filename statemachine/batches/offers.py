@@ -7,7 +7,7 @@ from collections import deque
 from typing import Final
 
 from jalon.journal.backend import OFFER_SECONDS, Offer
-from jalon.journal.format.entries import RunCreated
+from jalon.journal.format.entries import BY_BATCH, RunCreated
 from jalon.journal.queries import batches
 from jalon.journal.rows import RunRow
 from jalon.journal.store.store import Store
@@ -110,7 +110,7 @@ class Offers:
     async def _follow(self, run_id: str) -> None:
         while not is_lost():
             if is_run_ending():
-                await stop(self._host, run_id, by="its batch")
+                await stop(self._host, run_id, by=BY_BATCH)
                 return
             if self._is_leaving or (row := await self._next_look(run_id)) is None or not row.is_owned:
                 return

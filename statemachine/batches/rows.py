@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from jalon.journal.errors import KeyNeeded, OwnershipLost
-from jalon.journal.format.entries import FINAL_REASONS
+from jalon.journal.format.entries import BY_BATCH, FINAL_REASONS
 from jalon.statemachine.batches.jobs import call_for
 from jalon.statemachine.batches.offers import Offers
 from jalon.statemachine.batches.plan import Item
@@ -100,7 +100,7 @@ class Rows:
     def interrupt(self, run_id: str) -> None:
         # The rows of a pass that this process has lost are not stopped, since its next owner goes on with them.
         if submission := self._host.submission_of(run_id):
-            submission.stop("its batch") if is_run_ending() and not is_lost() else submission.drain()
+            submission.stop(BY_BATCH) if is_run_ending() and not is_lost() else submission.drain()
 
     async def _retire(self, entrant: Entrant) -> bool:
         """End a changed row's earlier run, unless it is part-way through effects that a new one would repeat."""

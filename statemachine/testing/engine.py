@@ -50,13 +50,11 @@ class RepeatableHost(Host):
     def new_uuid(self, place: str) -> uuid.UUID:
         return uuid.UUID(bytes=sha256(place.encode()).digest()[:16], version=4)
 
-    async def create(
-        self, run_id: str, created: RunCreated, workflow: AnyWorkflow | None, own: bool, by: str = ""
-    ) -> Lease | None:
+    async def create(self, run_id: str, created: RunCreated, workflow: AnyWorkflow | None, own: bool) -> Lease | None:
         created.nonce = sha256(run_id.encode()).hexdigest()[:32]
         if created.parent:
             self.started_by_runs.append(run_id)
-        return await super().create(run_id, created, workflow, own, by)
+        return await super().create(run_id, created, workflow, own)
 
     async def await_started_runs(self) -> None:
         """Wait until the runs that `jalon.start` began have ended or parked."""

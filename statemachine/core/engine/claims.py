@@ -22,7 +22,6 @@ from jalon.statemachine.core.engine.loading import AnyWorkflow
 from jalon.statemachine.core.engine.lookup import require_run
 from jalon.statemachine.core.engine.owner import ClaimOptions, RunOwner
 from jalon.statemachine.core.errors import InvalidInput, RunOwned
-from jalon.statemachine.core.state.history import fold
 from jalon.statemachine.core.views.run import Run
 
 # Called in the claim's transaction. It raises to refuse the claim, or returns the options to use.
@@ -75,17 +74,15 @@ class Submission:
             action(owner)
 
 
-def create_run(store: Store, run_id: str, created: RunCreated, own: bool, by: str = "") -> Lease | None:
+def create_run(store: Store, run_id: str, created: RunCreated, own: bool) -> Lease | None:
     """None if the id is known. It must then have the same workflow and input. A debounced start may join a run."""
     if created.target.version is None and (latest := served.find(store, created.workflow)):
         created.target = replace(created.target, version=latest.version)
-    if lease := (created.debounce and debouncing.join(store, run_id, created, by)) or store.create(
+    if lease := (created.debounce and debouncing.join(store, run_id, created)) or store.create(
         run_id, created, own=own
     ):
         return lease
     known = store.creation(run_id)
-    if known.debounce:
-        known = fold(store.entries(run_id)).created
     if known.workflow != created.workflow or not _has_same_input(known, created):
         other = "other input" if known.workflow == created.workflow else f"the workflow {known.workflow}"
         raise InvalidInput(f"Run {run_id} already exists, with {other}. Give this one another id.")

@@ -17,7 +17,7 @@ from jalon.journal.format.entries import NULL, SERVED, LimitValues, RunCreated, 
 from jalon.journal.values.canonical import digest, to_json
 from jalon.journal.values.codec import JSON, notes_to_send
 from jalon.statemachine.core.clock import Duration, optional_microseconds, to_microseconds
-from jalon.statemachine.core.engine import debouncing, relocation
+from jalon.statemachine.core.engine import relocation
 from jalon.statemachine.core.engine.host import current_host
 from jalon.statemachine.core.engine.inbox import encode
 from jalon.statemachine.core.engine.loading import source_digest, target_of
@@ -212,16 +212,9 @@ def start(
         created = describe_run(other, execution.now(), name=name, parent=execution.id, tags=tags, served=host.served)
         turn.apply(created)
         if created.target.served_name or created.starts_at:
-            step, key = current(), turn.debounce
-            if (
-                key
-                and step.attempt > 1
-                and (joined := await host.read(lambda it: debouncing.joined_by(it, key, step.key)))
-            ):
-                return joined
             # It takes its turn like any other, in whichever process has room.
             to_remember = None if created.target.served_name else other.workflow
-            lease = await host.create(run_id, created, to_remember, own=False, by=step.key)
+            lease = await host.create(run_id, created, to_remember, own=False)
             return lease.run_id if lease else run_id
         if host.served:
             logging.getLogger("jalon").warning(_NOT_SERVED, run_id, other.name, extra={"run_id": run_id})

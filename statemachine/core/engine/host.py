@@ -176,11 +176,9 @@ class Host:
         if closure := self._closures.get(run_id):
             self._closures[fork_id] = closure
 
-    async def create(
-        self, run_id: str, created: RunCreated, workflow: AnyWorkflow | None, own: bool, by: str = ""
-    ) -> Lease | None:
+    async def create(self, run_id: str, created: RunCreated, workflow: AnyWorkflow | None, own: bool) -> Lease | None:
         """Record a run, and remember its workflow if no name leads to that. None if the id is known."""
-        lease = await self.transact(lambda store: create_run(store, run_id, created, own, by), is_brief=True)
+        lease = await self.transact(lambda store: create_run(store, run_id, created, own), is_brief=True)
         if workflow and "<locals>" in workflow.fn.__qualname__:
             self._closures[lease.run_id if lease else run_id] = workflow
         return lease

@@ -1,27 +1,19 @@
 """Waiting at limiters, for an attempt of a step or for a workflow. A wait takes no position, so no replay needs it."""
 
-import asyncio
-from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Final
 
-import msgspec
-
-from jalon.journal.errors import JalonError, JournalError
+from jalon.journal.errors import JournalError
 from jalon.journal.format.entries import LimiterAwaited
 from jalon.journal.limiters.records import Kind, Ticket, lane_id, name_of
-from jalon.journal.queries.limiters import unqueued_before
-from jalon.journal.store.reader import Reader
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.operations.limiter import Limiters
+from jalon.statemachine.core.operations.start_order import LimitedWorkflow, StartOrder
 from jalon.statemachine.core.runtime.permit_batch import Permit
 from jalon.statemachine.core.runtime.scope import Scope
-from jalon.statemachine.core.state.history import History, fold
+from jalon.statemachine.core.state.history import History
 
 # The position at which a machine waits before its code begins.
 _BEFORE_START: Final = -1
-_MOST_REMEMBERED: Final = 10_000
 
 
 class Admission:
@@ -49,7 +41,12 @@ class Admission:
         ticket = Ticket(execution.id, place, lane_id(kind, self.buckets), scope.history.created.priority, number)
         ticket.owner, execution.is_limited = execution.lease.owner, True
         self._permits.declare(self._limiters.declarations)
-        self.permit = self._permits.request(ticket, gives_way=execution.gives_way, proxies=proxies or ())
+        self.permit = self._permits.request(
+            ticket,
+            gives_way=execution.gives_way,
+            has_rate=bool(self._limiters.shortest_period_us),
+            proxies=proxies or (),
+        )
 
     async def is_granted(self) -> bool:
         try:
@@ -93,7 +90,9 @@ class Admission:
     def end(self) -> None:
         """Give the permits back. If the run is only leaving memory and has not used them, it keeps its place."""
         root, execution = self._scope.root, self._scope.execution
-        if self.permit.begun_at is None and root.stop_level and not root.fault:
+        is_leaving = root.stop_level and (not root.fault or execution.crash)
+        is_paused = root.fault and self._position == _BEFORE_START and root.fault.is_stop_of_batch
+        if self.permit.begun_at is None and (is_leaving or is_paused):
             execution.parked_at.add(self.permit.ticket.place)
             self._permits.park(self.permit, _origin_of(root.history))
         else:
@@ -106,11 +105,7 @@ def _origin_of(history: History) -> str:
     return created.batch or f"{created.workflow[:100]} {history.version} {history.served or created.target.file[-200:]}"
 
 
-# Gives the arguments of another run of the workflow, from its history.
-Recall = Callable[[History], dict[str, Any]]
-
-
-async def admit_workflow(scope: Scope, limiters: Limiters, values: dict[str, Any], recall: Recall) -> None:
+async def admit_workflow(scope: Scope, workflow: LimitedWorkflow, limiters: Limiters, values: dict[str, Any]) -> None:
     """Wait until the workflow may go on. Its permits come back in the commit that ends it, so nothing releases them."""
     execution, record = scope.execution, scope.record
     if execution.is_verifying or scope.stop_level:
@@ -124,7 +119,11 @@ async def admit_workflow(scope: Scope, limiters: Limiters, values: dict[str, Any
             execution.lease.has_limited_child = True
             admission.request("child")
         else:
-            await execution.services.cache.get(_StartOrder, _StartOrder).request(scope, admission, limiters, recall)
+            async with execution.services.cache.get(StartOrder, StartOrder).turn_of(scope, workflow) as (
+                number,
+                earlier,
+            ):
+                admission.request("run", number=number, proxies=earlier)
         try:
             if not await admission.is_granted():
                 # A cancelled workflow that has begun must still clean up.
@@ -135,56 +134,3 @@ async def admit_workflow(scope: Scope, limiters: Limiters, values: dict[str, Any
             raise
     admission.begin()
     scope.held_buckets |= {bucket for bucket in admission.buckets if name_of(bucket) in limiters.with_concurrency}
-
-
-class _StartOrder:
-    """Processes may claim runs out of order. So a run that asks for permits first queues those started before it."""
-
-    def __init__(self) -> None:
-        self._one_at_a_time = asyncio.Lock()
-        # The runs that this engine has lately asked for, which spares it reading them again.
-        self._queued: OrderedDict[str, None] = OrderedDict()
-
-    async def request(self, scope: Scope, admission: Admission, limiters: Limiters, recall: Recall) -> None:
-        execution, ours = scope.execution, scope.history
-        is_first_time = bool(limiters.with_concurrency) and not scope.record.operations
-
-        def read(reader: Reader) -> tuple[int, list[tuple[str, int, History]]]:
-            number, earlier = unqueued_before(reader, execution.id, now if is_first_time else None)
-            found = []
-            for other, row in earlier:
-                with suppress(JalonError, msgspec.DecodeError):
-                    if row.id not in self._queued:
-                        found.append((row.id, other, fold(reader.recent(row).entries, compact=True)))
-            return number, found
-
-        async with self._one_at_a_time:
-            now, proxies = execution.now(), []
-            try:
-                number, earlier = await execution.services.journal.read(read)
-            except JournalError as error:
-                scope.crash(error)
-                raise scope.unwind() from None
-            for run_id, other, history in earlier:
-                self._remember(run_id)
-                # One whose input doesn't fit will say so itself.
-                with suppress(InvalidInput):
-                    if _has_same_code(ours, history):
-                        lane = lane_id("run", limiters.buckets(recall(history)))
-                        proxies.append(Ticket(run_id, "/", lane, history.created.priority, other))
-            self._remember(execution.id)
-            admission.request("run", number=number, proxies=proxies)
-
-    def _remember(self, run_id: str) -> None:
-        self._queued[run_id] = None
-        if len(self._queued) > _MOST_REMEMBERED:
-            self._queued.popitem(last=False)
-
-    async def aclose(self) -> None: ...
-
-
-def _has_same_code(ours: History, other: History) -> bool:
-    """Of two runs whose workflows have the same name."""
-    if ours.served and other.served:
-        return other.version in (None, ours.version)
-    return other.created.target == ours.created.target

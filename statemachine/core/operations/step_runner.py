@@ -39,13 +39,11 @@ async def run_step(attempts: Attempts, record: StepRecord | None, authority: Aut
                 # The lock comes first, so that the steps queued behind it don't use up the external calls.
                 has_lock = lock is not None and (lock.try_acquire() or await lock.wait(scope))
                 has_call = (has_lock or not lock) and (calls.try_acquire() or await calls.wait(scope))
-                if has_call and step.limiters and not await _ask_for_permits(attempts, step.limiters, action):
-                    # Or the steps that wait at one key would use up the external calls of the others.
+                if has_call and step.limiters and (action != "reconcile" or step.reconciler):
+                    # It has the call again when this returns, and not if this raises.
                     has_call = False
-                    calls.release()
-                    assert attempts.admission
-                    await attempts.admission.wait(settles=action in ("repeat", "reconcile"))
-                    has_call = calls.try_acquire() or await calls.wait(scope)
+                    await _take_permits(attempts, step.limiters, settles=action in ("repeat", "reconcile"))
+                    has_call = True
                 if not has_call or (scope.stop_level and scope.is_halted):
                     raise scope.unwind()
                 if action in ("reconcile", "recheck"):
@@ -68,15 +66,34 @@ async def run_step(attempts: Attempts, record: StepRecord | None, authority: Aut
     return await recorded_result(scope, step, record)
 
 
-async def _ask_for_permits(attempts: Attempts, limiters: Limiters, action: recovery.NextAction) -> bool:
-    """False if the step must wait for them. A reconcile needs them too, since it calls the same service."""
-    step = attempts.step
-    if action == "reconcile" and not step.reconciler:
-        return True
-    admission = Admission(attempts.scope, limiters, attempts.arguments.values, step.name, attempts.position)
-    admission.request("step")
-    attempts.admission = admission
-    return await admission.is_granted()
+async def _take_permits(attempts: Attempts, limiters: Limiters, *, settles: bool) -> None:
+    """For an attempt or a reconcile that has one of its run's external calls.
+
+    It waits without that, or the steps at one key would use up the calls of the others. But a permit must not be idle,
+    so if no call is free when the permit comes, it gives the permit back and next time waits with a call in hand.
+    """
+    scope, calls, has_call = attempts.scope, attempts.execution.external_calls, True
+    try:
+        for keeps_call in (False, True):
+            admission = Admission(scope, limiters, attempts.arguments.values, attempts.step.name, attempts.position)
+            admission.request("step")
+            attempts.admission = admission
+            if await admission.is_granted():
+                return
+            if not keeps_call:
+                has_call = False
+                calls.release()
+            await admission.wait(settles=settles)
+            if has_call := has_call or calls.try_acquire():
+                return
+            attempts.admission = None
+            admission.end()
+            if not (has_call := await calls.wait(scope)):
+                raise scope.unwind()
+    except BaseException:
+        if has_call:
+            calls.release()
+        raise
 
 
 async def recorded_result(scope: Scope, step: StepDefinition, record: StepRecord) -> Any:

@@ -93,6 +93,9 @@ class Workflow(Decorated, Generic[P, T]):
         waivers.under(waivers.WAS_ACCEPTED, call.prepare)
         return call
 
+    def arguments_of(self, history: History) -> dict[str, Any]:
+        return self.recall(history).arguments.values
+
     def check_input(self, created: RunCreated) -> InputChecked:
         """Read the input of a run that was started by name. Raises InvalidInput if it doesn't fit."""
         self.signature.check_result()
@@ -201,9 +204,7 @@ class WorkflowCall(Call[T]):
 
     async def _within_limiters(self, scope: Scope, limiters: Limiters, body: Callable[[], Awaitable[T]]) -> T:
         scope.is_in_own_code = False
-        await admit_workflow(
-            scope, limiters, self.arguments.values, lambda it: self.workflow.recall(it).arguments.values
-        )
+        await admit_workflow(scope, self.workflow, limiters, self.arguments.values)
         scope.is_in_own_code = True
         return await body()
 

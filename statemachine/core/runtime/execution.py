@@ -96,6 +96,10 @@ class Services(Protocol):
     chunks: ChunkWriter
     permits: Permits
 
+    @property
+    def served(self) -> Iterable[Any]:
+        """The workflows that the engine serves."""
+
     def failure_log(self, run_id: str, workflow: str) -> FailureLog: ...
 
     def announce(self, execution: "Execution", request: RequestRecord, *, may_repeat: bool) -> None:

@@ -32,6 +32,7 @@ class Permit(Struct, eq=False):
     answered: "asyncio.Future[None]"
     # Whether to count the wait as long if its key has a backlog.
     gives_way: bool
+    has_rate: bool
     on_change: Callable[[], object] = bool
     is_held: bool = False
     is_long: bool = False

@@ -26,6 +26,7 @@ _AUDIT_SECONDS: Final = 5.0
 PATIENCE_US: Final = 60 * SECOND
 # An attempt that ends sooner reports its start together with its end.
 _REPORT_SECONDS: Final = 0.1
+_JUDGED_AT_ONCE: Final = 200
 
 
 class Permits:
@@ -55,10 +56,10 @@ class Permits:
             if self._declared.get(each.settings.name) != each.settings:
                 self._batch().declarations[each.settings.name] = each
 
-    def request(self, ticket: Ticket, *, gives_way: bool, proxies: Sequence[Ticket] = ()) -> Permit:
+    def request(self, ticket: Ticket, *, gives_way: bool, has_rate: bool, proxies: Sequence[Ticket] = ()) -> Permit:
         """Whoever calls this must call `release` or `park` in the end, unless a workflow has begun on the permit."""
         ticket.serial = next(self._serials)
-        permit, batch = Permit(ticket, self._loop.create_future(), gives_way), self._batch()
+        permit, batch = Permit(ticket, self._loop.create_future(), gives_way, has_rate), self._batch()
         batch.requests.append(permit)
         batch.proxies += proxies
         return permit
@@ -240,17 +241,20 @@ class Permits:
         return await self._look()
 
     async def _look(self) -> Outlook:
-        owner, newest = self._journal.owner if self._waiting else None, next(reversed(self._short), None)
+        owner = self._journal.owner if self._waiting else None
+        # Only those that were queued before the read can be judged by it. Any more are judged as these make room.
+        judged = list(itertools.islice(self._short.values(), _JUDGED_AT_ONCE))
         seen = await self._journal.read(lambda reader: limiters.outlook(reader, owner))
         self._grant(seen.held)
-        # Only those that were queued before the read can be judged by it.
-        is_stuck = newest in self._short and not seen.is_moving(self._near_us())
-        too_old = self._clock.now() - PATIENCE_US
-        while self._short and ((permit := next(iter(self._short.values()))).queued_at <= too_old or is_stuck):
-            del self._short[permit.ticket.serial]
-            is_stuck &= permit.ticket.serial != newest
-            permit.is_long = True
-            permit.on_change()
+        too_old, near_us = self._clock.now() - PATIENCE_US, self._near_us()
+        for permit in judged:
+            is_long = permit.queued_at <= too_old or not seen.is_moving(
+                near_us, permit.ticket.lane, has_rate=permit.has_rate
+            )
+            if is_long and self._short.pop(permit.ticket.serial, None) is permit:
+                permit.is_long = True
+                permit.on_change()
+                self._changed.set()
         return seen
 
     async def _audit(self) -> None:

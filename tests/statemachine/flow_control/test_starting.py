@@ -95,14 +95,25 @@ async def test_debounced_starts_from_many_processes_at_once_make_one_run(world):
         assert len({run.id for run in await asyncio.gather(*starts)}) == len(await one.runs()) == 1
 
 
-async def test_a_start_that_is_sent_again_does_not_bring_back_its_old_input():
-    async with Engine(resources=(done := [])) as engine:
-        await engine.start(index("old"), id="event-1", debounce=("page", "30s"))
+@on_both_stores
+async def test_a_start_that_is_sent_again_changes_nothing(url):
+    async def send(*numbers):
+        return [(await engine.start(index(f"v{n}"), id=f"e{n}", debounce=("page", "30s"))).id for n in numbers]
+
+    async with Engine(url, resources=(done := [])) as engine:
+        assert await send(1, 2, 3, 2, 1) == ["e1"] * 5
         await engine.advance()
-        await engine.start(index("new"), id="event-2", debounce=("page", "30s"))
-        assert (await engine.start(index("old"), id="event-1", debounce=("page", "30s"))).id == "event-1"
+        assert await send(3, 1, 4, 1, 2) == ["e1", "e1", "e4", "e1", "e1"]
         await engine.advance()
-    assert done == ["old", "new"]
+        assert (await engine.verify()).ok
+    assert done == ["v3", "v4"]
+
+
+async def test_one_id_may_come_with_each_new_input():
+    async with Engine(resources=[]) as engine:
+        for text in "aba":
+            await engine.start(index(text), id="page", debounce=("page", "30s"))
+        assert await engine.result("page") == "a"
 
 
 async def test_a_machine_has_the_last_input_after_its_history_is_summed_up():
@@ -128,9 +139,9 @@ async def test_a_machine_has_the_last_input_after_its_history_is_summed_up():
 async def test_a_workflow_that_crashed_after_a_debounced_start_does_not_make_it_twice(world, monkeypatch):
     create = Host.create
 
-    async def create_and_crash(host, *arguments, **options):
-        lease = await create(host, *arguments, **options)
-        if options.get("by"):
+    async def create_and_crash(host, run_id, created, *arguments, **options):
+        lease = await create(host, run_id, created, *arguments, **options)
+        if created.parent:
             raise Crash
         return lease
 

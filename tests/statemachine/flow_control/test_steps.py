@@ -168,6 +168,25 @@ async def test_the_waiters_at_one_key_do_not_use_up_a_runs_external_calls(world,
     assert (await running).state == "done"
 
 
+async def test_a_permit_is_not_kept_idle_while_its_run_has_no_external_call_free(world, calls):
+    limited, plain = calls.workflow(jalon.Limiter("api", concurrency=1)), calls.workflow(None)
+
+    @jalon.workflow
+    async def busy() -> None:
+        await jalon.gather(limited("crowded"), plain("slow"))
+
+    async with world.engine() as engine:
+        await calls.add(engine, limited("holder"))
+        running = asyncio.create_task(engine.run(busy(), limits=jalon.Limits(max_external_calls=1)))
+        await until(lambda: "slow" in calls.begun)
+        await calls.add(engine, limited("other"))
+        calls.let_go("holder")
+        await until(lambda: "other" in calls.begun)
+        calls.let_all_go()
+        assert (await running).state == "done"
+    assert calls.begun == ["holder", "slow", "other", "crowded"]
+
+
 @pytest.mark.parametrize("ending", ["stop", "cancel"])
 @on_both_stores
 async def test_a_waiter_that_is_stopped_or_cancelled_leaves_the_queue(world, calls, ending):

@@ -1,9 +1,12 @@
 """Limiters on workflows, which count runs and children from their start to their end."""
 
 import asyncio
+import json
+import signal
 
 import pytest
 from formats.restoring import on_both_stores
+from support.liveness import wait_for
 from support.world import until
 
 import jalon
@@ -61,7 +64,7 @@ async def test_runs_go_in_the_order_of_their_starts_whichever_is_claimed_first(w
         assert (await jalon.Engine.resume(engine, "fourth")).state == "waiting"
         assert world.effects == []
         await engine.advance("1s")
-        assert (await engine.inspect("unfit")).reason == "failed"
+        assert [run.id for run in await engine.runs(state="error")] == ["unfit"]
     assert world.effects == [f"{label} begins" for label in ("first", "second", "third", "fourth")]
 
 
@@ -165,3 +168,78 @@ async def test_the_queue_moves_to_postgresql_with_its_journal(world, settle, ser
         await engine.resume_all()
         assert world.effects == ["one begins", "two begins"]
         assert (await engine.verify()).ok
+
+
+async def test_a_run_that_queues_an_earlier_one_is_none_the_worse_for_it(world, settle):
+    async with world.engine() as engine:
+        await engine.start(settle("queued", "other account"))
+        await engine.start(settle("run"), id="run")
+        await engine.signal("run", "go", True)
+        assert (await engine.resume("run")).result == "run"
+
+
+async def test_served_workflows_that_share_a_limiter_keep_one_order():
+    begun, account = [], jalon.Limiter("account", concurrency=1, by="account")
+
+    async def move(account: str, number: int) -> None:
+        begun.append(number)
+
+    both = [jalon.workflow(name=name, limiter=account)(move) for name in ("deposit", "withdraw")]
+    async with Engine(serve=both) as engine:
+        for number in range(4):
+            await engine.start(both[number % 2].name, {"account": "a", "number": number}, id=str(number))
+        for run_id in "2031":
+            await jalon.Engine.resume(engine, run_id)
+        await engine.advance()
+        assert [run.state for run in await engine.runs(all=True)] == ["done"] * 4
+    assert begun == [0, 1, 2, 3]
+
+
+async def test_a_run_behind_a_parked_one_parks_though_another_limiter_is_at_work(world, settle, calls):
+    async with world.engine() as engine:
+        await calls.add(engine, calls.workflow(jalon.Limiter("other", concurrency=1))("busy"))
+        await engine.run(settle("holder"), id="holder")
+        async with asyncio.timeout(30):
+            assert (await engine.run(settle("next"))).state == "waiting"
+        assert [(key.key, key.held_by) for key in (await engine.limiters())[0].keys] == [("a", ["holder"])]
+        calls.let_all_go()
+
+
+ACCOUNTS = """
+    @jalon.step(effect="none")
+    async def work(number: int) -> None:
+        probe.mark(f"begins {number}")
+        await probe.until("go" if number else "effects")
+        probe.mark(f"ends {number}")
+
+    @jalon.workflow(limiter=jalon.Limiter("account", concurrency=1, by="account"))
+    async def main(number: int, account: str = "a", asks: bool = False) -> None:
+        if asks:
+            await jalon.approve(number)
+        await work(number)
+"""
+
+
+def test_a_batch_that_is_interrupted_goes_on_in_its_order(project):
+    project.write(ACCOUNTS)
+    (project.folder / "rows.csv").write_text("\n".join(["number", *map(str, range(8))]))
+    batch = project.spawn("batch", "flow.py:main", "rows.csv", "-q")
+    project.wait_for_effect("begins 1")
+    wait_for(lambda: project.json("limiters")[0]["waiting"] == 6)
+    batch.send_signal(signal.SIGINT)
+    project.finish(batch, 130)
+    project.touch("go")
+    project.jalon("batch", "flow.py:main", "rows.csv")
+    in_order = [f"{what} {number}" for number in range(8) for what in ("begins", "ends")]
+    assert project.effects == in_order[:3] + in_order[2:]
+
+
+def test_resume_all_goes_on_to_the_runs_that_were_behind(project):
+    project.write(ACCOUNTS)
+    project.touch("go")
+    for number in range(4):
+        given = json.dumps({"number": number, "asks": not number})
+        project.jalon("run", "flow.py:main", "--id", f"run-{number}", "--input", given, "--no-wait", code=3)
+    assert "held by run-0" in project.jalon("limiters").stdout
+    project.jalon("approve", "run-0", "r1")
+    assert [run["state"] for run in project.json("resume", "--all")] == ["done"] * 4
