@@ -271,8 +271,9 @@ class Queue:
     def serve(self) -> None:
         """Give permits to all who can have them: by priority, then to each lane in turn, then by age."""
         while self._changed or self._opened:
-            while self._changed:
-                self._place(self._changed.pop())
+            changed, self._changed = self._changed, set()
+            for id in sorted(changed):
+                self._place(id)
             opened, self._opened = self._opened, set()
             heads = sorted(filter(None, map(self._tables.first_lane, opened)))
             self._runs.has_limiter_news |= bool(heads)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Final
 
 from jalon.journal.backend import GONE, Database, EntryRow, id_list
 from jalon.journal.errors import KeyNeeded, taken_over
@@ -28,6 +29,12 @@ from jalon.journal.locks import describe_owner
 from jalon.journal.rows import InboxMessage, RunRow
 from jalon.journal.store.projections import INDEXED, index_creation, index_entry, index_message, unindex
 from jalon.journal.store.reader import Reader
+
+# It reads one ticket of each run, which may have very many.
+_WITH_TICKETS: Final = """
+    SELECT id FROM runs WHERE id IN (SELECT value FROM json_each(?))
+    AND (SELECT 1 FROM tickets WHERE run_id = runs.id LIMIT 1) IS NOT NULL
+"""
 
 
 class Store(Reader):
@@ -89,8 +96,7 @@ class Store(Reader):
 
     def _drop_tickets(self, ended: dict[str, set[str]]) -> None:
         """A workflow's permits come back in the commit that ends it, so that no crash can come between the two."""
-        query = "SELECT DISTINCT run_id FROM tickets WHERE run_id IN (SELECT value FROM json_each(?))"
-        for (run_id,) in self.db.execute(query, (id_list(list(ended)),)).fetchall():
+        for (run_id,) in self.db.execute(_WITH_TICKETS, (id_list(list(ended)),)).fetchall():
             self.limiter_changes.append(functools.partial(Queue.end_machines, run_id=run_id, paths=ended[run_id]))
 
     def wake(self, run_id: str) -> Waking:

@@ -59,6 +59,17 @@ def test_the_code_of_the_machines_page_runs(project):
     assert json.loads(output) == {"item": "tea", "drafts": ["1 tea"]}
 
 
+def test_the_code_of_the_flow_control_page_runs(project, tmp_path):
+    page = "docs/flow-control.md"
+    (project.folder / "flow.py").write_text("\n".join(blocks(page, "python")))
+    (project.folder / "notes.csv").write_text("tenant,text\na,one\nb,two\n")
+    batch, limiters = (project.jalon(*line.split()) for line in commands_in(blocks(page, "sh")[0]))
+    assert "2 done · 0.004 spent" in batch.stderr and "openai   20/s  8" in limiters.stdout
+    (home := tmp_path / "jalon-home").mkdir(exist_ok=True)
+    (home / "settings.json").write_text(blocks(page, "json")[0])
+    assert [limiter.name for limiter in read_settings().model_limiters] == ["openai"]
+
+
 def test_the_code_of_the_agents_page_runs(project):
     tool, flow = blocks("docs/agents.md", "python")
     project.jalon("agent", "new", "Main")

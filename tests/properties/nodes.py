@@ -81,11 +81,7 @@ def model(node, label="n", healed=False):
 
 def kind_of(error):
     if isinstance(error, jalon.StepFailed):
-        return (
-            "budget"
-            if error.type.endswith("BudgetExceeded")
-            else {"Declined": "undeclared", "Busy": "NotApplied"}.get(error.type, error.type)
-        )
+        return "budget" if error.type.endswith("BudgetExceeded") else error.type.replace("Declined", "undeclared")
     if isinstance(error, Declined) and not hasattr(error, "label"):
         return "without its field"
     return type(error).__name__

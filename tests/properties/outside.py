@@ -19,10 +19,6 @@ class Declined(Exception):
         self.label = label
 
 
-class Busy(jalon.NotApplied):
-    retry_after = 7
-
-
 class Outside:
     """Steps find it as their resources. Each `on_` hook does nothing here, and is for a checker to override."""
 
@@ -63,7 +59,9 @@ class Outside:
             raise Declined(label=label) if step.declares else ValueError(label)
         if self.refusals[label] < step.refusals and not step.is_broken:
             self.note("refused", label, key, context)
-            raise Busy if step.reports else jalon.NotApplied
+            refusal = jalon.NotApplied()
+            refusal.retry_after = 7 * step.reports
+            raise refusal
         if step.effect != "idempotent" or not self.has_applied(label, key):
             self.note("applied", label, key, context)
 

@@ -28,7 +28,7 @@ from jalon.statemachine.testing.clock import START
 from jalon.statemachine.testing.script import Player, Script
 from jalon.statemachine.testing.simulation import Environment
 
-_MAX_TURNS = 300
+_MAX_TURNS = 600
 _FATAL = ("crash", "outage", "deploy")
 COUNTED_ENTRIES = ("input_checked", "resume_requested", "status_set", "step_saved", "limiter_awaited", "run_woken")
 

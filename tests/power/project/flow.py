@@ -7,7 +7,8 @@ from outside import note, noted
 import jalon
 
 
-@jalon.step
+# Its permits are committed with no wait for the disk, between the commits that must survive.
+@jalon.step(limiter=jalon.Limiter("blind", concurrency=16, rate="1000/s"))
 def blind(tag: str) -> str:
     note("effects", tag)
     return tag
