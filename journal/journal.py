@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from jalon.common.wording import missing_extra
 from jalon.journal.backend import Database, Topic
-from jalon.journal.errors import InvalidJournal, NoThread
+from jalon.journal.errors import InvalidJournal, JournalError, NoThread
 from jalon.journal.location import Location
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
-from jalon.journal.store.writer import Writer
+from jalon.journal.store.writer import CLOSED, Writer
 from jalon.journal.threads import ThreadPool, in_own_thread
 
 if TYPE_CHECKING:
@@ -67,6 +67,8 @@ class Journal:
 
     def start_reading(self, query: Callable[[Reader], T]) -> futures.Future[T]:
         """Like `read`, but it can be called from any thread."""
+        if self._closing:
+            raise JournalError(CLOSED)
         return self._reading.submit(self._reader.at_one_instant, query)
 
     @property

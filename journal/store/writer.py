@@ -17,6 +17,7 @@ from jalon.journal.threads import ThreadPool
 T = TypeVar("T")
 _Job = tuple[Callable[[Store], Any], "asyncio.Future[Any]"]
 
+CLOSED: Final = "The engine has been closed. Use it inside its `async with` block."
 # Entries that nobody awaits stay this long, to share the commit of whatever comes next.
 _LINGER_SECONDS: Final = 0.002
 # They linger again after a commit that leaves them out, since what comes next may be waiting for that one.
@@ -174,7 +175,7 @@ class Writer:
         try:
             group.appends = list(map(Lease.take, group.leases))
             if self.is_closed:
-                group.error = JournalError("The engine has been closed. Use it inside its `async with` block.")
+                group.error = JournalError(CLOSED)
             is_empty = self.is_closed or not (group.appends or group.jobs)
             has_ended = is_empty or (group.is_brief and self._is_alone() and self._commit(group, wait=False))
         except BaseException as interrupt:

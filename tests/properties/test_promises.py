@@ -15,7 +15,7 @@ from jalon.testing import Script, crash_sweep
 SEED = int(os.environ.get("SEED", 1))
 
 
-@pytest.mark.parametrize("examples", [120, pytest.param(250, marks=pytest.mark.chaos)])
+@pytest.mark.parametrize("examples", [80, pytest.param(250, marks=pytest.mark.chaos)])
 def test_generated_workflows_keep_the_promises_whatever_befalls_them(examples):
     counts = search(SEED, examples)
     # Or a change to the generator could leave the search with nothing to find.

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import os
 import sqlite3
 import subprocess
@@ -23,9 +24,16 @@ async def inspect(db):
         return await engine.inspect(RUN)
 
 
+def may_wait_in_real_time(tree):
+    """A race's loser that must settle an attempt keeps its run from parking, so nothing would advance the clock."""
+    raced = (step for race, _ in tree.walk() if isinstance(race, nodes.Race) for step, _ in race.walk())
+    return any({"paced", "keyed"} & set(getattr(step, "limiters", ())) for step in raced)
+
+
 def test_generated_workflows_killed_at_random_moments_keep_the_promises(tmp_path):
     trees = set()
     seeded(SEED, 60)(given(WORKFLOWS)(lambda tree: trees.add(tree)))()
+    trees = set(itertools.filterfalse(may_wait_in_real_time, trees))
     largest = sorted(trees, key=lambda tree: (len(list(tree.walk())), repr(tree)))[-8:]
     folders = {tmp_path / str(number): tree for number, tree in enumerate(largest)}
     for folder, tree in folders.items():

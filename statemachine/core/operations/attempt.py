@@ -217,6 +217,11 @@ class Attempts(Struct, eq=False):
         """The traceback of a step that was handed secrets may show them."""
         return None if self._context and self._context.redact is not str else error
 
+    def end_admission(self) -> None:
+        admission, self.admission = self.admission, None
+        if admission:
+            admission.end()
+
     def void(self, why: str) -> None:
         self.execution.append(e.AttemptVoided(self.scope.path, self.position, why))
 

@@ -13,6 +13,7 @@ from jalon.statemachine.core.operations.attempt import NO_VALUE, Attempts, Autho
 from jalon.statemachine.core.operations.limiter import Limiters
 from jalon.statemachine.core.operations.limiting import Admission
 from jalon.statemachine.core.operations.retry import retry_after_us
+from jalon.statemachine.core.runtime.scheduler import Semaphore
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state import recovery
 from jalon.statemachine.core.state.records import StepRecord
@@ -40,10 +41,11 @@ async def run_step(attempts: Attempts, record: StepRecord | None, authority: Aut
                 has_lock = lock is not None and (lock.try_acquire() or await lock.wait(scope))
                 has_call = (has_lock or not lock) and (calls.try_acquire() or await calls.wait(scope))
                 if has_call and step.limiters and (action != "reconcile" or step.reconciler):
-                    # It has the call again when this returns, and not if this raises.
-                    has_call = False
-                    await _take_permits(attempts, step.limiters, settles=action in ("repeat", "reconcile"))
-                    has_call = True
+                    # It has them again when this returns, and not if this raises.
+                    has_lock = has_call = False
+                    semaphores = [lock, calls] if lock else [calls]
+                    await _take_permits(attempts, step.limiters, semaphores, settles=action in ("repeat", "reconcile"))
+                    has_lock = has_call = True
                 if not has_call or (scope.stop_level and scope.is_halted):
                     raise scope.unwind()
                 if action in ("reconcile", "recheck"):
@@ -54,8 +56,7 @@ async def run_step(attempts: Attempts, record: StepRecord | None, authority: Aut
                     await _after_attempt(attempts, *result)
         finally:
             if attempts.admission:
-                attempts.admission.end()
-                attempts.admission = None
+                attempts.end_admission()
             if has_call:
                 calls.release()
             if lock and has_lock:
@@ -66,33 +67,34 @@ async def run_step(attempts: Attempts, record: StepRecord | None, authority: Aut
     return await recorded_result(scope, step, record)
 
 
-async def _take_permits(attempts: Attempts, limiters: Limiters, *, settles: bool) -> None:
-    """For an attempt or a reconcile that has one of its run's external calls.
+async def _take_permits(attempts: Attempts, limiters: Limiters, semaphores: list[Semaphore], *, settles: bool) -> None:
+    """For an attempt or a reconcile that holds the `semaphores`: its lock, and one of its run's external calls.
 
-    It waits without that, or the steps at one key would use up the calls of the others. But a permit must not be idle,
-    so if no call is free when the permit comes, it gives the permit back and next time waits with a call in hand.
+    It waits without them, or the steps at one key would hold up those at others, and keep the run from parking.
+    A permit must not be idle, so it gives that back if they are not free when it comes.
     """
-    scope, calls, has_call = attempts.scope, attempts.execution.external_calls, True
+    scope, held = attempts.scope, list(semaphores)
     try:
-        for keeps_call in (False, True):
+        while True:
             admission = Admission(scope, limiters, attempts.arguments.values, attempts.step.name, attempts.position)
             admission.request("step")
             attempts.admission = admission
             if await admission.is_granted():
                 return
-            if not keeps_call:
-                has_call = False
-                calls.release()
+            while held:
+                held.pop().release()
             await admission.wait(settles=settles)
-            if has_call := has_call or calls.try_acquire():
+            for semaphore in semaphores:
+                if not semaphore.try_acquire():
+                    attempts.end_admission()
+                    if not await semaphore.wait(scope):
+                        raise scope.unwind()
+                held.append(semaphore)
+            if attempts.admission:
                 return
-            attempts.admission = None
-            admission.end()
-            if not (has_call := await calls.wait(scope)):
-                raise scope.unwind()
     except BaseException:
-        if has_call:
-            calls.release()
+        for semaphore in held:
+            semaphore.release()
         raise
 
 

@@ -187,6 +187,24 @@ async def test_a_permit_is_not_kept_idle_while_its_run_has_no_external_call_free
     assert calls.begun == ["holder", "slow", "other", "crowded"]
 
 
+async def test_steps_that_share_a_lock_park_for_a_long_wait_and_still_take_turns():
+    begun = []
+
+    @jalon.step(lock="file", limiter=jalon.Limiter("api", rate="2/h"))
+    async def call(number: int) -> None:
+        begun.append(f"{engine.now.hour} in")
+        await asyncio.sleep(0)
+        begun.append("out")
+
+    @jalon.workflow
+    async def work() -> None:
+        await jalon.parallel(call, range(5))
+
+    async with Engine() as engine:
+        assert (await engine.run(work(), wait=True)).state == "done"
+    assert begun == [text for hour in (0, 0, 1, 1, 2) for text in (f"{hour} in", "out")]
+
+
 @pytest.mark.parametrize("ending", ["stop", "cancel"])
 @on_both_stores
 async def test_a_waiter_that_is_stopped_or_cancelled_leaves_the_queue(world, calls, ending):
