@@ -1,4 +1,4 @@
-"""What limiters cost, how they scale, and how much of a real server's rate they use. It takes about 20 minutes."""
+"""What limiters cost, how they scale, and how much of a real server's rate they use. It takes about 15 minutes."""
 
 import asyncio
 import json
@@ -127,7 +127,7 @@ def main(parts: list[str]) -> None:
             if "scale" in parts:
                 print_scale(store, new_db, sizes)
             if "server" in parts:
-                report = share_the_api(Path(tempfile.mkdtemp(dir=folder)), new_db(), backlog=BACKLOG, calls=3000)
+                report = share_the_api(Path(tempfile.mkdtemp(dir=folder)), new_db(), backlog=BACKLOG, calls=2400)
                 print(f"{store}: {report}", flush=True)
 
 

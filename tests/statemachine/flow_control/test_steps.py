@@ -526,3 +526,24 @@ def test_one_name_has_one_setting_in_a_process(calls):
         jalon.Limiter("api", rate="20/s", concurrency=8)
     with pytest.raises(jalon.InvalidInput, match="or a list of them, not 'api'"):
         calls.workflow("api")
+
+
+async def test_a_batchs_rate_does_not_hold_back_a_row_whose_permit_has_come(world, calls, tmp_path):
+    work = calls.workflow(jalon.Limiter("api", rate="1/36h"))
+    (rows := tmp_path / "rows.csv").write_text("label\na\nb\nc\n")
+    calls.let_all_go()
+    async with world.engine(serve=[work]) as engine:
+        batch = asyncio.create_task(engine.batch(work, rows, rate="1/d", wait=True))
+
+        async def is_parked():
+            return [
+                run for run in await engine.runs(workflow="work", state="waiting") if await is_at_rest(engine, run.id)
+            ]
+
+        await until(lambda: engine.runs(workflow="work", state="done"))
+        world.clock.advance("24h")
+        await until(is_parked)
+        world.clock.advance("13h")
+        await until(lambda: calls.begun == ["a", "b"])
+        batch.cancel()
+        await asyncio.wait([batch])
