@@ -1,4 +1,7 @@
-"""What limiters cost, how they scale, and how much of a real server's rate they use. It takes about 15 minutes."""
+"""What limiters cost, how they scale, and how much of a real server's rate they use. It takes about 25 minutes.
+
+To run a part, name it: `cost`, `scale` or `server`, and optionally `SQLite` or `PostgreSQL`.
+"""
 
 import asyncio
 import json
@@ -119,9 +122,10 @@ def main(parts: list[str]) -> None:
     with Server(fsync=True, parent="/var/tmp") as server, tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         stores = {
             "SQLite": (lambda: f"{tempfile.mkdtemp(dir=folder)}/journal.db", (10_000, 100_000)),
-            "PostgreSQL": (server.new_database, (2000, 20_000)),
+            "PostgreSQL": (server.new_database, (1000, 10_000)),
         }
-        for store, (new_db, sizes) in stores.items():
+        for store in [store for store in stores if store in parts] or stores:
+            new_db, sizes = stores[store]
             if "cost" in parts:
                 print_cost(store, new_db)
             if "scale" in parts:

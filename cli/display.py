@@ -25,7 +25,7 @@ from jalon.statemachine.core.views.children import Child
 from jalon.statemachine.core.views.events import Event
 from jalon.statemachine.core.views.limiters import KeyStatus, LimiterStatus
 from jalon.statemachine.core.views.run import Request, Run, RunSummary, history_of, label_of
-from jalon.statemachine.core.views.waits import signals_and_timers
+from jalon.statemachine.core.views.waits import waits_of_machines
 from jalon.statemachine.notifications.requests import answer_commands
 
 # Plain text, a (text, style) pair, or text that is already styled.
@@ -227,7 +227,7 @@ def waits(run: Run[Any], *, most: int) -> Iterator[Text]:
 
 def other_waits(run: Run[Any]) -> Iterator[tuple[str, SignalAwaited | datetime | str]]:
     """Each machine that waits for a signal, until a time, or for a limiter, by its name."""
-    for machine, wait in signals_and_timers(history_of(run)) if run.state in ("running", "waiting") else ():
+    for machine, wait in waits_of_machines(history_of(run)) if run.state in ("running", "waiting") else ():
         if wait["kind"] == "limiter":
             yield machine.name, wait["name"]
         elif isinstance(record := machine.operations[machine.last_position], SignalRecord):

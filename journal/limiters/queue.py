@@ -98,7 +98,7 @@ class Queue:
                 self._restore(old.origin)
                 return
             ticket.number = ticket.number or old.number
-            # Its lane is left as it is, so that nobody is served in its place.
+            # Nobody is served until it is back in its place.
             self._remove(old)
         else:
             self.serve()
@@ -207,9 +207,8 @@ class Queue:
 
     def _keeps_order(self, ticket: Ticket) -> bool:
         """Workflows that go a few at a time are never passed over, since their order may matter."""
-        return not is_of_step(ticket.lane) and any(
-            self._tables.settings(b).concurrency for b in buckets_of(ticket.lane)
-        )
+        settings = map(self._tables.settings, buckets_of(ticket.lane))
+        return not is_of_step(ticket.lane) and any(each.concurrency for each in settings)
 
     def forget_owner(self, owner: str) -> None:
         """Take back what a dead process had. Its runs will be recovered, and ask again."""
@@ -300,7 +299,8 @@ class Queue:
                 return
             self._give(ticket)
             self.served.append(ticket)
-            if is_of_step(lane.id) and all(self._tables.settings(b).period_us <= GRANT_US for b in buckets_of(lane.id)):
+            is_quick = all(self._tables.settings(id).period_us <= GRANT_US for id in buckets_of(lane.id))
+            if is_quick and is_of_step(lane.id):
                 self._to_resume.add(lane.id)
         self._stand(lane.id, full or lane.bucket, goes_last=not full)
 

@@ -141,14 +141,14 @@ class RowDispatcher(LocalDispatcher):
         while True:
             await asyncio.sleep(_QUICKEST_POLL_SECONDS)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._poll_now.wait(), POLL_SECONDS)
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._poll_now.wait()
             self._poll_now.clear()
             await self._poll(for_changes=False)
             self.changed.set()
             # Reports get rarer, so that a pass of many hours adds few entries.
-            if (now := time.monotonic()) - reported >= min(
-                max((now - began) / 200, POLL_SECONDS), _SLOWEST_REPORT_SECONDS
-            ):
+            now = time.monotonic()
+            if now - reported >= min(max((now - began) / 200, POLL_SECONDS), _SLOWEST_REPORT_SECONDS):
                 reported = now
                 if self._roster.counts != self._reported:
                     self._report()

@@ -57,11 +57,8 @@ async def _sweep(spec: PassSpec, number: int) -> Tally:
         skipped = itertools.islice((f"skipped: {item.problem}" for item in plan if item.problem), MOST_LISTED)
         for text in (*plan.heading.warnings, *skipped) if number == 0 else ():
             frontend.log(f"warning: {text}")
-        roster = await host.read(
-            lambda reader: Roster(
-                spec.batch, batches.rows_of(reader, spec.batch), plan, limiters.parked_rows(reader, spec.batch)
-            )
-        )
+        queued = await host.read(lambda reader: limiters.parked_rows(reader, spec.batch))
+        roster = await host.read(lambda reader: Roster(spec.batch, batches.rows_of(reader, spec.batch), plan, queued))
         held.dispatcher = RowDispatcher(spec, plan, roster)
     resumed = history.claim if history.claim and history.claim.lifts else None
     tally = await held.dispatcher.sweep(GoAhead((resumed or history.created).at, bool(resumed) or spec.retry_failed))

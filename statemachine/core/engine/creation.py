@@ -88,10 +88,9 @@ class Turn(NamedTuple):
             delay_us = max(delay_us or 0, to_microseconds(debounce[1]))
         return cls(read_priority(priority), delay_us, key)
 
-    def apply(self, created: RunCreated) -> RunCreated:
+    def apply(self, created: RunCreated) -> None:
         created.priority, created.debounce = self.priority, self.debounce
         created.starts_at = created.at + self.delay_us if self.delay_us else None
-        return created
 
 
 def require_workflow(call: object) -> WorkflowCall[Any]:

@@ -23,9 +23,12 @@ def join(store: Store, run_id: str, created: RunCreated) -> Lease | None:
             continue
         if not _is_same_code(first := store.creation(row.id), created):
             continue
-        # The waiting run's own id may come with each new input.
-        is_resent = not joined and first.digest == created.digest
-        if is_resent if row.id == run_id else store.run(run_id) or store.pruned_run(run_id):
+        if row.id == run_id:
+            # The waiting run's own id may come with each new input.
+            is_resent = not joined and first.digest == created.digest
+        else:
+            is_resent = bool(store.run(run_id) or store.pruned_run(run_id))
+        if is_resent:
             return None
         given = (created.input, created.digest, created.starts_at, created.notes, created.notes_digest)
         return store.record(row, [InputReplaced(run_id, *given, created.is_unchecked, at=created.at)])

@@ -139,9 +139,9 @@ class Engine:
                 raise InvalidInput("A call has its input and its version. Give those only with a workflow's name.")
             created, workflow = creation.describe_run(root, host.now(), served=host.served, **terms), root.workflow
         run_id = self._id(id)
-        lease = await host.create(
-            run_id, creation.Turn.read(priority, delay, debounce).apply(created), workflow, own=False
-        )
+        creation.Turn.read(priority, delay, debounce).apply(created)
+        lease = await host.create(run_id, created, workflow, own=False)
+        # A debounced start may have joined another run, which has more than this one entry.
         if lease and lease.seq == 1:
             return Run(run_id, fold([created]), lease.head, is_owned=False, now=host.now())
         return await self.inspect(lease.run_id if lease else run_id)

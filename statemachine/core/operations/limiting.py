@@ -119,10 +119,8 @@ async def admit_workflow(scope: Scope, workflow: LimitedWorkflow, limiters: Limi
             execution.lease.has_limited_child = True
             admission.request("child")
         else:
-            async with execution.services.cache.get(StartOrder, StartOrder).turn_of(scope, workflow) as (
-                number,
-                earlier,
-            ):
+            order = execution.services.cache.get(StartOrder, StartOrder)
+            async with order.turn_of(scope, workflow) as (number, earlier):
                 admission.request("run", number=number, proxies=earlier)
         try:
             if not await admission.is_granted():

@@ -248,9 +248,8 @@ class Permits:
         self._grant(seen.held)
         too_old, near_us = self._clock.now() - PATIENCE_US, self._near_us()
         for permit in judged:
-            is_long = permit.queued_at <= too_old or not seen.is_moving(
-                near_us, permit.ticket.lane, has_rate=permit.has_rate
-            )
+            is_moving = seen.is_moving(near_us, permit.ticket.lane, has_rate=permit.has_rate)
+            is_long = permit.queued_at <= too_old or not is_moving
             if is_long and self._short.pop(permit.ticket.serial, None) is permit:
                 permit.is_long = True
                 permit.on_change()

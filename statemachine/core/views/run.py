@@ -18,7 +18,7 @@ from jalon.statemachine.core.state.decisions import INTERRUPTED
 from jalon.statemachine.core.state.history import History
 from jalon.statemachine.core.state.money import COST, from_nanos
 from jalon.statemachine.core.views.children import Child, list_children, shown_state
-from jalon.statemachine.core.views.waits import Wait, signals_and_timers
+from jalon.statemachine.core.views.waits import Wait, waits_of_machines
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -235,7 +235,7 @@ class Run(Generic[T_co]):
         if self.state == "pending" and starts_at and starts_at > self._now:
             return [Wait(kind="timer", name=self.workflow, until=to_datetime(starts_at))]
         is_live = self.state in ("running", "waiting")
-        others = [wait for _, wait in signals_and_timers(self._history)] if is_live else []
+        others = [wait for _, wait in waits_of_machines(self._history)] if is_live else []
         return others + [Wait(kind="request", name=request.id, until=request.expires_at) for request in self.requests]
 
     @functools.cached_property

@@ -17,7 +17,7 @@ class Wait(TypedDict):
     until: datetime | None
 
 
-def signals_and_timers(history: History) -> Iterator[tuple[MachineRecord, Wait]]:
+def waits_of_machines(history: History) -> Iterator[tuple[MachineRecord, Wait]]:
     for machine in history.machines.values():
         if machine.awaited:
             yield from ((machine, Wait(kind="limiter", name=name, until=None)) for name in machine.awaited.limiters)
