@@ -13,6 +13,7 @@ from jalon.testing import Engine
 HERE = Path(__file__).parent
 
 on_both_stores = pytest.mark.parametrize("store", ["sqlite", "postgres"])
+on_postgres_in_chaos = pytest.mark.parametrize("store", ["sqlite", pytest.param("postgres", marks=pytest.mark.chaos)])
 
 
 def restore(name, folder, url=None):

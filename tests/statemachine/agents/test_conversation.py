@@ -182,6 +182,7 @@ async def test_an_agents_timeout_ends_its_run_unless_the_runs_own_replaces_it(wo
     assert (await world.resume(timeout="1h")).result == "End."
 
 
+@pytest.mark.chaos
 async def test_a_hundred_turns_of_a_kilobyte_take_under_500_kb_and_growth_is_linear(team, tmp_path):
     team.agent("Main", maxTurns=500)
     team.global_settings(ceiling={"steps": 500, "toolCalls": 500})

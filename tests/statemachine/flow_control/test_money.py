@@ -4,7 +4,7 @@ import math
 from decimal import Decimal
 
 import pytest
-from formats.restoring import on_both_stores
+from formats.restoring import on_both_stores, on_postgres_in_chaos
 from support.world import Crash
 
 import jalon
@@ -116,7 +116,7 @@ def write_rows(project, *rows, header="tenant,number"):
     (project.folder / "rows.csv").write_text("\n".join([header, *rows]))
 
 
-@on_both_stores
+@on_postgres_in_chaos
 def test_max_cost_bounds_a_batch_over_all_its_passes_even_pruned_rows(project):
     write_rows(project, *(f"a,{number}" for number in range(10)))
     one_at_a_time = (*BATCH, "--concurrency", "1", "--max-cost")
@@ -147,7 +147,7 @@ def test_a_limit_bounds_each_row_and_a_higher_one_goes_on(project):
     assert project.json(*BATCH, "--limit", "max_cost=1")["cost"] == 1
 
 
-@on_both_stores
+@on_postgres_in_chaos
 def test_one_tenants_rows_do_not_take_every_slot_of_a_batch(project):
     write_rows(project, *(f"slow,{number}" for number in range(40)), "quick,1")
     batch = project.spawn(*BATCH, "--concurrency", "8", "--no-wait")

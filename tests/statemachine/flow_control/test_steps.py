@@ -7,7 +7,7 @@ import time
 
 import pydantic
 import pytest
-from formats.restoring import on_both_stores
+from formats.restoring import on_both_stores, on_postgres_in_chaos
 from support.liveness import wait_for
 from support.world import Crash, until
 
@@ -277,7 +277,7 @@ async def test_a_backlog_gives_its_slots_to_another_key(world, calls):
     assert len(set(calls.begun)) == 61
 
 
-@on_both_stores
+@on_postgres_in_chaos
 def test_the_permits_of_a_killed_process_come_back(project):
     project.write("""
         @jalon.step(limiter=jalon.Limiter("api", concurrency=1))
