@@ -297,8 +297,8 @@ class Simulation:
 
     async def _let_time_pass(self, engine, parked):
         clock, limiters = self._environment.clock, await engine._host.permits.catch_up()
-        # A run that has an owner, be it another process, may yet give a permit back.
-        if await engine.resumable() or self._environment.reader.owned_runs():
+        # A run that has an owner, be it another process, may yet give a permit back. An errand may have ended one.
+        if await engine.resumable() or self._environment.reader.owned_runs() or self._errands:
             return
         queued = runs_with_tickets(self._environment.reader)
         is_stuck = any(row.wake_at is None and row.id not in queued for row in parked)
