@@ -134,7 +134,10 @@ async def test_the_work_of_going_on_does_not_grow_with_the_transitions(world, mo
 
 
 @pytest.mark.chaos
-async def test_a_live_machine_holds_no_more_as_it_goes_on(world):
+async def test_a_live_machine_holds_no_more_as_it_goes_on(world, monkeypatch):
+    # Or the loop keeps up to a hundred cancelled timers, which weigh more than the leak that this looks for.
+    monkeypatch.setattr("asyncio.base_events._MIN_SCHEDULED_TIMER_HANDLES", 0)
+    monkeypatch.setattr("asyncio.base_events._MIN_CANCELLED_TIMER_HANDLES_FRACTION", 0)
     held = []
 
     @jalon.workflow
@@ -165,7 +168,6 @@ async def test_a_live_machine_holds_no_more_as_it_goes_on(world):
     # On the real clock, since the tests' one keeps every timer.
     async with jalon.Engine(world.db) as engine:
         assert (await engine.run(main())).result == 501
-    # The least of several, since the loop drops its cancelled timers only now and then.
     assert min(held[8:]) - min(held[:8]) < 400, held
 
 
