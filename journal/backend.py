@@ -9,7 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Final, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Final, Literal, NamedTuple, Protocol, Self, TypeVar, get_args
 
 import msgspec
 
@@ -23,6 +23,8 @@ from jalon.journal.rows import RunRow
 # which workers of earlier releases use too. `served` is `work`, for a listener that takes no batch's offers. `urgent`
 # means that a run is ready which should go before others, and `limiters` that a limiter's queue has moved.
 Topic = Literal["work", "served", "letters", "urgent", "limiters"]
+# The notification that the listeners of each topic hear.
+HEARD_AS: Final[dict[Topic, str]] = {topic: "work" if topic == "served" else topic for topic in get_args(Topic)}
 
 # An offer stays open long enough for a worker to start a process for the project.
 OFFER_SECONDS: Final = 3.0
@@ -73,9 +75,7 @@ class Coordinator:
     def listen(self, topic: Topic, callback: Callable[[], None]) -> None:
         """Call `callback` on another thread at each notification. Notifications are hints, and may be lost."""
 
-    def announce_work(self) -> None: ...
-
-    def announce(self, topic: Literal["urgent", "limiters"]) -> None: ...
+    def announce(self, topic: Literal["work", "urgent", "limiters"]) -> None: ...
 
     def announce_message(self, owner: str) -> None: ...
 

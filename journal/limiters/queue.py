@@ -89,6 +89,10 @@ class Queue:
     def tickets_of(self, run_id: str) -> list[Ticket]:
         return self._tables.tickets("run_id = ?", (run_id,))
 
+    def drop_all(self, run_id: str) -> None:
+        for ticket in self.tickets_of(run_id):
+            self.drop(ticket)
+
     def request(self, ticket: Ticket) -> None:
         """Give a ticket its permits, or queue it. It takes the place of any earlier one for the same thing."""
         if old := self.find(ticket.run_id, ticket.place):

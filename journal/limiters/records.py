@@ -15,6 +15,8 @@ from jalon.common.times import SECOND
 
 # How long a permit is kept for a parked run, before others may have it.
 GRANT_US: Final = 5 * SECOND
+# Starts the names of the limiters that keep a batch's `--concurrency` and `--rate`.
+BATCH_PREFIX: Final = "batch:"
 
 # What a ticket is for: an attempt of a step, a child workflow, or a run's own workflow.
 Kind = Literal["step", "child", "run"]

@@ -19,7 +19,6 @@ from jalon.journal.format.chain import chain_of
 from jalon.journal.format.entries import APPLICATION_ID, RunClaimed
 from jalon.journal.format.pruned import PrunedRun, StoredRecord, link_record
 from jalon.journal.lease import ChainedEntry
-from jalon.journal.limiters.queue import Queue
 from jalon.journal.maintenance.chain_check import ChainEnd, Finding, StoredEntry
 from jalon.journal.maintenance.schema_check import Fault, IndexRows, Row, derive_rows
 from jalon.journal.sqlite.database import scratch_journal
@@ -71,7 +70,10 @@ class Maintenance(ABC):
             # Only one process may do maintenance at a time, since each record of a prune is chained to the last.
             self.db.lock_name(MAINTENANCE_LOCK)
             self.raise_if_cancelled()
+            self.store.limiter_changes, self.store.has_limiter_news = [], False
             yield
+            if self.store.limiter_changes:
+                self.store.change_limiters()
         time.sleep(TURN_SECONDS)
 
     @functools.cached_property
@@ -197,9 +199,7 @@ class Maintenance(ABC):
         for table in ("inbox", "endings", "chunks"):
             self.db.execute(f"DELETE FROM {table} WHERE run_id = ?", (pruned.id,))
         if self.db.execute("SELECT 1 FROM tickets WHERE run_id = ?", (pruned.id,)).fetchone():
-            with Queue(self.store) as queue:
-                for ticket in queue.tickets_of(pruned.id):
-                    queue.drop(ticket)
+            self.store.limiter_changes.append(lambda queue: queue.drop_all(pruned.id))
         self.db.execute("DELETE FROM plans WHERE pass_id = ?", (pruned.id,))
 
     def half_pruned_ids(self) -> list[str]:

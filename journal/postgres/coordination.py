@@ -43,9 +43,6 @@ class PostgresCoordinator(Coordinator):
         with self._db.explaining_errors():
             self._heartbeat.listen(topic, callback)
 
-    def announce_work(self) -> None:
-        self._db.execute("NOTIFY jalon_work")
-
     def announce(self, topic: Topic) -> None:
         self._db.execute(f"NOTIFY jalon_{topic}")
 
@@ -75,7 +72,7 @@ class PostgresCoordinator(Coordinator):
 
     def offer(self, run_id: str, offer: Offer) -> None:
         self._db.execute(_OFFER, (run_id, *offer, timedelta(seconds=OFFER_SECONDS)))
-        self.announce_work()
+        self.announce("work")
 
     def offered_ids(self) -> list[str]:
         return [run_id for (run_id,) in self._db.execute("SELECT run_id FROM offers WHERE until > now()")]

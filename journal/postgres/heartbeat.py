@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Final, get_args
+from typing import Final
 
 import psycopg
 
-from jalon.journal.backend import Topic
+from jalon.journal.backend import HEARD_AS, Topic
 from jalon.journal.errors import JournalError
 from jalon.journal.lease import uptime
 from jalon.journal.locks import Locks, new_owner_name
@@ -26,7 +26,7 @@ WORKER_NAME: Final = "jalon worker"
 _RENEWALS_A_LEASE: Final = 5
 RECONNECT_SECONDS: Final = 0.2
 _CLOSING_SECONDS: Final = 2
-_CHANNELS: Final = {topic: f"jalon_{'work' if topic == 'served' else topic}" for topic in get_args(Topic)}
+_CHANNELS: Final = {topic: f"jalon_{name}" for topic, name in HEARD_AS.items()}
 _RENEW: Final = """
     INSERT INTO owners VALUES (%s, now(), %s) ON CONFLICT (name) DO UPDATE SET renewed_at = excluded.renewed_at
 """

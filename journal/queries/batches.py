@@ -79,13 +79,23 @@ def row_errors(reader: Reader, batch: str) -> list[tuple[str, str]]:
     return [(run_id, error) for run_id, error in reader.db.execute(f"{query} ORDER BY number", (batch,))]
 
 
-def book_start(store: Store, batch: str, gap_us: int) -> int:
-    """Reserve a batch's next start under its rate, and return the microseconds until then."""
-    if not gap_us:
-        return 0
-    with Queue(store) as queue:
+class Booking:
+    """The time until a start that was reserved. It is known once the transaction has been committed."""
+
+    delay_us = 0
+
+
+def book_start(store: Store, batch: str, gap_us: int) -> Booking:
+    """Reserve a batch's next start among those of all machines, since a worker may take up a row some time late."""
+    booking = Booking()
+
+    def book(queue: Queue) -> None:
         # No limiter has an empty name. A pass with another rate doesn't wait out this one's gap.
-        return queue.book(bucket_id("", f"{batch} {gap_us}"), gap_us)
+        booking.delay_us = queue.book(bucket_id("", f"{batch} {gap_us}"), gap_us)
+
+    if gap_us:
+        store.limiter_changes.append(book)
+    return booking
 
 
 def save_plan(store: Store, batch: str, pass_id: str, file: IO[bytes]) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from jalon.common.times import earliest
-from jalon.journal.limiters.records import Settings, buckets_of, is_of_step, name_of
-from jalon.journal.limiters.tables import Tables
+from jalon.journal.limiters.records import BATCH_PREFIX, Settings, buckets_of, is_of_step, name_of
+from jalon.journal.limiters.tables import TABLES, Tables
 from jalon.journal.store.reader import Reader
 
 _NEXT: Final = """
@@ -63,7 +63,9 @@ def outlook(reader: Reader, owner: str | None) -> Outlook:
     held = db.execute(_HELD).fetchall()
     holders = {holder for holder, *_ in held}
     ours = [serial for holder, serial, *_ in held if holder == owner]
-    at_work = frozenset(bucket for *_, lane, is_at_work in held if is_at_work for bucket in buckets_of(lane))
+    busy = {bucket for *_, lane, is_at_work in held if is_at_work for bucket in buckets_of(lane)}
+    # No parked run waits for a batch's slot.
+    at_work = frozenset(bucket for bucket in busy if not bucket.startswith(BATCH_PREFIX))
     granted = db.execute("SELECT lane FROM tickets WHERE check_at IS NOT NULL").fetchall() if check_at else ()
     kept = frozenset(bucket for (lane,) in granted for bucket in buckets_of(lane))
     return Outlook(True, next_in_us, ours, frozenset(holders - db.living(holders)), at_work, kept)
@@ -76,7 +78,8 @@ def parked_rows(reader: Reader, batch: str) -> list[str]:
 
 
 def runs_with_tickets(reader: Reader) -> set[str]:
-    return {run_id for (run_id,) in reader.db.execute("SELECT run_id FROM tickets")}
+    query = "SELECT id FROM runs WHERE id IN (SELECT run_id FROM tickets)"
+    return {run_id for (run_id,) in reader.db.execute(query)}
 
 
 def serials_of(reader: Reader, owner: str | None) -> set[int]:
@@ -104,10 +107,13 @@ class Usage(NamedTuple):
 
 
 def usage(reader: Reader) -> list[Usage]:
-    """A dead process's permits and waiters are left out, though nobody may have taken them back yet."""
+    """A dead process's permits and waiters are left out, though nobody may have taken them back yet.
+
+    A batch's limiters are listed only while it runs.
+    """
     db, now = reader.db, Tables(reader.db).now
-    rows = db.execute("SELECT name, concurrency, rate, period_us, keyed_by FROM limiters ORDER BY name")
-    found = {row[0]: Usage(Settings(*row), Counter(), Counter(), {}, defaultdict(list)) for row in rows}
+    rows = db.execute(f"SELECT {TABLES['limiters']} FROM limiters ORDER BY name")
+    found = {row[0]: Usage(Settings(*row[:-1]), Counter(), Counter(), {}, defaultdict(list)) for row in rows}
     counts = db.execute("SELECT lane, state, owner, count(*) FROM tickets GROUP BY lane, state, owner").fetchall()
     living = db.living({owner for _, _, owner, _ in counts if owner})
     for lane, state, owner, count in counts:
@@ -125,4 +131,4 @@ def usage(reader: Reader) -> list[Usage]:
     query = "SELECT bucket, max(until) FROM expiries WHERE is_pause = 1 AND until > ? GROUP BY bucket"
     for bucket, until in db.execute(query, (now,)):
         found[name_of(bucket)].paused_us[bucket] = until - now
-    return list(found.values())
+    return [it for name, it in found.items() if it.in_use or it.waiting or not name.startswith(BATCH_PREFIX)]

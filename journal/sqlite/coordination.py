@@ -10,12 +10,11 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Final, get_args
+from typing import Any, Final
 
-from jalon.journal.backend import Coordinator, Topic
+from jalon.journal.backend import HEARD_AS, Coordinator, Topic
 from jalon.journal.threads import start_thread
 
-_FILES: Final[dict[Topic, str]] = {topic: "work" if topic == "served" else topic for topic in get_args(Topic)}
 _IN_ATTRIB: Final = 4
 # The watch's number, and three more fields. An event on a file has no name after them.
 _EVENT: Final = struct.Struct("iIII")
@@ -29,9 +28,6 @@ class SqliteCoordinator(Coordinator):
         self._announced: set[str] = set()
         self._listeners: dict[Topic, Callable[[], None]] = {}
         self._is_watching = self._is_closed = False
-
-    def announce_work(self) -> None:
-        self._announced.add("work")
 
     def announce(self, topic: Topic) -> None:
         self._announced.add(topic)
@@ -73,7 +69,7 @@ class SqliteCoordinator(Coordinator):
                     # Each quiet spell renews the watches, since someone may have deleted their files.
                     before, files = (
                         files,
-                        {self._add_watch(libc, descriptor, name): name for name in {*_FILES.values()}},
+                        {self._add_watch(libc, descriptor, name): name for name in {*HEARD_AS.values()}},
                     )
                     self.poll_seconds = 0 if -1 in files else _POLL_SECONDS
                     self._tell({files[watch] for watch in files.keys() - before.keys()})
@@ -90,5 +86,5 @@ class SqliteCoordinator(Coordinator):
 
     def _tell(self, names: set[str]) -> None:
         for topic, callback in self._listeners.copy().items():
-            if _FILES[topic] in names:
+            if HEARD_AS[topic] in names:
                 callback()

@@ -71,7 +71,7 @@ class Store(Reader):
                 if type(entry := link.entry) in INDEXED:
                     index_entry(db, lease.run_id, link)
                     if type(entry) is RunParked and entry.wake_at is not None and entry.wake_at <= entry.at:
-                        self.coordinator.announce_work()
+                        self.coordinator.announce("work")
                     elif type(entry) is RequestOpened or is_ending(entry):
                         self._note_news(append, link.seq, entry)
                     if type(entry) is Transitioned and _may_free_permits(entry, lease):
@@ -145,7 +145,7 @@ class Store(Reader):
         lease.add(created)
         self.append([lease.take()])
         if not (own or created.reserved_until or created.batch):
-            self.coordinator.announce_work()
+            self.coordinator.announce("work")
             if created.priority > 0:
                 self.coordinator.announce("urgent")
         return lease
@@ -232,7 +232,7 @@ class Store(Reader):
         for entry in entries:
             lease.add(entry)
         self.append([lease.take()])
-        self.coordinator.announce_work()
+        self.coordinator.announce("work")
         if row.priority > 0 or type(entries[0]) is RunWoken:
             self.coordinator.announce("urgent")
         return lease

@@ -12,6 +12,7 @@ from jalon.common.times import SECOND
 from jalon.journal.queries import ready
 from jalon.journal.rows import RunRow
 from jalon.statemachine.batches import output
+from jalon.statemachine.batches.permits import RowPermits
 from jalon.statemachine.batches.plan import Item, Plan
 from jalon.statemachine.batches.roster import Entrant, Roster, Tally
 from jalon.statemachine.batches.rows import GoAhead, Rows
@@ -30,11 +31,12 @@ class RowDispatcher(LocalDispatcher):
     """It lives as long as one process owns the pass, and knows rows by their keys."""
 
     def __init__(self, spec: PassSpec, plan: Plan, roster: Roster) -> None:
-        super().__init__(current_host(), spec.concurrency, spec.gap_us)
+        super().__init__(current_host())
         self._spec = spec
         self._plan = plan
         self._roster = roster
         self._rows = Rows(spec, roster)
+        self._permits = RowPermits(spec, self.changed.set)
         # The rows that the file has yet to be read for, and those that it has been read for and have not started.
         self._due: Iterator[tuple[Item, Purpose]] = iter(())
         self._read: dict[str, tuple[Item, Purpose]] = {}
@@ -65,6 +67,7 @@ class RowDispatcher(LocalDispatcher):
         """Return once every row has ended or waits. Being cancelled stops the rows that are running."""
         watching = asyncio.create_task(self._watch())
         try:
+            self._permits.begin()
             await self._rows.offers.begin()
             await self._poll(for_changes=False)
             self._due = self._find_due(go_ahead)
@@ -72,6 +75,7 @@ class RowDispatcher(LocalDispatcher):
                 await self.dispatch()
         finally:
             watching.cancel()
+            self._permits.give_back_spare(0)
             tally = self._report(self._roster.tally())
             if self._spec.out and not is_lost():
                 await self.host.read(
@@ -104,6 +108,14 @@ class RowDispatcher(LocalDispatcher):
     def slots_used(self) -> int:
         return len(self.running) + sum(self._elsewhere.values())
 
+    def has_slot(self) -> bool:
+        # A slot is needed only once there is a row for it.
+        return not self.has_queued or self._permits.has_slot(self.slots_used)
+
+    def admit(self, key: str) -> bool:
+        # A row that was parked at a limiter has started already, and its permit there would be idle.
+        return self._roster.entrants[key].is_queued or self._permits.take_start()
+
     async def count_deaths(self, key: str) -> int:
         return await super().count_deaths(self._roster.run_id(self._roster.entrants[key]))
 
@@ -112,6 +124,7 @@ class RowDispatcher(LocalDispatcher):
             self._read[turn[0].key] = turn
             self.add(turn[0].key)
             return True
+        self._permits.give_back_spare(self.slots_used)
         if self.running:
             return False
         # Rows that are parked at a limiter are waited for, as a run waits for a timer that is near.

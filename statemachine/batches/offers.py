@@ -58,8 +58,8 @@ class Offers:
         if self.is_portable:
             self._has_workers = bool(await self._host.read(lambda reader: reader.coordinator.count_workers()))
 
-    async def book_start(self) -> int:
-        """For a row that runs here: the microseconds until its turn among those that the workers start."""
+    async def book_start(self) -> batches.Booking:
+        """For a row that runs here: reserve its turn among those that the workers start."""
         return await self._host.transact(lambda store: batches.book_start(store, self._spec.batch, self._spec.gap_us))
 
     async def run_elsewhere(self, run_id: str, created: RunCreated | None, purpose: Purpose) -> bool:

@@ -89,7 +89,7 @@ class Rows:
             if is_taken:
                 return await host.inspect(run_id)
         if self._spec.gap_us and self.offers.is_portable:
-            options = replace(options, delay_us=await self.offers.book_start())
+            options = replace(options, booking=await self.offers.book_start())
         submission = host.submit(run_id, options, workflow, created=created)
         await submission.wait_until_claimed()
         entrant.exists = True

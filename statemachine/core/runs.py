@@ -12,13 +12,14 @@ from jalon.statemachine.core.engine.lookup import fold_snapshot, require_run, re
 from jalon.statemachine.core.engine.owner import ClaimOptions
 from jalon.statemachine.core.engine.tags import read_tags
 from jalon.statemachine.core.errors import RunOwned
+from jalon.statemachine.core.runtime.permit_batch import Permit
 from jalon.statemachine.core.runtime.permits import PATIENCE_US
 from jalon.statemachine.core.state.decisions import Purpose
 from jalon.statemachine.core.views.run import Run, RunSummary, describe_approvers, history_of
 
 __all__ = [
-    "PATIENCE_US", "AnyWorkflow", "ClaimOptions", "Clock", "Engine", "Host", "LocalDispatcher", "Purpose", "Run",
-    "RunOwned", "RunSummary", "answer", "cancel", "check_name", "current_host", "describe_approvers", "describe_run",
-    "fold_snapshot", "history_of", "new_id", "read_tags", "request_cancel", "require_run", "require_unended",
-    "require_workflow", "stop", "target_of",
+    "PATIENCE_US", "AnyWorkflow", "ClaimOptions", "Clock", "Engine", "Host", "LocalDispatcher", "Permit", "Purpose",
+    "Run", "RunOwned", "RunSummary", "answer", "cancel", "check_name", "current_host", "describe_approvers",
+    "describe_run", "fold_snapshot", "history_of", "new_id", "read_tags", "request_cancel", "require_run",
+    "require_unended", "require_workflow", "stop", "target_of",
 ]  # fmt: skip

@@ -69,8 +69,8 @@ async def _claim_and_run(host: Host, order: Order) -> Run[Any] | None:
     def take_offer(store: Store) -> ClaimOptions:
         if not (offer := store.coordinator.take_offer(order.run_id)):
             raise RunOwned(f"The offer of run {order.run_id} is over.")
-        delay_us = batches.book_start(store, offer.batch, offer.gap_us)
-        return ClaimOptions(cast(Purpose, offer.purpose), delay_us=delay_us, gives_way=True)
+        booking = batches.book_start(store, offer.batch, offer.gap_us)
+        return ClaimOptions(cast(Purpose, offer.purpose), booking=booking, gives_way=True)
 
     # `run_until_parked` would record a stop if this task were cancelled. Here a cancellation only means that the
     # process is ending, and nobody has asked for a stop.

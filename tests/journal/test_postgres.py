@@ -298,15 +298,16 @@ async def test_an_errors_advice_fits_its_cause(world, monkeypatch):
 
 
 async def test_a_batch_keeps_its_rate_when_the_databases_clock_is_set_back(world):
-    def book(store):
-        return round(batches.book_start(store, "batch", 100_000_000) / 100_000_000)
+    async def book(engine):
+        booking = await engine._host.transact(lambda store: batches.book_start(store, "batch", 100_000_000))
+        return round(booking.delay_us / 100_000_000)
 
     async with world.engine() as one, world.engine() as two:
-        turns = await asyncio.gather(*(engine._host.journal.writer.transact(book) for engine in (one, two, one)))
+        turns = await asyncio.gather(*map(book, (one, two, one)))
         assert sorted(turns) == [0, 1, 2]
         query(world.db, "UPDATE limiter_clock SET now = now + 18000000000")
         query(world.db, "UPDATE expiries SET until = until + 18000000000")
-        assert [await engine._host.journal.writer.transact(book) for engine in (one, two)] == [3, 4]
+        assert [await book(engine) for engine in (one, two)] == [3, 4]
 
 
 async def test_a_run_picked_before_the_databases_clock_was_set_back_can_be_picked_again(world):

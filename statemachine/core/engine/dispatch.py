@@ -13,10 +13,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from jalon.common.times import SECOND
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.store.writer import defer_interrupt
-from jalon.statemachine.core.clock import wait_at_most
 from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.owner import ClaimOptions
@@ -26,24 +24,21 @@ from jalon.statemachine.core.views.run import Run, history_of
 
 
 class Dispatcher(ABC):
-    """Starts what is added, in order: at most `concurrency` at a time, and at least `gap_us` apart.
+    """Starts what is added, in order: at most `concurrency` at a time.
 
     Runs are known by a key, which is their id unless a subclass overrides `count_deaths` to look it up.
     """
 
-    def __init__(self, host: Host, concurrency: float = math.inf, gap_us: int = 0) -> None:
+    def __init__(self, host: Host, concurrency: float = math.inf) -> None:
         self.host = host
         self.concurrency = concurrency
         # Set it whenever a slot may have come free or a run may have become ready.
         self.changed = asyncio.Event()
         self.suspects_found = 0
-        self._gap_us = gap_us
-        self._next_start = 0
         # Not plain dicts: finding the first key of one takes longer with each key that was removed before it.
         self._unchecked: OrderedDict[str, None] = OrderedDict()
         self._ready: OrderedDict[str, None] = OrderedDict()
         self._suspects: dict[str, int] = {}
-        self._unpaced: dict[str, None] = {}
 
     @property
     def has_queued(self) -> bool:
@@ -54,13 +49,13 @@ class Dispatcher(ABC):
             (self._unchecked if may_have_crashed else self._ready)[key] = None
 
     def add_first(self, key: str) -> None:
-        """For a run that has already started, and whose permit would be idle if it waited for its turn or the gap."""
+        """For a run that has already started, and whose permit would be idle if it waited for its turn."""
         self.discard(key)
-        self._ready[key] = self._unpaced[key] = None
+        self._ready[key] = None
         self._ready.move_to_end(key, last=False)
 
     def discard(self, key: str) -> None:
-        for queue in (self._unchecked, self._suspects, self._ready, self._unpaced):
+        for queue in (self._unchecked, self._suspects, self._ready):
             queue.pop(key, None)
 
     async def dispatch(self) -> None:
@@ -71,12 +66,11 @@ class Dispatcher(ABC):
                 await self._check(next(iter(self._unchecked)))
             elif self._suspects and self.can_run_alone(others_are_ready=bool(self._ready)):
                 await self._start(min(self._suspects, key=self._suspects.__getitem__), alone=True)
-            elif self.slots_used >= self.concurrency:
+            elif not self.has_slot():
                 await self.wait()
-            elif self._ready and not self._unpaced and (early_us := self._until_next_start()) > 0:
-                await wait_at_most(self.host.clock, early_us, self.changed)
             elif self._ready:
-                await self._start(next(iter(self._ready)), alone=False)
+                key = next(iter(self._ready))
+                await (self._start(key, alone=False) if self.admit(key) else self.wait())
             elif not await self.find_ready():
                 if self.is_finished:
                     return
@@ -92,18 +86,15 @@ class Dispatcher(ABC):
             self.add(key)
 
     async def _start(self, key: str, *, alone: bool) -> None:
-        gap_us = 0 if key in self._unpaced else self._gap_us
         self.discard(key)
-        if gap_us:
-            # A timer that fires a little late must not slow the rate, and a pause must not be made up for by a burst.
-            self._next_start = max(self._next_start, self.host.now() - min(gap_us, SECOND // 100)) + gap_us
         await self.start(key, alone=alone)
 
-    def _until_next_start(self) -> int:
-        now = self.host.now()
-        # It is never more than one gap away, even if the clock has been set back.
-        self._next_start = min(self._next_start, now + self._gap_us)
-        return self._next_start - now
+    def has_slot(self) -> bool:
+        return self.slots_used < self.concurrency
+
+    def admit(self, key: str) -> bool:
+        """Asked when the first ready run has a slot. If it may not start yet, set `changed` once it may."""
+        return True
 
     async def count_deaths(self, key: str) -> int:
         """For a run that is interrupted: how often it had crashed before that, since its last outcome."""
@@ -142,8 +133,8 @@ class Dispatcher(ABC):
 class LocalDispatcher(Dispatcher):
     """Runs them in this process, where a suspect is alone only if nothing else is running."""
 
-    def __init__(self, host: Host, concurrency: float = math.inf, gap_us: int = 0) -> None:
-        super().__init__(host, concurrency, gap_us)
+    def __init__(self, host: Host, concurrency: float = math.inf) -> None:
+        super().__init__(host, concurrency)
         self.running: dict[str, asyncio.Task[None]] = {}
         self.error: BaseException | None = None
 

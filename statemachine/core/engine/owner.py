@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from jalon.journal.errors import taken_over
 from jalon.journal.format import entries as e
 from jalon.journal.lease import Lease
+from jalon.journal.queries.batches import Booking
 from jalon.journal.rows import InboxMessage
 from jalon.journal.store.store import Store
 from jalon.journal.store.writer import defer_interrupt
@@ -41,7 +42,7 @@ class ClaimOptions(Struct, frozen=True):
     timeout_us: int | None = None
     limits: e.LimitValues = {}
     # How long to hold the run before starting it, to keep to a rate.
-    delay_us: int = 0
+    booking: Booking | None = None
     # The run that is dispatching this one. It has none of the user's code, so this one can be alone beside it.
     dispatched_by: str | None = None
     # The run's epoch when it was found to be ready. The claim is refused if it has had an owner since.
@@ -94,7 +95,7 @@ class RunOwner:
         self._is_alone = options.alone
         self._stays = options.stays
         self._has_tickets = history.has_awaited_limiter
-        if options.delay_us:
+        if options.booking and options.booking.delay_us:
             self._delay = asyncio.Event()
         self._writer.hold(lease, self._lose)
 
@@ -103,9 +104,9 @@ class RunOwner:
         refusal: BaseException | None = None
         try:
             context = contextvars.copy_context()
-            if self._delay:
+            if self._delay and (booking := self._options.booking):
                 # A message, a drain or the loss of the run ends the delay early.
-                await wait_at_most(self._host.clock, self._options.delay_us, self._delay)
+                await wait_at_most(self._host.clock, booking.delay_us, self._delay)
             try:
                 await self._work(self._options)
             except Refused as error:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from jalon.common.rates import RATE_ADVICE, read_rate
-from jalon.journal.limiters.records import Settings, bucket_id
+from jalon.journal.limiters.records import BATCH_PREFIX, Settings, bucket_id
 from jalon.journal.values.canonical import digest, plain, to_json
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.operations.signature import Signature
@@ -62,6 +62,10 @@ def read_settings(name: object, rate: object, concurrency: object, keyed_by: str
     line = as_line(name, _MAX_BYTES) if isinstance(name, str) else None
     if line is None or len(line.encode()) > _MAX_BYTES or not line.strip():
         raise InvalidInput(f"A limiter's name is a line of up to {_MAX_BYTES} bytes, not {name!r:.100}.")
+    if line.startswith(BATCH_PREFIX):
+        raise InvalidInput(
+            f"The names that start with {BATCH_PREFIX} are for batches. Give the limiter {line} another."
+        )
     if rate is None and concurrency is None:
         raise InvalidInput(f'The limiter {line} limits nothing. Give it a rate="20/s", a concurrency=8, or both.')
     if concurrency is not None and (type(concurrency) is not int or not 1 <= concurrency < 2**53):
@@ -123,7 +127,7 @@ def _key_finder(limiter: Limiter, signature: Signature, owner: str) -> Callable[
             )
         return lambda values: signature.with_defaults(values)[by]
     if wanted := _named_parameters(by, names):
-        return lambda values: by(**{name: signature.with_defaults(values)[name] for name in wanted})
+        return lambda values: by(**{name: it for name, it in signature.with_defaults(values).items() if name in wanted})
     signature.check_same_arguments(by, f"The `by` of the limiter {limiter.name}")
     return lambda values: signature.invoke(by, values)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,7 +13,7 @@ from jalon.common.times import SECOND
 from jalon.journal.errors import JournalError
 from jalon.journal.journal import Journal
 from jalon.journal.limiters.queue import Queue
-from jalon.journal.limiters.records import Settings, Ticket
+from jalon.journal.limiters.records import BATCH_PREFIX, Settings, Ticket
 from jalon.journal.queries import limiters
 from jalon.journal.queries.limiters import Outlook
 from jalon.statemachine.core.clock import Clock, Timer
@@ -56,6 +57,11 @@ class Permits:
             if self._declared.get(each.settings.name) != each.settings:
                 self._batch().declarations[each.settings.name] = each
 
+    def take_over(self, holder: str, limiters: Iterable[Settings]) -> None:
+        """For limiters that have one user at a time: drop the last one's tickets, and replace its settings."""
+        self._batch().changes.append(lambda queue: queue.drop_all(holder))
+        self._batch().declarations |= {each.name: Declaration(each, time.monotonic()) for each in limiters}
+
     def request(self, ticket: Ticket, *, gives_way: bool, has_rate: bool, proxies: Sequence[Ticket] = ()) -> Permit:
         """Whoever calls this must call `release` or `park` in the end, unless a workflow has begun on the permit."""
         ticket.serial = next(self._serials)
@@ -84,8 +90,14 @@ class Permits:
         self._batch().changes.append(lambda queue: queue.pause(permit.ticket.lane, duration_us))
 
     def release(self, permit: Permit) -> None:
-        lasted_us = max(self._clock.now() - (permit.begun_at or 0), 0)
+        self._release(permit, max(self._clock.now() - (permit.begun_at or 0), 0))
 
+    def use_up(self, permit: Permit, begun_at: int) -> None:
+        """Count a start that takes no time, and so stays in its rate's window no longer than the period."""
+        permit.begun_at = begun_at
+        self._release(permit, 0)
+
+    def _release(self, permit: Permit, lasted_us: int) -> None:
         def release(queue: Queue, ticket: Ticket) -> None:
             queue.begin(ticket, permit.begun_at, lasted_us)
             queue.drop(ticket)
@@ -159,8 +171,9 @@ class Permits:
 
     def _take(self, batch: Batch, outcome: Outcome) -> None:
         for (ours, _), (old, present) in zip(batch.declarations.values(), outcome.settings, strict=True):
-            self._declared[ours.name] = ours
-            log_conflict(ours, old, present)
+            if not ours.name.startswith(BATCH_PREFIX):
+                self._declared[ours.name] = ours
+                log_conflict(ours, old, present)
         now = self._clock.now()
         for permit in (permit for permit in batch.requests if not permit.answered.done()):
             serial, permit.queued_at = permit.ticket.serial, now

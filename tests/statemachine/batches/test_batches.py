@@ -208,6 +208,31 @@ async def test_rows_start_no_faster_than_the_rate(world, shop):
     assert all((later - earlier).total_seconds() > 3599 for earlier, later in itertools.pairwise(times))
 
 
+async def test_the_rate_holds_from_one_pass_to_the_next_and_shows_among_the_limiters(world, shop):
+    shop.write("a,1,")
+    await shop.go(rate="1/h", concurrency=2, name="orders")
+    shop.write("a,1,", "b,2,")
+    running = asyncio.create_task(shop.go(rate="1/h", concurrency=2, name="orders"))
+    async with world.engine() as engine:
+        while not any(each.waiting for each in await engine.limiters()):
+            assert not running.done()
+        assert [(each.name, each.in_use, each.waiting) for each in await engine.limiters()] == [
+            ("batch:rate:orders", 0, 1),
+            ("batch:slots:orders", 2, 0),
+        ]
+        await until(lambda: world.clock.advance("20m") or running.done())
+        first, second = [(await engine.inspect(row["run"])).created_at for row in shop.results]
+        assert (second - first).total_seconds() > 3599
+        assert await engine.limiters() == []
+
+
+async def test_a_pass_with_a_higher_rate_does_not_wait_out_the_last_ones_gap(world, shop):
+    shop.write("a,1,")
+    await shop.go(rate="1/h")
+    shop.write("a,1,", "b,2,")
+    assert await shop.go(rate="1000/s") == ["b 2"]
+
+
 async def test_a_clock_that_is_set_back_does_not_stall_the_rate(world, shop):
     shop.write("a,1,", "b,2,", "c,3,")
     running = asyncio.create_task(shop.go(rate="10/s"))
