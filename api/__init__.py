@@ -18,12 +18,13 @@ from jalon.statemachine.core.errors import (
     UnknownRun,
 )
 from jalon.statemachine.core.operations.declared import Machine
+from jalon.statemachine.core.operations.embed import embed, keyed
 from jalon.statemachine.core.operations.groups import gather, parallel, race
 from jalon.statemachine.core.operations.limiter import Limiter
 from jalon.statemachine.core.operations.reporting import log, logger, status
 from jalon.statemachine.core.operations.requests import Approval, approve, ask
 from jalon.statemachine.core.operations.retry import Retry
-from jalon.statemachine.core.operations.step import step
+from jalon.statemachine.core.operations.step import Step, step
 from jalon.statemachine.core.operations.values import now, patched, uuid
 from jalon.statemachine.core.operations.waits import signal, sleep
 from jalon.statemachine.core.operations.workflow import workflow
@@ -38,7 +39,7 @@ from jalon.statemachine.strategies.entry import program
 __all__ = [
     "Approval", "Call", "Cancelled", "Client", "Engine", "Expired", "InvalidInput", "JalonError", "JournalError",
     "Limiter", "Limits", "Machine", "NotApplied", "OutcomeUnknown", "Refused", "Rejected", "Request", "Retry", "Run",
-    "RunEvent", "RunPruned", "StepFailed", "UnknownRun", "agent", "approve", "ask", "current", "gather", "log",
-    "logger", "now", "parallel", "patched", "program", "race", "register_type", "run", "signal", "sleep", "start",
-    "status", "step", "uuid", "workflow",
+    "RunEvent", "RunPruned", "Step", "StepFailed", "UnknownRun", "agent", "approve", "ask", "current", "embed",
+    "gather", "keyed", "log", "logger", "now", "parallel", "patched", "program", "race", "register_type", "run",
+    "signal", "sleep", "start", "status", "step", "uuid", "workflow",
 ]  # fmt: skip

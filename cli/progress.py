@@ -28,7 +28,7 @@ _MOST_ROUTINE_LINES: Final = 30
 _HOW_TO_ANSWER: Final = "This command waits, so answer from another shell. With --no-wait it would park and exit."
 _ROUTINE: Final = (e.StepStarted, e.StepFinished, e.MachineStarted, e.Transitioned, e.StateEntered, e.LimiterAwaited)
 _SILENT: Final = (
-    *(e.RunCreated, e.RunParked, e.GroupDecided, e.DeadlinePassed),
+    *(e.RunCreated, e.RunParked, e.GroupDecided, e.DeadlinePassed, e.KeyedCallEnded, e.EmbedEnded, e.TurnRecorded),
     *(e.PatchApplied, e.HistorySummed, e.ProgressReported, e.StatementsCounted, e.CostRecorded, e.RunWoken),
 )
 

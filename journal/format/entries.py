@@ -28,7 +28,7 @@ Reason = Literal[
 ]
 Effect = Literal["none", "idempotent", "once"]
 RequestKind = Literal["approval", "question", "doubt"]
-GroupKind = Literal["parallel", "gather", "race", "errands"]
+GroupKind = Literal["parallel", "gather", "race", "errands", "embed"]
 Verdict = Literal["approved", "denied", "replied", "applied", "retry", "fail"]
 # Whole numbers, except that `max_cost` may be a fraction.
 LimitValues = dict[str, Any]
@@ -225,6 +225,9 @@ class MachineStarted(Entry, tag="machine_started"):
     input: Raw = NULL
     counts_toward: str = ""
     notes_digest: str = ""
+    # For a call of embedded code. `after_us` is as in `KeyedCallEnded`.
+    key: str = ""
+    after_us: int = 0
 
 
 class Transitioned(Entry, tag="transitioned"):
@@ -238,10 +241,14 @@ class Transitioned(Entry, tag="transitioned"):
 
 
 class FailureLifted(Entry, tag="failure_lifted"):
-    """A resume reopened a failed machine. With a `position`, that operation is retried and later ones are dropped."""
+    """A resume reopened a failed machine. With a `position`, that operation is retried and later ones are dropped.
+
+    In an embed, `branch` is the call to retry, and what the code did after it failed is dropped too.
+    """
 
     path: str
     position: int | None = None
+    branch: int | None = None
 
 
 class Placed(Entry):
@@ -287,6 +294,16 @@ class StepSaved(Placed, tag="step_saved"):
 
     value: Raw
     notes: Raw = NULL
+
+
+class TurnRecorded(Placed, tag="turn_recorded"):
+    """A running step has called a model. `messages` are those that the call added to the agent's conversation."""
+
+    agent: str
+    messages: Raw
+    conversation: str = ""
+    input_tokens: int = 0
+    output_tokens: int = 0
 
 
 class CostRecorded(Entry, tag="cost_recorded"):
@@ -451,6 +468,24 @@ class GroupDecided(Placed, tag="group_decided"):
     """Names the branch that won a race, or whose error ended a group."""
 
     branch: int
+
+
+class KeyedCallEnded(Placed, tag="keyed_call_ended"):
+    """Embedded code took a call's outcome, or cancelled the call. A replay keeps the order of these.
+
+    `after_us` is set if the code acted after a wait of its own, and says how long it had been running by then.
+    """
+
+    branch: int
+    is_cancelled: bool = False
+    after_us: int = 0
+
+
+class EmbedEnded(Placed, tag="embed_ended"):
+    """Embedded code returned or raised. The calls that it had left open count as cancelled."""
+
+    has_failed: bool = False
+    after_us: int = 0
 
 
 class StateEntered(Placed, tag="state_entered"):

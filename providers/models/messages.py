@@ -1,9 +1,12 @@
 """A conversation with a model, as values that the journal can store."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import msgspec
+
+from jalon.common.messages import Message as Message
+from jalon.common.messages import ToolCall as ToolCall
 
 
 class ToolDefinition(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -12,21 +15,6 @@ class ToolDefinition(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     description: str
     parameters: dict[str, Any]
-
-
-class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Its id is unique in its conversation."""
-
-    id: str
-    name: str
-    arguments: dict[str, Any] = {}
-
-
-class Message(msgspec.Struct, frozen=True, omit_defaults=True):
-    role: Literal["system", "user", "assistant", "tool"]
-    text: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
-    tool_call_id: str = ""
 
 
 class Usage(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -1,12 +1,13 @@
 """Agents' conversations, rebuilt from a run's history with none of its code."""
 
-from collections import deque
+import itertools
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
 
-from jalon.journal.format.entries import Entry, ValueRecorded
+from jalon.journal.format.entries import Entry, StepStarted, TurnRecorded, ValueRecorded
 from jalon.journal.values.codec import JSON
 from jalon.providers.models.messages import Message, Reply, ToolCall, Usage
 from jalon.statemachine.agents.dispatch import MESSAGE
@@ -30,16 +31,35 @@ class Scribe:
 
     def __init__(self) -> None:
         self._agents: dict[str, records.MachineRecord] = {}
+        # For agents of other frameworks: the turns that each step has recorded, and the machine to show them under.
+        self._turns: dict[tuple[str, int], list[tuple[str, TurnRecorded]]] = {}
 
     def note(self, entry: Entry, history: History) -> None:
         if isinstance(entry, ValueRecorded) and entry.name == MESSAGE:
             machine = history.machines[entry.path]
             if not machine.inline_in:
                 self._agents[entry.path] = machine
+        elif isinstance(entry, StepStarted) and (earlier := self._turns.get((entry.path, entry.position))):
+            earlier.clear()
+        elif isinstance(entry, TurnRecorded):
+            path = entry.path
+            while history.machines[path].inline_in:
+                path = path.rpartition("/")[0] or "/"
+            self._turns.setdefault((entry.path, entry.position), []).append((path, entry))
 
     def transcripts(self) -> list[Transcript]:
         """One for each conversation, in the order in which their agents started."""
-        return [transcript for machine in self._agents.values() for transcript in _transcripts(machine)]
+        found = [transcript for machine in self._agents.values() for transcript in _transcripts(machine)]
+        conversations: dict[tuple[str, str, str], list[TurnRecorded]] = {}
+        for path, turn in itertools.chain.from_iterable(self._turns.values()):
+            conversations.setdefault((path, turn.conversation, turn.agent), []).append(turn)
+        parts = Counter(each.path for each in found)
+        for (path, _, agent), turns in conversations.items():
+            parts[path] += 1
+            messages = [message for turn in turns for message in msgspec.json.decode(turn.messages, type=list[Message])]
+            usage = Usage(sum(turn.input_tokens for turn in turns), sum(turn.output_tokens for turn in turns))
+            found.append(Transcript(agent, path, messages, usage, parts[path]))
+        return found
 
 
 def _transcripts(machine: records.MachineRecord) -> Iterator[Transcript]:

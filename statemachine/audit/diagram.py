@@ -134,7 +134,11 @@ def _shape_of(operation: records.Operation) -> _Shape | None:
             return _shape_of_machine(operation)
         case records.GroupRecord(opened=opened, branches=branches):
             alike = Counter(_shape_of_machine(branch) for branch in branches.values())
-            label = f"{opened.size} calls" if opened.kind == "errands" else f"{opened.kind} of {opened.size}"
+            label = (
+                f"{opened.size or len(branches)} calls"
+                if opened.kind in records.INLINE_GROUPS
+                else f"{opened.kind} of {opened.size}"
+            )
             return _Shape(label, side_by_side=tuple(s.repeated(n) for s, n in alike.items()))
     assert isinstance(operation, ValueRecorded | records.StateRecord)
     return None

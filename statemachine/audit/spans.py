@@ -126,7 +126,8 @@ class Tracer:
                     self._close_machine(replaced, entry.at, "void")
                 above, _, place = entry.path.rpartition("/")
                 span = self._begin("machine", entry.name, entry, entry.path, self._machines[above or e.ROOT])
-                span.is_inline = "." in place and f"{above}/{place.partition('.')[0]}" in self._inline_groups
+                is_in_inline_group = "." in place and f"{above}/{place.partition('.')[0]}" in self._inline_groups
+                span.is_inline = is_in_inline_group and not entry.digest
                 self._machines[entry.path] = span
             case e.Transitioned(state="done"):
                 self._close_machine(self._machines[entry.path], entry.at, "done").result = entry.result
@@ -176,7 +177,7 @@ class Tracer:
             case e.DeadlinePassed():
                 wait = self._latest[place]
                 self._close(wait, entry.at, "done" if wait.kind == "sleep" else "expired")
-            case e.GroupOpened(kind="errands"):
+            case e.GroupOpened(kind="errands" | "embed"):
                 self._inline_groups.add(f"{entry.path.rstrip('/')}/{entry.position}")
             case e.StateEntered():
                 self._mark("state", entry.state, entry)

@@ -70,7 +70,7 @@ def cause_of(error: BaseException, path: str) -> Cause | None:
             return replace(failed.origin[1], handled=handled)
         seen.add(id(link))
         handled = handled or (link.__cause__ is None and not _was_raised_on_purpose(link))
-        link = link.__cause__ or link.__context__
+        link = link.exceptions[0] if isinstance(link, BaseExceptionGroup) else link.__cause__ or link.__context__
     return None
 
 

@@ -35,7 +35,7 @@ from jalon.statemachine.core.errors import (
 )  # fmt: skip
 from jalon.statemachine.core.failures import capture, is_interrupt
 from jalon.statemachine.core.operations.attempt import NOT_AUTHORIZED
-from jalon.statemachine.core.operations.branches import InlineBranch
+from jalon.statemachine.core.operations.branching import InlineBranch
 from jalon.statemachine.core.operations.declared import Machine
 from jalon.statemachine.core.operations.groups import DEFAULT_CONCURRENCY, GroupCall, parallel, race
 from jalon.statemachine.core.operations.limiter import ConfiguredLimiter

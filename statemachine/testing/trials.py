@@ -25,7 +25,7 @@ class Trial:
     faults: list[str] = dataclasses.field(default_factory=list)
     in_flight: set[Place] = dataclasses.field(default_factory=set)
     failed: set[Place] = dataclasses.field(default_factory=set)
-    decisions: dict[Place, int] = dataclasses.field(default_factory=dict)
+    decisions: dict[Place, object] = dataclasses.field(default_factory=dict)
 
     @property
     def run(self) -> Run[Any]:
@@ -74,14 +74,19 @@ def _open_intents(environment: Environment) -> set[Place]:
     last = {
         place: entry
         for place, entry in _placed_entries(environment)
-        if not isinstance(entry, e.MessageLogged | e.StepSaved)
+        if not isinstance(entry, e.MessageLogged | e.StepSaved | e.TurnRecorded)
     }
     return {place for place, entry in last.items() if isinstance(entry, e.StepStarted)}
 
 
 def _read_decisions(environment: Environment, trial: Trial) -> None:
+    orders: dict[Place, list[tuple[int, bool]]] = {}
     for place, entry in _placed_entries(environment):
         if isinstance(entry, e.GroupDecided):
             trial.decisions[place] = entry.branch
+        elif isinstance(entry, e.KeyedCallEnded):
+            # Embedded code may rightly depend on the order in which its calls end.
+            trial.decisions[place] = order = orders.setdefault(place, [])
+            order.append((entry.branch, entry.is_cancelled))
         elif isinstance(entry, e.AttemptFailed):
             trial.failed.add(place)

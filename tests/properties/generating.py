@@ -1,7 +1,7 @@
 """Hypothesis strategies for workflows and for what befalls them."""
 
 from hypothesis import strategies as st
-from properties.nodes import Catch, Child, Finally, Group, Race, Raise, Request, Series, Sleep, Stages, Step
+from properties.nodes import Catch, Child, Embed, Finally, Group, Race, Raise, Request, Series, Sleep, Stages, Step
 from properties.simulation import Schedule
 
 
@@ -12,6 +12,7 @@ def weighted(*choices):
 
 _SELDOM = st.sampled_from([False] * 5 + [True])
 _KINDS = st.sampled_from(["approval", "question", "signal"])
+_EMBEDS = st.sampled_from(["gather", "task group", "as completed", "first", "timeout"])
 _SECONDS = st.sampled_from([1, 4, 10, 3600])
 
 STEPS = st.builds(
@@ -44,6 +45,7 @@ def branchings(part):
         (3, st.builds(Group, several, st.sampled_from([None, 1, 2]), st.booleans())),
         (3, st.builds(Stages, several, st.booleans(), st.booleans())),
         (3, st.builds(Race, several)),
+        (5, st.builds(Embed, several, _EMBEDS, st.sampled_from([1, 3, 8]))),
         (2, st.builds(Catch, st.tuples(part, part))),
         (1, st.builds(Finally, st.tuples(part, STEPS))),
         (1, st.builds(Child, st.tuples(part), st.none() | st.integers(0, 3))),

@@ -330,6 +330,59 @@ class Race(Node):
         return errors(*models) | {("ok", f"{at}:{text}") for at, each in enumerate(models) for text in values(each)}
 
 
+class Embed(Node):
+    """Plain asyncio code, with a task and a keyed call for each node.
+
+    `first` cancels the others once one has ended. With `timeout`, the second node stands in for a first that is late.
+    """
+
+    nodes: tuple[Node, ...]
+    how: Literal["gather", "task group", "as completed", "first", "timeout"] = "gather"
+    seconds: int = 3
+
+    def call(self, label, context):
+        return jalon.embed(self._code(label, context))
+
+    async def _code(self, label, context):
+        async def one(index):
+            node, below = self.labelled(label)[index]
+            # Tasks differ in how many turns of the loop they take.
+            for _ in range(3 * index):
+                await asyncio.sleep(0)
+            return f"{index}:{node.text(await jalon.keyed(below, node.call(below, context)))}"
+
+        if self.how == "timeout":
+            try:
+                async with asyncio.timeout(self.seconds):
+                    return await one(0)
+            except TimeoutError:
+                return await one(1)
+        if self.how == "task group":
+            try:
+                async with asyncio.TaskGroup() as group:
+                    tasks = [group.create_task(one(index)) for index in range(len(self.nodes))]
+            except ExceptionGroup as failed:
+                raise failed.exceptions[0] from None
+            return listed(task.result() for task in tasks)
+        tasks = [asyncio.create_task(one(index)) for index in range(len(self.nodes))]
+        if self.how == "gather":
+            return listed(await asyncio.gather(*tasks))
+        if self.how == "as completed":
+            return listed([await ended for ended in asyncio.as_completed(tasks)])
+        [first], others = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in sorted(others, key=tasks.index):
+            task.cancel()
+        return first.result()
+
+    def model(self, label, healed):
+        models = self.models(label, healed)[: 2 if self.how == "timeout" else None]
+        texts = [[f"{at}:{text}" for text in values(each)] for at, each in enumerate(models)]
+        if self.how in ("first", "timeout"):
+            return errors(*models) | {("ok", text) for each in texts for text in each}
+        orders = itertools.permutations(texts) if self.how == "as completed" else [texts]
+        return errors(*models) | {("ok", listed(each)) for order in orders for each in itertools.product(*order)}
+
+
 class Catch(Node):
     """The second node handles an error of the first."""
 

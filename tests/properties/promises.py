@@ -4,10 +4,10 @@ The journal is read as plain JSON with sqlite3, so that no bug of the engine's o
 """
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from hashlib import sha256
 
-from properties.nodes import Catch, Child, Finally, Group, Race, Series, Step, model
+from properties.nodes import Catch, Child, Embed, Finally, Group, Race, Series, Step, model
 from properties.outside import Broken
 
 _UNENDED = {"pending", "running", "waiting", "error"}
@@ -56,6 +56,8 @@ class Auditor:
         self._settled_requests = set()
         self._once_only = set()
         self._winners = {}
+        # For each embed: its calls in the order of their ends, each with how many had started, and if it was cancelled.
+        self._endings = defaultdict(list)
         self._is_stopped = self._was_retried = False
 
     def catch_up(self):
@@ -119,6 +121,15 @@ class Auditor:
             group = _branches_of(place)
             has_lost = path.startswith(group) and not f"{path}/".startswith(f"{group}{winner}/")
             require(not has_lost, 9, f"{path} starts something new, after branch {winner} ended its group")
+        for place, endings in self._endings.items():
+            cancelled = tuple(f"{_branches_of(place)}{branch}/" for branch, _, is_cancelled in endings if is_cancelled)
+            require(not f"{path}/".startswith(cancelled), 9, f"{path} starts something new, after it was cancelled")
+
+    def _keyed_call_ended(self, entry, place):
+        endings, group = self._endings[place], _branches_of(place)
+        require(all(entry["branch"] != it[0] for it in endings), 5, f"{entry} ends a call twice")
+        started = sum(path.startswith(group) and "/" not in path.removeprefix(group) for path in self.states)
+        endings.append((entry["branch"], started, entry.get("is_cancelled")))
 
     def _step_finished(self, entry, place):
         self.finished.add(place)
@@ -155,10 +166,21 @@ class Auditor:
     def _failure_lifted(self, entry, place):
         """A retry voids what came after the failure in its machine, and reopens the group that it ended."""
         (path, position), self._was_retried = place, True
+        voided_calls = ()
+        if "branch" in entry:
+            endings = self._endings[place]
+            at = [ending[0] for ending in endings].index(entry["branch"])
+            voided_calls = tuple(f"{_branches_of(place)}{branch}/" for branch in range(endings[at][1], 3))
+            del endings[at:]
+        for endings in (it for at, it in self._endings.items() if at[0] == path and position is None):
+            while endings and endings[-1][2]:
+                endings.pop()
 
         def is_void(at, at_position=None):
             if at == path:
                 return at_position is not None and at_position > position
+            if f"{at}/".startswith(voided_calls):
+                return True
             prefix = path.rstrip("/") + "/"
             return at.startswith(prefix) and int(at.removeprefix(prefix).split("/")[0].split(".")[0]) > position
 
@@ -168,6 +190,7 @@ class Auditor:
             self.saved = {at: value for at, value in self.saved.items() if not is_void(*at)}
             self.finished = {at for at in self.finished if not is_void(*at)}
             self._once_only = {event for event in self._once_only if not is_void(*event[1:])}
+            self._endings = defaultdict(list, {at: it for at, it in self._endings.items() if not is_void(*at)})
             self._winners = {at: won for at, won in self._winners.items() if at != place and not is_void(*at)}
 
     def _request_opened(self, entry, place):
@@ -284,7 +307,7 @@ def check_concurrency(nodes, running):
     locks = Counter((label.split(".")[0], nodes[label].lock) for label in running if nodes[label].lock)
     require(max(locks.values(), default=0) <= 1, 9, f"{sorted(running)} share a lock")
     for label, node in nodes.items():
-        if isinstance(node, Group) and node.width and not any(isinstance(it, Race) for it, _ in node.walk()):
+        if isinstance(node, Group) and node.width and not any(isinstance(it, Race | Embed) for it, _ in node.walk()):
             depth = label.count(".") + 1
             branches = {step.split(".")[depth] for step in running if step.startswith(f"{label}.")}
             require(len(branches) <= node.width, 9, f"{label} is {node.width} wide, and runs {sorted(running)}")
@@ -323,7 +346,7 @@ class Limiters:
         above = [".".join(parts[:depth]) for depth in range(1, len(parts))]
         found = {-1: parts[0]} if self._is_exclusive else {}
         for depth, it in enumerate(above):
-            if isinstance(self._nodes[it], Race):
+            if isinstance(self._nodes[it], Race | Embed):
                 break
             if isinstance(self._nodes[it], Child) and self._nodes[it].is_exclusive:
                 found[depth] = it

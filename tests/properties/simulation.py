@@ -31,6 +31,7 @@ from jalon.statemachine.testing.simulation import Environment
 _MAX_TURNS = 600
 _FATAL = ("crash", "outage", "deploy")
 COUNTED_ENTRIES = ("input_checked", "resume_requested", "status_set", "step_saved", "limiter_awaited", "run_woken")
+COUNTED_ENTRIES += ("keyed_call_ended", "embed_ended")
 
 
 class Schedule(msgspec.Struct, frozen=True, repr_omit_defaults=True):

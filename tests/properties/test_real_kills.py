@@ -26,7 +26,7 @@ async def inspect(db):
 
 def may_wait_in_real_time(tree):
     """A race's loser that must settle an attempt keeps its run from parking, so nothing would advance the clock."""
-    raced = (step for race, _ in tree.walk() if isinstance(race, nodes.Race) for step, _ in race.walk())
+    raced = (step for race, _ in tree.walk() if isinstance(race, nodes.Race | nodes.Embed) for step, _ in race.walk())
     return any({"paced", "keyed"} & set(getattr(step, "limiters", ())) for step in raced)
 
 

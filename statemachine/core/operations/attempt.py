@@ -195,7 +195,7 @@ class Attempts(Struct, eq=False):
             else:
                 self.fail(unstorable, None)
             return
-        tokens = self._spend(self.value) if step.tokens else 0
+        tokens = self._spend(self.value) if step.tokens or (self._context and self._context.tokens) else 0
         self.execution.append(e.StepFinished(self.scope.path, self.position, data, reconciled, tokens, notes))
 
     def retry_at(self, error: BaseException) -> int | None:
@@ -232,6 +232,8 @@ class Attempts(Struct, eq=False):
 
     def _spend(self, outcome: object) -> int:
         tokens = self.step.tokens(outcome) if self.step.tokens else 0
+        if self._context:
+            tokens, self._context.tokens = tokens + self._context.tokens, 0
         for _, budget in self.scope.budgets:
             budget.spent["max_tokens"] += tokens
         return tokens

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any, Concatenate, Final, Generic, ParamSpec, Protocol, Self, TypeVar, get_args, overload
+from typing import Any, Concatenate, Final, Generic, Literal, ParamSpec, Protocol, Self, TypeVar, get_args, overload
 
 from jalon.journal.format.entries import NULL, Effect
 from jalon.statemachine.core.clock import Duration, optional_microseconds
@@ -18,6 +18,7 @@ from jalon.statemachine.core.operations.step_runner import recorded_result, run_
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.raises import Raises
 from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.state.budgets import USES_TOKENS
 from jalon.statemachine.core.state.records import StepRecord
 from jalon.statemachine.core.text import excerpt
 
@@ -25,6 +26,7 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+CountsToward = Literal["max_provider_calls", "max_tool_calls", "max_tokens"]
 
 _UNPREPARED: Final = Arguments({}, "", NULL)
 
@@ -155,6 +157,7 @@ def step(
     name: str | None = None,
     raises: Sequence[type[Exception]] = (),
     limiter: LimiterOption = None,
+    counts_toward: CountsToward | None = None,
 ) -> _Decorator: ...
 def step(
     fn: Callable[..., Any] | None = None,
@@ -167,15 +170,27 @@ def step(
     name: str | None = None,
     raises: Sequence[type[Exception]] = (),
     limiter: LimiterOption = None,
+    counts_toward: CountsToward | None = None,
 ) -> Any:
     """Make a function a step. Its intent is on disk before it runs, and once recorded it never runs again.
 
     `effect` says what may be done when a crash leaves its outcome unknown: `"none"` runs again,
     `"idempotent"` runs again with the same key, and `"once"` asks its `reconcile`, or else a person.
     An exception that is listed in `raises` reaches the workflow as itself, and any other as `StepFailed`.
-    Each attempt first waits for a permit from `limiter`, which may be a list.
+    Each attempt first waits for a permit from `limiter`, which may be a list. `counts_toward` names a limit of
+    agents that bounds the step too.
     """
+    if counts_toward not in (None, *get_args(CountsToward)):
+        raise InvalidInput(f"counts_toward is one of {', '.join(get_args(CountsToward))}, not {counts_toward!r:.80}.")
     make = functools.partial(
-        Step, effect=effect, retries=retries, timeout=timeout, lock=lock, name=name, raises=raises, limiter=limiter
+        Step,
+        effect=effect,
+        retries=retries,
+        timeout=timeout,
+        lock=lock,
+        name=name,
+        raises=raises,
+        limiter=limiter,
+        counts_toward=USES_TOKENS if counts_toward == "max_tokens" else counts_toward or "",
     )
     return make if fn is None else make(fn)

@@ -61,7 +61,7 @@ class _Patched:
             raise InvalidInput("jalon.patched can only be awaited in a workflow.")
         if name not in scope.patches:
             record = scope.record
-            if name not in record.patches and scope.position > record.last_position:
+            if name not in record.patches and scope.position > record.last_position and not scope.is_catching_up:
                 if scope.stop_level:
                     raise scope.unwind()
                 scope.execution.append(e.PatchApplied(scope.path, scope.position, name))

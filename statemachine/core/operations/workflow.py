@@ -143,7 +143,7 @@ class WorkflowCall(Call[T]):
 
     async def perform(self, scope: Scope, position: int) -> T:
         path = child_path(scope.path, position)
-        record = self.recorded(scope, position, MachineRecord) or self.start(scope, path)
+        record = self.recorded(scope, position, MachineRecord) or scope.record_child(self.begin(scope, path))
         self.check(scope, record)
         if record.is_entered(is_stopped=bool(scope.stop_level)) or scope.execution.is_auditing:
             child = Scope(scope.execution, scope, record)
@@ -160,7 +160,8 @@ class WorkflowCall(Call[T]):
                 child.close()
         return self.outcome(scope, record)
 
-    def start(self, parent: Scope, path: str) -> MachineRecord:
+    def begin(self, parent: Scope, path: str) -> MachineStarted:
+        """Check that it may start as a child, and return the entry to record."""
         if parent.depth >= MAX_NESTING:
             raise InvalidInput(
                 f"{self.name} can't start: machines nest at most {MAX_NESTING} deep. Use a loop, not recursion."
@@ -168,10 +169,8 @@ class WorkflowCall(Call[T]):
         self.workflow.signature.check_result()
         parent.begin(*((self.counts_toward,) if self.counts_toward else ()))
         arguments = self.arguments
-        return parent.record_child(
-            MachineStarted(
-                path, self.name, arguments.digest, arguments.shown, self.counts_toward, arguments.notes_digest
-            )
+        return MachineStarted(
+            path, self.name, arguments.digest, arguments.shown, self.counts_toward, arguments.notes_digest
         )
 
     def check(self, parent: Scope, record: MachineRecord) -> None:

@@ -15,6 +15,7 @@ from jalon.journal.format import entries as e
 from jalon.journal.values import waivers
 from jalon.statemachine.core import errors
 from jalon.statemachine.core.errors import Cancelled, InvalidInput, OperationFailed, StepFailed, Unwind
+from jalon.statemachine.core.runtime.activity import EMBEDDED
 from jalon.statemachine.core.runtime.context import RUNNING
 from jalon.statemachine.core.runtime.raises import Raises, as_declared
 from jalon.statemachine.core.runtime.scheduler import StopLevel
@@ -182,10 +183,16 @@ class Call(Coroutine[Any, Any, T_co]):
                 f"{self.name} is a durable call, and was awaited outside any workflow. Run a workflow with "
                 "jalon.run(...) or engine.run(...); a step's plain function is its `.fn`."
             )
+        if isinstance(running, Scope) and (code := EMBEDDED.get()):
+            code.note_run()
+            raise running.refuse(
+                f"{self.name} was awaited in embedded code with no key, so a replay could not find it again. "
+                f'Write: await jalon.keyed("a key", {self.name}(...))'
+            )
         if isinstance(running, Scope):
             raise running.refuse(
                 f"{self.name} was run in a bare asyncio task, whose timing no replay could repeat. "
-                "Use jalon.gather, jalon.parallel or jalon.race."
+                "Use jalon.gather, jalon.parallel or jalon.race, or else jalon.embed."
             )
         raise InvalidInput(
             f"{self.name} was awaited inside the step {running.name}, and a step can't make durable calls. "

@@ -2,24 +2,27 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from concurrent import futures
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Final, NoReturn, Protocol, cast
+from typing import Annotated, Any, Final, NoReturn, Protocol, cast
 
 import msgspec
 from msgspec import Raw
 
+from jalon.common.messages import Message
 from jalon.journal.errors import JournalError, Unstorable
-from jalon.journal.format.entries import StepSaved, StepStarted
+from jalon.journal.format.entries import StepSaved, StepStarted, TurnRecorded
 from jalon.journal.rows import ChunkRow
 from jalon.journal.values.canonical import plain, to_json
 from jalon.journal.values.codec import Codec
 from jalon.statemachine.core.errors import InvalidInput, Refused
+from jalon.statemachine.core.runtime.activity import EMBEDDED
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state.money import Money, read_amount
 from jalon.statemachine.core.state.records import StepRecord
+from jalon.statemachine.core.text import storable_text
 
 MAX_CHUNK_BYTES: Final = 64 * 2**10
 MAX_CHUNKS: Final = 1_000_000
@@ -35,6 +38,14 @@ class StepCodecs(Protocol):
     def any_value(self) -> Codec: ...
 
 
+class _Turn(msgspec.Struct):
+    agent: str
+    conversation: str
+    messages: list[Message]
+    input_tokens: Annotated[int, msgspec.Meta(ge=0)]
+    output_tokens: Annotated[int, msgspec.Meta(ge=0)]
+
+
 class Done:
     """Lets a call that has nothing to wait for be awaited all the same, since everything around it is."""
 
@@ -47,8 +58,12 @@ class StepContext:
 
     # A front end that hands secrets to the step sets this, to take them out of what the step logs.
     redact: Callable[[str], str] = str
+    # True only in the code that `jalon.embed` runs.
+    is_embedded = False
     # The attempt has ended, though a thread or a task that it left behind may still hold this.
     is_over = False
+    # Those of the turns that it has recorded.
+    tokens = 0
     _chunks = _emitted_bytes = 0
 
     def __init__(self, scope: Scope, intent: StepStarted, codecs: StepCodecs) -> None:
@@ -105,6 +120,32 @@ class StepContext:
         if spent := read_amount(amount, f"What {self.name} spends"):
             self.on_loop(lambda: self.scope.spend(self.name, spent))
         return Done()
+
+    def record_turn(
+        self,
+        agent: str,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        conversation: str = "",
+        input_tokens: int = 0,
+        output_tokens: int = 0,
+    ) -> None:
+        """Record a call to a model: its tokens, and the messages that it added to the agent's conversation.
+
+        A message has a `role`, and any of `text`, `tool_calls` (`id`, `name`, `arguments`) and `tool_call_id`. Name
+        the `conversation` if one agent has several in a workflow.
+        """
+        given = {"agent": agent, "conversation": conversation, "messages": messages}
+        given |= {"input_tokens": input_tokens, "output_tokens": output_tokens}  # type: ignore[dict-item]
+        try:
+            turn = msgspec.convert(given, _Turn)
+            data = Raw(msgspec.json.encode(turn.messages))
+        except (msgspec.ValidationError, TypeError, UnicodeError) as error:
+            raise InvalidInput(f"The turn that {self.name} records doesn't fit: {error}.") from None
+        names = storable_text(agent, 200), data, storable_text(conversation)
+        entry = TurnRecorded(self.scope.path, self.position, *names, input_tokens, output_tokens)
+        self.tokens += input_tokens + output_tokens
+        self.on_loop(lambda: None if self.is_over else self.scope.execution.append(entry))
 
     @property
     def saved(self) -> Any:
@@ -173,6 +214,7 @@ class _WorkflowContext:
 
     def __init__(self, scope: Scope) -> None:
         self.run_id = scope.execution.id
+        self.is_embedded = EMBEDDED.get() is not None
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):

@@ -16,6 +16,7 @@ from msgspec import Struct
 from jalon.journal.format.entries import Effect
 from jalon.journal.threads import fulfil
 from jalon.statemachine.core.failures import is_interrupt
+from jalon.statemachine.core.runtime.activity import EMBEDDED
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.context import RUNNING, StepContext
 from jalon.statemachine.core.runtime.execution import Execution
@@ -179,7 +180,10 @@ class _Watched:
     ) -> "asyncio.Future[Any]":
         step = RUNNING.get()
         if not isinstance(step, StepContext):
-            return self._run_in_executor(executor, func, *args)
+            future = self._run_in_executor(executor, func, *args)
+            if code := EMBEDDED.get():
+                code.note_thread(future)
+            return future
         if executor is None or type(executor) is futures.ThreadPoolExecutor:
             future = self._run_or_refuse(step, executor, functools.partial(func, *args))
         else:

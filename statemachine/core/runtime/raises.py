@@ -64,7 +64,7 @@ class Raises:
         known = [kind for top in self._classes for kind in _with_subclasses(top)]
         for stored_name in failure.classes:
             if alike := [kind for kind in known if kind.__qualname__ == stored_name.partition(":")[2]]:
-                return next((kind for kind in alike if stored_class_name(kind) == stored_name), alike[0])
+                return max(alike, key=lambda kind: _likeness(kind, stored_name, failure.classes))
         return None
 
     def rebuild(self, failure: Failure, kind: type[Exception]) -> Exception:
@@ -80,6 +80,11 @@ class Raises:
         except (AttributeError, TypeError) as problem:
             raise Unstorable(str(problem)) from None
         return error
+
+
+def _likeness(kind: type, stored_name: str, stored_classes: tuple[str, ...]) -> tuple[bool, bool]:
+    """One package may have two classes of one name, which only their bases tell apart."""
+    return stored_class_name(kind) == stored_name, tuple(map(stored_class_name, kind.__mro__[:-1])) == stored_classes
 
 
 def _built_in_base(kind: type[Exception]) -> type[Exception]:

@@ -13,6 +13,7 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from contextvars import Context
 from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
@@ -82,8 +83,8 @@ class Scheduler:
             self.waits.add(wait, at, is_deadline=False)
         self.notify()
 
-    def spawn(self, branch: Coroutine[Any, Any, None]) -> None:
-        task = self.loop.create_task(branch)
+    def spawn(self, branch: Coroutine[Any, Any, None], context: Context | None = None) -> None:
+        task = self.loop.create_task(branch, context=context)
         self.branch_tasks.add(task)
         task.add_done_callback(self.branch_tasks.discard)
 
@@ -227,6 +228,21 @@ class Wait:
             self._waiter.count_in(active=self._active)
             if not self._future.done():
                 self._future.set_result(None)
+
+
+class BusyWait(Wait):
+    """A wait for something outside the run, such as a socket. The task stays busy, so its run doesn't park."""
+
+    async def suspend(self) -> None:
+        with self._waiter.scheduler.awaiting_io:
+            await self._future
+
+    def end(self) -> None:
+        self.interrupt()
+
+    def interrupt(self) -> None:
+        if not self._future.done():
+            self._future.set_result(None)
 
 
 class WakeUp(NamedTuple):

@@ -43,8 +43,8 @@ class RunningStep(Protocol):
 class Scope(TaskCounter):
     __slots__ = (
         "budgets", "children", "depth", "execution", "failed_at", "fault", "forced_out", "held_buckets", "history",
-        "invocation", "is_in_own_code", "logged", "mistake", "overrun", "patches", "path", "position", "racing",
-        "root", "task", "unrun", "unwinding", "unwinds",
+        "invocation", "is_catching_up", "is_in_own_code", "logged", "mistake", "overrun", "patches", "path", "position",
+        "racing", "root", "task", "unrun", "unwinding", "unwinds",
     )  # fmt: skip
 
     def __init__(self, execution: Execution, parent: "Scope | None", record: MachineRecord) -> None:
@@ -67,6 +67,8 @@ class Scope(TaskCounter):
         self.task: asyncio.Task[object] | None = None
         self.invocation: RunningStep | None = None
         self.is_in_own_code = False
+        # It is in an embed, whose code has yet to get as far as an earlier execution did.
+        self.is_catching_up = False
         self.patches: dict[str, bool] = {}
         self.logged: Counter[str] | None = None
         # The position of the last call that raised, until the code is seen to have handled that.
@@ -121,7 +123,7 @@ class Scope(TaskCounter):
         """Whether its code is somewhere that an earlier execution got past, or is being unwound."""
         awaited = self.record.awaited
         is_past = self.position <= max(self.record.last_position, awaited.position if awaited else -1)
-        return is_past or self.unwinding or self.is_halted or self.execution.is_verifying
+        return is_past or self.is_catching_up or self.unwinding or self.is_halted or self.execution.is_verifying
 
     def wake(self) -> None:
         """Record that the scope is running. A resume that only finds it still waiting records nothing."""

@@ -14,6 +14,8 @@ from jalon.statemachine.core.state.records import MachineRecord, Operation, Step
 UNLIMITED: Final = 2**53
 # What each attempt of a step asks for. No limit has this name, but `max_cost` refuses it once the money is spent.
 ATTEMPTS: Final = "attempts"
+# Likewise for `max_tokens`, and a step that may call a model any number of times.
+USES_TOKENS: Final = "uses_tokens"
 HOST_LIMITS: Final = {
     "max_branches": 1024,
     "max_external_calls": 16,
@@ -82,7 +84,7 @@ class Budget:
     def refusal(self, names: tuple[str, ...]) -> Failure | None:
         """Why one more unit of each of `names` can't be had, if it can't."""
         # Tokens are known only afterwards: a call to a model is refused once they are all spent.
-        for name in (*names, "max_tokens") if "max_provider_calls" in names else names:
+        for name in (*names, "max_tokens") if "max_provider_calls" in names or USES_TOKENS in names else names:
             if name in self._limits and self.spent[name] >= self._limits[name]:
                 return exceeded(self._record, name, self._limits[name], self._advice)
         if COST in self._limits and ATTEMPTS in names and self.spent[COST] >= to_nanos(self._limits[COST]):

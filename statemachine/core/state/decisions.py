@@ -73,6 +73,12 @@ def withdraw(top: Operation) -> list[e.Entry]:
     return [*_withdraw_requests(top), *moves]
 
 
+def leave_behind(branch: MachineRecord) -> list[e.Entry]:
+    """Like `withdraw`, for the branch itself too. It has no outcome, so a resume that lifts a failure can enter it."""
+    is_left = branch.has_outcome or branch.failure == _LEFT_BEHIND
+    return [*withdraw(branch), *(() if is_left else (move(branch, "halt", _LEFT_BEHIND),))]
+
+
 def abandon(top: Operation, why: str) -> list[e.Entry]:
     """Like `withdraw`, but no resume enters these machines again."""
     failure = e.Failure("cancelled", why)
@@ -171,8 +177,12 @@ def lift_failures(machine: MachineRecord, *, source_changed: bool) -> list[e.Fai
     children = _failed_children(operation, cause.branch)
     if not children and not isinstance(operation, StepRecord):
         return [e.FailureLifted(machine.path)]
-    _refuse_if_compensated(machine, cause.position)
+    later = [each for at, each in machine.operations.items() if at > cause.position]
     lifted = [e.FailureLifted(machine.path, cause.position)]
+    if isinstance(operation, GroupRecord) and operation.opened.kind == "embed" and cause.branch is not None:
+        lifted[0].branch = cause.branch
+        later += list(operation.branches.values())[operation.endings[operation.ending_of(cause.branch)].calls_before :]
+    _refuse_if_compensated(machine, later)
     for child in children:
         lifted += lift_failures(child, source_changed=source_changed)
     return lifted
@@ -187,15 +197,20 @@ def _failed_children(operation: Operation, branch: int | None) -> list[MachineRe
         return [operation] if _may_retry(operation) else []
     if not isinstance(operation, GroupRecord) or branch is None or not _may_retry(operation.branches[branch]):
         return []
+    if operation.opened.kind == "embed":
+        # The code handled the failures that it took before this one.
+        at = operation.ending_of(branch)
+        open_then = set(range(operation.endings[at].calls_before)) - {it.branch for it in operation.endings[:at]}
+        return [child for index, child in operation.branches.items() if index in open_then and _may_retry(child)]
     # With no decision the group collected its failures, and the workflow handled all but the one it raised.
     if operation.decided is None or operation.opened.kind == "race":
         return [operation.branches[branch]]
     return [child for child in operation.branches.values() if _may_retry(child)]
 
 
-def _refuse_if_compensated(machine: MachineRecord, position: int) -> None:
-    for later in (operation for at, operation in machine.operations.items() if at > position):
-        for step in walk(later):
+def _refuse_if_compensated(machine: MachineRecord, later: list[Operation]) -> None:
+    for operation in later:
+        for step in walk(operation):
             effect = step.irrevocable if isinstance(step, MachineRecord) else ""
             if isinstance(step, StepRecord) and step.intent.effect != "none":
                 effect = f"The step {step.intent.name} ran"

@@ -113,7 +113,8 @@ class History(records.RunState, eq=False):
             group = operations[int(position)]
             assert isinstance(group, records.GroupRecord)
             group.branches[int(branch)] = machine
-            machine.inline_in = parent.shown_name if group.opened.kind == "errands" else None
+            machine.inline_in = parent.shown_name if group.is_inline(machine) else None
+            machine.key, machine.after_us = entry.key, entry.after_us
         else:
             operations[int(position)] = machine
 
@@ -147,19 +148,28 @@ class History(records.RunState, eq=False):
         if machine.failure and machine.failure.reason == "timeout" and machine is not self.root:
             machine.started_at = entry.at
         if entry.position is None:
+            _reopen_failed_embed(machine.operations.get(machine.last_position))
             return
         while machine.last_position > entry.position:
-            for voided in records.walk(machine.operations.popitem()[1]):
-                if isinstance(voided, records.MachineRecord):
-                    del self.machines[voided.path]
-                    _charge(machine, voided.spent.get(COST, 0))
-                elif isinstance(voided, records.SignalRecord) and voided.number is not None:
-                    insort(self.unread_signals[voided.awaited.name], voided.number)
+            self._void(machine, machine.operations.popitem()[1])
         match machine.operations[entry.position]:
             case records.StepRecord() as step:
                 step.status, step.failures = "lifted", 0
+            case records.GroupRecord() as embed if entry.branch is not None:
+                at = embed.ending_of(entry.branch)
+                while len(embed.branches) > embed.endings[at].calls_before:
+                    self._void(machine, embed.branches.popitem()[1])
+                embed.endings, embed.ended = embed.endings[:at], None
             case records.GroupRecord() as group if group.opened.kind != "race":
                 group.decided = None
+
+    def _void(self, machine: records.MachineRecord, operation: records.Operation) -> None:
+        for voided in records.walk(operation):
+            if isinstance(voided, records.MachineRecord):
+                del self.machines[voided.path]
+                _charge(machine, voided.spent.get(COST, 0))
+            elif isinstance(voided, records.SignalRecord) and voided.number is not None:
+                insort(self.unread_signals[voided.awaited.name], voided.number)
 
     def _on_step_started(self, entry: e.StepStarted) -> None:
         self.worked_at = entry.at
@@ -294,6 +304,16 @@ class History(records.RunState, eq=False):
     def _on_group_decided(self, entry: e.GroupDecided) -> None:
         self._operation(entry, records.GroupRecord).decided = entry.branch
 
+    def _on_keyed_call_ended(self, entry: e.KeyedCallEnded) -> None:
+        embed = self._operation(entry, records.GroupRecord)
+        embed.endings.append(records.KeyedEnding(entry.branch, len(embed.branches), entry.is_cancelled, entry.after_us))
+
+    def _on_embed_ended(self, entry: e.EmbedEnded) -> None:
+        self._operation(entry, records.GroupRecord).ended = entry
+
+    def _on_turn_recorded(self, entry: e.TurnRecorded) -> None:
+        """Only those who show a conversation read it."""
+
     def _on_stop_requested(self, entry: e.StopRequested) -> None:
         self.stop = entry
 
@@ -342,6 +362,14 @@ class History(records.RunState, eq=False):
         self.stop = self.claim = self.deadline = None
         self.deaths = self.lone_deaths = 0
         self.worked_at = entry.at
+
+
+def _reopen_failed_embed(embed: records.Operation | None) -> None:
+    """Its own code raised, and may have been mended. The calls that it cancelled on its way out can go on."""
+    if isinstance(embed, records.GroupRecord) and embed.ended and embed.ended.has_failed:
+        embed.ended, endings = None, embed.endings
+        while endings and endings[-1].is_cancelled and endings[-1].calls_before == len(embed.branches):
+            endings.pop()
 
 
 def _charge(machine: records.MachineRecord, nanos: int) -> None:

@@ -18,6 +18,7 @@ from jalon.statemachine.core.text import excerpt
 EXPECTED: Final = "expected"
 # The recorded value that has facts to show beside a machine.
 ABOUT: Final = "about"
+INLINE_GROUPS: Final = ("errands", "embed")
 # In place of None, which msgspec can't read in a union with Raw.
 _NOTHING: Final = Raw()
 
@@ -82,10 +83,34 @@ class StateRecord(_Record, tag="StateRecord"):
     patches: set[str] = set()
 
 
+class KeyedEnding(_Record, gc=False):
+    """`calls_before` counts the calls that the embedded code had asked for by then."""
+
+    branch: int
+    calls_before: int
+    is_cancelled: bool = False
+    after_us: int = 0
+
+
 class GroupRecord(_Record, tag="GroupRecord"):
     opened: e.GroupOpened
     branches: dict[int, "MachineRecord"] = {}
     decided: int | None = None
+    # For an embed: how its code has ended each call, in order, and how the code itself has ended.
+    endings: list[KeyedEnding] = []
+    ended: e.EmbedEnded | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ended is not None
+
+    def is_inline(self, branch: "MachineRecord") -> bool:
+        """Whether a branch's calls are shown as its parent's own. A child workflow, which has a digest, is not."""
+        return self.opened.kind in INLINE_GROUPS and not branch.digest
+
+    def ending_of(self, branch: int) -> int:
+        """The place of a keyed call among the endings."""
+        return next(at for at, ending in enumerate(self.endings) if ending.branch == branch)
 
 
 class MachineRecord(_Record, tag="MachineRecord"):
@@ -128,6 +153,9 @@ class MachineRecord(_Record, tag="MachineRecord"):
     note_changes: dict[int, Raw] = {}
     # Set while it waits at a limiter.
     awaited: e.LimiterAwaited | None = None
+    # For a call of embedded code.
+    key: str = ""
+    after_us: int = 0
 
     @property
     def visit(self) -> StateRecord | None:
@@ -227,6 +255,8 @@ def describe(operation: Operation) -> str:
 
 
 def describe_group(kind: str, size: int, names: tuple[str, ...]) -> str:
+    if kind == "embed":
+        return "jalon.embed()"
     what = f"{size} calls" if kind == "errands" else f"jalon.{kind} of {size}"
     return f"{what} ({', '.join(names[:8])}{', …' if len(names) > 8 else ''})"
 

@@ -40,9 +40,9 @@ def shown_state(state: e.State, reason: e.Reason | None, is_owned: bool) -> tupl
 def own_operations(machine: records.MachineRecord) -> Iterator[records.Operation]:
     """A machine's operations, with those of its inline branches in place of their groups."""
     for operation in machine.operations.values():
-        if isinstance(operation, records.GroupRecord) and operation.opened.kind == "errands":
+        if isinstance(operation, records.GroupRecord) and operation.opened.kind in records.INLINE_GROUPS:
             for branch in operation.branches.values():
-                yield from own_operations(branch)
+                yield from own_operations(branch) if operation.is_inline(branch) else [branch]
         else:
             yield operation
 

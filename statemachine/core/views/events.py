@@ -140,7 +140,7 @@ class EventFormatter:
             case e.RunParked():
                 return "parked" + (f" until {local_time(entry.wake_at)}" if entry.wake_at else "")
             case e.MachineStarted():
-                return "running"
+                return f"running, with the key {entry.key}" if entry.key else "running"
             case e.Transitioned(failure=e.Failure() as failure):
                 return ": ".join(filter(None, (label_of("error", failure.reason), failure.describe())))
             case e.Transitioned():
@@ -232,5 +232,13 @@ def _of_code(entry: e.Entry) -> str:
             return describe_group(entry.kind, entry.size, entry.names)
         case e.GroupDecided():
             return f"branch {entry.branch} ended the group"
+        case e.KeyedCallEnded():
+            return (
+                f"the embedded code {'cancelled' if entry.is_cancelled else 'took the outcome of'} call {entry.branch}"
+            )
+        case e.EmbedEnded():
+            return f"the embedded code {'raised' if entry.has_failed else 'returned'}"
+        case e.TurnRecorded():
+            return f"{entry.agent} used {entry.input_tokens + entry.output_tokens:,} tokens"
     assert isinstance(entry, e.CancelDelivered)
     return "cancellation raised"
