@@ -7,7 +7,7 @@ SOURCE := api cli common integrations journal providers specs statemachine
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
-.PHONY: install demo demo-agents demo-enrich demo-service test test-model chaos lint format bench bench-breakdown bench-front-ends bench-batches bench-postgres bench-service bench-limiters docs clean
+.PHONY: install demo demo-agents demo-enrich demo-service test test-model chaos lint format bench bench-breakdown bench-front-ends bench-batches bench-postgres bench-service bench-limiters bench-frameworks docs clean
 
 # Compiled here, since PYTHONDONTWRITEBYTECODE would make each of the tests' commands do it again.
 install: $(INSTALLED)
@@ -86,6 +86,9 @@ bench-service: install $(VENV)/peers/installed
 
 bench-limiters: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/limiters.py
+
+bench-frameworks: install $(VENV)/peers/installed
+	$(BIN)/python benchmarks/frameworks.py $(VENV)/peers/bin/python
 
 $(VENV)/peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv $(VENV)/peers

@@ -23,7 +23,8 @@ def pytest_configure():
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     test = pyfuncitem.obj
-    if not inspect.iscoroutinefunction(test):
+    # Another library's suite may need anyio's plug-in to run its fixtures.
+    if not inspect.iscoroutinefunction(test) or pyfuncitem.get_closest_marker("anyio"):
         return None
     asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}))
     return True

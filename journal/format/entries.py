@@ -106,6 +106,16 @@ class Cause(Struct, frozen=True, omit_defaults=True):
     handled: bool = False
 
 
+class Excerpt(Struct, frozen=True, array_like=True):
+    """Some bytes of a step's recorded result. If they are quoted, they are a JSON string."""
+
+    path: str
+    position: int
+    start: int
+    end: int
+    is_quoted: bool
+
+
 class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
     at: int = 0
 
@@ -297,13 +307,17 @@ class StepSaved(Placed, tag="step_saved"):
 
 
 class TurnRecorded(Placed, tag="turn_recorded"):
-    """A running step has called a model. `messages` are those that the call added to the agent's conversation."""
+    """A step has called a model. `messages` are those that the call added to the agent's conversation.
+
+    `excerpts` has, by a message's index, where its text is to be found.
+    """
 
     agent: str
     messages: Raw
     conversation: str = ""
     input_tokens: int = 0
     output_tokens: int = 0
+    excerpts: dict[int, Excerpt] = {}
 
 
 class CostRecorded(Entry, tag="cost_recorded"):

@@ -131,7 +131,10 @@ class Codec:
     @property
     def _takes_any_json(self) -> bool:
         shapes = list(self.shape.walk())
-        return any(it.form == "any" for it in shapes) and not any(layout_of(it.kind) for it in shapes)
+        # `Annotated[Any, SomeClass]` names a class too.
+        named = (it for it in getattr(self.annotation, "__metadata__", ()) if isinstance(it, type))
+        kinds = [*(it.kind for it in shapes), *named]
+        return any(it.form == "any" for it in shapes) and not any(map(layout_of, kinds))
 
     def record(self, value: object) -> tuple[Raw, Raw, Any]:
         """Return the JSON and the notes to record, and the value that every reader of them will get."""

@@ -1,19 +1,18 @@
 """Agents' conversations, rebuilt from a run's history with none of its code."""
 
-import itertools
 from collections import Counter, deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from jalon.journal.format.entries import Entry, StepStarted, TurnRecorded, ValueRecorded
+from jalon.journal.format.entries import Entry, TurnRecorded, ValueRecorded
 from jalon.journal.values.codec import JSON
 from jalon.providers.models.messages import Message, Reply, ToolCall, Usage
 from jalon.statemachine.agents.dispatch import MESSAGE
 from jalon.statemachine.agents.speaking import MODEL_CALLS, OWN_VOICE
 from jalon.statemachine.agents.tools import TOOL_CALLS, as_text
-from jalon.statemachine.core.frontend import History, records
+from jalon.statemachine.core.frontend import History, read_messages, records
 
 
 class Transcript(NamedTuple):
@@ -31,33 +30,30 @@ class Scribe:
 
     def __init__(self) -> None:
         self._agents: dict[str, records.MachineRecord] = {}
-        # For agents of other frameworks: the turns that each step has recorded, and the machine to show them under.
-        self._turns: dict[tuple[str, int], list[tuple[str, TurnRecorded]]] = {}
+        # For agents of other frameworks, by the machine to show it under, the conversation and the agent: each turn,
+        # with the steps that its excerpts are from.
+        self._turns: dict[tuple[str, str, str], list[tuple[TurnRecorded, list[Any]]]] = {}
 
     def note(self, entry: Entry, history: History) -> None:
         if isinstance(entry, ValueRecorded) and entry.name == MESSAGE:
             machine = history.machines[entry.path]
             if not machine.inline_in:
                 self._agents[entry.path] = machine
-        elif isinstance(entry, StepStarted) and (earlier := self._turns.get((entry.path, entry.position))):
-            earlier.clear()
         elif isinstance(entry, TurnRecorded):
             path = entry.path
             while history.machines[path].inline_in:
                 path = path.rpartition("/")[0] or "/"
-            self._turns.setdefault((entry.path, entry.position), []).append((path, entry))
+            steps = [history.machines[it.path].operations[it.position] for it in entry.excerpts.values()]
+            self._turns.setdefault((path, entry.conversation, entry.agent), []).append((entry, steps))
 
     def transcripts(self) -> list[Transcript]:
         """One for each conversation, in the order in which their agents started."""
         found = [transcript for machine in self._agents.values() for transcript in _transcripts(machine)]
-        conversations: dict[tuple[str, str, str], list[TurnRecorded]] = {}
-        for path, turn in itertools.chain.from_iterable(self._turns.values()):
-            conversations.setdefault((path, turn.conversation, turn.agent), []).append(turn)
         parts = Counter(each.path for each in found)
-        for (path, _, agent), turns in conversations.items():
+        for (path, _, agent), turns in self._turns.items():
             parts[path] += 1
-            messages = [message for turn in turns for message in msgspec.json.decode(turn.messages, type=list[Message])]
-            usage = Usage(sum(turn.input_tokens for turn in turns), sum(turn.output_tokens for turn in turns))
+            messages = [message for turn, steps in turns for message in read_messages(turn, steps)]
+            usage = Usage(sum(it.input_tokens for it, _ in turns), sum(it.output_tokens for it, _ in turns))
             found.append(Transcript(agent, path, messages, usage, parts[path]))
         return found
 

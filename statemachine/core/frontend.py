@@ -51,6 +51,7 @@ from jalon.statemachine.core.runtime.context import RUNNING, StepContext, curren
 from jalon.statemachine.core.runtime.execution import ResourceCache
 from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.runtime.turns import read_messages
 from jalon.statemachine.core.state import records
 from jalon.statemachine.core.state.budgets import LIMIT_NAMES, Budget, Limits
 from jalon.statemachine.core.state.history import History, fold
@@ -69,7 +70,7 @@ __all__ = [  # noqa: RUF022
     "StepFailed", "capture", "is_interrupt",
     # Limits, what a run has recorded, and what users supply.
     "LIMIT_NAMES", "ConfiguredLimiter", "Limits", "from_nanos", "show_amount", "to_nanos",
-    "History", "fold", "records", "import_plug_in", "schema_problem", "storable_text",
+    "History", "fold", "read_messages", "records", "import_plug_in", "schema_problem", "storable_text",
 ]  # fmt: skip
 
 T = TypeVar("T")

@@ -74,7 +74,7 @@ def _open_intents(environment: Environment) -> set[Place]:
     last = {
         place: entry
         for place, entry in _placed_entries(environment)
-        if not isinstance(entry, e.MessageLogged | e.StepSaved | e.TurnRecorded)
+        if not isinstance(entry, e.MessageLogged | e.StepSaved)
     }
     return {place for place, entry in last.items() if isinstance(entry, e.StepStarted)}
 

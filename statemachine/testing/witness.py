@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from jalon.journal.errors import JournalError, Unstorable
 from jalon.journal.format.entries import NULL
+from jalon.statemachine.core.engine.inbox import OwnResult
 from jalon.statemachine.core.errors import NotApplied, OutcomeUnknown
 from jalon.statemachine.core.failures import is_interrupt
 from jalon.statemachine.core.operations.step import Step
@@ -155,7 +156,7 @@ class _Watch:
             execution.ending = "applied"
             with suppress(Unstorable):
                 data, notes, kept = self._step.signature.result.record(self.value)
-                execution.resolution = {"applied": data if notes is NULL else kept}
+                execution.resolution = {"applied": OwnResult(data if notes is NULL else kept)}
         elif isinstance(error, NotApplied):
             execution.ending, execution.resolution = "not applied", {"retry": True}
         elif not isinstance(error, OutcomeUnknown):

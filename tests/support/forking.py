@@ -41,11 +41,14 @@ def _read_at_start(env):
 
 
 class Forker:
+    def __init__(self, *more_modules):
+        self._more_modules = more_modules
+
     def __enter__(self):
         self._line, theirs = socket.socketpair()
         self._started_with = _read_at_start(os.environ)
         with theirs:
-            self._process = subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs)
+            self._process = subprocess.Popen([sys.executable, "-P", __file__, *self._more_modules], stdin=theirs)
         return self
 
     def __exit__(self, *_):
@@ -190,7 +193,7 @@ def _load():
 
     # Typer imports more when it first parses a line.
     typer.main.get_command(build()).make_context("jalon", ["workflows"])
-    for name in LOADED:
+    for name in [*LOADED, *sys.argv[1:]]:
         importlib.import_module(name)
     # Collecting these modules, or taking them apart at exit, would copy every page in every fork.
     # A frozen cycle is never freed, and the exit passes over what is not in `sys.modules`.

@@ -135,7 +135,7 @@ class ModelServer:
         assert arrived, f"{len(self.requests)} requests of {count} arrived"
 
     def _answer(self, request: Request) -> Response | HangUp:
-        if request.path != "/v1/chat/completions":
+        if request.path not in ("/v1/chat/completions", "/v1/responses"):
             return self._list(request)
         with self._arrival:
             position = len(self.requests)

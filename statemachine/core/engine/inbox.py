@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from msgspec import Raw
 
@@ -50,6 +50,12 @@ class TypedText(str):
     """A reply from a keyboard: read as JSON if the question wants other than text and it then fits."""
 
 
+class OwnResult(NamedTuple):
+    """What a step really returned, as a crash sweep saw it. It need not fit the schema that people are held to."""
+
+    value: object
+
+
 def expand(references: Sequence[str]) -> list[str]:
     """Request ids from ids and ranges, such as `r1` and `r4-r9`."""
     ids: list[str] = []
@@ -92,8 +98,9 @@ def answer(
     comment = comment and storable_text(comment, 65536)
     claimed = tuple(storable_text(role.strip(), 200) for role in ([roles] if isinstance(roles, str) else roles))
     accepted = []
-    notes, has_schema = notes_to_send(value)
-    fit = _fit if has_schema else lambda value, _: encode(value)
+    is_own = isinstance(value, OwnResult)
+    notes, has_schema = notes_to_send(value := value.value if isinstance(value, OwnResult) else value)
+    fit = _fit if has_schema and not is_own else lambda value, _: encode(value)
     for run_id, request_ids in addressed.items():
         row = require_run(store, run_id)
         answers: list[e.RequestAnswered] = []

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from hashlib import sha256
 from typing import Any, Final, Protocol
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from jalon.journal.errors import Unstorable
 from jalon.journal.format import entries as e
@@ -17,6 +17,7 @@ from jalon.statemachine.core.operations.limiting import Admission
 from jalon.statemachine.core.operations.methods import Snapshot
 from jalon.statemachine.core.operations.retry import Retry
 from jalon.statemachine.core.operations.signature import Arguments, Signature
+from jalon.statemachine.core.runtime import turns
 from jalon.statemachine.core.runtime.context import StepContext
 from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.runtime.invocation import Invocation, InvocationResult
@@ -195,7 +196,7 @@ class Attempts(Struct, eq=False):
             else:
                 self.fail(unstorable, None)
             return
-        tokens = self._spend(self.value) if step.tokens or (self._context and self._context.tokens) else 0
+        tokens = self._spend(self.value, data) if step.tokens or (self._context and self._context.turns) else 0
         self.execution.append(e.StepFinished(self.scope.path, self.position, data, reconciled, tokens, notes))
 
     def retry_at(self, error: BaseException) -> int | None:
@@ -230,10 +231,11 @@ class Attempts(Struct, eq=False):
         arguments = signature.to_json(self._copy_arguments().values, whole=True)
         doubts.open_doubt(self.execution, self.record, why, arguments, signature.result, self._to_log(error))
 
-    def _spend(self, outcome: object) -> int:
+    def _spend(self, outcome: object, result: Raw = e.NULL) -> int:
         tokens = self.step.tokens(outcome) if self.step.tokens else 0
-        if self._context:
-            tokens, self._context.tokens = tokens + self._context.tokens, 0
+        for turn in self._context.turns if self._context else ():
+            tokens += turn.input_tokens + turn.output_tokens
+            self.execution.append(turns.to_entry(turn, self.execution.history, self.scope.path, self.position, result))
         for _, budget in self.scope.budgets:
             budget.spent["max_tokens"] += tokens
         return tokens

@@ -1,6 +1,7 @@
 """`jalon.embed` and `jalon.keyed`: durable calls from async code that makes its own tasks."""
 
 import inspect
+import weakref
 from collections.abc import Coroutine
 from typing import Any, Final, TypeVar, cast
 
@@ -22,14 +23,11 @@ _MAX_KEY_CHARACTERS: Final = 1000
 
 class _EmbedCall(Call[T]):
     def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
-        self._coroutine: Coroutine[Any, Any, T] | None = coroutine
+        self._coroutine = coroutine
+        # A replay may have no need to run it, which is not the mistake that Python would warn of. `__del__` could come
+        # too late for that, in a cycle.
+        self._closing = weakref.finalize(self, coroutine.close)
         super().__init__("embed")
-
-    def __del__(self) -> None:
-        # A replay may have no need to run it, which is not the mistake that Python would warn of.
-        if self._coroutine:
-            self._coroutine.close()
-        super().__del__()
 
     async def perform(self, scope: Scope, position: int) -> T:
         if position not in scope.record.operations:
@@ -38,9 +36,8 @@ class _EmbedCall(Call[T]):
         record = self.recorded(scope, position, GroupRecord)
         if record is None or record.opened.kind != "embed":
             raise self.mismatch(scope, position)
-        coroutine, self._coroutine = self._coroutine, None
-        assert coroutine
-        return cast(T, await Embedding(scope, record).run(coroutine))
+        self._closing.detach()
+        return cast(T, await Embedding(scope, record).run(self._coroutine))
 
 
 def embed(coroutine: Coroutine[Any, Any, T]) -> Call[T]:

@@ -6,23 +6,22 @@ from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from concurrent import futures
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Annotated, Any, Final, NoReturn, Protocol, cast
+from typing import Any, Final, NoReturn, Protocol, cast
 
 import msgspec
 from msgspec import Raw
 
-from jalon.common.messages import Message
 from jalon.journal.errors import JournalError, Unstorable
-from jalon.journal.format.entries import StepSaved, StepStarted, TurnRecorded
+from jalon.journal.format.entries import StepSaved, StepStarted
 from jalon.journal.rows import ChunkRow
 from jalon.journal.values.canonical import plain, to_json
 from jalon.journal.values.codec import Codec
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.runtime.activity import EMBEDDED
 from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.runtime.turns import Turn, read_turn
 from jalon.statemachine.core.state.money import Money, read_amount
 from jalon.statemachine.core.state.records import StepRecord
-from jalon.statemachine.core.text import storable_text
 
 MAX_CHUNK_BYTES: Final = 64 * 2**10
 MAX_CHUNKS: Final = 1_000_000
@@ -36,14 +35,6 @@ class StepCodecs(Protocol):
     def result(self) -> Codec: ...
     @property
     def any_value(self) -> Codec: ...
-
-
-class _Turn(msgspec.Struct):
-    agent: str
-    conversation: str
-    messages: list[Message]
-    input_tokens: Annotated[int, msgspec.Meta(ge=0)]
-    output_tokens: Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Done:
@@ -62,8 +53,8 @@ class StepContext:
     is_embedded = False
     # The attempt has ended, though a thread or a task that it left behind may still hold this.
     is_over = False
-    # Those of the turns that it has recorded.
-    tokens = 0
+    # They are recorded with the attempt's outcome.
+    turns: tuple[Turn, ...] = ()
     _chunks = _emitted_bytes = 0
 
     def __init__(self, scope: Scope, intent: StepStarted, codecs: StepCodecs) -> None:
@@ -136,16 +127,8 @@ class StepContext:
         the `conversation` if one agent has several in a workflow.
         """
         given = {"agent": agent, "conversation": conversation, "messages": messages}
-        given |= {"input_tokens": input_tokens, "output_tokens": output_tokens}  # type: ignore[dict-item]
-        try:
-            turn = msgspec.convert(given, _Turn)
-            data = Raw(msgspec.json.encode(turn.messages))
-        except (msgspec.ValidationError, TypeError, UnicodeError) as error:
-            raise InvalidInput(f"The turn that {self.name} records doesn't fit: {error}.") from None
-        names = storable_text(agent, 200), data, storable_text(conversation)
-        entry = TurnRecorded(self.scope.path, self.position, *names, input_tokens, output_tokens)
-        self.tokens += input_tokens + output_tokens
-        self.on_loop(lambda: None if self.is_over else self.scope.execution.append(entry))
+        tokens = {"input_tokens": input_tokens, "output_tokens": output_tokens}
+        self.turns += (read_turn(self.name, given | tokens),)
 
     @property
     def saved(self) -> Any:

@@ -1,0 +1,211 @@
+"""The model calls and tool calls of LangChain, which its agents and LangGraph's nodes both make."""
+
+import dataclasses
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Final
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.tools import BaseTool
+from langgraph.errors import GraphInterrupt, ParentCommand
+from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.types import Command, Interrupt, Overwrite, Send
+
+import jalon
+from jalon.integrations import _agents, _turns
+
+# With their subclasses, these may be in any step's result.
+CLASSES: Final = (BaseMessage, Command, Overwrite, Send)
+_MESSAGE: Final = "$message"
+_KINDS: Final[dict[str, Any]] = {"ai": AIMessage, "human": HumanMessage, "system": SystemMessage, "tool": ToolMessage}
+_ROLES: Final = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"}
+
+jalon.register_type(
+    Send, encode=lambda it: [it.node, it.arg, it.timeout], decode=lambda it: Send(*it[:2], timeout=it[2])
+)
+
+
+@dataclasses.dataclass
+class Speaker:
+    """Whose conversation the model calls of the present step go to."""
+
+    agent: str
+    conversation: str
+    is_first: bool
+
+
+# None where the step records its one call itself.
+SPEAKER: Final[ContextVar[Speaker | None]] = ContextVar("jalon speaker", default=None)
+# The classes of the graph's state, which a tool's Command may hold.
+STATE_CLASSES: Final[ContextVar[tuple[type, ...]]] = ContextVar("jalon state classes", default=())
+
+
+def pack(value: Any) -> Any:
+    """Turn messages into plain fields. As models, their whole text would be stored a second time, in the notes."""
+    if isinstance(value, BaseMessage) and _KINDS.get(value.type) is type(value):
+        return {_MESSAGE: value.type} | {name: it for name, it in value if name != "type" and _is_set(name, it)}
+    return _within(value, pack)
+
+
+def _is_set(name: str, value: object) -> bool:
+    return name in ("content", "tool_call_id") or not (
+        value is None or (type(value) in (list, dict) and not value and name != "artifact")
+    )
+
+
+def unpack(value: Any) -> Any:
+    if isinstance(value, dict) and value.get(_MESSAGE) in tuple(_KINDS):
+        return _KINDS[value[_MESSAGE]](**{name: it for name, it in value.items() if name != _MESSAGE})
+    return _within(value, unpack)
+
+
+def _within(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {name: change(it) for name, it in value.items()}
+    if type(value) is list:
+        return [change(it) for it in value]
+    return dataclasses.replace(value, update=change(value.update)) if isinstance(value, Command) else value
+
+
+def prompt_of(messages: Sequence[BaseMessage]) -> list[_turns.Message]:
+    return [
+        _turns.message(
+            _ROLES.get(each.type, "assistant" if isinstance(each, AIMessage) else "user"),
+            _text(each),
+            [_turns.tool_call(call["id"], call["name"], call["args"]) for call in getattr(each, "tool_calls", ())],
+            getattr(each, "tool_call_id", ""),
+        )
+        for each in messages
+    ]
+
+
+def _text(message: BaseMessage) -> str:
+    blocks = () if isinstance(message.content, str) or isinstance(message, AIMessage) else message.content
+    others = [{**it, "id": None} for it in blocks if isinstance(it, dict) and it.get("type") != "text"]
+    return "\n".join([str(message.text), *(_turns.attachment(str(it.get("type")), it) for it in others)])
+
+
+def reply_of(messages: Sequence[BaseMessage]) -> _turns.Reply:
+    reply = _turns.Reply(prompt_of([each for each in messages if isinstance(each, AIMessage)]))
+    for each in (each for each in messages if isinstance(each, AIMessage)):
+        reply.model = each.response_metadata.get("model_name") or each.response_metadata.get("model")
+        if usage := each.usage_metadata:
+            cached = usage.get("input_token_details", {})
+            reply.input_tokens += usage["input_tokens"]
+            reply.output_tokens += usage["output_tokens"]
+            reply.cache_read_tokens += cached.get("cache_read") or 0
+            reply.cache_write_tokens += cached.get("cache_creation") or 0
+    return reply
+
+
+class ModelWatcher(BaseCallbackHandler):
+    """Hears of every model call under a graph, and charges it to the step that makes it."""
+
+    run_inline = raise_error = True
+
+    def __init__(self) -> None:
+        self._prompts: dict[UUID, list[BaseMessage]] = {}
+
+    def on_chat_model_start(
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **_: Any
+    ) -> None:
+        if _agents.where() == "embedded":
+            raise jalon.InvalidInput(
+                "A model was called outside any step, so each resume would pay for it again. If a middleware calls "
+                "it, put Durable before that one; if an embedded tool or node does, give that another effect."
+            )
+        self._prompts[run_id] = messages[0]
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, **_: Any) -> None:
+        _agents.emit(str(chunk.text) if chunk else token)
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        prompt, speaker = self._prompts.pop(run_id, []), SPEAKER.get()
+        if speaker and _agents.where() == "step":
+            replies = [it.message for each in response.generations for it in each if isinstance(it, ChatGeneration)]
+            added = _turns.added_by(prompt_of(prompt), is_first=speaker.is_first)
+            _turns.record(speaker.agent, speaker.conversation, added, reply_of(replies[:1]))
+            speaker.is_first = False
+
+
+class StreamingWatcher(ModelWatcher):
+    """A model streams if one of its handlers has these two methods."""
+
+    def tap_output_aiter(self, run_id: UUID, output: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        return output
+
+    def tap_output_iter(self, run_id: UUID, output: Iterator[Any]) -> Iterator[Any]:
+        return output
+
+
+async def run_step(
+    session: _agents.Session, step: jalon.Step[[Any], Any], given: object, body: _agents.Body, speaker: Speaker
+) -> Any:
+    """LangGraph steers by exceptions. They are no failures, so they are recorded as results and raised again."""
+
+    async def steered() -> object:
+        SPEAKER.set(speaker)
+        try:
+            result = await body()
+        except GraphInterrupt as interruption:
+            asked = interruption.args[0][0]
+            return {_agents.OUTCOME: "interrupt", "value": asked.value, "schema": asked.response_schema}
+        except ParentCommand as command:
+            return {_agents.OUTCOME: "parent", "value": command.args[0]}
+        return {_agents.OUTCOME: "result", "value": result} if _agents.is_outcome(result) else pack(result)
+
+    result = unpack(await session.run_step(step.name, step, given, steered))
+    if not _agents.is_outcome(result):
+        return result
+    if result[_agents.OUTCOME] == "interrupt":
+        raise GraphInterrupt([Interrupt(result["value"], response_schema=result["schema"])])
+    if result[_agents.OUTCOME] == "parent":
+        raise ParentCommand(result["value"])
+    return result["value"]
+
+
+def with_plain_step(request: ToolCallRequest) -> ToolCallRequest:
+    """For a tool that is a `@jalon.step`, which LangChain would take for an ordinary function."""
+    if request.tool is None or not isinstance(step := _function_of(request.tool), jalon.Step):
+        return request
+    functions = {
+        "func": None if step.is_async else step.fn,
+        "coroutine": _agents.as_coroutine_function(step, step.name),
+    }
+    return request.override(tool=request.tool.model_copy(update=functions))
+
+
+def _function_of(tool: BaseTool | None) -> Callable[..., Any] | None:
+    return getattr(tool, "coroutine", None) or getattr(tool, "func", None)
+
+
+async def call_tool(
+    request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]], effects: _agents.Effects
+) -> Any:
+    session, call, function = _agents.current_session(), request.tool_call, _function_of(request.tool)
+    if session is None or request.tool is None:
+        return await handler(with_plain_step(request))
+    effect = effects.get(call["name"], "once")
+    with session.child(call["id"] or call["name"]).entered() as own:
+        if isinstance(function, jalon.Step) or effect == "embedded":
+            return await handler(with_plain_step(request))
+
+        async def body() -> object:
+            result = await handler(request)
+            is_text = isinstance(result, ToolMessage) and isinstance(result.content, str)
+            return result.content if is_text and result == _answer(call, result.content) else result
+
+        classes = (*CLASSES, *STATE_CLASSES.get())
+        step = _agents.make_step(call["name"], effect, "max_tool_calls", _agents.result_schema(function), classes)
+        result = await run_step(own, step, call["args"], body, Speaker(call["name"], own.prefix, is_first=True))
+    items = result if isinstance(result, list) and result else [result]
+    return result if all(isinstance(it, ToolMessage | Command) for it in items) else _answer(call, result)
+
+
+def _answer(call: Any, result: object) -> ToolMessage:
+    content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+    return ToolMessage(content, name=call["name"], tool_call_id=call["id"])
