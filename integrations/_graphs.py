@@ -28,7 +28,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Interrupt, Send
 
 import jalon
-from jalon.integrations import _agents, _langchain_calls
+from jalon.integrations import _agents, _langchain_calls, _langchain_values
 
 Graph = CompiledStateGraph[Any, Any, Any, Any]
 
@@ -122,7 +122,7 @@ class _Recorded(Runnable[Any, Any]):
     def __init__(self, name: str, inner: Any, classes: tuple[type, ...]) -> None:
         self.name: str = name
         self._inner = inner
-        self._classes = (*_langchain_calls.CLASSES, *classes)
+        self._classes = (*_langchain_values.CLASSES, *classes)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **given: Any) -> Any:
         raise NotImplementedError("A durable graph is run with ainvoke.")
@@ -177,7 +177,7 @@ class _Node(_Recorded):
         if self.name == AGENT_MARK:
             return None
         outer, own = self._session(config)
-        _langchain_calls.STATE_CLASSES.set(self._classes[len(_langchain_calls.CLASSES) :])
+        _langchain_calls.STATE_CLASSES.set(self._classes[len(_langchain_values.CLASSES) :])
         answers: list[object] = []
         while True:
             var_child_runnable_config.set(answered := _with_answers(config, answers))

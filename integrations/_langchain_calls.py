@@ -8,25 +8,18 @@ from typing import Any, Final
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.prebuilt.tool_node import ToolCallRequest
-from langgraph.types import Command, Interrupt, Overwrite, Send
+from langgraph.types import Command, Interrupt
 
 import jalon
 from jalon.integrations import _agents, _turns
+from jalon.integrations._langchain_values import CLASSES, pack, unpack
 
-# With their subclasses, these may be in any step's result.
-CLASSES: Final = (BaseMessage, Command, Overwrite, Send)
-_MESSAGE: Final = "$message"
-_KINDS: Final[dict[str, Any]] = {"ai": AIMessage, "human": HumanMessage, "system": SystemMessage, "tool": ToolMessage}
 _ROLES: Final = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"}
-
-jalon.register_type(
-    Send, encode=lambda it: [it.node, it.arg, it.timeout], decode=lambda it: Send(*it[:2], timeout=it[2])
-)
 
 
 @dataclasses.dataclass
@@ -42,33 +35,6 @@ class Speaker:
 SPEAKER: Final[ContextVar[Speaker | None]] = ContextVar("jalon speaker", default=None)
 # The classes of the graph's state, which a tool's Command may hold.
 STATE_CLASSES: Final[ContextVar[tuple[type, ...]]] = ContextVar("jalon state classes", default=())
-
-
-def pack(value: Any) -> Any:
-    """Turn messages into plain fields. As models, their whole text would be stored a second time, in the notes."""
-    if isinstance(value, BaseMessage) and _KINDS.get(value.type) is type(value):
-        return {_MESSAGE: value.type} | {name: it for name, it in value if name != "type" and _is_set(name, it)}
-    return _within(value, pack)
-
-
-def _is_set(name: str, value: object) -> bool:
-    return name in ("content", "tool_call_id") or not (
-        value is None or (type(value) in (list, dict) and not value and name != "artifact")
-    )
-
-
-def unpack(value: Any) -> Any:
-    if isinstance(value, dict) and value.get(_MESSAGE) in tuple(_KINDS):
-        return _KINDS[value[_MESSAGE]](**{name: it for name, it in value.items() if name != _MESSAGE})
-    return _within(value, unpack)
-
-
-def _within(value: Any, change: Callable[[Any], Any]) -> Any:
-    if type(value) is dict:
-        return {name: change(it) for name, it in value.items()}
-    if type(value) is list:
-        return [change(it) for it in value]
-    return dataclasses.replace(value, update=change(value.update)) if isinstance(value, Command) else value
 
 
 def prompt_of(messages: Sequence[BaseMessage]) -> list[_turns.Message]:

@@ -1,7 +1,7 @@
 """Durable agents of the OpenAI Agents SDK: `await run(agent, prompt)`, with the agent unchanged.
 
-Guardrails and `as_tool` start runs of their own. So that those are recorded too, `run` puts a runner in front of the
-SDK's default one. Outside a workflow it only passes calls on.
+Guardrails and `as_tool` start runs of their own. So that those are recorded too, this module puts a runner in front
+of the SDK's default one. Outside a workflow it only passes calls on.
 """
 
 import asyncio
@@ -49,8 +49,7 @@ def run(
     """
     if not isinstance(agent, agents.Agent):
         raise jalon.InvalidInput(f"run takes an Agent of the OpenAI Agents SDK, not {agent!r:.80}.")
-    if not isinstance(runner := get_default_agent_runner(), _Runner):
-        set_default_agent_runner(_Runner(runner))
+    _install_runner()
     call = _agents.start(agent.name, lambda: agents.Runner.run(agent, prompt, **options), effects, stream=stream)
     return cast(jalon.Call[agents.RunResult], call)
 
@@ -86,6 +85,11 @@ class _Runner(AgentRunner):
             team = _Team(starting_agent.name)
             starting_agent, options = team.adapt(starting_agent), team.adapt_options(options)
         return self._inner.run_streamed(starting_agent, input, **options)
+
+
+def _install_runner() -> None:
+    if not isinstance(runner := get_default_agent_runner(), _Runner):
+        set_default_agent_runner(_Runner(runner))
 
 
 async def _ask(session: _agents.Session, item: agents.ToolApprovalItem) -> str | None:
@@ -246,3 +250,6 @@ class _RecordedMemory:
 
     async def clear_session(self) -> None:
         await self._call("clear_session", "once")
+
+
+_install_runner()

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import dataclasses
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeVar, cast
 
 import jalon
@@ -130,7 +131,7 @@ class Durable(durable.BaseDurabilityCapability[Any]):
     ) -> parts.ModelResponse:
         # An agent that a step calls has no steps of its own, and that step is charged for it.
         if _agents.where() == "step":
-            added = _turns.added_by(_prompt(request_context.messages), is_first=ctx.run_step <= 1)
+            added = _turns.added_by(_prompt(request_context.messages, {}), is_first=ctx.run_step <= 1)
             _turns.record(self.name, ctx.run_id or "", added, _reply(response))
         return response
 
@@ -190,18 +191,19 @@ class _BoundOperation:
             payload = await self._call_other(session, params)
         return self.operation.result_codec.load(payload)
 
-    async def _perform(self, params: Any) -> tuple[Any, Any]:
+    async def _perform(self, params: Any) -> Any:
         with durable.durable_unit_scope():
-            result = await self.operation.handler(params)
-        return result, self.operation.result_codec.dump(result)
+            return self.operation.result_codec.dump(await self.operation.handler(params))
 
     async def _call_model(self, session: _agents.Session, params: Any) -> object:
         async def ask() -> tuple[object, _turns.Reply]:
-            result, payload = await self._perform(params)
-            return _without_nulls(payload), _reply(getattr(result, "response", result))
+            with durable.durable_unit_scope():
+                result = await self.operation.handler(params)
+            reply = _reply(result if isinstance(result, parts.ModelResponse) else result.response)
+            return _without_nulls(self.operation.result_codec.dump(result)), reply
 
         messages = getattr(params, "request_context", params).messages
-        return await session.call_model(self.capability.name, _prompt(messages), ask)
+        return await session.call_model(self.capability.name, _prompt(messages, session.converted), ask)
 
     async def _call_tool(self, session: _agents.Session, params: Any) -> object:
         name, function = params.ctx.tool_name or params.name, _function_of(getattr(params, "tool", None))
@@ -209,7 +211,7 @@ class _BoundOperation:
             return await _call_step(function, params.tool_args)
 
         async def body() -> object:
-            _, payload = await self._perform(params)
+            payload = await self._perform(params)
             said = {field for field, value in payload.items() if value is not None}
             is_plain = payload["kind"] == "tool_return" and said <= {"kind", "result"}
             return (
@@ -232,14 +234,11 @@ class _BoundOperation:
         effect = self.capability.effects.get(name, "once" if isinstance(id, durable.CapabilityOperationId) else "none")
         ctx = getattr(params, "ctx", None) or getattr(params, "run_context", None)
 
-        async def body() -> object:
-            return (await self._perform(params))[1]
-
         key = f"{name} {ctx.tool_call_id}" if ctx and ctx.tool_call_id else name
-        return await session.run_step(key, _agents.make_step(name, effect), {}, body)
+        return await session.run_step(key, _agents.make_step(name, effect), {}, lambda: self._perform(params))
 
 
-def _without_nulls(payload: dict[str, Any]) -> dict[str, Any]:
+def _without_nulls(payload: Any) -> dict[str, Any]:
     """Most of a response's fields are unset, and come back as their defaults."""
     usage = {name: count for name, count in payload.get("usage", {}).items() if count}
     return {name: it for name, it in (payload | {"usage": usage}).items() if it is not None and it != {}}
@@ -273,11 +272,15 @@ def _plain(value: object) -> Any:
     return pydantic_core.to_jsonable_python(value, fallback=lambda it: type(it).__name__, bytes_mode="base64")
 
 
-def _prompt(messages: Sequence[parts.ModelMessage]) -> list[_turns.Message]:
+def _prompt(messages: Sequence[parts.ModelMessage], converted: dict[int, Any]) -> list[_turns.Message]:
+    """`converted` keeps each message of the last prompt by its id, since most are in the next one too."""
     requests = (each for each in reversed(messages) if isinstance(each, parts.ModelRequest))
     instructions = next((each.instructions for each in requests if each.instructions), None)
     prompt = [_turns.message("system", instructions)] if instructions else []
-    return prompt + [message for each in messages for message in _messages(each)]
+    now = {id(each): converted.get(id(each)) or (each, list(_messages(each))) for each in messages}
+    converted.clear()
+    converted.update(now)
+    return prompt + [message for each in messages for message in now[id(each)][1]]
 
 
 def _messages(given: parts.ModelMessage) -> Iterator[_turns.Message]:
@@ -308,5 +311,9 @@ def _text(item: Any) -> str:
 
 def _reply(response: parts.ModelResponse) -> _turns.Reply:
     usage = response.usage
+    # Pydantic AI prices a response that has no cost, and would do so again at each replay.
+    if usage.cost is None:
+        with suppress(LookupError, ValueError):
+            usage.cost = response.cost().total_price
     tokens = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
     return _turns.Reply(list(_messages(response)), response.model_name, *tokens, usage.cost)

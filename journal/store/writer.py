@@ -20,7 +20,8 @@ _Job = tuple[Callable[[Store], Any], "asyncio.Future[Any]"]
 CLOSED: Final = "The engine has been closed. Use it inside its `async with` block."
 # Entries that nobody awaits stay this long, to share the commit of whatever comes next.
 _LINGER_SECONDS: Final = 0.002
-# They linger again after a commit that leaves them out, since what comes next may be waiting for that one.
+# They linger again after a commit that leaves them out, since what comes next may be waiting for that one, and while
+# embedded code is on its way to its next call.
 _MOST_LINGERS: Final = 10
 # A commit may hold up the event loop only while commits are at least this quick.
 _INLINE_SECONDS: Final = 0.002
@@ -35,7 +36,7 @@ class CommitGroup(Struct):
     is_brief: bool = True
     # False while it has only jobs that need not wait for the disk, and entries that may still linger.
     must_sync: bool = False
-    was_left_out: bool = False
+    should_linger: bool = False
     lingers_left: int = _MOST_LINGERS
     waiters: "list[asyncio.Future[None]]" = []
     appends: Sequence[Append] = ()
@@ -97,6 +98,10 @@ class Writer:
             self._is_lingering = True
             self._linger(self._next)
 
+    def expect_more(self) -> None:
+        """A run's code is at work, and its next intent may soon share the commit of what is queued."""
+        self._next.should_linger = True
+
     def flush_at_once(self) -> bool:
         """Commit now, on the event loop, if no other run could share the commit. Return whether it did."""
         if self._scheduled or self._committing or not self._is_alone() or time.monotonic() > self._turn_ends_at:
@@ -143,8 +148,8 @@ class Writer:
 
     def _end_linger(self, group: CommitGroup) -> None:
         if group is self._next:
-            if (group.was_left_out or (self._committing and not self._committing.must_sync)) and group.lingers_left:
-                group.was_left_out, group.lingers_left = False, group.lingers_left - 1
+            if (group.should_linger or (self._committing and not self._committing.must_sync)) and group.lingers_left:
+                group.should_linger, group.lingers_left = False, group.lingers_left - 1
                 self._linger(group)
                 return
             group.must_sync = True
@@ -194,7 +199,7 @@ class Writer:
             self._next = CommitGroup()
             return group
         only_jobs = CommitGroup(jobs=group.jobs, is_brief=group.is_brief)
-        group.jobs, group.is_brief, group.was_left_out = [], True, bool(group.leases)
+        group.jobs, group.is_brief, group.should_linger = [], True, bool(group.leases)
         return only_jobs
 
     def _commit_in_thread(self, group: CommitGroup) -> None:

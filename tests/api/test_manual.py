@@ -52,6 +52,12 @@ def test_the_code_of_the_values_page_runs(project):
     assert project.python("page.py").stdout == "['https://shop.example/orders/rice']\n"
 
 
+def test_the_code_of_the_embedding_page_runs(project):
+    (project.folder / "flow.py").write_text(blocks("docs/embedding.md", "python")[0])
+    project.jalon("run", "flow.py", "--input", '{"shops": ["far away", "near"]}', "--no-wait", code=3)
+    assert project.jalon("approve", "last", "r1", "--resume").stdout == "4\n"
+
+
 def test_the_code_of_the_machines_page_runs(project):
     (project.folder / "flow.py").write_text(blocks("docs/machines.md", "python")[0])
     for line in blocks("docs/machines.md", "sh")[0].splitlines():

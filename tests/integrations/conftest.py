@@ -11,12 +11,27 @@ class Model(ModelServer):
         self.script = []
 
     def _reply(self, request):
+        if request.path == "/v1/responses" and not callable(self.script):
+            return self._as_response(request)
         answer = self.script(request) if callable(self.script) else self.script[request.turn]
         answer = reply(text=answer) if isinstance(answer, str) else answer
         if answer.status != 200 or "choices" not in answer.body:
             return answer
         body, headers = in_full(request, answer)
         return Response(body, headers=headers)
+
+    def _as_response(self, request):
+        """For a script with one tool call in each reply but the last."""
+        answer = self.script[sum(item.get("type") == "function_call" for item in request.body["input"])]
+        if isinstance(answer, str):
+            text = {"type": "output_text", "text": answer, "annotations": []}
+            item = {"type": "message", "id": "m", "role": "assistant", "status": "completed", "content": [text]}
+        else:
+            [call] = answer.body["choices"][0]["message"]["tool_calls"]
+            item = {"type": "function_call", "id": f"f{call['id']}", "call_id": call["id"], **call["function"]}
+        whole = {"id": f"r{len(self.requests)}", "object": "response", "created_at": 1, "model": request.body["model"]}
+        usage = {"input_tokens": 10, "output_tokens": 5, "total_tokens": 15}
+        return Response(whole | {"status": "completed", "output": [item], "usage": usage})
 
     @property
     def tool_results(self):

@@ -1,8 +1,11 @@
 """The frameworks' agents in real processes, which really die."""
 
+import re
+import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import frameworks
@@ -76,6 +79,20 @@ def test_kills_among_tools_while_waiting_and_in_a_payment_repeat_no_effect_and_n
     assert sorted(project.effects) == ["lookup fast", "lookup slow", "lookup slow", "refund"]
     assert (len(model.requests), model.tool_results[-1]) == (3, "was refunded")
     project.jalon("verify")
+
+
+@pytest.mark.parametrize("page", ["pydantic-ai", "openai-agents", "langchain", "langgraph"])
+def test_the_example_of_each_page_of_the_manual_runs(project, model, page):
+    text = (Path(__file__).parents[2] / f"docs/{page}.md").read_text()
+    code, commands = re.findall(r"```(?:python|sh)\n(.*?)```", text, re.DOTALL)
+    (project.folder / "flow.py").write_text(code)
+    calls = [reply(call("lookup", {"order": "17"})), reply(call("refund", {"amount": 120}))]
+    model.script = ["A draft."] if page == "langgraph" else [*calls, "It left today."]
+    env = {"OPENAI_BASE_URL": f"{model.url}/v1", "OPENAI_API_KEY": "key"}
+    for line in commands.splitlines():
+        output = project.jalon(*shlex.split(line, comments=True)[1:], code=3 if "exits 3" in line else 0, env=env)
+    assert (output.stdout, len(model.requests)) == ("It left today.\n", len(model.script))
+    assert project.json("workflow", "last")["cost"] > 0
 
 
 def test_jalon_loads_no_framework_and_a_missing_one_names_its_extra():

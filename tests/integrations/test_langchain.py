@@ -1,9 +1,10 @@
 """LangChain's agents, and LangGraph's graphs."""
 
 import dataclasses
+import enum
 import operator
 import sys
-from typing import Annotated, TypedDict
+from typing import Annotated, NamedTuple, TypedDict
 
 import pytest
 from langchain.agents import create_agent, middleware
@@ -36,6 +37,15 @@ class Order:
 class State(TypedDict, total=False):
     found: Annotated[list[Order], operator.add]
     said: str
+
+
+class Mood(enum.StrEnum):
+    GLAD = "glad"
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
 
 
 class Busy(Exception):
@@ -199,6 +209,12 @@ async def test_the_crash_sweep_passes_on_a_graph():
         crash_recovery=False,
     )
     assert not report.uncompared
+
+
+async def test_a_nodes_tuples_and_enums_stay_what_they_are(world):
+    update = {"said": [Mood.GLAD, ("a", 1), Span(1, 2), {"b", "a"}, Verdict(amount=1)]}
+    graph = StateGraph(State).add_node("a", lambda _: update).add_edge(START, "a")
+    assert repr((await twice(world, lambda: run(graph, {})))["said"][:3]) == repr(update["said"][:3])
 
 
 async def test_a_node_that_was_cut_short_takes_a_plain_update(world):

@@ -89,6 +89,8 @@ class Embedding(BranchRunner):
             self._read_news()
             if code.has_run and turns < _MOST_TURNS:
                 code.has_run, turns = False, turns + 1
+                if not self._execution.is_verifying:
+                    self._execution.recorder.writer.expect_more()
                 await asyncio.sleep(0)
             elif self._is_over():
                 return
