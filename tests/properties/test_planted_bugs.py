@@ -1,12 +1,13 @@
 """The search must find each of these bugs, or its silence about the real engine would mean nothing."""
 
 import asyncio
+from collections import deque
 
 import pytest
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from properties.generating import STEPS, WORKFLOWS
-from properties.nodes import Child, Group, Race, Series, Step
+from properties.nodes import Child, Embed, Group, Race, Request, Series, Step
 from properties.outside import Broken
 from properties.searching import search
 
@@ -20,6 +21,7 @@ from jalon.statemachine.core.engine.supervisor import Supervisor
 from jalon.statemachine.core.operations import doubts, step_runner
 from jalon.statemachine.core.operations.attempt import Attempts
 from jalon.statemachine.core.operations.branches import Branches
+from jalon.statemachine.core.operations.embedding import Embedding
 from jalon.statemachine.core.operations.workflow import WorkflowCall
 from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.runtime.scheduler import Slots
@@ -154,6 +156,26 @@ def a_workflow_keeps_its_permit_for_ever(real, queue, run_id, paths):
 @planted(Store, "wake", "Promise 12: ", limited("paced"))
 def a_parked_waiter_is_never_woken(real, store, run_id):
     return "ready"
+
+
+def embedded(how):
+    return st.builds(Embed, THREE_STEPS, st.just(how)).map(lambda embed: Series((embed, Request())))
+
+
+@planted(Embedding, "__init__", "Promise [57]: ", embedded("as completed"))
+def embedded_code_is_replayed_in_the_order_of_its_calls(real, embedding, *arguments):
+    real(embedding, *arguments)
+    embedding._endings = deque(sorted(embedding._endings, key=lambda ending: ending.branch))
+
+
+@planted(
+    Embedding,
+    "_leave",
+    "Promise 9: .* after it was cancelled",
+    st.builds(Embed, st.tuples(STEPS, SERIES), st.just("first")),
+)
+def a_cancelled_call_goes_on(real, embedding, index):
+    embedding._left.add(index)
 
 
 @pytest.mark.chaos

@@ -172,6 +172,36 @@ async def test_agents_show_their_calls_their_conversations_and_their_tokens(worl
     assert [lane.machine.name for lane in lanes] == ["Main", "helper"] and "Glob" in [bar.name for bar in lanes[0].bars]
 
 
+async def test_turns_that_steps_record_show_as_a_conversation_and_a_long_text_is_stored_once(world, site):
+    found, said = {"rows": ["é" * 300]}, 'A "long" answer. ' * 30
+
+    @jalon.step
+    def search() -> dict:
+        return found
+
+    @jalon.step(effect="none", counts_toward="max_provider_calls")
+    def model() -> str:
+        result = {"role": "tool", "text": '{"rows":["' + "é" * 300 + '"]}'}
+        jalon.current().record_turn("finder", [result, {"role": "assistant", "text": said}], input_tokens=7)
+        return said
+
+    async def code():
+        await jalon.keyed("search", search())
+        await jalon.keyed("model", model())
+
+    @jalon.workflow
+    async def flow() -> None:
+        await jalon.embed(code())
+
+    assert (await world.run(flow())).tokens == 7
+    [turn] = [event for event in await world.logs() if "finder used" in event.what]
+    assert len(turn.entry.messages) < 100
+    async with site() as client:
+        page = words(await client.get("/runs/run?tab=conversations"))
+        assert (await client.get(f"/runs/run?tab=conversations&at={turn.seq}")).status_code == 200
+    assert "finder Tokens: 7 in" in page and "é" * 300 in page and said[:50] in page
+
+
 async def test_a_plan_at_its_gate_is_shown_as_a_plan(world, site, team):
     team.script = {"Main": ["1. Look.\n2. Leap."]}
     await world.run(team.call("Cross the gap.", plan=True))

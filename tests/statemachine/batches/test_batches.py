@@ -226,6 +226,11 @@ async def test_the_rate_holds_from_one_pass_to_the_next_and_shows_among_the_limi
         assert await engine.limiters() == []
 
 
+def test_no_limiter_of_a_user_can_be_taken_for_a_batchs():
+    with pytest.raises(jalon.InvalidInput, match="are for batches"):
+        jalon.Limiter("batch:rate:orders", rate="1/s")
+
+
 async def test_a_pass_with_a_higher_rate_does_not_wait_out_the_last_ones_gap(world, shop):
     shop.write("a,1,")
     await shop.go(rate="1/h")

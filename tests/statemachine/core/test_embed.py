@@ -521,6 +521,19 @@ async def test_the_crash_sweep_passes():
     assert not report.missed
 
 
+async def test_a_turn_or_a_limit_that_does_not_fit_is_refused(world):
+    @jalon.step(effect="none")
+    def model() -> None:
+        jalon.current().record_turn("helper", [{"role": "robot"}])
+
+    async def code():
+        await jalon.keyed("model", model())
+
+    assert "The turn that model records doesn't fit" in (await world.run(embedding_of(code))).error
+    with pytest.raises(jalon.InvalidInput, match="counts_toward is one of max_provider_calls"):
+        jalon.step(counts_toward="max_steps")
+
+
 async def test_mistakes_fail_the_run_with_advice_even_if_the_code_catches_them(tmp_path, pay):
     async def twice():
         await asyncio.gather(*(jalon.keyed("same", jalon.approve(n)) for n in (1, 2)), return_exceptions=True)
