@@ -1,5 +1,7 @@
 """What the adapters share: a framework's model calls, tool calls and approvals, as keyed calls of one embed."""
 
+import asyncio
+import copy
 import dataclasses
 import functools
 import inspect
@@ -14,16 +16,18 @@ import msgspec
 import pydantic
 
 import jalon
-from jalon.integrations import _errors, _turns
+from jalon.integrations import _context_changes, _errors, _turns
 
 T = TypeVar("T")
 # An `embedded` tool or node is no step: it runs again at each resume, and the agents that it calls are durable.
 Effect = Literal["none", "idempotent", "once", "embedded"]
 Effects = Mapping[str, Effect]
 Body = Callable[[], Awaitable[Any]]
+_Make = Callable[[str, jalon.Call[Any]], Awaitable[Any]]
 
 # A step's result is the tool's own, which is also what `resolve --applied` gives. Anything else is under this key.
 OUTCOME: Final = "$outcome"
+_CHANGES: Final = "$changes"
 _LONGEST_KEY_PART: Final = 80
 _EXCERPT_CHARACTERS: Final = 200
 
@@ -97,7 +101,8 @@ class Session:
     prefix: str
     effects: Effects
     streams: bool
-    _in_flight: set[str] = dataclasses.field(default_factory=set)
+    _make: _Make = dataclasses.field(default_factory=lambda: functools.partial(_make_call, set()))
+    _restored: set[str] = dataclasses.field(default_factory=set)
     _children: Counter[str] = dataclasses.field(default_factory=Counter)
     # The agents whose conversations have begun.
     speakers: set[str] = dataclasses.field(default_factory=set)
@@ -107,7 +112,7 @@ class Session:
     def child(self, name: str) -> "Session":
         self._children[name] += 1
         again = f" {self._children[name]}" if self._children[name] > 1 else ""
-        return Session(f"{self.prefix}{_shorten(name)}{again}/", self.effects, self.streams, self._in_flight)
+        return Session(f"{self.prefix}{_shorten(name)}{again}/", self.effects, self.streams, self._make, self._restored)
 
     @contextmanager
     def entered(self) -> Iterator["Session"]:
@@ -118,16 +123,32 @@ class Session:
             _SESSION.reset(token)
 
     async def keyed(self, key: str, call: jalon.Call[T]) -> T:
-        key = self.prefix + _shorten(key)
-        # Some servers give one id to all the tool calls of a reply.
-        unique, number = key, 1
-        while unique in self._in_flight:
-            unique = f"{key} {(number := number + 1)}"
-        self._in_flight.add(unique)
-        try:
-            return await jalon.keyed(unique, call)
-        finally:
-            self._in_flight.discard(unique)
+        return typing.cast(T, await self._make(self.prefix + _shorten(key), call))
+
+    def attempts(self) -> Iterator["Session"]:
+        """Copies for code that runs more than once. A call that an earlier one made gives its outcome again."""
+        outcomes: dict[tuple[str, int], asyncio.Future[Any]] = {}
+
+        async def make(counts: Counter[str], key: str, call: jalon.Call[Any]) -> Any:
+            counts[key] += 1
+            if earlier := outcomes.get((key, counts[key])):
+                call.close()
+                if isinstance(outcome := await asyncio.shield(earlier), Exception):
+                    raise outcome
+                return copy.deepcopy(outcome)
+            made = outcomes[key, counts[key]] = asyncio.get_running_loop().create_future()
+            outcome = jalon.InvalidInput(f"The call {key} was cancelled before an interrupt, and is not made again.")
+            try:
+                outcome = copy.deepcopy(result := await self._make(key, call))
+            except Exception as error:
+                outcome = error
+                raise
+            finally:
+                made.set_result(outcome)
+            return result
+
+        while True:
+            yield dataclasses.replace(self, _make=functools.partial(make, Counter()), _children=self._children.copy())
 
     async def run_step(self, key: str, step: jalon.Step[[Any], Any], given: object, body: Body) -> Any:
         """`given` is what a replay must give again, and `step` is from `make_step`."""
@@ -139,6 +160,25 @@ class Session:
             raise
         finally:
             _BODY.reset(token)
+
+    async def run_tool(self, step: jalon.Step[[Any], Any], arguments: object, body: Body, *contexts: object) -> Any:
+        """`contexts` are what the framework gives to all the tools of a run, and this one may change."""
+        has_run = False
+
+        async def followed() -> object:
+            nonlocal has_run
+            has_run, before = True, list(map(_context_changes.snapshot, contexts))
+            result = await body()
+            changes = list(map(_context_changes.since, before, contexts))
+            return {_CHANGES: changes, "result": result} if any(changes) or _has_changes(result) else result
+
+        result = await self.run_step(step.name, step, arguments, followed)
+        if not _has_changes(result):
+            return result
+        if not has_run:
+            for context, changes in zip(contexts, result[_CHANGES], strict=False):
+                _context_changes.restore(context, changes, self._restored)
+        return result["result"]
 
     async def call_model(
         self,
@@ -170,6 +210,22 @@ class Session:
         except jalon.Rejected as denial:
             return f"The call was denied: {denial.comment}" if denial.comment else "The call was denied."
         return None
+
+
+async def _make_call(in_flight: set[str], key: str, call: jalon.Call[T]) -> T:
+    # Some servers give one id to all the tool calls of a reply.
+    unique, number = key, 1
+    while unique in in_flight:
+        unique = f"{key} {(number := number + 1)}"
+    in_flight.add(unique)
+    try:
+        return await jalon.keyed(unique, call)
+    finally:
+        in_flight.discard(unique)
+
+
+def _has_changes(result: object) -> bool:
+    return isinstance(result, dict) and _CHANGES in result
 
 
 def _shorten(part: str) -> str:

@@ -1,40 +1,39 @@
 """Runs a copy of a LangGraph graph whose nodes and conditional edges are steps, and whose interrupts are requests.
 
-It needs no checkpointer, since a replay rebuilds the state. A node that interrupts is run again with the answer, as
-LangGraph would do, while the other nodes go on.
+It needs no checkpointer, since a replay rebuilds the state. While a node waits for an answer, the others go on.
 """
 
 import asyncio
 import copy
 import dataclasses
 import functools
-import itertools
+import inspect
 import uuid
-from collections import deque
 from collections.abc import Callable
-from typing import Annotated, Any, Final
+from contextvars import ContextVar
+from typing import Any, Final, TypedDict
 
-import msgspec
-import pydantic_core
-from langchain_core.messages import BaseMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import ensure_config, merge_configs, var_child_runnable_config
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.errors import GraphInterrupt
-from langgraph.graph import StateGraph, add_messages
+from langgraph.graph import START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode
-from langgraph.types import Command, Interrupt, Send
+from langgraph.store.memory import InMemoryStore
 
 import jalon
-from jalon.integrations import _agents, _langchain_calls, _langchain_values
+from jalon.integrations import _agents, _interrupts, _langchain_calls, _langchain_values
+from jalon.integrations._langchain_messages import MessageIds, plain
 
 Graph = CompiledStateGraph[Any, Any, Any, Any]
 
 # The node of the middleware's hook, by which its agents are known. It refuses to run in a workflow, except in a copy.
 AGENT_MARK: Final = "Durable.before_agent"
 _SCRATCHPAD: Final = "__pregel_scratchpad"
+_CALL_TASK: Final = "__pregel_call"
+# Whether the graph that is about to start is one of our copies.
+_IS_COPY: Final = ContextVar("jalon is copy", default=False)
 _UPDATE_SCHEMA: Final = b'{"type":["object","array","null"]}'
 
 
@@ -51,10 +50,18 @@ def start(graph: Graph, input: Any, effects: _agents.Effects | None, stream: boo
             config = merge_configs(config, {"callbacks": [watcher()]})
         if options.get("interrupt_before") or options.get("interrupt_after"):
             raise _no_breakpoints()
-        ids = _MessageIds(graph, await session.keyed("message ids", jalon.uuid()))
-        return await _adapt(graph, ids.seed).ainvoke(ids.fill(copy.copy(input), ""), config, **options)
+        ids = MessageIds(graph.channels, await session.keyed("message ids", jalon.uuid()))
+        return await _run_copy(_adapt(graph, ids.seed), ids.fill(copy.copy(input), ""), config, **options)
 
     return _agents.start(graph.get_name(), work, effects, stream=stream)
+
+
+async def _run_copy(graph: Graph, input: Any, config: RunnableConfig, **options: Any) -> Any:
+    token = _IS_COPY.set(True)
+    try:
+        return await graph.ainvoke(input, config, **options)
+    finally:
+        _IS_COPY.reset(token)
 
 
 def _no_breakpoints() -> jalon.InvalidInput:
@@ -71,11 +78,13 @@ def _adapt(graph: Graph, seed: uuid.UUID) -> Graph:
             f"{graph.name} has a checkpointer, which each resume would write to again. Take it out, since the journal "
             "keeps the run. To go on with a thread, give its messages as input."
         )
+    if isinstance(graph.store, InMemoryStore):
+        jalon.log(f"The store of {graph.name} is in memory, so a resume won't find what recorded nodes have put in it.")
     if graph.interrupt_before_nodes or graph.interrupt_after_nodes:
         raise _no_breakpoints()
     builder: StateGraph[Any, Any, Any, Any] = copy.copy(graph.builder)
-    ids, is_agent = _MessageIds(graph, seed), AGENT_MARK in builder.nodes
-    classes = tuple(builder.schemas)
+    ids, is_agent = MessageIds(graph.channels, seed), AGENT_MARK in builder.nodes
+    classes = (*builder.schemas, *_langchain_calls.STATE_CLASSES.get())
     # A cached node would be a step at one time and not at another.
     builder.nodes = {
         name: dataclasses.replace(spec, runnable=_Node(name, spec.runnable, ids, classes, is_agent), cache_policy=None)
@@ -91,34 +100,10 @@ def _adapt(graph: Graph, seed: uuid.UUID) -> Graph:
     return graph.copy({"nodes": compiled.nodes, "channels": compiled.channels, "checkpointer": False})
 
 
-class _MessageIds:
-    """`add_messages` gives a random id to a message with none. A recorded update may name it, so it must not vary."""
-
-    def __init__(self, graph: Graph, seed: uuid.UUID) -> None:
-        self.seed = seed
-        self._channels = [name for name, it in graph.channels.items() if getattr(it, "operator", None) is add_messages]
-
-    def fill(self, update: Any, place: str) -> Any:
-        if isinstance(update, list) and any(isinstance(each, Command) for each in update):
-            return [self.fill(each, f"{place}.{at}") for at, each in enumerate(update)]
-        if isinstance(update, Command):
-            return dataclasses.replace(update, update=self.fill(update.update, place))
-        if not isinstance(update, dict):
-            return update
-        named = (
-            name for name in self._channels if isinstance(update.get(name), list | tuple | str | dict | BaseMessage)
-        )
-        return update | {name: self._with_ids(update[name], f"{place} {name}") for name in named}
-
-    def _with_ids(self, given: Any, place: str) -> list[BaseMessage]:
-        messages = convert_to_messages(given if isinstance(given, list) else [given])
-        return [
-            each if each.id else each.model_copy(update={"id": str(uuid.uuid5(self.seed, f"{place} {at}"))})
-            for at, each in enumerate(messages)
-        ]
-
-
 class _Recorded(Runnable[Any, Any]):
+    # An agent's model calls belong to the conversation of the whole graph.
+    _is_model = False
+
     def __init__(self, name: str, inner: Any, classes: tuple[type, ...]) -> None:
         self.name: str = name
         self._inner = inner
@@ -126,6 +111,29 @@ class _Recorded(Runnable[Any, Any]):
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **given: Any) -> Any:
         raise NotImplementedError("A durable graph is run with ainvoke.")
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **given: Any) -> Any:
+        assert config
+        if self.name == AGENT_MARK:
+            return None
+        outer, own = self._session(config)
+        _IS_COPY.set(False)
+        _langchain_calls.STATE_CLASSES.set(self._classes[len(_langchain_values.CLASSES) :])
+        var_child_runnable_config.set(config := _with_hooks(config))
+        # The steps that came before an interrupt are not made again when the code around them is.
+        attempts = (outer if self._is_model else own).attempts()
+
+        async def attempt() -> Any:
+            with next(attempts).entered() as session:
+                return await self._run(outer, session, input, config)
+
+        return self._with_ids(await _interrupts.until_answered(own, attempt), own.prefix, input)
+
+    async def _run(self, outer: _agents.Session, own: _agents.Session, input: Any, config: RunnableConfig) -> Any:
+        raise NotImplementedError
+
+    def _with_ids(self, result: Any, place: str, state: Any) -> Any:
+        return result
 
     def _session(self, config: RunnableConfig) -> tuple[_agents.Session, _agents.Session]:
         """That of the graph, and one for this task of it."""
@@ -139,7 +147,7 @@ class _Recorded(Runnable[Any, Any]):
         assert session
         speaker = _langchain_calls.Speaker(self.name, outer.prefix, is_first=self.name not in outer.speakers)
         body: Callable[[], Any] = lambda: self._inner.ainvoke(input, config)  # noqa: E731
-        result = await _langchain_calls.run_step(session, step, _plain(input), body, speaker)
+        result = await _langchain_calls.run_step(session, step, plain(input), body, speaker)
         outer.speakers.add(self.name)
         return result
 
@@ -147,24 +155,21 @@ class _Recorded(Runnable[Any, Any]):
 class _Router(_Recorded):
     """A conditional edge may ask a model which way to go."""
 
-    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **given: Any) -> Any:
-        assert config
-        outer, own = self._session(config)
-        effect = outer.effects.get(self.name, "none")
-        with own.entered():
-            if effect == "embedded":
-                return await self._inner.ainvoke(input, config)
-            step = _agents.make_step(self.name, effect, None, classes=self._classes)
-            return await self._run_step(outer, step, input, config)
+    async def _run(self, outer: _agents.Session, own: _agents.Session, input: Any, config: RunnableConfig) -> Any:
+        if (effect := outer.effects.get(self.name, "none")) == "embedded":
+            return await self._inner.ainvoke(input, config)
+        step = _agents.make_step(self.name, effect, None, classes=self._classes)
+        return await self._run_step(outer, step, input, config)
 
 
 class _Node(_Recorded):
-    def __init__(self, name: str, inner: Any, ids: _MessageIds, classes: tuple[type, ...], is_of_agent: bool) -> None:
+    def __init__(self, name: str, inner: Any, ids: MessageIds, classes: tuple[type, ...], is_of_agent: bool) -> None:
         super().__init__(name, inner, classes)
         self._ids = ids
         self._effect = "once"
         # The middleware makes steps of an agent's model calls and tool calls.
         self._is_recorded_inside = is_of_agent and name in ("model", "tools")
+        self._is_model = is_of_agent and name == "model"
         if isinstance(inner, CompiledStateGraph):
             self._inner, self._effect = _adapt(inner, ids.seed), "embedded"
         elif is_of_agent:
@@ -172,42 +177,65 @@ class _Node(_Recorded):
         elif isinstance(inner, ToolNode):
             self._inner, self._effect = _with_steps(inner), "embedded"
 
-    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **given: Any) -> Any:
-        assert config
-        if self.name == AGENT_MARK:
-            return None
-        outer, own = self._session(config)
-        _langchain_calls.STATE_CLASSES.set(self._classes[len(_langchain_values.CLASSES) :])
-        answers: list[object] = []
-        while True:
-            var_child_runnable_config.set(answered := _with_answers(config, answers))
-            try:
-                with (outer if self.name == "model" and self._is_recorded_inside else own).entered():
-                    return self._ids.fill(await self._run(outer, own, input, answered), own.prefix)
-            except GraphInterrupt as interruption:
-                # LangGraph takes null for no answer, so that is asked for again.
-                if (answer := await _answer(own, interruption.args[0][0])) is not None:
-                    answers.append(answer)
+    def _with_ids(self, result: Any, place: str, state: Any) -> Any:
+        return self._ids.fill(result, place, state)
 
     async def _run(self, outer: _agents.Session, own: _agents.Session, input: Any, config: RunnableConfig) -> Any:
         if isinstance(step := getattr(self._inner, "func", None), jalon.Step):
             return await own.keyed(step.name, step(input))
         if self._is_recorded_inside or (effect := outer.effects.get(self.name, self._effect)) == "embedded":
+            if isinstance(self._inner, CompiledStateGraph):
+                return await _run_copy(self._inner, input, config)
             return await self._inner.ainvoke(input, config)
         step = _agents.make_step(self.name, effect, "max_tokens", _UPDATE_SCHEMA, self._classes)
         return await self._run_step(outer, step, input, config)
 
 
-def _with_answers(config: RunnableConfig, answers: list[object]) -> RunnableConfig:
-    """A config under which `interrupt` gives these answers in turn, and raises once it has none left."""
-    left, own = deque(answers), config["configurable"]
+def _with_hooks(config: RunnableConfig) -> RunnableConfig:
+    """A config under which we hear of each interrupt, each graph and each `@task` that a node calls."""
+    own, loop = config["configurable"], asyncio.get_running_loop()
 
-    def next_answer(consume: bool = False) -> object:
-        return None if not left else left.popleft() if consume else left[0]
+    def count_subgraph() -> object:
+        if _agents.where() == "embedded" and not _IS_COPY.get():
+            raise jalon.InvalidInput(
+                "An agent or a graph was called outside any step, so each resume would run it again. "
+                "Call it with: await run(agent, input)"
+            )
+        _interrupts.ATTEMPT.get().has_called_graph = True
+        return own[_SCRATCHPAD].subgraph_counter()
 
-    counter = itertools.count().__next__
-    pad = dataclasses.replace(own[_SCRATCHPAD], resume=[], interrupt_counter=counter, get_null_resume=next_answer)
-    return {**config, "configurable": {**own, _SCRATCHPAD: pad}}
+    def call_task(function: Any, given: Any, **options: Any) -> Any:
+        work = _run_task(function, given, options["retry_policy"], options["timeout"])
+        try:
+            future: Any = asyncio.get_running_loop().create_task(work)
+        except RuntimeError:
+            # A sync node runs in a thread.
+            future = asyncio.run_coroutine_threadsafe(work, loop)
+        _interrupts.ATTEMPT.get().tasks.append(future)
+        return future
+
+    scratchpad = dataclasses.replace(_interrupts.with_answers(own[_SCRATCHPAD]), subgraph_counter=count_subgraph)
+    return {**config, "configurable": {**own, _SCRATCHPAD: scratchpad, _CALL_TASK: call_task}}
+
+
+class _Task(TypedDict, total=False):
+    given: Any
+    result: Any
+
+
+async def _run_task(function: Any, given: Any, retry_policy: Any, timeout: Any) -> Any:
+    """A `@task` is run as a graph of one node, so it is a step wherever a node would be."""
+
+    def call(state: _Task) -> _Task:
+        return {"result": function(*given[0], **given[1])}
+
+    async def call_async(state: _Task) -> _Task:
+        return {"result": await call(state)["result"]}
+
+    name, node = function.__name__, call_async if inspect.iscoroutinefunction(function) else call
+    graph = StateGraph(_Task).add_node(name, node, retry_policy=retry_policy or None, timeout=timeout)
+    compiled = graph.add_edge(START, name).compile(name=name)
+    return (await start(compiled, {"given": given}, None, False, {}))["result"]
 
 
 def _with_steps(tools: ToolNode) -> ToolNode:
@@ -224,48 +252,3 @@ def _with_steps(tools: ToolNode) -> ToolNode:
 
     adapted._awrap_tool_call, adapted.afunc = call, adapted._afunc
     return adapted
-
-
-async def _answer(session: _agents.Session, asked: Interrupt[Any]) -> object:
-    """The human-in-the-loop middleware's interrupts are approvals, and any other is a question."""
-
-    async def decide(number: int, action: dict[str, Any]) -> dict[str, str]:
-        denial = await session.approve(str(number), action["name"], action["args"])
-        return {"type": "reject", "message": denial} if denial else {"type": "approve"}
-
-    match asked.value:
-        case {"action_requests": list(actions), "review_configs": list(configs)} if all(map(_is_yes_or_no, configs)):
-            return {"decisions": list(await asyncio.gather(*itertools.starmap(decide, enumerate(actions))))}
-        case {"type": "tool_approval", "name": str(), "args": dict()} if _allows_yes_and_no(asked.response_schema):
-            return await decide(0, asked.value)
-    schema = asked.response_schema if isinstance(asked.response_schema, dict) else None
-    kind = Annotated[Any, msgspec.Meta(extra_json_schema=schema)] if schema else Any
-    return await session.keyed("question", jalon.ask(_plain(asked.value), kind))
-
-
-def _is_yes_or_no(config: dict[str, Any]) -> bool:
-    return {"approve", "reject"} <= set(config["allowed_decisions"])
-
-
-def _allows_yes_and_no(schema: Any) -> bool:
-    return {"approve", "reject"} <= set((schema or {}).get("discriminator", {}).get("mapping", ()))
-
-
-def _plain(value: Any) -> Any:
-    """JSON that is the same in a replay: no ids of messages, no order of sets, no addresses of objects."""
-    match value:
-        case BaseMessage():
-            return _langchain_calls.prompt_of([value])[0]
-        case dict():
-            return {str(name): _plain(each) for name, each in value.items()}
-        case list() | tuple():
-            return [_plain(each) for each in value]
-        case set() | frozenset():
-            return sorted(map(_plain, value), key=repr)
-        case Send():
-            return _plain([value.node, value.arg])
-    if dataclasses.is_dataclass(value) or hasattr(value, "__pydantic_fields__"):
-        names = getattr(value, "__pydantic_fields__", None) or [field.name for field in dataclasses.fields(value)]
-        return {name: _plain(getattr(value, name)) for name in names}
-    fallback = lambda it: type(it).__name__  # noqa: E731
-    return pydantic_core.to_jsonable_python(value, fallback=fallback, bytes_mode="base64", inf_nan_mode="strings")

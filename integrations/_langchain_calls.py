@@ -1,14 +1,16 @@
 """The model calls and tool calls of LangChain, which its agents and LangGraph's nodes both make."""
 
 import dataclasses
+import functools
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+import typing
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Final
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt, ParentCommand
@@ -16,10 +18,9 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command, Interrupt
 
 import jalon
-from jalon.integrations import _agents, _turns
+from jalon.integrations import _agents, _interrupts, _turns
+from jalon.integrations._langchain_messages import plain, prompt_of, reply_of
 from jalon.integrations._langchain_values import CLASSES, pack, unpack
-
-_ROLES: Final = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"}
 
 
 @dataclasses.dataclass
@@ -35,37 +36,6 @@ class Speaker:
 SPEAKER: Final[ContextVar[Speaker | None]] = ContextVar("jalon speaker", default=None)
 # The classes of the graph's state, which a tool's Command may hold.
 STATE_CLASSES: Final[ContextVar[tuple[type, ...]]] = ContextVar("jalon state classes", default=())
-
-
-def prompt_of(messages: Sequence[BaseMessage]) -> list[_turns.Message]:
-    return [
-        _turns.message(
-            _ROLES.get(each.type, "assistant" if isinstance(each, AIMessage) else "user"),
-            _text(each),
-            [_turns.tool_call(call["id"], call["name"], call["args"]) for call in getattr(each, "tool_calls", ())],
-            getattr(each, "tool_call_id", ""),
-        )
-        for each in messages
-    ]
-
-
-def _text(message: BaseMessage) -> str:
-    blocks = () if isinstance(message.content, str) or isinstance(message, AIMessage) else message.content
-    others = [{**it, "id": None} for it in blocks if isinstance(it, dict) and it.get("type") != "text"]
-    return "\n".join([str(message.text), *(_turns.attachment(str(it.get("type")), it) for it in others)])
-
-
-def reply_of(messages: Sequence[BaseMessage]) -> _turns.Reply:
-    reply = _turns.Reply(prompt_of([each for each in messages if isinstance(each, AIMessage)]))
-    for each in (each for each in messages if isinstance(each, AIMessage)):
-        reply.model = each.response_metadata.get("model_name") or each.response_metadata.get("model")
-        if usage := each.usage_metadata:
-            cached = usage.get("input_token_details", {})
-            reply.input_tokens += usage["input_tokens"]
-            reply.output_tokens += usage["output_tokens"]
-            reply.cache_read_tokens += cached.get("cache_read") or 0
-            reply.cache_write_tokens += cached.get("cache_creation") or 0
-    return reply
 
 
 class ModelWatcher(BaseCallbackHandler):
@@ -115,23 +85,37 @@ async def run_step(
 
     async def steered() -> object:
         SPEAKER.set(speaker)
+        attempt = _interrupts.ATTEMPT.get()
         try:
-            result = await body()
+            result = await attempt.finish(body())
         except GraphInterrupt as interruption:
+            # LangGraph would keep what a graph or a task has finished. Here they are part of the step.
+            if attempt.has_called_graph and step.effect != "none":
+                return {_agents.OUTCOME: "refused"}
             asked = interruption.args[0][0]
-            return {_agents.OUTCOME: "interrupt", "value": asked.value, "schema": asked.response_schema}
+            return {_agents.OUTCOME: "interrupt", "value": plain(asked.value), "schema": asked.response_schema}
         except ParentCommand as command:
             return {_agents.OUTCOME: "parent", "value": command.args[0]}
         return {_agents.OUTCOME: "result", "value": result} if _agents.is_outcome(result) else pack(result)
 
-    result = unpack(await session.run_step(step.name, step, given, steered))
-    if not _agents.is_outcome(result):
-        return result
-    if result[_agents.OUTCOME] == "interrupt":
-        raise GraphInterrupt([Interrupt(result["value"], response_schema=result["schema"])])
-    if result[_agents.OUTCOME] == "parent":
-        raise ParentCommand(result["value"])
-    return result["value"]
+    async def run() -> Any:
+        result = unpack(await session.run_step(step.name, step, given, steered))
+        if not _agents.is_outcome(result):
+            return result
+        match result[_agents.OUTCOME]:
+            case "interrupt":
+                raise GraphInterrupt([Interrupt(result["value"], response_schema=result["schema"])])
+            case "parent":
+                raise ParentCommand(result["value"])
+            case "refused":
+                raise jalon.InvalidInput(
+                    f"{step.name} was interrupted after it called an agent, a graph or a @task, and an answer would "
+                    f'repeat what that has done. Give it effects={{"{step.name}": "embedded"}}, and call agents and '
+                    "graphs there with `await run(...)`. Each of their tools, nodes and tasks is then a step."
+                )
+        return result["value"]
+
+    return await _interrupts.until_answered(session, run)
 
 
 def with_plain_step(request: ToolCallRequest) -> ToolCallRequest:
@@ -143,6 +127,17 @@ def with_plain_step(request: ToolCallRequest) -> ToolCallRequest:
         "coroutine": _agents.as_coroutine_function(step, step.name),
     }
     return request.override(tool=request.tool.model_copy(update=functions))
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_classes(function: Callable[..., Any] | None) -> tuple[type, ...]:
+    """Those that its annotation names, since a tool's artifact is stored as it is."""
+
+    def named_by(annotation: Any) -> list[Any]:
+        inner = [kind for each in typing.get_args(annotation) for kind in named_by(each)]
+        return [annotation] if dataclasses.is_dataclass(annotation) or hasattr(annotation, "model_fields") else inner
+
+    return tuple(named_by(typing.get_type_hints(function)["return"])) if _agents.result_type(function) else ()
 
 
 def _function_of(tool: BaseTool | None) -> Callable[..., Any] | None:
@@ -165,7 +160,7 @@ async def call_tool(
             is_text = isinstance(result, ToolMessage) and isinstance(result.content, str)
             return result.content if is_text and result == _answer(call, result.content) else result
 
-        classes = (*CLASSES, *STATE_CLASSES.get())
+        classes = (*CLASSES, *STATE_CLASSES.get(), *_result_classes(function))
         step = _agents.make_step(call["name"], effect, "max_tool_calls", _agents.result_schema(function), classes)
         result = await run_step(own, step, call["args"], body, Speaker(call["name"], own.prefix, is_first=True))
     items = result if isinstance(result, list) and result else [result]

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any, Final
 
+from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.types import Command, Overwrite, Send
 
 import jalon
 
 # With their subclasses, these may be in any step's result.
-CLASSES: Final = (BaseMessage, Command, Overwrite, Send)
+CLASSES: Final = (BaseMessage, Document, Command, Overwrite, Send)
 _MESSAGE: Final = "$message"
 _CLASS: Final = "$class"
 _KINDS: Final[dict[str, Any]] = {"ai": AIMessage, "human": HumanMessage, "system": SystemMessage, "tool": ToolMessage}

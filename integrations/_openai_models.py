@@ -17,7 +17,7 @@ _KEPT: Final = ("response_id", "request_id", "raw_usage", "checkpoint_reason", "
 
 @dataclasses.dataclass
 class Speaker:
-    """The agent whose turn it is in one run. There is no `session` if that run is inside a step."""
+    """The agent whose turn it is in one run. There is no `session` if nothing is recorded."""
 
     session: _agents.Session | None
     agent: str
@@ -75,7 +75,8 @@ class RecordedModel(agents.Model):
         if speaker.session:
             return dict(await speaker.session.call_model(speaker.agent, prompt, ask))
         recorded, reply = await ask()
-        _turns.record(speaker.agent, speaker.conversation, _turns.added_by(prompt, is_first=False), reply)
+        if _agents.where() == "step":
+            _turns.record(speaker.agent, speaker.conversation, _turns.added_by(prompt, is_first=False), reply)
         return recorded
 
     async def _read_stream(self, *args: Any, **given: Any) -> agents.ModelResponse:

@@ -31,7 +31,8 @@ class Reply:
 
 
 def message(role: str, text: str = "", calls: Sequence[Message] = (), answers: str = "") -> Message:
-    return {"role": role, "text": text, "tool_calls": list(calls), "tool_call_id": answers}
+    # msgspec takes no subclass of str.
+    return {"role": role, "text": str.__str__(text), "tool_calls": list(calls), "tool_call_id": answers}
 
 
 def tool_call(id: str | None, name: str, arguments: object) -> Message:

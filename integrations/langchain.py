@@ -12,7 +12,7 @@ try:
     from langgraph.graph.state import CompiledStateGraph
     from langgraph.prebuilt.tool_node import ToolCallRequest
 
-    from jalon.integrations import _agents, _graphs, _langchain_calls, _langchain_values, _turns
+    from jalon.integrations import _agents, _graphs, _langchain_calls, _langchain_messages, _langchain_values, _turns
 except ImportError as error:
     raise ImportError(
         f"jalon.integrations.langchain needs the langchain extra ({error}). "
@@ -71,9 +71,9 @@ class Durable(AgentMiddleware[Any, Any, Any]):
             _langchain_calls.SPEAKER.set(None)
             response = await handler(request)
             result = [_langchain_values.pack(response.result), response.structured_response]
-            return result, _langchain_calls.reply_of(response.result)
+            return result, _langchain_messages.reply_of(response.result)
 
-        prompt = _langchain_calls.prompt_of([*filter(None, [request.system_message]), *request.messages])
+        prompt = _langchain_messages.prompt_of([*filter(None, [request.system_message]), *request.messages])
         schema = getattr(request.response_format, "schema", request.response_format)
         classes = [kind for kind in (schema, *typing.get_args(schema)) if isinstance(kind, type)]
         agent = get_config()["metadata"].get("lc_agent_name") or "agent"

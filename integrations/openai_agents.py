@@ -59,7 +59,7 @@ class _Runner(AgentRunner):
         self._inner = inner
 
     async def run(self, starting_agent: agents.Agent[Any], input: Any, **options: Any) -> agents.RunResult:
-        if _agents.where() == "outside":
+        if _agents.where() == "outside" and not _has_steps(starting_agent, set()):
             return await self._inner.run(starting_agent, input, **options)
         team = _Team(starting_agent.name)
         agent, options = team.adapt(starting_agent), team.adapt_options(options)
@@ -81,10 +81,19 @@ class _Runner(AgentRunner):
         return self._inner.run_sync(starting_agent, input, **options)
 
     def run_streamed(self, starting_agent: agents.Agent[Any], input: Any, **options: Any) -> agents.RunResultStreaming:
-        if _agents.where() != "outside":
+        if _agents.where() != "outside" or _has_steps(starting_agent, set()):
             team = _Team(starting_agent.name)
             starting_agent, options = team.adapt(starting_agent), team.adapt_options(options)
         return self._inner.run_streamed(starting_agent, input, **options)
+
+
+def _has_steps(agent: Any, seen: set[int]) -> bool:
+    """Whether a `@jalon.step` is among its tools or its handoffs'. The SDK can't call one, even outside a workflow."""
+    seen.add(id(agent))
+    targets = [it if isinstance(it, agents.Agent) else it._agent_ref and it._agent_ref() for it in agent.handoffs]
+    return any(isinstance(getattr(tool, "__wrapped__", None), jalon.Step) for tool in agent.tools) or any(
+        _has_steps(it, seen) for it in targets if it and id(it) not in seen
+    )
 
 
 def _install_runner() -> None:
@@ -191,7 +200,7 @@ def _recorded_tool(tool: agents.FunctionTool, session: _agents.Session | None) -
                 return _dump(await inner.on_invoke_tool(context, arguments), function)
 
             step = _agents.make_step(tool.name, effect, "max_tool_calls", _agents.result_schema(function))
-            return _load(await own.run_step(tool.name, step, _turns.read_arguments(arguments), body), function)
+            return _load(await own.run_tool(step, _turns.read_arguments(arguments), body, context.context), function)
 
     handles_errors = hasattr(tool.on_invoke_tool, "__agents_bind_function_tool__")
     handled = with_function_tool_failure_error_handler(invoke, _log_failure)

@@ -1,24 +1,34 @@
-"""Durable Pydantic AI agents: give the agent `capabilities=[Durable()]`, and `await run(agent, prompt)`."""
+"""Durable Pydantic AI agents: give the agent `capabilities=[Durable()]`, and `await run(agent, prompt)`.
+
+An agent without that capability would be paid again at each resume, so this module puts a check in front of
+`Agent.iter`, by which every run starts. Outside a workflow it only passes calls on.
+"""
 
 import asyncio
 import copy
 import dataclasses
+import datetime
+import functools
+import re
+import uuid
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
-from contextlib import suppress
-from typing import Any, Literal, TypeVar, cast
+from contextlib import asynccontextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from typing import Any, Final, Literal, TypeVar, cast
 
 import jalon
 
 try:
     import pydantic_core
-    from pydantic_ai import DeferredToolRequests, DeferredToolResults, ModelRetry, RunContext, ToolDenied
+    from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ModelRetry, RunContext, ToolDenied
     from pydantic_ai import durable_exec as durable
     from pydantic_ai import messages as parts
+    from pydantic_ai._utils import override_now_utc
     from pydantic_ai.agent import AbstractAgent
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.exceptions import ToolFailed, UserError
     from pydantic_ai.run import AgentRunResult
-    from pydantic_ai.toolsets import AbstractToolset
+    from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, WrapperToolset
 
     from jalon.integrations import _agents, _turns
 except ImportError as error:
@@ -30,6 +40,7 @@ except ImportError as error:
 __all__ = ["Durable", "run"]
 
 Output = TypeVar("Output")
+_TIMED_OUT: Final = re.compile(r"Timed out after \S+ seconds\.")
 _Operation = durable.DurableOperation[Any, Any, Any]
 
 
@@ -45,6 +56,65 @@ def run(
         options.setdefault("event_stream_handler", _read_all)
     call = _agents.start(capability.name, lambda: agent.run(prompt, **options), None, stream=stream)
     return cast(jalon.Call[AgentRunResult[Output]], call)
+
+
+@dataclasses.dataclass
+class _Stamps:
+    """The id and the time that go into a run's messages. They must not vary, or no step could be given those."""
+
+    run_id: str
+    # When the run began, or the latest response came.
+    time: datetime.datetime
+
+    def now(self) -> datetime.datetime:
+        return self.time if _agents.where() == "embedded" else datetime.datetime.now(datetime.UTC)
+
+
+_STAMPS: Final[ContextVar[_Stamps]] = ContextVar("jalon stamps")
+
+
+@jalon.step(name="start", effect="none")
+async def _make_stamps() -> tuple[str, datetime.datetime]:
+    return str(uuid.uuid4()), datetime.datetime.now(datetime.UTC)
+
+
+def _checked(start_run: Any) -> Any:
+    @asynccontextmanager
+    async def recorded(session: _agents.Session, *args: Any, **options: Any) -> AsyncIterator[Any]:
+        token = _STAMPS.set(stamps := _Stamps(*await session.child("stamps").keyed("start", _make_stamps())))
+        try:
+            with override_now_utc(stamps.now):
+                async with start_run(*args, **options) as agent_run:
+                    yield agent_run
+        finally:
+            _STAMPS.reset(token)
+
+    @functools.wraps(start_run)
+    def iter(agent: Agent[Any, Any], *args: Any, **options: Any) -> Any:
+        if (place := _agents.where()) == "outside":
+            return start_run(agent, *args, **options)
+        if place == "step":
+            counted = [*(options.get("capabilities") or ()), _Counted()]
+            return start_run(agent, *args, **options | {"capabilities": counted})
+        if Durable.from_agent(agent) is None:
+            raise jalon.InvalidInput(
+                f"The agent {agent.name or 'with no name'} was called outside any step, so each resume would pay for "
+                "it again. Give it capabilities=[Durable()]."
+            )
+        return recorded(cast(_agents.Session, _agents.current_session()), agent, *args, **options)
+
+    return iter
+
+
+class _Counted(AbstractCapability[Any]):
+    """An agent that a step calls has no steps of its own, and that step is charged for it."""
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: Any, response: parts.ModelResponse
+    ) -> parts.ModelResponse:
+        added = _turns.added_by(_prompt(request_context.messages, {}), is_first=ctx.run_step <= 1)
+        _turns.record((ctx.agent and ctx.agent.name) or "agent", ctx.run_id or "", added, _reply(response))
+        return response
 
 
 async def _read_all(ctx: RunContext[Any], events: AsyncIterable[parts.AgentStreamEvent]) -> None:
@@ -87,7 +157,9 @@ class Durable(durable.BaseDurabilityCapability[Any]):
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
         if self.in_durable_context:
             toolset.apply(self._refuse_if_unrecorded)
-        return super().get_wrapper_toolset(toolset)
+        else:
+            toolset = toolset.visit_and_replace(_with_plain_steps)
+        return super().get_wrapper_toolset(toolset) or toolset
 
     def _refuse_if_unrecorded(self, leaf: AbstractToolset[Any]) -> None:
         kinds = {kind.__name__ for kind in type(leaf).__mro__}
@@ -104,13 +176,9 @@ class Durable(durable.BaseDurabilityCapability[Any]):
             return await super().wrap_run(ctx, handler=handler)
 
     async def wrap_tool_execute(self, ctx: RunContext[Any], *, call: parts.ToolCallPart, **given: Any) -> Any:
-        if session := _agents.current_session():
-            with session.child(call.tool_call_id).entered():
-                return await super().wrap_tool_execute(ctx, call=call, **given)
-        tool = (ctx.tool_manager.tools or {}).get(call.tool_name) if ctx.tool_manager else None
-        if isinstance(step := _function_of(tool), jalon.Step):
-            return await _agents.as_coroutine_function(step, step.name)(**given["args"])
-        return await super().wrap_tool_execute(ctx, call=call, **given)
+        session = _agents.current_session()
+        with session.child(call.tool_call_id).entered() if session else nullcontext():
+            return await super().wrap_tool_execute(ctx, call=call, **given)
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
@@ -129,11 +197,15 @@ class Durable(durable.BaseDurabilityCapability[Any]):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: Any, response: parts.ModelResponse
     ) -> parts.ModelResponse:
-        # An agent that a step calls has no steps of its own, and that step is charged for it.
-        if _agents.where() == "step":
-            added = _turns.added_by(_prompt(request_context.messages, {}), is_first=ctx.run_step <= 1)
-            _turns.record(self.name, ctx.run_id or "", added, _reply(response))
+        if self.in_durable_context:
+            _STAMPS.get().time = response.timestamp
         return response
+
+    def get_default_run_id(self) -> str | None:
+        return _STAMPS.get().run_id if self.in_durable_context else None
+
+    def get_default_conversation_id(self, run_id: str) -> str | None:
+        return run_id if self.in_durable_context else None
 
     async def durable_sleep(self, seconds: float) -> None:
         session = _agents.current_session()
@@ -142,6 +214,20 @@ class Durable(durable.BaseDurabilityCapability[Any]):
     def _model_stream_event_handler(self) -> Any:
         handler = super()._model_stream_event_handler() or _read_all
         return lambda ctx, events: handler(ctx, _emitting(events))
+
+
+class _PlainSteps(WrapperToolset[Any]):
+    """Where nothing is recorded, a `@jalon.step` that was given as a tool is its plain function."""
+
+    async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: Any) -> Any:
+        if isinstance(step := _function_of(tool), jalon.Step):
+            return await _agents.as_coroutine_function(step, step.name)(**tool_args)
+        return await super().call_tool(name, tool_args, ctx, tool)
+
+
+def _with_plain_steps(leaf: AbstractToolset[Any]) -> AbstractToolset[Any]:
+    tools = leaf.tools.values() if isinstance(leaf, FunctionToolset) else ()
+    return _PlainSteps(leaf) if any(isinstance(tool.function, jalon.Step) for tool in tools) else leaf
 
 
 async def _emitting(events: AsyncIterable[parts.AgentStreamEvent]) -> AsyncIterator[parts.AgentStreamEvent]:
@@ -212,6 +298,9 @@ class _BoundOperation:
 
         async def body() -> object:
             payload = await self._perform(params)
+            # The tool may have done its work, or be at it still, and the model would call it again.
+            if effect == "once" and payload["kind"] == "model_retry" and _TIMED_OUT.fullmatch(payload["message"]):
+                raise jalon.OutcomeUnknown(payload["message"])
             said = {field for field, value in payload.items() if value is not None}
             is_plain = payload["kind"] == "tool_return" and said <= {"kind", "result"}
             return (
@@ -224,7 +313,7 @@ class _BoundOperation:
         if (effect := effects.get(name) or effects.get(params.name, "once")) == "embedded":
             raise UserError(f"Only a function can be embedded, and {name} is not one. Give it another effect.")
         step = _agents.make_step(name, effect, "max_tool_calls", _agents.result_schema(function))
-        result = await session.run_step(name, step, _arguments(params), body)
+        result = await session.run_tool(step, _arguments(params), body, params.ctx.deps, params.ctx.usage)
         return result[_agents.OUTCOME] if _agents.is_outcome(result) else {"kind": "tool_return", "result": result}
 
     async def _call_other(self, session: _agents.Session, params: Any) -> object:
@@ -317,3 +406,6 @@ def _reply(response: parts.ModelResponse) -> _turns.Reply:
             usage.cost = response.cost().total_price
     tokens = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
     return _turns.Reply(list(_messages(response)), response.model_name, *tokens, usage.cost)
+
+
+Agent.iter = _checked(Agent.iter)  # type: ignore[method-assign]

@@ -9,7 +9,7 @@ import threading
 from contextlib import closing
 
 import pytest
-from support.frameworks import FRAMEWORKS, LangGraph, workflow_of
+from support.frameworks import FRAMEWORKS, LangChain, LangGraph, OpenAIAgents, PydanticAI, workflow_of
 from support.model_server import call, error, reply
 from support.world import until
 
@@ -268,6 +268,18 @@ async def test_outside_a_workflow_the_agent_runs_as_before_and_inside_one_it_mus
     if kind is not LangGraph:
         assert "await run(agent" in (await world.run(flow())).error
         assert len(model.requests) == 6
+
+
+@pytest.mark.parametrize("kind", [PydanticAI, OpenAIAgents, LangChain])
+async def test_outside_a_workflow_a_step_given_as_a_tool_is_its_plain_function(world, kind, model):
+    @jalon.step
+    def refund(amount: int) -> str:
+        world.mark(amount)
+        return "refunded"
+
+    agent, model.script = kind(model.url, [refund]), [REFUND, "All done."]
+    assert (agent.text(await agent.call("Go.")), model.tool_results) == ("All done.", ["refunded"])
+    assert len(world.effects) == 1
 
 
 @pytest.mark.parametrize("crash_recovery", [pytest.param(True, marks=pytest.mark.chaos), False])

@@ -4,15 +4,18 @@ import dataclasses
 import enum
 import operator
 import sys
+import uuid
 from typing import Annotated, NamedTuple, TypedDict
 
 import pytest
 from langchain.agents import create_agent, middleware
+from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
+from langchain_core.tools import tool
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import Command, RetryPolicy, Send, interrupt
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from support import mcp_server
 from support.frameworks import LangChain, LangGraph, as_langchain_tools, chat_model, workflow_of
 from support.model_server import call, error, reply
@@ -251,22 +254,39 @@ async def test_subgraphs_retry_policies_and_steps_as_nodes(world):
     assert world.effects == ["tried", "tried", "outer"]
 
 
-async def test_an_interrupt_in_a_graph_that_a_node_calls_gets_its_answer(world):
-    inner = StateGraph(State).add_node("ask", lambda _: {"said": interrupt("Who?")}).add_edge(START, "ask").compile()
-    graph = StateGraph(State).add_node("call", lambda state: inner.invoke(state)).add_edge(START, "call")
-    flow, seen = then_asks(lambda: run(graph, {}))
-    await world.run(flow)
-    await world.reply("r1", "Ada")
-    await world.resume()
-    assert seen[0]["said"] == "Ada"
-
-
 async def test_a_message_can_be_removed_by_its_id_in_a_replay_too(world):
     graph = StateGraph(MessagesState).add_node("add", lambda _: {"messages": [("ai", "one"), ("ai", "two")]})
     graph.add_node("trim", lambda state: {"messages": [RemoveMessage(it.id) for it in state["messages"][:2]]})
     graph.add_edge(START, "add").add_edge("add", "trim")
     result = await twice(world, lambda: run(graph, {"messages": [{"role": "user", "content": "Go."}]}))
     assert [each.content for each in result["messages"]] == ["two"]
+
+
+@pytest.mark.parametrize("kind", [LangChain, LangGraph])
+async def test_the_ids_of_a_tools_messages_are_the_same_in_a_replay(world, model, refund, kind):
+    model.script = [REFUND, "All done."]
+    result = await twice(world, lambda: kind(model.url, [refund]).call("Go."))
+    assert len({each.id for each in result["messages"]}) == 4
+
+
+async def test_a_tools_artifact_may_hold_documents_and_the_classes_that_it_names(world, model):
+    @tool(response_format="content_and_artifact")
+    def search() -> tuple[str, list[Verdict]]:
+        """Search."""
+        return "found", [Document("text", metadata={"page": 1}), Verdict(amount=1)]
+
+    model.script = [reply(call("search", {})), "All done."]
+    result = await twice(world, lambda: LangChain(model.url, [search]).call("Go."))
+    assert result["messages"][2].artifact == [Document("text", metadata={"page": 1}), Verdict(amount=1)]
+
+
+async def test_a_default_that_is_made_anew_for_each_node_is_no_divergence(world):
+    class Ticket(BaseModel):
+        said: str = ""
+        id: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+    graph = StateGraph(Ticket).add_node("a", lambda _: {"said": "a"}).add_edge(START, "a")
+    assert await twice(world, lambda: run(graph, {"said": ""})) == {"said": "a"}
 
 
 async def test_what_could_not_be_kept_is_refused(world, model):

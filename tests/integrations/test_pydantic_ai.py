@@ -1,9 +1,10 @@
+import asyncio
 import sys
 from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, ApprovalRequired, ModelRetry, RunContext
+from pydantic_ai import Agent, ApprovalRequired, BinaryContent, ModelRetry, RunContext
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from support import mcp_server
@@ -110,3 +111,59 @@ async def test_tools_that_could_not_be_recorded_are_refused(world, model):
 
 def len_of(text: str) -> int:
     return len(text)
+
+
+async def test_a_step_can_be_given_the_messages_of_a_run(world, model):
+    @jalon.step
+    def save(messages: bytes) -> None:
+        world.mark("saved")
+
+    @jalon.workflow
+    async def flow() -> str:
+        await save((await PydanticAI(model.url, [lookup]).call("Go.")).all_messages_json())
+        await jalon.approve("the end")
+        return "saved"
+
+    def lookup() -> str:
+        return "found"
+
+    model.script = [reply(call("lookup", {})), "All done."]
+    assert (await replayed(world, flow()), world.effects) == ("saved", ["saved"])
+
+
+async def test_an_agent_without_the_capability_is_counted_in_a_tool_and_refused_outside_one(world, model):
+    plain, seen = Agent(PydanticAI(model.url).agent.model, name="plain"), []
+
+    async def delegate(ctx: RunContext) -> str:
+        return (await plain.run("Help.", usage=ctx.usage)).output
+
+    @jalon.workflow
+    async def flow() -> None:
+        seen.append((await PydanticAI(model.url, [delegate]).call("Go.")).usage.requests)
+        await jalon.approve("go on")
+        await plain.run("Help.")
+
+    model.script = lambda request: reply(call("delegate", {})) if request.tool_names and not request.turn else "Done."
+    assert (await world.run(flow())).tokens == 45
+    await world.approve("r1")
+    assert "plain was called outside any step" in (await world.resume()).error
+    assert (seen, len(model.requests)) == ([3, 3], 3)
+
+
+async def test_a_once_tool_that_the_framework_times_out_is_a_doubt(world, model):
+    async def refund() -> str:
+        await asyncio.Event().wait()
+
+    model.script = [reply(call("refund", {})), "All done."]
+    [doubt] = (await world.run(workflow_of(PydanticAI(model.url, [refund], tool_timeout=0.01)))).requests
+    assert (doubt.kind, len(model.requests)) == ("doubt", 1)
+
+
+async def test_a_tool_may_return_an_image(world, model):
+    def draw() -> BinaryContent:
+        world.mark("drawn")
+        return BinaryContent(b"\x89PNG", media_type="image/png")
+
+    model.script = [reply(call("draw", {})), "All done."]
+    assert await replayed(world, then_asks(PydanticAI(model.url, [draw]).agent)) == "'All done.'"
+    assert world.effects == ["drawn"]

@@ -64,7 +64,7 @@ def keyed(key: str, call: Call[T]) -> Coroutine[Any, Any, T]:
             call.close()
         raise InvalidInput(
             f"jalon.keyed runs a call of a step, a workflow or one of Jalon's waits, and got a {type(call).__name__}. "
-            "Decorate the function with @jalon.step or @jalon.workflow."
+            "Decorate the function with @jalon.step or @jalon.workflow. jalon.patched is awaited with no key."
         )
     # Taken now, since a task may be cancelled before it starts, and its call would then look forgotten.
     call.take()

@@ -187,7 +187,7 @@ class Call(Coroutine[Any, Any, T_co]):
             code.note_run()
             raise running.refuse(
                 f"{self.name} was awaited in embedded code with no key, so a replay could not find it again. "
-                f'Write: await jalon.keyed("a key", {self.name}(...))'
+                f'Write: await jalon.keyed("a key", {"..." if self.name == "embed" else self.name + "(...)"})'
             )
         if isinstance(running, Scope):
             raise running.refuse(

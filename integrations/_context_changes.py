@@ -1,0 +1,106 @@
+"""What a tool changes in the run's `deps` or `context`, kept with its result, since a replay won't run the tool.
+
+Only fields of plain data are followed. A connection or a client has nothing that could be stored.
+"""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import functools
+import pathlib
+import typing
+import uuid
+from typing import Any, Final
+
+import pydantic
+
+import jalon
+from jalon.integrations import _turns
+
+# By field: the digest of its value before the tool ran, and its value afterwards as JSON.
+Changes = dict[str, list[str]]
+
+_SCALARS: Final = (
+    *(type(None), str, bytes, int, float, enum.Enum, decimal.Decimal, uuid.UUID, pathlib.PurePath),
+    *(datetime.date, datetime.time, datetime.timedelta),
+)
+# The name of the one field of a context that is itself a dict, a list or a set.
+_WHOLE: Final = ""
+_ANY: Final[pydantic.TypeAdapter[Any]] = pydantic.TypeAdapter(Any)
+
+
+def snapshot(context: object) -> dict[str, bytes]:
+    written = {}
+    for name, value in _fields(context).items():
+        try:
+            if _is_plain(value):
+                written[name] = _adapter(context, name).dump_json(value, by_alias=True, warnings=False)
+        except (ValueError, RuntimeError):
+            # It holds itself, or isn't text, or another tool's thread is changing it.
+            continue
+    return written
+
+
+def since(before: dict[str, bytes], context: object) -> Changes:
+    changes = {}
+    for name, written in snapshot(context).items():
+        if written == before.get(name):
+            continue
+        try:
+            comes_back = _adapter(context, name).validate_json(written) == _fields(context)[name]
+        except ValueError:
+            comes_back = False
+        if comes_back:
+            changes[name] = [_turns.digest(before.get(name, b"")), written.decode()]
+        else:
+            jalon.log(f"A resume will lose this change to the context's {name or 'items'}. Annotate it with its type.")
+    return changes
+
+
+def restore(context: object, changes: Changes, restored: set[str]) -> None:
+    """`restored` has the digests of what the run has restored so far, since tools may have run side by side."""
+    now = snapshot(context)
+    for name, (before, written) in changes.items():
+        # A context that outlives the run has the change already, and may have later ones.
+        if (present := _turns.digest(now.get(name, b""))) != before and f"{name} {present}" not in restored:
+            continue
+        value, held = _adapter(context, name).validate_json(written), _fields(context).get(name)
+        if isinstance(held, list) and isinstance(value, list):
+            held[:] = value
+        elif isinstance(held, dict | set) and isinstance(value, dict | set):
+            held.clear()
+            held.update(value)
+        else:
+            setattr(context, name, value)
+        restored.add(f"{name} {_turns.digest(snapshot(context).get(name, b''))}")
+
+
+def _fields(context: Any) -> dict[str, Any]:
+    if isinstance(context, dict | list | set):
+        return {_WHOLE: context}
+    if dataclasses.is_dataclass(context):
+        return {field.name: getattr(context, field.name, None) for field in dataclasses.fields(context)}
+    return dict(getattr(context, "__dict__", {}))
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, _SCALARS):
+        return True
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    if isinstance(value, list | tuple | set | frozenset):
+        return all(map(_is_plain, value))
+    return (isinstance(value, pydantic.BaseModel) or dataclasses.is_dataclass(value)) and _is_plain(_fields(value))
+
+
+def _adapter(context: object, name: str) -> pydantic.TypeAdapter[Any]:
+    return _adapter_of_class(typing.cast(Any, type(context)), name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _adapter_of_class(kind: type, name: str) -> pydantic.TypeAdapter[Any]:
+    try:
+        return pydantic.TypeAdapter(typing.get_type_hints(kind)[name])
+    except (LookupError, NameError, TypeError, pydantic.PydanticUserError):
+        return _ANY
