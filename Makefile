@@ -35,8 +35,9 @@ demo-enrich: install
 demo-service: install
 	@$(BIN)/python examples/shop/demo.py $(PORT)
 
+# One worker more than there are cores, since many tests wait for a process.
 test: install
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --dist worksteal
 
 # Downloads a small model and two servers into .real-model the first time; needs micromamba.
 test-model: install
@@ -50,8 +51,8 @@ soak: install
 
 # Needs PostgreSQL's server and gcc. Options: SEED=17 for the same order of blows, CUTS=200 for more power cuts.
 chaos: install
-	$(BIN)/pytest -q -n auto -m chaos
-	JALON_TESTS_STORE=postgres $(BIN)/pytest -q tests/journal/test_storage.py tests/statemachine/core/test_approvals.py \
+	$(BIN)/pytest -q -n auto --dist worksteal -m chaos
+	JALON_TESTS_STORE=postgres $(BIN)/pytest -q -m "" tests/journal/test_storage.py tests/statemachine/core/test_approvals.py \
 		-k 'sixteen_processes or eight_processes'
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(SEED)
 

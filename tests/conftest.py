@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import inspect
 import os
 import signal
@@ -18,6 +19,11 @@ def pytest_configure():
     # A shell starts its background jobs with Ctrl-C ignored, and the tests' processes would inherit that.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    # With the agent frameworks loaded, each full collection would stop a test for a second.
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

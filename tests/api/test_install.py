@@ -20,7 +20,8 @@ def run(*command, code=0, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.chaos)])
+@pytest.mark.chaos
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_the_example_beside_a_users_own_modules(tmp_path, source):
     copy, env, work = tmp_path / "copy", tmp_path / "env", tmp_path / "work"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))

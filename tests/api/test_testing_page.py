@@ -3,10 +3,13 @@
 import re
 from pathlib import Path
 
+import pytest
+
 PAGE = (Path(__file__).resolve().parents[2] / "docs/testing.md").read_text()
 CODE = "\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL))
 
 
+@pytest.mark.chaos
 def test_the_pages_tests_pass(project):
     calls = [f"{name}()" for name in re.findall(r"def (test_\w+)", CODE)]
     assert len(calls) == 2

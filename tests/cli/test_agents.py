@@ -62,6 +62,7 @@ def test_an_agent_that_cannot_start_says_why_and_records_nothing(project, team, 
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+@pytest.mark.chaos
 def test_the_release_check_example_runs_with_no_key(project):
     output = project.jalon(ROOT / "examples/release_check/demo.py", program=(sys.executable,)).stdout
     assert "Ran 1 test" in output and "\nNO-GO\n" in output

@@ -34,6 +34,7 @@ def test_the_goal_example_runs_the_commands_of_the_manual(project):
     assert typed == [shlex.split(line, comments=True) for line in block("autonomy.md", "sh").splitlines()]
 
 
+@pytest.mark.chaos
 def test_a_worker_fires_the_scheduled_example(project):
     assert "% used" in project.python(ROOT / "examples/disk_space/demo.py").stdout
 

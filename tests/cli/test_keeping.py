@@ -1,6 +1,7 @@
 import json
 import resource
 
+import pytest
 from support.tampering import put_rows, rows_of
 
 KEY = "correct-horse-battery-staple"
@@ -20,6 +21,7 @@ FLOW = """
 """
 
 
+@pytest.mark.chaos
 def test_verify_tells_intact_from_broken_from_a_missing_key_and_the_key_is_never_shown(project):
     project.write(FLOW)
     keyed = {"JALON_AUDIT_KEY": KEY}

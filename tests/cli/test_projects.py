@@ -92,6 +92,7 @@ def test_a_process_that_dies_is_reported_and_spares_the_other_project(project, p
     assert "ended with status 7" in one["error"] and two[key] == value
 
 
+@pytest.mark.chaos
 def test_a_folder_that_is_gone_stops_its_runs_resume_but_not_their_replay(project, places):
     project.jalon("cancel", "one")
     (elsewhere := project.folder / "elsewhere").mkdir()

@@ -73,6 +73,7 @@ def state_of(project, id):
 
 
 @on_both_stores
+@pytest.mark.chaos
 def test_only_a_worker_with_the_app_runs_a_served_run(project):
     project.write(SERVICE)
     start(project, "main", "served", order="B2")
@@ -97,6 +98,7 @@ def test_only_a_worker_with_the_app_runs_a_served_run(project):
     assert project.json("workflow", "again")["label"] == "waiting for a process that serves main"
 
 
+@pytest.mark.chaos
 def test_a_replay_checks_runs_against_what_the_new_code_would_serve(project, tmp_path):
     project.write(SERVICE)
     project.edit("@jalon.workflow\nasync def main", '@jalon.workflow(name="main", version="1")\nasync def main')

@@ -50,7 +50,8 @@ def forker():
         yield started
 
 
-@pytest.mark.parametrize("store", ["sqlite", pytest.param("postgres", marks=pytest.mark.chaos)])
+@pytest.mark.chaos
+@pytest.mark.parametrize("store", ["sqlite", "postgres"])
 @pytest.mark.parametrize("kind", frameworks.FRAMEWORKS)
 def test_kills_among_tools_while_waiting_and_in_a_payment_repeat_no_effect_and_no_model_call(project, model, kind):
     shutil.copy(frameworks.__file__, project.folder)

@@ -282,8 +282,8 @@ async def test_outside_a_workflow_a_step_given_as_a_tool_is_its_plain_function(w
     assert len(world.effects) == 1
 
 
-@pytest.mark.parametrize("crash_recovery", [pytest.param(True, marks=pytest.mark.chaos), False])
-async def test_the_crash_sweep_passes(kind, model, crash_recovery):
+@pytest.mark.chaos
+async def test_the_crash_sweep_passes(kind, model):
     async def lookup(order: str) -> str:
         return order
 
@@ -291,14 +291,14 @@ async def test_the_crash_sweep_passes(kind, model, crash_recovery):
         jalon.current().resources.append(amount)
         return "refunded"
 
-    model.script = [LOOKUPS, REFUND, "All done."] if crash_recovery else [REFUND, "All done."]
+    model.script = [LOOKUPS, REFUND, "All done."]
     agent = kind(model.url, [lookup, refund], effects={"lookup": "none"}, asks=["refund"])
     report = await crash_sweep(
         workflow_of(agent),
         script=Script(approve=True, reply=["yes"]),
         setup=list,
         check=lambda run, paid: (run.result, paid) == ("All done.", [120]),
-        crash_recovery=crash_recovery,
+        crash_recovery=True,
     )
     assert any("at the end of refund" in point for point in report.points)
     assert not report.uncompared

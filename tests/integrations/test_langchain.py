@@ -199,6 +199,7 @@ async def test_each_interrupt_is_a_question_and_the_state_keeps_its_classes(worl
     assert sorted(world.effects) == ["a", "b", "paid"]
 
 
+@pytest.mark.chaos
 async def test_the_crash_sweep_passes_on_a_graph():
     @jalon.workflow
     async def flow() -> list[Order]:

@@ -132,6 +132,7 @@ async def test_a_model_given_by_name_speaks_the_responses_protocol(world, model,
     assert thought in model.requests[1].body["input"]
 
 
+@pytest.mark.chaos
 async def test_a_real_mcp_servers_tool_is_approved_and_called_once(world, model, tmp_path):
     from agents.mcp import MCPServerStdio
 

@@ -77,6 +77,7 @@ async def test_a_tool_may_ask_for_approval_itself(world, model):
     assert ((await world.resume()).result, world.effects) == ("Done.", ["120"])
 
 
+@pytest.mark.chaos
 async def test_a_real_mcp_server_is_called_once_and_not_started_for_a_replay(world, model, tmp_path):
     from fastmcp.client.transports import StdioTransport
 

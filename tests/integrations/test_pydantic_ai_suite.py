@@ -1,5 +1,6 @@
 """Pydantic AI's own suite for durable engines."""
 
+import gc
 import itertools
 
 import pytest
@@ -52,6 +53,8 @@ class OnJalon:
 
 @pytest.fixture
 def anyio_backend():
+    # An earlier test's OpenAI client would close itself on this loop when it is collected, and anyio reports the error.
+    gc.collect()
     return "asyncio"
 
 

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -39,6 +40,7 @@ def test_plain_data_comes_back_as_it_went_in(value):
 
 @properties
 @given(WILD)
+@pytest.mark.chaos
 def test_anything_else_comes_back_whole_or_is_refused(value):
     try:
         data, _ = JSON.store(value)

@@ -46,6 +46,7 @@ def pay(world):
 
 
 @pytest.mark.parametrize("store", ["sqlite", pytest.param("postgres", marks=pytest.mark.chaos)])
+@pytest.mark.chaos
 async def test_a_crash_at_any_commit_or_in_any_step_repeats_and_loses_nothing(url, monkeypatch):
     @contextmanager
     def emptied(environment):

@@ -117,6 +117,7 @@ def test_a_frozen_worker_that_wakes_writes_nothing_and_its_steps_are_doubted_or_
     assert voided - lapsed >= 3_000_000
 
 
+@pytest.mark.chaos
 def test_an_owner_frozen_between_an_intents_commit_and_its_step_starts_no_effect(project, machine):
     project.write("""
         import signal
@@ -145,6 +146,7 @@ def test_an_owner_frozen_between_an_intents_commit_and_its_step_starts_no_effect
     assert project.effects == []
 
 
+@pytest.mark.chaos
 def test_an_owner_that_slept_through_an_answer_learns_that_it_has_lost_its_run(project):
     project.write("@jalon.workflow\nasync def main(): await jalon.approve('x')")
     project.jalon("run", "flow.py:main", "--id", "run", "--queue")
@@ -206,6 +208,7 @@ def start_batch(project, rows, *options):
     return project.spawn("batch", "flow.py:main", "rows.csv", "--name", "rows", "--json", "-q", *options)
 
 
+@pytest.mark.chaos
 def test_a_batch_spreads_over_the_workers_within_its_concurrency_and_rate(project, machine):
     names = {machine("--concurrency", 2).name for _ in range(2)}
     project.touch("release")
@@ -265,6 +268,7 @@ def test_250_runs_all_end_and_act_once_while_workers_are_killed_and_frozen_and_t
     assert takeovers
 
 
+@pytest.mark.chaos
 def test_a_worker_waits_for_a_server_that_is_down_but_not_for_one_that_refuses_it(server, project):
     refused = project.jalon("worker", env={"JALON_DB": project.db.replace(PASSWORD, "wrong")}, code=1)
     assert "password authentication failed" in refused.stderr

@@ -72,6 +72,7 @@ async def test_a_connection_cut_at_any_commit_loses_and_repeats_nothing(world, s
     assert (await world.verify()).ok
 
 
+@pytest.mark.chaos
 async def test_a_step_in_flight_through_an_outage_longer_than_the_lease_stays_with_its_owner(
     world, server, monkeypatch
 ):
@@ -411,6 +412,7 @@ def test_an_agents_commands_get_no_variable_with_the_journals_password(monkeypat
     assert "Enough1" not in secrets().redact("Long/Enough1") + repr(engine.location)
 
 
+@pytest.mark.chaos
 def test_a_run_paused_on_sqlite_finishes_detached_after_a_migration_that_shows_and_keeps_no_password(project, tmp_path):
     project.write("""
         @jalon.step

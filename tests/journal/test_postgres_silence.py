@@ -244,6 +244,7 @@ async def test_a_wait_for_a_lock_is_reported_and_lasts_until_the_lock_is_free(wo
         assert not db.is_stalled and len(caplog.records) == 1 and "holds a lock" in caplog.text
 
 
+@pytest.mark.chaos
 async def test_a_stall_is_said_once_for_each_outage_and_cleared_afterwards(world, proxy, caplog):
     async with jalon.Engine(proxy.url) as engine:
         connections = engine._host.journal._store.db, engine._host.journal._reader.db

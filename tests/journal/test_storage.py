@@ -99,6 +99,7 @@ async def test_an_owner_whose_epoch_has_passed_appends_nothing_and_starts_no_eff
     assert query(world.db, "SELECT body ->> 'type' FROM entries ORDER BY seq DESC LIMIT 1") == [("step_started",)]
 
 
+@pytest.mark.chaos
 def test_sixteen_processes_create_and_write_one_file_while_the_cli_reads(project):
     project.write(WRITES)
     writers = [project.spawn("run", "flow.py:main", "-q", "--input", '{"steps": 40}') for _ in range(16)]

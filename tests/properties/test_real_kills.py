@@ -7,6 +7,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from properties import nodes, promises
 from properties.generating import WORKFLOWS
@@ -30,6 +31,7 @@ def may_wait_in_real_time(tree):
     return any({"paced", "keyed"} & set(getattr(step, "limiters", ())) for step in raced)
 
 
+@pytest.mark.chaos
 def test_generated_workflows_killed_at_random_moments_keep_the_promises(tmp_path):
     trees = set()
     seeded(SEED, 60)(given(WORKFLOWS)(lambda tree: trees.add(tree)))()

@@ -119,6 +119,7 @@ def test_a_timeout_is_a_doubt_raised_once_the_server_is_gone(tmp_path):
     run(scenario, stdio(), tmp_path, call_seconds=0.5)
 
 
+@pytest.mark.chaos
 def test_a_cancelled_call_lets_its_neighbour_finish_before_the_server_ends(tmp_path):
     async def scenario(servers):
         pid = int((await servers.call(tool("pid"), {})).text)
@@ -133,6 +134,7 @@ def test_a_cancelled_call_lets_its_neighbour_finish_before_the_server_ends(tmp_p
     run(scenario, stdio(), tmp_path)
 
 
+@pytest.mark.chaos
 def test_a_stdio_server_does_not_outlive_a_killed_engine(tmp_path):
     with subprocess.Popen([sys.executable, "-c", ENGINE, PROGRAM], cwd=tmp_path) as engine:
         pid = read_pid(tmp_path / "hanging")
@@ -141,6 +143,7 @@ def test_a_stdio_server_does_not_outlive_a_killed_engine(tmp_path):
     assert not is_alive(pid)
 
 
+@pytest.mark.chaos
 def test_over_http_only_a_call_that_may_have_arrived_is_a_doubt(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOP", "shop-secret")
 

@@ -113,6 +113,7 @@ strategy Main
 """
 
 
+@pytest.mark.chaos
 def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
     async def ask(engine):
         for id, kind in {"gone": "Mine?", "..": "text", "c": "choice", "d": "doubt", "e": "Stale?"}.items():

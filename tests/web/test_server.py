@@ -42,6 +42,7 @@ def settled(client, label, run="run"):
     return client.get(f"/api/runs/{run}").json()
 
 
+@pytest.mark.chaos
 def test_a_served_target_is_started_answered_stopped_and_resumed_outside_the_server(project, ui):
     project.write(FLOW)
     client = ui("--serve", "flow.py:main")
@@ -70,6 +71,7 @@ def test_a_served_target_is_started_answered_stopped_and_resumed_outside_the_ser
     assert project.effects.count("paid 7") == 1 and f"imported by {client.process.pid}" not in project.effects
 
 
+@pytest.mark.chaos
 def test_a_cancellation_cleans_up_and_code_that_is_gone_is_told(project, ui, tmp_path):
     project.write(FLOW)
     project.run(code=3)

@@ -31,6 +31,7 @@ def program(project):
     return str(project.folder / "shop.tb")
 
 
+@pytest.mark.chaos
 def test_a_request_starts_a_run_that_finishes(program, ui):
     client = ui("--serve", "shop.tb", "--initiator", "the shop")
     run = client.post("/orders/new", json=ORDER).json()

@@ -61,6 +61,7 @@ async def test_a_goal_out_of_rounds_is_the_error_budget_until_it_gets_more(world
     assert (await world.resume(limits=jalon.Limits(max_rounds=21))).to_json()["rounds"] == "21"
 
 
+@pytest.mark.chaos
 async def test_a_resume_reads_a_bounded_number_of_entries_however_many_rounds_there_were(team, monkeypatch):
     model = scripted(team, Main=["A report. " * 20] * 201, Main_verifier=[UNFINISHED] * 199 + [BLOCKED, COMPLETE])
     read, recent = [], Reader.recent

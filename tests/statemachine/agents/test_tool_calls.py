@@ -172,6 +172,7 @@ async def test_a_custom_tool_takes_a_union_of_models_and_sees_which_fields_the_m
     assert [it["title"] for it in offered["parameters"]["properties"]["change"]["anyOf"]] == ["Rename", "Contact"]
 
 
+@pytest.mark.chaos
 async def test_a_sub_agent_uses_a_real_mcp_server_across_a_park(world, team):
     servers = {"shop": {"command": sys.executable, "args": [MCP_SERVER]}, "gone": {"command": "no-such-program"}}
     team.write(".jalon/mcp.json", json.dumps({"mcpServers": servers}))

@@ -85,6 +85,7 @@ async def test_a_fork_is_refused_where_it_makes_no_sense(world, monkeypatch):
         assert len(await engine.runs(all=True)) == 1
 
 
+@pytest.mark.chaos
 async def test_a_fork_from_any_place_comes_to_the_same_result(world, monkeypatch):
     monkeypatch.setattr(checkpoints, "_SUM_AFTER_BYTES", 0)
     monkeypatch.setattr(checkpoints, "_SUM_AFTER_RATIO", 0)

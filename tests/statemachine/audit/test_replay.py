@@ -288,6 +288,7 @@ async def review(data):
 """
 
 
+@pytest.mark.chaos
 def test_replay_all_checks_each_project_with_its_own_code_and_until_needs_none(project):
     for name in ("one", "two", "gone"):
         (project.folder / name).mkdir()

@@ -191,6 +191,7 @@ async def test_keys_differ_by_place_and_by_run_and_resources_stay_unrecorded(wor
     assert b"s3cret-token" not in world.db.read_bytes()
 
 
+@pytest.mark.chaos
 def test_thirty_random_kills_repeat_nothing_and_lose_nothing(project):
     project.write("""
         @jalon.step

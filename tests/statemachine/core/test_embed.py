@@ -240,9 +240,14 @@ async def test_a_call_that_timed_out_is_left_behind_and_its_effect_is_still_reco
 async def test_a_cancelled_call_that_a_crash_cut_short_is_reconciled_or_asked_about(world, pay, reconciles):
     @jalon.step
     async def charge() -> str:
+        world.mark("begun")
         await until(lambda: "other" in world.effects)
         world.crash_once("charge")
         return "charged"
+
+    @jalon.step(effect="none")
+    async def see_it_begin() -> None:
+        await until(lambda: "begun" in world.effects)
 
     async def look() -> str:
         world.mark("reconciled")
@@ -253,7 +258,7 @@ async def test_a_cancelled_call_that_a_crash_cut_short_is_reconciled_or_asked_ab
 
     async def code():
         charging = asyncio.create_task(jalon.keyed("charge", charge()))
-        await jalon.keyed("first", pay("first"))
+        await jalon.keyed("first", see_it_begin())
         charging.cancel()
         return await jalon.keyed("other", pay("other"))
 
@@ -500,6 +505,7 @@ async def test_a_fork_keeps_the_calls_before_its_point(world, pay):
     assert world.effects == ["a", "b", "c", "b", "c"]
 
 
+@pytest.mark.chaos
 async def test_the_crash_sweep_passes():
     @jalon.step
     async def pay(what: str) -> str:

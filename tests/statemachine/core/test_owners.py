@@ -130,6 +130,7 @@ def test_a_run_that_kills_its_process_is_set_aside_and_its_neighbours_finish(pro
     assert reasons == {"run-1": "crashing"}
 
 
+@pytest.mark.chaos
 def test_each_projects_runs_resume_with_their_own_modules_and_folder(project, tmp_path):
     other = type(project)(tmp_path / "other")
     other.db = project.db

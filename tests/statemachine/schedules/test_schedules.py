@@ -266,6 +266,7 @@ async def test_schedules_are_not_listed_resumed_or_pruned_as_runs(site):
         assert (await engine.schedules.resume("a"))["status"] == "active"
 
 
+@pytest.mark.chaos
 async def test_an_old_schedule_reads_little_and_its_past_can_be_pruned(monkeypatch):
     monkeypatch.setattr(workflow, "TURNS_PER_GENERATION", 40)
     read, recent = [], Reader.recent

@@ -190,6 +190,7 @@ async def test_the_examples_survive_a_crash_anywhere(here):
     await crash_sweep(jalon.program("upgrade.tb", None, PACKAGES, **RULES), script=script, crash_recovery=False)
 
 
+@pytest.mark.chaos
 def test_the_code_of_the_programs_page_runs(project, monkeypatch):
     folder = prepare(project.folder, monkeypatch)
     page = (EXAMPLES.parents[1] / "docs/programs.md").read_text()

@@ -366,6 +366,7 @@ async def test_a_program_in_a_workflow_is_not_changed_by_an_edit(shop, world):
     assert (await world.run(main())).result == "yes!"
 
 
+@pytest.mark.chaos
 def test_a_files_triggers_become_schedules_that_a_worker_fires(project):
     trigger = 'trigger {0}\n    on schedule "{1}"\n    runs strategy Echo\n    with word as "{0}"\n'
     source = "module t\nstrategy Echo\n    takes word as Text\n    gives Text\n    do\n        give word\n"

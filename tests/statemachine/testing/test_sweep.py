@@ -74,6 +74,7 @@ async def test_a_sweep_crashes_around_every_commit_in_every_step_and_in_recovery
     assert "at the start of charge at /:0, then at the end of charge at /:0 attempt 2" in report.points
 
 
+@pytest.mark.chaos
 async def test_doubts_are_resolved_by_what_really_happened():
     report = await crash_sweep(charging(), setup=Bank, check=charged_once)
     assert any("request_answered" in point for point in report.points)
@@ -105,6 +106,7 @@ async def test_a_wrong_reconcile_is_caught_at_a_point_that_repeats_alone(reconci
     assert (await crash_sweep(charging(reconcile=honest), setup=Bank, only=point)).points == [point]
 
 
+@pytest.mark.chaos
 async def test_a_reconcile_that_only_a_second_crash_shows_to_be_wrong_is_caught():
     def takes_the_receipt():
         if jalon.current().key in bank().noted:
@@ -175,6 +177,7 @@ async def test_a_result_that_varies_with_no_crash_is_named_and_can_be_left_out()
 
 
 @pytest.mark.parametrize("crash_recovery", [False, pytest.param(True, marks=pytest.mark.chaos)])
+@pytest.mark.chaos
 async def test_times_ids_keys_answers_and_long_timers_are_the_same_in_every_trial(crash_recovery):
     @jalon.step
     async def key() -> str:

@@ -156,6 +156,7 @@ def test_a_workers_process_waits_for_a_thread_that_a_step_started_on_purpose(pro
 
 
 @pytest.mark.parametrize("how", ["sleep", pytest.param("native", marks=pytest.mark.chaos)])
+@pytest.mark.chaos
 def test_a_worker_goes_on_beside_a_blocked_process_and_can_be_drained(project, how):
     project.write(BLOCKS)
     project.jalon("run", "flow.py:main", "--id", "bad", "--input", json.dumps({"how": how}), "--queue")

@@ -184,6 +184,7 @@ def test_a_step_that_kills_its_process_every_time_is_set_aside_and_its_neighbour
     drain(project, worker)
 
 
+@pytest.mark.chaos
 def test_projects_share_nothing_and_a_run_that_cannot_load_harms_no_other(project, tmp_path, forker):
     places = {"one": project, **{name: Project(tmp_path / name, forker=forker) for name in ("two", "broken")}}
     for name, place in places.items():
