@@ -17,6 +17,8 @@ import jalon
 from jalon.testing import Script, crash_sweep
 
 LOOKUPS = reply(call("lookup", {"order": "slow"}, id="c1"), call("lookup", {"order": "fast"}, id="c2"))
+# Longer than the excerpt that a model call's step shows.
+LONG_PROMPT = "Refund order 17. " * 20
 REFUND = reply(call("refund", {"amount": 120}))
 
 
@@ -87,7 +89,7 @@ async def test_a_denials_comment_reaches_the_model(world, kind, model, helper):
     assert ("Too much." in model.tool_results[-1], len(world.effects)) == (True, 2)
 
 
-@pytest.mark.parametrize("change", [{"prompt": "Refund order 18."}, {"instructions": "Be brief."}])
+@pytest.mark.parametrize("change", [{"prompt": f"{LONG_PROMPT} No, 18."}, {"instructions": "Be brief."}])
 async def test_a_changed_prompt_diverges_before_the_approved_effect(world, kind, model, helper, change):
     if kind is LangGraph and "instructions" in change:
         change = {"name": "renamed"}
@@ -96,7 +98,7 @@ async def test_a_changed_prompt_diverges_before_the_approved_effect(world, kind,
     @jalon.workflow
     async def flow() -> str:
         agent = helper(**{name: value for name, value in now.items() if name != "prompt"})
-        return agent.text(await agent.call(now.get("prompt", "Refund order 17.")))
+        return agent.text(await agent.call(now.get("prompt", LONG_PROMPT)))
 
     await world.run(flow())
     await answer(world, kind)
