@@ -109,11 +109,20 @@ class Embedding(BranchRunner):
         # A stopped scope replays only to reach an open intent.
         if parent.is_halted or parent.unwinding or (parent.stop_level and not parent.history.unsettled):
             return not self._has_running_call()
+        if self._is_stopping and self._has_lost_next_outcome():
+            return not self._has_running_call()
         if self._record.has_ended:
             return code.has_ended and not self._endings
         if not self._is_live:
             return False
         return not self._has_running_call() if self._is_stopping else code.has_ended
+
+    def _has_lost_next_outcome(self) -> bool:
+        """Whether the call that the replay needs next has ended with no outcome, as one does that diverges."""
+        ending = self._endings[0] if self._endings else None
+        if ending is None or ending.is_cancelled or ending.branch in self._live:
+            return False
+        return (keyed := self._calls.get(ending.branch)) is not None and keyed.outcome is PENDING
 
     def _has_running_call(self) -> bool:
         return any(map(self._is_wanted, self._live))

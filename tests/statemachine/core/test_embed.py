@@ -270,6 +270,29 @@ async def test_a_cancelled_call_that_a_crash_cut_short_is_reconciled_or_asked_ab
     assert [request.subject["step"] for request in run.requests].count("charge") == (not reconciles)
 
 
+async def test_a_changed_call_diverges_though_a_later_effect_was_cut_short(world, pay):
+    item = "first"
+
+    @jalon.step
+    def ship() -> None:
+        world.crash_once("shipped")
+
+    async def code():
+        return await jalon.keyed("pay", pay(item))
+
+    @jalon.workflow
+    async def flow() -> None:
+        await jalon.embed(code())
+        await ship()
+
+    await world.crash(flow())
+    item = "other"
+    assert (await asyncio.wait_for(world.resume(), 20)).reason == "diverged"
+    item = "first"
+    assert [request.kind for request in (await world.resume()).requests] == ["doubt"]
+    assert world.effects == ["first", "shipped"]
+
+
 async def test_a_cancelled_approval_is_withdrawn_and_never_opened_again(world, pay):
     async def code():
         asking = asyncio.create_task(jalon.keyed("ok", jalon.approve("go")))
