@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from properties import nodes
 from properties.generating import WORKFLOWS
-from properties.nodes import Group, Race, Request, Series, Sleep, Step
+from properties.nodes import Child, Group, Race, Request, Series, Sleep, Step
 from properties.outside import Outside
 from properties.searching import search, seeded
 from properties.simulation import COUNTED_ENTRIES, Schedule, simulate
@@ -28,6 +28,12 @@ def test_generated_workflows_keep_the_promises_whatever_befalls_them(examples):
         assert counts[f"{kind} entries"], kind
     for ending in ("done", "failed", "expired", "cancelled"):
         assert counts[f"ended {ending}"], ending
+
+
+def test_a_child_that_has_begun_and_is_cancelled_as_it_waits_for_its_permit_again_cleans_up():
+    child = Child((Step(),), is_exclusive=True)
+    blows = ((0, "crash"), (5, "deploy"), (7, "crash"), (2, "cancel"))
+    assert simulate(child, Schedule(blows, company=(child,)))["ended cancelled"] == 1
 
 
 @pytest.mark.chaos

@@ -5,7 +5,7 @@ from typing import Any, Final
 from jalon.journal.errors import JournalError
 from jalon.journal.format.entries import LimiterAwaited
 from jalon.journal.limiters.records import Kind, Ticket, lane_id, name_of
-from jalon.statemachine.core.errors import InvalidInput
+from jalon.statemachine.core.errors import Cancelled, InvalidInput
 from jalon.statemachine.core.operations.limiter import Limiters
 from jalon.statemachine.core.operations.start_order import LimitedWorkflow, StartOrder
 from jalon.statemachine.core.runtime.permit_batch import Permit
@@ -124,8 +124,13 @@ async def admit_workflow(scope: Scope, workflow: LimitedWorkflow, limiters: Limi
                 admission.request("run", number=number, proxies=earlier)
         try:
             if not await admission.is_granted():
-                # A cancelled workflow that has begun must still clean up.
-                await admission.wait(settles=has_begun and scope.must_cancel)
+                try:
+                    await admission.wait(settles=has_begun and scope.must_cancel)
+                except Cancelled:
+                    if not has_begun:
+                        raise
+                    # A cancelled workflow that has begun must still clean up.
+                    await admission.wait(settles=True)
                 scope.wake()
         except BaseException:
             admission.end()
