@@ -341,13 +341,13 @@ class Limiters:
         return name in self._nodes[other].limiters and (name != "keyed" or label[-1] == other[-1])
 
     def _exclusive_above(self, label):
-        """By depth. A race's loser has ended, and given its permit back, while its last step still runs."""
+        """By depth. A loser's last step may outlast every child above it, and so their permits, but not its run."""
         parts = label.split(".")
         above = [".".join(parts[:depth]) for depth in range(1, len(parts))]
         found = {-1: parts[0]} if self._is_exclusive else {}
+        if any(isinstance(self._nodes[it], Race | Embed) for it in above):
+            return found
         for depth, it in enumerate(above):
-            if isinstance(self._nodes[it], Race | Embed):
-                break
             if isinstance(self._nodes[it], Child) and self._nodes[it].is_exclusive:
                 found[depth] = it
         return found
