@@ -106,8 +106,7 @@ class Session:
     _children: Counter[str] = dataclasses.field(default_factory=Counter)
     # The agents whose conversations have begun.
     speakers: set[str] = dataclasses.field(default_factory=set)
-    # For an adapter to keep its framework's messages in, as it has converted them.
-    converted: dict[int, Any] = dataclasses.field(default_factory=dict)
+    _digest: _turns.PromptDigest = dataclasses.field(default_factory=_turns.PromptDigest)
 
     def child(self, name: str) -> "Session":
         self._children[name] += 1
@@ -196,7 +195,7 @@ class Session:
             return result
 
         said = " | ".join(each["text"][:_EXCERPT_CHARACTERS] for each in added)[:_EXCERPT_CHARACTERS]
-        given = f"{said} (prompt {_turns.digest(msgspec.json.encode(prompt))})"
+        given = f"{said} (prompt {self._digest.of(prompt)})"
         step = make_step("model", "none", "max_provider_calls", classes=classes)
         result = await self.run_step(f"{agent} model", step, given, body)
         self.speakers.add(agent)

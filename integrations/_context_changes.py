@@ -20,6 +20,8 @@ from jalon.integrations import _turns
 
 # By field: the digest of its value before the tool ran, and its value afterwards as JSON.
 Changes = dict[str, list[str]]
+# A field's value as JSON. One that can't be changed in place is kept as it is, with its class.
+Held = bytes | tuple[type, object]
 
 _SCALARS: Final = (
     *(type(None), str, bytes, int, float, enum.Enum, decimal.Decimal, uuid.UUID, pathlib.PurePath),
@@ -30,29 +32,28 @@ _WHOLE: Final = ""
 _ANY: Final[pydantic.TypeAdapter[Any]] = pydantic.TypeAdapter(Any)
 
 
-def snapshot(context: object) -> dict[str, bytes]:
-    written = {}
+def snapshot(context: object) -> dict[str, Held]:
+    held: dict[str, Held] = {}
     for name, value in _fields(context).items():
-        try:
-            if _is_plain(value):
-                written[name] = _adapter(context, name).dump_json(value, by_alias=True, warnings=False)
-        except (ValueError, RuntimeError):
-            # It holds itself, or isn't text, or another tool's thread is changing it.
-            continue
-    return written
+        if isinstance(value, _SCALARS):
+            held[name] = type(value), value
+        elif written := _write(context, name, value):
+            held[name] = written
+    return held
 
 
-def since(before: dict[str, bytes], context: object) -> Changes:
+def since(before: dict[str, Held], context: object) -> Changes:
     changes = {}
-    for name, written in snapshot(context).items():
-        if written == before.get(name):
+    for name, held in snapshot(context).items():
+        if held == before.get(name):
             continue
+        written = _written(context, name, held)
         try:
             comes_back = _adapter(context, name).validate_json(written) == _fields(context)[name]
         except ValueError:
             comes_back = False
         if comes_back:
-            changes[name] = [_turns.digest(before.get(name, b"")), written.decode()]
+            changes[name] = [_turns.digest(_written(context, name, before.get(name, b""))), written.decode()]
         else:
             jalon.log(f"A resume will lose this change to the context's {name or 'items'}. Annotate it with its type.")
     return changes
@@ -60,10 +61,9 @@ def since(before: dict[str, bytes], context: object) -> Changes:
 
 def restore(context: object, changes: Changes, restored: set[str]) -> None:
     """`restored` has the digests of what the run has restored so far, since tools may have run side by side."""
-    now = snapshot(context)
     for name, (before, written) in changes.items():
         # A context that outlives the run has the change already, and may have later ones.
-        if (present := _turns.digest(now.get(name, b""))) != before and f"{name} {present}" not in restored:
+        if (present := _digest_now(context, name)) != before and f"{name} {present}" not in restored:
             continue
         value, held = _adapter(context, name).validate_json(written), _fields(context).get(name)
         if isinstance(held, list) and isinstance(value, list):
@@ -73,7 +73,25 @@ def restore(context: object, changes: Changes, restored: set[str]) -> None:
             held.update(value)
         else:
             setattr(context, name, value)
-        restored.add(f"{name} {_turns.digest(snapshot(context).get(name, b''))}")
+        restored.add(f"{name} {_digest_now(context, name)}")
+
+
+def _digest_now(context: object, name: str) -> str:
+    fields = _fields(context)
+    return _turns.digest(_write(context, name, fields[name]) if name in fields else b"")
+
+
+def _written(context: object, name: str, held: Held) -> bytes:
+    return held if isinstance(held, bytes) else _write(context, name, held[1])
+
+
+def _write(context: object, name: str, value: object) -> bytes:
+    """Empty for a value that is not followed."""
+    try:
+        return _adapter(context, name).dump_json(value, by_alias=True, warnings=False) if _is_plain(value) else b""
+    except (ValueError, RuntimeError):
+        # It holds itself, or isn't text, or another tool's thread is changing it.
+        return b""
 
 
 def _fields(context: Any) -> dict[str, Any]:

@@ -142,12 +142,12 @@ class _Recorded(Runnable[Any, Any]):
         path = [str(part) for part in metadata["langgraph_path"][1:] if type(part) is int]
         return session, session.child(" ".join([self.name, str(metadata["langgraph_step"]), *path]))
 
-    async def _run_step(self, outer: _agents.Session, step: Any, input: Any, config: RunnableConfig) -> Any:
-        session = _agents.current_session()
-        assert session
+    async def _run_step(
+        self, outer: _agents.Session, own: _agents.Session, step: Any, input: Any, config: RunnableConfig
+    ) -> Any:
         speaker = _langchain_calls.Speaker(self.name, outer.prefix, is_first=self.name not in outer.speakers)
         body: Callable[[], Any] = lambda: self._inner.ainvoke(input, config)  # noqa: E731
-        result = await _langchain_calls.run_step(session, step, plain(input), body, speaker)
+        result = await _langchain_calls.run_step(own, step, plain(input), body, speaker)
         outer.speakers.add(self.name)
         return result
 
@@ -159,7 +159,7 @@ class _Router(_Recorded):
         if (effect := outer.effects.get(self.name, "none")) == "embedded":
             return await self._inner.ainvoke(input, config)
         step = _agents.make_step(self.name, effect, None, classes=self._classes)
-        return await self._run_step(outer, step, input, config)
+        return await self._run_step(outer, own, step, input, config)
 
 
 class _Node(_Recorded):
@@ -188,7 +188,7 @@ class _Node(_Recorded):
                 return await _run_copy(self._inner, input, config)
             return await self._inner.ainvoke(input, config)
         step = _agents.make_step(self.name, effect, "max_tokens", _UPDATE_SCHEMA, self._classes)
-        return await self._run_step(outer, step, input, config)
+        return await self._run_step(outer, own, step, input, config)
 
 
 def _with_hooks(config: RunnableConfig) -> RunnableConfig:

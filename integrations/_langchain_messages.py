@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
-import pydantic_core
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langchain_core.utils.utils import LC_AUTO_PREFIX, LC_ID_PREFIX
@@ -70,8 +69,7 @@ def plain(value: Any) -> Any:
         made = {name for name, it in (fields or {}).items() if it.default_factory}
         made -= getattr(value, "model_fields_set", made)
         return {name: plain(getattr(value, name)) for name in names if name not in made}
-    fallback = lambda it: type(it).__name__  # noqa: E731
-    return pydantic_core.to_jsonable_python(value, fallback=fallback, bytes_mode="base64", inf_nan_mode="strings")
+    return _turns.as_json(value)
 
 
 class MessageIds:

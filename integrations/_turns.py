@@ -10,6 +10,7 @@ from typing import Any
 
 import genai_prices
 import msgspec
+import pydantic_core
 
 import jalon
 
@@ -46,6 +47,29 @@ def read_arguments(arguments: object) -> dict[str, Any]:
     except ValueError:
         read = arguments
     return read if isinstance(read, dict) else {"text": arguments}
+
+
+def as_json(value: object) -> Any:
+    """An object that has no form in JSON is known by its class, since its address would vary."""
+    return pydantic_core.to_jsonable_python(
+        value, fallback=lambda it: type(it).__name__, bytes_mode="base64", inf_nan_mode="strings"
+    )
+
+
+class PromptDigest:
+    """Digests a conversation's prompts. Most only add to the one before, which is then not read again."""
+
+    def __init__(self) -> None:
+        self._prompt: list[Message] = []
+        self._hash = sha256()
+
+    def of(self, prompt: Sequence[Message]) -> str:
+        if list(prompt[: len(self._prompt)]) != self._prompt:
+            self._prompt, self._hash = [], sha256()
+        for each in prompt[len(self._prompt) :]:
+            self._hash.update(msgspec.json.encode(each))
+            self._prompt.append(each)
+        return self._hash.hexdigest()[:32]
 
 
 def digest(data: bytes) -> str:

@@ -107,9 +107,8 @@ class Embedding(BranchRunner):
         if parent.mistake:
             return True
         # A stopped scope replays only to reach an open intent.
-        if parent.is_halted or parent.unwinding or (parent.stop_level and not parent.history.unsettled):
-            return not self._has_running_call()
-        if self._is_stopping and self._has_lost_next_outcome():
+        has_nothing_to_settle = parent.stop_level and not parent.history.unsettled
+        if parent.is_halted or parent.unwinding or has_nothing_to_settle or self._has_lost_next_outcome():
             return not self._has_running_call()
         if self._record.has_ended:
             return code.has_ended and not self._endings
@@ -118,9 +117,9 @@ class Embedding(BranchRunner):
         return not self._has_running_call() if self._is_stopping else code.has_ended
 
     def _has_lost_next_outcome(self) -> bool:
-        """Whether the call that the replay needs next has ended with no outcome, as one does that diverges."""
+        """Whether a stopping replay's next call has ended with no outcome, as one does that diverges."""
         ending = self._endings[0] if self._endings else None
-        if ending is None or ending.is_cancelled or ending.branch in self._live:
+        if ending is None or not self._is_stopping or ending.is_cancelled or ending.branch in self._live:
             return False
         return (keyed := self._calls.get(ending.branch)) is not None and keyed.outcome is PENDING
 
