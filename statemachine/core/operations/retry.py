@@ -39,22 +39,19 @@ class Retry:
             return None
         import tenacity
 
+        longest_us = max(to_microseconds(self.max_wait), to_microseconds(self.wait))
+        growing = tenacity.wait_exponential(to_microseconds(self.wait) / SECOND, longest_us / SECOND, self.factor)
         policy = tenacity.Retrying(
             stop=tenacity.stop_after_attempt(self.retries + 1),
             retry=tenacity.retry_if_exception_type(self.on) | tenacity.retry_if_exception_type(NotApplied),
-            wait=tenacity.wait_exponential_jitter(
-                multiplier=to_microseconds(self.wait) / SECOND,
-                max=max(to_microseconds(self.max_wait), to_microseconds(self.wait)) / SECOND,
-                exp_base=self.factor,
-                jitter=to_microseconds(self.jitter) / SECOND,
-            ),
+            wait=growing + tenacity.wait_random(0, to_microseconds(self.jitter) / SECOND),
         )
         state = tenacity.RetryCallState(policy, None, (), {})
         state.attempt_number = failures
         state.set_exception((type(error), error, None))
         if not policy.retry(state) or policy.stop(state):
             return None
-        return max(to_microseconds(policy.wait(state)), retry_after_us(error))
+        return max(min(to_microseconds(policy.wait(state)), longest_us), retry_after_us(error))
 
 
 def retry_after_us(error: object) -> int:
