@@ -14,6 +14,8 @@ import msgspec
 
 from jalon.common.wording import missing_extra
 from jalon.providers.models.messages import ToolDefinition
+from jalon.providers.redaction import Secrets
+from jalon.providers.text import storable
 from jalon.providers.tools.results import Effect, ToolResult, present
 from jalon.providers.tools.workspace import Workspace
 from jalon.specs.mcp import McpServer, variables_in
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 CONNECT_SECONDS = 60.0
 CALL_SECONDS = 600.0
 NAME_CHARS = 64
+# Instructions are sent with every request to the model, so they get less room than a result.
+INSTRUCTIONS_CHARS = 8_000
 
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|AUTH|CREDENTIAL|COOKIE|_PAT$", re.IGNORECASE)
 
@@ -70,16 +74,33 @@ class McpServers:
         check_prefixes(self.servers)
         self._current: dict[str, Connection] = {}
         self._open: set[Connection] = set()
+        self._sessions: dict[str, str] = {}
 
-    async def list_tools(self, server: str) -> tuple[McpTool, ...]:
+    def session_of(self, server: str) -> str | None:
+        """A random id of the connection that the server's latest call used. A renewed session has a new one."""
+        return self._sessions.get(server)
+
+    async def instructions(self, server: str) -> str:
+        """What the server's handshake says about using it, redacted, storable and capped; or McpNotSent."""
+        connection, client = await self._connect(server)
+        text = storable(connection.secrets.redact(client.instructions or "")).strip()
+        if (excess := len(text) - INSTRUCTIONS_CHARS) > 0:
+            return f"{text[:INSTRUCTIONS_CHARS]}\n[Instructions cut: {excess} characters left out.]"
+        return text
+
+    async def list_tools(self, server: str, *, may_resend: bool = True) -> tuple[McpTool, ...]:
         """Every tool of a server, or McpNotSent."""
         connection, client = await self._connect(server)
+        from jalon.providers.mcp_connection import classify_failure
+
         try:
             with connection.in_use():
                 async with asyncio.timeout(self.connect_seconds):
                     listed = await _list_pages(client)
         except Exception as error:
             await connection.close()
+            if may_resend and classify_failure(error) == "session_lost":
+                return await self.list_tools(server, may_resend=False)
             cause = _explain(connection, error, self.connect_seconds)
             raise McpNotSent(f"MCP server {server!r} did not list its tools: {cause}. Try again.") from None
         tools: dict[str, McpTool] = {}
@@ -99,6 +120,7 @@ class McpServers:
         connection, client = await self._connect(tool.server)
         from jalon.providers.mcp_connection import classify_failure
 
+        self._sessions[tool.server] = connection.id
         try:
             with connection.in_use():
                 async with asyncio.timeout(self.call_seconds):
@@ -110,10 +132,13 @@ class McpServers:
         except Exception as error:
             failure = error
         else:
-            return present(_as_text(result), connection.secrets, is_error=result.is_error)
+            return present(_as_text(result, connection.secrets), connection.secrets, is_error=result.is_error)
         verdict = classify_failure(failure)
         if verdict == "answered":
             return present(connection.describe(failure), connection.secrets, is_error=True)
+        if verdict == "unreadable":
+            text = f"The tool may have acted, but its answer could not be read: {connection.describe(failure)}."
+            return present(text, connection.secrets, is_error=True)
         await connection.close()
         if verdict == "session_lost" and may_resend:
             return await self.call(tool, arguments, may_resend=False)
@@ -165,7 +190,7 @@ class McpServers:
 
 def _explain(connection: "Connection", error: Exception, seconds: float) -> str:
     cause = TimeoutError(f"no answer in {seconds:g} s") if isinstance(error, TimeoutError) else error
-    return connection.describe(cause)
+    return present(connection.describe(cause), connection.secrets).text
 
 
 def _credentials(written: McpServer, expanded: McpServer, environment: Mapping[str, str]) -> list[str]:
@@ -199,7 +224,7 @@ def _effect(tool: "types.Tool") -> Effect:
     return "idempotent" if tool.annotations and tool.annotations.idempotent_hint else "once"
 
 
-def _as_text(result: "types.CallToolResult") -> str:
+def _as_text(result: "types.CallToolResult", secrets: Secrets) -> str:
     parts = []
     for block in result.content:
         if block.type == "text":
@@ -210,9 +235,36 @@ def _as_text(result: "types.CallToolResult") -> str:
             parts.append(getattr(block.resource, "text", f"[Binary resource left out: {block.resource.uri}]"))
         else:
             parts.append(f"[Left out: {block.type} of type {block.mime_type}]")
-    if not parts and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
+    structured = result.structured_content
+    if structured is not None and not _repeats(structured, parts):
+        parts.append(json.dumps(_redact_strings(structured, secrets), ensure_ascii=False))
     return "\n".join(parts) or "[No output.]"
+
+
+def _repeats(structured: Any, parts: list[str]) -> bool:
+    """Whether the text already holds the structured content, as it does when an SDK made both from one value."""
+    values = [structured]
+    if isinstance(structured, dict) and list(structured) in (["result"], ["content"]):
+        values += structured.values()
+    parsed = [_parse_json(part) for part in parts]
+    # A list comes as one block for each item.
+    return bool(parts) and any(value in (*parts, *parsed, parts, parsed) for value in values)
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _redact_strings(value: Any, secrets: Secrets) -> Any:
+    """Once written as JSON, a secret with a quote or a backslash would no longer be recognised."""
+    if isinstance(value, dict):
+        return {secrets.redact(key): _redact_strings(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redact_strings(item, secrets) for item in value]
+    return secrets.redact(value) if isinstance(value, str) else value
 
 
 def _plain(name: str) -> str:
@@ -232,6 +284,11 @@ def check_prefixes(servers: Mapping[str, McpServer]) -> None:
                 f"{server.file}: the tools of {owner!r} and {name!r} would both start with {_prefix(name)}. "
                 "Rename one of the servers."
             )
+
+
+def full_name(tool: McpTool) -> str:
+    """`mcp__server__tool` before any shortening or digest. Tools whose names clash share it."""
+    return _prefix(tool.server) + _plain(tool.name)
 
 
 def _function_name(server: str, tool: str, taken: Container[str]) -> str:

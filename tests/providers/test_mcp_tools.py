@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from support.liveness import is_alive, read_pid
 
-from jalon.providers.mcp import McpNotSent, McpOutcomeUnknown, McpServers, McpTool
+from jalon.providers.mcp import McpNotSent, McpOutcomeUnknown, McpServers, McpTool, full_name
 from jalon.providers.models.messages import ToolDefinition
 from jalon.providers.processes import wait_until_gone
 from jalon.providers.redaction import Secrets
@@ -67,9 +67,12 @@ def serving(transport, directory, token=""):
 async def check_tools_and_results(servers):
     tools = {t.name: t for t in await servers.list_tools("shop")}
     names = {t.definition.name for t in tools.values()}
-    assert len(names) == 12 and all(re.fullmatch(r"mcp__shop__[\w-]{1,53}", name) for name in names)
+    assert len(names) == 14 and all(re.fullmatch(r"mcp__shop__[\w-]{1,53}", name) for name in names)
     assert tools["files_list"].definition.name == "mcp__shop__files_list"
     assert [tools[name].effect for name in ("add", "picture", "append")] == ["none", "idempotent", "once"]
+    assert full_name(tools["long" * 20]) == "mcp__shop__" + "long" * 20
+    assert full_name(tools["files.list"]) == "mcp__shop__files_list"
+    assert await servers.instructions("shop") == "Count before you add."
     assert tools["add"].definition.description == "Add two numbers."
     assert tools["add"].definition.parameters["required"] == ["a", "b"]
 
@@ -80,6 +83,14 @@ async def check_tools_and_results(servers):
     for in_protocol, cause in ((False, "out of stock"), (True, "no such order")):
         failure = await servers.call(tools["fail"], {"in_protocol": in_protocol})
         assert failure.is_error and cause in failure.text
+
+    session = servers.session_of("shop")
+    for code in (-32000, -32001, -32600, -32700):
+        failure = await servers.call(tools["fail"], {"in_protocol": True, "code": code})
+        assert failure == ToolResult("no such order", is_error=True)
+    large = await servers.call(tools["repeat"], {"times": 600_000})
+    assert not large.is_error and "570000 characters left out" in large.text
+    assert servers.session_of("shop") == session
 
 
 def test_a_stdio_server_is_shared_by_all_tasks_gets_no_model_key_and_ends_on_close(tmp_path, monkeypatch):
@@ -154,6 +165,8 @@ def test_over_http_only_a_call_that_may_have_arrived_is_a_doubt(tmp_path, monkey
             with pytest.raises(expected):
                 await servers.call(tool("append"), {"line": status})
             assert (await servers.call(tool("add"), {"a": 1, "b": 1})).text == "2"
+        with pytest.raises(McpOutcomeUnknown, match="HTTP 429"):
+            await servers.call(tool("two_rounds"), {})
         with pytest.raises(McpOutcomeUnknown):
             await servers.call(tool("crash"), {})
         process.wait()
@@ -168,8 +181,9 @@ def test_over_http_only_a_call_that_may_have_arrived_is_a_doubt(tmp_path, monkey
 def test_a_session_that_the_server_forgot_is_renewed_and_the_call_runs_once(tmp_path):
     async def scenario(servers):
         await check_tools_and_results(servers)
-        (tmp_path / "status").write_text("404")
-        assert await servers.call(tool("append"), {"line": "once"}) == ToolResult("appended")
+        for status in ("404", "400"):
+            (tmp_path / "status").write_text(status)
+            assert await servers.call(tool("append"), {"line": status}) == ToolResult("appended")
         process.kill()
         await asyncio.to_thread(process.wait)
         with pytest.raises(McpNotSent):
@@ -178,12 +192,22 @@ def test_a_session_that_the_server_forgot_is_renewed_and_the_call_runs_once(tmp_
     (tmp_path / "legacy").touch()
     with serving("http", tmp_path) as (url, process):
         run(scenario, McpServer("shop", "mcp.json", "http", url=url), tmp_path)
-    assert (tmp_path / "appended").read_text() == "once\n"
+    assert (tmp_path / "appended").read_text() == "404\n400\n"
 
 
 def test_the_older_sse_transport_works(tmp_path):
     with serving("sse", tmp_path) as (url, _):
         run(check_tools_and_results, McpServer("shop", "mcp.json", "sse", url=url), tmp_path)
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("transport", ["http", "sse"])
+def test_a_result_of_many_megabytes_is_an_answer(tmp_path, transport):
+    (tmp_path / "legacy").touch()
+    with serving(transport, tmp_path) as (url, _):
+        server = McpServer("shop", "mcp.json", transport, url=url)
+        result = run(lambda servers: servers.call(tool("repeat"), {"times": 20_000_000}), server, tmp_path)
+    assert "19970000 characters left out" in result.text
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ class PagedServer(MCPServer):
         return types.ListToolsResult(tools=tools[start : start + 2], next_cursor=following)
 
 
-server = PagedServer("test", log_level="ERROR")
+server = PagedServer("test", instructions="Count before you add.", log_level="ERROR")
 READ_ONLY = types.ToolAnnotations(read_only_hint=True)
 
 
@@ -59,8 +59,20 @@ def append(line: str) -> str:
 
 
 @server.tool()
-def fail(in_protocol: bool = False) -> str:
-    raise MCPError(types.INVALID_PARAMS, "no such order") if in_protocol else ToolError("out of stock")
+def repeat(times: int) -> str:
+    return "x" * times
+
+
+@server.tool()
+def fail(in_protocol: bool = False, code: int = types.INVALID_PARAMS) -> str:
+    raise MCPError(code, "no such order") if in_protocol else ToolError("out of stock")
+
+
+@server.tool()
+def two_rounds() -> types.InputRequiredResult:
+    """Ask to be called again, and have that round refused."""
+    Path("status").write_text("429")
+    return types.InputRequiredResult(request_state="half done")
 
 
 @server.tool()
