@@ -4,6 +4,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Final, TypeVar, cast
@@ -12,13 +13,14 @@ import msgspec
 import typer
 
 from jalon.cli import inputs
-from jalon.cli.terminal import complain_of, line, note, print_json, show
+from jalon.cli.terminal import complain_of, line, note, print_json, show, warning_lines
 from jalon.common.files import write_whole
 from jalon.journal.values.codec import JSON
 from jalon.specs.text import InvalidFile
 from jalon.statemachine.core.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from jalon.specs.language.compiled import Program
     from jalon.statemachine.strategies.launch import LoadedProgram
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,14 +30,18 @@ ProgramFlags = dict[str, Any]
 commands = typer.Typer()
 
 _SUFFIXES: Final = (".tb", ".json")
-_PATHS: Final = ("manifest", "secrets", "resource_bindings", "agent_decision_provider", "source_root")
+_PATHS: Final = ("manifest", "secrets", "resource_bindings", "agent_decision_provider")
+_SHOWS_THE_LOG: Final = ContextVar("shows_the_log", default=False)
 
 
 def _flag(metavar: str, help: str, kind: Any = str) -> Any:
     return Annotated[kind | None, typer.Option(metavar=metavar, help=f".tb: {help}")]
 
 
-SourceRoot = Annotated[str | None, typer.Option(metavar="DIR", help=".tb: where imported modules are.")]
+SourceRoot = Annotated[
+    list[str] | None, typer.Option(metavar="DIR", help=".tb: where imported modules are. Repeatable; the first wins.")
+]
+HostFile = Annotated[str | None, typer.Option(metavar="FILE", help=".tb: also check this file, as a run would.")]
 _FLAGS: Final = {
     "entry": _flag("NAME", "the strategy to run, by name or reference."),
     "manifest": _flag("FILE", "binds tools to handlers, with their grants."),
@@ -71,11 +77,25 @@ def expand_parameter(name: str, flags: Sequence[Parameter], collect: Callable[..
     return decorate
 
 
-with_program_flags: Final = expand_parameter(
+_expand_flags: Final = expand_parameter(
     "program",
     [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=flag) for name, flag in _FLAGS.items()],
     lambda **flags: {name: value for name, value in flags.items() if value is not None},
 )
+
+
+def with_program_flags(command: F) -> F:
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> Any:
+        # A run logs its program's warnings, and `run` would then show them twice.
+        is_watched = command.__name__ == "run" and not (given["quiet"] or given["queue"] or given["detach"])
+        token = _SHOWS_THE_LOG.set(is_watched)
+        try:
+            return command(**given)
+        finally:
+            _SHOWS_THE_LOG.reset(token)
+
+    return _expand_flags(cast(F, wrapper))
 
 
 def split(target: str) -> tuple[str, str | None] | None:
@@ -111,7 +131,13 @@ def flags_of(options: dict[str, Any]) -> ProgramFlags:
 
 def from_here(flags: ProgramFlags) -> ProgramFlags:
     """With paths that mean the same in any folder."""
-    return flags | {name: os.path.abspath(os.path.expanduser(flags[name])) for name in _PATHS if name in flags}
+    from jalon.specs.language.loading import list_roots
+
+    def whole(path: str) -> str:
+        return os.path.abspath(os.path.expanduser(path))
+
+    roots = {"source_root": list(map(whole, list_roots(flags["source_root"])))} if "source_root" in flags else {}
+    return flags | {name: whole(flags[name]) for name in _PATHS if name in flags} | roots
 
 
 def open_program(target: str, flags: ProgramFlags, model: str | None) -> tuple["LoadedProgram", str | None]:
@@ -123,31 +149,43 @@ def open_program(target: str, flags: ProgramFlags, model: str | None) -> tuple["
     entry = options.pop("entry", None)
     if named and entry and named != entry:
         raise InvalidInput(f"The target names {named}, and --entry names {entry}. Give one of them.")
-    return LoadedProgram(file, read_options(options | {"model": model})), named or entry
+    loaded = LoadedProgram(file, read_options(options | {"model": model}))
+    if not _SHOWS_THE_LOG.get():
+        show(warning_lines(loaded.warnings), stderr=True)
+    return loaded, named or entry
 
 
-def check_program(file: str, source_root: str | None, *, as_json: bool) -> bool:
-    from jalon.specs.language.faults import Faults
+def _examine(file: str, warnings: list[str], source_root: str | Sequence[str] | None, **files: str | None) -> "Program":
+    """Raises InvalidFile, after adding the warnings that were found by then."""
+    from jalon.specs.hosting.manifest import find_ignored
     from jalon.specs.language.loading import load_program
 
-    found: dict[str, Any] = {"ok": False, "name": None, "errors": [], "warnings": [], "faults": []}
+    program = load_program(file, source_root=source_root, warnings=warnings)
+    paths = (files.get(name) for name in ("manifest", "secrets", "resource_bindings"))
+    warnings += find_ignored(program, lambda given: Path(os.path.expanduser(given)), *paths)
+    return program
+
+
+def check_program(
+    file: str, source_root: str | Sequence[str] | None, *, as_json: bool, **host_files: str | None
+) -> bool:
+    """`host_files` are any of `manifest`, `secrets` and `resource_bindings`."""
+    from jalon.specs.language.faults import Faults
+
+    warnings: list[str] = []
+    found: dict[str, Any] = {"ok": False, "name": None, "errors": [], "warnings": warnings, "faults": []}
+    failure = None
     try:
-        found |= {"ok": True, "name": load_program(Path(file), source_root=_root(source_root)).module}
+        found |= {"ok": True, "name": _examine(file, warnings, source_root, **host_files).module}
     except InvalidFile as error:
-        faults = msgspec.to_builtins(error.faults) if isinstance(error, Faults) else []
-        listed = [f"{it['file']}:{it['line']}:{it['column']}: {it['code']}: {it['message']}" for it in faults]
-        found |= {"errors": listed or [str(error)], "faults": faults}
-        if not as_json:
-            complain_of(error)
+        failure, faults = error, error.faults if isinstance(error, Faults) else []
+        found |= {"errors": [it.as_line() for it in faults] or [str(error)], "faults": msgspec.to_builtins(faults)}
     if as_json:
         print_json(found)
-    elif found["ok"]:
-        show([line(f"{found['name']} is valid.")])
-    return bool(found["ok"])
-
-
-def _root(given: str | None) -> Path | None:
-    return None if given is None else Path(os.path.expanduser(given))
+    else:
+        show(warning_lines(warnings), stderr=True)
+        complain_of(failure) if failure else show([line(f"{found['name']} is valid.")])
+    return failure is None
 
 
 @commands.command("compile")
@@ -155,6 +193,9 @@ def compile_program(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A .tb source.")],
     out: Annotated[str | None, typer.Option(metavar="FILE", help="Default: beside it, as NAME.air.json.")] = None,
     source_root: SourceRoot = None,
+    manifest: HostFile = None,
+    secrets: HostFile = None,
+    resource_bindings: HostFile = None,
 ) -> None:
     """Check a program and write its compiled form, which runs without its sources. Exits 1 on faults.
 
@@ -162,7 +203,7 @@ def compile_program(
     """
     from jalon.specs.language.compiled import FORMAT
     from jalon.specs.language.faults import Faults
-    from jalon.specs.language.loading import compile_file, dump
+    from jalon.specs.language.loading import dump
     from jalon.specs.language.reading import may_replace
 
     if file.lower().endswith(".json"):
@@ -172,11 +213,15 @@ def compile_program(
         raise InvalidInput(f"--out must end in .json, as in program.air.json, and {written} doesn't.")
     if not written.name.lower().endswith(".air.json") and not may_replace(written, FORMAT):
         raise InvalidInput(f"{written} is not a compiled program, so it is kept. Choose another --out, or delete it.")
+    warnings: list[str] = []
+    host_files = {"manifest": manifest, "secrets": secrets, "resource_bindings": resource_bindings}
     try:
-        program = compile_file(Path(file), source_root=_root(source_root))
+        program = _examine(file, warnings, source_root, **host_files)
     except Faults as faults:
         complain_of(faults)
         raise typer.Exit(1) from None
+    finally:
+        show(warning_lines(warnings), stderr=True)
     try:
         write_whole(written, dump(program))
     except OSError as error:

@@ -32,4 +32,5 @@ class Options(Struct, frozen=True, omit_defaults=True):
     parallel_limits: ParallelLimits = ParallelLimits()
     human_decisions: Decisions = {}
     initiator: str | None = None
-    source_root: str | None = None
+    # One root is a text, as in runs that could have no more.
+    source_root: str | tuple[str, ...] | None = None

@@ -95,12 +95,22 @@ class Body:
         name, gives = self._routine.name, self._routine.gives
         if line.parts and (gives or self._damaged):
             return self._typer.check(line.parts[0], gives or UNKNOWN, f"What `{name}` gives", "InvalidGiveValue")
-        if line.parts and (type := self._typer.infer(line.parts[0])[1]) != UNKNOWN:
-            hint = f"Add `gives {type}` to it, or write `give` alone."
-            self._report(line.parts[0], "InvalidGiveValue", f"`{name}` doesn't declare that it gives a value.", hint)
-        elif gives and gives != UNKNOWN and not line.held:
+        if line.parts:
+            return self._undeclared(line.parts[0])
+        if gives and gives != UNKNOWN and not line.held:
             self._report(line, "InvalidGiveValue", f"`{name}` must give {gives}.", "Write the value after `give`.")
         return None
+
+    def _undeclared(self, given: Node) -> x.Expression:
+        """No caller can take it with `into`, but it may be the result of a run."""
+        value, type = self._typer.infer(given)
+        message = f"`{self._routine.name}` doesn't declare that it gives a value."
+        hint = f"Add `gives {type}` to it, or write `give` alone."
+        if type != UNKNOWN and self._routine.kind in ("strategy", "skill"):
+            self._report.warn(given, "UndeclaredGive", message, hint)
+        elif type != UNKNOWN:
+            self._report(given, "InvalidGiveValue", message, hint)
+        return value
 
     def _if(self, chain: list[Line]) -> tuple[c.Statement, Ends]:
         branches: list[c.Branch] = []

@@ -1,5 +1,6 @@
 """From sources to a checked program, module by module, each after those that it imports."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,9 +15,9 @@ from jalon.specs.language.outline import Line
 from jalon.specs.language.sources import Source, Sources
 
 
-def check(path: Path, source_root: Path | None) -> Program:
+def check(path: Path, roots: Sequence[Path], warnings: list[str]) -> Program:
     found: list[Fault] = []
-    sources = Sources(path, source_root, found)
+    sources = Sources(path, roots, found)
     build = Build(Program(version=VERSION, module=sources.entry.name))
     modules: dict[Source, Module] = {}
     for source in sources.ordered:
@@ -29,10 +30,14 @@ def check(path: Path, source_root: Path | None) -> Program:
         check_routines(module)
         _tighten(module, run_limits(module))
         triggers = triggers_of(module)
+    warned = [(fault, it.file) for it in modules.values() for fault in it.report.warnings]
+    warnings += (f"{fault.as_line()} {fault.hint}" for fault, _ in warned)
     if found:
         raise in_order(found)
     memories = tuple(ref for it in modules.values() for ref, _ in it.lines("memory"))
-    return replace(build.program, limits=module.limits, memories=memories, triggers=triggers)
+    # A compiled program holds no path that depends on where its sources were.
+    kept = tuple(f"{replace(fault, file=file).as_line()} {fault.hint}" for fault, file in warned)
+    return replace(build.program, limits=module.limits, memories=memories, triggers=triggers, warnings=kept)
 
 
 def _tighten(module: Module, limits: dict[str, int]) -> None:

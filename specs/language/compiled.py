@@ -169,7 +169,10 @@ class Trigger(_Part, frozen=True):
 
 
 class Program(_Part, frozen=True):
-    """A module with all that it imports. Every key but those of `limits` is a reference, `kind:module/Name`."""
+    """A module with all that it imports. Every key but those of `limits` is a reference, `kind:module/Name`.
+
+    It keeps the compiler's `warnings`, so that whoever runs it without its sources sees them too.
+    """
 
     version: str
     module: str
@@ -180,3 +183,4 @@ class Program(_Part, frozen=True):
     memories: tuple[str, ...] = ()
     routines: dict[str, Routine] = {}
     triggers: dict[str, Trigger] = {}
+    warnings: tuple[str, ...] = ()

@@ -30,6 +30,9 @@ class Fault(Struct, frozen=True):
     source: str = ""
     length: int = 1
 
+    def as_line(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}: {self.code}: {self.message}"
+
     def __str__(self) -> str:
         margin = " " * len(str(self.line))
         lines = [f"error[{self.code}]: {self.message}", f"{margin}--> {self.file}:{self.line}:{self.column}"]
@@ -78,6 +81,7 @@ class Report:
         self.file = file
         self.lines: list[str] = []
         self.found = found
+        self.warnings: list[Fault] = []
 
     def __call__(self, at: Located, code: str, message: str, hint: str) -> None:
         line, start, end = at.span
@@ -85,6 +89,11 @@ class Report:
         self.found.append(Fault(self.file, line, start + 1, code, _short(message), _short(hint), source, end - start))
         if len(self.found) >= MAX_FAULTS:
             raise in_order(self.found)
+
+    def warn(self, at: Located, code: str, message: str, hint: str) -> None:
+        line, start, _ = at.span
+        if len(self.warnings) < MAX_FAULTS:
+            self.warnings.append(Fault(self.file, line, start + 1, code, _short(message), _short(hint)))
 
     def too_deep(self, at: Located, what: str) -> None:
         message = f"{what} is nested more than {MAX_LEVELS} levels deep, which is the limit."

@@ -2,6 +2,8 @@
 
 import codecs
 import gc
+import os
+from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
 
@@ -11,6 +13,8 @@ from jalon.specs.language.compiled import FORMAT, VERSION, Program
 from jalon.specs.language.reading import MAX_COMPILED_BYTES, read_bytes
 from jalon.specs.text import InvalidFile
 
+Roots = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+
 
 class _File(msgspec.Struct):
     version: str = ""
@@ -18,21 +22,45 @@ class _File(msgspec.Struct):
     program: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def load_program(path: str | Path, *, source_root: str | Path | None = None) -> Program:
+def list_roots(given: Roots) -> list[str]:
+    """From none, one or several."""
+    several = [given] if isinstance(given, str | os.PathLike) else given or []
+    return [os.fspath(root) for root in several]
+
+
+def _is_compiled(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".json"
+
+
+def warn_of_roots(path: str | Path, source_root: Roots) -> list[str]:
+    if source_root and _is_compiled(path):
+        return [f"The source root is ignored: {path} is compiled, and holds all that it imports."]
+    return []
+
+
+def load_program(path: str | Path, *, source_root: Roots = None, warnings: list[str] | None = None) -> Program:
     """From a compiled file if its name ends in `.json`, and otherwise from a source. Raises InvalidFile."""
-    path = Path(path)
-    return _load_compiled(path) if path.suffix.lower() == ".json" else compile_file(path, source_root=source_root)
+    if not _is_compiled(path):
+        return compile_file(path, source_root=source_root, warnings=warnings)
+    program = _load_compiled(Path(path))
+    if warnings is not None:
+        warnings += (*program.warnings, *warn_of_roots(path, source_root))
+    return program
 
 
-def compile_file(path: str | Path, *, source_root: str | Path | None = None) -> Program:
-    """Raises Faults with all that is wrong in it and its imports, or InvalidFile if it can't be opened."""
+def compile_file(path: str | Path, *, source_root: Roots = None, warnings: list[str] | None = None) -> Program:
+    """Raises Faults with all that is wrong in it and its imports, or InvalidFile if it can't be opened.
+
+    `warnings` is added to even if there are faults. It names files as faults do, by paths that can be opened.
+    """
     from jalon.specs.language.checker import check
 
     # A source's trees all live to the end, and collections that went over them would take two thirds of the time.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return check(Path(path), None if source_root is None else Path(source_root))
+        roots = [Path(os.path.expanduser(root)) for root in list_roots(source_root)]
+        return check(Path(path), roots, [] if warnings is None else warnings)
     finally:
         if was_collecting:
             gc.enable()

@@ -1,10 +1,13 @@
 """Finding and reading a module and all that it imports."""
 
+import functools
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Final
 
+from jalon.specs.folders import is_home
 from jalon.specs.language.faults import Fault, Report, Span, listed, suggest
 from jalon.specs.language.outline import Line, outline
 from jalon.specs.language.parsing import Node
@@ -59,21 +62,29 @@ def _read_lines(path: Path, report: Report) -> list[str]:
 class Sources:
     """`ordered` has each module after those that it imports, and so the `entry` last."""
 
-    def __init__(self, path: Path, root: Path | None, found: list[Fault]) -> None:
-        if root is not None and not os.path.isdir(root):
-            raise InvalidFile(f"The source root {root} is not a folder. Give the one that holds the modules.")
+    def __init__(self, path: Path, roots: Sequence[Path], found: list[Fault]) -> None:
+        for root in roots:
+            if not os.path.isdir(root):
+                raise InvalidFile(f"The source root {root} is not a folder. Give the one that holds the modules.")
         self.entry = Source(path, found)
-        self.root = root or _root_of(self.entry)
+        self._roots = list(roots) or [_root_of(self.entry)]
         self.ordered: list[Source] = []
         self._found = found
         self._by_name: dict[str, Source | None] = {self.entry.name: self.entry}
         self._folders: dict[Path, dict[str, list[Path]]] = {}
+        self._searched = list(self._roots)
         self._follow_imports()
 
     def relative(self, source: Source) -> str:
-        path, root = Path(os.path.abspath(source.path)), os.path.abspath(self.root)
-        name = path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+        path, roots = Path(os.path.abspath(source.path)), map(os.path.abspath, self._searched)
+        name = next((path.relative_to(root).as_posix() for root in roots if path.is_relative_to(root)), path.name)
         return name.encode(errors="replace").decode()
+
+    @functools.cached_property
+    def _packages(self) -> list[Path]:
+        """Each `packages/*/src` of the roots, and of the nearest folder above the entry that has any."""
+        found = [package for root in self._roots for package in _packages_in(root)]
+        return found + _packages_above(self.entry.path)
 
     def _follow_imports(self) -> None:
         trail = {self.entry: iter(self.entry.root.all("import"))}
@@ -96,21 +107,40 @@ class Sources:
                 if is_new:
                     trail[other] = iter(other.root.all("import"))
 
+    def _locate(self, named: Node, importer: Source) -> Path | None:
+        """Under the first root that has it, or else beside the importer, or else in one package."""
+        # The grammar allows only words in a module's name, so this path can't leave a root.
+        name, file = named.text, f"{named.text.replace('.', '/')}.tb"
+        if path := next((root / file for root in self._roots if os.path.isfile(root / file)), None):
+            return path
+        beside = self._modules_in(importer.path.parent)
+        if len(files := beside.get(name, [])) == 1:
+            return files[0]
+        # By their real paths, since one package may be reached in two ways.
+        holders = list({os.path.realpath(it): it for it in self._packages if os.path.isfile(it / file)}.values())
+        if files:
+            message = f"{listed([it.name for it in files], 'and')} each declare `module {name}`."
+            importer.report(named, "AmbiguousModule", message, "Rename all of these modules but one.")
+        elif len(holders) > 1:
+            message = f"{listed(map(str, holders), 'and')} each hold {file}."
+            hint = "Rename all of these modules but one, or give the folder that you mean as a source root."
+            importer.report(named, "AmbiguousModule", message, hint)
+        elif holders:
+            self._searched += holders
+            return holders[0] / file
+        else:
+            folders = [(root / file).parent for root in (*self._roots, *self._packages)]
+            known = {*beside, *(it for folder in folders for it in self._modules_in(folder))} - {name, importer.name}
+            advice = f"Write it as {self._roots[0] / file}, or give the source root that holds it."
+            importer.report(
+                named, "ModuleNotFound", f"There is no module `{name}`.", suggest(name, sorted(known), advice)
+            )
+        return None
+
     def _find(self, named: Node, importer: Source) -> Source | None:
-        # The grammar allows only words in a module's name, so this path can't leave the root.
-        name, path = named.text, self.root / f"{named.text.replace('.', '/')}.tb"
-        if not os.path.isfile(path):
-            beside = self._modules_in(importer.path.parent)
-            if name not in beside:
-                known = {*beside, *self._modules_in(path.parent)} - {name, importer.name}
-                hint = suggest(name, sorted(known), f"Write it as {path}, or give the source root that holds it.")
-                importer.report(named, "ModuleNotFound", f"There is no module `{name}`.", hint)
-                return None
-            path, *others = beside[name]
-            if others:
-                message = f"{listed([it.name for it in beside[name]], 'and')} each declare `module {name}`."
-                importer.report(named, "AmbiguousModule", message, "Rename all of these modules but one.")
-                return None
+        name = named.text
+        if (path := self._locate(named, importer)) is None:
+            return None
         try:
             source = Source(path, self._found)
         except Unreadable as error:
@@ -132,6 +162,24 @@ class Sources:
                 if line := _MODULE_LINE.search(text):
                     modules.setdefault(line[1], []).append(path)
         return self._folders[folder]
+
+
+def _packages_in(folder: Path) -> list[Path]:
+    try:
+        names = sorted(name for name in os.listdir(folder / "packages") if not name.startswith("."))
+    except OSError:
+        return []
+    return [src for name in names if os.path.isdir(src := folder / "packages" / name / "src")]
+
+
+def _packages_above(file: Path) -> list[Path]:
+    """The search ends at the repository or at home, so that another project's modules are not taken."""
+    for folder in Path(os.path.abspath(file)).parents:
+        if found := _packages_in(folder if file.is_absolute() else Path(os.path.relpath(folder))):
+            return found
+        if is_home(folder) or os.path.exists(folder / ".git"):
+            break
+    return []
 
 
 def _root_of(entry: Source) -> Path:

@@ -1,7 +1,7 @@
 """`jalon.program`. The rest of the package is imported only when it is called."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from jalon.statemachine.core.frontend import Call
@@ -23,11 +23,12 @@ def program(
     parallel_limits: Mapping[str, int] | None = None,
     human_decisions: Mapping[str, Literal["approved", "rejected"]] | None = None,
     initiator: str | None = None,
-    source_root: File | None = None,
+    source_root: File | Sequence[File] | None = None,
 ) -> Call[Any]:
     """A durable call of a `.tb` program's strategy, from its source or its compiled form. Its result is JSON.
 
-    The options are those of `jalon run`. Paths start from the run's working directory.
+    The options are those of `jalon run`. Paths start from the run's working directory. `source_root` is one folder or
+    several.
     """
     options = {name: value for name, value in locals().items() if name not in ("path", "entry", "inputs")}
     from jalon.statemachine.strategies.launch import LazyCall, read_options

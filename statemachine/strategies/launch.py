@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
@@ -12,13 +12,14 @@ from jalon.journal.errors import Unstorable
 from jalon.journal.format.entries import ROOT, Failure, Target
 from jalon.journal.values.canonical import plain, to_json
 from jalon.journal.values.codec import JSON, Codec
+from jalon.specs.hosting.manifest import Manifest, find_ignored
 from jalon.specs.hosting.options import Options, ParallelLimits
 from jalon.specs.language.compiled import VERSION, Program, Trigger
 from jalon.specs.language.evaluate import evaluate
-from jalon.specs.language.loading import load_program
+from jalon.specs.language.loading import list_roots, load_program, warn_of_roots
 from jalon.specs.language.values import ValueFault, conform_arguments
 from jalon.specs.text import InvalidFile
-from jalon.statemachine import connections
+from jalon.statemachine import connections, models
 from jalon.statemachine.core import frontend
 from jalon.statemachine.core.frontend import InvalidInput, Workflow, WorkflowCall
 from jalon.statemachine.strategies.interpreter import Interpreter
@@ -43,9 +44,19 @@ def decode(recorded: str) -> Program:
     return msgspec.json.decode(recorded, type=Program)
 
 
+def roots_of(options: Options, folder: Path) -> list[Path]:
+    return [folder / os.path.expanduser(root) for root in list_roots(options.source_root) if root]
+
+
 def _load(file: str, options: Options, folder: Path) -> Program:
-    root = options.source_root
-    return load_program(folder / os.path.expanduser(file), source_root=folder / root if root else None)
+    return load_program(folder / os.path.expanduser(file), source_root=roots_of(options, folder))
+
+
+def _host_warnings(file: str, stage: Stage) -> list[str]:
+    """What the host has given that a run won't act on. Raises InvalidFile."""
+    given = stage.options
+    found = find_ignored(stage.program, stage.path, given.manifest, given.secrets, given.resource_bindings)
+    return found + warn_of_roots(file, given.source_root)
 
 
 async def _main(
@@ -62,16 +73,23 @@ async def _main(
     ref = find_entry(stage.program, entry)
     checked = check_inputs(stage.program, ref, inputs)
     if not frontend.is_replay():
-        _keep_within_limits(stage)
+        _apply_host_files(file, stage)
     return await Interpreter(stage).run_entry(ref, checked)
 
 
-def _keep_within_limits(stage: Stage) -> None:
-    machine, given = frontend.machine_record(), stage.options.parallel_limits
+def _apply_host_files(file: str, stage: Stage) -> None:
     try:
-        manifest = stage.check_files()
+        manifest, ignored = stage.check_files(), _host_warnings(file, stage)
     except InvalidFile as error:
         raise frontend.halt(Failure("failed", str(error).rstrip("."), "HostFileInvalid", note="Then resume")) from None
+    # A line of the log takes no position and is recorded once, so a resume adds only those that are new.
+    for warning in (*stage.program.warnings, *ignored):
+        frontend.log(f"warning: {warning}")
+    _keep_within_limits(stage, manifest)
+
+
+def _keep_within_limits(stage: Stage, manifest: Manifest) -> None:
+    machine, given = frontend.machine_record(), stage.options.parallel_limits
     frontend.add_limits(stage.program.limits, "The program sets it: change that, and start a new run")
     frontend.add_limits(manifest.run_limits, f"Raise it in {stage.options.manifest}, then resume")
     limits = _host_limits(given)
@@ -128,9 +146,17 @@ def check_inputs(program: Program, ref: str, inputs: object) -> dict[str, Any]:
         raise InvalidInput(f"EntryInputInvalid: {error.message}") from None
 
 
+def _as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def read_options(given: Mapping[str, object]) -> Options:
     """From values by the names of its fields; None is for one that was not given."""
-    values = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in given.items() if v is not None}
+    values = {name: _as_text(value) for name, value in given.items() if value is not None}
+    if isinstance(roots := values.get("source_root"), Sequence) and not isinstance(roots, str | bytes):
+        # One root is recorded in one way however it is given, so that a paused run sees the same arguments.
+        texts = [_as_text(root) for root in roots]
+        values["source_root"] = texts[0] if len(texts) == 1 else texts or None
     try:
         options = msgspec.convert(values, Options)
     except msgspec.ValidationError as error:
@@ -150,9 +176,11 @@ class LoadedProgram:
         self._file, self._options, self._folder = file, options, Path.cwd()
         self.program = _load(file, options, self._folder)
         self.recorded = _encode(self.program)
-        Stage(self.program, options, self._folder).check_files()
+        stage = Stage(self.program, options, self._folder)
+        stage.check_files()
+        self.warnings = [*self.program.warnings, *_host_warnings(file, stage)]
         if options.model:
-            connections.check_model(connections.anchored(options.model, str(self._folder)))
+            models.check_model(models.anchored(options.model, str(self._folder)))
 
     def call(self, entry: str | None, inputs: object, *, checked: bool = True) -> WorkflowCall[Any]:
         """A batch checks the inputs itself, row by row."""

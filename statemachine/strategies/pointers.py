@@ -11,13 +11,13 @@ import msgspec
 
 from jalon.common.files import write_whole
 from jalon.specs.hosting.options import Options
-from jalon.specs.language.loading import load_program
+from jalon.specs.language.loading import list_roots, load_program
 from jalon.specs.language.reading import may_replace
 from jalon.specs.text import InvalidFile, read_json_object
 from jalon.statemachine.core.frontend import InvalidInput, Refused
 from jalon.statemachine.core.runs import Engine, Run, describe_approvers, history_of
 from jalon.statemachine.strategies.humans import HOST, place_of
-from jalon.statemachine.strategies.launch import decode
+from jalon.statemachine.strategies.launch import decode, roots_of
 
 _FORMAT: Final = "jalon-pointer"
 _VERSION: Final = f"{_FORMAT}-1"
@@ -81,14 +81,24 @@ def _is_same_file(run: Run[Any], recorded: str, given: str) -> bool:
     return os.path.realpath(Path(history_of(run).created.cwd, was)) == os.path.realpath(now)
 
 
+def _are_same_paths(run: Run[Any], recorded: object, given: object) -> bool:
+    if not (isinstance(recorded, str | tuple) and isinstance(given, str | tuple)):
+        return False
+    was, now = list_roots(recorded), list_roots(given)
+    return len(was) == len(now) and all(_is_same_file(run, *pair) for pair in zip(was, now, strict=True))
+
+
 def check_program(run: Run[Any], file: str) -> None:
     """Refuse all but the run's own file, however it has changed, and another that holds the same program."""
     recorded = _input_of(run)
     if _is_same_file(run, recorded.file, file):
         return
-    with suppress(InvalidFile):
-        if load_program(os.path.expanduser(file)) == decode(recorded.program):
-            return
+    roots = roots_of(recorded.options, Path(history_of(run).created.cwd))
+    # A copy of the sources may find its imports where the run did, or by itself.
+    for source_root in (roots, None) if roots else (None,):
+        with suppress(InvalidFile):
+            if load_program(os.path.expanduser(file), source_root=source_root) == decode(recorded.program):
+                return
     own = Path(history_of(run).created.cwd, os.path.expanduser(recorded.file))
     raise InvalidInput(f"Run {run.id} is a run of {own}, not of {file}. Check the pointer's path.")
 
@@ -100,7 +110,7 @@ def check_options(run: Run[Any], entry: str | None, given: Options, names: Itera
         raise InvalidInput(f"Run {run.id} is a run of {recorded.entry}, not of {entry}. Check the pointer's path.")
     for name in names:
         was, now = getattr(recorded.options, name), getattr(given, name)
-        if was != now and not (isinstance(was, str) and _is_same_file(run, was, now)):
+        if was != now and not _are_same_paths(run, was, now):
             shown = msgspec.json.encode(was).decode()
             raise InvalidInput(f"Run {run.id} keeps the {name} that it began with, {shown}. Leave that flag out.")
 

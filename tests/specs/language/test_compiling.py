@@ -131,6 +131,76 @@ def test_imports_are_found_under_the_root_or_beside_the_file(write, compiled, tm
     assert str(tmp_path).encode() not in dump(program)
 
 
+IMPORTER = "module app.main\nimport define D from lib.shared\n"
+
+
+def shared(value):
+    return f"module lib.shared\ndefine D as Int = {value}"
+
+
+def test_several_roots_are_searched_in_their_order(write, compiled, tmp_path):
+    write("one/lib/shared.tb", shared(1))
+    write("two/lib/shared.tb", shared(2))
+    write("two/lib/more.tb", "module lib.more\nmemory M")
+    for names, value in ((["one", "two"], 1), (["two", "one"], 2)):
+        program = compiled(f"{IMPORTER}import memory M from lib.more", source_root=[tmp_path / it for it in names])
+        assert (program.constants, program.memories) == ({"define:lib.shared/D": value}, ("memory:lib.more/M",))
+    with pytest.raises(InvalidFile, match="three is not a folder"):
+        compiled(IMPORTER, source_root=[tmp_path / "one", tmp_path / "three"])
+
+
+@pytest.mark.parametrize(
+    ("main", "root"),
+    [
+        ("repo/main.tb", None),
+        ("repo/src/app/main.tb", None),
+        ("repo/packages/app/src/app/main.tb", None),
+        ("repo/main.tb", "repo"),
+        ("elsewhere/main.tb", "repo"),
+    ],
+)
+def test_packages_are_searched_under_a_root_and_above_the_file(write, compiled, tmp_path, main, root):
+    write("repo/packages/common/src/lib/shared.tb", SHARED)
+    program = compiled("module app.main\nimport skill S from lib.shared", main, source_root=root and tmp_path / root)
+    assert program.routines["skill:lib.shared/S"].file.endswith("lib/shared.tb")
+    assert str(tmp_path).encode() not in dump(program)
+
+
+def test_a_package_never_hides_another_module(write, compiled, faults, tmp_path):
+    write("packages/a/src/lib/shared.tb", shared(1))
+    write("packages/b/src/lib/shared.tb", shared(2))
+    [fault] = faults(IMPORTER)
+    assert fault.code == "AmbiguousModule" and "packages/a/src" in fault.message and "packages/b/src" in fault.message
+    assert [*compiled(IMPORTER, source_root=tmp_path / "packages/b/src").constants.values()] == [2]
+    write("beside.tb", shared(3))
+    assert [*compiled(IMPORTER).constants.values()] == [3]
+
+
+def test_packages_outside_the_repository_are_not_searched(write, faults):
+    write("packages/a/src/lib/shared.tb", shared(1))
+    write("repo/.git", "")
+    assert [fault.code for fault in faults(IMPORTER, "repo/main.tb")] == ["ModuleNotFound"]
+
+
+@pytest.mark.parametrize("kind", ["strategy", "skill"])
+def test_a_value_that_is_not_declared_is_a_warning_which_the_compiled_form_keeps(write, compiled, tmp_path, kind):
+    source, warnings = f"module m\n{kind} S\n    do\n        give 1\n", []
+    program = compiled(source, warnings=warnings)
+    said = "main.tb:4:14: UndeclaredGive: `S` doesn't declare that it gives a value. Add `gives Int` to it"
+    assert [each.startswith(f"{tmp_path}/{said}") for each in warnings] == [True]
+    load_program(write("a.json", dump(program)), warnings=(kept := []))
+    assert [each.startswith(said) for each in kept] == [True]
+    assert b"warnings" not in dump(compiled(source.replace("give 1", "give")))
+
+
+def test_a_value_that_is_not_declared_can_not_be_taken_or_come_from_a_function(faults):
+    caller = "strategy T\n    uses S\n    do\n        S\n            into x"
+    assert [it.code for it in faults(f"module m\nstrategy S\n    do\n        give 1\n{caller}")] == [
+        "InvalidResultBinding"
+    ]
+    assert [it.code for it in faults("module m\nfunction F\n    do\n        give 1")] == ["InvalidGiveValue"]
+
+
 def test_importing_only_data_brings_no_limits(write, compiled):
     write("lib/shared.tb", SHARED)
     program = compiled("module m\nimport type E from lib.shared\nimport define D from lib.shared\ndefine X as E = D")

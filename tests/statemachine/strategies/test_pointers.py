@@ -55,6 +55,20 @@ async def test_a_pointer_to_another_program_is_refused(shop, world):
             pointers.check_program(run, file)
 
 
+async def test_a_pointer_takes_the_runs_own_roots_again_and_no_others(shop, world):
+    for name in ("a", "b"):
+        (shop.folder / name).mkdir()
+    shop.write("b/lib.tb", "module lib\nmemory M")
+    shop.source("    import memory M from lib" + SOURCE)
+    run = await world.run(shop.call(source_root=["a", "b"]))
+    shop.write("copy.json", dump(compile_file("t.tb", source_root="b")).decode())
+    pointers.check_program(run, "copy.json")
+    pointers.check_options(run, None, Options(source_root=("./a", str(shop.folder / "b"))), ["source_root"])
+    for others in ("a", ("b", "a")):
+        with pytest.raises(jalon.InvalidInput, match="keeps the source_root"):
+            pointers.check_options(run, None, Options(source_root=others), ["source_root"])
+
+
 @pytest.mark.parametrize("held", ["module t", '{"version": "1.0"}', '{"manifest_version": "touba-manifest-v1"}'])
 async def test_a_pointer_replaces_only_a_pointer_or_an_empty_file(shop, world, held):
     run, _ = await paused(shop, world)
