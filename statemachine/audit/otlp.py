@@ -9,7 +9,6 @@ from hashlib import sha256
 from importlib import metadata
 from typing import Any, Final
 
-import msgspec
 import requests
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from opentelemetry import trace
@@ -25,8 +24,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from jalon.journal.errors import JalonError
 from jalon.journal.format import entries as e
-from jalon.providers.models.messages import Reply
-from jalon.statemachine.agents.tools import TOOL_CALLS
+from jalon.statemachine.audit.genai import Conventions, Operation
 from jalon.statemachine.audit.spans import Span
 from jalon.statemachine.audit.story import Story
 from jalon.statemachine.core.errors import InvalidInput
@@ -98,53 +96,55 @@ def _record(story: Story) -> Sequence[ReadableSpan]:
     provider = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False, id_generator=ids, span_limits=limits)
     provider.add_span_processor(SimpleSpanProcessor(kept))
     tracer = provider.get_tracer("jalon", metadata.version("jalon"))
-    models = {machine.path: machine.about.get("model") for machine in (run.root, *run.agents)}
+    conventions = Conventions(story)
     made: dict[int, trace.Span] = {}
+    ends: dict[int, int] = {}
     machines: dict[str, trace.Span] = {}
-    spans = [span for span in story.spans if not span.is_inline]
-    for span in spans:
-        ids.seq = span.seq
-        parent = trace.set_span_in_context(made[span.parent.owner.seq]) if span.parent else Context()
-        facts = {"jalon.run.id": run.id, **_attributes(span, models.get(span.owner.path))}
+
+    def start(seq: int, during: Span, parent: Span | None, what: Operation, facts: dict[str, Any]) -> trace.Span:
+        ids.seq, ends[seq] = seq, story.last_us if during.end is None else during.end
+        context = trace.set_span_in_context(made[parent.seq]) if parent else Context()
+        kind = trace.SpanKind.CLIENT if what.is_client else trace.SpanKind.INTERNAL
+        known = _known({"jalon.run.id": run.id, **facts}) | _known(what.facts)
+        made[seq] = tracer.start_span(what.name, context, kind, known, start_time=during.start * _NANOSECONDS)
+        return made[seq]
+
+    for span in (span for span in story.spans if not span.is_inline):
+        facts, what = _attributes(span), conventions.operation_of(span) or Operation(span.name, {})
         if span.parent is None:
             facts |= {"jalon.run.name": run.name, "jalon.run.state": run.state, "jalon.run.reason": run.reason}
             facts |= {"jalon.run.head": run.head, "jalon.tokens": run.tokens or None}
-        known = {name: value for name, value in facts.items() if value is not None}
-        made[span.seq] = tracer.start_span(span.name, parent, attributes=known, start_time=span.start * _NANOSECONDS)
+        sent = start(span.seq, span, span.parent and span.parent.owner, what, facts)
         if span.kind == "machine":
-            machines[span.path] = made[span.seq]
+            machines[span.path] = sent
         if error := run.error if span.parent is None else span.error:
-            made[span.seq].set_status(trace.StatusCode.ERROR, error)
+            error_type = span.error_type or run.reason or "_OTHER"
+            sent.set_attribute("error.type", error_type)
+            sent.set_status(trace.StatusCode.ERROR, error_type if conventions.may_quote_messages(span) else error)
+        # A turn is recorded when its step ends, so the step's times are all that is known of its own.
+        for seq, call in conventions.calls_within(span):
+            facts = {"jalon.kind": "turn", "jalon.path": span.path, "jalon.seq": seq, "jalon.outcome": "done"}
+            start(seq, span, span, call, facts)
     for mark in story.marks:
         machines[mark.path].add_event(mark.kind, {"jalon.text": mark.text}, mark.at * _NANOSECONDS)
-    for span in spans:
-        made[span.seq].end((story.last_us if span.end is None else span.end) * _NANOSECONDS)
+    for seq, sent in made.items():
+        sent.end(ends[seq] * _NANOSECONDS)
     if not kept.get_finished_spans():
         raise InvalidInput("OTEL_SDK_DISABLED is set, so no span was made. Unset it, then export again.")
     return kept.get_finished_spans()
 
 
-def _attributes(span: Span, model: str | None) -> dict[str, Any]:
-    facts: dict[str, Any] = {"jalon.kind": span.kind, "jalon.path": span.path, "jalon.seq": span.seq}
-    facts["jalon.outcome"] = span.outcome or "open"
+def _attributes(span: Span) -> dict[str, Any]:
+    facts: dict[str, Any] = {"jalon.kind": span.kind, "jalon.name": span.name, "jalon.path": span.path}
+    facts |= {"jalon.seq": span.seq, "jalon.outcome": span.outcome or "open"}
     match span.entry:
         case e.StepStarted() as intent:
             facts |= {"jalon.step.effect": intent.effect, "jalon.step.attempt": intent.attempt}
-            if intent.counts_toward == TOOL_CALLS:
-                facts |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": span.name}
-            elif span.is_model_call:
-                facts |= {"gen_ai.operation.name": "chat", "gen_ai.request.model": model, **_usage(span)}
         case e.RequestOpened() as opened:
             facts |= {"jalon.request.id": opened.id, "jalon.request.digest": opened.digest}
             facts["jalon.request.by"] = span.by or None
-        case e.RunCreated() | e.MachineStarted() if model:
-            facts |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": span.name}
-    return facts | {"jalon.tokens": span.tokens or None}
+    return facts | {"jalon.tokens": span.tokens or None, "jalon.cost": span.cost or None}
 
 
-def _usage(call: Span) -> dict[str, int]:
-    try:
-        usage = msgspec.json.decode(call.result, type=Reply).usage
-    except msgspec.ValidationError:
-        return {}
-    return {"gen_ai.usage.input_tokens": usage.input_tokens, "gen_ai.usage.output_tokens": usage.output_tokens}
+def _known(facts: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in facts.items() if value is not None}

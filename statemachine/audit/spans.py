@@ -28,6 +28,11 @@ class Span(Struct, eq=False):
     error: str | None = None
     result: Raw = e.NULL
     tokens: int = 0
+    cost: float = 0
+    # The class of the error or, if it has none, its reason.
+    error_type: str = ""
+    # The calls to a model that a step recorded, each with the number of its entry.
+    turns: tuple[tuple[int, e.TurnRecorded], ...] = ()
     by: str = ""
     # A machine that only carries one of its parent's calls, such as an agent's tool call.
     is_inline: bool = False
@@ -77,6 +82,8 @@ class Tracer:
             self._of_operation(entry)
         elif isinstance(entry, e.RequestAnswered | e.RequestClosed):
             self._of_answer(entry)
+        elif isinstance(entry, e.CostRecorded):
+            self._of_cost(entry)
 
     def note_death(self) -> None:
         """The owner is gone. Nothing says when, so it is put at the last thing that it recorded."""
@@ -134,11 +141,11 @@ class Tracer:
             case e.Transitioned(failure=e.Failure() as failure) if failure.reason != "interrupted":
                 span, label = self._machines[entry.path], label_of("error", failure.reason)
                 self._close_machine(span, entry.at, label, for_good=entry.trigger != "halt")
-                span.error = failure.describe() or label
+                span.error, span.error_type = failure.describe() or label, failure.type or failure.reason
             case e.Transitioned(state="running" | "waiting"):
                 span = self._machines[entry.path]
                 span.end = span.end_seq = span.error = None
-                span.outcome = ""
+                span.outcome = span.error_type = ""
 
     def _close_machine(self, machine: Span, at: int, outcome: str, *, for_good: bool = True) -> Span:
         is_left = for_good or outcome == "cancelled"
@@ -154,13 +161,17 @@ class Tracer:
             case e.StepStarted():
                 self._steps[place] = self._follow("step", entry.name, entry)
             case e.StepRefused():
-                self._close(self._follow("step", entry.name, entry), entry.at, "refused").error = entry.failure.message
+                step = self._close(self._follow("step", entry.name, entry), entry.at, "refused")
+                step.error, step.error_type = entry.failure.message, entry.failure.type or entry.failure.reason
+            case e.TurnRecorded() if place in self._steps:
+                self._steps[place].turns += ((self._seq, entry),)
             case e.StepFinished():
                 step = self._settle(entry, "took effect" if entry.reconciled else "done")
                 step.result, step.tokens = entry.result, entry.tokens
             case e.AttemptFailed():
                 step = self._settle(entry, "failed")
                 step.error, step.tokens = entry.failure.describe(), entry.tokens
+                step.error_type = entry.failure.type or entry.failure.reason
                 if entry.retry_at is not None:
                     self._follow("backoff", f"wait to retry {step.name}", entry)
             case e.AttemptVoided():
@@ -189,6 +200,12 @@ class Tracer:
             span.by, span.result = entry.by, entry.value
         elif span.end is None and isinstance(entry, e.RequestClosed):
             self._close(span, entry.at, entry.how)
+
+    def _of_cost(self, entry: e.CostRecorded) -> None:
+        """It has no position, but a machine has one step at a time."""
+        for span in self._open.get(entry.path, {}).values():
+            if span.kind == "step" and span.name == entry.step:
+                span.cost += entry.amount
 
     def _follow(self, kind: Kind, name: str, entry: e.Placed) -> Span:
         """Begin what comes next at a position, which ends what was there."""

@@ -113,14 +113,140 @@ async def test_a_long_run_goes_in_pieces_and_again_with_the_same_ids(world, coll
     ] * 2
 
 
-async def test_an_agents_calls_have_the_genai_attributes(world, team, collector):
-    team.script = {"Main": [use("Glob", pattern="*.py"), "Done."]}
+def genai(span):
+    return {name.removeprefix("gen_ai."): value for name, value in facts(span).items() if name.startswith("gen_ai.")}
+
+
+def outline(collector):
+    return [(span.name, span.kind == span.SPAN_KIND_CLIENT) for span in collector.spans if genai(span)]
+
+
+def calls(collector):
+    return [span for span in collector.spans if span.kind == span.SPAN_KIND_CLIENT]
+
+
+async def test_an_agents_calls_follow_the_genai_conventions(world, team, collector):
+    team.script = {"Main": [use("Glob", pattern="*.py"), "Confidential."]}
     team.permissions(allow=["Glob"])
     run = await world.run(team.call())
     await world.export_trace(collector.url)
-    known = [each for each in map(facts, collector.spans) if "gen_ai.operation.name" in each]
-    assert [each["gen_ai.operation.name"] for each in known] == ["invoke_agent", "chat", "execute_tool", "chat"]
+    chat = (f"chat {genai(collector.spans[0])['request.model']}", True)
+    assert outline(collector) == [("invoke_agent Main", False), chat, ("execute_tool Glob", False), chat]
+    known = [genai(span) for span in calls(collector)]
+    assert {(each["operation.name"], each["provider.name"], each["agent.name"]) for each in known} == {
+        ("chat", "openai", "Main")
+    }
     assert sum(value for each in known for name, value in each.items() if "usage" in name) == run.tokens > 0
+    assert b"Confidential" not in collector.bodies[0]
+
+
+async def test_a_reply_gives_its_provider_its_model_its_cached_tokens_and_its_cost(world, collector):
+    usage = {"input_tokens": 9, "output_tokens": 2, "cache_read_tokens": 4, "cache_write_tokens": 3, "cost": 0.5}
+    expected = {
+        "anthropic:claude": ("chat claude", "anthropic"),
+        "google:gemini": ("generate_content gemini", "gcp.gemini"),
+        "openai-responses:gpt": ("chat gpt", "openai"),
+        "qwen3:8b": ("chat qwen3:8b", "openai"),
+    }
+
+    @jalon.step(effect="none", counts_toward="max_provider_calls")
+    async def ask(model: str) -> dict:
+        return {"text": "Hello", "model": model, "usage": usage}
+
+    @jalon.workflow
+    async def main() -> None:
+        for model in expected:
+            await ask(model)
+
+    await world.run(main())
+    await world.export_trace(collector.url)
+    assert [(span.name, genai(span)["provider.name"]) for span in calls(collector)] == list(expected.values())
+    first = calls(collector)[0]
+    assert (facts(first)["jalon.cost"], facts(first)["jalon.name"]) == (0.5, "ask")
+    assert {name: value for name, value in genai(first).items() if "usage" in name} == {
+        "usage.input_tokens": 9,
+        "usage.output_tokens": 2,
+        "usage.cache_read.input_tokens": 4,
+        "usage.cache_write.input_tokens": 3,
+        "usage.cache_creation.input_tokens": 3,
+    }
+
+
+@pytest.mark.parametrize("by_model", [True, False])
+async def test_a_programs_decision_is_a_model_call_only_if_a_model_made_it(world, shop, collector, by_model):
+    shop.source("""
+        agent Clerk
+            gives Text
+            responsibility "Answer."
+        strategy Main
+            uses Clerk
+            do
+                Clerk
+    """)
+    shop.write("replies.json", '{"Clerk": ["Confidential."]}')
+    if not by_model:
+        shop.provider("def decide(request):\n    return answer('Confidential.')")
+    call = shop.call(model="scripted:replies.json" if by_model else None)
+
+    @jalon.workflow
+    async def main() -> None:
+        await call
+
+    assert (await world.run(main())).state == "done"
+    await world.export_trace(collector.url)
+    assert outline(collector) == [("invoke_agent Clerk", False), *[("chat replies.json", True)] * by_model]
+    assert all(genai(span).get("usage.input_tokens") != 0 for span in calls(collector))
+    assert b"Confidential" not in collector.bodies[0]
+
+
+async def test_each_turn_of_a_step_is_a_span_and_no_error_quotes_a_message(world, collector):
+    @jalon.step(effect="none")
+    async def node() -> None:
+        for tokens in (3, 5):
+            said = [{"role": "assistant", "text": "confidential"}]
+            jalon.current().record_turn("helper", said, input_tokens=tokens, output_tokens=1)
+        await jalon.current().spend(0.25)
+        raise ValueError("It said: confidential")
+
+    @jalon.workflow
+    async def main() -> None:
+        await node()
+
+    await world.run(main())
+    await world.export_trace(collector.url)
+    run, step, *turns = collector.spans
+    assert [(it.name, it.parent_span_id, genai(it)["usage.input_tokens"]) for it in turns] == [
+        ("chat", step.span_id, 3),
+        ("chat", step.span_id, 5),
+    ]
+    assert (genai(step), facts(step)["jalon.cost"], len({span.span_id for span in collector.spans})) == ({}, 0.25, 4)
+    assert {(span.status.message, facts(span)["error.type"]) for span in (run, step)} == {("ValueError", "ValueError")}
+    assert b"confidential" not in collector.bodies[0]
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("name", ["PydanticAI", "OpenAIAgents", "LangChain", "LangGraph"])
+async def test_another_frameworks_calls_follow_the_genai_conventions(world, collector, monkeypatch, name):
+    from support import frameworks
+    from support.model_server import ModelServer, Response, reply
+
+    def answer(request):
+        body, headers = frameworks.in_full(request, reply(text="Confidential."))
+        body["usage"]["prompt_tokens_details"] = {"cached_tokens": 2}
+        return Response(body, headers=headers)
+
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    for variable in ("LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"):
+        monkeypatch.delenv(variable, raising=False)
+    with ModelServer(answer) as server:
+        run = await world.run(frameworks.workflow_of(getattr(frameworks, name)(server.url, [])))
+    await world.export_trace(collector.url)
+    [known] = map(genai, calls(collector))
+    assert known["usage.input_tokens"] + known["usage.output_tokens"] == run.tokens > 0
+    assert facts(collector.spans[0])["jalon.outcome"] == "done" and b"Confidential" not in collector.bodies[0]
+    if name != "LangGraph":
+        assert (known["provider.name"], known["usage.cache_read.input_tokens"]) == ("openai", 2)
+    assert ("response.model" in known) == (name in ("PydanticAI", "LangChain"))
 
 
 async def test_a_refusal_or_a_bad_address_is_an_error(world, collector):
