@@ -217,7 +217,15 @@ class Queue:
     def forget_owner(self, owner: str) -> None:
         """Take back what a dead process had. Its runs will be recovered, and ask again."""
         for ticket in self._tables.tickets("state IN ('held', 'waiting') AND owner = ?", (owner,)):
-            self._disown(ticket)
+            self._take_from_dead(ticket)
+
+    def _take_from_dead(self, ticket: Ticket) -> None:
+        self._disown(ticket)
+        # The process may have parked the run and died before it parked the ticket. Nothing else would resume that run.
+        if ticket.state == "missed":
+            self._call(ticket)
+        elif ticket.state == "held":
+            self._runs.wake(ticket.run_id)
 
     def _disown(self, ticket: Ticket) -> None:
         ticket.owner = None
@@ -299,7 +307,7 @@ class Queue:
         full = self._first_full(lane.id)
         if not full and (ticket := next(iter(self._tables.first_in(lane.id, 1)), None)):
             if ticket.owner and not self._is_alive(ticket.owner):
-                self._disown(ticket)
+                self._take_from_dead(ticket)
                 return
             self._give(ticket)
             self.served.append(ticket)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from properties import nodes
 from properties.generating import WORKFLOWS
-from properties.nodes import Child, Group, Race, Request, Series, Sleep, Step
+from properties.nodes import Child, Embed, Group, Race, Request, Series, Sleep, Step
 from properties.outside import Outside
 from properties.searching import search, seeded
 from properties.simulation import COUNTED_ENTRIES, Schedule, simulate
@@ -34,6 +34,12 @@ def test_a_child_that_has_begun_and_is_cancelled_as_it_waits_for_its_permit_agai
     child = Child((Step(),), is_exclusive=True)
     blows = ((0, "crash"), (5, "deploy"), (7, "crash"), (2, "cancel"))
     assert simulate(child, Schedule(blows, company=(child,)))["ended cancelled"] == 1
+
+
+def test_a_run_goes_on_if_its_process_parked_it_and_died_before_parking_its_ticket():
+    tree = Embed((Step(limiters=("paced",)), Step()), "timeout")
+    blows = ((7, "crash"), (7, "crash"), (6, "failed write"), (2, "crash"))
+    assert simulate(tree, Schedule(blows, pauses=(0,), picks=(0,), is_exclusive=True))["ended done"] == 1
 
 
 @pytest.mark.chaos
