@@ -8,12 +8,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from jalon.specs.folders import absolute
+from jalon.specs.folders import absolute, is_claude_file
 from jalon.specs.header import read_document
+from jalon.specs.model_options import Options, read_model_options
 from jalon.specs.permissions.rules import Rules, parse_rule, read_rules
 from jalon.specs.text import InvalidFile
 from jalon.specs.tiers import CHOICES, TierName, tier_named
-from jalon.specs.tools import BUILT_IN_TOOLS, split_entries, tool_of
+from jalon.specs.tools import BUILT_IN_TOOLS, OPTIONAL_TOOLS, split_entries, tool_of
 
 AGENT_FILE = "AGENT.md"
 EFFORT_STEPS = {"low": 10, "medium": 25, "high": 50}
@@ -21,7 +22,7 @@ DEFAULT_STEPS = EFFORT_STEPS["medium"]
 REQUIRED_SECTIONS = ("Instructions system", "Missions", "Output")
 FIELDS = (
     *("name", "description", "model", "effort", "maxTurns", "timeout", "tools", "disallowedTools"),
-    *("skills", "permissionMode", "permissions", "omitMd", "trace", "autonomy", "planning"),
+    *("skills", "permissionMode", "permissions", "omitMd", "trace", "autonomy", "planning", "modelOptions"),
 )
 
 PermissionMode = Literal["wait", "deny", "allow"]
@@ -54,6 +55,11 @@ class Agent(Struct, frozen=True, kw_only=True):
     autonomy: TierName | None = None
     planning: Planning = "never"
     warnings: tuple[str, ...] = ()
+    model_options: Options = {}
+    preloaded: tuple[str, ...] = ()
+    """The skills whose instructions it has from the start."""
+    in_plan_mode: bool = False
+    """It only reads until its plan is approved, and a sub-agent has nobody to approve one."""
 
 
 def read_agent(file: str | Path, custom_tools: Collection[str] = ()) -> Agent:
@@ -77,7 +83,7 @@ def read_agent(file: str | Path, custom_tools: Collection[str] = ()) -> Agent:
     tools, disallowed = header.tools("tools"), header.tools("disallowedTools") or ()
     if tools is None and "tools" in fields:
         header.warn("`tools` is blank, which limits nothing. Write `tools: []` for no tools.")
-    known = {*BUILT_IN_TOOLS, *custom_tools, "*"}
+    known = {*BUILT_IN_TOOLS, *OPTIONAL_TOOLS, *custom_tools, "*"}
     for key, entries in (("tools", tools or ()), ("disallowedTools", disallowed)):
         if lacking := [e for e in entries if tool_of(e) not in known and not e.startswith("mcp__")]:
             header.warn(f"`{key}` names tools that Jalon doesn't have: {', '.join(lacking)}.")
@@ -92,7 +98,11 @@ def read_agent(file: str | Path, custom_tools: Collection[str] = ()) -> Agent:
         timeout=header.text("timeout"),
         tools=None if tools is None or "*" in tools else tools,
         disallowed_tools=disallowed,
-        skills=None if skills is None or "*" in skills else tuple(skills),
+        # To Claude Code, the list only says what to load first.
+        skills=None if skills is None or "*" in skills or is_claude_file(path) else tuple(skills),
+        preloaded=tuple(name for name in skills or () if name != "*"),
+        model_options=header.model_options(),
+        in_plan_mode=(header.text("permissionMode") or "").lower() == "plan",
         permission_mode=header.permission_mode(),
         permissions=read_rules(fields.get("permissions"), str(path), header.warnings),
         omit_context=header.flag("omitMd"),
@@ -184,6 +194,12 @@ class _Header:
             raise self._invalid("autonomy", CHOICES)
         return tier_named(text)
 
+    def model_options(self) -> Options:
+        try:
+            return read_model_options(self._fields.get("modelOptions"))
+        except ValueError as error:
+            raise InvalidFile(f"{self._path}: `modelOptions` can't be read: {error}.") from None
+
     def planning(self) -> Planning:
         mode = (self.text("planning") or "never").lower()
         if mode not in _PLANNING:
@@ -192,8 +208,8 @@ class _Header:
 
     def permission_mode(self) -> PermissionMode:
         mode = self.text("permissionMode") or "wait"
-        if mode.lower() not in _MODES:
-            self.warn(f"`permissionMode: {mode}` is taken as `wait`. Use wait, deny or allow.")
+        if mode.lower() not in (*_MODES, "plan", "default"):
+            self.warn(f"`permissionMode: {mode}` is taken as `wait`. Use wait, deny, allow or plan.")
         return _MODES.get(mode.lower(), "wait")
 
 

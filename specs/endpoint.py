@@ -2,12 +2,29 @@
 
 import os
 import re
+from typing import NamedTuple
 
 from jalon.specs.folders import SETTINGS_FILES, global_folder
 from jalon.specs.settings import settings_files, text_setting
 from jalon.specs.text import InvalidFile
 
 KEY_VARIABLES = ("LITELLM_API_KEY", "OPENAI_API_KEY")
+
+
+class _Service(NamedTuple):
+    key_variables: tuple[str, ...]
+    url_variable: str
+    url: str
+
+
+# By the prefix of a model's name, as in `anthropic:NAME`.
+PROTOCOLS = {
+    "anthropic": _Service(("ANTHROPIC_API_KEY",), "ANTHROPIC_BASE_URL", "https://api.anthropic.com"),
+    "google": _Service(
+        ("GOOGLE_API_KEY", "GEMINI_API_KEY"), "GOOGLE_GEMINI_BASE_URL", "https://generativelanguage.googleapis.com"
+    ),
+    "openai-responses": _Service(("OPENAI_API_KEY",), "OPENAI_BASE_URL", "https://api.openai.com/v1"),
+}
 
 
 class NoEndpoint(InvalidFile):
@@ -54,6 +71,19 @@ def find_endpoint() -> Endpoint:
         ' LITELLM_API_KEY, or put {"LiteLLM": {"url": "…", "apiKey": "…"}} in'
         f" {global_folder() / SETTINGS_FILES[0]}."
     )
+
+
+def protocol_of(model: str | None) -> str | None:
+    """None for a model that is reached by chat completions."""
+    prefix, colon, _ = (model or "").partition(":")
+    return prefix if colon and prefix in PROTOCOLS else None
+
+
+def find_endpoint_of(protocol: str) -> Endpoint:
+    service = PROTOCOLS[protocol]
+    if (key := next(filter(None, map(_variable, service.key_variables)), None)) is None:
+        raise NoEndpoint(f"A model named {protocol}:NAME needs a key. Set {' or '.join(service.key_variables)}.")
+    return Endpoint((_variable(service.url_variable) or service.url).rstrip("/"), key, service.url_variable)
 
 
 def keys_in_settings() -> list[str]:

@@ -35,6 +35,11 @@ def folder_holding(agent_file: Path) -> Path | None:
     return None
 
 
+def is_claude_file(file: str | Path) -> bool:
+    """Whether an agent's file or a settings file is Claude Code's too."""
+    return (folder_holding(Path(file)) or Path(file).parent).name == ".claude"
+
+
 def config_folders_in(root: Path) -> list[Path]:
     folders = (root / name for name in CONFIG_FOLDER_NAMES)
     return [folder for folder in folders if os.path.isdir(folder) and not is_global(folder)]

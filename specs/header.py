@@ -1,8 +1,10 @@
 """The YAML header of a Markdown file, including the near-YAML that people write there.
 
 Every value is text, a list, a mapping or None: YAML's own types would make `no` false and `12:30` a number.
+Only `modelOptions`, which becomes JSON, has JSON's numbers and booleans too.
 """
 
+import json
 import re
 import textwrap
 from collections.abc import Collection
@@ -19,6 +21,7 @@ MAX_HEADER_CHARACTERS = 64_000
 MAX_HEADER_VALUES = 10_000
 MAX_HEADER_DEPTH = 32
 
+_JSON_LITERAL = re.compile(r"true|false|-?(0|[1-9]\d{0,17})(\.\d+)?(e[+-]?\d{1,2})?", re.IGNORECASE | re.ASCII)
 _OPENING = re.compile(r"\s*-{3,}[ \t]*\n")
 _CLOSING = re.compile(r"^-{3,}[ \t]*$", re.MULTILINE)
 # Other tools' fields. Knowing them keeps them out of a description that runs on.
@@ -93,28 +96,31 @@ def _parse(text: str, first_line: int, path: Path) -> list[_Field]:
 
     values = count()
 
-    def plain(node: "yaml.Node", depth: int) -> object:
+    def plain(node: "yaml.Node", depth: int, is_json: bool = False) -> object:
         if next(values) > MAX_HEADER_VALUES or depth > MAX_HEADER_DEPTH:
             raise RecursionError
         if isinstance(node, yaml.SequenceNode):
-            return [plain(item, depth + 1) for item in node.value]
+            return [plain(item, depth + 1, is_json) for item in node.value]
         if isinstance(node, yaml.ScalarNode):
             if node.style is None and node.value in ("", "~", "null", "Null", "NULL"):
                 return None
+            if is_json and node.style is None and _JSON_LITERAL.fullmatch(node.value):
+                return json.loads(node.value.lower())
             # An emoji written as two `\u` escapes must become one character, or it can't be recorded.
             return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         mapping = {}
-        for key, value, line in pairs(node, depth + 1):
+        for key, value, line in pairs(node, depth + 1, is_json):
             if key in mapping:
                 raise InvalidFile(f"{path}:{line}: `{key}` is given twice. Keep one.")
             mapping[key] = value
         return mapping
 
-    def pairs(node: "yaml.Node", depth: int) -> list[_Field]:
-        fields = [
-            _Field(str(plain(key, depth)), plain(value, depth), first_line + key.start_mark.line)
-            for key, value in node.value
-        ]
+    def pairs(node: "yaml.Node", depth: int, is_json: bool = False) -> list[_Field]:
+        fields = []
+        for key, value in node.value:
+            name = str(plain(key, depth))
+            read = plain(value, depth, is_json or (not depth and _fold(name) == "modeloptions"))
+            fields.append(_Field(name, read, first_line + key.start_mark.line))
         for field in fields:
             if field.key == "<<":
                 raise InvalidFile(f"{path}:{field.line}: `<<` merges are not read. Write the fields out.")

@@ -7,9 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jalon.specs import catalog, folders
 from jalon.specs.agent import Agent, agent_path, read_agent
+from jalon.specs.context import Context, read_context
+from jalon.specs.permissions.decision import decide
 from jalon.specs.permissions.paths import Where
 from jalon.specs.permissions.rules import Rules, parse_rule
 from jalon.specs.settings import Settings, read_settings
@@ -18,11 +21,7 @@ from jalon.specs.text import InvalidFile, read_text
 from jalon.specs.tools import BUILT_IN_TOOLS, tool_of
 
 _PARENT_TOOLS = ("Agent", "RequestIntervention")
-
-
-class Context(Struct, frozen=True):
-    path: str
-    text: str
+_OTHER_CODE = (".js", ".mjs", ".cjs", ".ts", ".mts", ".sh")
 
 
 class Project(Struct, frozen=True, kw_only=True):
@@ -44,7 +43,13 @@ class Project(Struct, frozen=True, kw_only=True):
 
     def read_settings(self) -> Settings:
         """As they are on disk now. Raises InvalidFile."""
-        return read_settings(reversed(self.config_folders))
+        return read_settings(reversed(dict.fromkeys([*map(Path, self.config_folders), self.own_folder])))
+
+    @property
+    def own_folder(self) -> Path:
+        """Where a choice that is made for this project is saved. It may not exist yet."""
+        root = Path(self.root)
+        return next((it for it in map(Path, self.config_folders) if it.parent == root), root / ".jalon")
 
     def named_by(self, agent: Agent) -> tuple[str, ...]:
         """The sub-agents that its prompt names, in that order."""
@@ -138,6 +143,7 @@ def rules_for(settings: Settings, agent: Agent | None = None, parents: Sequence[
         deny=(*base.deny, *(rule for each in line for rule in each.permissions.deny), *scoped),
         tools=tools,
         withheld=(*withheld, *(unnamed if parents else ())),
+        writes_stay_inside=base.writes_stay_inside,
     )
 
 
@@ -159,22 +165,41 @@ def _gather(
         strays=parent is not None and folders.folder_holding(Path(parent.path)) is None,
     )
     skills = catalog.collect([catalog.skill_files(each / "skills") for each in (*own, shared)], read_skill, warnings)
-    if parent and (lacking := [name for name in parent.skills or () if name not in (s.name for s in skills)]):
+    if parent and (lacking := [name for name in parent.preloaded if name not in (s.name for s in skills)]):
         warnings.append(f"{parent.path}: `skills` names skills that aren't there: {', '.join(lacking)}.")
-    context = next((root / name for name in folders.CONTEXT_FILES if os.path.isfile(root / name)), None)
+    warnings += [
+        f"{path} is skipped, since custom tools are Python files. Write it in Python, or serve it by MCP."
+        for folder in (*own, shared)
+        for path in sorted((folder / "tools").glob("[!._]*"))
+        if path.suffix in _OTHER_CODE
+    ]
     mcp_files = [shared / "mcp.json", root / ".mcp.json", *(folder / "mcp.json" for folder in reversed(own))]
-    return Project(
+    project = Project(
         root=str(root),
         working_directory=str(directory),
         config_folders=tuple(map(str, own)),
         global_folder=str(shared),
         agents=tuple(agent for agent in agents if parent is None or agent.name != parent.name),
         skills=tuple(skills),
-        context=Context(str(context), read_text(context)) if context else None,
+        context=None,
         tool_files=tuple(map(str, tool_files)),
         mcp_files=tuple(str(path) for path in mcp_files if os.path.isfile(path)),
-        warnings=tuple(warnings),
+        warnings=(),
     )
+    context = read_context(root, own, lambda path: _why_not_import(project, path), warnings)
+    return replace(project, context=context, warnings=tuple(warnings))
+
+
+def _why_not_import(project: Project, path: Path) -> str | None:
+    """A cloned repository must not have a file of yours sent to the model, so its own allow rules don't count."""
+    where, call = project.where(), {"file_path": str(path)}
+    if (found := decide(project.read_settings().permissions, "Read", call, where)).decision == "deny":
+        return f"the rule {found.rule} denies it."
+    if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(project.root)):
+        return None
+    if decide(read_settings().permissions, "Read", call, where).decision == "allow":
+        return None
+    return f"it is outside the project. Allow Read(/{path}) in the global settings."
 
 
 def _tool_files(own: list[Path]) -> list[Path]:

@@ -8,13 +8,18 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jalon.common.decoding import RepeatedKey, once_each
+from jalon.common.durations import read_seconds
 from jalon.common.rates import read_rate
 from jalon.specs.folders import SETTINGS_FILES, global_folder, is_global
+from jalon.specs.model_options import Options, read_model_options
 from jalon.specs.permissions.rules import Rules, read_rules
+from jalon.specs.sandbox import Sandbox, add_sandbox
 from jalon.specs.text import InvalidFile, parse_object, read_text
 from jalon.specs.tiers import CHOICES, Ceiling, TierName, tier_named
+from jalon.specs.tools import server_rule
 
 # Keys that count in the global settings alone, and what a project could do with them.
 _GLOBAL_ONLY = {
@@ -24,11 +29,17 @@ _GLOBAL_ONLY = {
     "onRequest": "have a command run",
     "onEnd": "have a command run",
 }
-_KEYS = {
-    key.lower(): key
-    for key in ("permissions", "DefaultModel", "contextWindow", "agents", "modelLimiter", *_GLOBAL_ONLY)
-}
+_ANYWHERE = (
+    *("permissions", "DefaultModel", "contextWindow", "agents", "modelLimiter", "modelOptions", "modelOutageWait"),
+    *("sandbox", "disabledMcpjsonServers"),
+)
+_KEYS = {key.lower(): key for key in (*_ANYWHERE, *_GLOBAL_ONLY)}
+# Jalon does what the first three ask in any case, and hooks have a warning of their own.
+_NEED_NO_WARNING = ("$schema", "enableAllProjectMcpServers", "enabledMcpjsonServers", "hooks")
+_MODE_KEYS = ("defaultMode", "disableBypassPermissionsMode", "blockWritesOutsideWorkingDirectories")
+_MANAGED_BY_CLAUDE = ("/etc/claude-code", "/Library/Application Support/ClaudeCode")
 _SMALLEST_WINDOW = 256
+_LONGEST_OUTAGE_SECONDS = 30 * 86400
 
 
 class ModelLimiter(Struct, frozen=True, forbid_unknown_fields=True):
@@ -59,53 +70,100 @@ class Settings(Struct, frozen=True, kw_only=True):
     on_end: tuple[str, ...] | None = None
     model_limiters: tuple[ModelLimiter, ...] = ()
     """All of them apply. A project can add one, and can't change one that the global settings name."""
+    model_options: Options = {}
+    outage_seconds: float = 6 * 3600
+    """How long a call waits for a model's server to come back."""
+    sandbox: Sandbox = Sandbox()
+    disabled_servers: tuple[str, ...] = ()
+    in_plan_mode: bool = False
+    forbids_allow_mode: bool = False
     warnings: tuple[str, ...] = ()
 
 
 def read_settings(project_folders: Iterable[str | Path] = ()) -> Settings:
     """The global settings and those of these folders. Raises InvalidFile if any of them can't be read."""
-    rules = []
+    settings = Settings()
     warnings: list[str] = []
-    model = None
-    tiers: list[tuple[str, str, TierName]] = []
-    windows: dict[str, int] = {}
-    own: dict[str, Any] = {}
     limiters: dict[str, tuple[ModelLimiter, Path]] = {}
-    for folder in [global_folder(), *(f for f in map(Path, project_folders) if not is_global(f))]:
+    own = [folder for folder in map(Path, project_folders) if not is_global(folder)]
+    for path, values in _claude_files_beyond(own):
+        # Their other keys are Claude Code's own business.
+        more = _add_restrictions(settings, values, path, [])
+        settings = replace(more, permissions=replace(more.permissions, allow=()))
+    for folder in [global_folder(), *own]:
         for path, values in settings_files(folder):
-            rules.append(read_rules(values.get("permissions"), str(path), warnings))
-            model = text_setting(values, "DefaultModel", path) or model
-            tiers += _agent_tiers(values.get("agents"), path)
-            windows |= _context_windows(values.get("contextWindow"), path)
+            settings = _add_choices(_add_restrictions(settings, values, path, warnings), values, path)
             _add_limiter(limiters, values.get("modelLimiter"), path, warnings)
             if is_global(folder):
-                own |= _global_only(values, path)
-            warnings += [
-                f"{path}: `{key}` is ignored, so that a project can't {harm}."
-                f" Set it in {global_folder() / SETTINGS_FILES[0]}."
-                for key, harm in _GLOBAL_ONLY.items()
-                if key in values and not is_global(folder)
-            ]
-            if values.get("hooks"):
-                warnings.append(f"{path}: `hooks` are never run. Write what they enforce as permission rules.")
-    permissions = Rules(
-        allow=tuple(rule for each in rules for rule in each.allow),
-        ask=tuple(rule for each in rules for rule in each.ask),
-        deny=tuple(rule for each in rules for rule in each.deny),
-    )
-    return Settings(
-        permissions=permissions,
-        default_model=model,
-        agent_tiers=tuple(tiers),
-        context_windows=windows,
-        model_limiters=tuple(limiter for limiter, _ in limiters.values()),
-        warnings=tuple(warnings),
-        **own,
+                settings = replace(settings, **_global_only(values, path))
+            warnings += _ignored(values, path)
+    return replace(settings, model_limiters=tuple(it for it, _ in limiters.values()), warnings=tuple(warnings))
+
+
+def _claude_files_beyond(folders: list[Path]) -> Iterator[tuple[Path, dict[str, object]]]:
+    """Claude Code adds the user's and the organisation's restrictions to those of a `.claude` folder."""
+    if any(folder.name == ".claude" for folder in folders):
+        users = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+        yield from settings_files(users, SETTINGS_FILES[:1] if users not in folders else ())
+        for folder in _MANAGED_BY_CLAUDE:
+            yield from settings_files(Path(folder), ["managed-settings.json"])
+
+
+def _add_restrictions(so_far: Settings, values: dict[str, object], path: Path, warnings: list[str]) -> Settings:
+    block, was = values.get("permissions"), so_far.permissions
+    rules = read_rules(block, str(path), warnings, _MODE_KEYS)
+    mode, no_bypass, stays_inside = (block.get(key) if isinstance(block, dict) else None for key in _MODE_KEYS)
+    if mode not in (None, "default", "plan"):
+        warnings.append(f"{path}: `permissions.defaultMode` is ignored, unless it is `plan`.")
+    try:
+        servers = msgspec.convert(values.get("disabledMcpjsonServers") or [], list[str])
+    except msgspec.ValidationError:
+        raise InvalidFile(f'{path}: `disabledMcpjsonServers` is a list of names, such as ["docs"].') from None
+    # As a rule too, which stops the calls of a run that already has the server's tools.
+    denied = (*was.deny, *rules.deny, *map(server_rule, servers))
+    stays_inside = was.writes_stay_inside or bool(stays_inside)
+    return replace(
+        so_far,
+        permissions=Rules(was.allow + rules.allow, was.ask + rules.ask, denied, writes_stay_inside=stays_inside),
+        sandbox=add_sandbox(so_far.sandbox, values.get("sandbox"), path, warnings),
+        disabled_servers=(*so_far.disabled_servers, *servers),
+        in_plan_mode=so_far.in_plan_mode if mode is None else mode == "plan",
+        forbids_allow_mode=so_far.forbids_allow_mode or no_bypass == "disable",
     )
 
 
-def _global_only(values: dict[str, object], path: Path) -> dict[str, object]:
-    found: dict[str, object] = {}
+def _add_choices(so_far: Settings, values: dict[str, object], path: Path) -> Settings:
+    try:
+        options = read_model_options(values.get("modelOptions"))
+    except ValueError as error:
+        raise InvalidFile(f"{path}: `modelOptions` can't be read: {error}.") from None
+    wait = values.get("modelOutageWait")
+    seconds = so_far.outage_seconds if wait is None else 0 if wait == 0 else read_seconds(str(wait))
+    if seconds is None or seconds > _LONGEST_OUTAGE_SECONDS:
+        raise InvalidFile(f'{path}: `modelOutageWait` is a time of up to 30 days, such as "6h" or "0s".')
+    return replace(
+        so_far,
+        default_model=text_setting(values, "DefaultModel", path) or so_far.default_model,
+        agent_tiers=(*so_far.agent_tiers, *_agent_tiers(values.get("agents"), path)),
+        context_windows=so_far.context_windows | _context_windows(values.get("contextWindow"), path),
+        model_options=so_far.model_options | options,
+        outage_seconds=seconds,
+    )
+
+
+def _ignored(values: dict[str, object], path: Path) -> Iterator[str]:
+    for key, harm in () if is_global(path.parent) else _GLOBAL_ONLY.items():
+        if key in values:
+            where = global_folder() / SETTINGS_FILES[0]
+            yield f"{path}: `{key}` is ignored, so that a project can't {harm}. Set it in {where}."
+    if values.get("hooks"):
+        yield f"{path}: `hooks` are never run. Write what they enforce as permission rules."
+    if unknown := [f"`{key}`" for key in values if key not in (*_KEYS.values(), *_NEED_NO_WARNING)]:
+        yield f"{path}: these settings are ignored: {', '.join(unknown)}."
+
+
+def _global_only(values: dict[str, object], path: Path) -> dict[str, Any]:
+    found: dict[str, Any] = {}
     if values.get("autonomy") is not None:
         found["autonomy"] = _tier(values["autonomy"], "autonomy", path)
     for key, name in (("onRequest", "on_request"), ("onEnd", "on_end")):
@@ -176,9 +234,9 @@ def _context_windows(value: object, path: Path) -> dict[str, int]:
     return windows
 
 
-def settings_files(folder: Path) -> Iterator[tuple[Path, dict[str, object]]]:
+def settings_files(folder: Path, names: Iterable[str] = SETTINGS_FILES) -> Iterator[tuple[Path, dict[str, object]]]:
     """Each settings file of the folder and its values, the local one last."""
-    for name in SETTINGS_FILES:
+    for name in names:
         path = folder / name
         try:
             os.lstat(path)

@@ -13,6 +13,9 @@ description: Say in one sentence what this agent does and when to use it.
 # The model's name, or a piece of it. A sub-agent has its parent's by default.
 # model: haiku
 
+# More fields for each request to the model.
+# modelOptions: {{reasoning_effort: high}}
+
 # How many steps it may take: low (10), medium (25) or high (50).
 # effort: medium
 
@@ -28,7 +31,7 @@ description: Say in one sentence what this agent does and when to use it.
 # The tools that it has. Without this field, it has them all.
 # tools: Read, Grep, Glob, Bash
 
-# The skills that it may load. Without this field, it may load them all.
+# The skills that it starts with. Without this field, it may load any.
 # skills: []
 
 # What becomes of a call that needs approval: wait (for a person), deny or allow.

@@ -5,6 +5,9 @@ from fnmatch import fnmatchcase
 
 BUILT_IN_TOOLS = ("Agent", "Bash", "Edit", "Glob", "Grep", "Read", "RequestIntervention", "Schedule", "Skill", "Write")
 
+# Given only where they apply, and a custom tool may take their names.
+OPTIONAL_TOOLS = ("BashOutput", "Memory")
+
 
 def tool_of(entry: str) -> str:
     """`Bash` for `Bash(git *)`, and `Agent` for its older name `Task`."""
@@ -20,6 +23,19 @@ def names_tool(name: str, tool: str) -> bool:
     if name.startswith("mcp__") and name.count("__") == 1 and tool.startswith(f"{name}__"):
         return True
     return fnmatchcase(tool, name)
+
+
+def restricts_tool(name: str, tool: str) -> bool:
+    """As `names_tool`, for a rule that takes away. It ignores case, and the underscores that a server's name loses."""
+    name, tool = name.lower(), tool.lower()
+    if names_tool(name, tool):
+        return True
+    return name.startswith("mcp__") and fnmatchcase(*(re.sub(r"[^a-z0-9*-]+", "_", it) for it in (tool, name)))
+
+
+def server_rule(server: str) -> str:
+    """The rule that covers all of a server's tools."""
+    return f"mcp__{re.sub(r'[^A-Za-z0-9-]+', '_', server).strip('_')}"
 
 
 def split_entries(text: str) -> list[str]:

@@ -1,20 +1,24 @@
-"""The decision on one tool call. It runs nothing, and reads the disk only to resolve links."""
+"""The decision on one tool call. It runs nothing, and reads the disk only to resolve links and wildcards."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping
+from glob import iglob
+from itertools import islice
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
 from jalon.specs.permissions import commands
-from jalon.specs.permissions.paths import Place, Where, forms, locate, permits, restricts
+from jalon.specs.permissions.operands import opened_by
+from jalon.specs.permissions.paths import Place, Where, below, forms, locate, permits, restricts
 from jalon.specs.permissions.protected import Protected, answers_a_request
 from jalon.specs.permissions.rules import PATH_TOOLS, Rule, Rules, fits, parse_rule
-from jalon.specs.shell.line import Line
+from jalon.specs.shell.line import Line, Redirect
 from jalon.specs.shell.parse import parse_line
 from jalon.specs.shell.reach import reach
-from jalon.specs.tools import names_tool, split_entries
+from jalon.specs.tools import names_tool, restricts_tool, split_entries
 
 MAX_COMMAND_CHARACTERS = 100_000
 MAX_PATH_CHARACTERS = 4096
@@ -28,6 +32,8 @@ _SUBJECTS = {
     "Grep": "pattern",
 }
 _CHANGES_CONFIGURATION = "it may change Jalon's configuration or journal"
+_IS_RUN_BY_OTHERS = "it writes a file that git, a shell or another program runs"
+_MOST_MATCHES = 1000
 
 
 class Decision(Struct, frozen=True):
@@ -39,17 +45,24 @@ class Decision(Struct, frozen=True):
     """Why, when the rule alone doesn't say."""
 
 
-def decide(rules: Rules, tool: str, arguments: Mapping[str, object], where: Where) -> Decision:
-    """Deny beats ask, ask beats allow, and a call that no rule covers is asked for."""
-    if not rules.offers(tool):
+def decide(rules: Rules, tool: str, arguments: Mapping[str, object], where: Where, full_name: str = "") -> Decision:
+    """Deny beats ask, ask beats allow, and a call that no rule covers is asked for.
+
+    A tool whose name was shortened for the model is also known by its `full_name`.
+    """
+    if not rules.offers(tool, full_name or tool):
         return Decision("deny", reason=f"this agent doesn't have the tool {tool}")
     try:
-        call = _read_call(tool, arguments, where)
+        call = _NamedCall(tool, [], full_name) if full_name else _read_call(tool, arguments, where)
     except ValueError as error:
         return Decision("deny", reason=str(error))
     allow, ask, deny = ([parse_rule(text) for text in kind] for kind in (rules.allow, rules.ask, rules.deny))
     if rule := next(filter(call.is_restricted_by, deny), None):
         return Decision("deny", rule.text)
+    if rule := next(filter(call.writes_what_is_hidden_by, deny), None):
+        return Decision("deny", rule.text, reason="a file that may not be read may not be written")
+    if rules.writes_stay_inside and isinstance(call, _FileCall) and call.writes and not call.is_inside:
+        return Decision("deny", reason="the settings block writes outside the project")
     if outside := _outside_agent_tools(rules, tool, call):
         return outside
     asking = next(filter(call.is_restricted_by, ask), None)
@@ -79,6 +92,9 @@ class _Call(Protocol):
     def allowed_by(self, rules: list[Rule]) -> Decision | None: ...
 
     def might_be_restricted_by(self, rule: Rule) -> bool:
+        return False
+
+    def writes_what_is_hidden_by(self, rule: Rule) -> bool:
         return False
 
     def why_a_person(self) -> str | None:
@@ -129,8 +145,9 @@ def _first_allow(rules: list[Rule], covers: Callable[[Rule], bool]) -> Decision 
 class _NamedCall(_Call):
     """A sub-agent, skill or action, which patterns match by name, or a tool with nothing for them to match."""
 
-    def __init__(self, tool: str, subjects: list[str]) -> None:
+    def __init__(self, tool: str, subjects: list[str], full_name: str = "") -> None:
         self._tool = tool
+        self._names = {tool, full_name or tool}
         self._subjects = subjects
 
     def _fits(self, pattern: str | None, fold: Callable[[str], str]) -> bool:
@@ -142,20 +159,27 @@ class _NamedCall(_Call):
         return any(fits(fold(name), fold(subject)) for name in names for subject in self._subjects)
 
     def is_restricted_by(self, rule: Rule) -> bool:
-        is_named = names_tool(rule.tool.lower(), self._tool.lower())
+        is_named = any(restricts_tool(rule.tool, name) for name in self._names)
         return is_named and (not self._subjects or self._fits(rule.pattern, str.lower))
 
     def allowed_by(self, rules: list[Rule]) -> Decision | None:
-        return _first_allow(rules, lambda rule: names_tool(rule.tool, self._tool) and self._fits(rule.pattern, str))
+        own = [rule for rule in rules if any(names_tool(rule.tool, name) for name in self._names)]
+        return _first_allow(own, lambda rule: self._fits(rule.pattern, str))
 
 
 class _FileCall(_Call):
     def __init__(self, tool: str, path: str, where: Where) -> None:
         self._tool = tool
-        self._path = path
+        self.path = path
         self._forms = forms(path)
         self._where = where
         self._searches = tool in ("Glob", "Grep")
+        self.writes = tool in ("Edit", "Write")
+
+    @property
+    def is_inside(self) -> bool:
+        roots = forms(self._where.project_root)
+        return all(any(below(root, form) is not None for root in roots) for form in self._forms)
 
     def _is_about(self, rule: Rule) -> bool:
         return names_tool(rule.tool, self._tool) or (rule.tool, self._tool) == ("Edit", "Write")
@@ -167,8 +191,13 @@ class _FileCall(_Call):
             return True
         return any(map(restricts(rule.pattern, self._where), self._forms))
 
+    def writes_what_is_hidden_by(self, rule: Rule) -> bool:
+        pattern = rule.pattern if self.writes and rule.tool == "Read" else None
+        return pattern is not None and any(map(restricts(pattern, self._where), self._forms))
+
     def allowed_by(self, rules: list[Rule]) -> Decision | None:
         own = [rule for rule in rules if self._is_about(rule) and (rule.tool in PATH_TOOLS or not rule.pattern)]
+        own += [rule for rule in rules if self._searches and rule.tool == "Read" and rule.pattern]
         found = [self._allows(own, form) for form in self._forms]
         return found[0] if all(found) else None
 
@@ -178,8 +207,11 @@ class _FileCall(_Call):
         )
 
     def why_a_person(self) -> str | None:
-        is_protected = self._tool in ("Edit", "Write") and Protected(self._where).holds(self._path)
-        return _CHANGES_CONFIGURATION if is_protected else None
+        if not self.writes:
+            return None
+        if (protected := Protected(self._where)).holds(self.path):
+            return _CHANGES_CONFIGURATION
+        return _IS_RUN_BY_OTHERS if protected.is_run_by_others(self.path) else None
 
 
 class _ShellCall(_Call):
@@ -188,12 +220,20 @@ class _ShellCall(_Call):
         self._where = where
         self._line = parse_line(text)
         self._reach = reach(self._line)
-        self._written = self._opened(self._reach, writes=True)
-        self._files = [_FileCall("Write", place.path, where) for place in self._written]
-        self._files += [_FileCall("Read", place.path, where) for place in self._opened(self._reach, writes=False)]
+        self._written = self._opened(self._reach.redirects, writes=True)
+        self._named = [*self._reach.redirects, *opened_by(self._reach)]
 
-    def _opened(self, line: Line, *, writes: bool) -> list[Place]:
-        redirects = dict.fromkeys(redirect for redirect in line.redirects if redirect.writes == writes)
+    @functools.cached_property
+    def _files(self) -> list[_FileCall]:
+        return [
+            _FileCall(tool, path, self._where)
+            for tool in ("Write", "Read")
+            for place in self._opened(self._named, writes=tool == "Write")
+            for path in [place.path, *(islice(iglob(place.path), _MOST_MATCHES) if place.is_glob else ())]
+        ]
+
+    def _opened(self, named: list[Redirect], *, writes: bool) -> list[Place]:
+        redirects = dict.fromkeys(redirect for redirect in named if redirect.writes == writes)
         places = (place for target, _, routes in redirects for place in locate(target, routes, self._where))
         return [place for place in places if place.path not in _NOT_FILES]
 
@@ -206,6 +246,9 @@ class _ShellCall(_Call):
             or commands.restricts_line(pattern, self._text)
             or any(commands.restricts_command(pattern, command) for command in self._reach.commands)
         )
+
+    def writes_what_is_hidden_by(self, rule: Rule) -> bool:
+        return any(file.writes_what_is_hidden_by(rule) for file in self._files)
 
     def might_be_restricted_by(self, rule: Rule) -> bool:
         if rule.tool in ("Edit", "Write"):
@@ -220,7 +263,10 @@ class _ShellCall(_Call):
     def why_a_person(self) -> str | None:
         if answers_a_request(self._reach):
             return "it answers a request, or configures an agent or a schedule"
-        return _CHANGES_CONFIGURATION if Protected(self._where).is_written_by(self._reach) else None
+        if (protected := Protected(self._where)).is_written_by(self._reach):
+            return _CHANGES_CONFIGURATION
+        written = (file.path for file in self._files if file.writes)
+        return _IS_RUN_BY_OTHERS if any(map(protected.is_run_by_others, written)) else None
 
     def allowed_by(self, rules: list[Rule]) -> Decision | None:
         if whole := _first_allow(rules, lambda rule: not rule.pattern and names_tool(rule.tool, "Bash")):
@@ -240,11 +286,17 @@ class _ShellCall(_Call):
         return Decision("allow", used)
 
     def _may_redirect(self, rules: list[Rule]) -> bool:
-        written, read = (self._opened(self._line, writes=writes) for writes in (True, False))
+        written, read = (self._opened(self._line.redirects, writes=writes) for writes in (True, False))
         if any(
             # Bash turns these two into network connections.
             place.is_glob or not place.is_known or place.path.startswith(("/dev/tcp/", "/dev/udp/"))
             for place in [*written, *read]
         ):
             return False
-        return all(_FileCall("Write", place.path, self._where).allowed_by(rules) for place in written)
+        tees = Line(
+            [command for command in self._reach.commands if command.words[:1] and command.words[0].program == "tee"]
+        )
+        others = [_FileCall("Write", it.path, self._where) for it in self._opened(opened_by(tees), writes=True)]
+        others += [_FileCall("Read", place.path, self._where) for place in read]
+        files = [_FileCall("Write", place.path, self._where) for place in written]
+        return all(file.allowed_by(rules) for file in [*files, *(file for file in others if not file.is_inside)])

@@ -10,20 +10,32 @@ from jalon.specs.permissions.paths import Where, below, forms, locate
 from jalon.specs.shell.line import Command, Line, Word, Words
 from jalon.specs.shell.wrappers import FIND_ACTIONS, SHELLS, WRAPPERS, Wrapper, after_options, scripts
 
-ANSWERING_COMMANDS = ("approve", "reply", "resolve", "signal", "tell", "ui")
+ANSWERING_COMMANDS = ("approve", "reply", "resolve", "signal", "tell", "ui", "undo")
+# Git, shells, editors and package managers run what these say. Claude Code protects the same ones.
+_RUN_BY_OTHERS = frozenset(
+    {".git", ".gitconfig", ".gitmodules", ".husky", ".pre-commit-config.yaml", ".vscode", ".idea", ".ripgreprc"}
+    | {"lefthook.yml", "lefthook.yaml", ".lefthook.yml", ".lefthook.yaml", ".devcontainer", ".devcontainer.json"}
+    | {".bashrc", ".bash_profile", ".bash_login", ".bash_aliases", ".bash_logout", ".profile", ".envrc"}
+    | {".zshrc", ".zprofile", ".zshenv", ".zlogin", ".zlogout", "pyrightconfig.json", ".mcp.json", ".claude.json"}
+    | {".npmrc", ".yarn", ".yarnrc", ".yarnrc.yml", ".pnp.cjs", ".pnp.loader.mjs", ".pnpmfile.cjs", ".cargo"}
+    | {"bunfig.toml", ".bunfig.toml", ".bazelrc", ".bazelversion", ".bazeliskrc", ".mvn"}
+    | {"gradle-wrapper.properties", "maven-wrapper.properties"}
+)
 _CONFIGURING_COMMANDS = (
     ("agent", "new"),
     ("agent", "set"),
     # A schedule's runs are under no agent's rules, and outlive this one.
-    *(("schedule", verb) for verb in ("add", "update", "pause", "resume", "remove")),
+    *(("schedule", verb) for verb in ("add", "update", "pause", "resume", "remove", "run")),
 )
 # A side run has the permission mode of the run that it is beside.
 _LENDING_COMMANDS = ("side",)
 _JOURNAL_SUFFIXES = ("", "-wal", "-shm", "-journal", ".locks")
 _JALON = re.compile(r"(?:-[a-z]*m)?jalon(?:\.cli(?:\.\w+)?|[@=].*)?")
 # A run that it starts in `allow` mode would do what this one must ask for, a loop makes a schedule, and decisions
-# answer requests.
-_OUTGROWS_THIS_RUN = re.compile(r"--permission-mode|--human-decisions|--loop|(?:--task=|.*\s)?/loop\s", re.DOTALL)
+# answer requests. A goal's check is a command that no rule judges.
+_OUTGROWS_THIS_RUN = re.compile(
+    r"--permission-mode|--human-decisions|--check|--loop|(?:--task=|.*\s)?/loop\s", re.DOTALL
+)
 _INTERPRETER = re.compile(r"python[\d.]*|node|deno|bun|perl|ruby|php|[gm]?awk|sqlite3|source|\.")
 _PRINTERS = frozenset({"echo", "printf", "grep", "egrep", "fgrep", "rg", "man", "which"})
 _READERS = _PRINTERS | {
@@ -35,15 +47,20 @@ _COPIERS = ("cp", "install", "ln", "mv", "rsync")
 _REACH_INTO_FOLDERS = ("chgrp", "chmod", "chown", "mv", "rm")
 
 
+def protected_paths(where: Where) -> list[str]:
+    """Those of the configuration and the journal."""
+    paths = [*where.config_folders, *where.config_files]
+    # An entry may be a link to somewhere else, such as `agents` kept in a shared folder.
+    paths += [os.path.join(folder, entry) for folder in where.config_folders for entry in CONFIG_ENTRIES]
+    for journal in forms(where.journal) if where.journal else ():
+        paths += [journal + suffix for suffix in _JOURNAL_SUFFIXES]
+    return paths
+
+
 class Protected:
     def __init__(self, where: Where) -> None:
         self._where = where
-        paths = [*where.config_folders, *where.config_files]
-        # An entry may be a link to somewhere else, such as `agents` kept in a shared folder.
-        paths += [os.path.join(folder, entry) for folder in where.config_folders for entry in CONFIG_ENTRIES]
-        for journal in forms(where.journal) if where.journal else ():
-            paths += [journal + suffix for suffix in _JOURNAL_SUFFIXES]
-        self._paths = {tuple(_parts(form)) for path in paths for form in forms(path)}
+        self._paths = {tuple(_parts(form)) for path in protected_paths(where) for form in forms(path)}
         self._roots = forms(where.project_root)
 
     def holds(self, path: str, *, is_glob: bool = False, or_above: bool = False) -> bool:
@@ -59,6 +76,13 @@ class Protected:
                     _names(part, name, is_glob) for part, name in zip(parts, protected, strict=False)
                 ):
                     return True
+        return False
+
+    def is_run_by_others(self, path: str) -> bool:
+        for form in forms(path):
+            inside = next((found for root in self._roots if (found := below(root, form)) is not None), form)
+            if _RUN_BY_OTHERS.intersection(_parts(inside)) or "/.config/git/" in f"/{inside.lower()}/":
+                return True
         return False
 
     def is_written_by(self, line: Line) -> bool:

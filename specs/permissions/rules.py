@@ -1,6 +1,7 @@
 """Permission rules: their syntax, and reading them from a file's `permissions` block."""
 
 import re
+from collections.abc import Collection
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -9,9 +10,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from jalon.specs.folders import is_claude_file
 from jalon.specs.permissions.paths import check_pattern
 from jalon.specs.text import InvalidFile
-from jalon.specs.tools import BUILT_IN_TOOLS, names_tool, split_entries, tool_of
+from jalon.specs.tools import BUILT_IN_TOOLS, OPTIONAL_TOOLS, names_tool, restricts_tool, split_entries, tool_of
 
 PATH_TOOLS = ("Edit", "Glob", "Grep", "Read", "Write")
 _TAKE_PATTERNS = (*PATH_TOOLS, "Agent", "Bash", "Schedule", "Skill")
@@ -30,11 +32,14 @@ class Rules(Struct, frozen=True):
     withheld: tuple[str, ...] = ()
     """Tools that the agent doesn't have. Unlike a deny, `Edit` here says nothing of Write."""
 
-    def offers(self, tool: str) -> bool:
-        """Whether the model should be shown this tool."""
-        if any(names_tool(name.lower(), tool.lower()) for name in self.withheld):
+    writes_stay_inside: bool = False
+    """Write and Edit are denied outside the project."""
+
+    def offers(self, *names: str) -> bool:
+        """Whether the model should be shown the tool of these names. One whose name was shortened has two."""
+        if any(restricts_tool(name, tool) for name in self.withheld for tool in names):
             return False
-        return self.tools is None or any(names_tool(tool_of(entry), tool) for entry in self.tools)
+        return self.tools is None or any(names_tool(tool_of(entry), tool) for entry in self.tools for tool in names)
 
 
 class Rule(NamedTuple):
@@ -79,23 +84,30 @@ def _fits_whole(pattern: str, text: str) -> bool:
     return fnmatchcase(text, re.sub(r"[\[?]", r"[\g<0>]", pattern))
 
 
-def read_rules(block: object, path: str, warnings: list[str]) -> Rules:
+def read_rules(block: object, path: str, warnings: list[str], also_read: Collection[str] = ()) -> Rules:
     """The rules of a `permissions` block. A bad `allow` is a warning; a bad `deny` or `ask` is an error."""
     if block is None:
         return Rules()
     if not isinstance(block, dict):
         raise InvalidFile(f"{path}: `permissions` must hold the lists `allow`, `ask` and `deny`.")
-    for key in block.keys() - {"allow", "ask", "deny"}:
+    for key in block.keys() - {"allow", "ask", "deny", *also_read}:
         if meant := get_close_matches(key.lower(), ["ask", "deny", "denied", "disallow"], n=1, cutoff=0.7):
             kind = "ask" if meant == ["ask"] else "deny"
             raise InvalidFile(f"{path}: the rules in `permissions.{key}` would be lost. Name it `{kind}`.")
     warnings += [
-        f"{path}: `permissions.{key}` is ignored; only `allow`, `ask` and `deny` are read."
-        for key in block
-        if key not in ("allow", "ask", "deny")
+        f"{path}: `permissions.{key}` is ignored." for key in block if key not in ("allow", "ask", "deny", *also_read)
     ]
     allow, ask, deny = (_read_list(block.get(kind), kind, path, warnings) for kind in ("allow", "ask", "deny"))
     return Rules(allow, ask, deny)
+
+
+def _check_allow(rule: Rule, path: str) -> None:
+    """Raises ValueError for a rule that allows nothing in Claude Code, and so must allow nothing here."""
+    if "*" in rule.tool and not re.match(r"mcp__[^*]+__", rule.tool):
+        raise ValueError("a `*` can stand only for the tools of one server, as in mcp__docs__*; name each other tool")
+    if rule.pattern and rule.tool in ("Write", "Glob", "Grep") and is_claude_file(path):
+        meant = "Edit" if rule.tool == "Write" else "Read"
+        raise ValueError(f"in a .claude folder only Edit and Read take a path; write {meant}({rule.pattern})")
 
 
 def _read_list(value: object, kind: str, path: str, warnings: list[str]) -> tuple[str, ...]:
@@ -108,6 +120,8 @@ def _read_list(value: object, kind: str, path: str, warnings: list[str]) -> tupl
             if not isinstance(entry, str):
                 raise ValueError("a rule is text; put it in quotes")
             rule = parse_rule(entry)
+            if kind == "allow":
+                _check_allow(rule, path)
         except ValueError as error:
             if kind != "allow":
                 raise InvalidFile(f"{path}: the {kind} rule {entry!r} can't be read: {error}.") from None
@@ -117,6 +131,10 @@ def _read_list(value: object, kind: str, path: str, warnings: list[str]) -> tupl
         if rule.pattern is not None and rule.tool not in _TAKE_PATTERNS:
             effect = "allows nothing" if kind == "allow" else "covers every call of it"
             warnings.append(f"{path}: {rule.tool} is not a tool that takes a pattern, so {entry!r} {effect}.")
-        elif kind != "allow" and rule.tool not in BUILT_IN_TOOLS and not re.match(r"mcp__|.*\*", rule.tool):
+        elif (
+            kind != "allow"
+            and rule.tool not in (*BUILT_IN_TOOLS, *OPTIONAL_TOOLS)
+            and not re.match(r"mcp__|.*\*", rule.tool)
+        ):
             warnings.append(f"{path}: the {kind} rule {entry!r} names no built-in tool. Check its spelling.")
     return tuple(kept)

@@ -54,6 +54,7 @@ def test_every_field_is_read_however_the_file_was_saved(write, saved):
         tools=("Read", "Agent", "mcp__docs__search"),
         disallowed_tools=("Write",),
         skills=("tally",),
+        preloaded=("tally",),
         permission_mode="deny",
         permissions=Rules(allow=("Agent", "Bash(git diff *)"), deny=("Bash(rm *)", "Read(.env)")),
         omit_context=True,

@@ -42,7 +42,7 @@ def test_an_agent_runs_in_its_project_wherever_it_is_launched(agent, write, tmp_
     assert project.root == project.working_directory == str(tmp_path / "proj")
     assert names(project.agents) == ["docs", "reviewer"]
     assert project.agents[1].path.endswith("file.md")
-    assert project.context.text == "first"
+    assert project.context.text == "first" + "\n\n# From CLAUDE.md\n\nlast" * (folder == ".claude")
     assert (project.tool_files, project.mcp_files) == (tuple(map(str, tools)), tuple(map(str, servers)))
     assert parent.warnings == project.warnings == ()
     assert msgspec.json.decode(msgspec.json.encode(project), type=Project) == project

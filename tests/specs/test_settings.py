@@ -23,7 +23,7 @@ def project(write):
 def test_rules_add_up_and_the_nearest_model_wins(write, project):
     write(GLOBAL, '{"DefaultModel": "big", "permissions": {"deny": ["Bash(rm *)"]}}')
     write("proj/.jalon/settings.local.json", '\ufeff{\r\n"permissions": {"allow": ["Edit"], "ask": ["Skill"]}}')
-    settings = project({"DefaultModel": "small", "permissions": {"allow": ["Read"]}, "theme": 1})
+    settings = project({"DefaultModel": "small", "permissions": {"allow": ["Read"]}, "$schema": "x"})
     assert settings.permissions == Rules(("Read", "Edit"), ("Skill",), ("Bash(rm *)",))
     assert (settings.default_model, settings.warnings) == ("small", ())
 
