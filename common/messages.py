@@ -13,8 +13,16 @@ class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True):
     arguments: dict[str, Any] = {}
 
 
+class Reasoning(msgspec.Struct, frozen=True):
+    """The thoughts and signatures that came with a reply. Only the `model` that gave them gets them back."""
+
+    model: str
+    data: dict[str, Any]
+
+
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     role: Literal["system", "user", "assistant", "tool"]
     text: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
+    reasoning: Reasoning | None = None

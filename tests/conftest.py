@@ -12,7 +12,7 @@ from support.project import Project
 from support.team import KEY, Team
 from support.world import World
 
-from jalon.specs.endpoint import KEY_VARIABLES
+from jalon.specs.endpoint import KEY_VARIABLES, PROTOCOLS
 
 
 def pytest_configure():
@@ -55,6 +55,7 @@ def pytest_make_collect_report():
 @pytest.fixture(autouse=True)
 def _keep_out_of_the_real_home(tmp_path, monkeypatch):
     monkeypatch.setenv("JALON_HOME", str(tmp_path / "jalon-home"))
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / "claude-home"))
     for name in (
         "JALON_DB",
         "JALON_AUDIT_KEY",
@@ -62,6 +63,7 @@ def _keep_out_of_the_real_home(tmp_path, monkeypatch):
         "LITELLM_BASE_URL",
         "OPENAI_BASE_URL",
         *KEY_VARIABLES,
+        *(name for service in PROTOCOLS.values() for name in (*service.key_variables, service.url_variable)),
     ):
         monkeypatch.delenv(name, raising=False)
 

@@ -1,30 +1,34 @@
 """A client for servers that speak the OpenAI chat-completions protocol."""
 
 import asyncio
+import json
 import re
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import msgspec
 
 from jalon.providers.models import failures, wire
-from jalon.providers.models.errors import InvalidEndpoint, ModelError, Retryable, UnknownModel
+from jalon.providers.models.errors import InvalidEndpoint, ModelError, Unavailable, UnknownModel
+from jalon.providers.models.http import REPLY_SECONDS, checked_key, open_client
 from jalon.providers.models.messages import Message, Reply, ToolDefinition
+from jalon.providers.models.prices import priced
 from jalon.providers.redaction import Secrets
 
 if TYPE_CHECKING:
     import httpx2
 
-# An unstreamed reply is silent until it is whole, which takes minutes with a reasoning or local model.
-REPLY_SECONDS = 600.0
-CONNECT_SECONDS = 10.0
 LISTING_SECONDS = 30.0
+NAMES_SHOWN = 20
 
 # 403 is a key that may call models but not list them.
-_NO_LISTING = (403, 404, 405, 501)
-NAMES_SHOWN = 20
+_NO_LISTING = (400, 403, 404, 405, 410, 422, 501)
+_WANTS_NO_REASONING = re.compile(r"tools with reasoning_effort are not supported.*'none'", re.DOTALL)
+# An agent's instructions and tools take a good part of a smaller one.
+_SMALL_WINDOW = 16_000
+_ENLARGE_OLLAMA = "Start it with OLLAMA_CONTEXT_LENGTH=32768 or more"
 
 
 class _Listed(msgspec.Struct):
@@ -52,28 +56,29 @@ class ChatModel:
     """Makes one attempt per call, on one event loop. Nothing that it returns or raises holds the key."""
 
     def __init__(self, url: str, api_key: str | None = None, *, timeout_seconds: float = REPLY_SECONDS) -> None:
-        import httpx2
-
-        self._key = (api_key or "").strip()
-        if not re.fullmatch(r"[ -~]*", self._key):
-            raise InvalidEndpoint("The API key holds a line break or a non-ASCII character. Copy it again.")
+        self._key = checked_key(api_key)
         self._secrets = Secrets([self._key])
         self.address = api_root(url)
         self._timeout_seconds = timeout_seconds
         self._listed: dict[str, int | None] | None = None
-        self._http = httpx2.AsyncClient(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
-            follow_redirects=False,
-        )
+        # For Ollama's models, and None for those of any other server: what to warn of.
+        self._ollama: dict[str, str | None] = {}
+        self._without_reasoning: set[str] = set()
+        self._http = open_client(headers={"Authorization": f"Bearer {self._key}"} if self._key else {})
 
     def __repr__(self) -> str:
         return f"ChatModel({self.address!r})"
 
     async def choose(self, name: str | None) -> str:
         if self._listed is None:
-            self._listed = await self._list_models()
-        return choose_model(name, list(self._listed))
+            response = await self._get_listing()
+            # A word such as `haiku` can only be a piece of a name, so it has to wait for the list.
+            if response.status_code in (401, 500) and re.search(r"[\d/-]", name or ""):
+                return choose_model(name, [])
+            self._listed = self._read_listing(response)
+        chosen = choose_model(name, list(self._listed))
+        await self._ask_ollama(chosen)
+        return chosen
 
     def context_window(self, model: str) -> int | None:
         return (self._listed or {}).get(model)
@@ -86,17 +91,37 @@ class ChatModel:
         messages: Sequence[Message],
         tools: Sequence[ToolDefinition] = (),
         turn: int | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> Reply:
-        request = wire.write_request(model, messages, tools)
-        response = await self._send("chat/completions", request, self._timeout_seconds)
+        given = dict(options or {})
+        may_go_without = bool(tools) and "reasoning_effort" not in given
+
+        async def send() -> "httpx2.Response":
+            off = {"reasoning_effort": "none"} if may_go_without and model in self._without_reasoning else {}
+            request = wire.write_request(model, messages, tools, given | off)
+            return await self._send(f"{self.address}/chat/completions", request, self._timeout_seconds)
+
+        response = await send()
+        if may_go_without and response.status_code == 400 and _WANTS_NO_REASONING.search(response.text):
+            self._without_reasoning.add(model)
+            response = await send()
         completion = wire.read_completion(response.text, self._secrets) if response.is_success else None
         if completion is None:
-            raise self._explain(response)
-        return wire.read_reply(completion, messages)
+            error = self._explain(response)
+            if isinstance(error, UnknownModel) and self._listed:
+                raise UnknownModel(f"{str(error).removesuffix('.')}: {_shown(list(self._listed))}.")
+            raise error
+        usage = wire.read_usage(completion, response.headers)
+        # A model of one's own costs nothing like a service's of the same name.
+        usage = usage if self._ollama.get(model) is not None else priced(usage, model, self.address)
+        warning = self._ollama.get(model) or ""
+        if may_go_without and model in self._without_reasoning:
+            warning = f"{model} takes tools here only with its reasoning off. Use --model openai-responses:{model}."
+        return msgspec.structs.replace(wire.read_reply(completion, model, usage, messages), warning=warning)
 
     async def is_reachable(self) -> bool:
         try:
-            await self._list_models()
+            self._read_listing(await self._get_listing())
         except ModelError:
             return False
         return True
@@ -104,8 +129,10 @@ class ChatModel:
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def _list_models(self) -> dict[str, int | None]:
-        response = await self._send("models", None, min(self._timeout_seconds, LISTING_SECONDS))
+    async def _get_listing(self) -> "httpx2.Response":
+        return await self._send(f"{self.address}/models", None, min(self._timeout_seconds, LISTING_SECONDS))
+
+    def _read_listing(self, response: "httpx2.Response") -> dict[str, int | None]:
         if response.status_code in _NO_LISTING:
             return {}
         if not response.is_success:
@@ -116,10 +143,33 @@ class ChatModel:
             return {}
         return {self._secrets.redact(model.id): model.window for model in listing.data}
 
-    async def _send(self, path: str, body: bytes | None, seconds: float) -> "httpx2.Response":
+    async def _ask_ollama(self, model: str) -> None:
+        """Ollama cuts a conversation to its window and says nothing. It tells the window only of a loaded model."""
+        listed, root = self._listed, self.address.removesuffix("/v1")
+        # Each of its names has a tag, as in `qwen3:8b`.
+        if model in self._ollama or not listed or not all(":" in name for name in listed):
+            return
+        version = await self._send(f"{root}/api/version", None, LISTING_SECONDS)
+        if not (version.is_success and '"version"' in version.text):
+            self._ollama[model] = None
+            return
+        await self._send(f"{root}/api/generate", json.dumps({"model": model}).encode(), self._timeout_seconds)
+        loaded = await self._send(f"{root}/api/ps", None, LISTING_SECONDS)
+        with suppress(ValueError, LookupError, TypeError):
+            windows = {each["name"]: int(each["context_length"]) for each in loaded.json()["models"]}
+            listed[model] = windows[model]
+        if not (window := listed.get(model)):
+            self._ollama[model] = (
+                f"Ollama doesn't say how many tokens it gives {model}, and silently cuts what doesn't fit. "
+                f"{_ENLARGE_OLLAMA}, and put that number in the setting contextWindow."
+            )
+        else:
+            small = f"Ollama gives {model} only {window:,} tokens, so its conversations are cut short often."
+            self._ollama[model] = f"{small} {_ENLARGE_OLLAMA}." if window < _SMALL_WINDOW else ""
+
+    async def _send(self, url: str, body: bytes | None, seconds: float) -> "httpx2.Response":
         import httpx2
 
-        url = f"{self.address}/{path}"
         try:
             # One deadline for the whole exchange: a time-out per read never ends a trickle.
             async with asyncio.timeout(seconds):
@@ -127,11 +177,11 @@ class ChatModel:
                     return await self._http.get(url)
                 return await self._http.post(url, content=body, headers={"Content-Type": "application/json"})
         except TimeoutError:
-            cause = f"no reply within {seconds:g} s."
+            failure: ModelError = Unavailable(f"The call to {self.address} failed: no reply within {seconds:g} s.")
         except httpx2.RequestError as error:
-            cause = f"{type(error).__name__} {failures.excerpt(str(error), self._key)}"
+            failure = failures.no_response(error, address=self.address, key=self._key)
         # Raised out here so that it doesn't drag along the first error, whose request holds the key.
-        raise Retryable(f"The call to {self.address} failed: {cause} Check that the server is up at that address.")
+        raise failure
 
     def _explain(self, response: "httpx2.Response") -> ModelError:
         return failures.explain(
@@ -161,11 +211,10 @@ def api_root(url: str) -> str:
 def choose_model(name: str | None, listed: Sequence[str]) -> str:
     """The exact name, else the first that contains it, and with no name the first model.
 
-    `listed` is empty for a server that keeps no list: a name is then taken as it is.
+    A name that the list lacks is taken as it is, since lists lag behind what a server offers.
     """
     wanted = (name or "").strip().removeprefix("litellm:")
     # LiteLLM lists a route such as `openai/*` for models that it can't enumerate.
-    routes = [model for model in listed if "*" in model]
     models = [model for model in listed if "*" not in model]
     if not wanted:
         if not models:
@@ -176,9 +225,10 @@ def choose_model(name: str | None, listed: Sequence[str]) -> str:
     folded = wanted.casefold()
     # To Ollama, `llama3` is exactly `llama3:latest`, and not the `llama3.1` that may be listed first.
     same = [model for model in models if model.casefold() in (folded, f"{folded}:latest")]
-    routed = [wanted for route in routes if fnmatchcase(wanted, route)]
-    containing = [model for model in models if folded in model.casefold()]
-    if found := same + containing + routed:
-        return found[0]
-    shown = ", ".join(listed[:NAMES_SHOWN]) + (", …" if len(listed) > NAMES_SHOWN else "")
-    raise UnknownModel(f"No model's name contains {wanted!r}. Name one that the server lists: {shown}.")
+    same += [model for model in models if model.casefold().rpartition("/")[2] == folded]
+    same += [model for model in models if re.fullmatch(rf"(.*/)?{re.escape(folded)}-[\d-]{{8,10}}", model.casefold())]
+    return next(iter(same + [model for model in models if folded in model.casefold()]), wanted)
+
+
+def _shown(listed: Sequence[str]) -> str:
+    return ", ".join(listed[:NAMES_SHOWN]) + (", …" if len(listed) > NAMES_SHOWN else "")

@@ -12,9 +12,16 @@ class ModelError(Exception):
 class Retryable(ModelError):
     """`retry_after` is the wait in seconds that the server asked for, if it asked."""
 
+    # Set by the caller, once it has tried often enough.
+    is_last = False
+
     def __init__(self, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+class Unavailable(Retryable):
+    """The server is down, overloaded or limiting requests. That costs nothing, so it is worth waiting out."""
 
 
 class EmptyReply(Retryable):

@@ -3,20 +3,35 @@
 import json
 import math
 import re
+import ssl
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
+from jalon.common.durations import read_seconds
 from jalon.providers.models import errors
 from jalon.providers.redaction import REDACTED
 from jalon.providers.text import storable
 
 EXCERPT_CHARS = 400
+_SEARCHED_CHARS = 20_000
 
 # Servers agree on no status for these, so their words decide.
 _TOO_LONG = re.compile(
-    r"ContextWindowExceeded|exceed_context_size|context_length_exceeded|maximum context length"
-    r"|prompt is too long|exceeds the (available )?context",
+    r"ContextWindowExceeded|exceed_context_size|context_length_exceeded|model_context_window_exceeded"
+    r"|maximum context (length|limit)|exceeds? (the )?(available |model's )?context|than the model's context length"
+    r"|(prompt|input) (is )?too long|too many (input )?tokens|input tokens exceed|maximum input length is"
+    r"|exceeds the maximum number of tokens|current length is.{0,40}while limit is|length limit exceeded"
+    r"|`inputs` tokens \+ `max_new_tokens`|input text length should not exceed|request payload size exceeds"
+    r"|prompt: length|expected maxLength:|invalid '(messages|input)[^']*': string too long"
+    r"|^(?!.*invalid ').*string too long\. expected a string",
+    re.IGNORECASE,
+)
+_NO_CREDIT = re.compile(r"insufficient_quota|credit balance is too low|insufficient (credits|balance)", re.IGNORECASE)
+_WAIT = re.compile(
+    r"""(?:(?:try again|retry) (?:in|after) |retry_?(?:delay|after)(?:_seconds)?\\?["']?: ?\\?["']?)"""
+    r"(\d[\d.]*(?:(?:ms|[hms])(?:\d[\d.]*(?:ms|[ms]))*\b| (?:second|minute|hour)s?)?)",
     re.IGNORECASE,
 )
 _NO_MODEL = re.compile(r"model_not_found|invalid model|model.{0,200}(not found|does not exist)", re.IGNORECASE)
@@ -25,32 +40,59 @@ _BAD_KEY = re.compile(r"no_db_connection|No connected db|invalid_api_key|API key
 
 
 def explain(status: int, headers: Mapping[str, str], body: str, *, address: str, key: str) -> errors.ModelError:
-    said = f"{address} answered {status}: {excerpt(body, key)}"
+    status = status_within(body) or status if status < 300 else status
+    said, wait = f"{address} answered {status}: {excerpt(body, key)}", retry_after(headers, body)
     if 300 <= status < 400:
         target = excerpt(headers.get("location", ""), key)
         return errors.RequestRefused(
             f"{address} redirects to {target} The key is never sent on: configure the final address."
         )
-    if "insufficient_quota" in body:
+    if status == 402 or _NO_CREDIT.search(body):
         return errors.AccessDenied(f"The account is out of credit. {said} Add credit, or use another key.")
-    if status == 429:
-        return errors.Retryable(f"The server is limiting requests. {said} Try again later.", retry_after(headers))
-    if status == 413 or _TOO_LONG.search(body):
+    # A request that is larger than all that a minute allows would be refused for ever.
+    if status == 429 and "request too large" not in body.lower():
+        return errors.Unavailable(f"The server is limiting requests. {said} Try again later.", wait)
+    if status in (413, 429) or _TOO_LONG.search(body[:_SEARCHED_CHARS]):
         return errors.ContextTooLong(
             f"The conversation is too long for the model. {said} "
             "Split the task among sub-agents, or use a model with a larger context."
         )
-    if status in (401, 402, 403) or _BAD_KEY.search(body):
+    if status in (401, 403) or _BAD_KEY.search(body):
         return errors.AccessDenied(f"The server denied access. {said} Check the API key and what it may use.")
     if status < 300:
         return errors.Retryable(f"The response holds no reply. {said} Try again; if it lasts, check the address.")
     if status >= 500 or status in (408, 409):
         # LiteLLM answers a missing key with a bare 500.
         advice = "Try again later." if key else "Try again later, or set an API key if it needs one."
-        return errors.Retryable(f"The server failed. {said} {advice}", retry_after(headers))
+        return errors.Unavailable(f"The server failed. {said} {advice}", wait)
     if _NO_MODEL.search(body):
         return errors.UnknownModel(f"The server doesn't have that model. {said} Name one that it lists.")
     return errors.RequestRefused(f"The server refused the request. {said} Check the address and the model's name.")
+
+
+def status_within(body: str) -> int | None:
+    """A gateway that has already answered 200 can give its provider's failure only in the body."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(body):
+            case {"error": {"code": code}} | {"choices": [{"error": {"code": code}}, *_]}:
+                return int(code) if re.fullmatch(r"[45]\d\d", str(code)) else None
+    return None
+
+
+def no_response(error: BaseException, *, address: str, key: str) -> errors.ModelError:
+    """For a call that got no response. A certificate that is refused now will be refused later too."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ssl.SSLCertVerificationError):
+        cause = cause.__cause__ or cause.__context__
+    if cause:
+        return errors.InvalidEndpoint(
+            f"The certificate of {address} was refused: {excerpt(str(cause), key)} "
+            "If your own authority signed it, name that authority's file in SSL_CERT_FILE."
+        )
+    return errors.Unavailable(
+        f"The call to {address} failed: {type(error).__name__} {excerpt(str(error), key)} "
+        "Check that the server is up at that address."
+    )
 
 
 def excerpt(body: str, key: str) -> str:
@@ -59,6 +101,8 @@ def excerpt(body: str, key: str) -> str:
         document = json.loads(body)
         match document:
             case {"error": {"message": str(words)}} | {"error": str(words)} | {"message": str(words)}:
+                body = words
+            case {"choices": [{"error": {"message": str(words)}}, *_]} | [{"error": {"message": str(words)}}]:
                 body = words
             case _:
                 body = json.dumps(document, ensure_ascii=False)
@@ -69,7 +113,7 @@ def excerpt(body: str, key: str) -> str:
     return f'"{storable(words[:EXCERPT_CHARS])}{"…" if len(words) > EXCERPT_CHARS else ""}".'
 
 
-def retry_after(headers: Mapping[str, str]) -> float | None:
+def retry_after(headers: Mapping[str, str], body: str = "") -> float | None:
     """The wait in seconds that the server, or the provider behind a LiteLLM proxy, asks for."""
     for name in ("retry-after", "llm_provider-retry-after"):
         value = headers.get(name, "")
@@ -80,4 +124,6 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
             continue
         if math.isfinite(seconds):
             return max(seconds, 0.0)
-    return None
+    found = _WAIT.search(body[:_SEARCHED_CHARS])
+    written = found[1].rstrip(".") if found else ""
+    return read_seconds(f"{written}s" if written[-1:].isdigit() else written)

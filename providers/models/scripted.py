@@ -1,6 +1,6 @@
 """A model that plays replies from a file, for tests and examples."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,7 @@ class ScriptedModel:
         messages: Sequence[Message],
         tools: Sequence[ToolDefinition] = (),
         turn: int | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> Reply:
         if agent not in self._script:
             known = ", ".join(map(repr, self._script)) or "no agent"
@@ -75,7 +76,7 @@ class ScriptedModel:
             )
         line = self._script[agent][played]
         calls = (ToolCall("", call.name, storable_json(call.arguments)) for call in line.tool_calls)
-        usage = Usage(line.usage.input_tokens, line.usage.output_tokens)
+        usage = Usage(**msgspec.structs.asdict(line.usage))
         return Reply(line.written, with_unique_ids(calls, messages), usage)
 
     def context_window(self, model: str) -> int | None:

@@ -1,15 +1,42 @@
 """The chat-completions format: writing a request and reading a successful response."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Final
 
 import msgspec
 
-from jalon.providers.models.errors import EmptyReply, ModelError, ReplyTooLong, RequestRefused, Retryable
-from jalon.providers.models.messages import Message, Reply, ToolCall, ToolDefinition, Usage, with_unique_ids
+from jalon.providers.models.endings import whole_reply
+from jalon.providers.models.messages import Message, Reasoning, Reply, ToolDefinition, Usage, with_items
 from jalon.providers.redaction import Secrets
 from jalon.providers.text import storable, storable_json
+
+# Google documents this signature for a call that its model did not make.
+_NOT_GEMINIS_OWN: Final = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+_LITELLM_COST: Final = "x-litellm-response-cost"
+
+
+class _Signed(msgspec.Struct, kw_only=True):
+    """Where servers put the reasoning and the signatures that they want back, on a message or on a tool call."""
+
+    reasoning: Any = None
+    reasoning_content: Any = None
+    reasoning_details: Any = None
+    reasoning_items: Any = None
+    thinking_blocks: Any = None
+    thought_signature: Any = None
+    extra_content: Any = None
+    provider_specific_fields: Any = None
+
+    def to_send_back(self) -> dict[str, Any]:
+        given = {name: it for name in _Signed.__struct_fields__ if (it := getattr(self, name)) not in (None, [], {})}
+        # LiteLLM keeps much else there, which its providers refuse.
+        own = given.pop("provider_specific_fields", None)
+        signatures = {name: it for name, it in own.items() if "signature" in name} if isinstance(own, dict) else {}
+        return given | ({"provider_specific_fields": signatures} if signatures else {})
 
 
 class _Function(msgspec.Struct):
@@ -17,7 +44,7 @@ class _Function(msgspec.Struct):
     arguments: Any = None
 
 
-class _Call(msgspec.Struct):
+class _Call(_Signed):
     function: _Function
     id: str | int | None = None
 
@@ -27,7 +54,7 @@ class _Part(msgspec.Struct):
     text: str = ""
 
 
-class _Message(msgspec.Struct):
+class _Message(_Signed):
     content: str | list[_Part] | None = None
     tool_calls: list[_Call] | None = None
     refusal: str | None = None
@@ -36,11 +63,21 @@ class _Message(msgspec.Struct):
 class _Choice(msgspec.Struct):
     message: _Message
     finish_reason: str | None = None
+    error: Any = None
+
+
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
 
 
 class _Usage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+    prompt_cache_hit_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    cost: Any = None
 
 
 class Completion(msgspec.Struct):
@@ -48,15 +85,24 @@ class Completion(msgspec.Struct):
     usage: _Usage | None = None
 
 
-def write_request(model: str, messages: Sequence[Message], tools: Sequence[ToolDefinition]) -> bytes:
-    request: dict[str, Any] = {"model": model, "messages": [_write_message(m) for m in messages]}
+def write_request(
+    model: str, messages: Sequence[Message], tools: Sequence[ToolDefinition], options: Mapping[str, Any]
+) -> bytes:
+    request: dict[str, Any] = {**options, "model": model, "messages": [_write_message(it, model) for it in messages]}
     if tools:
-        request["tools"] = [{"type": "function", "function": msgspec.structs.asdict(t)} for t in tools]
+        functions = (msgspec.structs.asdict(tool) | {"parameters": with_items(tool.parameters)} for tool in tools)
+        request["tools"] = [{"type": "function", "function": function} for function in functions]
+    else:
+        # Servers refuse these with no tools, as in a critic's call.
+        request = {name: it for name, it in request.items() if name not in ("tool_choice", "parallel_tool_calls")}
     return storable(json.dumps(request, ensure_ascii=False)).encode()
 
 
-def _write_message(message: Message) -> dict[str, Any]:
-    written: dict[str, Any] = {"role": message.role, "content": message.text}
+def _write_message(message: Message, model: str) -> dict[str, Any]:
+    is_own = message.reasoning is not None and message.reasoning.model == model
+    kept = dict(message.reasoning.data if message.reasoning and is_own else _in_place_of_reasoning(message, model))
+    of_calls = dict(enumerate(kept.pop("tool_calls", ())))
+    written: dict[str, Any] = {"role": message.role, "content": message.text} | kept
     if message.tool_call_id:
         written["tool_call_id"] = message.tool_call_id
     if message.tool_calls:
@@ -67,72 +113,58 @@ def _write_message(message: Message) -> dict[str, Any]:
                 "id": call.id,
                 "type": "function",
                 "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+                **of_calls.get(index, {}),
             }
-            for call in message.tool_calls
+            for index, call in enumerate(message.tool_calls)
         ]
     return written
 
 
+def _in_place_of_reasoning(message: Message, model: str) -> dict[str, Any]:
+    """These models refuse a reply that comes without it, such as one from before a change of model."""
+    if message.role == "assistant" and re.search(r"deepseek-(v[4-9]|reasoner)", model):
+        return {"reasoning_content": ""}
+    is_gemini = message.tool_calls and re.search(r"gemini-[3-9]", model)
+    return {"tool_calls": [{"extra_content": _NOT_GEMINIS_OWN}]} if is_gemini else {}
+
+
 def read_completion(body: str, secrets: Secrets) -> Completion | None:
-    """None unless the body is a completion with a choice in it."""
+    """None unless the body is a completion with a choice in it, and no error."""
     try:
         # Written again first, since an escape such as `\/` would hide the key from redaction.
         plain = storable(json.dumps(json.loads(body), ensure_ascii=False))
         completion = msgspec.convert(json.loads(secrets.redact(plain)), Completion, strict=False)
     except (ValueError, msgspec.ValidationError, RecursionError):
         return None
-    return completion if completion.choices else None
+    return completion if completion.choices and not completion.choices[0].error else None
 
 
-def read_reply(completion: Completion, messages: Sequence[Message]) -> Reply:
-    """The reply that follows `messages`, or a ModelError when it is not a whole one."""
+def read_usage(completion: Completion, headers: Mapping[str, str]) -> Usage:
+    """With its cost, if OpenRouter or LiteLLM has given one."""
     counted = completion.usage or _Usage()
-    usage = Usage(counted.prompt_tokens or 0, counted.completion_tokens or 0)
+    details, cost = counted.prompt_tokens_details or _PromptDetails(), None
+    with suppress(TypeError, ValueError):
+        # LiteLLM gives 0 for a model whose price it doesn't know.
+        cost = float(counted.cost) if counted.cost is not None else float(headers.get(_LITELLM_COST, "")) or None
+    return Usage(
+        counted.prompt_tokens or 0,
+        counted.completion_tokens or 0,
+        details.cached_tokens or counted.prompt_cache_hit_tokens or 0,
+        details.cache_write_tokens or counted.cache_creation_input_tokens or 0,
+        cost if cost is not None and math.isfinite(cost) and 0 <= cost < 10**6 else None,
+    )
+
+
+def read_reply(completion: Completion, model: str, usage: Usage, messages: Sequence[Message]) -> Reply:
+    """The reply that follows `messages`, or a ModelError when it is not a whole one."""
     choice = completion.choices[0]
-    try:
-        _check_ending(choice)
-        calls = with_unique_ids(map(_read_call, choice.message.tool_calls or ()), messages)
-        text = _read_text(choice.message)
-        if not calls and not text.strip():
-            raise EmptyReply("The model replied with neither text nor a tool call. Try again.")
-    except ModelError as error:
-        error.usage = usage
-        raise
-    return Reply(text, calls, usage)
-
-
-def _check_ending(choice: _Choice) -> None:
-    ending = choice.finish_reason
-    if ending == "content_filter" or choice.message.refusal:
-        reason = choice.message.refusal or "the server's content filter stopped it"
-        raise RequestRefused(f"The model did not answer: {reason}. Reword the task, or use another model.")
-    if ending in ("error", "abort"):
-        raise Retryable("The server failed part-way through the model's reply. Try again.")
-    # Arguments that parse prove nothing here: a server may have closed the braces, or lost a later call.
-    if ending == "length" and choice.message.tool_calls:
-        raise Retryable("The model's tool call was cut off at the output limit. Try again, or raise the limit.")
-    if ending == "length":
-        raise ReplyTooLong(
-            "The model's answer was cut off at the output limit. "
-            "Ask for a shorter answer, or raise the model's max_tokens or context size on the server."
-        )
-
-
-def _read_text(message: _Message) -> str:
-    if isinstance(message.content, list):
-        return "".join(part.text for part in message.content if part.type == "text")
-    return message.content or ""
-
-
-def _read_call(call: _Call) -> ToolCall:
-    name, arguments = call.function.name, call.function.arguments
-    if not name:
-        raise Retryable("The model made a tool call with no name. Try again.")
-    try:
-        if isinstance(arguments, str):
-            # Not strict: small models put bare line breaks inside strings.
-            arguments = json.loads(arguments.strip() or "{}", strict=False)
-        checked = msgspec.convert(storable_json({} if arguments is None else arguments), dict[str, Any])
-    except (ValueError, msgspec.ValidationError, RecursionError):
-        raise Retryable(f"The model's arguments for {name} are cut off or are not a JSON object. Try again.") from None
-    return ToolCall(str(call.id or ""), name, checked)
+    message, calls = choice.message, choice.message.tool_calls or []
+    text = message.content or ""
+    if isinstance(text, list):
+        text = "".join(part.text for part in text if part.type == "text")
+    of_calls, reasoning = [call.to_send_back() for call in calls], None
+    if data := message.to_send_back() | ({"tool_calls": of_calls} if any(of_calls) else {}):
+        with suppress(ValueError):
+            reasoning = Reasoning(model, storable_json(data))
+    called = [(call.id, call.function.name, call.function.arguments) for call in calls]
+    return whole_reply(choice.finish_reason, text, called, usage, reasoning, messages, message.refusal)

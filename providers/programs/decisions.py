@@ -4,6 +4,7 @@ from typing import Any, Final, Literal
 
 from msgspec import Struct
 
+from jalon.providers.models.messages import Message, Usage
 from jalon.specs.language.compiled import Program, Routine
 from jalon.specs.language.values import ValueFault, conform, conform_arguments, schema_of, schema_of_arguments
 
@@ -28,6 +29,10 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     arguments: dict[str, Any] = {}
     reason: str = ""
     tokens: int = 0
+    model: str = ""
+    usage: Usage | None = None
+    # The model's own message, if it has reasoning that the model wants back.
+    said: Message | None = None
 
 
 class BadDecision(Exception):

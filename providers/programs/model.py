@@ -1,13 +1,13 @@
 """A model as a decision provider: an agent's capabilities are its tools, and its last message is the result."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Final
 
 from msgspec.structs import replace
 
-from jalon.providers.models.messages import Message, Model, Reply, ToolCall, ToolDefinition
+from jalon.providers.models.messages import Message, Reply, ToolCall, ToolDefinition
 from jalon.providers.programs.decisions import BadDecision, Decision, Mode, check_reply, describe_capability
 from jalon.providers.text import json_in, storable_json
 from jalon.specs.language.compiled import Program, Routine
@@ -36,17 +36,19 @@ class ModelProvider:
             name = program.routines[ref].name[:56]
             self._names[ref] = f"{name}_{len(self._names)}" if name in self._names.values() else name
 
-    async def decide(self, client: Model, model: str, mode: Mode, past: Past) -> Decision:
+    async def decide(self, send: Callable[..., Awaitable[Reply]], mode: Mode, past: Past) -> Decision:
         messages = list(self._messages(past))
         if mode == "finalization":
             messages.append(Message("user", _LAST_CALL))
-        reply = await client.reply(agent=self._agent.name, model=model, messages=messages, tools=self._tools())
+        reply = await send(agent=self._agent.name, messages=messages, tools=self._tools())
         try:
             decision = check_reply(self._program, self._agent, mode, self._read(reply, mode))
         except BadDecision as error:
             said = reply.text or f"(called {reply.tool_calls[0].name} with {_dump(reply.tool_calls[0].arguments)})"
             decision = Decision("misfit", said, reason=f"{error.code}: {error}")
-        return replace(decision, tokens=reply.usage.total_tokens)
+        is_wanted_back = reply.reasoning and reply.tool_calls and decision.action != "misfit"
+        own = replace(reply.message, tool_calls=reply.tool_calls[:1]) if is_wanted_back else None
+        return replace(decision, tokens=reply.usage.total_tokens, model=reply.model, usage=reply.usage, said=own)
 
     def _tools(self) -> list[ToolDefinition]:
         described = ((name, describe_capability(self._program, ref)) for ref, name in self._names.items())
@@ -70,8 +72,8 @@ class ModelProvider:
             call = ToolCall(f"call{number:05}", _REVIEW.name, {"reason": decision.reason})
             if decision.target_ref:
                 call = ToolCall(call.id, self._names[decision.target_ref], decision.arguments)
-            yield Message("assistant", tool_calls=(call,))
-            yield Message("tool", _dump(value), tool_call_id=call.id)
+            yield (said := decision.said or Message("assistant", tool_calls=(call,)))
+            yield Message("tool", _dump(value), tool_call_id=said.tool_calls[0].id)
 
     def _read(self, reply: Reply, mode: Mode) -> dict[str, Any]:
         if mode == "finalization" and (reply.tool_calls or "CANNOT_COMPLETE" in reply.text):

@@ -74,12 +74,12 @@ def test_values_are_stored_compactly_and_come_back_equal():
 @pytest.mark.parametrize(
     ("answer", "expected"),
     [
-        (faults.RATE_LIMIT, errors.Retryable),
+        (faults.RATE_LIMIT, errors.Unavailable),
         (faults.HTML_PAGE, errors.Retryable),
         (faults.NO_CHOICES, errors.Retryable),
         (faults.CUT_OFF_ARGUMENTS, errors.Retryable),
-        (HangUp(), errors.Retryable),
-        (Response("<html>Bad Gateway</html>", 502), errors.Retryable),
+        (HangUp(), errors.Unavailable),
+        (Response("<html>Bad Gateway</html>", 502), errors.Unavailable),
         (error(200, "upstream overloaded"), errors.Retryable),
         (reply(call("Bash", {"command": "git checkout"}), finish_reason="length"), errors.Retryable),
         (reply(call("Bash", "[1]")), errors.Retryable),
@@ -96,6 +96,23 @@ def test_values_are_stored_compactly_and_come_back_equal():
         (error(400, "litellm.ContextWindowExceededError: too long"), errors.ContextTooLong),
         (Response({"error": {"type": "exceed_context_size_error"}}, 400), errors.ContextTooLong),
         (error(422, "Bad schema"), errors.RequestRefused),
+        (reply(text="Half of", finish_reason="insufficient_system_resource"), errors.Retryable),
+        (reply(text="Half of", finish_reason="model_length"), errors.ReplyTooLong),
+        (reply(text="Half of", finish_reason="SAFETY"), errors.RequestRefused),
+        (Response({"error": {"code": 402, "message": "Add funds"}}), errors.AccessDenied),
+        (Response({"choices": [{"message": {"content": "Ha"}, "error": {"code": 503}}]}), errors.Unavailable),
+        (error(400, "Your credit balance is too low"), errors.AccessDenied),
+        (error(429, "Request too large for gpt-5: Limit 30000, Requested 51000"), errors.ContextTooLong),
+        (error(429, "Too many tokens, please wait"), errors.Unavailable),
+        (error(400, "Invalid 'user': string too long. Expected a string of 64"), errors.RequestRefused),
+        (error(400, "Invalid 'messages[1].content': string too long. Expected a string of 9"), errors.ContextTooLong),
+        (error(400, "input length and `max_tokens` exceed context limit: 9 + 9 > 10"), errors.ContextTooLong),
+        (error(400, "The input (9 tokens) is longer than the model's context length"), errors.ContextTooLong),
+        (error(400, "Input tokens exceed the configured limit of 9"), errors.ContextTooLong),
+        (error(400, "The input token count exceeds the maximum number of tokens allowed"), errors.ContextTooLong),
+        (error(400, "Current length is 20 while limit is 10"), errors.ContextTooLong),
+        (error(400, "Input is too long for requested model."), errors.ContextTooLong),
+        (error(422, "`inputs` tokens + `max_new_tokens` must be <= 9"), errors.ContextTooLong),
     ],
 )
 def test_an_error_is_never_an_answer_and_is_tried_once(answer, expected):
@@ -119,6 +136,22 @@ def test_a_failed_reply_still_reports_the_tokens_it_cost():
 )
 def test_the_wait_that_a_server_asks_for_is_passed_on(headers, seconds):
     assert failure_of(error(429, "Slow down", headers)).retry_after == seconds
+
+
+@pytest.mark.parametrize(
+    ("body", "seconds"),
+    [
+        ("Please try again in 1.5s. Visit", 1.5),
+        ("Please try again in 6m0s.", 360),
+        ("Please try again in 20ms", 0.02),
+        ("Please retry after 20 seconds.", 20),
+        ([{"error": {"details": [{"retryDelay": "37s"}]}}], 37),
+        ({"error": {"metadata": {"retry_after_seconds": 9}}}, 9),
+        ("Try again in a while.", None),
+    ],
+)
+def test_so_is_one_that_it_gives_in_the_body(body, seconds):
+    assert failure_of(Response(body, 429)).retry_after == seconds
 
 
 def test_a_wait_given_as_a_date_becomes_seconds():
@@ -215,16 +248,27 @@ def test_an_address_works_with_or_without_its_version(suffix):
         ("litellm:haiku", "Claude-Haiku-4"),
         ("llama3", "llama3:latest"),
         ("openai/new", "openai/new"),
+        ("gpt-5", "openai/gpt-5"),
+        ("o9", "o9-2030-01-01"),
+        ("not-listed-1", "not-listed-1"),
     ],
 )
 def test_a_name_means_the_exact_model_or_the_first_that_contains_it(name, chosen):
     listed = ["openai/*", "gpt-mini", "gpt", "Claude-Haiku-4", "haiku-3", "llama3.1:8b", "llama3:latest"]
+    listed += ["openai/gpt-5-pro", "openai/gpt-5", "o9-mini", "o9-2030-01-01"]
     assert choose(name, listed) == chosen
 
 
-def test_an_unknown_name_is_answered_with_the_known_ones():
-    with pytest.raises(errors.UnknownModel, match=r"'opus'.*sonnet, haiku"):
-        choose("opus", ["sonnet", "haiku"])
+async def test_a_name_that_the_server_refuses_is_answered_with_the_known_ones():
+    with ModelServer([error(404, "model not found")], models=["sonnet", "haiku"]) as server:
+        async with aclosing(ChatModel(server.url)) as model:
+            with pytest.raises(errors.UnknownModel, match="sonnet, haiku"):
+                await model.reply(agent="Main", model=await model.choose("opus"), messages=HELLO)
+
+
+@pytest.mark.parametrize("status", [400, 401, 500])
+def test_an_exact_name_needs_no_list_that_works(status):
+    assert choose("gpt-5", error(status, "No.")) == "gpt-5"
 
 
 @pytest.mark.parametrize("listing", [Response("Not Found", 404), faults.HTML_PAGE, []])

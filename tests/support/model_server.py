@@ -75,13 +75,15 @@ def reply(
     text: Any = None,
     finish_reason: str | None = None,
     tokens: tuple[int, int] = (10, 5),
+    usage: dict[str, Any] | None = None,
+    **fields: Any,
 ) -> Response:
-    message = {"role": "assistant", "content": text} | ({"tool_calls": list(calls)} if calls else {})
+    message = {"role": "assistant", "content": text, **fields} | ({"tool_calls": list(calls)} if calls else {})
     ending = finish_reason or ("tool_calls" if calls else "stop")
     return Response(
         {
             "choices": [{"index": 0, "message": message, "finish_reason": ending}],
-            "usage": {"prompt_tokens": tokens[0], "completion_tokens": tokens[1]},
+            "usage": {"prompt_tokens": tokens[0], "completion_tokens": tokens[1], **(usage or {})},
         }
     )
 
@@ -100,7 +102,7 @@ class ModelServer:
     """Answers from a list, in order of arrival, or from a function of the request. A string is a text reply.
 
     `requests` holds the completion requests, and `listings` all others.
-    `models` is the names to list, or the response to give in their place.
+    `models` is the names to list, or the response to give in their place. `pages` has the bodies of other paths.
     """
 
     def __init__(
@@ -113,6 +115,7 @@ class ModelServer:
         self.listings: list[Request] = []
         self._script = script
         self.models = models
+        self.pages: dict[str, Any] = {}
         self._arrival = threading.Condition()
         self._held: list[Held] = []
         self._http = _Server(("127.0.0.1", 0), _Handler)
@@ -135,7 +138,7 @@ class ModelServer:
         assert arrived, f"{len(self.requests)} requests of {count} arrived"
 
     def _answer(self, request: Request) -> Response | HangUp:
-        if request.path not in ("/v1/chat/completions", "/v1/responses"):
+        if not request.path.partition("?")[0].endswith(("/completions", "/responses", "/messages", ":generateContent")):
             return self._list(request)
         with self._arrival:
             position = len(self.requests)
@@ -155,6 +158,8 @@ class ModelServer:
 
     def _list(self, request: Request) -> Response:
         self.listings.append(request)
+        if request.path in self.pages:
+            return Response(self.pages[request.path])
         if request.path != "/v1/models":
             return Response("Not Found", 404)
         if isinstance(self.models, Response):

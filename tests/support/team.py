@@ -52,11 +52,16 @@ class Team:
 
     def _answer(self, request):
         answers = self.script[agent_of(request)]
+        if callable(answers):
+            return answers(request)
         answer = answers.popleft() if isinstance(answers, deque) else answers[request.turn]
         return answer.pop(0) if isinstance(answer, list) else answer
 
     def in_order(self, **answers):
         self.script = {name.replace("_", "-"): deque(listed) for name, listed in answers.items()}
+
+    def answer_with(self, function):
+        self.script = {"Main": function}
 
     def global_settings(self, **settings):
         self.write(global_folder() / "settings.json", json.dumps(settings))
@@ -76,8 +81,11 @@ class Team:
             f".jalon/agents/{name}.md", f"---\nname: {name}\ndescription: The {name}.\n{header}---\nI am {name}. {body}"
         )
 
+    def settings(self, **settings):
+        self.write(".jalon/settings.json", json.dumps(settings))
+
     def permissions(self, **rules):
-        self.write(".jalon/settings.json", json.dumps({"permissions": rules}))
+        self.settings(permissions=rules)
 
     def call(self, task="Go.", **options):
         return jalon.agent(self.main, **options)(task)
