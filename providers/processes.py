@@ -78,10 +78,12 @@ async def run_process(
     merge_stderr: bool = False,
     kept_bytes: int = KEPT_BYTES,
     lock_path: Path | None = None,
+    stdout: Output | None = None,
 ) -> Finished:
     """Run a program with exactly `env`. Once this returns or is cancelled, all of its processes are gone.
 
     They hold a lock at `lock_path` while they live, for `wait_until_gone`. Calls may share a path.
+    A caller that reads the output meanwhile gives `stdout`.
     """
     command = supervised(argv, cwd=cwd, env=env, lock_path=lock_path)
     # A thread of its own: it can't be cancelled half-way, and waits for no place in a shared pool.
@@ -107,7 +109,8 @@ async def run_process(
         is_full = isinstance(error, RuntimeError | BlockingIOError)
         advice = "Raise the limit on processes, or run less at once" if is_full else "Shorten or fix its arguments"
         raise NotStarted(f"{argv[0]} could not be started: {error}. {advice}.") from None
-    watching = asyncio.get_running_loop().run_in_executor(thread, _watch, process, timeout_seconds, kept_bytes)
+    outputs = stdout or Output(kept_bytes), Output(kept_bytes)
+    watching = asyncio.get_running_loop().run_in_executor(thread, _watch, process, timeout_seconds, *outputs)
     thread.shutdown(wait=False)
     try:
         return await asyncio.shield(watching)
@@ -129,8 +132,7 @@ async def outlast_cancellation(future: asyncio.Future[Any]) -> None:
         raise cancellation
 
 
-def _watch(process: subprocess.Popen[bytes], timeout_seconds: float, kept_bytes: int) -> Finished:
-    stdout, stderr = Output(kept_bytes), Output(kept_bytes)
+def _watch(process: subprocess.Popen[bytes], timeout_seconds: float, stdout: Output, stderr: Output) -> Finished:
     deadline = time.monotonic() + timeout_seconds
     timed_out = False
     with process, selectors.DefaultSelector() as pipes:

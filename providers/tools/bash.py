@@ -1,5 +1,6 @@
 """The Bash tool."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -17,12 +18,15 @@ KEPT_BYTES = OUTPUT_CHARS - 500
 
 class Bash(Arguments, frozen=True):
     """Run a bash command in the working directory, with no input or terminal, and get its output and errors.
-    Each call is a new shell: cd and variables don't carry over, and background processes end with it.
+    Each call is a new shell: cd and variables don't carry over, and a process started with & ends with it.
     For files, prefer Read, Edit, Write, Glob and Grep."""
 
     command: Annotated[str, Meta(description="The command line.")]
     timeout: Annotated[int, Meta(ge=1, description=f"In milliseconds, {MAX_TIMEOUT_MS} at most.")] = DEFAULT_TIMEOUT_MS
     description: Annotated[str, Meta(description="What it does, in a few words, for whoever approves it.")] = ""
+    run_in_background: Annotated[bool, Meta(description="For a server or a long job. Follow it with BashOutput.")] = (
+        False
+    )
 
 
 async def bash(arguments: Bash, workspace: Workspace, *, lock_path: Path | None = None) -> ToolResult:
@@ -45,16 +49,21 @@ async def bash(arguments: Bash, workspace: Workspace, *, lock_path: Path | None 
     return workspace.failure(f"{text}\n{ending}" if text else ending)
 
 
-async def run_bash(command: str, workspace: Workspace, timeout_seconds: float, lock_path: Path | None) -> Finished:
-    return await run_process(
-        ["bash", "-c", "--", command],
-        cwd=workspace.directory,
-        env=workspace.secrets.environment(),
-        timeout_seconds=timeout_seconds,
-        merge_stderr=True,
-        kept_bytes=KEPT_BYTES,
-        lock_path=lock_path,
-    )
+async def run_bash(
+    command: str, workspace: Workspace, timeout_seconds: float, lock_path: Path | None, output: Output | None = None
+) -> Finished:
+    argv, sandbox = ["bash", "-c", "--", command], workspace.sandbox
+    with sandbox.around(argv, workspace.directory) if sandbox else nullcontext(argv) as confined:
+        return await run_process(
+            confined,
+            cwd=workspace.directory,
+            env=workspace.secrets.environment(),
+            timeout_seconds=timeout_seconds,
+            merge_stderr=True,
+            kept_bytes=KEPT_BYTES,
+            lock_path=lock_path,
+            stdout=output,
+        )
 
 
 def output_text(output: Output, secrets: Secrets) -> str:

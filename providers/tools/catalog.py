@@ -23,6 +23,8 @@ EFFECTS: dict[type[Arguments], Effect] = {
     Bash: "once",
 }
 BUILT_IN = {tool.__name__: tool for tool in EFFECTS}
+_SUBJECTS = ("command", "file_path", "pattern", "subagent_type", "skill", "path", "url")
+_LONGEST_SUBJECT = 120
 
 _S = TypeVar("_S", bound=msgspec.Struct)
 
@@ -41,6 +43,15 @@ def define(tool: type[msgspec.Struct]) -> ToolDefinition:
         if "enum" in parameter and all(isinstance(choice, str) for choice in parameter["enum"]):
             parameter["type"] = "string"
     return ToolDefinition(tool.__name__, " ".join(schema.pop("description", "").split()), schema)
+
+
+def describe_call(tool: str, arguments: Mapping[str, Any]) -> str:
+    """The tool with its command, path or the like, for a line of progress."""
+    subject = next((it for name in _SUBJECTS if isinstance(it := arguments.get(name), str)), None)
+    if subject is None:
+        return tool
+    line = " ".join(subject.split())
+    return f"{tool}({line if len(line) <= _LONGEST_SUBJECT else f'{line[:_LONGEST_SUBJECT]}…'})"
 
 
 def check_arguments(tool: type[_S], arguments: Mapping[str, Any]) -> _S | ToolResult:

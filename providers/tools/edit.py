@@ -4,15 +4,13 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta
 
-from jalon.providers.tools.files import WRITING, digest, open_text, replace_file, uses_crlf
+from jalon.providers.tools import changes
+from jalon.providers.tools.changes import MAX_BYTES, MAX_MIB, Change
+from jalon.providers.tools.files import digest_of_file, open_text, uses_crlf
 from jalon.providers.tools.results import ToolResult
 from jalon.providers.tools.workspace import FAILURES, Arguments, ToolFailure, Workspace, failures_as_results
-
-MAX_MIB = 16
-MAX_BYTES = MAX_MIB << 20
 
 
 class Edit(Arguments, frozen=True):
@@ -25,46 +23,29 @@ class Edit(Arguments, frozen=True):
     replace_all: Annotated[bool, Meta(description="Replace every occurrence.")] = False
 
 
-class EditPlan(msgspec.Struct, frozen=True):
-    """The file's SHA-256 before and after, and the result once applied. It holds none of the file's text."""
-
-    before: str
-    after: str
-    result: ToolResult
-
-
 @failures_as_results
-def plan_edit(arguments: Edit, workspace: Workspace) -> EditPlan:
+def plan_edit(arguments: Edit, workspace: Workspace) -> Change:
     """What the edit would do, or why it can't be done. Nothing is written."""
-    before = _load(workspace.locate(arguments.file_path))
+    before = _load(path := workspace.locate(arguments.file_path))
     after, count = _edited(before, arguments)
     summary = f"Replaced {count} occurrence{'s' if count > 1 else ''} in {arguments.file_path}."
-    return EditPlan(digest(before), digest(after), workspace.result(summary))
+    return changes.describe(path, before, after, summary, workspace)
 
 
-def apply_edit(arguments: Edit, plan: EditPlan, workspace: Workspace) -> ToolResult:
-    """Write the edit atomically, provided that the file is still as it was when planned."""
+def apply_edit(arguments: Edit, change: Change, workspace: Workspace) -> ToolResult:
     path = workspace.locate(arguments.file_path)
-    try:
-        with WRITING:
-            current = _load(path)
-            if digest(current) != plan.before:
-                raise ToolFailure(f"{arguments.file_path} has just changed. Read it again, then edit it.")
-            replace_file(path, _edited(current, arguments)[0])
-    except FAILURES as error:
-        return workspace.failure(error)
-    return plan.result
+    return changes.apply(arguments.file_path, change, lambda: _edited(_load(path), arguments)[0], workspace)
 
 
-def check_edit(arguments: Edit, plan: EditPlan, workspace: Workspace) -> Literal["applied", "not_applied", "unknown"]:
+def check_edit(arguments: Edit, change: Change, workspace: Workspace) -> Literal["applied", "not_applied", "unknown"]:
     """Whether the edit happened. It is unknown when something else has changed the file since."""
     try:
-        current = digest(_load(workspace.locate(arguments.file_path)))
+        current = digest_of_file(workspace.locate(arguments.file_path))
     except FAILURES:
         return "unknown"
-    if current == plan.after:
+    if current == change.after:
         return "applied"
-    return "not_applied" if current == plan.before else "unknown"
+    return "not_applied" if current == change.before else "unknown"
 
 
 def _load(path: Path) -> bytes:

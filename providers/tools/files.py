@@ -5,6 +5,7 @@ import os
 import stat
 import threading
 from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,7 +18,7 @@ SAMPLE_BYTES = 8192
 WRITING = threading.Lock()
 
 
-def open_regular(path: Path) -> BinaryIO:
+def open_regular(path: Path) -> BufferedReader:
     """Open for reading. A pipe or a device is refused unopened, since opening one can block or act."""
     mode = path.stat().st_mode
     if stat.S_ISDIR(mode):
@@ -42,6 +43,15 @@ def uses_crlf(data: bytes) -> bool:
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def digest_of_file(path: Path) -> str:
+    """Empty if there is none."""
+    try:
+        with open_regular(path) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except FileNotFoundError:
+        return ""
 
 
 def replace_file(path: Path, data: bytes) -> None:

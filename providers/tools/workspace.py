@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from jalon.providers.redaction import Secrets
+from jalon.providers.sandbox import Confinement
 from jalon.providers.tools.results import ToolResult, present
 
 
@@ -24,6 +25,7 @@ class Workspace:
     directory: Path
     hides: Callable[[Path], bool] = field(default=lambda path: False)
     secrets: Secrets = field(default_factory=Secrets)
+    sandbox: Confinement | None = None
 
     def locate(self, path: str) -> Path:
         """The absolute path that a tool takes `path` to mean, with its links still unresolved."""

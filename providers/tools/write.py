@@ -1,12 +1,17 @@
 """The Write tool."""
 
+import functools
+import os
 from codecs import BOM_UTF8
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta
 
-from jalon.providers.tools.files import SAMPLE_BYTES, WRITING, open_regular, replace_file, uses_crlf
+from jalon.providers.tools import changes
+from jalon.providers.tools.changes import Change
+from jalon.providers.tools.files import SAMPLE_BYTES, open_regular, uses_crlf
 from jalon.providers.tools.results import ToolResult
 from jalon.providers.tools.workspace import Arguments, ToolFailure, Workspace, failures_as_results
 
@@ -20,15 +25,23 @@ class Write(Arguments, frozen=True):
 
 
 @failures_as_results
-def write(arguments: Write, workspace: Workspace) -> ToolResult:
-    """Atomic, and the same in effect and in result when it is repeated."""
+def plan_write(arguments: Write, workspace: Workspace) -> Change:
+    """What the write would do, or why it can't be done. Nothing is written."""
     if arguments.file_path.endswith("/"):
         raise ToolFailure(f"{arguments.file_path} names a folder. Add the file's name.")
-    path = workspace.locate(arguments.file_path)
-    with WRITING:
-        data = _in_style_of(path, arguments.content.encode())
-        replace_file(path, data)
-    return workspace.result(f"Wrote {len(data)} bytes to {arguments.file_path}.")
+    path, old = workspace.locate(arguments.file_path), None
+    with suppress(FileNotFoundError), open_regular(path) as file:
+        old = file.read() if os.fstat(file.fileno()).st_size <= changes.MAX_BYTES else None
+    data = _in_style_of(path, arguments.content.encode())
+    return changes.describe(path, old, data, f"Wrote {len(data)} bytes to {arguments.file_path}.", workspace)
+
+
+def write(arguments: Write, workspace: Workspace, change: Change | None = None) -> ToolResult:
+    """With no `change`, it replaces whatever the file holds now."""
+    if isinstance(planned := change or plan_write(arguments, workspace), ToolResult):
+        return planned
+    content = functools.partial(_in_style_of, workspace.locate(arguments.file_path), arguments.content.encode())
+    return changes.apply(arguments.file_path, planned, content, workspace)
 
 
 def _in_style_of(path: Path, data: bytes) -> bytes:

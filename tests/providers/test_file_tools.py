@@ -12,7 +12,8 @@ import pytest
 
 from jalon.providers.redaction import Secrets
 from jalon.providers.tools.catalog import BUILT_IN, check_arguments, define
-from jalon.providers.tools.edit import Edit, EditPlan, apply_edit, check_edit, plan_edit
+from jalon.providers.tools.changes import Change
+from jalon.providers.tools.edit import Edit, apply_edit, check_edit, plan_edit
 from jalon.providers.tools.read import Read, read
 from jalon.providers.tools.results import OUTPUT_CHARS, ToolResult
 from jalon.providers.tools.search import Grep, grep
@@ -50,7 +51,7 @@ def test_the_model_is_told_exactly_the_documented_parameters():
         "Edit": "file_path old_string new_string replace_all?",
         "Glob": "pattern path?",
         "Grep": "pattern path? glob? output_mode? head_limit?",
-        "Bash": "command timeout? description?",
+        "Bash": "command timeout? description? run_in_background?",
     }
 
 
@@ -154,11 +155,11 @@ def test_an_edit_that_is_unclear_fails_in_its_plan(workspace, file, old, new, ca
 def test_the_digest_tells_whether_an_edit_happened(workspace, file):
     file.write_text("a-a")
     arguments = Edit("f", "a", "aa", replace_all=True)
-    plan = msgspec.json.decode(msgspec.json.encode(plan_edit(arguments, workspace)), type=EditPlan)
+    plan = msgspec.json.decode(msgspec.json.encode(plan_edit(arguments, workspace)), type=Change)
     assert check_edit(arguments, plan, workspace) == "not_applied"
     assert apply_edit(arguments, plan, workspace) == plan.result == ToolResult("Replaced 2 occurrences in f.")
     assert check_edit(arguments, plan, workspace) == "applied"
-    assert apply_edit(arguments, plan, workspace).is_error
+    assert apply_edit(arguments, plan, workspace) == plan.result
     assert file.read_text() == "aa-aa"
     file.write_text("a by someone else")
     assert check_edit(arguments, plan, workspace) == "unknown"
