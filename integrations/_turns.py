@@ -99,8 +99,8 @@ def record(agent: str, conversation: str, added: Sequence[Message], reply: Reply
     )
     if (cost := _price(reply) if reply.cost is None else reply.cost) is not None:
         step.spend(cost)
-    elif not any(each["role"] == "tool" for each in added):
-        jalon.log(f"No price is known for the model {reply.model}, so its calls add nothing to the run's cost.")
+    else:
+        step.spend_unknown(reply.model or f"the model of {agent}")
 
 
 def _price(reply: Reply) -> Decimal | None:

@@ -38,6 +38,7 @@ from jalon.statemachine.workers.ready_runs import check_concurrency
 
 # Each method imports its own module, so that `import jalon` doesn't pay for them.
 if TYPE_CHECKING:
+    from jalon.statemachine.agents.undoing import Changes
     from jalon.statemachine.audit.bundle import Bundle
     from jalon.statemachine.audit.copying import Backup, Migration
     from jalon.statemachine.audit.fork import Repeat
@@ -187,22 +188,46 @@ class Engine(core.Engine):
 
     @property
     def schedules(self) -> "Schedules":
-        """What workers run at set times: `add`, `list`, `show`, `update`, `pause`, `resume`, `remove`, `runs`."""
+        """What workers run at set times, with a method for each verb of `jalon schedule`."""
         from jalon.statemachine.schedules.service import Schedules
 
         return Schedules(self._host)
 
     async def tell(self, id: str, text: str, *, by: str | None = None) -> str | None:
-        """Say something to a run's agent, at its next turn. Gives the id of the goal's question that it answered."""
-        from jalon.statemachine.agents import steering
+        """Say something to a run's agent, at its next turn. Gives the id of the goal's question that it answered.
 
+        If the agent's run is done, it records a new run that continues the conversation, for `resume` or a worker,
+        and gives that run's id.
+        """
+        from jalon.statemachine.agents import linked, steering
+
+        if await self._host.read(lambda reader: steering.has_finished(reader, id)):
+            return await linked.record_follow_up(self._host, id, text, self._id(None))
         return await steering.tell(self._host, id, text, by)
+
+    async def change_model(self, id: str, model: str | None = None, options: dict[str, Any] | None = None) -> None:
+        """Have all of a run's later calls go to `model`, with more `options`. No process may be running it."""
+        from jalon.statemachine.agents import switching
+
+        await switching.change_model(self._host, id, switching.checked_change(model, options))
+
+    async def changes(self, id: str) -> "Changes":
+        """What the run's agents have changed with Write and Edit. What their commands did is not covered."""
+        from jalon.statemachine.agents import undoing
+
+        return await undoing.list_changes(self._host, id, restore=False)
+
+    async def undo(self, id: str) -> "Changes":
+        """Put back the files that `changes` lists, except those that something else has changed since."""
+        from jalon.statemachine.agents import undoing
+
+        return await undoing.list_changes(self._host, id, restore=True)
 
     async def side(self, id: str, text: str, *, wait: bool = False, queue: bool = False) -> Run[Any]:
         """Run a request beside an agent's run: it sees that run's work, and only reads. `queue` is as for `batch`."""
-        from jalon.statemachine.agents import side
+        from jalon.statemachine.agents import linked
 
-        run_id = await side.record_side(self._host, id, text, self._id(None))
+        run_id = await linked.record_side(self._host, id, text, self._id(None))
         return await (self.inspect(run_id) if queue else self.resume(run_id, wait=wait, lift=False))
 
     async def batch(
@@ -406,11 +431,24 @@ class Engine(core.Engine):
 
         return await fork.repeats(self._host, id, at)
 
-    async def fork(self, id: str, *, at: int, fork_id: str | None = None) -> Run[Any]:
-        """Record a new run that is a copy of this one up to an entry, for `resume`, a worker or a server."""
+    async def fork(
+        self,
+        id: str,
+        *,
+        at: int,
+        fork_id: str | None = None,
+        model: str | None = None,
+        model_options: dict[str, Any] | None = None,
+    ) -> Run[Any]:
+        """Record a new run that is a copy of this one up to an entry, for `resume`, a worker or a server.
+
+        `model` and `model_options` are as for `change_model`.
+        """
+        from jalon.statemachine.agents import switching
         from jalon.statemachine.audit import fork
 
-        await fork.fork(self._host, id, at, fork_id := self._id(fork_id))
+        changes = [switching.checked_change(model, model_options)] if model is not None or model_options else []
+        await fork.fork(self._host, id, at, fork_id := self._id(fork_id), changes)
         return await self.inspect(fork_id)
 
     async def diagram(self, subject: str | Machine[Any]) -> str:

@@ -321,11 +321,22 @@ class TurnRecorded(Placed, tag="turn_recorded"):
 
 
 class CostRecorded(Entry, tag="cost_recorded"):
-    """A running step of the machine at `path` has spent money."""
+    """A running step of the machine at `path` has spent money, or has used `unpriced`, whose price is not known."""
 
     path: str
     step: str
     amount: float
+    unpriced: str = ""
+    # A `max_cost` was in force, and can't count what is unpriced.
+    is_limited: bool = False
+
+
+class ModelChanged(Entry, tag="model_changed"):
+    """From here on, the run's agents call this model, or their own if it is None, and add these options."""
+
+    model: str | None
+    options: dict[str, Any]
+    by: str
 
 
 class LimiterAwaited(Placed, tag="limiter_awaited"):

@@ -11,26 +11,37 @@ from msgspec.structs import replace
 
 from jalon.journal.values.codec import Codec
 from jalon.providers.models.messages import ToolCall
-from jalon.providers.tools.catalog import check_arguments
+from jalon.providers.sandbox import Confinement
+from jalon.providers.tools.catalog import check_arguments, describe_call
 from jalon.providers.tools.results import ToolResult
 from jalon.providers.tools.workspace import Workspace
 from jalon.specs.agent import Agent, read_agent
+from jalon.specs.folders import SETTINGS_FILES
 from jalon.specs.permissions import Rules, decide, hider
+from jalon.specs.permissions.narrow import narrow_rule
+from jalon.specs.permissions.protected import protected_paths
 from jalon.specs.project import rules_for
+from jalon.specs.settings import Settings
 from jalon.specs.text import InvalidFile, read_text
+from jalon.specs.tools import OPTIONAL_TOOLS
 from jalon.statemachine import connections
 from jalon.statemachine.agents.role import ARGUMENTS, Role
-from jalon.statemachine.core.frontend import Call, find_out, journal_path
+from jalon.statemachine.agents.setup import check_sandbox
+from jalon.statemachine.core.frontend import Call, find_out, journal_path, recorded_path
 
 _RESTRICTS: Final = re.compile(r"\b(deny|ask|disallowed.?tools)\W*:", re.IGNORECASE)
 _NO_RULE: Final = "no rule covers it"
 
 
 class Ruling(Struct, frozen=True, omit_defaults=True):
-    """`invalid` is a call that couldn't be made whatever the rules said."""
+    """`invalid` is a call that couldn't be made whatever the rules said.
+
+    For an ask, `always` is a narrow rule that would allow it, and the settings file for that rule.
+    """
 
     decision: Literal["allow", "ask", "deny", "invalid"]
     why: str = ""
+    always: tuple[str, str] | None = None
 
     def as_refusal(self, tool: str) -> str:
         if self.decision == "invalid":
@@ -38,6 +49,7 @@ class Ruling(Struct, frozen=True, omit_defaults=True):
         return f"Permission denied for this {tool} call: {self.why}. Don't try it another way; go on without it."
 
 
+RULING_NAME: Final = "permission"
 _RULING: Final = Codec(Ruling)
 
 
@@ -49,13 +61,20 @@ class Authority:
         self._project = role.setup.project
         self._where = self._project.where(str(journal_path()), role.setup.agent)
 
-    def _rules(self) -> Rules:
+    def _rules(self, settings: Settings) -> Rules:
         parents = [_tightened(parent) for parent in self._role.parents]
-        return rules_for(self._project.read_settings(), _tightened(self._role.agent), parents)
+        return rules_for(settings, _tightened(self._role.agent), parents)
 
     def workspace(self) -> Workspace:
-        hides = hider(self._rules(), self._where)
-        return Workspace(Path(self._project.working_directory), lambda path: hides(str(path)), connections.secrets())
+        project, settings, sandbox = self._project, self._project.read_settings(), None
+        hides = hider(self._rules(settings), self._where)
+        if settings.sandbox.is_enabled:
+            # The global settings may hold a key.
+            hidden = (*settings.sandbox.hidden, *(os.path.join(project.global_folder, it) for it in SETTINGS_FILES))
+            sandbox = Confinement(
+                replace(settings.sandbox, hidden=hidden), Path(project.root), protected_paths(self._where)
+            )
+        return Workspace(Path(project.working_directory), lambda path: hides(str(path)), connections.secrets(), sandbox)
 
     def ruling(self, call: ToolCall) -> Call[Ruling]:
         """The decision on a call, as an entry."""
@@ -64,9 +83,9 @@ class Authority:
             # In a thread, since a long shell line can take seconds to judge.
             async with self._in_order:
                 ruling = await asyncio.to_thread(self._rule_on, call)
-            return ruling, f"{call.name} {ruling.decision}: {ruling.why}"
+            return ruling, f"{describe_call(call.name, call.arguments)} {ruling.decision}: {ruling.why}"
 
-        return find_out("permission", _RULING, look)
+        return find_out(RULING_NAME, _RULING, look)
 
     async def refusal(self, call: ToolCall, *, is_approved: bool) -> str | None:
         """Why a call that was allowed or approved earlier may not start now, if so."""
@@ -80,21 +99,31 @@ class Authority:
             return Ruling("invalid", fault)
         if call.name == "NextRound":
             return Ruling("allow", "it needs no rule")
-        found = decide(self._rules(), call.name, call.arguments, self._where)
+        role, settings = self._role, self._project.read_settings()
+        rules = self._rules(settings)
+        if is_implied := call.name in OPTIONAL_TOOLS and call.name not in role.added:
+            rules = replace(rules, tools=None, allow=(call.name,))
+        if call.name == "Bash":
+            check_sandbox(settings)
+        found = decide(rules, call.name, call.arguments, self._where, role.full_name(call.name))
         why = "; ".join(filter(None, (found.rule and f"the rule {found.rule}", found.reason)))
+        if found.decision == "allow" and (is_implied or not why):
+            return Ruling("allow", "it needs no rule")
         if found.decision != "ask":
-            return Ruling(found.decision, why or "it needs no rule")
-        mode = self._role.mode
+            return Ruling(found.decision, why)
+        mode = "wait" if role.mode == "allow" and settings.forbids_allow_mode else role.mode
         if mode == "deny" or (mode == "allow" and not found.needs_person):
             return Ruling(mode, f"{why or _NO_RULE}, and the permission mode is {mode}")
-        return Ruling("ask", why or _NO_RULE)
+        rule = None if why else narrow_rule(rules, call.name, call.arguments, self._where)
+        file = recorded_path(str(self._project.own_folder / SETTINGS_FILES[-1]))
+        return Ruling("ask", why or _NO_RULE, (rule, file) if rule else None)
 
     def _fault_of(self, call: ToolCall) -> str | None:
         role = self._role
         if call.name not in role.tools:
             why = " here, where you may only read" if role.is_read_only else ""
             return f"You have no tool {call.name}{why}. Your tools: {', '.join(role.tools) or 'none'}."
-        checked = check_arguments(ARGUMENTS[call.name], call.arguments) if call.name in ARGUMENTS else None
+        checked = None if call.name in role.added else check_arguments(ARGUMENTS[call.name], call.arguments)
         if isinstance(checked, ToolResult):
             return checked.text
         for tool, key, names in (("Agent", "subagent_type", role.sub_agents), ("Skill", "skill", role.skills)):

@@ -1,7 +1,7 @@
 """The agent loop: a model call, then its tool calls, until it answers or its allowance runs out."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Final, NamedTuple
 
@@ -14,6 +14,7 @@ from jalon.statemachine.agents import prompts, steering
 from jalon.statemachine.agents.allowance import Allowance
 from jalon.statemachine.agents.digests import digest, estimate_tokens
 from jalon.statemachine.agents.dispatch import Pause, ToolDispatcher, answer_call, say
+from jalon.statemachine.agents.notices import Notices
 from jalon.statemachine.agents.occasions import occasion
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.speaking import OWN_VOICE, Speaker
@@ -40,11 +41,16 @@ class Output(NamedTuple):
 
 
 class Brief(NamedTuple):
-    """What an agent is asked. One that `listens` is a run's own, which `jalon tell` reaches."""
+    """What an agent is asked. One that `listens` is a run's own, which `jalon tell` reaches.
+
+    `earlier` is a finished run's conversation that this one continues, and `background` is as in `Notices`.
+    """
 
     objective: str
     output: Output | None = None
     listens: bool = False
+    earlier: Sequence[Message] = ()
+    background: Mapping[str, str] = {}
 
 
 class Conversation:
@@ -61,7 +67,9 @@ class Conversation:
         self.reminder: str | None = None
         # Set when a loop's agent has ended its round.
         self.pause: Pause | None = None
+        self.notices = Notices(role, brief.background)
         self._delegate = delegate
+        self._earlier = brief.earlier
         self._misfits = 0
         self._hand_over = ""
         # The server's last count of the tokens, and how many messages it covers.
@@ -80,7 +88,9 @@ class Conversation:
         output, self.messages, self._counted = self.brief.output, [], (0, 0)
         system = prompts.system_prompt(self.role, output.schema if output else None)
         task = "\n\n".join(filter(None, [self.task, *notes, self.reminder]))
-        for message in (Message("system", system), Message("user", task), *earlier):
+        # Only the first opening has them, since a hand-over takes their place.
+        before, self._earlier = self._earlier, ()
+        for message in (Message("system", system), *before, Message("user", task), *earlier):
             self.messages.append(await say(message))
 
     async def add(self, text: str) -> None:
@@ -97,10 +107,12 @@ class Conversation:
     async def work(self, role: Role | None = None) -> str:
         """Up to its next answer. With `role`, it has that one's tools meanwhile."""
         role = role or self.role
-        dispatcher = ToolDispatcher(role, self._delegate)
+        dispatcher = ToolDispatcher(role, self._delegate, self.notices, self.speaker.model.name)
         await self.listen()
         while not await self.allowance.is_spent():
             self.allowance.steps += 1
+            if notice := await self.notices.take():
+                await self.add(notice)
             reply = await self._next_reply(role, with_tools=True)
             if reply.tool_calls:
                 await self._answer(dispatcher, reply.tool_calls)
@@ -153,7 +165,7 @@ class Conversation:
                     raise
             log("compaction: the server found the conversation too long")
             await self._compact()
-        self.messages.append(reply.message if with_tools else Message("assistant", reply.text))
+        self.messages.append(reply.message if with_tools or not reply.tool_calls else Message("assistant", reply.text))
         if reply.usage.input_tokens:
             self._counted = (reply.usage.total_tokens, len(self.messages))
         return reply
@@ -181,7 +193,7 @@ class Conversation:
         return None
 
     def _why_compact(self) -> str | None:
-        window, (counted, covered) = self.speaker.model.window, self._counted
+        window, (counted, covered) = self.speaker.in_use.window, self._counted
         used = counted + estimate_tokens(self.messages[covered:])
         if used < COMPACT_AT * window or len(self.messages) == _OPENING:
             return None

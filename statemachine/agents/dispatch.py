@@ -1,18 +1,21 @@
 """The tool calls of one reply: each is ruled on, approved if need be, and run in its turn."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
-from jalon.journal.values.codec import Codec
+from jalon.journal.values.codec import JSON, Codec
 from jalon.providers.models.errors import AccessDenied, InvalidEndpoint, Retryable
 from jalon.providers.models.messages import Message, ToolCall
 from jalon.specs.intervals import read_interval
 from jalon.specs.text import InvalidFile
-from jalon.statemachine import connections
+from jalon.statemachine import models
 from jalon.statemachine.agents.authority import Authority
+from jalon.statemachine.agents.notices import Notices
+from jalon.statemachine.agents.planning import FILE_WRITERS, Planned, plan_change
 from jalon.statemachine.agents.role import Role
-from jalon.statemachine.agents.tools import PLANNED, Tools, as_text, checked
+from jalon.statemachine.agents.tools import Tools, as_text, checked
 from jalon.statemachine.core import frontend
 from jalon.statemachine.core.frontend import NOT_AUTHORIZED, Call, Rejected, StepFailed, approve, ask
 
@@ -41,9 +44,11 @@ def answer_call(call: ToolCall, text: str) -> Call[Message]:
 class ToolDispatcher:
     """`pause` is set once a loop's agent has asked for its next round."""
 
-    def __init__(self, role: Role, delegate: Callable[[Role, str], Call[str]]) -> None:
+    def __init__(self, role: Role, delegate: Callable[[Role, str], Call[str]], notices: Notices, model: str) -> None:
         self._role = role
         self._delegate = delegate
+        self._notices = notices
+        self._model = model
         self.pause: Pause | None = None
         self._authority = Authority(role)
         self._tools = Tools(role, self._authority)
@@ -55,30 +60,63 @@ class ToolDispatcher:
         branches = []
         last_write: list[frontend.Latch] = []
         reads: list[frontend.Latch] = []
-        for call in calls:
+        files = list(map(self._file_of, calls))
+        for index, call in enumerate(calls):
             done, after = frontend.Latch(), [] if call.name == "RequestIntervention" else last_write
             if self._role.effect_of(call.name) != "none":
                 after, last_write, reads = [*last_write, *reads], [done], []
             elif call.name not in ("Agent", "RequestIntervention"):
                 reads.append(done)
-            branches.append((call.name, functools.partial(self._answer_in_turn, call, after, done)))
+            follows_same_file = files[index] is not None and files[index] in files[:index]
+            branches.append((call.name, functools.partial(self._answer_in_turn, call, after, done, follows_same_file)))
         return await frontend.inline_branches(branches)
 
-    async def _answer_in_turn(self, call: ToolCall, after: list[frontend.Latch], done: frontend.Latch) -> Message:
-        message = await self._answer(call, after)
+    def _file_of(self, call: ToolCall) -> str | None:
+        path = call.arguments.get("file_path") if call.name in FILE_WRITERS else None
+        return os.path.normpath(os.path.join(self._role.setup.project.working_directory, str(path))) if path else None
+
+    async def _answer_in_turn(
+        self, call: ToolCall, after: list[frontend.Latch], done: frontend.Latch, follows_same_file: bool
+    ) -> Message:
+        message = await self._answer(call, after, follows_same_file)
         # A refused write still holds its place, or the next would pass the one before.
         await _wait_for(after)
         done.open()
         return message
 
-    async def _answer(self, call: ToolCall, after: list[frontend.Latch]) -> Message:
-        ruling = await self._authority.ruling(call)
+    async def _plan_to_show(
+        self, call: ToolCall, after: list[frontend.Latch], follows_same_file: bool
+    ) -> Planned | None:
+        """A change that stands on an earlier call's can be worked out only once that call has run."""
+        if follows_same_file and not isinstance(frontend.next_recorded(), frontend.records.RequestRecord):
+            await _wait_for(after)
+        planned = await plan_change(call, self._authority)
+        if planned and planned.failure and after and not follows_same_file:
+            await _wait_for(after)
+            return await plan_change(call, self._authority)
+        return planned
+
+    def _subject(self, call: ToolCall, why: str, planned: Planned | None) -> dict[str, Any]:
+        shown: dict[str, Any] = {"agent": self._role.agent.name, "tool": call.name, "input": call.arguments, "why": why}
+        if isinstance(recorded := frontend.next_recorded(), frontend.records.RequestRecord):
+            # Format 1 shows no folder, and a worker may have the project in another.
+            was = JSON.load(recorded.opened.subject)
+            shown |= {"folder": was["folder"]} if "folder" in was else {}
+        else:
+            shown["folder"] = self._role.setup.project.working_directory
+        if planned and planned.plan:
+            shown |= {"diff": planned.plan.diff, "fileDigest": planned.plan.before or None}
+        return shown
+
+    async def _answer(self, call: ToolCall, after: list[frontend.Latch], follows_same_file: bool = False) -> Message:
+        ruling, planned = await self._authority.ruling(call), None
         if ruling.decision in ("deny", "invalid"):
             return await answer_call(call, ruling.as_refusal(call.name))
         if is_approved := ruling.decision == "ask":
-            shown = {"agent": self._role.agent.name, "tool": call.name, "input": call.arguments, "why": ruling.why}
+            if (planned := await self._plan_to_show(call, after, follows_same_file)) and planned.failure:
+                return await answer_call(call, planned.failure)
             try:
-                await approve(shown)
+                await approve(self._subject(call, ruling.why, planned))
             except Rejected as denial:
                 comment = f" They said: {denial.comment}" if denial.comment else ""
                 return await answer_call(call, f"Permission denied: a person refused this {call.name} call.{comment}")
@@ -86,7 +124,7 @@ class ToolDispatcher:
         if call.name == "NextRound":
             return await answer_call(call, self._end_round(call))
         if call.name not in ("Agent", "RequestIntervention"):
-            return await self._use_tool(call, is_approved=is_approved)
+            return await self._use_tool(call, planned, is_approved=is_approved)
         # These two have no intent for the core to check, so the rules are read once more after any wait.
         if (is_approved or after) and (again := await self._authority.ruling(call)).decision == "deny":
             return await answer_call(call, again.as_refusal(call.name))
@@ -100,19 +138,21 @@ class ToolDispatcher:
         self.pause = Pause(seconds, given.report.strip() or "I have nothing to report.")
         return f"The next round starts in {given.after}."
 
-    async def _use_tool(self, call: ToolCall, *, is_approved: bool) -> Message:
-        if call.name == "Edit":
-            planned = await frontend.find_out("edit", PLANNED, lambda: self._tools.plan_edit(call.arguments))
-            if planned.plan is None:
-                return await answer_call(call, planned.failure)
-            use = self._tools.edit_step(planned.plan)(call.arguments)
+    async def _use_tool(self, call: ToolCall, planned: Planned | None, *, is_approved: bool) -> Message:
+        planned = planned or await plan_change(call, self._authority)
+        if planned and planned.failure:
+            return await answer_call(call, planned.failure)
+        if call.name in FILE_WRITERS:
+            use = self._tools.change_step(call.name, planned.plan if planned else None)(call.arguments)
         else:
             use = self._tools.step(call.name)(call.arguments)
         use.authority = functools.partial(self._authority.refusal, call, is_approved=is_approved)
         try:
-            return Message("tool", as_text(await use), tool_call_id=call.id)
+            text = as_text(await use)
         except StepFailed as failure:
             return await answer_call(call, failure.message if failure.type == NOT_AUTHORIZED else f"Error: {failure}")
+        self._notices.note_result(call, text)
+        return Message("tool", text, tool_call_id=call.id)
 
     async def _launch(self, call: ToolCall) -> str:
         given = checked("Agent", call.arguments)
@@ -121,14 +161,13 @@ class ToolDispatcher:
         except StepFailed as failure:
             if failure.matches(_NOT_THE_SUB_AGENTS_FAULT) or (
                 failure.matches((Retryable, AccessDenied))
-                and not await frontend.find_out("server is up", _YES_OR_NO, _is_server_up)
+                and not await frontend.find_out("server is up", _YES_OR_NO, self._is_server_up)
             ):
                 raise
             return f"Error: the sub-agent {failure}"
 
-
-async def _is_server_up() -> tuple[bool, str]:
-    return await connections.model_client(None).is_reachable(), ""
+    async def _is_server_up(self) -> tuple[bool, str]:
+        return await models.model_client(models.changed_model() or self._model).is_reachable(), ""
 
 
 async def _wait_for(latches: list[frontend.Latch]) -> None:

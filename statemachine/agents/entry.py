@@ -28,6 +28,8 @@ class _Options(TypedDict, total=False):
     autonomy: Tier | None
     plan: bool | None
     max_rounds: int | None
+    model_options: dict[str, Any] | None
+    check: str | None
 
 
 @overload
@@ -43,13 +45,16 @@ def agent(
     autonomy: Tier | None = None,
     plan: bool | None = None,
     max_rounds: int | None = None,
+    model_options: dict[str, Any] | None = None,
+    check: str | None = None,
 ) -> Any:
     """The agent in a Markdown file. Calling it with a task builds a durable call, like a workflow's.
 
     With `output`, its answer is of that type; one that doesn't fit goes back to the model, twice at most.
     `plan` arms or disarms the plan gate, which otherwise follows the tier if someone chose one.
+    `model_options` go into each request, and `check` is a command that must pass before a `/goal` is complete.
     """
     from jalon.statemachine.agents.launch import from_python
 
     options = {"model": model, "permission_mode": permission_mode, "autonomy": autonomy, "max_rounds": max_rounds}
-    return AgentFunction(from_python(path, output, plan=plan, **options))
+    return AgentFunction(from_python(path, output, plan=plan, model_options=model_options, check=check, **options))

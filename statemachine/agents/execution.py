@@ -4,9 +4,9 @@ import functools
 from typing import Final
 
 from jalon.journal.errors import JalonError
-from jalon.journal.values.codec import Codec
 from jalon.statemachine.agents import judges, prompts
 from jalon.statemachine.agents.conversation import Brief, Conversation
+from jalon.statemachine.agents.facts import Facts
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.setup import timeout_of
 from jalon.statemachine.agents.speaking import Chosen, Speaker, model_of
@@ -16,25 +16,10 @@ from jalon.statemachine.core.frontend import Call, Rejected, Step, StepFailed, W
 LAUNCHES: Final = "max_agent_invocations"
 MAX_REPLANS: Final = 3
 MAX_RETRIES: Final = 2
-_FACTS: Final = Codec(dict[str, str])
 
 
 class VerificationFailed(JalonError):
     pass
-
-
-class Facts:
-    """What is shown beside an agent, and in its run's JSON. A fact that is None is taken away."""
-
-    def __init__(self) -> None:
-        self.shown: dict[str, str] = {}
-
-    async def note(self, **facts: str | None) -> None:
-        merged = {name: text for name, text in (self.shown | facts).items() if text is not None}
-        if merged != self.shown:
-            news = {name: text for name, text in merged.items() if self.shown.get(name) != text and name != "result"}
-            line, self.shown = ", ".join(f"{name} {text}" for name, text in news.items()), merged
-            await frontend.remember(records.ABOUT, _FACTS, merged, line)
 
 
 def converse(role: Role, speaker: Speaker, brief: Brief) -> Conversation:
@@ -44,9 +29,9 @@ def converse(role: Role, speaker: Speaker, brief: Brief) -> Conversation:
 def _delegate(parents_model: Chosen, role: Role, task: str) -> Call[str]:
     async def sub_agent(task: str) -> str:
         limit_time(role)
-        model, facts = await model_of(role, parents_model), Facts()
+        model, facts = await model_of(role, parents_model), Facts(role.agent.warnings)
         await facts.note(model=model.name)
-        conversation = converse(role, Speaker(role, model), Brief(task))
+        conversation = converse(role, Speaker(role, model, facts), Brief(task))
         await begin(conversation)
         # A parent's result is checked with its sub-agents' work in it, so a tier that they inherit adds no critic.
         return await finish(conversation, facts, is_verified=role.is_verified and role.agent.name in role.setup.tiers)

@@ -9,17 +9,19 @@ from typing import Any, get_args
 from jalon.journal.errors import Unstorable
 from jalon.journal.format.entries import Target
 from jalon.journal.values.codec import JSON, Codec
+from jalon.providers.models.messages import Message
 from jalon.providers.text import storable
 from jalon.specs.agent import AGENT_FILE, PermissionMode
+from jalon.specs.model_options import Options, read_model_options
 from jalon.specs.orders import Order, read_order
 from jalon.specs.project import load_agent
 from jalon.specs.tiers import CHOICES, TIERS, TierName, tier_named
-from jalon.statemachine import connections
+from jalon.statemachine import connections, models
 from jalon.statemachine.agents.conversation import Output
 from jalon.statemachine.agents.execution import LAUNCHES
 from jalon.statemachine.agents.leading import Lead
 from jalon.statemachine.agents.prompts import DEFAULT_TASK
-from jalon.statemachine.agents.setup import chosen_tier, named_model, skill_named, timeout_of
+from jalon.statemachine.agents.setup import check_sandbox, chosen_tier, named_model, skill_named, timeout_of
 from jalon.statemachine.core.frontend import InvalidInput, Workflow, WorkflowCall, answer_codec, schema_problem
 
 
@@ -38,12 +40,16 @@ def _workflow(codec: Codec | None) -> Workflow[..., Any]:
         # The sub-agents, each under the last, down to the one that is to work.
         delegates: list[str] | None = None,
         background: str | None = None,
+        model_options: dict[str, Any] | None = None,
+        check: str | None = None,
+        # The conversation of a finished run, which this one continues.
+        earlier: list[Message] | None = None,
     ) -> Any:
         output = None if schema is None else Output(schema, functools.partial(_read, schema))
         if codec:
             output = Output(JSON.load(codec.schema), codec.read)
         order = Order(task) if verbatim else order_of(task)
-        leader = Lead(order, output, plan=plan, max_rounds=max_rounds, background=background, call_of=call_of)
+        leader = Lead(order, output, plan, max_rounds, background, call_of, model_options or {}, check, earlier or [])
         return await leader.lead(file, model, permission_mode, autonomy, delegates or [])
 
     lead.__annotations__["return"] = codec.annotation if codec else Any
@@ -90,7 +96,24 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
         raise InvalidInput(f"The most rounds is a whole number from 1, not {rounds!r}.")
     if not isinstance(options.get("plan"), bool | None):
         raise InvalidInput(f"plan is True, False or None, not {options['plan']!r}.")
-    return options | {"autonomy": tier_named(autonomy)}
+    if (check := options.get("check")) is not None and not (isinstance(check, str) and check.strip()):
+        raise InvalidInput(f'check is a command, such as "make test", not {check!r:.80}.')
+    return options | {
+        "autonomy": tier_named(autonomy),
+        "model_options": checked_options(options.get("model_options")) or None,
+    }
+
+
+def checked_options(given: object) -> Options:
+    try:
+        return read_model_options(given)
+    except ValueError as error:
+        raise InvalidInput(f"The model's options can't be used: {error}.") from None
+
+
+def _refuse_stray_check(options: dict[str, Any], task: str) -> None:
+    if options.get("check") and not order_of(task).is_goal:
+        raise InvalidInput("A check is for a goal. Add --goal, or start the task with /goal.")
 
 
 def from_python(path: str | os.PathLike[str], output: Any, **options: Any) -> Callable[..., WorkflowCall[Any]]:
@@ -101,6 +124,8 @@ def from_python(path: str | os.PathLike[str], output: Any, **options: Any) -> Ca
     workflow = _workflow(codec) if codec else lead
 
     def call(task: str | None) -> WorkflowCall[Any]:
+        if task is not None:
+            _refuse_stray_check(options, task)
         made = call_of(name, workflow, file=os.fspath(path), task=DEFAULT_TASK if task is None else task, **options)
         # Only a run needs it, to be resumed without the type. In a child's digest, a new docstring would diverge.
         made.more_input = {"schema": JSON.load(codec.schema)} if codec else {}
@@ -114,17 +139,18 @@ def from_command_line(file: str, task: str | None, **options: Any) -> WorkflowCa
     options = _checked(options)
     agent, project = load_agent(file)
     timeout_of(agent)
-    project.read_settings()
+    check_sandbox(project.read_settings())
     task = connections.secrets().redact(storable(task or DEFAULT_TASK))
     order = order_of(task)
+    _refuse_stray_check(options, task)
     if order.skill:
         skill_named(order.skill, agent, project)
     if options.get("max_rounds") and not (order.is_goal or order.is_loop):
         raise InvalidInput("--max-rounds is for a goal or a loop. Add --goal or --loop.")
     if options.get("max_rounds") and order.interval and not order.is_goal:
         raise InvalidInput("A loop with an interval is a schedule, and runs until it is removed. Drop --max-rounds.")
-    model = connections.anchored(options.get("model"), os.getcwd())
-    connections.check_model(named_model(agent, project, model))
+    model = models.anchored(options.get("model"), os.getcwd())
+    models.check_model(named_model(agent, project, model))
     call = call_of(agent.name, lead, **options | {"file": agent.path, "task": task, "model": model})
     call.cwd = project.working_directory
     return call

@@ -17,8 +17,16 @@ def comes_next(is_it: Callable[[records.Operation], bool], is_due: Callable[[], 
     return not is_replay() and bool(is_due())
 
 
+def is_value(name: str) -> Callable[[records.Operation], bool]:
+    return lambda recorded: isinstance(recorded, ValueRecorded) and recorded.name == name
+
+
+def is_step(name: str) -> Callable[[records.Operation], bool]:
+    return lambda recorded: isinstance(recorded, records.StepRecord) and recorded.intent.name == name
+
+
 async def occasion(name: str, why: Callable[[], str | None]) -> str | None:
     """Record and give the reason, if there is one. A replay finds it at the same turn, whatever `why` says by then."""
-    if not comes_next(lambda recorded: isinstance(recorded, ValueRecorded) and recorded.name == name, why):
+    if not comes_next(is_value(name), why):
         return None
     return await remember(name, _TEXT, str(why()), note=name)

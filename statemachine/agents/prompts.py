@@ -4,8 +4,11 @@ import json
 from pathlib import Path
 from typing import Any, Final
 
+from jalon.common.times import to_datetime
+from jalon.providers.mcp import McpTool
 from jalon.specs.skill import Skill
 from jalon.statemachine.agents.role import Role
+from jalon.statemachine.core.frontend import clock_us
 
 DEFAULT_TASK: Final = "Carry out your mission as it is described."
 NO_SUMMARY: Final = "The agent was cut short, and wrote no summary."
@@ -31,6 +34,11 @@ CORRECTIONS: Final = (
 )
 TOLD: Final = "A person says: {text}"
 ANSWERED: Final = "A person was asked: {question}\nThey answered: {answer}"
+NOW: Final = "It is now {time}."
+SERVER_RESTARTED: Final = (
+    "The MCP server {server} has been connected to anew. Whatever it held for you before, such as an open page, a "
+    "session or a transaction, is gone."
+)
 HANDED_OVER: Final = "Your conversation grew too long, and goes on from this hand-over:\n\n{hand_over}"
 
 GOAL: Final = (
@@ -38,6 +46,7 @@ GOAL: Final = (
     "show the evidence. Later rounds see your answer and not your tool calls: say what is done and checked, what "
     "remains, and exactly what you need from a person if you can't go on."
 )
+CHECKED: Final = " After each answer the command `{command}` is run, and the goal is met only if it exits 0."
 LOOP: Final = (
     "This is a loop that you pace yourself. Do what is due now. If there will be more to do later, call NextRound "
     "with how long to sleep. Once nothing is left to wait for, give your final answer."
@@ -84,7 +93,12 @@ def system_prompt(role: Role, schema: dict[str, Any] | None) -> str:
     parts = [role.agent.prompt]
     if project.context and not role.agent.omit_context:
         parts.append(f"# Project context, from {Path(project.context.path).name}\n\n{project.context.text}")
-    notes = [f"Your working directory is {project.working_directory}."]
+    preloaded = (skill for skill in project.skills if skill.name in role.agent.preloaded)
+    parts += [skill_text(skill, "", role) for skill in preloaded]
+    used = {tool.server for name, tool in role.added.items() if isinstance(tool, McpTool) and name in role.tools}
+    instructions = role.setup.instructions.items()
+    parts += [f"# From the MCP server {server}\n\n{text}" for server, text in instructions if server in used]
+    notes = [f"Your working directory is {project.working_directory}.", now()]
     if role.parents:
         notes += [_AS_SUB_AGENT] if "RequestIntervention" in role.tools else [_AS_SUB_AGENT, _CANNOT_ASK]
     notes += [_PERSISTENT] * role.is_persistent + [_READS_ONLY] * role.is_read_only
@@ -94,11 +108,12 @@ def system_prompt(role: Role, schema: dict[str, Any] | None) -> str:
     return "\n\n".join([*parts, " ".join(notes)])
 
 
-def skill_text(skill: Skill, args: str) -> str:
-    text = skill.body.replace("$ARGUMENTS", args)
-    if args and "$ARGUMENTS" not in skill.body:
-        text += f"\n\nApply it to: {args}"
-    return f"The skill {skill.name}, from {skill.path}:\n\n{text}"
+def now() -> str:
+    return NOW.format(time=f"{to_datetime(clock_us()).astimezone():%A %Y-%m-%d %H:%M %Z}")
+
+
+def skill_text(skill: Skill, args: str, role: Role) -> str:
+    return f"The skill {skill.name}, from {skill.path}:\n\n{skill.filled(args, role.setup.project.root)}"
 
 
 def sections(texts: dict[str, str]) -> str:
@@ -115,6 +130,15 @@ def approved_plan(plan: str, comment: str | None) -> str:
 
 def follow_up(reason: str | None, next_step: str | None) -> str:
     return " ".join(filter(None, ("The goal is not met yet.", reason, next_step or "Go on, and show the evidence.")))
+
+
+def check_result(command: str, output: str, *, has_passed: bool) -> str:
+    return f"The check `{command}` {'passed' if has_passed else 'failed, and must pass'}. Its output:\n{output}"
+
+
+def recalled(schedule: str, last: str | None, notes: dict[str, str]) -> str:
+    known = {"The last run": last or "There is none."} | {f"Your note: {name}": text for name, text in notes.items()}
+    return f"This is a run of the schedule {schedule}. For reference:\n\n{sections(known)}"
 
 
 def beside(task: str, work: str) -> str:

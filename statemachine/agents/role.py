@@ -8,8 +8,10 @@ from typing import Annotated, Any, Final, Literal
 from msgspec import Meta
 
 from jalon.journal.format.entries import Effect
+from jalon.providers import mcp
 from jalon.providers.models.messages import ToolDefinition
 from jalon.providers.tools import catalog
+from jalon.providers.tools.background import BashOutput
 from jalon.providers.tools.workspace import Arguments
 from jalon.specs import agent as agent_files
 from jalon.specs.project import rules_for
@@ -17,7 +19,7 @@ from jalon.specs.settings import Settings
 from jalon.specs.skill import Skill as SkillFile
 from jalon.specs.tiers import DEFAULT_TIER, TIERS, TierName
 from jalon.specs.tools import tool_of
-from jalon.statemachine.agents.setup import Setup
+from jalon.statemachine.agents.setup import CustomTool, Setup
 from jalon.statemachine.core.frontend import WorkflowCall
 
 # Levels of sub-agents under the agent that was run.
@@ -49,7 +51,7 @@ class RequestIntervention(Arguments, frozen=True):
 
 class Schedule(Arguments, frozen=True):
     """Have yourself run on a task later, once or again and again, or manage the schedules that you made.
-    Each run starts with no memory of this one."""
+    Each run sees the result of the one before and its own notes, and nothing of this conversation."""
 
     action: Literal["add", "list", "show", "runs", "update", "pause", "resume", "remove"]
     name: Annotated[str, Meta(description="The schedule's name, such as nightly-check.")] = ""
@@ -67,8 +69,15 @@ class NextRound(Arguments, frozen=True):
     report: Annotated[str, Meta(description="Where things stand: all that your next round needs to know.")]
 
 
+class Memory(Arguments, frozen=True):
+    """Keep a note for the later runs of this schedule, each of which is shown all the notes at its start."""
+
+    name: Annotated[str, Meta(min_length=1, max_length=100, description="A note of this name is replaced.")]
+    text: Annotated[str, Meta(description="The whole note. Leave it empty to delete the note.")] = ""
+
+
 ARGUMENTS: Final[dict[str, type[Arguments]]] = catalog.BUILT_IN | {
-    tool.__name__: tool for tool in (Agent, Skill, RequestIntervention, Schedule, NextRound)
+    tool.__name__: tool for tool in (Agent, Skill, RequestIntervention, Schedule, NextRound, Memory, BashOutput)
 }
 _define = functools.cache(catalog.define)
 
@@ -78,7 +87,8 @@ class Role:
     """All of it comes from what the run recorded, so it is the same on every replay.
 
     `tier` is None unless someone chose one. One that `paces` itself is in a loop. `call_of` builds the call
-    that starts an agent's run, and `given` has the arguments for another run like this one.
+    that starts an agent's run, and `given` has the arguments for another run like this one. `schedule` names the one
+    that started this run, if one did.
     """
 
     setup: Setup
@@ -90,10 +100,12 @@ class Role:
     tier: TierName | None = None
     is_read_only: bool = False
     paces: bool = False
+    schedule: str | None = None
 
     def delegate(self, agent: agent_files.Agent) -> "Role":
         tier = self.setup.tiers.get(agent.name, self.tier)
-        return dataclasses.replace(self, agent=agent, parents=(*self.parents, self.agent), tier=tier, paces=False)
+        role = dataclasses.replace(self, agent=agent, parents=(*self.parents, self.agent), tier=tier, paces=False)
+        return dataclasses.replace(role, schedule=None, is_read_only=self.is_read_only or agent.in_plan_mode)
 
     def reading_only(self) -> "Role":
         return dataclasses.replace(self, is_read_only=True)
@@ -112,13 +124,23 @@ class Role:
 
     def has_gate(self, decided: bool | None) -> bool:
         """For the agent that a run starts with. The run's decision beats the tier, which counts only if chosen."""
+        if self.agent.in_plan_mode and not self.is_read_only:
+            return True
         return bool(self.tier and TIERS[self.tier].has_gate) if decided is None else decided
 
     def effect_of(self, name: str) -> Effect:
         if name in catalog.BUILT_IN:
             return catalog.EFFECTS[catalog.BUILT_IN[name]]
-        own: Effect = "idempotent" if name == "Schedule" else "none"
-        return next((tool.effect for tool in self.setup.added_tools if tool.definition.name == name), own)
+        own: Effect = "idempotent" if name in ("Schedule", "Memory") else "none"
+        return self.added[name].effect if name in self.added else own
+
+    def full_name(self, name: str) -> str:
+        """Empty, unless it is an MCP tool's: that may have been shortened for the model."""
+        return mcp.full_name(tool) if isinstance(tool := self.added.get(name), mcp.McpTool) else ""
+
+    @functools.cached_property
+    def added(self) -> dict[str, CustomTool | mcp.McpTool]:
+        return {tool.definition.name: tool for tool in self.setup.added_tools}
 
     @functools.cached_property
     def sub_agents(self) -> dict[str, agent_files.Agent]:
@@ -140,12 +162,15 @@ class Role:
             del tools["Skill"]
         if self.parents and "Schedule" not in map(tool_of, self.agent.tools or ()):
             del tools["Schedule"]
-        pacing = tools.pop("NextRound")
-        tools |= {tool.definition.name: tool.definition for tool in self.setup.added_tools}
+        # These come with a loop, a schedule and Bash, so an agent's `tools` need not name them.
+        implied = {name: tools.pop(name) for name in ("NextRound", "Memory", "BashOutput")}
+        tools |= {name: tool.definition for name, tool in self.added.items()}
         rules = rules_for(Settings(), self.agent, self.parents)
-        names = [name for name in tools if rules.offers(name)]
+        names = [name for name in tools if rules.offers(name, self.full_name(name) or name)]
         names = [name for name in names if not self.is_read_only or self.effect_of(name) == "none"]
-        return {name: tools[name] for name in names} | ({pacing.name: pacing} if self.paces else {})
+        applies = {"NextRound": self.paces, "Memory": self.schedule, "BashOutput": "Bash" in names}
+        kept = [name for name in implied if applies[name] and name not in (*self.added, *rules.withheld)]
+        return {name: tools[name] for name in names} | {name: implied[name] for name in kept}
 
 
 def _listing(tool: ToolDefinition, choices: dict[str, str]) -> ToolDefinition:

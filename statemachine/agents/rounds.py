@@ -11,9 +11,11 @@ from msgspec.structs import replace
 
 from jalon.providers.models.messages import Message
 from jalon.statemachine.agents import judges, prompts, steering
+from jalon.statemachine.agents.checking import run_check
 from jalon.statemachine.agents.conversation import Brief
 from jalon.statemachine.agents.digests import shortened
-from jalon.statemachine.agents.execution import Facts, begin, converse, finish
+from jalon.statemachine.agents.execution import begin, converse, finish
+from jalon.statemachine.agents.facts import Facts
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.speaking import Chosen, Speaker
 from jalon.statemachine.core.frontend import Machine, Workflow, add_limits, ask, log, run_history, sleep
@@ -36,6 +38,7 @@ class Course(Struct, frozen=True, omit_defaults=True):
     sleep_seconds: float = 0
     result: str = ""
     facts: dict[str, str] = {}
+    background: dict[str, str] = {}
 
 
 class _Round(Struct, frozen=True, omit_defaults=True):
@@ -47,6 +50,8 @@ class _Round(Struct, frozen=True, omit_defaults=True):
     facts: dict[str, str]
     verdict: judges.Verdict | None = None
     sleep_seconds: float = 0
+    background: dict[str, str] = {}
+    failed_check: str = ""
 
 
 @dataclass
@@ -57,6 +62,7 @@ class Rounds:
     model: Chosen
     brief: Brief
     notes: list[str]
+    check: str | None = None
 
     async def run(self, start: Course, max_rounds: int | None) -> Course:
         most = run_history().limits.get(ROUNDS, max_rounds or DEFAULT_ROUNDS)
@@ -82,10 +88,13 @@ class Rounds:
         # What was said while the verifier thought may change everything.
         late = await steering.listen()
         course = replace(course, kept=[*course.kept, *done.heard, *late], replies=done.replies, rounds=number)
+        course = replace(course, background=done.background)
         if status == "complete" and not late:
             return "end", replace(course, recent=[], result=done.report, facts=done.facts)
         told = prompts.NEXT_ROUND if self.role.paces else prompts.follow_up(verdict.reason, verdict.follow_up)
         recent = [*course.recent, (shortened(done.report, _REPORT_CHARACTERS), shortened(told, _REPORT_CHARACTERS))]
+        if done.failed_check:
+            recent[-1] = recent[-1][0], f"{recent[-1][1]}\n\n{done.failed_check}"
         course = replace(course, recent=recent[-_ROUNDS_RECALLED:], sleep_seconds=done.sleep_seconds)
         if late or not (verdict.blocked or done.sleep_seconds):
             return "go on", _with_news(course, late)
@@ -95,9 +104,11 @@ class Rounds:
     async def _execute(self, course: Course) -> _Round:
         role, facts = self.role, Facts()
         await facts.note(model=self.model.name)
-        conversation = converse(role, Speaker(role, self.model, course.replies), self.brief)
+        brief = self.brief._replace(background=course.background, earlier=() if course.rounds else self.brief.earlier)
+        conversation = converse(role, Speaker(role, self.model, facts, course.replies), brief)
         conversation.kept = list(course.kept)
         conversation.reminder = prompts.LOOP if role.paces else prompts.GOAL
+        conversation.reminder += prompts.CHECKED.format(command=self.check) if self.check else ""
         if course.rounds or course.kept:
             pairs = ((Message("assistant", report), Message("user", told)) for report, told in course.recent)
             await conversation.open(*self.notes, earlier=[message for pair in pairs for message in pair])
@@ -106,11 +117,18 @@ class Rounds:
         # A goal's verifier is its verification.
         report = await finish(conversation, facts, is_verified=role.paces and role.is_verified)
         speaker, heard = conversation.speaker, conversation.kept[len(course.kept) :]
+        done = _Round(report, heard, dict(speaker.replies), facts.shown, background=conversation.notices.background)
         if role.paces:
-            seconds = conversation.pause.seconds if conversation.pause else 0
-            return _Round(report, heard, dict(speaker.replies), facts.shown, sleep_seconds=seconds)
-        verdict = await judges.verify(speaker, conversation.task, conversation.recent_work)
-        return _Round(report, heard, dict(speaker.replies), facts.shown | {"verification": "passed"}, verdict)
+            return replace(done, sleep_seconds=conversation.pause.seconds if conversation.pause else 0)
+        checked = await run_check(role, self.check) if self.check else None
+        evidence = [Message("user", checked.report)] if checked else []
+        verdict = await judges.verify(speaker, conversation.task, conversation.recent_work + evidence)
+        if checked and not checked.has_passed:
+            verdict = replace(verdict, complete=False, reason="The check failed.") if verdict.complete else verdict
+            done = replace(done, failed_check=checked.report)
+        return replace(
+            done, replies=dict(speaker.replies), facts=facts.shown | {"verification": "passed"}, verdict=verdict
+        )
 
     async def _ask(self, course: Course) -> tuple[str, Course]:
         question = ask(course.question)

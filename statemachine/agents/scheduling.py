@@ -1,22 +1,30 @@
 """The schedules that agents make: with their Schedule tool, or from a `/loop` that names an interval."""
 
 import json
-from typing import Any
+from contextlib import suppress
+from typing import Any, Final
 
 from msgspec.structs import replace
 
 from jalon.common.times import SECOND
+from jalon.common.wording import utc_time
+from jalon.journal.queries import scheduled
 from jalon.providers.tools.results import present
 from jalon.specs.orders import Order, read_order
 from jalon.specs.timing import read_timing
 from jalon.statemachine import connections
-from jalon.statemachine.agents import judges
-from jalon.statemachine.agents.role import Role, Schedule
+from jalon.statemachine.agents import judges, prompts
+from jalon.statemachine.agents.digests import shortened
+from jalon.statemachine.agents.occasions import comes_next, is_step
+from jalon.statemachine.agents.role import Memory, Role, Schedule
 from jalon.statemachine.agents.speaking import Speaker
 from jalon.statemachine.core import frontend
 from jalon.statemachine.core.frontend import InvalidInput, Limits, Refused, Step, WorkflowCall, current, log
 from jalon.statemachine.core.runs import current_host
-from jalon.statemachine.schedules.service import Schedules
+from jalon.statemachine.schedules.job import key_of
+from jalon.statemachine.schedules.service import Schedules, UnknownSchedule
+
+_LAST_RESULT_CHARACTERS: Final = 8000
 
 
 def _call(role: Role, task: str, **changed: object) -> WorkflowCall[Any]:
@@ -66,6 +74,36 @@ async def _carry_out(schedules: Schedules, role: Role, asked: Schedule) -> objec
         case "update":
             return await schedules.update(asked.name, call, next(iter(times), None), tz=asked.tz or None, **_bounds())
     return await getattr(schedules, asked.action)(asked.name)
+
+
+async def recall(schedule: str) -> list[str]:
+    """For a scheduled run: its last result and its notes, as the agent is to read them. Format 1 has none."""
+
+    async def read(schedule: str) -> str:
+        host, own = current_host(), current().run_id
+        rows = await host.read(lambda reader: scheduled.latest_slots(reader, key_of(schedule), 2))
+        last, notes = None, {}
+        if earlier := next((row for row in rows if row.id < own), None):
+            run = (await host.inspect(earlier.id)).to_json()
+            result = run["result"] if isinstance(run["result"], str) else json.dumps(run["result"], ensure_ascii=False)
+            outcome = shortened(run["error"] or result, _LAST_RESULT_CHARACTERS)
+            last = f"It began on {utc_time(earlier.created_at)}, and is {run['label']}:\n\n{outcome}"
+        with suppress(UnknownSchedule):
+            notes = (await Schedules(host).show(schedule))["notes"]
+        return prompts.recalled(schedule, last, notes)
+
+    if not comes_next(is_step("recall"), lambda: True):
+        return []
+    return [await Step(read, effect="none", name="recall")(schedule)]
+
+
+async def use_memory_tool(role: Role, asked: Memory) -> str:
+    assert role.schedule
+    try:
+        await Schedules(current_host(), by=role.agent.name).note(role.schedule, asked.name, asked.text)
+    except InvalidInput as error:
+        return f"Error: {error}"
+    return f"The note {asked.name} is {'kept' if asked.text else 'deleted'}."
 
 
 async def schedule_loop(role: Role, speaker: Speaker, order: Order, max_rounds: int | None) -> str | None:

@@ -12,13 +12,17 @@ from msgspec.structs import replace
 from jalon.journal.format.entries import Effect
 from jalon.providers.mcp import McpError, McpTool
 from jalon.providers.models.messages import ToolDefinition
+from jalon.providers.sandbox import require_bubblewrap
 from jalon.specs.agent import Agent
+from jalon.specs.mcp import McpServer
+from jalon.specs.model_options import Options
 from jalon.specs.permissions import decide
 from jalon.specs.project import Project, load_agent, rules_for
 from jalon.specs.settings import Settings
 from jalon.specs.skill import Skill
 from jalon.specs.tiers import Ceiling, TierName
-from jalon.statemachine import connections
+from jalon.specs.tools import names_tool, server_rule
+from jalon.statemachine import connections, models
 from jalon.statemachine.agents import custom
 from jalon.statemachine.core.frontend import InvalidInput, local_path, recorded_path, run_folder, step, to_microseconds
 
@@ -46,6 +50,9 @@ class Setup(Struct, frozen=True):
     default_tier: TierName | None
     ceiling: Ceiling
     context_windows: dict[str, int]
+    model_options: Options = {}
+    # What each MCP server says about using it.
+    instructions: dict[str, str] = {}
 
     @property
     def added_tools(self) -> tuple[CustomTool | McpTool, ...]:
@@ -74,9 +81,7 @@ def timeout_of(agent: Agent) -> int | None:
 
 
 def named_model(agent: Agent, project: Project, given: str | None) -> str | None:
-    return given or connections.anchored(
-        agent.model or project.read_settings().default_model, project.working_directory
-    )
+    return given or models.anchored(agent.model or project.read_settings().default_model, project.working_directory)
 
 
 def chosen_tier(agent: Agent, project: Project, settings: Settings) -> TierName | None:
@@ -99,6 +104,23 @@ def skill_named(name: str, agent: Agent, project: Project) -> Skill:
     return skills[name]
 
 
+def check_sandbox(settings: Settings) -> None:
+    if settings.sandbox.is_enabled:
+        require_bubblewrap()
+
+
+def enabled_servers(agent: Agent, project: Project, settings: Settings, warnings: list[str]) -> dict[str, McpServer]:
+    declared = connections.declared_servers(project.mcp_files, warnings)
+    servers = {name: server for name, server in declared.items() if name not in settings.disabled_servers}
+    prefixes = {f"{server_rule(name)}__" for name in servers}
+    for each in (agent, *(other for other in project.agents if other.name in project.named_by(agent))):
+        named = ("__".join(entry.split("__")[:2]) for entry in each.tools or () if entry.startswith("mcp__"))
+        for server in dict.fromkeys(named):
+            if not any(names_tool(server, prefix) for prefix in prefixes):
+                warnings.append(f"{each.path}: `tools` names {server}, and no such server is declared and enabled.")
+    return servers
+
+
 @step(effect="none", name=SETUP_STEP)
 async def read_setup(file: str, model: str | None = None, skill: str | None = None) -> Setup:
     launched_from = local_path(run_folder())
@@ -107,30 +129,36 @@ async def read_setup(file: str, model: str | None = None, skill: str | None = No
     if skill:
         skill_named(skill, agent, project)
     settings = project.read_settings()
+    await asyncio.to_thread(check_sandbox, settings)
+    named = named_model(agent, project, models.anchored(model, launched_from))
+    models.hide_keys_of([named, *(each.model for each in project.agents)])
     warnings = [*agent.warnings, *project.warnings, *settings.warnings]
     tools = custom.custom_tools(project.tool_files, warnings)
-    listed = await asyncio.gather(
-        *(_list_tools(project, name, warnings) for name in connections.declared_servers(project.mcp_files, warnings))
-    )
+    servers = enabled_servers(agent, project, settings, warnings)
+    listed = await asyncio.gather(*(_ask_server(project, name, warnings) for name in servers))
     found = Setup(
-        agent,
+        replace(agent, in_plan_mode=agent.in_plan_mode or settings.in_plan_mode),
         project,
-        named_model(agent, project, connections.anchored(model, launched_from)),
+        named,
         tuple(CustomTool(custom.define(tool), tool.effect) for tool in tools.values()),
-        tuple(tool for server in listed for tool in server),
+        tuple(tool for its_tools, _ in listed for tool in its_tools),
         tuple(dict.fromkeys(warnings)),
         {each.name: tier for each in (*project.agents, agent) if (tier := chosen_tier(each, project, settings))},
         settings.autonomy,
         settings.ceiling,
         settings.context_windows,
+        settings.model_options,
+        {name: text for name, (_, text) in zip(servers, listed, strict=True) if text},
     ).moved(recorded_path)
     # A context file or a tool's import error may quote a key.
     return msgspec.json.decode(connections.secrets().redact(msgspec.json.encode(found).decode()), type=Setup)
 
 
-async def _list_tools(project: Project, server: str, warnings: list[str]) -> tuple[McpTool, ...]:
+async def _ask_server(project: Project, server: str, warnings: list[str]) -> tuple[tuple[McpTool, ...], str]:
+    """Its tools and its instructions."""
     try:
-        return await (await connections.mcp_servers(project)).list_tools(server)
+        servers = await connections.mcp_servers(project)
+        return await servers.list_tools(server), await servers.instructions(server)
     except McpError as error:
         warnings.append(f"{error} This run goes on without its tools.")
-        return ()
+        return (), ""

@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Final
+from typing import Any, Final
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jalon.providers.models.errors import ContextTooLong, ModelError
 from jalon.providers.models.messages import Message, Reply, ToolDefinition
+from jalon.specs.model_options import Options
+from jalon.statemachine import models
+from jalon.statemachine.agents.facts import Facts
 from jalon.statemachine.agents.role import Role
-from jalon.statemachine.connections import MODEL_RETRY, SCRIPTED, anchored, model_client, model_limiters
-from jalon.statemachine.core.frontend import Retry, Step, step
+from jalon.statemachine.core.frontend import Retry, Step
 
 MODEL_CALLS: Final = "max_provider_calls"
 # The step whose replies are the agent's own.
@@ -19,71 +22,85 @@ DEFAULT_WINDOW: Final = 128_000
 _FEWEST_CHARACTERS: Final = 500
 
 
-class Chosen(Struct, frozen=True):
-    """`window` is its context, in tokens."""
+class Chosen(Struct, frozen=True, omit_defaults=True):
+    """`window` is its context, in tokens. `options` go into each request."""
 
     name: str
     window: int
+    options: Options = {}
 
 
-@step(effect="none", retries=MODEL_RETRY, name="choose model")
-async def choose_model(name: str | None, windows: dict[str, int]) -> Chosen:
-    client = model_client(name)
-    chosen = await client.choose(name)
-    piece = max((piece for piece in windows if piece.casefold() in chosen.casefold()), key=len, default=None)
-    window = client.context_window(chosen) if piece is None else windows[piece]
-    return Chosen(name if name and name.startswith(SCRIPTED) else chosen, window or DEFAULT_WINDOW)
+async def _choose(name: str | None, windows: dict[str, int]) -> Chosen:
+    chosen, told = await models.choose(name)
+    known = "scripted" if chosen.startswith(models.SCRIPTED) else chosen.casefold()
+    piece = max((piece for piece in windows if piece.casefold() in known), key=len, default=None)
+    return Chosen(chosen, (told if piece is None else windows[piece]) or DEFAULT_WINDOW)
+
+
+async def choose_model(name: str | None, role: Role, options: Options) -> Chosen:
+    """`options` are added to those of the settings and of the agent's header."""
+    setup = role.setup
+    retries = models.step_options(setup.project.read_settings)["retries"]
+    chosen: Chosen = await Step(_choose, effect="none", retries=retries, name="choose model")(
+        name, setup.context_windows
+    )
+    return replace(chosen, options=setup.model_options | role.agent.model_options | options)
 
 
 async def model_of(role: Role, parents: Chosen) -> Chosen:
     """A sub-agent's: its own if it names one, unless the replies are scripted."""
-    own = anchored(role.agent.model, role.setup.project.working_directory)
-    if not own or parents.name.startswith(SCRIPTED):
-        return parents
-    return await choose_model(own, role.setup.context_windows)
+    own = models.anchored(role.agent.model, role.setup.project.working_directory)
+    if not own or parents.name.startswith(models.SCRIPTED):
+        return replace(parents, options=parents.options | role.agent.model_options)
+    return await choose_model(own, role, {})
 
 
 class Speaker:
-    """One launch of an agent, and the judges that use its model. `replies` counts those of each voice."""
+    """One launch of an agent, and the judges that use its model. `replies` counts those of each voice.
 
-    def __init__(self, role: Role, model: Chosen, replies: Mapping[str, int] | None = None) -> None:
-        self._agent, self._project = role.agent.name, role.setup.project
-        self.model = model
+    `model` is as it was recorded, and `in_use` follows a change of model, so only steps may depend on that.
+    """
+
+    def __init__(self, role: Role, model: Chosen, facts: Facts, replies: Mapping[str, int] | None = None) -> None:
+        self._agent, self._setup, self._facts = role.agent.name, role.setup, facts
+        self.model = self.in_use = model
         self.replies = Counter(replies)
 
     async def take_turn(
-        self, voice: str, get_reply: Callable[[], Awaitable[Reply]], retry: Retry = MODEL_RETRY
+        self, voice: str, get_reply: Callable[[], Awaitable[Reply]], retry: Retry | None = None
     ) -> Reply:
         async def call_model(turn: int) -> Reply:
             return await get_reply()
 
+        options: dict[str, Any] = models.step_options(self._setup.project.read_settings) | (
+            {"retries": retry} if retry else {}
+        )
         ask: Step[[int], Reply] = Step(
-            call_model,
-            effect="none",
-            retries=retry,
-            name=voice,
-            limiter=model_limiters(self._project.read_settings),
-            counts_toward=MODEL_CALLS,
-            tokens=_tokens,
+            call_model, effect="none", name=voice, counts_toward=MODEL_CALLS, tokens=_tokens, **options
         )
         reply = await ask(self.replies[voice] + 1)
         self.replies[voice] += 1
+        # A reply of format 1 has neither, so nothing more is recorded after it.
+        if reply.model:
+            await self._facts.note(model=reply.model)
+            await self._facts.warn(reply.warning)
         return reply
 
     async def send(self, voice: str, messages: Sequence[Message], tools: Sequence[ToolDefinition] = ()) -> Reply:
         """One attempt, from inside a turn."""
-        client = model_client(self.model.name)
-        agent = self._agent if voice == OWN_VOICE else f"{self._agent}:{voice}"
-        return await client.reply(
-            agent=agent, model=self.model.name, messages=messages, tools=tools, turn=self.replies[voice]
+        if models.changed_model():
+            self.in_use = await _choose(None, self._setup.context_windows)
+        agent, turn = self._agent if voice == OWN_VOICE else f"{self._agent}:{voice}", self.replies[voice]
+        return await models.send(
+            self.in_use.name, self.model.options, agent=agent, messages=messages, tools=tools, turn=turn
         )
 
-    async def consult(self, voice: str, charge: str, brief: Callable[[int], str], retry: Retry = MODEL_RETRY) -> str:
+    async def consult(self, voice: str, charge: str, brief: Callable[[int], str], retry: Retry | None = None) -> str:
         """One reply, with no tools. `brief` is given the characters that it may use, fewer if they were too many."""
 
         async def get_reply() -> Reply:
             # About half of the window, at four characters a token.
-            room = 2 * self.model.window
+            room = 2 * self.in_use.window
             while True:
                 text = brief(room)
                 try:

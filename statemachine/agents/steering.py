@@ -7,6 +7,7 @@ from msgspec import Raw
 
 from jalon.common.accounts import system_user
 from jalon.journal.format.entries import SignalSent
+from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
 from jalon.journal.values.canonical import to_json
 from jalon.specs.orders import read_order
@@ -15,7 +16,7 @@ from jalon.statemachine.agents import prompts
 from jalon.statemachine.agents.occasions import comes_next
 from jalon.statemachine.core import frontend
 from jalon.statemachine.core.frontend import Call, Expired, History, InvalidInput, Refused, records
-from jalon.statemachine.core.runs import Host, answer, fold_snapshot, require_unended
+from jalon.statemachine.core.runs import Host, answer, fold_snapshot, require_run, require_unended
 
 TELL: Final = "tell"
 BLOCKED: Final = "blocked"
@@ -54,6 +55,12 @@ def is_aside(text: str) -> bool:
     with suppress(ValueError):
         return read_order(text).is_side
     return False
+
+
+def has_finished(reader: Reader, run_id: str) -> bool:
+    """Whether it is an agent's run that is done."""
+    row = require_run(reader, run_id)
+    return row.state == "done" and reader.creation(row.id).target.kind == "agent"
 
 
 async def tell(host: Host, run_id: str, text: str, by: str | None) -> str | None:

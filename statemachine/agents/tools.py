@@ -15,13 +15,23 @@ from jalon.journal.values.canonical import plain
 from jalon.journal.values.codec import Codec
 from jalon.providers.mcp import McpNotSent, McpOutcomeUnknown, McpTool
 from jalon.providers.tools import bash, catalog, edit, read, search, write
+from jalon.providers.tools.changes import Change
 from jalon.providers.tools.results import ToolResult, present
 from jalon.statemachine import connections
 from jalon.statemachine.agents import custom, prompts
 from jalon.statemachine.agents.authority import Authority
 from jalon.statemachine.agents.role import ARGUMENTS, Role
 from jalon.statemachine.agents.setup import CustomTool
-from jalon.statemachine.core.frontend import InvalidInput, NotApplied, OutcomeUnknown, Retry, Step, is_halted_alone
+from jalon.statemachine.core.frontend import (
+    InvalidInput,
+    NotApplied,
+    OutcomeUnknown,
+    Retry,
+    Step,
+    current,
+    is_halted_alone,
+    log,
+)
 
 TOOL_CALLS: Final = "max_tool_calls"
 Given = dict[str, Any]
@@ -30,21 +40,10 @@ ToolStep = Step[[Given], Any]
 
 _FILE_TOOLS: Final[dict[str, Callable[..., ToolResult]]] = {
     "Read": read.read,
-    "Write": write.write,
     "Glob": search.glob,
     "Grep": search.grep,
 }
 _MCP_RETRY: Final = Retry(2, on=OutcomeUnknown)
-
-
-class Planned(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An edit's digests, or why it can't be done."""
-
-    plan: edit.EditPlan | None = None
-    failure: str = ""
-
-
-PLANNED: Final = Codec(Planned)
 
 
 def as_text(result: object) -> str:
@@ -69,11 +68,10 @@ class Tools:
         self._role = role
         self._workspace = authority.workspace
         self._project = role.setup.project
-        self._added = {tool.definition.name: tool for tool in role.setup.added_tools}
         self.step = functools.cache(self._make_step)
 
     def _make_step(self, name: str) -> ToolStep:
-        match self._added.get(name):
+        match self._role.added.get(name):
             case McpTool() as tool:
                 return self._mcp_step(tool)
             case CustomTool() as tool:
@@ -86,20 +84,32 @@ class Tools:
 
         def load_skill(arguments: Given) -> Any:
             skill, args = self._role.skills[arguments["skill"]], arguments.get("args") or ""
-            return self._workspace().result(prompts.skill_text(skill, args)).text
+            return self._workspace().result(prompts.skill_text(skill, args, self._role)).text
 
         async def schedule(arguments: Given) -> Any:
             from jalon.statemachine.agents.scheduling import use_schedule_tool
 
             return await use_schedule_tool(self._role, checked(name, arguments))
 
-        return {"Skill": load_skill, "Schedule": schedule}.get(name, use)
+        async def memory(arguments: Given) -> Any:
+            from jalon.statemachine.agents.scheduling import use_memory_tool
+
+            return await use_memory_tool(self._role, checked(name, arguments))
+
+        async def follow(arguments: Given) -> Any:
+            commands = await connections.background_commands()
+            return as_text(await commands.follow(checked(name, arguments), self._workspace()))
+
+        return {"Skill": load_skill, "Schedule": schedule, "Memory": memory, "BashOutput": follow}.get(name, use)
 
     def _bash_step(self) -> ToolStep:
         async def run_command(arguments: Given) -> Any:
+            given, background = checked("Bash", arguments), await connections.background_commands()
+            if given.run_in_background:
+                return as_text(background.start(current().key[:8], given.command, self._workspace()))
             try:
                 with connections.command_lock() as lock:
-                    return as_text(await bash.bash(checked("Bash", arguments), self._workspace(), lock_path=lock))
+                    return as_text(await bash.bash(given, self._workspace(), lock_path=lock))
             except asyncio.CancelledError:
                 if not is_halted_alone():
                     raise
@@ -110,24 +120,31 @@ class Tools:
         made.reconciler = connections.outlast_command
         return made
 
-    async def plan_edit(self, arguments: Given) -> tuple[Planned, str]:
-        plan = await asyncio.to_thread(lambda: edit.plan_edit(checked("Edit", arguments), self._workspace()))
-        return Planned(failure=as_text(plan)) if isinstance(plan, ToolResult) else Planned(plan), ""
+    def change_step(self, name: str, change: Change | None) -> ToolStep:
+        """A Write of format 1 has no `change`."""
 
-    def edit_step(self, plan: edit.EditPlan) -> ToolStep:
         def apply(arguments: Given) -> Any:
-            return as_text(edit.apply_edit(checked("Edit", arguments), plan, self._workspace()))
+            given, workspace = checked(name, arguments), self._workspace()
+            if name == "Edit" and change:
+                result = edit.apply_edit(given, change, workspace)
+            else:
+                result = write.write(given, workspace, change)
+            if result.is_error:
+                log(f"{name} was not carried out: {result.text}")
+            return as_text(result)
 
         def check(arguments: Given) -> Any:
-            state = edit.check_edit(checked("Edit", arguments), plan, self._workspace())
+            assert change
+            state = edit.check_edit(checked("Edit", arguments), change, self._workspace())
             if state == "unknown":
                 raise OutcomeUnknown("The file is neither as it was before the edit nor as the edit would leave it.")
             if state == "not_applied":
                 raise NotApplied
-            return as_text(plan.result)
+            return as_text(change.result)
 
-        made = _step("Edit", apply, "once")
-        made.reconcile(check)
+        made = _step(name, apply, self._role.effect_of(name))
+        if name == "Edit":
+            made.reconcile(check)
         return made
 
     def _mcp_step(self, tool: McpTool) -> ToolStep:

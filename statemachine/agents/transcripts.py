@@ -85,8 +85,7 @@ def _read(operations: list[records.Operation]) -> tuple[list[Message], Usage]:
                 messages += (m for done in branch.operations.values() if (m := _message(done, unanswered[index])))
         elif message := _message(operation, unanswered[0] if unanswered else None):
             messages.append(message)
-    usage = Usage(sum(each.input_tokens for each in usages), sum(each.output_tokens for each in usages))
-    return messages, usage
+    return messages, sum(usages, Usage())
 
 
 def _is_result(step: records.StepRecord, limit: str) -> bool:

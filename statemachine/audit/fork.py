@@ -1,8 +1,9 @@
 """A new run that starts as a copy of another, up to one of its entries. The other is only read."""
 
 import dataclasses
+import itertools
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -76,7 +77,7 @@ async def repeats(host: Host, run_id: str, at: int) -> list[Repeat]:
     return list(found.values())
 
 
-async def fork(host: Host, run_id: str, at: int, fork_id: str) -> None:
+async def fork(host: Host, run_id: str, at: int, fork_id: str, changes: Sequence[e.Entry] = ()) -> None:
     """Record the fork, ready to be resumed. Its entries have the same numbers as those they are copies of."""
     original, *copied = (await _read_forkable(host, run_id, at)).entries[:at]
     assert isinstance(original, e.RunCreated)
@@ -85,7 +86,7 @@ async def fork(host: Host, run_id: str, at: int, fork_id: str) -> None:
     created.debounce = created.starts_at = None
     entries = [replace(entry, nonce=nonce) if isinstance(entry, e.HistorySummed) else entry for entry in copied]
     history = fold([created, *entries], compact=True)
-    entries += history.apply_new(_opening(history, now), now)
+    entries += history.apply_new(itertools.chain(_opening(history, now), changes), now)
 
     def job(store: Store) -> None:
         lease = store.create(fork_id, created, own=False)

@@ -1,6 +1,7 @@
 """What a front end uses to create, run and inspect other runs. The rest of what it needs is in `frontend`."""
 
 from jalon.statemachine.core.clock import Clock
+from jalon.statemachine.core.engine.claims import refuse_if_owned
 from jalon.statemachine.core.engine.control import cancel, request_cancel, stop
 from jalon.statemachine.core.engine.creation import check_name, describe_run, new_id, require_workflow
 from jalon.statemachine.core.engine.dispatch import LocalDispatcher
@@ -20,6 +21,7 @@ from jalon.statemachine.core.views.run import Run, RunSummary, describe_approver
 __all__ = [
     "PATIENCE_US", "AnyWorkflow", "ClaimOptions", "Clock", "Engine", "Host", "LocalDispatcher", "Permit", "Purpose",
     "Run", "RunOwned", "RunSummary", "answer", "cancel", "check_name", "current_host", "describe_approvers",
-    "describe_run", "fold_snapshot", "history_of", "new_id", "read_tags", "request_cancel", "require_run",
+    "describe_run", "fold_snapshot", "history_of", "new_id", "read_tags", "refuse_if_owned", "request_cancel",
+    "require_run",
     "require_unended", "require_workflow", "stop", "target_of",
 ]  # fmt: skip

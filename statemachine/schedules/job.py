@@ -37,6 +37,8 @@ class JobSettings(Struct, frozen=True, omit_defaults=True):
     max_runs_per_day: int | None = None
     maker: str = ""
     is_paused_by_maker: bool = False
+    # What its agent keeps from one run to the next, by name.
+    notes: dict[str, str] = {}
 
 
 class Progress(Struct, frozen=True, omit_defaults=True):
@@ -50,10 +52,11 @@ class Progress(Struct, frozen=True, omit_defaults=True):
 
 
 class Edit(Struct, frozen=True, omit_defaults=True):
-    """With no `due_at`, the next time stays."""
+    """With no `due_at`, the next time stays. `runs` counts a run that was started out of turn."""
 
     terms: JobSettings
     due_at: int | None = None
+    runs: int = 0
 
 
 class ScheduledJob(Struct, frozen=True, omit_defaults=True):
@@ -82,6 +85,7 @@ class ScheduledJob(Struct, frozen=True, omit_defaults=True):
             # Anyone may signal a run. What is no edit changes nothing.
             return self
         progress = replace(self.progress, due_at=edit.due_at or self.progress.due_at, look_at=None)
+        progress = replace(progress, runs=max(progress.runs, edit.runs))
         return replace(self, terms=edit.terms, progress=progress)
 
     def coming(self, previous: RunRow | None, now: int) -> int | None:

@@ -1,6 +1,7 @@
 """Adds, changes and lists schedules. Each change is one transaction, and holds even if no worker is running."""
 
 import re
+import secrets
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, Final
@@ -20,7 +21,7 @@ from jalon.specs.timing import Timing, read_time, read_timing
 from jalon.statemachine.core.frontend import LIMIT_NAMES, Call, Duration, InvalidInput, Limits, Refused, to_microseconds
 from jalon.statemachine.core.runs import ClaimOptions, Clock, Host, describe_run, request_cancel, require_workflow
 from jalon.statemachine.schedules import workflow
-from jalon.statemachine.schedules.job import Edit, JobSettings, Launch, Progress, ScheduledJob, key_of
+from jalon.statemachine.schedules.job import Edit, JobSettings, Launch, Progress, ScheduledJob, is_over, key_of
 from jalon.statemachine.schedules.status import ScheduleView, preview, read_schedule, run_json
 
 Shown = dict[str, Any]
@@ -29,6 +30,9 @@ Listed = list[Shown]
 Times = list[str]
 
 MAX_LISTED: Final = 10_000
+MAX_NOTES_CHARACTERS: Final = 20_000
+# Workers leave a run alone for this long, so that whoever asked for it can run it.
+_RESERVED_US: Final = 10 * SECOND
 
 
 class UnknownSchedule(InvalidInput):
@@ -168,6 +172,39 @@ class Schedules:
         await self._host.resume(shown["id"], ClaimOptions("resume"))
         return await self.show(name)
 
+    async def run(self, name: str) -> str:
+        """Record a run of it now, even if it is paused, and return that run's id. A worker or `resume` runs it.
+
+        It is refused while the last run is unfinished. The set times stay, but an interval counts from its end.
+        """
+
+        def start(store: Store) -> str:
+            view, now = self._require(store, name), self._host.now()
+            job, previous = view.job, view.previous
+            if previous and not is_over(previous):
+                raise Refused(f"The last run of {name}, {previous.id}, is unfinished. Resume it or cancel it first.")
+            created = replace(job.creation(view.row.id, secrets.token_hex(16), now), reserved_until=now + _RESERVED_US)
+            if store.create(job.next_run_id, created, own=False) is None:
+                raise Refused(f"The schedule {name} is starting a run at this moment.")
+            self._post(store, view, Edit(job.terms, runs=job.progress.runs + 1))
+            return job.next_run_id
+
+        return await self._host.send(start)
+
+    async def note(self, name: str, title: str, text: str) -> Shown:
+        """Keep a note that the schedule's agent is shown at each run. An empty text deletes it."""
+
+        def note(view: ScheduleView, now: int) -> Edit:
+            notes = {key: it for key, it in (view.job.terms.notes | {title: text}).items() if it}
+            if (size := sum(map(len, [*notes, *notes.values()]))) > MAX_NOTES_CHARACTERS:
+                raise InvalidInput(
+                    f"The notes would have {size:,} characters, past the limit of {MAX_NOTES_CHARACTERS:,}. "
+                    "Shorten this one, or delete another."
+                )
+            return Edit(replace(view.job.terms, notes=notes))
+
+        return await self._edit(name, note)
+
     async def remove(self, name: str) -> Shown:
         """End the schedule. Its runs stay in the journal, and one that has started goes on."""
         shown = await self.show(name)
@@ -222,11 +259,14 @@ class Schedules:
         def edit(store: Store) -> None:
             view, now = self._require(store, name), self._host.now()
             if (made := make(view, now)) != Edit(view.job.terms):
-                sent = SignalSent(workflow.EDIT, msgspec.Raw(msgspec.json.encode(made)), self._by, at=now)
-                store.post(view.row, [sent])
+                self._post(store, view, made)
 
         await self._host.send(edit)
         return await self.show(name)
+
+    def _post(self, store: Store, view: ScheduleView, edit: Edit) -> None:
+        sent = SignalSent(workflow.EDIT, msgspec.Raw(msgspec.json.encode(edit)), self._by, at=self._host.now())
+        store.post(view.row, [sent])
 
     def _find(self, reader: Reader, key: str) -> ScheduleView | None:
         row = None

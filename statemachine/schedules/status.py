@@ -66,7 +66,7 @@ class ScheduleView(NamedTuple):
             shown |= {"id": self.row.id, "target": None if kind == "shell" else target, "input": given}
             shown |= {"cwd": launch.cwd, "timeoutSeconds": terms.timeout_us and terms.timeout_us / SECOND}
             shown |= {"limits": terms.limits, "maxRunsPerDay": terms.max_runs_per_day, "madeBy": terms.maker or None}
-            shown["createdAt"] = _iso(job.created_at)
+            shown |= {"createdAt": _iso(job.created_at), "notes": terms.notes}
         return shown
 
 
@@ -77,12 +77,14 @@ def read_schedule(reader: Reader, row: RunRow) -> ScheduleView | None:
         return None
     job = _at_checkpoint(history)
     previous = next(iter(scheduled.latest_slots(reader, job.key, 1)), None)
-    if previous and previous.id == job.next_run_id:
-        job = replace(job, progress=job.after_starting(previous.created_at))
     waits = [wait for wait in history.root.operations.values() if isinstance(wait, records.SignalRecord)]
     read = [wait.number for wait in waits if wait.number is not None]
-    for number in (*read, *history.unread_signals[EDIT]):
-        job = job.edited(JSON.load(history.signals[number].value))
+    edits = [JSON.load(history.signals[number].value) for number in (*read, *history.unread_signals[EDIT])]
+    is_out_of_turn = any(job.edited(edit).progress.runs == job.progress.runs + 1 for edit in edits)
+    if previous and previous.id == job.next_run_id and not is_out_of_turn:
+        job = replace(job, progress=job.after_starting(previous.created_at))
+    for edit in edits:
+        job = job.edited(edit)
     return ScheduleView(job, row, previous)
 
 

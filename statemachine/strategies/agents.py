@@ -1,5 +1,6 @@
 """One invocation of an agent: its provider decides, step by step, what it calls and when it answers."""
 
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, cast
 
@@ -12,7 +13,8 @@ from jalon.providers.programs.model import ModelProvider
 from jalon.providers.programs.node import NodeFailed, NodeProvider
 from jalon.specs.language.compiled import Human
 from jalon.specs.language.values import ValueFault, conform, conform_arguments
-from jalon.statemachine import connections
+from jalon.specs.settings import read_settings
+from jalon.statemachine import models
 from jalon.statemachine.core.frontend import Call, Step, StepFailed, current, run_cache
 from jalon.statemachine.strategies import humans
 from jalon.statemachine.strategies.faults import Fault, Lasting, ProviderFault, fault, guarded
@@ -49,12 +51,11 @@ class AgentInvocation:
         ask: Step[[int, Mode], Decision] = Step(
             self._ask_model if model else self._ask_python if file.endswith(".py") else self._ask_node,
             effect="none",
-            retries=connections.MODEL_RETRY if model else 0,
             timeout=None if model else PROVIDER_TIMEOUT,
             name="decide",
-            limiter=connections.model_limiters() if model else None,
             counts_toward="max_provider_calls",
             tokens=_tokens,
+            **(models.step_options() if model else {}),
         )
         return ask(index, mode)
 
@@ -170,10 +171,10 @@ class AgentInvocation:
             raise self._failure(error) from None
 
     async def _ask_model(self, step: int, mode: Mode) -> Decision:
-        name = connections.anchored(self._stage.options.model, str(self._stage.folder))
-        client = connections.model_client(name)
+        name, _ = await models.choose(models.anchored(self._stage.options.model, str(self._stage.folder)))
+        send = functools.partial(models.send, name, read_settings().model_options)
         provider = ModelProvider(self._stage.program, self._agent, self._inputs)
-        decision = await provider.decide(client, await client.choose(name), mode, self._past)
+        decision = await provider.decide(send, mode, self._past)
         if decision.action == "misfit" and sum(it.action == "misfit" for it, _ in self._past) >= _MAX_MISFITS:
             code, _, message = decision.reason.partition(": ")
             raise fault(code, message, ProviderFault)

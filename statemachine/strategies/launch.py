@@ -19,7 +19,7 @@ from jalon.specs.language.evaluate import evaluate
 from jalon.specs.language.loading import list_roots, load_program, warn_of_roots
 from jalon.specs.language.values import ValueFault, conform_arguments
 from jalon.specs.text import InvalidFile
-from jalon.statemachine import connections, models
+from jalon.statemachine import models
 from jalon.statemachine.core import frontend
 from jalon.statemachine.core.frontend import InvalidInput, Workflow, WorkflowCall
 from jalon.statemachine.strategies.interpreter import Interpreter

@@ -22,6 +22,7 @@ from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.runtime.turns import Turn, read_turn
 from jalon.statemachine.core.state.money import Money, read_amount
 from jalon.statemachine.core.state.records import StepRecord
+from jalon.statemachine.core.text import storable_text
 
 MAX_CHUNK_BYTES: Final = 64 * 2**10
 MAX_CHUNKS: Final = 1_000_000
@@ -111,6 +112,11 @@ class StepContext:
         if spent := read_amount(amount, f"What {self.name} spends"):
             self.on_loop(lambda: self.scope.spend(self.name, spent))
         return Done()
+
+    def spend_unknown(self, what: str) -> None:
+        """Record that this attempt has used something whose price is not known, so the run's cost says so."""
+        name = storable_text(str(what), 200) or self.name
+        self.on_loop(lambda: self.scope.spend_unknown(self.name, name))
 
     def record_turn(
         self,

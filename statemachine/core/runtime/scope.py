@@ -191,6 +191,11 @@ class Scope(TaskCounter):
         for _, budget in scope.budgets:
             budget.spent[COST] += to_nanos(amount)
 
+    def spend_unknown(self, step: str, what: str) -> None:
+        is_limited = any(budget.bounds(COST) for _, budget in self.budgets)
+        if not self.closed and self.history.unpriced.get(what) not in (is_limited, True):
+            self.execution.append(e.CostRecorded(self.path, step, 0, what, is_limited))
+
     def keep_within(self, budget: Budget) -> None:
         self.budgets = (*self.budgets, (self, budget))
         if budget.is_timed:

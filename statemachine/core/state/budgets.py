@@ -91,6 +91,9 @@ class Budget:
             return exceeded(self._record, COST, self._limits[COST], self._advice)
         return None
 
+    def bounds(self, name: str) -> bool:
+        return name in self._limits
+
     def left(self, name: str) -> int | None:
         return int(self._limits[name]) - self.spent[name] if name in self._limits else None
 

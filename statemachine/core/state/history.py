@@ -98,6 +98,16 @@ class History(records.RunState, eq=False):
 
     def _on_cost_recorded(self, entry: e.CostRecorded) -> None:
         _charge(self.machines[entry.path], to_nanos(entry.amount))
+        if entry.unpriced:
+            self.unpriced[entry.unpriced] = entry.is_limited
+
+    def _on_model_changed(self, entry: e.ModelChanged) -> None:
+        was = self.model_change or entry
+        self.model_change = e.ModelChanged(entry.model or was.model, was.options | entry.options, entry.by)
+        # A call that waits for the old model to come back can go to the new one at once.
+        for step in records.walk(self.root):
+            if isinstance(step, records.StepRecord) and step.retry_at and step.intent.effect == "none":
+                step.retry_at = min(step.retry_at, entry.at)
 
     def _on_machine_started(self, entry: e.MachineStarted) -> None:
         machine = records.MachineRecord(entry.path, entry.name, entry.digest, entry.input, entry.counts_toward)

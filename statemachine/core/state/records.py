@@ -288,6 +288,10 @@ class StoredState(Struct, kw_only=True, eq=False):
     is_resume_requested: bool = False
     replaced_input: e.InputReplaced | None = None
     has_awaited_limiter: bool = False
+    # What it has used at an unknown price, and whether a `max_cost` was in force.
+    unpriced: dict[str, bool] = {}
+    # All the changes so far, merged.
+    model_change: e.ModelChanged | None = None
 
 
 class RunState(StoredState, eq=False):

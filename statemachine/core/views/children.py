@@ -66,7 +66,11 @@ def list_children(history: History, *, is_owned: bool, now: int | None) -> list[
                     expected += JSON.load(operation.value)
                 case e.ValueRecorded() if operation.name == records.ABOUT:
                     about = JSON.load(operation.value)
-        started = {child.name for child in below if child.parent == machine.path}
+        started = {child.name for child in below}
+        # A checkpoint keeps only the number of the agents that ran before it, so any of those may have.
+        kept = (history.machines.get(child.path) for child in below)
+        if expected and any(each and each.spent.get("max_agent_invocations") for each in kept):
+            expected = []
         for number, name in enumerate(expected):
             if name not in started:
                 below.append(Child(f"{machine.path.rstrip('/')}/?{number}", machine.path, name, "pending"))

@@ -126,6 +126,9 @@ class EventFormatter:
                 return "input checked"
             case e.ResumeRequested():
                 return f"resume requested by {entry.by}"
+            case e.ModelChanged():
+                options = f", with the options {encode(entry.options).decode()}" if entry.options else ""
+                return f"model {f'changed to {entry.model}' if entry.model else 'kept'} by {entry.by}{options}"
             case e.RunForked():
                 return "forked: the entries above are copies"
             case e.StateEntered():
@@ -220,6 +223,8 @@ def _of_code(entry: e.Entry) -> str:
             return entry.note or entry.name
         case e.StatementsCounted():
             return f"{entry.total:,} statements so far"
+        case e.CostRecorded() if entry.unpriced:
+            return f"no price is known for {entry.unpriced}, so it adds nothing to the run's cost"
         case e.CostRecorded():
             return f"{entry.step} spent {show_amount(entry.amount)}"
         case e.StatusSet():

@@ -284,6 +284,19 @@ class Run(Generic[T_co]):
         return cost_of(self._history)
 
     @property
+    def unpriced(self) -> list[str]:
+        """The models, or other things, that it has used at an unknown price. `cost` leaves them out."""
+        return list(self._history.unpriced)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the run has had to do without, such as a tool, a setting or a check."""
+        said = [line for machine in self._machines for line in machine.about.get("warning", "").splitlines()]
+        unbounded = (name for name, is_limited in self._history.unpriced.items() if is_limited)
+        said += [f"max_cost can't bound {name}, whose price is not known. Use max_tokens." for name in unbounded]
+        return list(dict.fromkeys(said))
+
+    @property
     def priority(self) -> int:
         return self._history.created.priority
 
@@ -300,7 +313,7 @@ class Run(Generic[T_co]):
             "requests": [request.to_json() for request in self.requests],
             "agents": [child.to_json() for child in self.agents],
             "tokens": self.tokens,
-            "cost": self.cost,
+            "cost": self.cost or (None if self.unpriced else self.cost),
             "head": self.head,
             "tags": self.tags,
             "status": self.status,
@@ -308,6 +321,8 @@ class Run(Generic[T_co]):
             **({"version": self.version} if self.version else {}),
             **({"priority": self.priority} if self.priority else {}),
             **self.root.about,
+            **({"warning": "\n".join(warnings)} if (warnings := self.warnings) else {}),
+            **({"unpriced": self.unpriced} if self.unpriced else {}),
             **({} if self.counts is None else {"counts": self.counts}),
             **({"unreadSignals": [each.to_json() for each in self.unread_signals]} if self.unread_signals else {}),
             **({"machineState": self.machine_state} if self.machine_state else {}),

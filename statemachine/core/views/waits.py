@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from jalon.common.times import to_datetime
 from jalon.statemachine.core.state.history import History
@@ -10,11 +10,15 @@ from jalon.statemachine.core.state.records import MachineRecord, SignalRecord, S
 
 
 class Wait(TypedDict):
-    """`name` is a signal's, a request's id or a limiter's. For a timer, it is the workflow's or the step's."""
+    """`name` is a signal's, a request's id or a limiter's. For a timer, it is the workflow's or the step's.
+
+    A step that waits to be tried again has `why`: the error of its last attempt.
+    """
 
     kind: Literal["signal", "timer", "request", "limiter"]
     name: str
     until: datetime | None
+    why: NotRequired[str]
 
 
 def waits_of_machines(history: History) -> Iterator[tuple[MachineRecord, Wait]]:
@@ -28,5 +32,6 @@ def waits_of_machines(history: History) -> Iterator[tuple[MachineRecord, Wait]]:
                 yield machine, Wait(kind="signal", name=wait.name, until=until)
             case TimerRecord(expired=False, deadline=deadline):
                 yield machine, Wait(kind="timer", name=machine.shown_name, until=to_datetime(deadline))
-            case StepRecord(status="ready", retry_at=int(retry_at), intent=intent):
-                yield machine, Wait(kind="timer", name=intent.name, until=to_datetime(retry_at))
+            case StepRecord(status="ready", retry_at=int(retry_at), intent=intent, failure=failure):
+                why = failure.describe() if failure else ""
+                yield machine, Wait(kind="timer", name=intent.name, until=to_datetime(retry_at), why=why)

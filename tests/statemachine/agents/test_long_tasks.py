@@ -117,8 +117,6 @@ async def test_what_a_person_tells_reaches_the_next_turn_even_during_the_last(wo
         assert (await running).result == "End."
         assert [team.last_told("Main", turn)[15:] for turn in (1, 2)] == ["Be brief.", "In French."]
         assert (await engine.replay("run")).verdict != "diverged"
-        with pytest.raises(jalon.Refused, match="is over"):
-            await engine.tell("run", "Late.")
 
 
 async def test_a_side_run_sees_the_work_only_reads_and_leaves_the_first_alone(world, team, project):
@@ -211,7 +209,7 @@ async def test_what_the_schedule_tool_makes_has_its_makers_rules_and_no_more(tea
         await engine.advance("1h")
         shown = await engine.schedules.show("mine")
     assert (shown["lastRun"]["result"], shown["limits"], project.effects) == ("Ticked.", {"max_tokens": 9999}, ["yes"])
-    assert set(team.requests("timer")[-1].tool_names) == {"Schedule", "Bash"}
+    assert set(team.requests("timer")[-1].tool_names) == {"Schedule", "Bash", "BashOutput", "Memory"}
     assert "Schedule" not in team.requests("plain")[0].tool_names
 
 

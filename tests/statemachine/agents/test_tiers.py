@@ -34,7 +34,14 @@ async def test_a_tier_changes_the_gate_the_critic_and_the_prompt_and_never_a_per
         team.in_order(Main=["A plan."] * has_gate + [*map(reply, calls), "End."], critic=[PASS])
         run, events = await played(team.call(autonomy=tier), approve=lambda request: "plan" in request.subject)
         decisions = [event.what for event in events if getattr(event.entry, "name", "") == "permission"]
-        assert [text.split()[1] for text in decisions] == ["allow:", "allow:", "ask:", "deny:", "ask:", "ask:"]
+        assert [text.rpartition(") ")[2].split()[0] for text in decisions] == [
+            "allow:",
+            "allow:",
+            "ask:",
+            "deny:",
+            "ask:",
+            "ask:",
+        ]
         gates = sum('"plan"' in event.detail for event in events if "opened" in event.what)
         last = team.requests("Main")[-1]
         persistent = "Keep going" in last.messages[0]["content"]

@@ -1,0 +1,51 @@
+"""Records what a Write or an Edit will do, so that its approval and its step are bound to the file as it is."""
+
+import asyncio
+from typing import Final
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jalon.journal.values.codec import Codec
+from jalon.providers.models.messages import ToolCall
+from jalon.providers.tools import edit, write
+from jalon.providers.tools.changes import Change
+from jalon.providers.tools.results import ToolResult
+from jalon.statemachine.agents.authority import Authority
+from jalon.statemachine.agents.occasions import comes_next, is_value
+from jalon.statemachine.agents.tools import as_text, checked
+from jalon.statemachine.core.frontend import find_out, local_path, recorded_path
+
+FILE_WRITERS: Final = ("Write", "Edit")
+# The name of the recorded value. Format 1 has one only for an Edit, and only after its approval.
+PLAN: Final = "edit"
+
+
+class Planned(Struct, frozen=True, omit_defaults=True):
+    """The change, or why it can't be made."""
+
+    plan: Change | None = None
+    failure: str = ""
+
+
+_PLANNED: Final = Codec(Planned)
+
+
+async def plan_change(call: ToolCall, authority: Authority) -> Planned | None:
+    """None for any other tool, and where a run of format 1 has recorded something else."""
+
+    def plan() -> Planned:
+        make = edit.plan_edit if call.name == "Edit" else write.plan_write
+        found = make(checked(call.name, call.arguments), authority.workspace())
+        if isinstance(found, ToolResult):
+            return Planned(failure=as_text(found))
+        return Planned(replace(found, path=recorded_path(found.path)))
+
+    async def look() -> tuple[Planned, str]:
+        return await asyncio.to_thread(plan), ""
+
+    if call.name not in FILE_WRITERS or not comes_next(is_value(PLAN), lambda: True):
+        return None
+    planned = await find_out(PLAN, _PLANNED, look)
+    change = planned.plan
+    return Planned(replace(change, path=local_path(change.path))) if change and change.path else planned

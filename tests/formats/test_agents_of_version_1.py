@@ -1,0 +1,41 @@
+"""Agents that the first release left waiting to write go on."""
+
+from pathlib import Path
+
+import pytest
+from formats.restoring import restore
+
+from jalon.testing import Engine, Script
+
+
+@pytest.fixture
+def db(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return restore("v1_agents", tmp_path)
+
+
+async def test_its_open_write_goes_on_and_its_next_is_bound_to_the_file(db):
+    async with Engine(db) as engine:
+        await engine.approve("writer", "r1")
+        [request] = (await engine.resume("writer")).requests
+        assert "-first\n+second" in request.subject["diff"]
+        Path("asked.txt").write_text("mine\n")
+        await engine.approve("writer", request.id)
+        assert (await engine.resume("writer")).result == "Written."
+        assert (await engine.replay("writer")).divergence is None
+        changes = await engine.changes("writer")
+    assert (Path("asked.txt").read_text(), Path("free.txt").read_text()) == ("mine\n", "b\n")
+    assert (changes.unrecorded, len(changes.files)) == (2, 1)
+
+
+async def test_its_edits_of_one_file_that_were_asked_together_go_on_in_order(db):
+    async with Engine(db, script=Script(approve=True)) as engine:
+        assert (await engine.resume("editor", wait=True)).result == "Edited."
+        assert (await engine.replay("editor")).divergence is None
+    assert Path("copy.txt").read_text() == "1 2 three\n"
+
+
+async def test_a_finished_one_can_be_told_more(db):
+    Path("replies.json").write_text('{"checker": ["Nothing to do.", "Still nothing."]}')
+    async with Engine(db) as engine:
+        assert (await engine.resume(await engine.tell("checker", "And now?"))).result == "Still nothing."
