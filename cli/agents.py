@@ -5,7 +5,6 @@ They import what they need themselves, so that the other commands start without 
 
 import dataclasses
 import json
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -24,8 +23,11 @@ commands.add_typer(agent, name="agent")
 
 @commands.command()
 def check(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="An agent's file, or a .tb program.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="An agent's name or file, or a .tb program.")],
     source_root: programs.SourceRoot = None,
+    manifest: programs.HostFile = None,
+    secrets: programs.HostFile = None,
+    resource_bindings: programs.HostFile = None,
     as_json: Json = False,
 ) -> None:
     """Validate a program, or an agent with its settings and its neighbours. Runs nothing.
@@ -34,15 +36,16 @@ def check(
     """
     from jalon.statemachine.agents.configuration import check_agent
 
+    host_files = {"manifest": manifest, "secrets": secrets, "resource_bindings": resource_bindings}
     if programs.split(file):
-        raise typer.Exit(0 if programs.check_program(file, source_root, as_json=as_json) else 2)
+        raise typer.Exit(0 if programs.check_program(file, source_root, as_json=as_json, **host_files) else 2)
+    programs.refuse_flags({name: it for name, it in host_files.items() if it})
     if file.partition(".py:")[1] or file.endswith(".py"):
         raise InvalidInput(
             "`check` takes an agent's .md file or a .tb program. "
             "To check Python workflows against their unfinished runs, use: jalon replay --all"
         )
-    calls.refuse_agents_name(file)
-    found = check_agent(file)
+    found = check_agent(file if calls.is_agent(file) else calls.file_of_agent(file) or file)
     if as_json:
         print_json(dataclasses.asdict(found))
     else:
@@ -111,7 +114,7 @@ def new(
     except OSError as error:
         raise InvalidInput(f"Can't create {file}: {error.strerror}. Choose another name, or edit that file.") from None
     show([line(str(file))])
-    note(f"Fill in its description and sections, then: jalon run {shlex.quote(os.path.relpath(file))} --task TEXT")
+    note(f"Fill in its description and sections, then: jalon run {shlex.quote(name)} --task TEXT")
 
 
 @agent.command("set")

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 import msgspec
 import typer
 
-from jalon.cli import background, display, foreground, inputs, recovering, running
+from jalon.cli import display, foreground, inputs, recovering, running
 from jalon.cli.context import Db, Id, Json, OptionalId, context, with_engine, with_run
 from jalon.cli.foreground import Manner
 from jalon.cli.running import Detach, NoWait, Quiet
@@ -252,22 +252,31 @@ def tell(
     text: Annotated[str, typer.Argument(metavar="TEXT", help="One that starts with /side or /btw is for `side`.")],
     by: By = None,
     resume: Resume = False,
+    detach: Detach = False,
+    no_wait: NoWait = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
     db: Db = None,
 ) -> None:
     """Say something to a run's agent, at its next turn, or answer its blocked goal.
+
+    If the run is done, a new one continues its conversation here. --detach, --no-wait, --json and --quiet are for that.
 
     Example: jalon tell last "Leave the Rust code alone"
     """
     from jalon.statemachine.agents.steering import is_aside
 
     if is_aside(text):
-        side(id, text)
+        side(id, text, detach, no_wait, as_json, quiet)
+    run_id = with_run(id, Engine.find)
+    answered = with_engine(Engine.tell, run_id, text, by=by)
+    if answered and not re.fullmatch(r"r\d+", answered):
+        running.start_recorded(answered, Manner(not no_wait, as_json, quiet), detach=detach)
 
-    async def give(engine: Engine, run_id: str) -> list[str]:
-        question = await engine.tell(run_id, text, by=by)
-        return [f"the agent, in answer to {question}," if question else "the agent"]
+    async def told(engine: Engine, run_id: str) -> list[str]:
+        return [f"the agent, in answer to {answered}," if answered else "the agent"]
 
-    _send(id, give, "Told", resume=resume)
+    _send(run_id, told, "Told", resume=resume)
 
 
 @commands.command()
@@ -285,6 +294,4 @@ def side(
     Example: jalon side last "Does this upgrade affect macOS users?"
     """
     side_id = with_run(id, Engine.side, text, queue=True).id
-    if detach:
-        background.detach_recorded(side_id, no_wait=no_wait, as_json=as_json)
-    running.resume_here(side_id, Manner(not no_wait, as_json, quiet), lift=False)
+    running.start_recorded(side_id, Manner(not no_wait, as_json, quiet), detach=detach)

@@ -20,6 +20,7 @@ MODULES: Final = {
     "watching": ("workflows", "workflow", "logs", "result", "requests", "limiters"),
     "answering": ("approve", "reply", "resolve", "signal", "stop", "cancel", "tell", "side"),
     "agents": ("check", "permit", "agent"),
+    "changes": ("changes", "undo"),
     "programs": ("compile",),
     "history": ("checkpoints", "replay", "fork", "diagram"),
     "maintenance": ("verify", "export", "prune", "backup", "migrate"),

@@ -1,5 +1,6 @@
 """`batch`."""
 
+import dataclasses
 from typing import Annotated, Any
 
 import typer
@@ -49,10 +50,12 @@ def batch(
     task: Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task, with {column}s in it.")] = None,
     tag: Tag = None,
     model: calls.Model = None,
+    model_option: calls.ModelOption = None,
     permission_mode: calls.PermissionMode = None,
     autonomy: calls.Autonomy = None,
     plan: calls.Plan = False,
     max_rounds: calls.MaxRounds = None,
+    check: calls.Check = None,
     detach: Detach = False,
     no_wait: NoWait = False,
     as_json: Json = False,
@@ -68,6 +71,7 @@ def batch(
     _ = context.journal
     with foreground.stdout_kept_clean(as_json):
         flags = calls.Flags(None, task, model, permission_mode, autonomy, plan, max_rounds=max_rounds, program=program)
+        flags = dataclasses.replace(flags, model_options=inputs.read_model_options(model_option), check=check)
         job = _job(target, flags)
     options: dict[str, Any] = {"task": task, "key": key, "name": name, "concurrency": concurrency, "rate": rate}
     options |= {"out": out, "encoding": encoding, "max_failures": max_failures, "retry_failed": retry_failed}

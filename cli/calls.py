@@ -1,8 +1,6 @@
 """From a TARGET and its flags to a call, the same way for `run`, `batch` and `schedule`."""
 
 import dataclasses
-import os
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Final
 
@@ -18,8 +16,8 @@ from jalon.statemachine.core.operations.workflow import WorkflowCall
 if TYPE_CHECKING:
     from jalon.statemachine.strategies.launch import LoadedProgram
 
-AGENT_OPTIONS: Final = ("model", "permission_mode", "autonomy", "plan", "max_rounds")
-TARGETS: Final = "flow.py:name, module:name, an agent's .md file, or program.tb[:Strategy]."
+AGENT_OPTIONS: Final = ("model", "permission_mode", "autonomy", "plan", "max_rounds", "model_options", "check")
+TARGETS: Final = "flow.py:name, module:name, an agent's name or .md file, or program.tb[:Strategy]."
 
 Input = Annotated[
     str | None,
@@ -27,8 +25,13 @@ Input = Annotated[
 ]
 Task = Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task.")]
 Model = Annotated[
-    str | None, typer.Option(metavar="NAME", help="An agent's model: a name, a piece of one, or scripted:FILE.")
+    str | None,
+    typer.Option(metavar="NAME", help="An agent's model: a name, a piece of one, PROTOCOL:NAME or scripted:FILE."),
 ]
+ModelOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=JSON", help="A field for each request to the model. Repeatable.")
+]
+Check = Annotated[str | None, typer.Option(metavar="COMMAND", help="A goal's round is complete only if this exits 0.")]
 PermissionMode = Annotated[
     str | None, typer.Option(metavar="wait|deny|allow", help="What becomes of an agent's calls that need approval.")
 ]
@@ -57,24 +60,26 @@ class Flags:
     skill: str | None = None
     max_rounds: int | None = None
     program: programs.ProgramFlags = dataclasses.field(default_factory=dict)
+    model_options: dict[str, Any] | None = None
+    check: str | None = None
 
     @property
     def for_an_agent(self) -> list[str]:
         given = (name for name, value in vars(self).items() if value is not None and value is not False)
-        return [f"--{name.replace('_', '-')}" for name in given if name not in ("input", "program")]
+        flags = [f"--{name.replace('_', '-')}" for name in given if name not in ("input", "program")]
+        return [flag.replace("--model-options", "--model-option") for flag in flags]
 
 
 def is_agent(target: str) -> bool:
     return target.lower().endswith(".md") or Path(target, "AGENT.md").is_file()
 
 
-def refuse_agents_name(target: str) -> None:
-    """A bare name is a module's, so an agent is given by its file."""
+def file_of_agent(name: str) -> str | None:
+    """Among the agents of the project here, and the global ones."""
     from jalon.specs.project import find_project
 
-    for agent in () if ":" in target or os.path.exists(target) else find_project().agents:
-        if agent.name == target:
-            raise InvalidInput(f"{target} is an agent's name. Give its file: {shlex.quote(agent.path)}")
+    agents = () if name.endswith(".py") or "/" in name else find_project().agents
+    return next((agent.path for agent in agents if agent.name == name), None)
 
 
 def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCall[Any]:
@@ -86,7 +91,8 @@ def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCal
     if is_agent(target):
         return _agent_call(target, flags)
     if unfit := flags.for_an_agent:
-        refuse_agents_name(target)
+        if file := file_of_agent(target):
+            return _agent_call(file, flags)
         takes = "gets the columns" if per_row else """takes --input, as in --input '{"count": 3}'"""
         are = "is" if len(unfit) == 1 else "are"
         raise InvalidInput(f"{', '.join(unfit)} {are} for an agent's .md file. A workflow {takes}.")
@@ -94,7 +100,8 @@ def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCal
     try:
         workflow, place = loading.resolve(target)
     except InvalidInput:
-        refuse_agents_name(target)
+        if file := file_of_agent(target):
+            return _agent_call(file, flags)
         raise
     call = workflow.call({} if per_row else workflow.signature.load(arguments, Codec.parse))
     call.target = place

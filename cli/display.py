@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -33,6 +33,7 @@ Cell = str | tuple[str, str] | Text
 
 STYLES: Final = {"pending": "dim", "running": "cyan", "waiting": "yellow", "done": "green", "error": "red"}
 _MAX_SUBJECT_CHARACTERS: Final = 20_000
+_DIFF_STYLES: Final = {"+": "green", "-": "red", "@": "cyan"}
 _MAX_WAITS: Final = 10
 _MAX_MESSAGES: Final = 20
 _BAR_CELLS: Final = 24
@@ -42,6 +43,12 @@ _BEFORE_A_RESUME: Final[dict[str | None, str]] = {
     "budget": "Once the limit is raised, go on with",
     "diverged": "Once the code is restored or patched, go on with",
 }
+
+
+class Retrying(NamedTuple):
+    step: str
+    at: datetime
+    why: str
 
 
 def table(rows: Iterable[Sequence[Cell]], titles: Sequence[str] = ()) -> Iterator[Text]:
@@ -111,6 +118,7 @@ def facts(run: Run[Any]) -> dict[str, str]:
     if created.target.kind == "agent":
         given = JSON.load(created.input)
         what = {"Agent": given["file"], "Task": given["task"][:300], "Model": run.root.about.get("model")}
+        what["Check"] = given.get("check")
         what["Permissions"] = run.root.about.get("permissionMode")
         what |= {key.title(): run.root.about.get(key) for key in ("autonomy", "verification", "rounds")}
     elif created.target.kind == "program":
@@ -137,13 +145,20 @@ def facts(run: Run[Any]) -> dict[str, str]:
         "Time-out": local_time(history.deadline) if history.deadline else None,
         "Source": "differs from what the run started with" if history.source_changed else None,
         "Tokens": f"{run.tokens:,}" if run.tokens else None,
-        "Cost": show_amount(run.cost) if run.cost else None,
+        "Cost": _spent(run),
         "Priority": str(run.priority) if run.priority else None,
         "Starts at": local_time(created.starts_at) if created.starts_at and run.state == "pending" else None,
         "Process": str(history.claim.pid) if history.claim and run.is_owned else None,
         "Output": str(context.log_file(run.id)) if context.log_file(run.id).exists() else None,
     }
     return {name: value for name, value in known.items() if value}
+
+
+def _spent(run: Run[Any]) -> str | None:
+    known = show_amount(run.cost) if run.cost else None
+    if not run.unpriced:
+        return known
+    return f"{f'{known} and more' if known else 'unknown'}: no price is known for {', '.join(run.unpriced)}"
 
 
 def details(known: Mapping[str, object]) -> Iterator[Text]:
@@ -188,20 +203,40 @@ def tree(run: Run[Any], *, most: int) -> Iterator[Text]:
     return table(rows)
 
 
-def request_lines(request: Request, asker: str = "") -> Iterator[Text]:
+def diff_lines(diff: str) -> Iterator[Text]:
+    return (line((part.removesuffix("\r"), _DIFF_STYLES.get(part[:1], ""))) for part in diff.split("\n")[:-1])
+
+
+def _subject_text(subject: object) -> tuple[str, bool]:
+    """An agent's command, change or plan as a person would write it, and whether it ends in a diff."""
+    match subject:
+        case {"agent": _, "tool": str(tool), "input": dict(given), "why": why, "folder": folder, **rest}:
+            head = f"{tool} in {folder} ({why})"
+            if tool == "Bash" and not rest:
+                notes = [f"{name}: {as_text(it)}" for name, it in given.items() if name != "command"]
+                return "\n".join([head, *notes, f"$ {given['command']}"]), False
+            if rest.keys() == {"diff", "fileDigest"} and str(rest["diff"]).startswith("--- "):
+                return f"{head}\n{str(rest['diff']).removesuffix(chr(10))}", True
+        case {"agent": _, "task": str(task), "plan": str(plan), **rest} if not rest:
+            return f"Task: {task}\n\nPlan:\n{plan}", False
+    return as_text(subject), False
+
+
+def request_lines(request: Request, asker: str = "", *, with_commands: bool = True) -> Iterator[Text]:
     expiry = f", expires {local_time(request.expires_at)}" if request.expires_at else ""
     source = f"{asker or request.run}{_place(request.path)}"
     yield line((f"  {request.id}", "bold yellow"), f" {request.kind} from {source}{expiry}")
     if request.note:
         yield line("    ", request.note)
-    subject = as_text(request.subject)
-    yield from quoted(subject[:_MAX_SUBJECT_CHARACTERS])
+    subject, is_diff = _subject_text(request.subject)
+    shown = subject[:_MAX_SUBJECT_CHARACTERS]
+    yield from (line(("    │ ", "dim")) + it for it in diff_lines(f"{shown}\n")) if is_diff else quoted(shown)
     if len(subject) > _MAX_SUBJECT_CHARACTERS:
         whole = context.command("requests", request.run, "--json")
         yield line((f"    Cut short, of {len(subject):,} characters. Read it all first: {whole}", "bold red"))
     if request.kind != "approval" and request.schema and request.schema != {"type": "string"}:
         yield line(("    The value must fit: ", "dim"), " ".join(as_text(request.schema).split()))
-    for command in answer_commands(request, context.command):
+    for command in answer_commands(request, context.command) if with_commands else ():
         yield line("    ", (command, "cyan"))
 
 
@@ -221,26 +256,30 @@ def waits(run: Run[Any], *, most: int) -> Iterator[Text]:
             yield line(f"{name} waits for a signal: ", (command, "cyan"))
         elif isinstance(wait, str):
             yield line(f"{name} waits for the limiter {wait}: ", (context.command("limiters"), "cyan"))
+        elif isinstance(wait, Retrying):
+            yield line(f"{name} tries {wait.step} again at {local_time(wait.at)}, after: ", wait.why)
         else:
             yield line(f"{name} sleeps until {local_time(wait)}")
 
 
-def other_waits(run: Run[Any]) -> Iterator[tuple[str, SignalAwaited | datetime | str]]:
+def other_waits(run: Run[Any]) -> Iterator[tuple[str, SignalAwaited | Retrying | datetime | str]]:
     """Each machine that waits for a signal, until a time, or for a limiter, by its name."""
     for machine, wait in waits_of_machines(history_of(run)) if run.state in ("running", "waiting") else ():
         if wait["kind"] == "limiter":
             yield machine.name, wait["name"]
         elif isinstance(record := machine.operations[machine.last_position], SignalRecord):
             yield machine.name, record.awaited
+        elif wait["until"] and wait.get("why"):
+            yield machine.shown_name, Retrying(wait["name"], wait["until"], wait["why"])
         elif wait["until"]:
             yield machine.name, wait["until"]
 
 
 def warnings(run: Run[Any]) -> Iterator[str]:
     for machine in (run.root, *run.agents):
-        cut = machine.about.get("cutShort")
-        for text in filter(None, (cut and f"was cut short by {cut}", machine.about.get("warning"))):
-            yield f"{machine.name}: {text}"
+        if cut := machine.about.get("cutShort"):
+            yield f"{machine.name}: was cut short by {cut}"
+    yield from run.warnings
     for name, count in Counter(signal.name for signal in run.unread_signals).items():
         what = f"a signal {name!r} was" if count == 1 else f"{count:,} signals {name!r} were"
         yield f"{what} accepted, and left unread when the run ended"

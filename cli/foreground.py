@@ -36,6 +36,7 @@ class Manner(NamedTuple):
     quiet: bool = False
     json_keys: tuple[str, ...] | None = None
     result_as_json: bool = False
+    has_used_stdin: bool = False
 
 
 @contextmanager
@@ -109,7 +110,11 @@ def resume_and_exit(
         else:
             enter_folder_of(recorded := await which(engine))
             run_id = recorded.id
-        progress = None if manner.quiet else Progress(engine, run_id, stays=manner.stays)
+        progress = (
+            None
+            if manner.quiet
+            else Progress(engine, run_id, stays=manner.stays, may_ask=manner.has_used_stdin or os.isatty(0))
+        )
         if progress:
             await progress.skip_the_past()
         with stdout_kept_clean(manner.as_json or manner.result_as_json):
@@ -138,8 +143,9 @@ def leave_if_stalled(engine: Engine, work: "asyncio.Future[Any]") -> None:
 
 def summary(run: Run[Any]) -> dict[str, Any]:
     whole = run.to_json() | {"exitCode": exit_code_of(run)}
-    keys = (*REPORT_KEYS, "counts", "verification", "cutShort", "warning", "rounds", "unreadSignals")
+    keys = (*REPORT_KEYS, "counts", "verification", "cutShort", "warning", "rounds", "unreadSignals", "unpriced")
     said = {key: whole[key] for key in ("tags", "status", "cost") if whole[key]}
+    said |= {"waitingFor": whole["waitingFor"]} if any("why" in wait for wait in run.waiting_for) else {}
     return {key: whole[key] for key in keys if key in whole} | said
 
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Final
 import typer
 from rich.text import Text
 
-from jalon.cli import display, foreground
+from jalon.cli import calls, display, foreground, inputs
 from jalon.cli.context import Db, Id, Json, as_command, context, listing, with_engine, with_run
 from jalon.cli.foreground import Manner
-from jalon.cli.running import NoWait, Quiet, resume_here
+from jalon.cli.running import NewModel, NoWait, Quiet, resume_here
 from jalon.cli.terminal import as_text, brief, line, note, print_json, show
 from jalon.common.wording import local_time
 from jalon.journal.errors import JalonError
@@ -185,6 +185,8 @@ def fork(
     at: Annotated[int, typer.Option(metavar="SEQ", help="The last entry to keep. See `jalon checkpoints`.")],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Go on, though the listed effects may repeat.")] = False,
     fork_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The new run's id.")] = None,
+    model: NewModel = None,
+    model_option: calls.ModelOption = None,
     no_wait: NoWait = False,
     as_json: Json = False,
     quiet: Quiet = False,
@@ -195,6 +197,7 @@ def fork(
     Example: jalon fork last --at 12
     """
     run = with_run(id, Engine.inspect)
+    options = inputs.read_model_options(model_option)
     repeats = with_engine(Engine.fork_effects, run.id, at=at)
     show(_repeat_lines(run.id, at, repeats), stderr=True)
     # Before anything is recorded: a fork that can't run would only be left lying about.
@@ -204,7 +207,7 @@ def fork(
         if as_json:
             print_json({"id": None, "forkOf": run.id, "at": at, "effects": [each.to_json() for each in repeats]})
         raise Refused("Nothing was forked. To go on, give the same command with --yes.")
-    forked = with_engine(Engine.fork, run.id, at=at, fork_id=fork_id)
+    forked = with_engine(Engine.fork, run.id, at=at, fork_id=fork_id, model=model, model_options=options)
     resume_here(forked.id, Manner(not no_wait, as_json, quiet))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ from jalon.statemachine.core.state.money import read_amount
 def read_json(given: str, what: str) -> msgspec.Raw:
     """JSON from the command line, from `@FILE`, or from `@-`, as it was written: no number is rounded."""
     if given.startswith("@"):
-        return parse_json(_read_file(given[1:]), given[1:])
+        return parse_json(read_file(given[1:]), given[1:])
     is_file = len(given) < 255 and "\0" not in given and Path(given).is_file()
     hint = f" For a file, write @{given}." if is_file else " Text needs double quotes."
     return parse_json(given, what, hint)
@@ -42,7 +43,7 @@ def parse_json(text: str, source: str, hint: str = "") -> msgspec.Raw:
         raise InvalidInput(f"{source} is not valid JSON: {error}.") from None
 
 
-def _read_file(name: str) -> str:
+def read_file(name: str) -> str:
     try:
         with open(sys.stdin.fileno() if name == "-" else os.path.expanduser(name), "rb", closefd=name != "-") as file:
             data = file.read(MAX_BYTES + 1)
@@ -60,6 +61,18 @@ def read_arguments(given: str | None) -> msgspec.Raw:
     if not bytes(data).startswith(b"{"):
         raise InvalidInput("""--input is a JSON object of arguments by name, as in '{"count": 3}'.""")
     return data
+
+
+def read_model_options(settings: Sequence[str] | None) -> dict[str, Any] | None:
+    """A value that is a plain word needs no quotes."""
+    options = {}
+    for setting in settings or ():
+        name, equals, value = setting.partition("=")
+        if not (name and equals and value):
+            raise InvalidInput(f"--model-option is NAME=JSON, as in reasoning_effort=high, not {setting!r:.80}.")
+        is_word = re.fullmatch(r"[A-Za-z][\w.-]*", value) and value not in ("true", "false", "null")
+        options[name] = value if is_word else json.loads(bytes(parse_json(value, f"--model-option {name}")))
+    return options or None
 
 
 def read_limits(settings: Sequence[str] | None) -> Limits | None:

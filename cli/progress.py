@@ -1,15 +1,18 @@
 """Live progress of a run in the foreground, read from its journal like anyone else's view of it."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Final
 
+from rich.status import Status
 from rich.text import Text
 
 from jalon.cli import display
 from jalon.cli.context import context
+from jalon.cli.prompting import Prompt
 from jalon.cli.terminal import console, line, log
 from jalon.common.wording import duration
 from jalon.journal.errors import JalonError
@@ -29,14 +32,19 @@ _HOW_TO_ANSWER: Final = "This command waits, so answer from another shell. With 
 _ROUTINE: Final = (e.StepStarted, e.StepFinished, e.MachineStarted, e.Transitioned, e.StateEntered, e.LimiterAwaited)
 _SILENT: Final = (
     *(e.RunCreated, e.RunParked, e.GroupDecided, e.DeadlinePassed, e.KeyedCallEnded, e.EmbedEnded, e.TurnRecorded),
-    *(e.PatchApplied, e.HistorySummed, e.ProgressReported, e.StatementsCounted, e.CostRecorded, e.RunWoken),
+    *(e.PatchApplied, e.HistorySummed, e.ProgressReported, e.StatementsCounted, e.RunWoken),
 )
 
 
 class Progress:
-    """With `stays`, the run won't park, so each request is shown with its command as soon as it is seen."""
+    """With `stays`, the run won't park, so each request is shown as soon as it is seen.
 
-    def __init__(self, engine: Engine, run_id: str, *, stays: bool) -> None:
+    With `may_ask`, and a terminal, its answer is taken there. Otherwise it is shown with the commands that answer it.
+    """
+
+    def __init__(self, engine: Engine, run_id: str, *, stays: bool, may_ask: bool) -> None:
+        self._prompt = Prompt(engine, run_id) if stays and may_ask else None
+        self._asked: set[str] = set()
         self._run_id = run_id
         self._feed = engine.logs(run_id)
         self._stays = stays
@@ -58,18 +66,49 @@ class Progress:
         return []
 
     async def show_until(self, ended: "asyncio.Future[object]") -> None:
-        output = console(stderr=True)
+        output, prompt = console(stderr=True), self._prompt
         with ExitStack() as stack:
             status = stack.enter_context(output.status("")) if output.is_terminal and not output.no_color else None
             self._is_live = status is not None
+            if prompt:
+                stack.callback(prompt.close)
+            events: list[Event] = []
             while True:
                 await asyncio.wait([ended], timeout=_REFRESH_SECONDS)
                 is_last = ended.done()
-                log(*self._lines(await self._new_events(), is_last))
+                events += await self._new_events()
+                if prompt and prompt.request:
+                    await prompt.poll(self._feed.formatter.history) if not is_last else prompt.close()
+                    # Lines wait meanwhile, or they would break into what is being typed.
+                    if prompt.request:
+                        continue
+                    if status and not is_last:
+                        status.start()
+                log(*self._lines(events, is_last))
+                events = []
                 if is_last:
                     return
+                if self._has_begun:
+                    self._show_requests(status)
                 if status and self._has_begun:
                     status.update(self._status())
+
+    def _show_requests(self, status: Status | None) -> None:
+        history, prompt = self._feed.formatter.history, self._prompt
+        for request in history.open_requests() if self._stays else ():
+            if prompt and prompt.is_usable and (id := request.opened.id) not in self._asked:
+                self._asked.add(id)
+                if status:
+                    status.stop()
+                prompt.ask(Request.of(self._run_id, request.opened), history)
+                return
+            if not (prompt and prompt.is_usable) and (opened := request.opened).id not in self._shown_requests:
+                self._shown_requests.add(opened.id)
+                asker = history.machines.get(opened.path, history.root).shown_name
+                log(*display.request_lines(Request.of(self._run_id, opened), asker))
+        if self._shown_requests and not self._has_told_of_waits:
+            self._has_told_of_waits = True
+            log(line(_HOW_TO_ANSWER))
 
     def _lines(self, events: list[Event], is_last: bool) -> Iterator[Text]:
         if not events:
@@ -83,20 +122,11 @@ class Progress:
             is_routine = isinstance(event.entry, _ROUTINE) and not getattr(event.entry, "failure", None)
             routine += is_routine
             if not is_routine or routine <= _MOST_ROUTINE_LINES:
-                yield display.event_line(event)
+                yield display.event_line(self._with_subject(event))
         if routine > _MOST_ROUTINE_LINES:
             yield line((f"… and {routine - _MOST_ROUTINE_LINES:,} more; {self._steps:,} steps so far", "dim"))
-        history = self._feed.formatter.history
         if not is_last and any(isinstance(event.entry, e.ProgressReported) for event in events):
             yield from self._batch_lines()
-        for request in history.open_requests() if self._stays and not is_last else ():
-            if (opened := request.opened).id not in self._shown_requests:
-                self._shown_requests.add(opened.id)
-                asker = history.machines.get(opened.path, history.root).shown_name
-                yield from display.request_lines(Request.of(self._run_id, opened), asker)
-        if self._shown_requests and not self._has_told_of_waits:
-            self._has_told_of_waits = True
-            yield line(_HOW_TO_ANSWER)
 
     def _batch_lines(self) -> Iterator[Text]:
         history = self._feed.formatter.history
@@ -109,6 +139,20 @@ class Progress:
             yield line("Some rows wait. See what they ask with: ", (context.command("requests", self._run_id), "cyan"))
             yield line(_HOW_TO_ANSWER)
 
+    def _with_subject(self, event: Event) -> Event:
+        """Name the command or the path of an agent's tool call."""
+        machine = self._feed.formatter.history.machines.get(event.path)
+        is_of_step = machine and isinstance(event.entry, e.StepStarted | e.StepFinished)
+        step = machine.operations.get(getattr(event.entry, "position", -1)) if machine and is_of_step else None
+        if not isinstance(step, StepRecord) or step.intent.counts_toward != "max_tool_calls":
+            return event
+        from jalon.providers.tools.catalog import describe_call
+
+        given, name = JSON.load(step.intent.input), step.intent.name
+        arguments = given.get("arguments") if isinstance(given, dict) else None
+        named = describe_call(name, arguments) if isinstance(arguments, dict) else name
+        return dataclasses.replace(event, what=event.what.replace(name, named, 1))
+
     def _is_worth_a_line(self, event: Event) -> bool:
         if self._feed.formatter.history.created.pass_of:
             return isinstance(event.entry, e.MessageLogged)
@@ -116,6 +160,8 @@ class Progress:
         match event.entry:
             case e.RunClaimed(source_changed=source_changed):
                 return source_changed
+            case e.CostRecorded(unpriced=unpriced):
+                return bool(unpriced)
             case e.ValueRecorded(note=note):
                 return bool(note)
             case e.StepStarted(position=position):

@@ -1,5 +1,6 @@
 """`run` and `resume`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -29,6 +30,7 @@ Root = Annotated[
     str | None, typer.Option(metavar="DIR", help="The project's folder here, if its runs were started at another.")
 ]
 Priority = Annotated[int, typer.Option(metavar="N", help="Higher goes first, in a queue and at a limiter.")]
+NewModel = Annotated[str | None, typer.Option(metavar="NAME", help="Have all of the run's agents use this model.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 
 
@@ -36,7 +38,9 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 @programs.with_program_flags
 def run(
     target: Annotated[str, typer.Argument(metavar="TARGET", help=calls.TARGETS)],
-    words: Annotated[str | None, typer.Argument(metavar="TASK", help="An agent's task, like --task.")] = None,
+    words: Annotated[
+        str | None, typer.Argument(metavar="TASK", help="An agent's task, like --task. With -, stdin.")
+    ] = None,
     input: calls.Input = None,
     id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="A known id continues or returns that run.")
@@ -46,6 +50,7 @@ def run(
     ] = None,
     task: calls.Task = None,
     model: calls.Model = None,
+    model_option: calls.ModelOption = None,
     permission_mode: calls.PermissionMode = None,
     autonomy: calls.Autonomy = None,
     plan: calls.Plan = False,
@@ -53,6 +58,7 @@ def run(
     loop: Annotated[bool, typer.Option("--loop", help="Repeat the task: at its interval, or at its own pace.")] = False,
     skill: calls.Skill = None,
     max_rounds: calls.MaxRounds = None,
+    check: calls.Check = None,
     timeout: Timeout = None,
     limit: Limit = None,
     tag: Tag = None,
@@ -86,7 +92,7 @@ def run(
 
     Example: jalon run flow.py:sweep --input '{"file": "incidents.json"}'
 
-    Example: jalon run .jalon/agents/Main/AGENT.md --task "Check the release branch"
+    Example: jalon run Main --task "Check the release branch"
 
     Example: jalon run refunds.tb --input '{"order": "A17"}' --manifest manifest.json --model sonnet
     """
@@ -101,9 +107,14 @@ def run(
     if words is not None and task is not None:
         raise InvalidInput("Give the task once, in quotes: after the file, or with --task.")
     task = task if words is None else words
+    if is_piped := task == "-":
+        task = inputs.read_file("-").strip()
+        if not task:
+            raise InvalidInput("The task is -, and nothing came on stdin. Pipe the task in, or give it in quotes.")
     pointer = parallel_checkpoint_out and parallel_checkpoint_out.absolute()
     _check_pointers(target, pointer, parallel_resume_checkpoint)
     manner = Manner(not (no_wait or pointer or parallel_resume_checkpoint), as_json, quiet, result_as_json=bool(output))
+    manner = manner._replace(has_used_stdin=is_piped)
     if parallel_resume_checkpoint:
         if input is not None or id or name or timeout or tags or priority or queue or detach:
             raise InvalidInput("The run that a pointer names has its input and id. For more, use `jalon resume`.")
@@ -112,6 +123,7 @@ def run(
     if pointer and not programs.split(target):
         programs.refuse_flags({"parallel_checkpoint_out": pointer})
     flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, loop, skill, max_rounds, program)
+    flags = dataclasses.replace(flags, model_options=inputs.read_model_options(model_option), check=check)
     with foreground.stdout_kept_clean(as_json):
         call = calls.call_for(target, flags)
     calls.tell_of_the_gate(call)
@@ -181,6 +193,8 @@ def resume(
     ] = False,
     timeout: Timeout = None,
     limit: Limit = None,
+    model: NewModel = None,
+    model_option: calls.ModelOption = None,
     root: Root = None,
     detach: Detach = False,
     no_wait: NoWait = False,
@@ -204,12 +218,14 @@ def resume(
     folder = None if root is None else pool.check_root(Path(root).expanduser().resolve())
     flags += [f"--root={folder}"] if folder else []
     if id is None:
-        if timeout or limits:
-            raise InvalidInput("--timeout and --limit are for one run. Resume it by its id.")
+        if timeout or limits or model or model_option:
+            raise InvalidInput("--timeout, --limit, --model and --model-option are for one run. Resume it by its id.")
         if detach:
             background.detach(None, ["--all", *flags], as_json=as_json)
         recovering.resume_all(None, manner, folder)
     run_id = with_run(id, _found)
+    if model is not None or model_option:
+        with_engine(Engine.change_model, run_id, model, inputs.read_model_options(model_option))
     if detach:
         background.detach(run_id, [run_id, *flags], as_json=as_json)
     resume_here(run_id, manner, folder, timeout=timeout, limits=limits, lift=not lift_nothing)
@@ -217,6 +233,13 @@ def resume(
 
 async def _found(engine: Engine, run_id: str) -> str:
     return run_id
+
+
+def start_recorded(run_id: str, manner: Manner, *, detach: bool) -> NoReturn:
+    """Run a run that this command has just recorded."""
+    if detach:
+        background.detach_recorded(run_id, no_wait=not manner.stays, as_json=manner.as_json)
+    resume_here(run_id, manner, lift=False)
 
 
 def resume_here(run_id: str, manner: Manner, root: Path | None = None, **options: Any) -> NoReturn:

@@ -46,12 +46,14 @@ def _read_terms(
     input: calls.Input = None,
     task: calls.Task = None,
     model: calls.Model = None,
+    model_option: calls.ModelOption = None,
     permission_mode: calls.PermissionMode = None,
     autonomy: calls.Autonomy = None,
     plan: _Plan = None,
     goal: calls.Goal = False,
     skill: calls.Skill = None,
     max_rounds: calls.MaxRounds = None,
+    check: calls.Check = None,
     timeout: Annotated[str | None, typer.Option(metavar="30m", help="The time-out of each run.")] = None,
     limit: Limit = None,
     max_runs_per_day: _PerDay = None,
@@ -63,6 +65,7 @@ def _read_terms(
     if len(times) > 1:
         raise InvalidInput("Give only one of --cron, --every and --at.")
     flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, False, skill, max_rounds, program)
+    flags = dataclasses.replace(flags, model_options=inputs.read_model_options(model_option), check=check)
     bounds = {"tz": tz, "timeout": timeout, "limits": inputs.read_limits(limit), "max_runs_per_day": max_runs_per_day}
     return Terms(name, target, shell, flags, next(iter(times), None), bounds)
 
@@ -111,18 +114,20 @@ def _options_of(was: dict[str, Any]) -> list[str]:
 
 def changed_call(was: dict[str, Any], terms: Terms, dropped: set[str]) -> WorkflowCall[Any]:
     """What is neither given nor dropped stays, and so does the working directory. Paths that are typed start here."""
-    from jalon.statemachine.connections import anchored
+    from jalon.statemachine.models import anchored
 
     here, recorded, target, flags = os.getcwd(), was["input"], terms.target, terms.flags
     if target is not None and os.path.exists(target.partition(":")[0]):
         target = os.path.join(here, target)
+    elif target is not None and was["kind"] == "agent":
+        target = calls.file_of_agent(target) or target
     target = was["target"] if target is None and terms.shell is None else target
     given = flags.input and bytes(inputs.read_arguments(flags.input)).decode()
     flags = dataclasses.replace(flags, input=given, model=anchored(flags.model, here))
     is_agent = target is not None and calls.is_agent(target)
     if is_agent and was["kind"] == "agent":
         # Only a goal has rounds.
-        gone = dropped | {"max_rounds"} if "goal" in dropped else dropped
+        gone = dropped | {"max_rounds", "check"} if "goal" in dropped else dropped
         recorded = {key: value for key, value in recorded.items() if key not in gone}
         flags = _over_agent(recorded, flags, dropped)
     elif target is not None and programs.split(target) and was["kind"] == "program":

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Final, TypeVar
 import typer
 from rich.text import Text
 
-from jalon.cli import calls, display, foreground, programs
+from jalon.cli import calls, display, foreground, programs, running
 from jalon.cli.context import Db, Json, context, listing, with_engine
 from jalon.cli.schedule_terms import Name, Terms, Zone, changed_call, new_call, with_terms, without
 from jalon.cli.terminal import as_text, line, note, print_json, show
@@ -152,6 +152,23 @@ def remove(name: Name, as_json: Json = False, db: Db = None) -> None:
 
 
 @schedule.command()
+def run(
+    name: Name,
+    detach: running.Detach = False,
+    no_wait: running.NoWait = False,
+    as_json: Json = False,
+    quiet: running.Quiet = False,
+    db: Db = None,
+) -> None:
+    """Start one of its runs now, here, even if it is paused.
+
+    Example: jalon schedule run report
+    """
+    run_id = _with_schedules(name, lambda engine: engine.schedules.run(name))
+    running.start_recorded(run_id, foreground.Manner(not no_wait, as_json, quiet), detach=detach)
+
+
+@schedule.command()
 def runs(
     name: Name,
     count: Annotated[int, typer.Option("-n", metavar="N", help="How many.")] = 20,
@@ -214,6 +231,9 @@ def _page(shown: Shown) -> Iterator[Text]:
     yield from display.details(facts)
     if (outcome := last.get("error") or last.get("result")) is not None:
         yield from display.quoted(as_text(outcome), "  ")
+    for title, text in shown["notes"].items():
+        yield line(("  Note ", "dim"), title)
+        yield from display.quoted(text, "  ")
 
 
 def _status(shown: Shown) -> Text:

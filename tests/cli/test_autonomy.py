@@ -111,9 +111,9 @@ def test_an_update_unsets_a_programs_flag(here, project):
         ("run .jalon/agents/Main.md --loop '5m Go' --max-rounds 3", "until it is removed"),
         ("run flow.py --plan", "--plan is for an agent"),
         ("run flow.py:main count=3", """as in --input '{"count": 3}'"""),
-        ("run Main", "Give its file: .*/agents/Main.md"),
-        ("run Main --task Go", "Give its file: .*/agents/Main.md"),
-        ("check Main", "Give its file: .*/agents/Main.md"),
+        ("run .jalon/agents/Main.md --check true", "--goal"),
+        ("run Main --model-option high", "NAME=JSON"),
+        ("run Main --model-option stream=true", "sets `stream` itself"),
         ("check flow.py:main", "jalon replay --all"),
     ],
 )
