@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from properties import nodes
 from properties.generating import WORKFLOWS
-from properties.nodes import Child, Embed, Group, Race, Request, Series, Sleep, Step
+from properties.nodes import Child, Embed, Finally, Group, Race, Request, Series, Sleep, Step
 from properties.outside import Outside
 from properties.searching import search, seeded
 from properties.simulation import COUNTED_ENTRIES, Schedule, simulate
@@ -40,6 +40,21 @@ def test_a_run_goes_on_if_its_process_parked_it_and_died_before_parking_its_tick
     tree = Embed((Step(limiters=("paced",)), Step()), "timeout")
     blows = ((7, "crash"), (7, "crash"), (6, "failed write"), (2, "crash"))
     assert simulate(tree, Schedule(blows, pauses=(0,), picks=(0,), is_exclusive=True))["ended done"] == 1
+
+
+def test_two_steps_do_not_swap_a_lock_for_a_permit_for_ever():
+    locked, both = {"lock": "lock", "timeout": 3, "declares": True}, {"refusals": 2, "limiters": ("single", "paced")}
+    step = Step(effect="idempotent", is_sync=True, **locked, **both)
+    first = Step(effect="none", reconciles=True, is_sync=True, lock="lock", declares=True)
+    broken = Step(effect="idempotent", reconciles=True, is_sync=True, is_broken=True, timeout=3, declares=True)
+    company = (
+        Finally((first, Step(reconciles=True, limiters=("single",), **locked))),
+        Race((Request(kind="signal", answer=None, timeout=3600), broken)),
+    )
+    blows = ((3, "crash"), (3, "crash"), (10, "crash"), (0, "takeover"), (8, "crash"))
+    timing = {"pauses": (2, 0, 7, 0, 2), "picks": (2,), "stays": True, "commits": ("inline",), "refused_threads": 1}
+    schedule = Schedule(blows, company=company, is_served=True, **timing)
+    assert simulate(Embed((Step(**both), step, step), "task group", 8), schedule)["crash"] == 4
 
 
 @pytest.mark.chaos

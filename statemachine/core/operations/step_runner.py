@@ -1,6 +1,8 @@
 """Takes a step from whatever is recorded of it to its outcome, as the tables in `state/recovery.py` direct."""
 
+import asyncio
 import inspect
+import itertools
 from typing import Any, Final
 
 from msgspec.structs import replace
@@ -18,6 +20,7 @@ from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state import recovery
 from jalon.statemachine.core.state.records import StepRecord
 
+_HANDOVER_SECONDS: Final = 0.005
 _NOT_REPEATED: Final = (
     'It was not retried, since it may have taken effect: a step with effect="once" is repeated only after '
     "jalon.NotApplied, from it or its reconcile"
@@ -75,11 +78,14 @@ async def _take_permits(attempts: Attempts, limiters: Limiters, semaphores: list
     """
     scope, held = attempts.scope, list(semaphores)
     try:
-        while True:
+        for given_back in itertools.count():
             admission = Admission(scope, limiters, attempts.arguments.values, attempts.step.name, attempts.position)
             admission.request("step")
             attempts.admission = admission
-            if await admission.is_granted():
+            if not await admission.is_granted() and given_back:
+                # Two steps could swap the lock for the permit for ever, so each time this one keeps it a little longer.
+                await asyncio.sleep(given_back * _HANDOVER_SECONDS)
+            if admission.permit.is_held:
                 return
             while held:
                 held.pop().release()
