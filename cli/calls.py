@@ -1,6 +1,9 @@
 """From a TARGET and its flags to a call, the same way for `run`, `batch` and `schedule`."""
 
 import dataclasses
+import os
+import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Final
 
@@ -75,11 +78,26 @@ def is_agent(target: str) -> bool:
 
 
 def file_of_agent(name: str) -> str | None:
-    """Among the agents of the project here, and the global ones."""
+    return _agents_for(name).get(name)
+
+
+def _agents_for(target: str) -> dict[str, str]:
+    """The files of the agents here and of the global ones, by name, if the target may be such a name."""
+    if target.endswith(".py") or "/" in target or ":" in target:
+        return {}
     from jalon.specs.project import find_project
 
-    agents = () if name.endswith(".py") or "/" in name else find_project().agents
-    return next((agent.path for agent in agents if agent.name == name), None)
+    return {agent.name: agent.path for agent in find_project().agents}
+
+
+def _agents_here(target: str) -> str:
+    return f" The agents here: {', '.join(names)}." if (names := _agents_for(target)) else ""
+
+
+def _may_hold_workflows(module: str) -> bool:
+    """Told without importing it, since a script that only shares an agent's name would run."""
+    found = PathFinder.find_spec(module, [os.getcwd(), *sys.path])
+    return bool(found and found.origin and b"jalon" in Path(found.origin).read_bytes())
 
 
 def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCall[Any]:
@@ -90,19 +108,22 @@ def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCal
     programs.refuse_flags(flags.program)
     if is_agent(target):
         return _agent_call(target, flags)
-    if unfit := flags.for_an_agent:
-        if file := file_of_agent(target):
-            return _agent_call(file, flags)
+    unfit = flags.for_an_agent
+    if (file := file_of_agent(target)) and (unfit or not _may_hold_workflows(target)):
+        return _agent_call(file, flags)
+    if unfit:
         takes = "gets the columns" if per_row else """takes --input, as in --input '{"count": 3}'"""
         are = "is" if len(unfit) == 1 else "are"
-        raise InvalidInput(f"{', '.join(unfit)} {are} for an agent's .md file. A workflow {takes}.")
+        raise InvalidInput(
+            f"{', '.join(unfit)} {are} for an agent's .md file. A workflow {takes}.{_agents_here(target)}"
+        )
     arguments = inputs.read_arguments(flags.input)
     try:
         workflow, place = loading.resolve(target)
-    except InvalidInput:
-        if file := file_of_agent(target):
+    except InvalidInput as error:
+        if file:
             return _agent_call(file, flags)
-        raise
+        raise InvalidInput(f"{error}{_agents_here(target)}") from None
     call = workflow.call({} if per_row else workflow.signature.load(arguments, Codec.parse))
     call.target = place
     return call

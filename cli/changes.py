@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,10 +10,14 @@ from rich.text import Text
 
 from jalon.cli import display
 from jalon.cli.context import Db, Id, Json, with_run
+from jalon.cli.running import Root
 from jalon.cli.terminal import line, note, print_json, show
 from jalon.common.wording import count_of
+from jalon.statemachine.core.engine import relocation
 from jalon.statemachine.core.errors import Refused
+from jalon.statemachine.core.views.run import history_of
 from jalon.statemachine.engine import Engine
+from jalon.statemachine.workers import pool
 
 if TYPE_CHECKING:
     from jalon.statemachine.agents.undoing import Changes
@@ -21,12 +26,12 @@ commands = typer.Typer()
 
 
 @commands.command()
-def changes(id: Id, as_json: Json = False, db: Db = None) -> None:
+def changes(id: Id, root: Root = None, as_json: Json = False, db: Db = None) -> None:
     """Show what a run's agents changed with Write and Edit, as a diff. The effects of commands are not covered.
 
     Example: jalon changes last
     """
-    found = with_run(id, Engine.changes)
+    found = with_run(_locate(id, root), Engine.changes)
     print_json(found.to_json()) if as_json else show(it for file in found.files for it in display.diff_lines(file.diff))
     show([*_refusals(found), *_limits(found)], stderr=True)
 
@@ -35,6 +40,7 @@ def changes(id: Id, as_json: Json = False, db: Db = None) -> None:
 def undo(
     id: Id,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Restore the files without asking.")] = False,
+    root: Root = None,
     as_json: Json = False,
     db: Db = None,
 ) -> None:
@@ -42,7 +48,7 @@ def undo(
 
     Example: jalon undo last --yes
     """
-    run_id = with_run(id, Engine.find)
+    run_id = _locate(id, root)
     found = with_run(run_id, Engine.changes)
     wanted = [file for file in found.files if file.state == "changed"]
     show((line("  restore " if file.changes[0].before else "  delete  ", file.path) for file in wanted), stderr=True)
@@ -60,6 +66,15 @@ def undo(
     if as_json:
         print_json(found.to_json())
     raise typer.Exit(int(restored < len(found.files)))
+
+
+def _locate(id: str, root: str | None) -> str:
+    """The run's id. Its recorded paths are then taken to be under `root`."""
+    run = with_run(id, Engine.inspect)
+    if root:
+        folder = pool.check_root(Path(root).absolute())
+        relocation.current = pool.Project.of(history_of(run).created, folder).relocation
+    return run.id
 
 
 def _refusals(found: "Changes") -> Iterator[Text]:

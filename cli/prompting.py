@@ -18,11 +18,22 @@ from jalon.statemachine.core.state.history import History
 from jalon.statemachine.core.views.run import Request
 from jalon.statemachine.engine import Engine
 
+# Linux drops the rest of a longer one.
+_LONGEST_LINE: Final = 4096
 _CHOICES: Final = {
     "approval": "[y]es, or [n]o and why",
     "question": "Your answer",
     "doubt": "[r]etry, [f]ail, or [a]pplied and its result as JSON",
 }
+
+
+def _read_lines(terminal: int) -> list[bytes]:
+    """All that are there, since a paste brings several."""
+    lines = []
+    with suppress(OSError):
+        while select.select([terminal], [], [], 0)[0] and (typed := os.read(terminal, _LONGEST_LINE)):
+            lines.append(typed)
+    return lines
 
 
 class Prompt:
@@ -38,10 +49,10 @@ class Prompt:
         self._always: tuple[str, Path] | None = None
 
     def close(self) -> None:
+        self._leave()
         if self._terminal is not None:
             os.close(self._terminal)
         self._terminal = None
-        self._leave()
 
     @property
     def is_usable(self) -> bool:
@@ -64,11 +75,15 @@ class Prompt:
             log(line(("    always: ", "dim"), self._always[0], (f" goes into {self._always[1]}", "dim")))
         self._show_choices()
 
-    def _show_choices(self) -> None:
-        assert self.request and self._terminal is not None
-        # What was typed before the request was shown is no answer to it.
+    def _discard_typing(self) -> None:
+        """What was typed for one request must not reach the next, or the shell."""
         with suppress(termios.error):
-            termios.tcflush(self._terminal, termios.TCIFLUSH)
+            if self._terminal is not None and self.is_usable:
+                termios.tcflush(self._terminal, termios.TCIFLUSH)
+
+    def _show_choices(self) -> None:
+        assert self.request
+        self._discard_typing()
         choices = "[y]es, [n]o and why, or [a]lways" if self._always else _CHOICES[self.request.kind]
         console(stderr=True).print(line((f"  {self.request.id} {choices}: ", "bold")), end="")
 
@@ -78,15 +93,20 @@ class Prompt:
         if (record := history.requests.get(self.request.id)) is None or not record.is_open:
             self._leave()
         elif self._terminal is not None and self.is_usable and select.select([self._terminal], [], [], 0)[0]:
-            typed = b""
-            with suppress(OSError):
-                typed = os.read(self._terminal, 1 << 16)
-            # Ctrl-D leaves all requests to other shells.
-            await self._answer(self.request, typed.decode(errors="replace").strip()) if typed else self.close()
+            lines = _read_lines(self._terminal)
+            if not lines:
+                # Ctrl-D leaves all requests to other shells.
+                self.close()
+            elif max(map(len, lines)) >= _LONGEST_LINE:
+                complain("The terminal has cut that line, so it was not sent. Break it up, or use another shell.")
+                self._show_choices()
+            else:
+                await self._answer(self.request, b"".join(lines).decode(errors="replace").strip())
 
     def _leave(self) -> None:
         if self.request:
             self.request = None
+            self._discard_typing()
             log(line(""))
 
     async def _answer(self, request: Request, typed: str) -> None:
@@ -94,6 +114,7 @@ class Prompt:
             if (sending := self._send(request, typed)) is not None:
                 await sending
                 self.request = None
+                self._discard_typing()
                 return
         except (JalonError, InvalidFile) as error:
             complain(str(error))

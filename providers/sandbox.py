@@ -22,7 +22,9 @@ _BASE = (
 )
 _CONFIG_NAMES = (*CONFIG_FOLDER_NAMES, ".mcp.json")
 # Git runs what these say, outside the sandbox.
-_OF_GIT = (".git/config", ".git/hooks")
+_OF_GIT = ("config", "config.worktree", "hooks", "commondir")
+# It tells a placeholder from a folder of the user's, and keeps `git clean` and `git stash` away from it.
+_MARK = "# Jalon's sandbox made this folder for the time of a command. If none is running, it can be deleted.\n*\n"
 
 
 class NoSandbox(InvalidFile):
@@ -69,7 +71,10 @@ class Confinement:
 
     def _mounts(self, root: Path) -> Iterator[str]:
         writable = [root, *self._find(self.settings.writable)]
-        kept = [*self.protected, *(str(root / name) for name in (*_CONFIG_NAMES, *_OF_GIT))]
+        kept: list[str | Path] = [*self.protected, *(root / name for name in _CONFIG_NAMES)]
+        for git in (root / ".git", *(it for it in writable if it.name == ".git")):
+            # In a worktree it is a file, which names the real one.
+            kept += [git] if git.is_file() else (it / name for it in _git_folders(git) for name in _OF_GIT)
         read_only = {Path(os.path.realpath(it)) for it in kept if os.path.exists(it)}
         read_only.update(self._find(self.settings.read_only))
         # A mount point can't be renamed. Any other folder could, and a protected file would go with it.
@@ -85,15 +90,26 @@ class Confinement:
         return [Path(os.path.realpath(self.root / path)) for paths in found for path in paths]
 
 
+def _git_folders(git: Path) -> Iterator[Path]:
+    """With those of its submodules and worktrees."""
+    yield git
+    for kind in ("modules", "worktrees"):
+        for folder, below, files in os.walk(git / kind):
+            if "HEAD" in files:
+                below.clear()
+                yield from _git_folders(Path(folder))
+
+
 @contextmanager
 def _placeholders(root: Path) -> Iterator[None]:
-    """Only what exists can be mounted read-only, so empty folders stand for the configuration that doesn't."""
+    """Only what exists can be mounted read-only, so folders stand for the configuration that doesn't."""
     with ExitStack() as stack:
         stack.callback(os.close, folder := os.open(root, os.O_RDONLY))
         fcntl.flock(folder, fcntl.LOCK_SH)
         for name in _CONFIG_NAMES:
             with suppress(FileExistsError, PermissionError):
                 (root / name).mkdir()
+                (root / name / ".gitignore").write_text(_MARK)
         try:
             yield
         finally:
@@ -102,4 +118,6 @@ def _placeholders(root: Path) -> Iterator[None]:
                 fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 for name in _CONFIG_NAMES:
                     with suppress(OSError):
-                        (root / name).rmdir()
+                        if (mark := root / name / ".gitignore").read_bytes() == _MARK.encode():
+                            mark.unlink()
+                            mark.parent.rmdir()

@@ -13,7 +13,7 @@ from jalon.specs.text import InvalidFile, read_text
 
 _MOST_HOPS: Final = 4
 _MOST_CHARACTERS: Final = 1_000_000
-_IMPORT: Final = re.compile(r"(?<!\S)@((?:\\ |\S)+)")
+_IMPORT: Final = re.compile(r"(?<![^\s*])@((?:\\ |\S)+)")
 
 
 class Context(Struct, frozen=True):

@@ -165,8 +165,13 @@ def _gather(
         strays=parent is not None and folders.folder_holding(Path(parent.path)) is None,
     )
     skills = catalog.collect([catalog.skill_files(each / "skills") for each in (*own, shared)], read_skill, warnings)
-    if parent and (lacking := [name for name in parent.preloaded if name not in (s.name for s in skills)]):
-        warnings.append(f"{parent.path}: `skills` names skills that aren't there: {', '.join(lacking)}.")
+    warnings += _lacking_skills(parent, skills) if parent else []
+    agents = [replace(agent, warnings=(*agent.warnings, *_lacking_skills(agent, skills))) for agent in agents]
+    warnings += [
+        f"{folder / 'rules'} is not loaded. Import the rules that should be, with @ in CLAUDE.md."
+        for folder in own
+        if folder.name == ".claude" and any(folder.glob("rules/**/*.md"))
+    ]
     warnings += [
         f"{path} is skipped, since custom tools are Python files. Write it in Python, or serve it by MCP."
         for folder in (*own, shared)
@@ -188,6 +193,11 @@ def _gather(
     )
     context = read_context(root, own, lambda path: _why_not_import(project, path), warnings)
     return replace(project, context=context, warnings=tuple(warnings))
+
+
+def _lacking_skills(agent: Agent, skills: Sequence[Skill]) -> list[str]:
+    lacking = [name for name in agent.preloaded if name not in (skill.name for skill in skills)]
+    return [f"{agent.path}: `skills` names skills that aren't there: {', '.join(lacking)}."] if lacking else []
 
 
 def _why_not_import(project: Project, path: Path) -> str | None:

@@ -1,7 +1,8 @@
 """How front ends call a model: its client, its limiters, its retries and its cost."""
 
+import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
@@ -9,8 +10,15 @@ from msgspec.structs import replace
 
 from jalon.common.wording import missing_extra
 from jalon.providers.models.chat import ChatModel, api_root
-from jalon.providers.models.errors import InvalidEndpoint, ModelError, Retryable, Unavailable
-from jalon.providers.models.messages import Model, Reply, Usage
+from jalon.providers.models.errors import (
+    InvalidEndpoint,
+    ModelError,
+    RequestRefused,
+    Retryable,
+    StaleReasoning,
+    Unavailable,
+)
+from jalon.providers.models.messages import Message, Model, Reply, Usage
 from jalon.providers.models.prices import has_prices
 from jalon.providers.models.scripted import ScriptedModel
 from jalon.specs.endpoint import PROTOCOLS, Endpoint, NoEndpoint, find_endpoint, find_endpoint_of, protocol_of
@@ -101,13 +109,19 @@ def changed_model() -> str | None:
     return change.model if change else None
 
 
-async def send(model: str, options: Mapping[str, Any], **request: Any) -> Reply:
+async def send(model: str, options: Mapping[str, Any], messages: Sequence[Message], **request: Any) -> Reply:
     """In a step: one attempt at a reply from a chosen model. Its cost is recorded even if it fails."""
     change = frontend.run_history().model_change
     merged = {name: it for name, it in {**options, **(change.options if change else {})}.items() if it is not None}
+    ask = functools.partial(model_client(model).reply, model=model.removeprefix("litellm:"), options=merged, **request)
     try:
-        reply = await model_client(model).reply(model=model.removeprefix("litellm:"), options=merged, **request)
+        try:
+            reply = await ask(messages=messages)
+        except StaleReasoning:
+            reply = await ask(messages=[replace(message, reasoning=None) for message in messages])
     except ModelError as error:
+        if merged and isinstance(error, RequestRefused):
+            error.args = (f"{error} It had the options {', '.join(merged)}; --model-option NAME=null takes one away.",)
         if error.usage.total_tokens:
             _charge(model, error.usage)
         # A reply that can't be used is paid for, so only an outage gets more than the quick retries.

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from jalon.providers.models import failures, wire
-from jalon.providers.models.errors import InvalidEndpoint, ModelError, Unavailable, UnknownModel
+from jalon.providers.models.errors import InvalidEndpoint, ModelError, UnknownModel
 from jalon.providers.models.http import REPLY_SECONDS, checked_key, open_client
 from jalon.providers.models.messages import Message, Reply, ToolDefinition
 from jalon.providers.models.prices import priced
@@ -26,6 +26,11 @@ NAMES_SHOWN = 20
 # 403 is a key that may call models but not list them.
 _NO_LISTING = (400, 403, 404, 405, 410, 422, 501)
 _WANTS_NO_REASONING = re.compile(r"tools with reasoning_effort are not supported.*'none'", re.DOTALL)
+# As the owner of their models: llama.cpp, vLLM, SGLang and LM Studio.
+_SELF_HOSTED = ("llamacpp", "vllm", "sglang", "organization_owner")
+# These are whole names, though those of other models, at other prices, begin with them.
+_WHOLE_NAME = re.compile(r"(.*/)?(gpt-\d.*|o\d.*|gemini-\d.*-flash)")
+_SIBLING = r"(-(pro|mini|nano|lite|codex|turbo)\b|\.\d)"
 # An agent's instructions and tools take a good part of a smaller one.
 _SMALL_WINDOW = 16_000
 _ENLARGE_OLLAMA = "Start it with OLLAMA_CONTEXT_LENGTH=32768 or more"
@@ -40,6 +45,7 @@ class _Listed(msgspec.Struct):
     context_window: Any = None
     max_input_tokens: Any = None
     meta: Any = None
+    owned_by: Any = None
 
     @property
     def window(self) -> int | None:
@@ -63,6 +69,7 @@ class ChatModel:
         self._listed: dict[str, int | None] | None = None
         # For Ollama's models, and None for those of any other server: what to warn of.
         self._ollama: dict[str, str | None] = {}
+        self._is_self_hosted = False
         self._without_reasoning: set[str] = set()
         self._http = open_client(headers={"Authorization": f"Bearer {self._key}"} if self._key else {})
 
@@ -113,7 +120,7 @@ class ChatModel:
             raise error
         usage = wire.read_usage(completion, response.headers)
         # A model of one's own costs nothing like a service's of the same name.
-        usage = usage if self._ollama.get(model) is not None else priced(usage, model, self.address)
+        usage = usage if self._is_self_hosted else priced(usage, model, self.address)
         warning = self._ollama.get(model) or ""
         if may_go_without and model in self._without_reasoning:
             warning = f"{model} takes tools here only with its reasoning off. Use --model openai-responses:{model}."
@@ -141,6 +148,7 @@ class ChatModel:
             listing = msgspec.json.decode(response.text, type=_Listing)
         except msgspec.DecodeError:
             return {}
+        self._is_self_hosted |= any(model.owned_by in _SELF_HOSTED for model in listing.data)
         return {self._secrets.redact(model.id): model.window for model in listing.data}
 
     async def _ask_ollama(self, model: str) -> None:
@@ -153,6 +161,7 @@ class ChatModel:
         if not (version.is_success and '"version"' in version.text):
             self._ollama[model] = None
             return
+        self._is_self_hosted = True
         await self._send(f"{root}/api/generate", json.dumps({"model": model}).encode(), self._timeout_seconds)
         loaded = await self._send(f"{root}/api/ps", None, LISTING_SECONDS)
         with suppress(ValueError, LookupError, TypeError):
@@ -177,7 +186,7 @@ class ChatModel:
                     return await self._http.get(url)
                 return await self._http.post(url, content=body, headers={"Content-Type": "application/json"})
         except TimeoutError:
-            failure: ModelError = Unavailable(f"The call to {self.address} failed: no reply within {seconds:g} s.")
+            failure = failures.no_reply_in(seconds, self.address)
         except httpx2.RequestError as error:
             failure = failures.no_response(error, address=self.address, key=self._key)
         # Raised out here so that it doesn't drag along the first error, whose request holds the key.
@@ -227,7 +236,8 @@ def choose_model(name: str | None, listed: Sequence[str]) -> str:
     same = [model for model in models if model.casefold() in (folded, f"{folded}:latest")]
     same += [model for model in models if model.casefold().rpartition("/")[2] == folded]
     same += [model for model in models if re.fullmatch(rf"(.*/)?{re.escape(folded)}-[\d-]{{8,10}}", model.casefold())]
-    return next(iter(same + [model for model in models if folded in model.casefold()]), wanted)
+    piece = re.escape(folded) + (f"(?!{_SIBLING})" if _WHOLE_NAME.fullmatch(folded) else "")
+    return next(iter(same + [model for model in models if re.search(piece, model.casefold())]), wanted)
 
 
 def _shown(listed: Sequence[str]) -> str:

@@ -48,6 +48,10 @@ class RequestRefused(ModelError):
     """The server, its content filter or the model turned the request down."""
 
 
+class StaleReasoning(RequestRefused):
+    """The reasoning that was sent back holds only for the tools or the key that it was made with."""
+
+
 class InvalidEndpoint(ModelError):
     """The address or the key can't be used as written."""
 

@@ -24,17 +24,34 @@ _TOO_LONG = re.compile(
     r"|(prompt|input) (is )?too long|too many (input )?tokens|input tokens exceed|maximum input length is"
     r"|exceeds the maximum number of tokens|current length is.{0,40}while limit is|length limit exceeded"
     r"|`inputs` tokens \+ `max_new_tokens`|input text length should not exceed|request payload size exceeds"
+    r"|context size has been exceeded|maximum prompt length is|exceeded model token limit|reduce the length of the mes"
     r"|prompt: length|expected maxLength:|invalid '(messages|input)[^']*': string too long"
     r"|^(?!.*invalid ').*string too long\. expected a string",
     re.IGNORECASE,
 )
-_NO_CREDIT = re.compile(r"insufficient_quota|credit balance is too low|insufficient (credits|balance)", re.IGNORECASE)
+_NO_CREDIT = re.compile(
+    r"insufficient_quota|credit balance is too low|insufficient (credits|balance)|credits are depleted"
+    r"|budget has been exceeded|budget_exceeded",
+    re.IGNORECASE,
+)
+# Local servers answer 500 for these, and no wait will mend them.
+_BADLY_SET_UP = re.compile(r"requires --jinja|requires more system memory|does not support tools", re.IGNORECASE)
+_STALE_REASONING = re.compile(
+    r"bound to a different conversation|invalid .?signature|invalid_encrypted_content|signature is not valid",
+    re.IGNORECASE,
+)
+_STATUS_OF_KIND = {
+    **dict.fromkeys(("overloaded_error", "api_error", "server_error"), 503),
+    **dict.fromkeys(("rate_limit_error", "rate_limit_exceeded"), 429),
+}
 _WAIT = re.compile(
     r"""(?:(?:try again|retry) (?:in|after) |retry_?(?:delay|after)(?:_seconds)?\\?["']?: ?\\?["']?)"""
     r"(\d[\d.]*(?:(?:ms|[hms])(?:\d[\d.]*(?:ms|[ms]))*\b| (?:second|minute|hour)s?)?)",
     re.IGNORECASE,
 )
-_NO_MODEL = re.compile(r"model_not_found|invalid model|model.{0,200}(not found|does not exist)", re.IGNORECASE)
+_NO_MODEL = re.compile(
+    r"model_not_found|invalid model|model.{0,200}(not found|does not exist)|not_found_error.{0,40}model:", re.IGNORECASE
+)
 # LiteLLM without a database reports a wrong key as a 400 about the database.
 _BAD_KEY = re.compile(r"no_db_connection|No connected db|invalid_api_key|API key not valid", re.IGNORECASE)
 
@@ -61,10 +78,14 @@ def explain(status: int, headers: Mapping[str, str], body: str, *, address: str,
         return errors.AccessDenied(f"The server denied access. {said} Check the API key and what it may use.")
     if status < 300:
         return errors.Retryable(f"The response holds no reply. {said} Try again; if it lasts, check the address.")
+    if status == 500 and _BADLY_SET_UP.search(body):
+        return errors.RequestRefused(f"The server can't run this model as it is set up. {said} Mend that, then resume.")
     if status >= 500 or status in (408, 409):
         # LiteLLM answers a missing key with a bare 500.
         advice = "Try again later." if key else "Try again later, or set an API key if it needs one."
         return errors.Unavailable(f"The server failed. {said} {advice}", wait)
+    if _STALE_REASONING.search(body):
+        return errors.StaleReasoning(f"The server refused the model's earlier reasoning. {said} Try another model.")
     if _NO_MODEL.search(body):
         return errors.UnknownModel(f"The server doesn't have that model. {said} Name one that it lists.")
     return errors.RequestRefused(f"The server refused the request. {said} Check the address and the model's name.")
@@ -74,25 +95,37 @@ def status_within(body: str) -> int | None:
     """A gateway that has already answered 200 can give its provider's failure only in the body."""
     with suppress(ValueError, RecursionError):
         match json.loads(body):
+            case {"error": {"code": str(kind)}} | {"error": {"type": str(kind)}} if kind in _STATUS_OF_KIND:
+                return _STATUS_OF_KIND[kind]
             case {"error": {"code": code}} | {"choices": [{"error": {"code": code}}, *_]}:
                 return int(code) if re.fullmatch(r"[45]\d\d", str(code)) else None
     return None
 
 
 def no_response(error: BaseException, *, address: str, key: str) -> errors.ModelError:
-    """For a call that got no response. A certificate that is refused now will be refused later too."""
+    """For a call that got no response. A certificate or a proxy that refuses now will refuse later too."""
     cause: BaseException | None = error
-    while cause and not isinstance(cause, ssl.SSLCertVerificationError):
+    while cause:
+        words = excerpt(str(cause), key)
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return errors.InvalidEndpoint(
+                f"The certificate of {address} was refused: {words} "
+                "If your own authority signed it, name that authority's file in SSL_CERT_FILE."
+            )
+        if isinstance(cause, ssl.SSLError) and "WRONG_VERSION_NUMBER" in words:
+            return errors.InvalidEndpoint(f"{address}, or its proxy, doesn't speak TLS. Write http:// for https://.")
+        if type(cause).__name__ == "ProxyError" and re.match(r'"40[37]', words):
+            return errors.InvalidEndpoint(f"The proxy refused to reach {address}: {words} Check HTTPS_PROXY.")
         cause = cause.__cause__ or cause.__context__
-    if cause:
-        return errors.InvalidEndpoint(
-            f"The certificate of {address} was refused: {excerpt(str(cause), key)} "
-            "If your own authority signed it, name that authority's file in SSL_CERT_FILE."
-        )
     return errors.Unavailable(
         f"The call to {address} failed: {type(error).__name__} {excerpt(str(error), key)} "
         "Check that the server is up at that address."
     )
+
+
+def no_reply_in(seconds: float, address: str) -> errors.ModelError:
+    """Not an outage: the model may have been writing all that time, and be paid for it."""
+    return errors.Retryable(f"The call to {address} failed: no reply within {seconds:g} s.")
 
 
 def excerpt(body: str, key: str) -> str:

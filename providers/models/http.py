@@ -3,6 +3,7 @@
 import os
 import re
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from jalon.providers.models.errors import InvalidEndpoint
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 REPLY_SECONDS = 600.0
 CONNECT_SECONDS = 10.0
 
+_PROXIED = ("http", "https", "all")
 _SETTINGS = re.compile(r"(?:https?|all|no)_proxy|ssl_cert_(?:file|dir)", re.IGNORECASE)
 
 
@@ -25,9 +27,15 @@ def checked_key(given: str | None) -> str:
 
 def open_client(**options: Any) -> "httpx2.AsyncClient":
     """It follows no redirect, so the key goes to one address only. The caller sets the deadline of each exchange."""
+    from urllib.request import getproxies
+
     import httpx2
 
     try:
+        # Reading a port checks its range, which would otherwise fail only deep inside a call.
+        _ = [
+            urlsplit(url if "//" in url else f"//{url}").port for kind, url in getproxies().items() if kind in _PROXIED
+        ]
         return httpx2.AsyncClient(
             timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS), follow_redirects=False, **options
         )

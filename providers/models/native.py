@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Final, cast
 
@@ -30,7 +31,7 @@ class NativeModel:
     def __init__(self, protocol: str, url: str, api_key: str | None) -> None:
         self._protocol, self.address, self._key = protocol, url, checked_key(api_key)
         self._secrets = Secrets([self._key])
-        self._http = open_client(event_hooks={"request": [_add_options]})
+        self._http = open_client(event_hooks={"request": [_add_options], "response": [_raise_status_of_error]})
         self._make = _MAKERS[protocol](url, self._key, self._http)
         self._models: dict[str, Model] = {}
 
@@ -85,7 +86,9 @@ class NativeModel:
         if isinstance(error, exceptions.ModelHTTPError):
             body = error.body if isinstance(error.body, str) else json.dumps(error.body, default=str)
             return failures.explain(error.status_code, error.headers or {}, body, **where)
-        if isinstance(error, exceptions.ModelConnectionError | httpx2.RequestError | TimeoutError):
+        if isinstance(error, TimeoutError):
+            return failures.no_reply_in(REPLY_SECONDS, self.address)
+        if isinstance(error, exceptions.ModelConnectionError | httpx2.RequestError):
             return failures.no_response(error, **where)
         said = failures.excerpt(str(error), self._key)
         if isinstance(error, exceptions.UserError | exceptions.ContentFilterError):
@@ -126,6 +129,15 @@ async def _add_options(request: httpx2.Request) -> None:
         content = json.dumps(_merged(json.loads(await request.aread()), options)).encode()
         request.stream = httpx2.ByteStream(content)
         request.headers["Content-Length"] = str(len(content))
+
+
+async def _raise_status_of_error(response: httpx2.Response) -> None:
+    """The SDKs take any 200 for a reply, even one that holds only an error."""
+    if response.is_success and "json" in response.headers.get("content-type", ""):
+        await response.aread()
+        with suppress(ValueError, AttributeError):
+            if response.json().get("error"):
+                response.status_code = failures.status_within(response.text) or 400
 
 
 def _merged(body: Any, options: Any) -> Any:

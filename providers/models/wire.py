@@ -74,6 +74,7 @@ class _PromptDetails(msgspec.Struct):
 class _Usage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
     prompt_cache_hit_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
@@ -148,7 +149,8 @@ def read_usage(completion: Completion, headers: Mapping[str, str]) -> Usage:
         cost = float(counted.cost) if counted.cost is not None else float(headers.get(_LITELLM_COST, "")) or None
     return Usage(
         counted.prompt_tokens or 0,
-        counted.completion_tokens or 0,
+        # Gemini and Grok count their reasoning only in the total.
+        max(counted.completion_tokens or 0, (counted.total_tokens or 0) - (counted.prompt_tokens or 0)),
         details.cached_tokens or counted.prompt_cache_hit_tokens or 0,
         details.cache_write_tokens or counted.cache_creation_input_tokens or 0,
         cost if cost is not None and math.isfinite(cost) and 0 <= cost < 10**6 else None,

@@ -16,8 +16,8 @@ from jalon.providers.tools.workspace import Arguments, Workspace
 MOST_AT_ONCE: Final = 16
 STARTED: Final = re.compile(r"Started in the background, with the id (\w+)\.")
 GONE: Final = (
-    "The background command {id} is gone, since the run was paused or restarted. It may have done only part of its "
-    "work. Start it again if you still need it."
+    "The background command {id} is gone, since the run was paused, restarted or finished. Whether it had ended by "
+    "then is not known, so check what it did before you start it again."
 )
 
 
@@ -63,7 +63,7 @@ class BackgroundCommands:
 
     async def follow(self, asked: BashOutput, workspace: Workspace) -> ToolResult:
         if (command := self._commands.get(asked.id)) is None:
-            return workspace.failure(GONE.format(id=asked.id))
+            return workspace.failure(f"No background command has the id {asked.id}. None outlasts a pause of the run.")
         if asked.stop:
             command.task.cancel()
         await asyncio.wait([command.task], timeout=None if asked.stop else min(asked.wait, MAX_TIMEOUT_MS) / 1000)

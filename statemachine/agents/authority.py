@@ -104,7 +104,7 @@ class Authority:
         if is_implied := call.name in OPTIONAL_TOOLS and call.name not in role.added:
             rules = replace(rules, tools=None, allow=(call.name,))
         if call.name == "Bash":
-            check_sandbox(settings)
+            check_sandbox(settings, self._project)
         found = decide(rules, call.name, call.arguments, self._where, role.full_name(call.name))
         why = "; ".join(filter(None, (found.rule and f"the rule {found.rule}", found.reason)))
         if found.decision == "allow" and (is_implied or not why):

@@ -17,6 +17,7 @@ from jalon.journal.format.entries import ValueRecorded
 from jalon.providers.tools.files import replace_file
 from jalon.providers.tools.workspace import ToolFailure
 from jalon.specs import folders
+from jalon.specs.endpoint import protocol_of
 from jalon.specs.mcp import McpServer
 from jalon.specs.permissions import Decision, decide
 from jalon.specs.project import find_project, load_agent, rules_for
@@ -27,7 +28,7 @@ from jalon.specs.tools import split_entries
 from jalon.statemachine.agents.authority import RULING_NAME, Ruling
 from jalon.statemachine.agents.occasions import is_value
 from jalon.statemachine.agents.planning import PLAN
-from jalon.statemachine.agents.setup import check_sandbox, enabled_servers, timeout_of
+from jalon.statemachine.agents.setup import check_sandbox, enabled_servers, named_model, timeout_of
 from jalon.statemachine.core.frontend import History, InvalidInput, local_path
 
 UNSET = "default"
@@ -51,7 +52,7 @@ def check_agent(file: str) -> Check:
         check.name, check.tools, check.warnings = agent.name, agent.tools, [*agent.warnings, *project.warnings]
         timeout_of(agent)
         check.warnings += (settings := project.read_settings()).warnings
-        check_sandbox(settings)
+        check_sandbox(settings, project)
     except (InvalidFile, InvalidInput) as error:
         check.errors = str(error).splitlines()
         return check
@@ -62,7 +63,12 @@ def check_agent(file: str) -> Check:
             compile(Path(tool_file).read_bytes(), tool_file, "exec")
         except (OSError, SyntaxError) as error:
             check.warnings.append(f"{tool_file} can't be loaded: {error}")
+    if protocol_of(model := named_model(agent, project, None)) and importlib.util.find_spec("pydantic_ai") is None:
+        check.warnings.append(
+            missing_extra(f"The model {model}", "models", ImportError("No module named 'pydantic_ai'"))
+        )
     for other in project.agents:
+        check.warnings += other.warnings if other.name in project.named_by(agent) else ()
         try:
             timeout_of(other)
         except InvalidInput as error:

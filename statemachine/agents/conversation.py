@@ -16,6 +16,7 @@ from jalon.statemachine.agents.digests import digest, estimate_tokens
 from jalon.statemachine.agents.dispatch import Pause, ToolDispatcher, answer_call, say
 from jalon.statemachine.agents.notices import Notices
 from jalon.statemachine.agents.occasions import occasion
+from jalon.statemachine.agents.planning import Planner
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.speaking import OWN_VOICE, Speaker
 from jalon.statemachine.core.frontend import Call, StepFailed, log, remember
@@ -43,13 +44,15 @@ class Output(NamedTuple):
 class Brief(NamedTuple):
     """What an agent is asked. One that `listens` is a run's own, which `jalon tell` reaches.
 
-    `earlier` is a finished run's conversation that this one continues, and `background` is as in `Notices`.
+    `earlier` is a finished run's conversation that this one continues, and `recap` its digest, for any reader who
+    doesn't have it. `background` is as in `Notices`.
     """
 
     objective: str
     output: Output | None = None
     listens: bool = False
     earlier: Sequence[Message] = ()
+    recap: str = ""
     background: Mapping[str, str] = {}
 
 
@@ -68,6 +71,7 @@ class Conversation:
         # Set when a loop's agent has ended its round.
         self.pause: Pause | None = None
         self.notices = Notices(role, brief.background)
+        self._planner = Planner(role.setup.project.working_directory, brief.earlier)
         self._delegate = delegate
         self._earlier = brief.earlier
         self._misfits = 0
@@ -77,7 +81,7 @@ class Conversation:
 
     @property
     def task(self) -> str:
-        return "\n\n".join([self.brief.objective, *self.kept])
+        return "\n\n".join([self.brief.objective, *self.kept, *filter(None, [self.brief.recap])])
 
     @property
     def recent_work(self) -> list[Message]:
@@ -87,9 +91,10 @@ class Conversation:
     async def open(self, *notes: str, earlier: Sequence[Message] = ()) -> None:
         output, self.messages, self._counted = self.brief.output, [], (0, 0)
         system = prompts.system_prompt(self.role, output.schema if output else None)
-        task = "\n\n".join(filter(None, [self.task, *notes, self.reminder]))
         # Only the first opening has them, since a hand-over takes their place.
         before, self._earlier = self._earlier, ()
+        asked = [self.brief.objective, *self.kept] if before else [self.task]
+        task = "\n\n".join(filter(None, [*asked, *notes, self.reminder]))
         for message in (Message("system", system), *before, Message("user", task), *earlier):
             self.messages.append(await say(message))
 
@@ -107,7 +112,7 @@ class Conversation:
     async def work(self, role: Role | None = None) -> str:
         """Up to its next answer. With `role`, it has that one's tools meanwhile."""
         role = role or self.role
-        dispatcher = ToolDispatcher(role, self._delegate, self.notices, self.speaker.model.name)
+        dispatcher = ToolDispatcher(role, self._delegate, self.notices, self._planner, self.speaker.model.name)
         await self.listen()
         while not await self.allowance.is_spent():
             self.allowance.steps += 1

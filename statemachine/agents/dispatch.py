@@ -1,7 +1,6 @@
 """The tool calls of one reply: each is ruled on, approved if need be, and run in its turn."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
@@ -13,7 +12,7 @@ from jalon.specs.text import InvalidFile
 from jalon.statemachine import models
 from jalon.statemachine.agents.authority import Authority
 from jalon.statemachine.agents.notices import Notices
-from jalon.statemachine.agents.planning import FILE_WRITERS, Planned, plan_change
+from jalon.statemachine.agents.planning import FILE_WRITERS, Planned, Planner
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.tools import Tools, as_text, checked
 from jalon.statemachine.core import frontend
@@ -44,10 +43,13 @@ def answer_call(call: ToolCall, text: str) -> Call[Message]:
 class ToolDispatcher:
     """`pause` is set once a loop's agent has asked for its next round."""
 
-    def __init__(self, role: Role, delegate: Callable[[Role, str], Call[str]], notices: Notices, model: str) -> None:
+    def __init__(
+        self, role: Role, delegate: Callable[[Role, str], Call[str]], notices: Notices, planner: Planner, model: str
+    ) -> None:
         self._role = role
         self._delegate = delegate
         self._notices = notices
+        self._planner = planner
         self._model = model
         self.pause: Pause | None = None
         self._authority = Authority(role)
@@ -60,7 +62,7 @@ class ToolDispatcher:
         branches = []
         last_write: list[frontend.Latch] = []
         reads: list[frontend.Latch] = []
-        files = list(map(self._file_of, calls))
+        files = [self._planner.file_of(call) if call.name in FILE_WRITERS else None for call in calls]
         for index, call in enumerate(calls):
             done, after = frontend.Latch(), [] if call.name == "RequestIntervention" else last_write
             if self._role.effect_of(call.name) != "none":
@@ -70,10 +72,6 @@ class ToolDispatcher:
             follows_same_file = files[index] is not None and files[index] in files[:index]
             branches.append((call.name, functools.partial(self._answer_in_turn, call, after, done, follows_same_file)))
         return await frontend.inline_branches(branches)
-
-    def _file_of(self, call: ToolCall) -> str | None:
-        path = call.arguments.get("file_path") if call.name in FILE_WRITERS else None
-        return os.path.normpath(os.path.join(self._role.setup.project.working_directory, str(path))) if path else None
 
     async def _answer_in_turn(
         self, call: ToolCall, after: list[frontend.Latch], done: frontend.Latch, follows_same_file: bool
@@ -90,10 +88,10 @@ class ToolDispatcher:
         """A change that stands on an earlier call's can be worked out only once that call has run."""
         if follows_same_file and not isinstance(frontend.next_recorded(), frontend.records.RequestRecord):
             await _wait_for(after)
-        planned = await plan_change(call, self._authority)
+        planned = await self._planner.plan(call, self._authority)
         if planned and planned.failure and after and not follows_same_file:
             await _wait_for(after)
-            return await plan_change(call, self._authority)
+            return await self._planner.plan(call, self._authority)
         return planned
 
     def _subject(self, call: ToolCall, why: str, planned: Planned | None) -> dict[str, Any]:
@@ -106,6 +104,8 @@ class ToolDispatcher:
             shown["folder"] = self._role.setup.project.working_directory
         if planned and planned.plan:
             shown |= {"diff": planned.plan.diff, "fileDigest": planned.plan.before or None}
+        elif planned:
+            shown["problem"] = planned.failure
         return shown
 
     async def _answer(self, call: ToolCall, after: list[frontend.Latch], follows_same_file: bool = False) -> Message:
@@ -113,7 +113,8 @@ class ToolDispatcher:
         if ruling.decision in ("deny", "invalid"):
             return await answer_call(call, ruling.as_refusal(call.name))
         if is_approved := ruling.decision == "ask":
-            if (planned := await self._plan_to_show(call, after, follows_same_file)) and planned.failure:
+            planned = await self._plan_to_show(call, after, follows_same_file)
+            if planned and planned.failure and not planned.is_unread:
                 return await answer_call(call, planned.failure)
             try:
                 await approve(self._subject(call, ruling.why, planned))
@@ -139,11 +140,12 @@ class ToolDispatcher:
         return f"The next round starts in {given.after}."
 
     async def _use_tool(self, call: ToolCall, planned: Planned | None, *, is_approved: bool) -> Message:
-        planned = planned or await plan_change(call, self._authority)
+        planned = planned or await self._planner.plan(call, self._authority)
         if planned and planned.failure:
             return await answer_call(call, planned.failure)
+        change, read = planned.plan if planned else None, await self._planner.digest_before_read(call)
         if call.name in FILE_WRITERS:
-            use = self._tools.change_step(call.name, planned.plan if planned else None)(call.arguments)
+            use = self._tools.change_step(call.name, change)(call.arguments)
         else:
             use = self._tools.step(call.name)(call.arguments)
         use.authority = functools.partial(self._authority.refusal, call, is_approved=is_approved)
@@ -152,6 +154,8 @@ class ToolDispatcher:
         except StepFailed as failure:
             return await answer_call(call, failure.message if failure.type == NOT_AUTHORIZED else f"Error: {failure}")
         self._notices.note_result(call, text)
+        if not text.startswith("Error: "):
+            self._planner.note_success(call, read, change)
         return Message("tool", text, tool_call_id=call.id)
 
     async def _launch(self, call: ToolCall) -> str:

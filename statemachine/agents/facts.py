@@ -3,10 +3,19 @@
 from collections.abc import Iterable
 from typing import Final
 
-from jalon.journal.values.codec import Codec
-from jalon.statemachine.core.frontend import records, remember
+from jalon.journal.format.entries import ValueRecorded
+from jalon.journal.values.codec import JSON, Codec
+from jalon.statemachine.core.frontend import machine_record, records, remember
 
 _FACTS: Final = Codec(dict[str, str])
+
+
+def warnings_of_sub_agents() -> list[str]:
+    """Those of all the machines under this one."""
+    own = machine_record()
+    values = (it for it in records.walk(own) if isinstance(it, ValueRecorded) and it.path != own.path)
+    latest = {it.path: JSON.load(it.value) for it in values if it.name == records.ABOUT}
+    return [line for facts in latest.values() for line in facts.get("warning", "").splitlines()]
 
 
 class Facts:
@@ -18,8 +27,9 @@ class Facts:
         self._lasting = [" ".join(warning.split()) for warning in lasting]
 
     async def warn(self, *lasting: str) -> None:
-        self._lasting += (it for it in lasting if it and it not in self._lasting)
-        await self.note()
+        if new := [it for it in lasting if it and it not in self._lasting]:
+            self._lasting += new
+            await self.note()
 
     async def note(self, **facts: str | None) -> None:
         self._noted |= facts

@@ -139,7 +139,7 @@ def from_command_line(file: str, task: str | None, **options: Any) -> WorkflowCa
     options = _checked(options)
     agent, project = load_agent(file)
     timeout_of(agent)
-    check_sandbox(project.read_settings())
+    check_sandbox(project.read_settings(), project)
     task = connections.secrets().redact(storable(task or DEFAULT_TASK))
     order = order_of(task)
     _refuse_stray_check(options, task)

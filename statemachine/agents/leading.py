@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 from jalon.journal.format.entries import ValueRecorded
 from jalon.journal.queries import scheduled
@@ -17,13 +17,17 @@ from jalon.specs.tiers import DEFAULT_TIER, TierName
 from jalon.statemachine import models
 from jalon.statemachine.agents import execution, prompts
 from jalon.statemachine.agents.conversation import Brief, Output
+from jalon.statemachine.agents.digests import digest
 from jalon.statemachine.agents.facts import Facts
+from jalon.statemachine.agents.notices import left_running
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.rounds import Course, Rounds
 from jalon.statemachine.agents.setup import read_setup
 from jalon.statemachine.agents.speaking import OWN_VOICE, Chosen, Speaker, choose_model, model_of
 from jalon.statemachine.core import frontend
 from jalon.statemachine.core.frontend import InvalidInput, StepFailed, WorkflowCall, log, records
+
+_RECAP_CHARACTERS: Final = 12_000
 
 
 @dataclasses.dataclass
@@ -104,7 +108,8 @@ class Lead:
 
             role, notes = dataclasses.replace(role, schedule=schedule), [*notes, *await recall(schedule)]
         objective = prompts.skill_text(skill, order.text, role) if skill else order.text
-        brief = Brief(objective, self.output, listens=True, earlier=self.earlier)
+        recap = prompts.RECAP.format(work=digest(self.earlier, _RECAP_CHARACTERS)) if self.earlier else ""
+        brief = Brief(objective, self.output, True, self.earlier, recap, left_running(self.earlier))
         conversation = execution.converse(role, speaker, brief)
         if is_gated := role.has_gate(self.plan):
             await execution.pass_the_gate(conversation, *notes)
@@ -114,11 +119,13 @@ class Lead:
             return await execution.finish(conversation, facts, is_verified=role.is_verified)
         rounds = Rounds(dataclasses.replace(role, paces=not order.is_goal), speaker.model, brief, notes, self.check)
         try:
-            course = await rounds.run(Course(conversation.kept, dict(speaker.replies)), self.max_rounds)
+            start = Course(conversation.kept, dict(speaker.replies), background=conversation.notices.background)
+            course = await rounds.run(start, self.max_rounds)
         except StepFailed as failure:
             if failure.matches(execution.VerificationFailed):
                 await facts.note(verification="failed", result=_kept_result())
             raise
+        await facts.warn(*course.warnings)
         await facts.note(**course.facts, rounds=str(course.rounds))
         return course.result
 

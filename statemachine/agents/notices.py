@@ -1,12 +1,12 @@
 """What an agent must be told between two turns: that time has passed, or that something which it relied on is gone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Final
 
 from jalon.common.times import SECOND
 from jalon.journal.format.entries import ValueRecorded
 from jalon.providers.mcp import McpTool
-from jalon.providers.models.messages import ToolCall
+from jalon.providers.models.messages import Message, ToolCall
 from jalon.providers.tools.background import STARTED
 from jalon.statemachine import connections
 from jalon.statemachine.agents import prompts
@@ -15,6 +15,14 @@ from jalon.statemachine.agents.role import Role
 from jalon.statemachine.core import frontend
 
 _LONG_WHILE_US: Final = 12 * 3600 * SECOND
+
+
+def left_running(messages: Sequence[Message]) -> dict[str, str]:
+    """The background commands, by id, of whose end a conversation was never told."""
+    commands = {call.id: call.arguments.get("command") for message in messages for call in message.tool_calls}
+    told = "\n".join(message.text for message in messages if message.role == "user")
+    started = ((STARTED.match(it.text), commands.get(it.tool_call_id)) for it in messages if it.role == "tool")
+    return {found[1]: command for found, command in started if found and command and found[1] not in told}
 
 
 class Notices:

@@ -11,6 +11,7 @@ from jalon.statemachine.agents.role import Role
 from jalon.statemachine.core.frontend import clock_us
 
 DEFAULT_TASK: Final = "Carry out your mission as it is described."
+RECAP: Final = "This follows on from an earlier conversation:\n\n{work}"
 NO_SUMMARY: Final = "The agent was cut short, and wrote no summary."
 NO_MORE_CALLS: Final = "Error: this call was not run, since you have used all your tool calls."
 

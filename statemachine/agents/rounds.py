@@ -15,7 +15,7 @@ from jalon.statemachine.agents.checking import run_check
 from jalon.statemachine.agents.conversation import Brief
 from jalon.statemachine.agents.digests import shortened
 from jalon.statemachine.agents.execution import begin, converse, finish
-from jalon.statemachine.agents.facts import Facts
+from jalon.statemachine.agents.facts import Facts, warnings_of_sub_agents
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.agents.speaking import Chosen, Speaker
 from jalon.statemachine.core.frontend import Machine, Workflow, add_limits, ask, log, run_history, sleep
@@ -39,6 +39,9 @@ class Course(Struct, frozen=True, omit_defaults=True):
     result: str = ""
     facts: dict[str, str] = {}
     background: dict[str, str] = {}
+    failed_check: str = ""
+    # Those of the sub-agents, whose own records a checkpoint drops.
+    warnings: list[str] = []
 
 
 class _Round(Struct, frozen=True, omit_defaults=True):
@@ -52,6 +55,7 @@ class _Round(Struct, frozen=True, omit_defaults=True):
     sleep_seconds: float = 0
     background: dict[str, str] = {}
     failed_check: str = ""
+    warnings: list[str] = []
 
 
 @dataclass
@@ -88,13 +92,11 @@ class Rounds:
         # What was said while the verifier thought may change everything.
         late = await steering.listen()
         course = replace(course, kept=[*course.kept, *done.heard, *late], replies=done.replies, rounds=number)
-        course = replace(course, background=done.background)
+        course = replace(course, background=done.background, failed_check=done.failed_check, warnings=done.warnings)
         if status == "complete" and not late:
             return "end", replace(course, recent=[], result=done.report, facts=done.facts)
         told = prompts.NEXT_ROUND if self.role.paces else prompts.follow_up(verdict.reason, verdict.follow_up)
         recent = [*course.recent, (shortened(done.report, _REPORT_CHARACTERS), shortened(told, _REPORT_CHARACTERS))]
-        if done.failed_check:
-            recent[-1] = recent[-1][0], f"{recent[-1][1]}\n\n{done.failed_check}"
         course = replace(course, recent=recent[-_ROUNDS_RECALLED:], sleep_seconds=done.sleep_seconds)
         if late or not (verdict.blocked or done.sleep_seconds):
             return "go on", _with_news(course, late)
@@ -102,7 +104,7 @@ class Rounds:
         return "rest", replace(course, question=need if verdict.blocked else "")
 
     async def _execute(self, course: Course) -> _Round:
-        role, facts = self.role, Facts()
+        role, facts = self.role, Facts(course.warnings)
         await facts.note(model=self.model.name)
         brief = self.brief._replace(background=course.background, earlier=() if course.rounds else self.brief.earlier)
         conversation = converse(role, Speaker(role, self.model, facts, course.replies), brief)
@@ -111,13 +113,17 @@ class Rounds:
         conversation.reminder += prompts.CHECKED.format(command=self.check) if self.check else ""
         if course.rounds or course.kept:
             pairs = ((Message("assistant", report), Message("user", told)) for report, told in course.recent)
-            await conversation.open(*self.notes, earlier=[message for pair in pairs for message in pair])
+            earlier = [message for pair in pairs for message in pair]
+            if course.failed_check:
+                earlier[-1] = Message("user", f"{course.failed_check}\n\n{earlier[-1].text}")
+            await conversation.open(*self.notes, earlier=earlier)
         else:
             await begin(conversation, *self.notes)
         # A goal's verifier is its verification.
         report = await finish(conversation, facts, is_verified=role.paces and role.is_verified)
         speaker, heard = conversation.speaker, conversation.kept[len(course.kept) :]
         done = _Round(report, heard, dict(speaker.replies), facts.shown, background=conversation.notices.background)
+        done = replace(done, warnings=list(dict.fromkeys([*course.warnings, *warnings_of_sub_agents()])))
         if role.paces:
             return replace(done, sleep_seconds=conversation.pause.seconds if conversation.pause else 0)
         checked = await run_check(role, self.check) if self.check else None

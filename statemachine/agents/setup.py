@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from jalon.journal.format.entries import Effect
 from jalon.providers.mcp import McpError, McpTool
 from jalon.providers.models.messages import ToolDefinition
-from jalon.providers.sandbox import require_bubblewrap
+from jalon.providers.sandbox import NoSandbox, require_bubblewrap
 from jalon.specs.agent import Agent
 from jalon.specs.mcp import McpServer
 from jalon.specs.model_options import Options
@@ -104,9 +104,14 @@ def skill_named(name: str, agent: Agent, project: Project) -> Skill:
     return skills[name]
 
 
-def check_sandbox(settings: Settings) -> None:
+def check_sandbox(settings: Settings, project: Project) -> None:
     if settings.sandbox.is_enabled:
         require_bubblewrap()
+        if Path.home().resolve().is_relative_to(Path(project.root).resolve()):
+            raise NoSandbox(
+                f"The sandbox would let commands write anywhere in {project.root}, which holds your home. "
+                "Start the agent in a project's folder."
+            )
 
 
 def enabled_servers(agent: Agent, project: Project, settings: Settings, warnings: list[str]) -> dict[str, McpServer]:
@@ -129,7 +134,7 @@ async def read_setup(file: str, model: str | None = None, skill: str | None = No
     if skill:
         skill_named(skill, agent, project)
     settings = project.read_settings()
-    await asyncio.to_thread(check_sandbox, settings)
+    await asyncio.to_thread(check_sandbox, settings, project)
     named = named_model(agent, project, models.anchored(model, launched_from))
     models.hide_keys_of([named, *(each.model for each in project.agents)])
     warnings = [*agent.warnings, *project.warnings, *settings.warnings]

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from jalon.providers.models.errors import ContextTooLong, ModelError
 from jalon.providers.models.messages import Message, Reply, ToolDefinition
+from jalon.specs.endpoint import protocol_of
 from jalon.specs.model_options import Options
 from jalon.statemachine import models
+from jalon.statemachine.agents.digests import estimate_tokens
 from jalon.statemachine.agents.facts import Facts
 from jalon.statemachine.agents.role import Role
 from jalon.statemachine.core.frontend import Retry, Step
@@ -89,11 +91,14 @@ class Speaker:
     async def send(self, voice: str, messages: Sequence[Message], tools: Sequence[ToolDefinition] = ()) -> Reply:
         """One attempt, from inside a turn."""
         if models.changed_model():
-            self.in_use = await _choose(None, self._setup.context_windows)
+            was, self.in_use = self.in_use, await _choose(None, self._setup.context_windows)
+            # Some servers would cut it without a word.
+            if self.in_use.window < min(was.window, estimate_tokens(messages)):
+                raise ContextTooLong(f"The conversation is too long for {self.in_use.name}. Use a larger model.")
+        # Options are fields of one protocol.
+        options = self.model.options if protocol_of(self.in_use.name) == protocol_of(self.model.name) else {}
         agent, turn = self._agent if voice == OWN_VOICE else f"{self._agent}:{voice}", self.replies[voice]
-        return await models.send(
-            self.in_use.name, self.model.options, agent=agent, messages=messages, tools=tools, turn=turn
-        )
+        return await models.send(self.in_use.name, options, messages, agent=agent, tools=tools, turn=turn)
 
     async def consult(self, voice: str, charge: str, brief: Callable[[int], str], retry: Retry | None = None) -> str:
         """One reply, with no tools. `brief` is given the characters that it may use, fewer if they were too many."""

@@ -86,6 +86,8 @@ async def list_changes(host: Host, run_id: str, *, restore: bool) -> Changes:
         row = require_run(reader, run_id)
         if restore and row.is_owned:
             raise Refused(f"A process is running {run_id}, and may write again. Stop it first: jalon stop {run_id}")
+        if restore and not os.path.isdir(folder := local_path(reader.creation(row.id).cwd)):
+            raise Refused(f"Run {run_id} worked in {folder}, which is gone. Say where its project is now, with --root.")
         return _read_changes(reader.entries(row.id))
 
     found = await host.read(read)

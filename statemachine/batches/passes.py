@@ -174,6 +174,10 @@ async def record_pass(host: runs.Host, spec: PassSpec, name: str, limits: fronte
     def record(store: Store) -> list[RunRow]:
         store.lock_batch(spec.batch)
         earlier = _earlier_passes(store, spec, name)
+        if spec.job.fixed and (before := batches.passes(store, spec.batch)):
+            from jalon.statemachine.agents.switching import change_model_of_rows
+
+            change_model_of_rows(store, spec.batch, _spec_of(store, before[-1]).job.fixed, spec.job.fixed, now())
         created = runs.describe_run(call, now(), name=name, limits=limits, tags=spec.tags)
         created.pass_of, created.priority = spec.batch, spec.priority
         batches.save_plan(store, spec.batch, run_id, file)

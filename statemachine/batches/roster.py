@@ -150,11 +150,15 @@ class Roster:
                 yield self.run_id(entrant), (entrant.error or "")[:500], item.line
 
 
+def cause_of(error: str) -> str:
+    return _PARTICULARS.sub("", error)
+
+
 def commonest_causes(failures: Iterable[tuple[str, str, int]]) -> list[Cause]:
     """Group failed rows, each a run's id, an error and a line, by what is left of the error without its particulars."""
     causes: dict[str, Cause] = {}
     for run_id, error, line in failures:
-        causes.setdefault(_PARTICULARS.sub("", error), Cause(0, error, line, run_id)).count += 1
+        causes.setdefault(cause_of(error), Cause(0, error, line, run_id)).count += 1
     return sorted(causes.values(), key=lambda cause: -cause.count)[:_MOST_CAUSES]
 
 

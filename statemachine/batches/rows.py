@@ -8,11 +8,20 @@ from jalon.journal.errors import KeyNeeded, OwnershipLost
 from jalon.journal.format.entries import BY_BATCH, FINAL_REASONS
 from jalon.statemachine.batches.jobs import call_for
 from jalon.statemachine.batches.offers import Offers
-from jalon.statemachine.batches.plan import Item
-from jalon.statemachine.batches.roster import Entrant, Roster
+from jalon.statemachine.batches.plan import MOST_LISTED, Item
+from jalon.statemachine.batches.roster import Entrant, Roster, cause_of
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core import runs
-from jalon.statemachine.core.frontend import InvalidInput, Refused, current_run_id, is_lost, is_run_ending, records
+from jalon.statemachine.core.frontend import (
+    InvalidInput,
+    Refused,
+    current,
+    current_run_id,
+    is_lost,
+    is_run_ending,
+    log,
+    records,
+)
 
 
 class GoAhead(NamedTuple):
@@ -30,6 +39,7 @@ class Rows:
         self._spec = spec
         self.workflow = self._host.load(spec.job.target)
         self._roster = roster
+        self._told: set[str] = set()
 
     def purpose(self, entrant: Entrant, go_ahead: GoAhead) -> runs.Purpose | None:
         """Why the row needs a turn in this sweep, other than that it has news."""
@@ -64,10 +74,20 @@ class Rows:
             # It is, or was, at work in another process. The next look tells what became of it.
             return
         self.offers.row_seconds.append(run.seconds)
+        self._pass_on_warnings(run)
         # A row that its pass stopped has not failed: the next pass goes on with it.
         is_put_off = run.reason == "stopped" and is_run_ending()
         is_queued = run.state == "waiting" and {wait["kind"] for wait in run.waiting_for} == {"limiter"}
         self._roster.move(entrant, "pending" if is_put_off else run.state, run.reason, run.error, is_queued=is_queued)
+
+    def _pass_on_warnings(self, run: runs.Run[Any]) -> None:
+        """What a person who follows only the pass must know."""
+        for name in run.unpriced:
+            current().spend_unknown(name)
+        for why in filter(None, (wait.get("why") for wait in run.waiting_for)):
+            if (cause := cause_of(why)) not in self._told and len(self._told) < MOST_LISTED:
+                self._told.add(cause)
+                log(f"warning: a row waits to try again, after: {why}")
 
     async def _run(self, entrant: Entrant, item: Item | None, options: runs.ClaimOptions) -> runs.Run[Any]:
         host, run_id, workflow = self._host, self._roster.run_id(entrant), self.workflow

@@ -58,13 +58,15 @@ def test_a_command_a_diff_and_a_question_are_shown_and_answered_there(project, t
     terminal.expect("-old")
     terminal.type("y\n", after="r3 [y]es")
     terminal.expect("Which one?")
-    terminal.type("The blue.\n", after="r4 Your answer: ")
+    terminal.type("x" * 5000 + "\n", after="r4 Your answer: ")
+    terminal.expect("has cut that line")
+    terminal.type("The blue.\nOr the red.\n", after="r4 Your answer: ")
     assert terminal.result() == "End.\n"
     assert (project.effects, (team.folder / "notes.txt").read_text()) == (["ran", "ran"], "new\n")
     local = json.loads((team.folder / ".jalon/settings.local.json").read_text())
     assert local == {"permissions": {"allow": ["Bash(echo ran | tee -a effects)"]}}
     *_, denied, _, answered = team.results("Main")
-    assert denied.endswith("not that file") and answered == "The blue."
+    assert denied.endswith("not that file") and answered == "The blue.\nOr the red."
     assert team.last_told("Main", 0) == "From a pipe." and "Write(notes.txt) done" in terminal.seen
 
 

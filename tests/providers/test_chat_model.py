@@ -110,6 +110,13 @@ def test_values_are_stored_compactly_and_come_back_equal():
         (error(400, "The input (9 tokens) is longer than the model's context length"), errors.ContextTooLong),
         (error(400, "Input tokens exceed the configured limit of 9"), errors.ContextTooLong),
         (error(400, "The input token count exceeds the maximum number of tokens allowed"), errors.ContextTooLong),
+        (error(500, "Context size has been exceeded."), errors.ContextTooLong),
+        (error(400, "This model's maximum prompt length is 9"), errors.ContextTooLong),
+        (error(429, "Your prepayment credits are depleted."), errors.AccessDenied),
+        (error(429, "Budget has been exceeded! Current cost: 9"), errors.AccessDenied),
+        (error(500, "tools param requires --jinja flag"), errors.RequestRefused),
+        (Response({"error": {"type": "overloaded_error"}}), errors.Unavailable),
+        (Response({"error": {"type": "not_found_error", "message": "model: x"}}, 404), errors.UnknownModel),
         (error(400, "Current length is 20 while limit is 10"), errors.ContextTooLong),
         (error(400, "Input is too long for requested model."), errors.ContextTooLong),
         (error(422, "`inputs` tokens + `max_new_tokens` must be <= 9"), errors.ContextTooLong),
@@ -250,12 +257,14 @@ def test_an_address_works_with_or_without_its_version(suffix):
         ("openai/new", "openai/new"),
         ("gpt-5", "openai/gpt-5"),
         ("o9", "o9-2030-01-01"),
+        ("gpt-6", "gpt-6"),
+        ("gpt-7", "gpt-7-europe"),
         ("not-listed-1", "not-listed-1"),
     ],
 )
 def test_a_name_means_the_exact_model_or_the_first_that_contains_it(name, chosen):
     listed = ["openai/*", "gpt-mini", "gpt", "Claude-Haiku-4", "haiku-3", "llama3.1:8b", "llama3:latest"]
-    listed += ["openai/gpt-5-pro", "openai/gpt-5", "o9-mini", "o9-2030-01-01"]
+    listed += ["openai/gpt-5-pro", "openai/gpt-5", "o9-mini", "o9-2030-01-01", "gpt-6-pro", "gpt-6.1", "gpt-7-europe"]
     assert choose(name, listed) == chosen
 
 
@@ -264,6 +273,13 @@ async def test_a_name_that_the_server_refuses_is_answered_with_the_known_ones():
         async with aclosing(ChatModel(server.url)) as model:
             with pytest.raises(errors.UnknownModel, match="sonnet, haiku"):
                 await model.reply(agent="Main", model=await model.choose("opus"), messages=HELLO)
+
+
+async def test_a_server_without_tls_is_no_outage():
+    with ModelServer([]) as server:
+        async with aclosing(ChatModel(server.url.replace("http:", "https:"))) as model:
+            with pytest.raises(errors.InvalidEndpoint, match="TLS"):
+                await model.choose("a")
 
 
 @pytest.mark.parametrize("status", [400, 401, 500])

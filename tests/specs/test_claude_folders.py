@@ -41,13 +41,14 @@ def test_a_read_deny_stops_writes_too(tool):
         *("cat .env", "head -n 3 .env", "sed -n 1p .env", "grep KEY .env", "grep -e KEY .env", "cd secrets; tail a"),
         *("sudo cat -- ./.env", "bash -c 'cat .env'", "echo $(cat .env)", "cp .env /tmp/x", "source .env"),
         *("echo x > .env", "echo x | tee .env", "dd if=.env", "sed -i s/a/b/ locked/a", "mv a locked/", "rm locked/a"),
+        *("cp -t locked a", "sort -o locked/a b", "grep -A 3 KEY .env"),
     ],
 )
 def test_a_deny_stops_the_programs_that_plainly_read_or_write_the_file(command):
     assert bash(HIDING, command).decision == "deny"
 
 
-@pytest.mark.parametrize("command", ["grep .env README", "cat .env.example", "echo .env", "cat locked/a", "ls -a"])
+@pytest.mark.parametrize("command", ["grep -A 3 .env README", "cat .env.example", "echo .env", "cat locked/a", "ls -a"])
 def test_it_stops_no_others(command):
     assert bash(HIDING, command).decision == "allow"
 

@@ -7,9 +7,11 @@ from support.model_server import call, reply
 from support.team import KEY, bash, launch, use
 
 import jalon
+from jalon.statemachine.core.engine import relocation
 from jalon.testing import Script, crash_sweep
 
 LINES = "".join(f"line {number}\n" for number in range(1, 21))
+READ = use("Read", file_path="notes.txt")
 
 
 def write(path, content):
@@ -71,9 +73,36 @@ async def test_a_change_that_stands_on_an_earlier_call_is_asked_once_that_has_ru
     assert "\n9\n10\n" in notes.read_text()
 
 
-async def test_an_edit_that_cannot_be_made_asks_nobody(world, team, notes):
-    team.script = {"Main": [reply(edit("notes.txt", "absent", "x")), "End."]}
-    assert (await world.run(team.call())).result == "End." and "is not in" in team.last_told("Main")
+async def test_an_edit_that_cannot_be_made_asks_nobody_unless_that_would_tell_of_an_unread_file(world, team, notes):
+    team.permissions(allow=["Read"])
+    futile = reply(edit("notes.txt", "absent", "x"))
+    team.script = {"Main": [futile, READ, futile, "End."]}
+    [request] = (await world.run(team.call())).requests
+    assert "is not in" in request.subject["problem"] and len(team.server.requests) == 1
+    await world.approve(request.id)
+    assert (await world.resume()).result == "End." and "is not in" in team.last_told("Main")
+
+
+@pytest.mark.parametrize("meanwhile", [[], [reply(edit("notes.txt", "line 9", "9"))]])
+async def test_an_allowed_write_keeps_what_a_person_has_changed_since_the_read(world, team, notes, meanwhile):
+    ask, whole = use("RequestIntervention", question="?"), reply(write("notes.txt", "new\n"))
+    team.script = {"Main": [READ, ask, *meanwhile, whole, ask, READ, whole, reply(write("notes.txt", "2")), "End."]}
+    await world.run(team.call(permission_mode="allow"))
+    notes.write_text(LINES + "mine\n")
+    await world.reply("r1", "Yes.")
+    await world.resume()
+    assert notes.read_text().endswith("mine\n") and "Read it again" in team.last_told("Main")
+    await world.reply("r2", "Yes.")
+    assert ((await world.resume()).result, notes.read_text()) == ("End.", "2")
+    assert (await world.replay()).divergence is None
+
+
+def test_so_does_one_in_a_run_that_continues_the_conversation(project, team, notes, monkeypatch):
+    team.script = {"Main": [READ, "Read.", reply(write("notes.txt", "new\n")), "End."]}
+    here = in_process(project, monkeypatch)
+    here("run Main --permission-mode allow -q")
+    notes.write_text("mine\n")
+    assert (here("tell last Rewrite. -q").stdout, notes.read_text()) == ("End.\n", "mine\n")
 
 
 @pytest.fixture
@@ -111,6 +140,15 @@ def test_undo_refuses_a_file_that_has_changed_since_and_restores_the_others(chan
     notes.write_text(mine := notes.read_text() + "mine\n")
     assert "notes.txt: something else has changed it" in changed("undo run --yes", code=1).stderr
     assert notes.read_text() == mine and not (team.folder / "sub/new.txt").exists()
+
+
+def test_undo_takes_no_moved_project_for_one_that_is_restored(changed, team, tmp_path, monkeypatch):
+    monkeypatch.setattr(relocation, "current", relocation.current)
+    moved = team.folder.rename(tmp_path / "moved")
+    with pytest.raises(jalon.Refused, match="--root"):
+        changed(f"undo run --yes --db {moved}/journal.db")
+    changed(f"undo run --yes --db {moved}/journal.db --root {moved}")
+    assert (moved / "notes.txt").read_text() == LINES and not (moved / "sub/new.txt").exists()
 
 
 async def test_a_key_that_is_written_over_stays_out_of_the_journal(world, team):

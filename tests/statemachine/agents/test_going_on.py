@@ -31,6 +31,33 @@ def test_a_round_is_complete_only_if_its_check_passes_and_the_next_sees_the_outp
     assert "No such file" in team.last_told("Main", 1) and "passed" in team.last_told("verifier")
 
 
+async def test_a_failed_check_is_still_seen_after_a_blocked_round_is_answered(world, team):
+    team.in_order(Main=["Stuck.", ASK], verifier=['{"blocked": true, "reason": "Which?"}'])
+    await world.run(team.call("/goal Go.", check="ls absent"))
+    await world.reply("r1", "That one.")
+    await world.resume()
+    assert re.search("No such file.*That one", team.last_told("Main"), re.DOTALL)
+
+
+def test_a_sub_agents_warnings_show_in_check_and_outlast_a_goals_rounds(here, team):
+    team.agent("Main", "Use helper.")
+    team.agent("helper", skills=["absent"])
+    team.in_order(
+        Main=[reply(launch("helper")), "Half.", "Done."], helper=["Ok."], verifier=['{"complete": false}', COMPLETE]
+    )
+    assert "absent" in here("check Main").stderr
+    assert "absent" in json.loads(here("run Main --goal Go. --permission-mode allow --json -q").stdout)["warning"]
+
+
+def test_an_agents_name_runs_no_script_of_that_name_and_a_misspelt_one_lists_the_agents(here, team):
+    team.write("Main.py", "open('ran', 'w')")
+    team.script = {"Main": ["End."]}
+    assert here("run Main -q").stdout == "End.\n" and not (team.folder / "ran").exists()
+    for misspelt in ("run Mian", "run Mian Go."):
+        with pytest.raises(jalon.InvalidInput, match="The agents here: Main"):
+            here(misspelt)
+
+
 async def test_under_a_goal_a_sub_agent_that_ran_is_not_pending(world, team):
     team.agent("Main", "Use helper.")
     team.agent("helper")
@@ -157,6 +184,15 @@ def test_tell_on_a_finished_agent_continues_its_conversation_in_a_linked_run(her
     said = [(it["role"], it["content"]) for it in team.server.requests[-1].messages[1:] if it["role"] != "tool"]
     assert [text for _, text in said] == ["Count.", None, "First.", "More.", "Second.", "Again."]
     assert re.search(r"Started by +run\n.*max_tokens=999", here(f"workflow {second['id']}").stdout, re.DOTALL)
+
+
+def test_a_goal_that_follows_on_keeps_the_conversation_and_is_told_that_its_command_is_gone(here, team):
+    start = use("Bash", command="sleep 600", run_in_background=True)
+    team.in_order(Main=[start, "First.", "Half.", "Done."], verifier=['{"complete": false}', COMPLETE])
+    here("run Main Count. --permission-mode allow -q")
+    assert here("tell last '/goal More.' -q").stdout == "Done.\n"
+    assert "is gone" in team.last_told("Main", -2) and str(team.requests("Main")[-2].messages).count("Count.") == 1
+    assert "Count." in str(team.requests("Main")[-1].messages) and "Count." in team.last_told("verifier")
 
 
 async def test_a_scheduled_agent_sees_its_last_result_and_notes_that_outlast_pruning(team):

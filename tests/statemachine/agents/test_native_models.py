@@ -128,6 +128,20 @@ async def test_an_outage_is_waited_out_by_jalon_alone_and_an_unfinished_reply_is
         assert (await engine.inspect("run")).result == "End."
 
 
+async def test_an_error_inside_a_200_is_that_error(world, team, service):
+    service.answers = [Response({"error": {"code": 402, "message": "Pay up."}})]
+    assert "out of credit" in (await world.run(team.call(model=service.model))).error
+
+
+@pytest.mark.parametrize("service", [Google], indirect=True)
+async def test_options_stay_with_their_protocol(world, team, service):
+    team.in_order(Main=[Response({"error": "Unknown field"}, 400)])
+    service.answers = [("End.",)]
+    assert "NAME=null" in (await world.run(team.call(model_options={"seed": 1}))).error
+    await world.change_model(service.model)
+    assert (await world.resume()).result == "End." and "seed" not in service.server.requests[-1].body
+
+
 async def test_a_conversation_goes_on_with_a_model_of_another_protocol(world, team, service):
     service.answers = [(), Response({"error": {"code": 401, "message": "No."}}, 401), ("End.",)]
     await world.run(team.call(model=service.model, permission_mode="allow"))

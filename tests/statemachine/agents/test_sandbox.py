@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -42,6 +43,25 @@ def test_a_command_writes_in_the_project_and_nowhere_else(run, team, tmp_path):
     assert [command for command, result in zip(refused, others, strict=True) if "Exit code" not in result] == []
     assert "sandbox" in settings.read_text() and not (tmp_path / "beside").exists()
     assert not any((team.folder / name).exists() for name in (".claude", ".maia", ".mcp.json"))
+
+
+def test_git_can_clean_and_stash_there_but_not_be_given_code_to_run(run, team):
+    team.write(".gitignore", "journal.db*\n.jalon\nscript*")
+    git = "git -c user.name=a -c user.email=a@example.com"
+    subprocess.run(f"git init -q && git add . && {git} commit -qm a", shell=True, cwd=team.folder, check=True)
+    team.write(".git/modules/libs/one/HEAD", "")
+    config = team.write(".git/modules/libs/one/config", "")
+    (team.folder / ".claude").mkdir()
+    team.write(".claude/.gitignore", "*")
+    tidied, refused = run(f"touch a && {git} stash -qu && touch b && git clean -fdq", f"echo x > {config}")
+    assert tidied == "[No output.]" and "Read-only" in refused
+    assert (team.folder / ".claude/.gitignore").exists() and not (team.folder / ".mcp.json").exists()
+
+
+def test_it_refuses_a_project_that_holds_the_home_folder(run, team, monkeypatch):
+    monkeypatch.setenv("HOME", str(team.folder))
+    with pytest.raises(NoSandbox, match="holds your home"):
+        run("true")
 
 
 @pytest.mark.parametrize("network", [None, True, {"allowedDomains": ["example.com"]}])

@@ -49,6 +49,31 @@ async def test_reasoning_and_signatures_go_back_after_a_restart_and_only_to_thei
     assert (await world.replay()).divergence is None
 
 
+async def test_reasoning_that_the_server_no_longer_takes_is_left_out(world, team):
+    stale = error(400, "Invalid `signature` in `thinking` block: the block is bound to a different conversation")
+    team.in_order(Main=[reply(call("Glob", {"pattern": "*"}), thinking_blocks=[{"signature": "s"}]), stale, "End."])
+    assert (await world.run(team.call(permission_mode="allow"))).result == "End."
+    assert ["thinking_blocks" in each.messages[2] for each in team.server.requests[1:]] == [True, False]
+
+
+async def test_a_conversation_is_compacted_before_it_goes_to_a_model_with_a_smaller_window(world, team):
+    team.settings(contextWindow={"haiku": 4000})
+    team.in_order(Main=[reply(ASK, text="word " * 4000), "End."], hand_over=["So far."])
+    await world.run(team.call())
+    await world.reply("r1", "Yes.")
+    await world.change_model("haiku")
+    assert (await world.resume()).result == "End." and "So far." in team.last_told("Main")
+
+
+def test_a_batch_says_why_its_rows_wait_and_takes_a_new_model_for_those_that_have_begun(here, team):
+    down = error(503, "Back soon", {"Retry-After": "3600"})
+    team.answer_with(lambda request: down if request.body["model"] == "big-sonnet" else "End.")
+    team.write("rows.csv", "n\n1\n2\n")
+    command = "batch .jalon/agents/Main.md rows.csv --task {n} --no-wait --max-cost 1"
+    assert here(command, code=3).stderr.count("Back soon") == 1
+    assert "max_cost can't bound small-haiku" in here(f"{command} --model haiku").stderr
+
+
 async def test_a_model_that_takes_tools_only_without_reasoning_is_called_so_with_a_warning(world, team):
     refusal = "Function tools with reasoning_effort are not supported for gpt-5.6. Or set reasoning_effort to 'none'."
     team.in_order(Main=[error(400, refusal), use("Glob", pattern="*"), "End."])
@@ -79,7 +104,8 @@ async def test_ollamas_window_is_learnt_or_warned_of(world, team, loaded, warnin
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("HTTPS_PROXY", "ftp://me:hunter2@nowhere"), ("SSL_CERT_FILE", "/no/file")]
+    ("name", "value"),
+    [("HTTPS_PROXY", "ftp://me:hunter2@nowhere"), ("HTTP_PROXY", "127.0.0.1:99999"), ("SSL_CERT_FILE", "/no/file")],
 )
 def test_a_bad_proxy_or_certificate_setting_is_named_before_anything_is_recorded(here, team, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
@@ -144,6 +170,13 @@ async def test_else_it_is_worked_out_with_cached_tokens_at_their_own_price(world
     cached = {"prompt_tokens_details": {"cached_tokens": 1_000_000}}
     team.script = {"Main": [reply(text="End.", tokens=(2_000_000, 0), usage=cached)]}
     assert (await world.run(team.call(model="openai/gpt-4o-mini"))).cost == pytest.approx(0.15 + 0.075)
+
+
+async def test_a_model_of_ones_own_has_no_hosted_price_and_reasoning_tokens_count(world, team):
+    team.server.models = Response({"data": [{"id": "gpt-4o-mini", "owned_by": "llamacpp"}]})
+    team.script = {"Main": [reply(text="End.", tokens=(10, 5), usage={"total_tokens": 115})]}
+    run = await world.run(team.call())
+    assert (run.unpriced, run.tokens) == (["gpt-4o-mini"], 115)
 
 
 def test_an_unknown_price_is_said_and_never_shown_as_nothing(here, team):
