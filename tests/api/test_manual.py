@@ -151,9 +151,11 @@ def test_the_readmes_other_commands_and_those_of_the_batches_page_run(here, proj
     (project.folder / "refunds.csv").write_text("order,amount\nA1,5\nA2,7\n")
     replies = {"Main": ["Built."], "Main:verifier": ['{"complete": true}'], "Sorter": ["Sorted."]}
     (project.folder / "replies.json").write_text(json.dumps(replies))
-    new, goal, program, batch, schedule, _ = commands_in(blocks("README.md", "sh")[-1])
+    new, goal, changes, program, batch, schedule, _ = commands_in(blocks("README.md", "sh")[-1])
     here(new)
+    (project.folder / "Makefile").write_text("docs:\n")
     assert here(f"{goal} --model scripted:replies.json").stdout == "Built.\n"
+    assert "No change by Write or Edit" in here(changes).stderr
     assert here(f"{program} --model scripted:replies.json").stdout == "Sorted.\n"
     [keyed] = commands_in(blocks("docs/batches.md", "sh")[0])
     assert project.json(*shlex.split(batch), "--no-wait", code=3)["counts"]["waiting"] == 2

@@ -5,6 +5,7 @@ import sqlite3
 import uuid
 from contextlib import closing
 from datetime import timedelta
+from unittest.mock import ANY
 
 import pytest
 from formats.restoring import on_both_stores
@@ -90,9 +91,10 @@ async def test_waiting_for_lists_signals_timers_retries_and_requests():
         assert run.waiting_for == [
             {"kind": "signal", "name": "go", "until": engine.now + hour},
             {"kind": "timer", "name": "sleep", "until": engine.now + 2 * hour},
-            {"kind": "timer", "name": "flaky", "until": engine.now + 3 * hour},
+            {"kind": "timer", "name": "flaky", "until": engine.now + 3 * hour, "why": ANY},
             {"kind": "request", "name": "r1", "until": None},
         ]
+        assert "OSError" in run.waiting_for[2]["why"]
         assert run.to_json()["waitingFor"][0]["until"] == "2030-01-01T01:00:00+00:00"
         await engine.signal("run", "go")
         assert [wait["kind"] for wait in (await engine.inspect("run")).waiting_for] == ["timer", "timer", "request"]
