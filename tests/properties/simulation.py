@@ -24,6 +24,7 @@ from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.owner import ClaimOptions
 from jalon.statemachine.core.engine.served import Served
+from jalon.statemachine.core.errors import RunOwned
 from jalon.statemachine.testing.clock import START
 from jalon.statemachine.testing.script import Player, Script
 from jalon.statemachine.testing.simulation import Environment
@@ -289,7 +290,8 @@ class Simulation:
         ]
         endings = await asyncio.gather(*(act() for act in acts), return_exceptions=True)
         for error in (ending for ending in endings if isinstance(ending, BaseException)):
-            if not isinstance(error, DiskFull):
+            # A takeover may come between reading a run's row and resuming it.
+            if not (isinstance(error, DiskFull) or (self._usurper and isinstance(error, RunOwned))):
                 raise error
         if parked and all(ending is False for ending in endings):
             with suppress(DiskFull):
