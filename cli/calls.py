@@ -100,16 +100,16 @@ def _may_hold_workflows(module: str) -> bool:
     return bool(found and found.origin and b"jalon" in Path(found.origin).read_bytes())
 
 
-def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCall[Any]:
+def call_for(target: str, flags: Flags, *, per_row: bool = False, warns: bool = True) -> WorkflowCall[Any]:
     """It carries the target and working directory to record. `per_row` leaves a workflow's arguments to a batch."""
     if programs.split(target):
-        loaded, entry = program_for(target, flags)
+        loaded, entry = program_for(target, flags, warns=warns)
         return loaded.call(entry, JSON.load(inputs.read_arguments(flags.input)), checked=not per_row)
     programs.refuse_flags(flags.program)
     if is_agent(target):
         return _agent_call(target, flags)
     unfit = flags.for_an_agent
-    if (file := file_of_agent(target)) and (unfit or not _may_hold_workflows(target)):
+    if (unfit or not _may_hold_workflows(target)) and (file := file_of_agent(target)):
         return _agent_call(file, flags)
     if unfit:
         takes = "gets the columns" if per_row else """takes --input, as in --input '{"count": 3}'"""
@@ -121,7 +121,7 @@ def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCal
     try:
         workflow, place = loading.resolve(target)
     except InvalidInput as error:
-        if file:
+        if file := file_of_agent(target):
             return _agent_call(file, flags)
         raise InvalidInput(f"{error}{_agents_here(target)}") from None
     call = workflow.call({} if per_row else workflow.signature.load(arguments, Codec.parse))
@@ -129,10 +129,10 @@ def call_for(target: str, flags: Flags, *, per_row: bool = False) -> WorkflowCal
     return call
 
 
-def program_for(target: str, flags: Flags) -> tuple["LoadedProgram", str | None]:
+def program_for(target: str, flags: Flags, *, warns: bool = True) -> tuple["LoadedProgram", str | None]:
     if unfit := [flag for flag in flags.for_an_agent if flag != "--model"]:
         raise InvalidInput(f"{unfit[0]} is for an agent's .md file. A program takes --input.")
-    return programs.open_program(target, flags.program, flags.model)
+    return programs.open_program(target, flags.program, flags.model, warns=warns)
 
 
 def _agent_call(file: str, flags: Flags) -> WorkflowCall[Any]:

@@ -4,7 +4,6 @@ import functools
 import json
 import os
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Final, TypeVar, cast
@@ -31,7 +30,6 @@ commands = typer.Typer()
 
 _SUFFIXES: Final = (".tb", ".json")
 _PATHS: Final = ("manifest", "secrets", "resource_bindings", "agent_decision_provider")
-_SHOWS_THE_LOG: Final = ContextVar("shows_the_log", default=False)
 
 
 def _flag(metavar: str, help: str, kind: Any = str) -> Any:
@@ -77,25 +75,11 @@ def expand_parameter(name: str, flags: Sequence[Parameter], collect: Callable[..
     return decorate
 
 
-_expand_flags: Final = expand_parameter(
+with_program_flags: Final = expand_parameter(
     "program",
     [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=flag) for name, flag in _FLAGS.items()],
     lambda **flags: {name: value for name, value in flags.items() if value is not None},
 )
-
-
-def with_program_flags(command: F) -> F:
-    @functools.wraps(command)
-    def wrapper(**given: Any) -> Any:
-        # A run logs its program's warnings, and `run` would then show them twice.
-        is_watched = command.__name__ == "run" and not (given["quiet"] or given["queue"] or given["detach"])
-        token = _SHOWS_THE_LOG.set(is_watched)
-        try:
-            return command(**given)
-        finally:
-            _SHOWS_THE_LOG.reset(token)
-
-    return _expand_flags(cast(F, wrapper))
 
 
 def split(target: str) -> tuple[str, str | None] | None:
@@ -140,7 +124,9 @@ def from_here(flags: ProgramFlags) -> ProgramFlags:
     return flags | {name: whole(flags[name]) for name in _PATHS if name in flags} | roots
 
 
-def open_program(target: str, flags: ProgramFlags, model: str | None) -> tuple["LoadedProgram", str | None]:
+def open_program(
+    target: str, flags: ProgramFlags, model: str | None, *, warns: bool = True
+) -> tuple["LoadedProgram", str | None]:
     """The compiled program, and the entry that was named."""
     from jalon.statemachine.strategies.launch import LoadedProgram, read_options
 
@@ -150,7 +136,7 @@ def open_program(target: str, flags: ProgramFlags, model: str | None) -> tuple["
     if named and entry and named != entry:
         raise InvalidInput(f"The target names {named}, and --entry names {entry}. Give one of them.")
     loaded = LoadedProgram(file, read_options(options | {"model": model}))
-    if not _SHOWS_THE_LOG.get():
+    if warns:
         show(warning_lines(loaded.warnings), stderr=True)
     return loaded, named or entry
 

@@ -125,7 +125,8 @@ def run(
     flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, loop, skill, max_rounds, program)
     flags = dataclasses.replace(flags, model_options=inputs.read_model_options(model_option), check=check)
     with foreground.stdout_kept_clean(as_json):
-        call = calls.call_for(target, flags)
+        # A run logs its program's warnings, so its progress would show them a second time.
+        call = calls.call_for(target, flags, warns=quiet or queue or detach)
     calls.tell_of_the_gate(call)
     run_id = creation.new_id(Clock().now()) if id is None else id
     call.is_reserved = not queue

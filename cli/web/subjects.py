@@ -102,12 +102,12 @@ def call_in(kind: str, subject: object) -> Call | None:
     """Only where the subject has exactly the fields that the page will show."""
     match kind, subject:
         case "approval", {"agent": str(agent), "tool": str(tool), "input": given, "why": str(why), **rest} if (
-            rest.keys() <= {"folder", "diff", "fileDigest"}
+            rest.keys() <= {"folder", "diff", "fileDigest", "problem"}
         ):
             # The diff has all that the call would do to the file.
             is_diff = isinstance(given, dict) and _HUNK.search(str(rest.get("diff", "")))
             shown = {"file_path": given.get("file_path"), "change": rest["diff"]} if is_diff else given
-            more = {"folder": rest.get("folder"), "note": None if is_diff else rest.get("diff")}
+            more = {"folder": rest.get("folder"), "note": None if is_diff else rest.get("diff") or rest.get("problem")}
             return Call(tool, view(shown), why, {"agent": agent} | more)
         case "doubt", {"step": str(step), "input": given, "why": str(why), **rest}:
             return Call(step, view(given), why, rest)
