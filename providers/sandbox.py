@@ -69,6 +69,11 @@ class Confinement:
             options = [*_BASE, *(network if self.settings.has_network else ["--unshare-net"]), *self._mounts(root)]
             yield [program, *options, "--chdir", os.path.realpath(cwd), "--", *argv]
 
+    def tidy(self) -> None:
+        """Remove the placeholders that a killed process has left."""
+        with _placeholders(Path(os.path.realpath(self.root))):
+            pass
+
     def _mounts(self, root: Path) -> Iterator[str]:
         writable = [root, *self._find(self.settings.writable)]
         kept: list[str | Path] = [*self.protected, *(root / name for name in _CONFIG_NAMES)]

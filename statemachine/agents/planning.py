@@ -86,7 +86,7 @@ class Planner:
             make = edit.plan_edit if call.name == "Edit" else write.plan_write
             found = make(checked(call.name, call.arguments), authority.workspace())
             if isinstance(found, ToolResult):
-                return Planned(failure=as_text(found), is_unread=seen is None)
+                return Planned(failure=as_text(found), is_unread=call.name == "Edit" and seen is None)
             if call.name == "Write" and seen and found.before not in ("", seen, found.after):
                 return Planned(failure=_OUT_OF_DATE.format(path=call.arguments["file_path"]))
             return Planned(replace(found, path=recorded_path(found.path)))

@@ -116,8 +116,15 @@ class Tools:
                 # Only this agent's time is up. As with a command's own time-out, we saw how it ended.
                 return "Error: killed at the agent's time-out. It may have done part of its work."
 
+        async def outlast_command(arguments: Given) -> Any:
+            try:
+                await connections.outlast_command()
+            finally:
+                if sandbox := self._workspace().sandbox:
+                    sandbox.tidy()
+
         made = _step("Bash", run_command, "once")
-        made.reconciler = connections.outlast_command
+        made.reconciler = outlast_command
         return made
 
     def change_step(self, name: str, change: Change | None) -> ToolStep:

@@ -168,6 +168,9 @@ def _crashes_and_resumes(run: Run[Any], events: Sequence[Event]) -> Iterator[str
                 said, holder = "**Forked.** All before this happened in the original run, and is copied from it.", None
             case e.RunParked():
                 said, holder = "Parked.", None
+            case e.ModelChanged():
+                what = f"Model changed to {code(entry.model)}" if entry.model else "Model options changed"
+                said = f"{what} by {code(entry.by)}."
             case e.StopRequested():
                 said = f"Stop requested by {code(entry.by)}."
             case e.CancelRequested():

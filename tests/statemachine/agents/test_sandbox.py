@@ -4,9 +4,11 @@ import sys
 
 import pytest
 from support.commands import in_process
+from support.liveness import read_pid
 from support.model_server import reply
 from support.team import bash
 
+import jalon
 from jalon.providers.sandbox import NoSandbox
 
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
@@ -56,6 +58,19 @@ def test_git_can_clean_and_stash_there_but_not_be_given_code_to_run(run, team):
     tidied, refused = run(f"touch a && {git} stash -qu && touch b && git clean -fdq", f"echo x > {config}")
     assert tidied == "[No output.]" and "Read-only" in refused
     assert (team.folder / ".claude/.gitignore").exists() and not (team.folder / ".mcp.json").exists()
+
+
+async def test_a_resume_removes_the_placeholders_that_a_kill_has_left(project, team):
+    team.settings(sandbox={"enabled": True}, permissions={"allow": ["Bash"]})
+    team.script = {"Main": [reply(bash("echo $$ > pid; sleep 60"))]}
+    process = project.spawn("run", "Main", "--id", "run", "-q")
+    read_pid(team.folder / "pid")
+    process.kill()
+    process.wait()
+    assert (team.folder / ".mcp.json").is_dir()
+    async with jalon.Engine(project.db) as engine:
+        [doubt] = (await engine.resume("run")).requests
+    assert doubt.kind == "doubt" and not (team.folder / ".mcp.json").exists()
 
 
 def test_it_refuses_a_project_that_holds_the_home_folder(run, team, monkeypatch):

@@ -153,6 +153,8 @@ def test_resume_and_fork_change_the_model_on_the_record_with_no_wait_for_the_old
     assert "tries model again at" in here("run Main --id run --no-wait", code=3).stderr
     assert here("resume run --model haiku --model-option seed=7 --no-wait").stdout == "Resumed.\n"
     assert "model changed to haiku by" in here("logs run").stdout
+    here("export run --out bundle")
+    assert "Model changed to `haiku` by" in (team.folder / "bundle/report.md").read_text()
     assert here("fork run --at 3 --yes --model other-1").stdout == "Forked.\n"
     sent = [(each.body["model"], each.body.get("seed")) for each in team.server.requests]
     assert sent == [("big-sonnet", None), ("small-haiku", 7), ("other-1", None)]
