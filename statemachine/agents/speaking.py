@@ -46,7 +46,9 @@ async def choose_model(name: str | None, role: Role, options: Options) -> Chosen
     chosen: Chosen = await Step(_choose, effect="none", retries=retries, name="choose model")(
         name, setup.context_windows
     )
-    return replace(chosen, options=setup.model_options | role.agent.model_options | options)
+    # Options are fields of one protocol, and those of the settings are for the first agent's.
+    settings = setup.model_options if protocol_of(chosen.name) == protocol_of(setup.model) else {}
+    return replace(chosen, options=settings | role.agent.model_options | options)
 
 
 async def model_of(role: Role, parents: Chosen) -> Chosen:

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from support.model_server import ModelServer, Response
+from support.model_server import ModelServer, Response, reply
+from support.team import launch
 
 from jalon.statemachine import connections
 from jalon.testing import Engine
@@ -140,6 +141,16 @@ async def test_options_stay_with_their_protocol(world, team, service):
     assert "NAME=null" in (await world.run(team.call(model_options={"seed": 1}))).error
     await world.change_model(service.model)
     assert (await world.resume()).result == "End." and "seed" not in service.server.requests[-1].body
+
+
+@pytest.mark.parametrize("service", [Google], indirect=True)
+async def test_the_settings_options_miss_a_sub_agent_of_another_protocol(world, team, service):
+    team.settings(modelOptions={"seed": 1})
+    team.agent("own", model=service.model, modelOptions={"cachedContent": "c"})
+    team.script, service.answers = {"Main": [reply(launch("own")), "End."]}, [("Done.",)]
+    assert (await world.run(team.call(permission_mode="allow"))).result == "End."
+    [sent] = service.server.requests
+    assert (team.server.requests[-1].body["seed"], sent.body["cachedContent"], "seed" in sent.body) == (1, "c", False)
 
 
 async def test_a_conversation_goes_on_with_a_model_of_another_protocol(world, team, service):
