@@ -38,6 +38,7 @@ def reply_of(messages: Sequence[BaseMessage]) -> _turns.Reply:
     reply = _turns.Reply(prompt_of([each for each in messages if isinstance(each, AIMessage)]))
     for each in (each for each in messages if isinstance(each, AIMessage)):
         reply.model = each.response_metadata.get("model_name") or each.response_metadata.get("model")
+        reply.provider = each.response_metadata.get("model_provider")
         if usage := each.usage_metadata:
             cached = usage.get("input_token_details", {})
             reply.input_tokens += usage["input_tokens"]

@@ -12,6 +12,7 @@ from openai.types.responses import Response, ResponseCompletedEvent, ResponseUsa
 from jalon.integrations import _agents, _turns
 
 _USAGE: Final = pydantic.TypeAdapter(agents.Usage)
+_OPENAI_MODELS: Final = (agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel)
 _KEPT: Final = ("response_id", "request_id", "raw_usage", "checkpoint_reason", "end_turn")
 
 
@@ -70,7 +71,8 @@ class RecordedModel(agents.Model):
             recorded = {"output": output, "usage": _USAGE.dump_python(usage, mode="json")}
             recorded |= {name: getattr(response, name) for name in _KEPT}
             tokens = usage.input_tokens, usage.output_tokens, usage.input_tokens_details.cached_tokens or 0
-            return recorded, _turns.Reply(_messages(output), str(getattr(self._inner, "model", "")), *tokens)
+            model, is_openai = str(getattr(self._inner, "model", "")), isinstance(self._inner, _OPENAI_MODELS)
+            return recorded, _turns.Reply(_messages(output), model, *tokens, provider="openai" if is_openai else None)
 
         if speaker.session:
             return dict(await speaker.session.call_model(speaker.agent, prompt, ask))

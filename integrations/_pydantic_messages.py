@@ -60,4 +60,4 @@ def reply_of(response: parts.ModelResponse) -> _turns.Reply:
         with suppress(LookupError, ValueError):
             usage.cost = response.cost().total_price
     tokens = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
-    return _turns.Reply(list(_messages(response)), response.model_name, *tokens, usage.cost)
+    return _turns.Reply(list(_messages(response)), response.model_name, *tokens, usage.cost, response.provider_name)

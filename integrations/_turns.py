@@ -29,6 +29,7 @@ class Reply:
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     cost: float | Decimal | None = None
+    provider: str | None = None
 
 
 def message(role: str, text: str = "", calls: Sequence[Message] = (), answers: str = "") -> Message:
@@ -94,8 +95,12 @@ def record(agent: str, conversation: str, added: Sequence[Message], reply: Reply
         agent,
         [*added, *reply.messages],
         conversation=conversation,
+        model=reply.model or "",
+        provider=reply.provider or "",
         input_tokens=reply.input_tokens,
         output_tokens=reply.output_tokens,
+        cache_read_tokens=reply.cache_read_tokens,
+        cache_write_tokens=reply.cache_write_tokens,
     )
     if (cost := _price(reply) if reply.cost is None else reply.cost) is not None:
         step.spend(cost)

@@ -318,6 +318,10 @@ class TurnRecorded(Placed, tag="turn_recorded"):
     input_tokens: int = 0
     output_tokens: int = 0
     excerpts: dict[int, Excerpt] = {}
+    model: str = ""
+    provider: str = ""
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
 
 
 class CostRecorded(Entry, tag="cost_recorded"):

@@ -29,24 +29,8 @@ _PROVIDERS: Final = {
     **dict.fromkeys(["mistral", "mistralai"], "mistral_ai"),
     "xai": "x_ai",
 }
-# Where a model step's result has each fact: ours and Pydantic AI's, then LangChain's, then the OpenAI Agents SDK's.
-_PLACES: Final[dict[str, tuple[type, list[str]]]] = {
-    "asked": (str, ["model"]),
-    "answered": (str, ["model_name", "response_metadata.model_name", "response_metadata.model"]),
-    "provider": (str, ["provider_name", "response_metadata.model_provider"]),
-    "input": (int, ["usage.input_tokens"]),
-    "output": (int, ["usage.output_tokens"]),
-    "cache_read": (
-        int,
-        [
-            "usage.cache_read_tokens",
-            "usage_metadata.input_token_details.cache_read",
-            "usage.input_tokens_details.cached_tokens",
-        ],
-    ),
-    "cache_write": (int, ["usage.cache_write_tokens", "usage_metadata.input_token_details.cache_creation"]),
-    "cost": (float, ["usage.cost"]),
-}
+# The fields of a reply's `usage`, which a turn has too.
+_COUNTS: Final = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 
 
 class Operation(NamedTuple):
@@ -76,7 +60,7 @@ class Conventions:
     def calls_within(self, step: Span) -> Iterator[tuple[int, Operation]]:
         """Those of a step that is more than one call to a model, such as a graph's node, each with its entry."""
         for seq, turn in () if _is_one_call(step) else step.turns:
-            yield seq, _inference(turn.agent, None, _tokens_of(turn))
+            yield seq, _inference(turn.agent, None, _read_turn(turn))
 
     def may_quote_messages(self, span: Span) -> bool:
         """Whether its error may hold what was said to a model or by one."""
@@ -100,10 +84,10 @@ class Conventions:
             return Operation(f"execute_tool {span.name}", facts | {"gen_ai.tool.type": "function"})
         if not _is_one_call(span):
             return None
-        told = _read_result(span.result)
         if span.turns:
             turn = span.turns[0][1]
-            return _inference(turn.agent, None, told | _tokens_of(turn))
+            return _inference(turn.agent, None, _read_turn(turn))
+        told = _read_result(span.result)
         model = told["asked"] or model
         # A program's decisions may come from a Python or Node file, which is no model.
         if span.name == "decide" and _is_launched_agent(span.owner) and not (model or span.tokens):
@@ -129,8 +113,8 @@ def _is_one_call(step: Span) -> bool:
     return step.is_model_call and len(step.turns) <= 1
 
 
-def _tokens_of(turn: e.TurnRecorded) -> Facts:
-    return {"input": turn.input_tokens, "output": turn.output_tokens}
+def _read_turn(turn: e.TurnRecorded) -> Facts:
+    return {"answered": turn.model or None, "provider": turn.provider} | {name: getattr(turn, name) for name in _COUNTS}
 
 
 def _requested(model: str) -> Facts:
@@ -149,12 +133,12 @@ def _inference(agent: str | None, model: str | None, told: Facts) -> Operation:
         "gen_ai.operation.name": operation,
         "gen_ai.agent.name": agent,
         "gen_ai.response.model": told.get("answered"),
-        "gen_ai.usage.input_tokens": told.get("input"),
-        "gen_ai.usage.output_tokens": told.get("output"),
-        "gen_ai.usage.cache_read.input_tokens": told.get("cache_read") or None,
-        "gen_ai.usage.cache_write.input_tokens": told.get("cache_write") or None,
+        "gen_ai.usage.input_tokens": told["input_tokens"],
+        "gen_ai.usage.output_tokens": told["output_tokens"],
+        "gen_ai.usage.cache_read.input_tokens": told["cache_read_tokens"] or None,
+        "gen_ai.usage.cache_write.input_tokens": told["cache_write_tokens"] or None,
         # The earlier name of the same count, which the SDK's own constants still have.
-        "gen_ai.usage.cache_creation.input_tokens": told.get("cache_write") or None,
+        "gen_ai.usage.cache_creation.input_tokens": told["cache_write_tokens"] or None,
         "jalon.cost": told.get("cost"),
     }
     name = facts.get("gen_ai.request.model") or told.get("answered")
@@ -163,22 +147,12 @@ def _inference(agent: str | None, model: str | None, told: Facts) -> Operation:
 
 def _read_result(result: msgspec.Raw) -> Facts:
     reply = msgspec.json.decode(result)
-    # LangChain's is the first of a list of messages, and Pydantic AI's is wrapped when it was streamed.
-    while isinstance(reply, list) and reply:
-        reply = reply[0]
-    reply = _find(reply, dict, "response") or reply
-    told = {name: _find(reply, kind, *places) for name, (kind, places) in _PLACES.items()}
-    if isinstance(reply, dict) and "output" in reply and "response_id" in reply:
-        told["provider"] = "openai"
-    return told
+    told = {"asked": _find(reply, str, "model"), "cost": _find(reply, float, "usage.cost")}
+    return told | {name: _find(reply, int, f"usage.{name}") for name in _COUNTS}
 
 
-def _find(value: Any, kind: type, *places: str) -> Any:
-    """The first value of this kind at one of these places, each a way through dicts."""
-    for place in places:
-        found = value
-        for key in place.split("."):
-            found = found.get(key) if isinstance(found, dict) else None
-        if type(found) is kind:
-            return found
-    return None
+def _find(value: Any, kind: type, place: str) -> Any:
+    """The value at the end of this way through dicts, if it is of this kind."""
+    for key in place.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if type(value) is kind else None

@@ -202,9 +202,9 @@ async def test_a_programs_decision_is_a_model_call_only_if_a_model_made_it(world
 async def test_each_turn_of_a_step_is_a_span_and_no_error_quotes_a_message(world, collector):
     @jalon.step(effect="none")
     async def node() -> None:
-        for tokens in (3, 5):
-            said = [{"role": "assistant", "text": "confidential"}]
-            jalon.current().record_turn("helper", said, input_tokens=tokens, output_tokens=1)
+        said = [{"role": "assistant", "text": "confidential"}]
+        jalon.current().record_turn("helper", said, input_tokens=3)
+        jalon.current().record_turn("helper", said, input_tokens=5, model="grok", provider="xai")
         await jalon.current().spend(0.25)
         raise ValueError("It said: confidential")
 
@@ -217,8 +217,9 @@ async def test_each_turn_of_a_step_is_a_span_and_no_error_quotes_a_message(world
     run, step, *turns = collector.spans
     assert [(it.name, it.parent_span_id, genai(it)["usage.input_tokens"]) for it in turns] == [
         ("chat", step.span_id, 3),
-        ("chat", step.span_id, 5),
+        ("chat grok", step.span_id, 5),
     ]
+    assert [genai(it)["provider.name"] for it in turns] == ["unknown", "x_ai"]
     assert (genai(step), facts(step)["jalon.cost"], len({span.span_id for span in collector.spans})) == ({}, 0.25, 4)
     assert {(span.status.message, facts(span)["error.type"]) for span in (run, step)} == {("ValueError", "ValueError")}
     assert b"confidential" not in collector.bodies[0]
@@ -244,9 +245,8 @@ async def test_another_frameworks_calls_follow_the_genai_conventions(world, coll
     [known] = map(genai, calls(collector))
     assert known["usage.input_tokens"] + known["usage.output_tokens"] == run.tokens > 0
     assert facts(collector.spans[0])["jalon.outcome"] == "done" and b"Confidential" not in collector.bodies[0]
-    if name != "LangGraph":
-        assert (known["provider.name"], known["usage.cache_read.input_tokens"]) == ("openai", 2)
-    assert ("response.model" in known) == (name in ("PydanticAI", "LangChain"))
+    assert (known["provider.name"], known["usage.cache_read.input_tokens"]) == ("openai", 2)
+    assert calls(collector)[0].name == f"chat {known['response.model']}"
 
 
 async def test_a_refusal_or_a_bad_address_is_an_error(world, collector):

@@ -124,17 +124,28 @@ class StepContext:
         messages: Sequence[Mapping[str, Any]],
         *,
         conversation: str = "",
+        model: str = "",
+        provider: str = "",
         input_tokens: int = 0,
         output_tokens: int = 0,
+        cache_read_tokens: int = 0,
+        cache_write_tokens: int = 0,
     ) -> None:
         """Record a call to a model: its tokens, and the messages that it added to the agent's conversation.
 
         A message has a `role`, and any of `text`, `tool_calls` (`id`, `name`, `arguments`) and `tool_call_id`. Name
-        the `conversation` if one agent has several in a workflow.
+        the `conversation` if one agent has several in a workflow. `input_tokens` includes the cached ones.
         """
-        given = {"agent": agent, "conversation": conversation, "messages": messages}
+        given = {
+            "agent": agent,
+            "conversation": conversation,
+            "messages": messages,
+            "model": model,
+            "provider": provider,
+        }
         tokens = {"input_tokens": input_tokens, "output_tokens": output_tokens}
-        self.turns += (read_turn(self.name, given | tokens),)
+        cached = {"cache_read_tokens": cache_read_tokens, "cache_write_tokens": cache_write_tokens}
+        self.turns += (read_turn(self.name, given | tokens | cached),)
 
     @property
     def saved(self) -> Any:

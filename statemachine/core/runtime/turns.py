@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final
 
 import msgspec
 from msgspec import Raw
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from jalon.common.messages import Message
 from jalon.journal.format.entries import Excerpt, TurnRecorded
@@ -17,14 +17,19 @@ from jalon.statemachine.core.state.records import StepRecord
 _SHORTEST_SHARED: Final = 200
 # A tool's result reaches the model at its next call, so only the latest machines are searched.
 _MACHINES_SEARCHED: Final = 32
+_Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Turn(msgspec.Struct):
     agent: str
     conversation: str
     messages: list[Message]
-    input_tokens: Annotated[int, msgspec.Meta(ge=0)]
-    output_tokens: Annotated[int, msgspec.Meta(ge=0)]
+    model: str
+    provider: str
+    input_tokens: _Count
+    output_tokens: _Count
+    cache_read_tokens: _Count
+    cache_write_tokens: _Count
 
 
 def read_turn(step: str, given: Mapping[str, Any]) -> Turn:
@@ -42,8 +47,8 @@ def to_entry(turn: Turn, history: History, path: str, position: int, result: Raw
         results = itertools.chain([(path, position, bytes(result))], _latest_results(history))
         if len(message.text) >= _SHORTEST_SHARED and (excerpt := _find(message.text, results)):
             messages[at], excerpts[at] = replace(message, text=""), excerpt
-    data, tokens = Raw(msgspec.json.encode(messages)), (turn.input_tokens, turn.output_tokens)
-    return TurnRecorded(path, position, turn.agent, data, turn.conversation, *tokens, excerpts)
+    fields: dict[str, Any] = asdict(turn) | {"messages": Raw(msgspec.json.encode(messages))}
+    return TurnRecorded(path, position, **fields, excerpts=excerpts)
 
 
 def _latest_results(history: History) -> Iterator[tuple[str, int, bytes]]:
