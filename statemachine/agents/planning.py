@@ -27,6 +27,8 @@ FILE_WRITERS: Final = ("Write", "Edit")
 PLAN: Final = "edit"
 _DIGEST: Final = "file digest"
 _NOT_KNOWN: Final = "?"
+# Up to this size, a file may be digested on the event loop.
+_SMALL_BYTES: Final = 64 * 1024
 _OUT_OF_DATE: Final = (
     "Error: {path} may have changed since you last read it, so nothing was written. "
     "Read it again, keep what was changed, and make a new call."
@@ -57,18 +59,16 @@ class Planner:
         return os.path.normpath(os.path.join(self._folder, os.path.expanduser(str(call.arguments.get("file_path")))))
 
     async def digest_before_read(self, call: ToolCall) -> str | None:
-        """None for any other tool, and where a run of format 1 has recorded something else."""
+        """None for any other tool, for a small file that is as it was last seen, and in a run of format 1."""
+        file = self.file_of(call)
 
-        def measure() -> str:
-            with suppress(*FAILURES):
-                if (path := Path(self.file_of(call))).stat().st_size <= MAX_BYTES:
-                    return digest_of_file(path)
-            return ""
+        def is_news() -> bool:
+            return not self._seen.get(file) or _digest(file, _SMALL_BYTES) != self._seen[file]
 
         async def look() -> tuple[str, str]:
-            return await asyncio.to_thread(measure), ""
+            return await asyncio.to_thread(_digest, file, MAX_BYTES), ""
 
-        is_due = call.name == "Read" and comes_next(is_value(_DIGEST), lambda: True)
+        is_due = call.name == "Read" and comes_next(is_value(_DIGEST), is_news)
         return await find_out(_DIGEST, _TEXT, look) if is_due else None
 
     def note_success(self, call: ToolCall, read: str | None, change: Change | None) -> None:
@@ -99,3 +99,11 @@ class Planner:
         planned = await find_out(PLAN, _PLANNED, look)
         change = planned.plan
         return Planned(replace(change, path=local_path(change.path))) if change and change.path else planned
+
+
+def _digest(file: str, most_bytes: int) -> str:
+    """Empty for a file that is larger, or can't be read."""
+    with suppress(*FAILURES):
+        if (path := Path(file)).stat().st_size <= most_bytes:
+            return digest_of_file(path)
+    return ""
