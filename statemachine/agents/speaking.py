@@ -25,11 +25,12 @@ _FEWEST_CHARACTERS: Final = 500
 
 
 class Chosen(Struct, frozen=True, omit_defaults=True):
-    """`window` is its context, in tokens. `options` go into each request."""
+    """`window` is its context, in tokens. `options` are fields of `protocol`, and go into each such request."""
 
     name: str
     window: int
     options: Options = {}
+    protocol: str | None = None
 
 
 async def _choose(name: str | None, windows: dict[str, int]) -> Chosen:
@@ -46,9 +47,10 @@ async def choose_model(name: str | None, role: Role, options: Options) -> Chosen
     chosen: Chosen = await Step(_choose, effect="none", retries=retries, name="choose model")(
         name, setup.context_windows
     )
-    # Options are fields of one protocol, and those of the settings are for the first agent's.
-    settings = setup.model_options if protocol_of(chosen.name) == protocol_of(setup.model) else {}
-    return replace(chosen, options=settings | role.agent.model_options | options)
+    # By the name that was asked for, since a change of model may have put another in its place.
+    protocol = protocol_of(name)
+    settings = setup.model_options if protocol == protocol_of(setup.model) else {}
+    return replace(chosen, options=settings | role.agent.model_options | options, protocol=protocol)
 
 
 async def model_of(role: Role, parents: Chosen) -> Chosen:
@@ -97,8 +99,7 @@ class Speaker:
             # Some servers would cut it without a word.
             if self.in_use.window < min(was.window, estimate_tokens(messages)):
                 raise ContextTooLong(f"The conversation is too long for {self.in_use.name}. Use a larger model.")
-        # Options are fields of one protocol.
-        options = self.model.options if protocol_of(self.in_use.name) == protocol_of(self.model.name) else {}
+        options = self.model.options if protocol_of(self.in_use.name) == self.model.protocol else {}
         agent, turn = self._agent if voice == OWN_VOICE else f"{self._agent}:{voice}", self.replies[voice]
         return await models.send(self.in_use.name, options, messages, agent=agent, tools=tools, turn=turn)
 

@@ -96,6 +96,10 @@ def list_children(history: History, *, is_owned: bool, now: int | None) -> list[
         seconds = max(end - machine.started_at, 0) / SECOND
         error = failure.describe() if failure else None
         at = machine.visit.state if machine.visit else None
+        # An agent notes a new model only with that model's first reply.
+        changed = history.model_change.model if history.model_change and state != "done" else None
+        if changed and changed not in about.get("model", changed):
+            about = about | {"model": changed}
         return Child(machine.path, parent, machine.name, state, reason, seconds, tokens, error, at, about)
 
     return subtree(history.root, "")

@@ -137,10 +137,14 @@ async def test_an_error_inside_a_200_is_that_error(world, team, service):
 @pytest.mark.parametrize("service", [Google], indirect=True)
 async def test_options_stay_with_their_protocol(world, team, service):
     team.in_order(Main=[Response({"error": "Unknown field"}, 400)])
-    service.answers = [("End.",)]
+    service.answers = [("End.",), ("More.",)]
     assert "NAME=null" in (await world.run(team.call(model_options={"seed": 1}))).error
     await world.change_model(service.model)
+    assert (await world.inspect()).to_json()["model"] == service.model
     assert (await world.resume()).result == "End." and "seed" not in service.server.requests[-1].body
+    async with world.engine() as engine:
+        assert (await engine.resume(await engine.tell("run", "More."))).result == "More."
+    assert "seed" not in service.server.requests[-1].body
 
 
 @pytest.mark.parametrize("service", [Google], indirect=True)
