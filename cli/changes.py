@@ -62,7 +62,8 @@ def undo(
     show(_refusals(found), stderr=True)
     restored = sum(file.state == "restored" for file in found.files)
     if found.files:
-        note(f"As before the run: {restored:,} of {count_of(len(found.files), 'file')}.")
+        before = "its recorded changes" if found.unrecorded else "the run"
+        note(f"As before {before}: {restored:,} of {count_of(len(found.files), 'file')}.")
     if as_json:
         print_json(found.to_json())
     raise typer.Exit(int(restored < len(found.files)))

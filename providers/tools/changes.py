@@ -60,13 +60,15 @@ def describe(path: Path, old: bytes | None, new: bytes, summary: str, workspace:
     return Change(before, digest(new), workspace.result(summary), real, storable(secrets.redact(diff)), undo)
 
 
-def apply(named: str, change: Change, content: Callable[[], bytes], workspace: Workspace) -> ToolResult:
-    """Write atomically, provided that the file is still as it was. Doing so again changes nothing."""
-    path = workspace.locate(named)
+def apply(
+    named: str, change: Change, content: Callable[[], bytes], workspace: Workspace, *, is_repeat: bool = False
+) -> ToolResult:
+    """Write atomically, provided that the file is still as it was. Only a repeat may find its work done."""
+    path, expected = workspace.locate(named), (change.before, change.after) if is_repeat else (change.before,)
     try:
         with WRITING:
             is_same_file = change.path in ("", os.path.realpath(path))
-            if not is_same_file or (now := digest_of_file(path)) not in (change.before, change.after):
+            if not is_same_file or (now := digest_of_file(path)) not in expected:
                 raise ToolFailure(
                     f"{named} has changed since this call was made, so nothing was written. "
                     "Read it again, keep what was changed, and make a new call."

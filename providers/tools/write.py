@@ -36,12 +36,14 @@ def plan_write(arguments: Write, workspace: Workspace) -> Change:
     return changes.describe(path, old, data, f"Wrote {len(data)} bytes to {arguments.file_path}.", workspace)
 
 
-def write(arguments: Write, workspace: Workspace, change: Change | None = None) -> ToolResult:
+def write(
+    arguments: Write, workspace: Workspace, change: Change | None = None, *, is_repeat: bool = False
+) -> ToolResult:
     """With no `change`, it replaces whatever the file holds now."""
     if isinstance(planned := change or plan_write(arguments, workspace), ToolResult):
         return planned
     content = functools.partial(_in_style_of, workspace.locate(arguments.file_path), arguments.content.encode())
-    return changes.apply(arguments.file_path, planned, content, workspace)
+    return changes.apply(arguments.file_path, planned, content, workspace, is_repeat=is_repeat)
 
 
 def _in_style_of(path: Path, data: bytes) -> bytes:

@@ -16,8 +16,8 @@ from jalon.statemachine.agents.digests import digest, estimate_tokens
 from jalon.statemachine.agents.dispatch import Pause, ToolDispatcher, answer_call, say
 from jalon.statemachine.agents.notices import Notices
 from jalon.statemachine.agents.occasions import occasion
-from jalon.statemachine.agents.planning import Planner
 from jalon.statemachine.agents.role import Role
+from jalon.statemachine.agents.seen_files import SeenFiles
 from jalon.statemachine.agents.speaking import OWN_VOICE, Speaker
 from jalon.statemachine.core.frontend import Call, StepFailed, log, remember
 
@@ -45,7 +45,7 @@ class Brief(NamedTuple):
     """What an agent is asked. One that `listens` is a run's own, which `jalon tell` reaches.
 
     `earlier` is a finished run's conversation that this one continues, and `recap` its digest, for any reader who
-    doesn't have it. `background` is as in `Notices`.
+    doesn't have it. `background` is as in `Notices`, and `files` is what `SeenFiles` knows from earlier rounds.
     """
 
     objective: str
@@ -54,6 +54,7 @@ class Brief(NamedTuple):
     earlier: Sequence[Message] = ()
     recap: str = ""
     background: Mapping[str, str] = {}
+    files: Mapping[str, str] = {}
 
 
 class Conversation:
@@ -71,7 +72,7 @@ class Conversation:
         # Set when a loop's agent has ended its round.
         self.pause: Pause | None = None
         self.notices = Notices(role, brief.background)
-        self._planner = Planner(role.setup.project.working_directory, brief.earlier)
+        self.seen = SeenFiles(role.setup.project.working_directory, brief.earlier, brief.files)
         self._delegate = delegate
         self._earlier = brief.earlier
         self._misfits = 0
@@ -112,7 +113,7 @@ class Conversation:
     async def work(self, role: Role | None = None) -> str:
         """Up to its next answer. With `role`, it has that one's tools meanwhile."""
         role = role or self.role
-        dispatcher = ToolDispatcher(role, self._delegate, self.notices, self._planner, self.speaker.model.name)
+        dispatcher = ToolDispatcher(role, self._delegate, self.notices, self.seen, self.speaker.model.name)
         await self.listen()
         while not await self.allowance.is_spent():
             self.allowance.steps += 1

@@ -12,9 +12,10 @@ from jalon.specs.text import InvalidFile
 from jalon.statemachine import models
 from jalon.statemachine.agents.authority import Authority
 from jalon.statemachine.agents.notices import Notices
-from jalon.statemachine.agents.planning import FILE_WRITERS, Planned, Planner
+from jalon.statemachine.agents.planning import Planned, plan_change
 from jalon.statemachine.agents.role import Role
-from jalon.statemachine.agents.tools import Tools, as_text, checked
+from jalon.statemachine.agents.seen_files import FILE_WRITERS, SeenFiles
+from jalon.statemachine.agents.tools import Tools, as_text, checked, is_failure
 from jalon.statemachine.core import frontend
 from jalon.statemachine.core.frontend import NOT_AUTHORIZED, Call, Rejected, StepFailed, approve, ask
 
@@ -44,12 +45,12 @@ class ToolDispatcher:
     """`pause` is set once a loop's agent has asked for its next round."""
 
     def __init__(
-        self, role: Role, delegate: Callable[[Role, str], Call[str]], notices: Notices, planner: Planner, model: str
+        self, role: Role, delegate: Callable[[Role, str], Call[str]], notices: Notices, seen: SeenFiles, model: str
     ) -> None:
         self._role = role
         self._delegate = delegate
         self._notices = notices
-        self._planner = planner
+        self._seen = seen
         self._model = model
         self.pause: Pause | None = None
         self._authority = Authority(role)
@@ -57,12 +58,13 @@ class ToolDispatcher:
 
     async def answer(self, calls: Sequence[ToolCall]) -> list[Message]:
         """Every approval opens at once. A write waits for the calls before it, and the others for earlier writes."""
+        self._seen.begin_reply()
         if len(calls) == 1:
             return [await self._answer(calls[0], [])]
         branches = []
         last_write: list[frontend.Latch] = []
         reads: list[frontend.Latch] = []
-        files = [self._planner.file_of(call) if call.name in FILE_WRITERS else None for call in calls]
+        files = [self._seen.file_of(call) if call.name in FILE_WRITERS else None for call in calls]
         for index, call in enumerate(calls):
             done, after = frontend.Latch(), [] if call.name == "RequestIntervention" else last_write
             if self._role.effect_of(call.name) != "none":
@@ -88,10 +90,10 @@ class ToolDispatcher:
         """A change that stands on an earlier call's can be worked out only once that call has run."""
         if follows_same_file and not isinstance(frontend.next_recorded(), frontend.records.RequestRecord):
             await _wait_for(after)
-        planned = await self._planner.plan(call, self._authority)
+        planned = await plan_change(call, self._authority, self._seen)
         if planned and planned.failure and after and not follows_same_file:
             await _wait_for(after)
-            return await self._planner.plan(call, self._authority)
+            return await plan_change(call, self._authority, self._seen)
         return planned
 
     def _subject(self, call: ToolCall, why: str, planned: Planned | None) -> dict[str, Any]:
@@ -140,10 +142,10 @@ class ToolDispatcher:
         return f"The next round starts in {given.after}."
 
     async def _use_tool(self, call: ToolCall, planned: Planned | None, *, is_approved: bool) -> Message:
-        planned = planned or await self._planner.plan(call, self._authority)
+        planned = planned or await plan_change(call, self._authority, self._seen)
         if planned and planned.failure:
             return await answer_call(call, planned.failure)
-        change, read = planned.plan if planned else None, await self._planner.digest_before_read(call)
+        change, read = planned.plan if planned else None, await self._seen.digest_before_read(call)
         if call.name in FILE_WRITERS:
             use = self._tools.change_step(call.name, change)(call.arguments)
         else:
@@ -154,8 +156,10 @@ class ToolDispatcher:
         except StepFailed as failure:
             return await answer_call(call, failure.message if failure.type == NOT_AUTHORIZED else f"Error: {failure}")
         self._notices.note_result(call, text)
-        if not text.startswith("Error: "):
-            self._planner.note_success(call, read, change)
+        if call.name == "Read":
+            self._seen.note_read(call, read, text)
+        elif call.name in FILE_WRITERS and not is_failure(text):
+            self._seen.note_change(call, change)
         return Message("tool", text, tool_call_id=call.id)
 
     async def _launch(self, call: ToolCall) -> str:

@@ -102,6 +102,9 @@ class Lead:
             autonomy=role.tier or DEFAULT_TIER,
             verification=None if role.is_verified or order.is_goal else "skipped",
         )
+        check = self.check if order.is_goal else None
+        if self.check and not check:
+            await facts.warn(f"the check `{self.check}` is not run, since this task doesn't start with /goal")
         skill = next((skill for skill in role.setup.project.skills if skill.name == order.skill), None)
         if schedule := _schedule_of_this_run():
             from jalon.statemachine.agents.scheduling import recall
@@ -117,9 +120,10 @@ class Lead:
             if not is_gated:
                 await execution.begin(conversation, *notes)
             return await execution.finish(conversation, facts, is_verified=role.is_verified)
-        rounds = Rounds(dataclasses.replace(role, paces=not order.is_goal), speaker.model, brief, notes, self.check)
+        rounds = Rounds(dataclasses.replace(role, paces=not order.is_goal), speaker.model, brief, notes, check)
         try:
-            start = Course(conversation.kept, dict(speaker.replies), background=conversation.notices.background)
+            background, files = conversation.notices.background, conversation.seen.news
+            start = Course(conversation.kept, dict(speaker.replies), background=background, files=files)
             course = await rounds.run(start, self.max_rounds)
         except StepFailed as failure:
             if failure.matches(execution.VerificationFailed):

@@ -38,9 +38,9 @@ async def record_follow_up(host: Host, run_id: str, text: str, new_id: str) -> s
     history, last = await _read(host, run_id)
     given, order = JSON.load(history.created.input), launch.order_of(text)
     was_side = not given.get("verbatim") and launch.order_of(given["task"]).is_side
-    arguments = {name: given.get(name) for name in ("autonomy", "plan")}
-    arguments |= {name: given.get(name) for name in ("check", "max_rounds") if order.is_goal}
+    arguments = {name: given.get(name) for name in ("autonomy", "plan", "check")}
     arguments |= {
+        "max_rounds": given.get("max_rounds") if order.is_goal else None,
         "task": f"/side {text}" if was_side else text,
         "earlier": _answered(last.messages[1:]) if last else None,
     }

@@ -24,6 +24,7 @@ ROUNDS: Final = "max_rounds"
 DEFAULT_ROUNDS: Final = 20
 # A checkpoint holds no more of the past than this, so a late round resumes as fast as an early one.
 _ROUNDS_RECALLED: Final = 3
+_FILES_RECALLED: Final = 500
 _REPORT_CHARACTERS: Final = 6000
 
 
@@ -42,6 +43,7 @@ class Course(Struct, frozen=True, omit_defaults=True):
     failed_check: str = ""
     # Those of the sub-agents, whose own records a checkpoint drops.
     warnings: list[str] = []
+    files: dict[str, str] = {}
 
 
 class _Round(Struct, frozen=True, omit_defaults=True):
@@ -56,6 +58,7 @@ class _Round(Struct, frozen=True, omit_defaults=True):
     background: dict[str, str] = {}
     failed_check: str = ""
     warnings: list[str] = []
+    files: dict[str, str] = {}
 
 
 @dataclass
@@ -93,6 +96,8 @@ class Rounds:
         late = await steering.listen()
         course = replace(course, kept=[*course.kept, *done.heard, *late], replies=done.replies, rounds=number)
         course = replace(course, background=done.background, failed_check=done.failed_check, warnings=done.warnings)
+        files = [*(it for it in course.files.items() if it[0] not in done.files), *done.files.items()]
+        course = replace(course, files=dict(files[-_FILES_RECALLED:]))
         if status == "complete" and not late:
             return "end", replace(course, recent=[], result=done.report, facts=done.facts)
         told = prompts.NEXT_ROUND if self.role.paces else prompts.follow_up(verdict.reason, verdict.follow_up)
@@ -106,7 +111,8 @@ class Rounds:
     async def _execute(self, course: Course) -> _Round:
         role, facts = self.role, Facts(course.warnings)
         await facts.note(model=self.model.name)
-        brief = self.brief._replace(background=course.background, earlier=() if course.rounds else self.brief.earlier)
+        brief = self.brief._replace(background=course.background, files=course.files)
+        brief = brief._replace(earlier=()) if course.rounds else brief
         conversation = converse(role, Speaker(role, self.model, facts, course.replies), brief)
         conversation.kept = list(course.kept)
         conversation.reminder = prompts.LOOP if role.paces else prompts.GOAL
@@ -124,6 +130,7 @@ class Rounds:
         speaker, heard = conversation.speaker, conversation.kept[len(course.kept) :]
         done = _Round(report, heard, dict(speaker.replies), facts.shown, background=conversation.notices.background)
         done = replace(done, warnings=list(dict.fromkeys([*course.warnings, *warnings_of_sub_agents()])))
+        done = replace(done, files=conversation.seen.news)
         if role.paces:
             return replace(done, sleep_seconds=conversation.pause.seconds if conversation.pause else 0)
         checked = await run_check(role, self.check) if self.check else None

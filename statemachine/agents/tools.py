@@ -54,6 +54,10 @@ def as_text(result: object) -> str:
     return result if isinstance(result, str) else json.dumps(plain(result), ensure_ascii=False)
 
 
+def is_failure(text: str) -> bool:
+    return text.startswith("Error: ")
+
+
 def checked(tool: str, arguments: Given) -> Any:
     """A built-in tool's arguments as their Struct. They were found to fit before the call was allowed."""
     return catalog.check_arguments(ARGUMENTS[tool], arguments)
@@ -135,7 +139,7 @@ class Tools:
             if name == "Edit" and change:
                 result = edit.apply_edit(given, change, workspace)
             else:
-                result = write.write(given, workspace, change)
+                result = write.write(given, workspace, change, is_repeat=current().attempt > 1)
             if result.is_error:
                 log(f"{name} was not carried out: {result.text}")
             return as_text(result)

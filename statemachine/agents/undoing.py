@@ -14,7 +14,8 @@ from jalon.journal.store.reader import Reader
 from jalon.providers.tools.changes import Change
 from jalon.providers.tools.files import digest, digest_of_file, replace_file
 from jalon.providers.tools.workspace import FAILURES, ToolFailure
-from jalon.statemachine.agents.planning import FILE_WRITERS, PLAN, Planned
+from jalon.statemachine.agents.planning import PLAN, Planned
+from jalon.statemachine.agents.seen_files import FILE_WRITERS
 from jalon.statemachine.agents.tools import TOOL_CALLS
 from jalon.statemachine.core.frontend import Refused, local_path
 from jalon.statemachine.core.runs import Host, require_run

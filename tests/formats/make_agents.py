@@ -29,7 +29,7 @@ def relative(_, path):
 
 async def record_runs():
     async with Engine("journal.db") as engine:
-        for name in ("writer", "editor", "checker"):
+        for name in ("writer", "editor", "checker", "rewriter"):
             await engine.run(jalon.agent(f".jalon/agents/{name}.md")("Go."), id=name)
 
 

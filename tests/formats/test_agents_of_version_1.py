@@ -28,6 +28,17 @@ async def test_its_open_write_goes_on_and_its_next_is_bound_to_the_file(db):
     assert (changes.unrecorded, len(changes.files)) == (2, 1)
 
 
+@pytest.mark.parametrize("is_edited", [False, True])
+async def test_its_open_write_is_made_unless_the_file_has_changed_since_its_read(db, is_edited):
+    if is_edited:
+        Path("notes.txt").write_text("mine\n")
+    async with Engine(db) as engine:
+        await engine.approve("rewriter", "r1")
+        assert (await engine.resume("rewriter")).result == "Rewritten."
+        assert (await engine.replay("rewriter")).divergence is None
+    assert Path("notes.txt").read_text() == ("mine\n" if is_edited else "new\n")
+
+
 async def test_its_edits_of_one_file_that_were_asked_together_go_on_in_order(db):
     async with Engine(db, script=Script(approve=True)) as engine:
         assert (await engine.resume("editor", wait=True)).result == "Edited."

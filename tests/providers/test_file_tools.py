@@ -159,7 +159,7 @@ def test_the_digest_tells_whether_an_edit_happened(workspace, file):
     assert check_edit(arguments, plan, workspace) == "not_applied"
     assert apply_edit(arguments, plan, workspace) == plan.result == ToolResult("Replaced 2 occurrences in f.")
     assert check_edit(arguments, plan, workspace) == "applied"
-    assert apply_edit(arguments, plan, workspace) == plan.result
+    assert "has changed since" in apply_edit(arguments, plan, workspace).text
     assert file.read_text() == "aa-aa"
     file.write_text("a by someone else")
     assert check_edit(arguments, plan, workspace) == "unknown"

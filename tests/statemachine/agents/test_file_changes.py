@@ -22,6 +22,10 @@ def edit(path, old, new):
     return call("Edit", {"file_path": path, "old_string": old, "new_string": new})
 
 
+ASK, WHOLE = use("RequestIntervention", question="?"), write("notes.txt", "new\n")
+PART = use("Read", file_path="notes.txt", limit=1)
+
+
 @pytest.fixture
 def notes(team):
     return team.write("notes.txt", LINES)
@@ -85,8 +89,8 @@ async def test_an_edit_that_cannot_be_made_asks_nobody_unless_that_would_tell_of
 
 @pytest.mark.parametrize("meanwhile", [[], [reply(edit("notes.txt", "line 9", "9"))]])
 async def test_an_allowed_write_keeps_what_a_person_has_changed_since_the_read(world, team, notes, meanwhile):
-    ask, whole = use("RequestIntervention", question="?"), reply(write("notes.txt", "new\n"))
-    team.script = {"Main": [READ, ask, *meanwhile, whole, ask, READ, whole, reply(write("notes.txt", "2")), "End."]}
+    whole = reply(WHOLE)
+    team.script = {"Main": [READ, ASK, *meanwhile, whole, ASK, READ, whole, reply(write("notes.txt", "2")), "End."]}
     await world.run(team.call(permission_mode="allow"))
     notes.write_text(LINES + "mine\n")
     await world.reply("r1", "Yes.")
@@ -97,7 +101,58 @@ async def test_an_allowed_write_keeps_what_a_person_has_changed_since_the_read(w
     assert (await world.replay()).divergence is None
 
 
-def test_so_does_one_in_a_run_that_continues_the_conversation(project, team, notes, monkeypatch):
+@pytest.mark.parametrize(
+    ("then", "is_written"),
+    [
+        ([reply(call("Read", {"file_path": "notes.txt"}), WHOLE)], False),
+        ([reply(write("link", "new\n"))], False),
+        ([PART, reply(WHOLE)], False),
+        ([reply(WHOLE), PART, reply(WHOLE)], True),
+        ([reply(call("Read", {"file_path": "link"}), edit("notes.txt", "mine", "ours")), reply(WHOLE)], True),
+    ],
+    ids=["in the same reply", "by a link", "after a part", "after a part, once told", "after its own edit"],
+)
+async def test_only_a_read_that_the_model_has_seen_lets_that_write_through(world, team, notes, then, is_written):
+    (team.folder / "link").symlink_to(notes)
+    team.script = {"Main": [READ, ASK, *then, "End."]}
+    await world.run(team.call(permission_mode="allow"))
+    notes.write_text(LINES + "mine\n")
+    await world.reply("r1", "Yes.")
+    assert ((await world.resume()).result, notes.read_text()) == ("End.", "new\n" if is_written else LINES + "mine\n")
+    assert (await world.replay()).divergence is None
+
+
+async def test_a_file_that_a_read_found_missing_is_not_written_over_once_it_exists(world, team):
+    team.script = {"Main": [use("Read", file_path="~\0/x"), READ, ASK, reply(WHOLE), "End."]}
+    await world.run(team.call(permission_mode="allow"))
+    notes = team.write("notes.txt", "mine\n")
+    await world.reply("r1", "Yes.")
+    assert ((await world.resume()).result, notes.read_text()) == ("End.", "mine\n")
+
+
+@pytest.mark.parametrize("is_edited", [True, False])
+@pytest.mark.parametrize("pause", ["blocked", "gate"])
+async def test_what_was_read_outlasts_a_goals_gate_and_rounds(world, team, notes, pause, is_edited):
+    verdicts = ['{"blocked": true}'] * (pause == "blocked") + ['{"complete": true}']
+    team.in_order(Main=[READ, "I would write.", reply(WHOLE), "End."], verifier=verdicts)
+    await world.run(team.call("/goal Go.", permission_mode="allow", plan=pause == "gate"))
+    if is_edited:
+        notes.write_text("mine\n")
+    await (world.approve("r1") if pause == "gate" else world.reply("r1", "Yes."))
+    assert ((await world.resume()).result, notes.read_text()) == ("End.", "mine\n" if is_edited else "new\n")
+    assert (await world.replay()).divergence is None
+
+
+async def test_undo_leaves_a_file_that_a_person_made_just_as_the_write_would_have(world, team):
+    team.script = {"Main": [reply(WHOLE), "End."]}
+    await world.run(team.call())
+    notes = team.write("notes.txt", "new\n")
+    await world.approve("r1")
+    await world.resume()
+    assert (await world.undo()).files == [] and notes.exists()
+
+
+def test_a_run_that_continues_the_conversation_reads_before_it_writes(project, team, notes, monkeypatch):
     team.script = {"Main": [READ, "Read.", reply(write("notes.txt", "new\n")), "End."]}
     here = in_process(project, monkeypatch)
     here("run Main --permission-mode allow -q")

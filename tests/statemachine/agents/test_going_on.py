@@ -31,6 +31,14 @@ def test_a_round_is_complete_only_if_its_check_passes_and_the_next_sees_the_outp
     assert "No such file" in team.last_told("Main", 1) and "passed" in team.last_told("verifier")
 
 
+def test_a_check_outlasts_a_follow_up_that_is_no_goal_and_says_that_it_was_not_run(here, team):
+    team.in_order(Main=["One.", "Two.", "Three."], verifier=[COMPLETE] * 2)
+    here("run Main --goal Fix. --check 'echo ran >> checks' -q")
+    assert "is not run" in json.loads(here("tell last More. --json -q").stdout)["warning"]
+    here("tell last '/goal Again.' -q")
+    assert (team.folder / "checks").read_text() == "ran\nran\n"
+
+
 async def test_a_failed_check_is_still_seen_after_a_blocked_round_is_answered(world, team):
     team.in_order(Main=["Stuck.", ASK], verifier=['{"blocked": true, "reason": "Which?"}'])
     await world.run(team.call("/goal Go.", check="ls absent"))
