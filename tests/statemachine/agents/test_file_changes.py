@@ -7,6 +7,7 @@ from support.model_server import call, reply
 from support.team import KEY, bash, launch, use
 
 import jalon
+from jalon.providers.tools.files import replace_file
 from jalon.statemachine.core.engine import relocation
 from jalon.testing import Script, crash_sweep
 
@@ -141,6 +142,19 @@ async def test_what_was_read_outlasts_a_goals_gate_and_rounds(world, team, notes
     await (world.approve("r1") if pause == "gate" else world.reply("r1", "Yes."))
     assert ((await world.resume()).result, notes.read_text()) == ("End.", "mine\n" if is_edited else "new\n")
     assert (await world.replay()).divergence is None
+
+
+async def test_a_write_that_a_crash_left_unrecorded_is_found_done_and_can_be_undone(world, team, notes, monkeypatch):
+    def replace_then_crash(path, data):
+        replace_file(path, data)
+        world.crash_once("written")
+
+    monkeypatch.setattr("jalon.providers.tools.changes.replace_file", replace_then_crash)
+    team.script = {"Main": [reply(WHOLE), "End."]}
+    await world.crash(team.call(permission_mode="allow"))
+    assert (await world.resume()).result == "End." and "Wrote 4 bytes" in team.last_told("Main")
+    await world.undo()
+    assert (world.effects, notes.read_text()) == (["written"], LINES)
 
 
 async def test_undo_leaves_a_file_that_a_person_made_just_as_the_write_would_have(world, team):
