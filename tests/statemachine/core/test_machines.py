@@ -150,10 +150,10 @@ async def test_a_live_machine_holds_no_more_as_it_goes_on(world, monkeypatch):
         await jalon.gather(child(count))
         await jalon.race(jalon.now(), jalon.approve(count, timeout="2d"), jalon.signal("never", timeout="2d"))
         await jalon.race(jalon.approve(count, timeout="2d"), jalon.now())
-        if count in range(50, 100, 7) or count in range(450, 500, 7):
+        if count in range(50, 100, 7) or count in range(2950, 3000, 7):
             # A step waits until all that is queued has been written.
             await jalon.step(measure, effect="none")()
-        return "again" if count < 500 else "stop", count + 1
+        return "again" if count < 3000 else "stop", count + 1
 
     async def measure() -> None:
         gc.collect()
@@ -167,8 +167,9 @@ async def test_a_live_machine_holds_no_more_as_it_goes_on(world, monkeypatch):
 
     # On the real clock, since the tests' one keeps every timer.
     async with jalon.Engine(world.db) as engine:
-        assert (await engine.run(main())).result == 501
-    assert min(held[8:]) - min(held[:8]) < 400, held
+        assert (await engine.run(main())).result == 3001
+    # The count swings by over a thousand. A leak of one block a turn would add 2,900.
+    assert min(held[8:]) - min(held[:8]) < 2000, held
 
 
 @dataclasses.dataclass
