@@ -237,7 +237,8 @@ def _as_text(result: "types.CallToolResult", secrets: Secrets) -> str:
             parts.append(f"[Left out: {block.type} of type {block.mime_type}]")
     structured = result.structured_content
     if structured is not None and not _repeats(structured, parts):
-        parts.append(json.dumps(_redact_strings(structured, secrets), ensure_ascii=False))
+        # Once written as JSON, a secret with a quote or a backslash would no longer be recognised.
+        parts.append(json.dumps(secrets.redact_json(structured), ensure_ascii=False))
     return "\n".join(parts) or "[No output.]"
 
 
@@ -256,15 +257,6 @@ def _parse_json(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         return text
-
-
-def _redact_strings(value: Any, secrets: Secrets) -> Any:
-    """Once written as JSON, a secret with a quote or a backslash would no longer be recognised."""
-    if isinstance(value, dict):
-        return {secrets.redact(key): _redact_strings(item, secrets) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_redact_strings(item, secrets) for item in value]
-    return secrets.redact(value) if isinstance(value, str) else value
 
 
 def _plain(name: str) -> str:

@@ -1,7 +1,8 @@
 """Keeping secrets out of output and out of the environment of commands."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 REDACTED = "[redacted]"
 
@@ -34,6 +35,14 @@ class Secrets:
         for value in self._values:
             text = text.replace(value, REDACTED)
         return text
+
+    def redact_json(self, value: Any, other: Callable[[Any], Any] = lambda it: it) -> Any:
+        """A copy of a JSON value. `other` is given each part of it that is neither a text nor a container."""
+        if isinstance(value, dict):
+            return {self.redact(key): self.redact_json(item, other) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.redact_json(item, other) for item in value]
+        return self.redact(value) if isinstance(value, str) else other(value)
 
     def redact_around_gap(self, head: str, tail: str) -> tuple[str, str]:
         """Redact the two ends of a text whose middle is lost, where a secret may have been cut in two."""

@@ -40,13 +40,9 @@ class Vault:
 
     def redact(self, value: Any) -> Any:
         """A copy of a JSON value. A number that shows a secret becomes text, and so fits no type."""
-        if isinstance(value, dict):
-            return {self.hidden.redact(key): self.redact(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.redact(item) for item in value]
-        if isinstance(value, str):
-            return self.hidden.redact(value)
-        return REDACTED if type(value) in (int, float) and str(value) in self._values.values() else value
+        return self.hidden.redact_json(
+            value, lambda it: REDACTED if type(it) in (int, float) and str(it) in self._values.values() else it
+        )
 
 
 def _read(source: Source) -> str:
