@@ -3,7 +3,7 @@
 from jalon.statemachine.core.clock import Clock
 from jalon.statemachine.core.engine.claims import refuse_if_owned
 from jalon.statemachine.core.engine.control import cancel, request_cancel, stop
-from jalon.statemachine.core.engine.creation import check_name, describe_run, new_id, require_workflow
+from jalon.statemachine.core.engine.creation import RESERVED_US, check_name, describe_run, new_id, require_workflow
 from jalon.statemachine.core.engine.dispatch import LocalDispatcher
 from jalon.statemachine.core.engine.engine import Engine
 from jalon.statemachine.core.engine.host import Host, current_host
@@ -19,9 +19,8 @@ from jalon.statemachine.core.state.decisions import Purpose
 from jalon.statemachine.core.views.run import Run, RunSummary, describe_approvers, history_of
 
 __all__ = [
-    "PATIENCE_US", "AnyWorkflow", "ClaimOptions", "Clock", "Engine", "Host", "LocalDispatcher", "Permit", "Purpose",
-    "Run", "RunOwned", "RunSummary", "answer", "cancel", "check_name", "current_host", "describe_approvers",
+    "PATIENCE_US", "RESERVED_US", "AnyWorkflow", "ClaimOptions", "Clock", "Engine", "Host", "LocalDispatcher", "Permit",
+    "Purpose", "Run", "RunOwned", "RunSummary", "answer", "cancel", "check_name", "current_host", "describe_approvers",
     "describe_run", "fold_snapshot", "history_of", "new_id", "read_tags", "refuse_if_owned", "request_cancel",
-    "require_run",
-    "require_unended", "require_workflow", "stop", "target_of",
+    "require_run", "require_unended", "require_workflow", "stop", "target_of",
 ]  # fmt: skip

@@ -19,7 +19,15 @@ from jalon.journal.store.store import Store
 from jalon.specs.orders import read_order
 from jalon.specs.timing import Timing, read_time, read_timing
 from jalon.statemachine.core.frontend import LIMIT_NAMES, Call, Duration, InvalidInput, Limits, Refused, to_microseconds
-from jalon.statemachine.core.runs import ClaimOptions, Clock, Host, describe_run, request_cancel, require_workflow
+from jalon.statemachine.core.runs import (
+    RESERVED_US,
+    ClaimOptions,
+    Clock,
+    Host,
+    describe_run,
+    request_cancel,
+    require_workflow,
+)
 from jalon.statemachine.schedules import workflow
 from jalon.statemachine.schedules.job import Edit, JobSettings, Launch, Progress, ScheduledJob, is_over, key_of
 from jalon.statemachine.schedules.status import ScheduleView, preview, read_schedule, run_json
@@ -31,8 +39,6 @@ Times = list[str]
 
 MAX_LISTED: Final = 10_000
 MAX_NOTES_CHARACTERS: Final = 20_000
-# Workers leave a run alone for this long, so that whoever asked for it can run it.
-_RESERVED_US: Final = 10 * SECOND
 
 
 class UnknownSchedule(InvalidInput):
@@ -183,7 +189,7 @@ class Schedules:
             job, previous = view.job, view.previous
             if previous and not is_over(previous):
                 raise Refused(f"The last run of {name}, {previous.id}, is unfinished. Resume it or cancel it first.")
-            created = replace(job.creation(view.row.id, secrets.token_hex(16), now), reserved_until=now + _RESERVED_US)
+            created = replace(job.creation(view.row.id, secrets.token_hex(16), now), reserved_until=now + RESERVED_US)
             if store.create(job.next_run_id, created, own=False) is None:
                 raise Refused(f"The schedule {name} is starting a run at this moment.")
             self._post(store, view, Edit(job.terms, runs=job.progress.runs + 1))

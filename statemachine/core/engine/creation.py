@@ -32,7 +32,7 @@ from jalon.statemachine.core.runtime.context import current, current_scope
 from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.text import as_line
 
-_RESERVED_US: Final = 10 * SECOND
+RESERVED_US: Final = 10 * SECOND
 _MAX_NAME_CHARACTERS: Final = 200
 _MAX_PRIORITY: Final = 10**9
 _NOT_SERVED: Final = (
@@ -134,7 +134,7 @@ def describe_run(
         read_limits(limits),
         optional_microseconds(timeout),
         parent,
-        reserved_until=now + _RESERVED_US if call.is_reserved else None,
+        reserved_until=now + RESERVED_US if call.is_reserved else None,
         user=system_user(),
         notes=notes,
         notes_digest=notes_digest,
