@@ -444,10 +444,13 @@ class Engine(core.Engine):
 
         `model` and `model_options` are as for `change_model`.
         """
-        from jalon.statemachine.agents import switching
         from jalon.statemachine.audit import fork
 
-        changes = [switching.checked_change(model, model_options)] if model is not None or model_options else []
+        changes = []
+        if model is not None or model_options:
+            from jalon.statemachine.agents import switching
+
+            changes.append(switching.checked_change(model, model_options))
         await fork.fork(self._host, id, at, fork_id := self._id(fork_id), changes)
         return await self.inspect(fork_id)
 

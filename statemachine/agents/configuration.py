@@ -67,8 +67,9 @@ def check_agent(file: str) -> Check:
         check.warnings.append(
             missing_extra(f"The model {model}", "models", ImportError("No module named 'pydantic_ai'"))
         )
+    expected = project.named_by(agent)
     for other in project.agents:
-        check.warnings += other.warnings if other.name in project.named_by(agent) else ()
+        check.warnings += other.warnings if other.name in expected else ()
         try:
             timeout_of(other)
         except InvalidInput as error:

@@ -41,10 +41,10 @@ async def plan_change(call: ToolCall, authority: Authority, seen: SeenFiles) -> 
 
     def plan() -> Planned:
         make = edit.plan_edit if call.name == "Edit" else write.plan_write
-        found = make(checked(call.name, call.arguments), authority.workspace())
+        found = make(checked(call.name, call.arguments), workspace := authority.workspace())
         if isinstance(found, ToolResult):
             return Planned(failure=as_text(found), is_unread=call.name == "Edit" and seen.is_unread(call))
-        if call.name == "Write" and seen.is_out_of_date(call, found, authority.workspace()):
+        if call.name == "Write" and seen.is_out_of_date(call, found, workspace):
             return Planned(failure=_OUT_OF_DATE.format(path=call.arguments["file_path"]))
         return Planned(replace(found, path=recorded_path(found.path)))
 

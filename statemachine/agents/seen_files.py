@@ -58,6 +58,8 @@ class SeenFiles:
 
     async def digest_before_read(self, call: ToolCall) -> str | None:
         """None for any other tool, for a small file that is as it was last seen, and in a run of format 1."""
+        if call.name != "Read":
+            return None
         file, seen = self.file_of(call), self._seen.get(_name(call))
 
         def is_news() -> bool:
@@ -66,8 +68,7 @@ class SeenFiles:
         async def look() -> tuple[str, str]:
             return await asyncio.to_thread(_digest, file, MAX_BYTES), ""
 
-        is_due = call.name == "Read" and comes_next(is_value(_DIGEST), is_news)
-        return await find_out(_DIGEST, _TEXT, look) if is_due else None
+        return await find_out(_DIGEST, _TEXT, look) if comes_next(is_value(_DIGEST), is_news) else None
 
     def note_read(self, call: ToolCall, digest: str | None, text: str) -> None:
         name = _name(call)

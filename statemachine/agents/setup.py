@@ -118,7 +118,8 @@ def enabled_servers(agent: Agent, project: Project, settings: Settings, warnings
     declared = connections.declared_servers(project.mcp_files, warnings)
     servers = {name: server for name, server in declared.items() if name not in settings.disabled_servers}
     prefixes = {f"{server_rule(name)}__" for name in servers}
-    for each in (agent, *(other for other in project.agents if other.name in project.named_by(agent))):
+    expected = project.named_by(agent)
+    for each in (agent, *(other for other in project.agents if other.name in expected)):
         named = ("__".join(entry.split("__")[:2]) for entry in each.tools or () if entry.startswith("mcp__"))
         for server in dict.fromkeys(named):
             if not any(names_tool(server, prefix) for prefix in prefixes):
