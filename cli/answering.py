@@ -229,6 +229,7 @@ def stop(id: Id, db: Db = None) -> None:
 def cancel(
     id: Id,
     clean_up: Annotated[bool, typer.Option(help="Run its clean-up steps, here if no process is running it.")] = True,
+    by: Annotated[str | None, typer.Option("--as", metavar="NAME", help="Who cancels. Default: your account.")] = None,
     db: Db = None,
 ) -> None:
     """End a run for good. jalon.Cancelled is raised in it once, so that it can clean up.
@@ -242,7 +243,7 @@ def cancel(
         # If its code can't be loaded, the engine says so, with what to do instead.
         with suppress(InvalidInput):
             running.prepare_to_run(run)
-    run = with_engine(Engine.cancel, run.id, clean_up=clean_up)
+    run = with_engine(Engine.cancel, run.id, clean_up=clean_up, by=by)
     _show_ending(run, "The cancellation is recorded, and its process is cleaning up.")
 
 

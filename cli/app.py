@@ -17,6 +17,7 @@ MODULES: Final = {
     "working": ("worker",),
     "schedules": ("schedule",),
     "serving": ("ui",),
+    "tokens": ("token",),
     "watching": ("workflows", "workflow", "logs", "result", "requests", "limiters"),
     "answering": ("approve", "reply", "resolve", "signal", "stop", "cancel", "tell", "side"),
     "agents": ("check", "permit", "agent"),

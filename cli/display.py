@@ -15,7 +15,7 @@ from jalon.cli.context import context
 from jalon.cli.terminal import as_text, line, warning_lines
 from jalon.common.times import SECOND
 from jalon.common.wording import count_of, duration, local_time
-from jalon.journal.format.entries import ROOT, SignalAwaited
+from jalon.journal.format.entries import ROOT, BatchRow, SignalAwaited
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.state.history import History
 from jalon.statemachine.core.state.money import show_amount
@@ -140,12 +140,14 @@ def facts(run: Run[Any]) -> dict[str, str]:
         "Folder": None if history.served else created.cwd,
         "Started": local_time(run.created_at),
         "Started by": created.parent,
+        "Initiator": created.initiator,
+        "Row": created.row and describe_row(created.row),
         "Fork of": created.fork_of and "{}, at entry {}".format(*created.fork_of),
         "Limits": ", ".join(f"{name}={value}" for name, value in history.limits.items()),
         "Time-out": local_time(history.deadline) if history.deadline else None,
         "Source": "differs from what the run started with" if history.source_changed else None,
         "Tokens": f"{run.tokens:,}" if run.tokens else None,
-        "Cost": _spent(run),
+        "Cost": spent(run),
         "Priority": str(run.priority) if run.priority else None,
         "Starts at": local_time(created.starts_at) if created.starts_at and run.state == "pending" else None,
         "Process": str(history.claim.pid) if history.claim and run.is_owned else None,
@@ -154,7 +156,11 @@ def facts(run: Run[Any]) -> dict[str, str]:
     return {name: value for name, value in known.items() if value}
 
 
-def _spent(run: Run[Any]) -> str | None:
+def describe_row(row: BatchRow) -> str:
+    return f"line {row.line} of {row.batch}" + (f", with the key {row.key}" if row.key else "")
+
+
+def spent(run: Run[Any]) -> str | None:
     known = show_amount(run.cost) if run.cost else None
     if not run.unpriced:
         return known
@@ -215,7 +221,8 @@ def _subject_text(subject: object) -> tuple[str, bool]:
             if tool == "Bash" and not rest:
                 notes = [f"{name}: {as_text(it)}" for name, it in given.items() if name != "command"]
                 return "\n".join([head, *notes, f"$ {given['command']}"]), False
-            if rest.keys() == {"diff", "fileDigest"} and str(rest["diff"]).startswith("--- "):
+            if rest.keys() - {"occurrences"} == {"diff", "fileDigest"} and str(rest["diff"]).startswith("--- "):
+                head += f", at {rest['occurrences']} places" if "occurrences" in rest else ""
                 return f"{head}\n{str(rest['diff']).removesuffix(chr(10))}", True
         case {"agent": _, "task": str(task), "plan": str(plan), **rest} if not rest:
             return f"Task: {task}\n\nPlan:\n{plan}", False
@@ -298,25 +305,32 @@ def failure(run: Run[Any]) -> Iterator[Text]:
                 yield line("       ", (code, "bold"))
 
 
+def flag_to_raise(run: Run[Any]) -> str:
+    """A failure that only a higher bound can lift names the flag for it."""
+    recorded = history_of(run).root.failure
+    found = recorded and re.search(r"with: resume (--.+)$", recorded.note)
+    return found[1] if found else ""
+
+
 def next_step(run: Run[Any]) -> Iterator[Text]:
     if not run.is_owned and not history_of(run).is_final:
         if (served := history_of(run).served) and (run.is_ready or run.state != "error"):
             yield line(f"It goes on in a process that serves {served}.")
             return
-        if run.counts and run.counts["error"] and run.reason != "budget":
+        if (JSON.load(history_of(run).progress) or {}).get("later_pass"):
+            return
+        if run.counts and run.counts["error"] and run.reason not in ("budget", "interrupted"):
             if any(
                 "BudgetExceeded" in cause["error"] for cause in JSON.load(history_of(run).progress).get("causes", ())
             ):
                 yield line("Rows that are out of budget go on if the command is given again with a higher --limit.")
             yield line("Retry the failed rows with --retry-failed, or: ", (context.command("resume", run.id), "cyan"))
             return
-        recorded = history_of(run).root.failure
-        # A failure that only a higher bound can lift names the flag for it.
-        raised = recorded and re.search(r"with: resume (--.+)$", recorded.note)
+        raised = flag_to_raise(run)
         when = "Go on with" if raised else _BEFORE_A_RESUME.get(run.reason, "Go on with")
         if run.requests and run.state == "waiting":
             when = "Once it is answered, go on with"
-        yield line(f"{when}: ", (context.command("resume", run.id, raised[1] if raised else ""), "cyan"))
+        yield line(f"{when}: ", (context.command("resume", run.id, raised), "cyan"))
 
 
 def outcome(run: Run[Any], *, most: int) -> list[Text]:
@@ -351,9 +365,17 @@ def _batch_summary(run: Run[Any]) -> Iterator[Text]:
     if (tally := JSON.load(history_of(run).progress)) is None:
         return
     yield line("Rows: ") + _row_counts(tally)
-    for cause in tally.get("causes", ()):
-        yield line((f"  {cause['count']:,} failed", "red"), f", such as line {cause['line']}: ", cause["error"])
-        yield line("    ", (context.command("workflow", cause["run"]), "cyan"))
+    if later := tally.get("later_pass"):
+        yield line(
+            "  That is as it last said. A later pass has them now: ", (context.command("workflow", later), "cyan")
+        )
+    for cause in (causes := tally.get("causes", ())):
+        example = f", such as line {cause['line']}" if cause["line"] else ""
+        yield line((f"  {cause['count']:,} failed", "red"), f"{example}: ", cause["error"])
+        if cause["run"]:
+            yield line("    ", (context.command("workflow", cause["run"]), "cyan"))
+    if causes and (others := tally["counts"]["error"] - sum(cause["count"] for cause in causes)) > 0:
+        yield line((f"  {others:,} failed", "red"), " of other causes. --out and the dashboard have them all.")
     if count := tally.get("outdated"):
         lines = ", ".join(map(str, tally["outdated_lines"])) + (", …" if count > len(tally["outdated_lines"]) else "")
         yield line(

@@ -49,7 +49,9 @@ _FLAGS: Final = {
     "max_agent_steps": _flag("N", "steps before an agent must answer. Default: 8.", int),
     "parallel_limits_json": _flag("JSON", """the host's limits, as in '{"maxExternalCalls": 2}'."""),
     "human_decisions_json": _flag("JSON", """approvals decided by their places, as in '{"/:2": "approved"}'."""),
-    "initiator": _flag("NAME", "who starts the run, for distinct_from. Default: your account."),
+    "initiator": Annotated[
+        str | None, typer.Option(metavar="NAME", help="Who starts the run, for distinct_from. Default: your account.")
+    ],
     "source_root": SourceRoot,
 }
 

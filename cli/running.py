@@ -122,6 +122,8 @@ def run(
         _resume_from_pointer(parallel_resume_checkpoint.absolute(), pointer, given, manner, limits)
     if pointer and not programs.split(target):
         programs.refuse_flags({"parallel_checkpoint_out": pointer})
+    # A program keeps it among its options, which `--parallel-resume-checkpoint` compares.
+    turn["initiator"] = None if programs.split(target) else program.pop("initiator", None)
     flags = calls.Flags(input, task, model, permission_mode, autonomy, plan, goal, loop, skill, max_rounds, program)
     flags = dataclasses.replace(flags, model_options=inputs.read_model_options(model_option), check=check)
     with foreground.stdout_kept_clean(as_json):

@@ -206,7 +206,7 @@ def next_times(
 
 
 def _report(shown: Shown, as_json: bool) -> None:
-    coming = f", next at {shown['nextAt']}" if shown["nextAt"] else ""
+    coming = f", next {_next(shown, f'at {at}')}" if (at := shown["nextAt"]) else ""
     summary = line((shown["name"], "bold"), " is ") + _status(shown) + line(f": {_timing(shown)}{coming}")
     print_json(shown) if as_json else show([summary])
 
@@ -216,7 +216,7 @@ def _page(shown: Shown) -> Iterator[Text]:
     yield line("Schedule ", (shown["name"], "bold"), ": ") + _status(shown)
     facts = {
         "When": _timing(shown),
-        "Next": shown["nextAt"],
+        "Next": shown["nextAt"] and _next(shown, shown["nextAt"]),
         "Target": shown["target"],
         "Input": json.dumps(shown["input"], ensure_ascii=False),
         "Folder": shown["cwd"],
@@ -236,6 +236,11 @@ def _page(shown: Shown) -> Iterator[Text]:
         yield from display.quoted(text, "  ")
 
 
+def _next(shown: Shown, time: str) -> str:
+    held = shown.get("held")
+    return time if not held else f"{time} ({held['why']})" if held["isTimeKnown"] else str(held["why"])
+
+
 def _status(shown: Shown) -> Text:
     return line((shown["status"], _STYLES[shown["status"]]))
 
@@ -247,7 +252,8 @@ def _timing(shown: Shown) -> str:
 def _schedule_row(shown: Shown) -> list[display.Cell]:
     last = (shown["lastRun"] or {}).get("label", "-")
     what = f"{shown['workflow']}: {shown['preview']}".removesuffix(": {}")
-    return [shown["name"], _status(shown), _timing(shown), _local(shown["nextAt"]), last, what[:60]]
+    coming = _next(shown, _local(shown["nextAt"]))
+    return [shown["name"], _status(shown), _timing(shown), coming, last, what[:60]]
 
 
 def _run_row(run: Shown) -> list[display.Cell]:

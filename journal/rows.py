@@ -36,6 +36,9 @@ class RunRow(Struct, gc=False):
     # For a run that was delayed or debounced: when it may start.
     starts_at: int | None
     cost: float
+    # Someone has cancelled it. It is not over until its clean-up has run.
+    has_cancel: bool
+    batch: str | None
     open_requests: int
     is_owned: bool = False
 

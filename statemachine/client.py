@@ -170,9 +170,9 @@ class Client:
     requests = _blocking(Engine.requests)
     limiters = _blocking(Engine.limiters)
 
-    def cancel(self, id: str, *, clean_up: bool = True) -> Run[Any]:
+    def cancel(self, id: str, *, clean_up: bool = True, by: str | None = None) -> Run[Any]:
         """End a run for good. Its clean-up steps are left to its owner, a serving engine or a worker."""
-        return self._call(lambda engine: control.cancel(engine._host, id, clean_up=clean_up, runs_code=False))
+        return self._call(lambda engine: control.cancel(engine._host, id, clean_up=clean_up, runs_code=False, by=by))
 
     def stream(self, id: str, after: int = 0) -> Iterator[Chunk]:
         """Yield what the run's steps emit, from past the offset `after`, until the run ends or parks."""

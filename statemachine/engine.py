@@ -31,7 +31,7 @@ from jalon.statemachine.core.state.budgets import Limits
 from jalon.statemachine.core.state.money import Money
 from jalon.statemachine.core.text import storable_text
 from jalon.statemachine.core.views.events import HOLDS_INPUTS
-from jalon.statemachine.core.views.run import Run, RunSummary
+from jalon.statemachine.core.views.run import Run, RunSummary, history_of
 from jalon.statemachine.notifications.hooks import add_hook, open_host
 from jalon.statemachine.notifications.on_event import OnEvent
 from jalon.statemachine.workers.ready_runs import check_concurrency
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from jalon.statemachine.audit.traces import Sent
     from jalon.statemachine.audit.verify_entries import Verification
     from jalon.statemachine.schedules.service import Schedules
+    from jalon.statemachine.tokens import Tokens
 
 T = TypeVar("T")
 
@@ -153,6 +154,15 @@ class Engine(core.Engine):
         if not ids:
             raise UnknownRun(f"There is no run {reference!r} in {self.location}. List them with: jalon workflows --all")
         return ids[0]
+
+    async def inspect(self, id: str) -> Run[Any]:
+        """Where a run stands. Runs none of its code."""
+        run = await super().inspect(id)
+        if history_of(run).created.pass_of:
+            from jalon.statemachine.batches.counting import recount
+
+            await recount(self._host, run)
+        return run
 
     async def runs(
         self,
@@ -471,6 +481,7 @@ def run(
     limits: Limits | None = None,
     tags: Tags | None = None,
     priority: int = 0,
+    initiator: str | None = None,
     wait: bool = False,
     resources: Any = None,
 ) -> Run[T]:
@@ -488,9 +499,8 @@ def run(
             async with Engine(db, resources=resources) as engine:
                 # An interrupt inside asyncio itself can lose this task, and the program may go on.
                 in_any_case.callback(engine._host.release)
-                return await engine.run(
-                    call, id=id, name=name, timeout=timeout, limits=limits, tags=tags, priority=priority, wait=wait
-                )
+                terms: dict[str, Any] = {"timeout": timeout, "limits": limits, "tags": tags, "priority": priority}
+                return await engine.run(call, id=id, name=name, initiator=initiator, wait=wait, **terms)
 
         return run_loop(main())
 
@@ -505,6 +515,12 @@ async def list_woken(engine: Engine) -> list[str]:
     """The ids of the ready runs that have a place at a limiter. There are none once the engine is draining."""
     limited = await engine._host.read(limiters.runs_with_tickets)
     return await engine.resumable(list(limited)) if limited and not engine._host.is_draining else []
+
+
+def tokens_of(engine: Engine) -> "Tokens":
+    from jalon.statemachine.tokens import Tokens
+
+    return Tokens(engine._host)
 
 
 def own_process(engine: Engine) -> None:

@@ -6,32 +6,41 @@ None of it runs a run's code.
 import asyncio
 import functools
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Final, NamedTuple
 
 import msgspec
 
+from jalon.common.accounts import system_user
+from jalon.journal.backend import NO_LIMIT
 from jalon.journal.errors import InvalidJournal
-from jalon.journal.format.entries import RequestOpened, State
-from jalon.journal.queries import listing, scheduled
-from jalon.journal.queries.batches import latest_passes, row_errors
+from jalon.journal.format.entries import RunCreated, State
+from jalon.journal.queries import chunks, listing, requests, scheduled
+from jalon.journal.queries.batches import latest_passes
 from jalon.journal.queries.listing import Filter
+from jalon.journal.queries.requests import Place, Wanted
+from jalon.journal.rows import ChunkRow, RequestRow, RunRow
 from jalon.journal.store.reader import Reader
-from jalon.journal.values.codec import JSON
 from jalon.specs.language.compiled import Trigger
 from jalon.statemachine.audit.measures import Measures, measure
 from jalon.statemachine.audit.story import Story, tell_story
-from jalon.statemachine.batches.roster import Tally, commonest_causes
+from jalon.statemachine.batches.counting import recount
+from jalon.statemachine.batches.roster import Tally
 from jalon.statemachine.batches.spec import PassSpec
+from jalon.statemachine.browsing import answers
+from jalon.statemachine.browsing.answers import Address, Answer
+from jalon.statemachine.browsing.cards import Card, read_cards
+from jalon.statemachine.browsing.labels import with_labels
+from jalon.statemachine.browsing.obstacles import NoteBook, Obstacles
 from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.engine.feed import Feed
 from jalon.statemachine.core.engine.following import Chunk
 from jalon.statemachine.core.engine.lookup import list_runs, require_run
-from jalon.statemachine.core.errors import Refused, UnknownRun
+from jalon.statemachine.core.errors import UnknownRun
 from jalon.statemachine.core.operations.workflow import WorkflowCall
 from jalon.statemachine.core.text import storable_text
 from jalon.statemachine.core.views.events import Event
-from jalon.statemachine.core.views.run import Run, RunSummary, history_of
+from jalon.statemachine.core.views.run import Request, Run, RunSummary, history_of, is_answerable
 from jalon.statemachine.engine import Engine
 from jalon.statemachine.schedules.job import key_of
 from jalon.statemachine.schedules.service import Schedules
@@ -54,11 +63,11 @@ class Page(NamedTuple):
     has_more: bool
 
 
-class Asked(NamedTuple):
-    """An open request, with the run that it is in."""
+class Interrupted(NamedTuple):
+    """`doubtful_steps` names the `once` steps that it was in."""
 
-    opened: RequestOpened
     run: RunSummary
+    doubtful_steps: list[str]
 
 
 class Batch(NamedTuple):
@@ -115,13 +124,17 @@ class Browser(Engine):
 
     async def page(self, wanted: Filter, *, limit: int, cursor: str | None = None, newer: bool = False) -> Page:
         """The runs just older than the run `cursor`, or just `newer`."""
-        now = self.now()
+        wanted = with_labels(wanted, now := self.now())
         listed = await self._host.read(lambda reader: list_runs(reader, wanted, now, limit + 1, cursor, newer=newer))
         found = [Listed(run, row.updated_at) for run, row in listed]
         return Page(found[:limit][:: -1 if newer else 1], len(found) > limit)
 
+    async def creations(self, ids: Sequence[str]) -> dict[str, RunCreated]:
+        return await self._host.read(lambda reader: reader.creations(ids))
+
     async def count(self, wanted: Filter) -> Counter[State]:
         """By the state that is shown, whichever one is wanted."""
+        wanted = with_labels(wanted, self.now())
         counts, running = await self._host.read(lambda reader: listing.count_runs(reader, wanted))
         return Counter(counts) + Counter(RunSummary.of(row, self.now()).state for row in running)
 
@@ -133,35 +146,78 @@ class Browser(Engine):
         """As `stream`, some chunks at a time."""
         return self._follower.pages(id, after)
 
-    async def count_requests(self, id: str | None = None) -> int:
-        return await self._host.read(lambda reader: listing.count_open_requests(reader, id))
+    async def count_requests(self, wanted: Wanted) -> int:
+        return await self._host.read(lambda reader: requests.count_open(reader, wanted))
 
-    async def inbox(self, id: str | None, *, offset: int, limit: int) -> list[Asked]:
+    async def open_places(self, wanted: Wanted, **page: Any) -> list[Place]:
         """With those whose deadline has passed, until their run has noticed."""
-        now = self.now()
+        return await self._host.read(lambda reader: requests.open_places(reader, wanted, **page))
 
-        def query(reader: Reader) -> list[Asked]:
-            return [
-                Asked(row.opened, RunSummary.of(require_run(reader, row.run_id), now))
-                for row in listing.open_requests(reader, id, offset=offset, limit=limit)
-            ]
+    async def places_in(self, id: str, request_ids: Sequence[str]) -> list[Place]:
+        return await self._host.read(lambda reader: requests.places_in(reader, id, request_ids))
+
+    async def find_requests(self, wanted: Wanted) -> list[Request]:
+        """As `requests`, among those that a search finds."""
+        if not wanted.text:
+            return await self.requests(wanted.run)
+        places, now = await self.open_places(wanted, limit=NO_LIMIT), self.now()
+        rows = (await self._host.read(lambda reader: requests.at_places(reader, places))).values()
+        return [Request.of(it.run_id, it.opened) for it in rows if it.state == "open" and is_answerable(it.opened, now)]
+
+    @functools.cached_property
+    def _notes(self) -> NoteBook:
+        return NoteBook()
+
+    async def cards(self, places: Sequence[Place]) -> list[Card]:
+        return await self._host.read(lambda reader: read_cards(reader, places, self._notes, self.now()))
+
+    async def interrupted(self, limit: int) -> tuple[list[Interrupted], int]:
+        """The latest runs whose process has died, and how many there are."""
+
+        def describe(reader: Reader, row: RunRow) -> Interrupted:
+            try:
+                steps = self._notes.of(reader, row).doubtful_steps
+            except InvalidJournal:
+                steps = []
+            return Interrupted(RunSummary.of(row, self.now()), steps)
+
+        def query(reader: Reader) -> tuple[list[Interrupted], int]:
+            rows = listing.interrupted(reader)
+            return [describe(reader, row) for row in rows[:limit]], len(rows)
 
         return await self._host.read(query)
 
-    async def require_digest(self, id: str, request: str, digest: str) -> None:
-        """A request never changes, so this holds until it is answered."""
-        known = await self._host.read(lambda reader: reader.request(id, request))
-        if known is None or known.opened.digest != digest:
-            raise Refused(f"Nothing was answered: {request} of {id} is not what was shown. Look at it again.")
+    async def why_not_resume(self, run: Run[Any]) -> str:
+        return await self._host.read(
+            lambda reader: Obstacles(reader, self._notes).to_resume(run, require_run(reader, run.id))
+        )
 
-    async def allow_nameless(self, id: str, request: str) -> None:
-        """Someone with no name could be the very person whom an approval rules out."""
-        known = await self._host.read(lambda reader: reader.request(id, request))
-        if known and (wanted := known.opened.approvers) and (wanted.other_than or wanted.new):
-            raise Refused(f'Not everyone may approve {request}, so give your name: under "Answer as", or as `by`.')
+    async def request(self, id: str, request: str) -> RequestRow | None:
+        return await self._host.read(lambda reader: reader.request(id, request))
 
-    async def fire(self, trigger: Trigger, call: WorkflowCall[Any]) -> str:
-        return await trigger_runs.fire(self._host, trigger, call)
+    async def give(self, to: Address, answer: Answer) -> bool:
+        return await self._host.send(
+            lambda store: answers.give(store, self._time_to_answer(store, [to.run]), to, answer)
+        )
+
+    async def give_each(self, addresses: Sequence[Address], answer: Answer) -> list[bool | str]:
+        runs = [address.run for address in addresses]
+        return await self._host.send(
+            lambda store: answers.give_each(store, self._time_to_answer(store, runs), addresses, answer)
+        )
+
+    async def signal_as(self, id: str, name: str, value: object, key: str | None, by: str | None) -> bool:
+        return await self._signal(id, name, value, key, by or system_user())
+
+    async def latest_chunks(self, id: str, limit: int) -> list[ChunkRow]:
+        def query(reader: Reader) -> list[ChunkRow]:
+            last = require_run(reader, id).last_chunk
+            return [chunk for _, chunk in chunks.after(reader, id, last - limit, limit)] if last else []
+
+        return await self._host.read(query)
+
+    async def fire(self, trigger: Trigger, call: WorkflowCall[Any], initiator: str | None) -> str:
+        return await trigger_runs.fire(self._host, trigger, call, initiator)
 
     async def story(self, id: str, *, at: int | None = None) -> Story:
         """A run's whole past, and the run as it stood at the entry `at`. Its chain is not checked."""
@@ -183,14 +239,13 @@ class Browser(Engine):
     async def batches(self, *, offset: int, limit: int) -> list[Batch]:
         """The last pass over each, newest first."""
         rows = await self._host.read(lambda reader: latest_passes(reader, offset=offset, limit=limit))
-        return [await self.as_batch(await self.inspect(row.id)) for row in rows]
+        return [as_batch(await self.inspect(row.id)) for row in rows]
 
-    async def as_batch(self, run: Run[Any], *, is_present: bool = True) -> Batch:
-        history = history_of(run)
-        spec = msgspec.json.decode(history.created.input, type=dict[str, PassSpec])["spec"]
-        tally = msgspec.convert(JSON.load(history.progress), Tally | None)
-        if is_present and tally and tally.counts["error"] and not tally.causes:
-            # A pass sorts its failures only when it rests. Until then the index has them, without their lines.
-            errors = await self._host.read(lambda reader: row_errors(reader, spec.batch))
-            tally.causes = commonest_causes((run_id, error, 0) for run_id, error in errors)
-        return Batch(run, spec, tally)
+    async def count_rows(self, run: Run[Any], causes: slice) -> None:
+        await recount(self._host, run, causes)
+
+
+def as_batch(run: Run[Any]) -> Batch:
+    history = history_of(run)
+    spec = msgspec.json.decode(history.created.input, type=dict[str, PassSpec])["spec"]
+    return Batch(run, spec, msgspec.json.decode(history.progress, type=Tally | None))

@@ -1,9 +1,8 @@
 """The HTTP API: the command line's JSON, from the same functions."""
 
-import re
 from typing import Any, Final
 
-from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec import Raw, Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -12,62 +11,28 @@ from starlette.routing import Route
 from jalon.cli import calls
 from jalon.cli.context import context
 from jalon.cli.web import metrics, reading, streaming
-from jalon.cli.web.guard import has_bearer
+from jalon.cli.web.answering import Answering
+from jalon.cli.web.guard import caller_of, refuse_if_read_only, signer_of, token_of
 from jalon.cli.web.launcher import Launcher
 from jalon.cli.web.offers import Offers, Served
-from jalon.cli.web.rendering import as_json, link, take_as_api
+from jalon.cli.web.rendering import as_json, has_bearer, in_callers_terms, link, take_as_api
 from jalon.journal.errors import JalonError
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.agents.launch import order_of
 from jalon.statemachine.core.clock import optional_microseconds
-from jalon.statemachine.core.engine.inbox import TypedText, expand
 from jalon.statemachine.core.engine.tags import read_tags
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.state.budgets import LIMIT_NAMES, Limits
-from jalon.statemachine.core.text import storable_text
 from jalon.statemachine.core.views.run import history_of
 from jalon.statemachine.notifications.requests import request_json
 from jalon.statemachine.queries import Browser
 
 # Runs are read so many at a time, so that a long list holds up nobody else.
 _STRIDE: Final = 2000
-_NAME_CHARACTERS: Final = 200
-_ABSENT: Final = Raw()
-_ENDINGS: Final = {
-    r"jalon workflows --all": "GET /api/runs",
-    r"jalon schedule list": "GET /api/schedules",
-    r"Give more of the id\.": "Give a whole id, or a name.",
-    r"`jalon approve`\.": "`approve`.",
-    r"`jalon reply`\.": "`text` or `value`.",
-    r"`jalon resolve`\.": "`applied`, `retry` or `fail`.",
-    r"say so with --role\.": "list it in `roles`.",
-    r"with --as NAME\.": "with their name as `by`.",
-    r"jalon cancel .+ --no-clean-up": '{"cleanUp": false}',
-    r" Follow it with: jalon workflow .+ --watch": "",
-}
 
 
 class _Body(Struct, forbid_unknown_fields=True, rename="camel"):
     pass
-
-
-class _Answer(_Body):
-    approve: bool | UnsetType = UNSET
-    text: str | UnsetType = UNSET
-    value: Raw = _ABSENT
-    applied: Raw = _ABSENT
-    retry: bool = False
-    fail: bool = False
-    comment: str | None = None
-    by: str | None = None
-    roles: list[str] = []
-    digest: str | None = None
-    resume: bool = False
-
-    def __post_init__(self) -> None:
-        ways = (self.approve is not UNSET, self.text is not UNSET, self.value, self.applied, self.retry, self.fail)
-        if sum(map(bool, ways)) != 1:
-            raise ValueError("give exactly one of `approve`, `text`, `value`, `applied`, `retry` and `fail`")
 
 
 class _Terms(_Body):
@@ -87,7 +52,7 @@ class _Terms(_Body):
 
 class _Start(_Terms):
     target: str = ""
-    input: Raw = _ABSENT
+    input: Raw = reading.ABSENT
     task: str | None = None
     id: str | None = None
     name: str | None = None
@@ -117,9 +82,8 @@ def _flags(**given: str | None) -> list[str]:
     return [f"--{name}={value}" for name, value in given.items() if value is not None]
 
 
-def _signer(request: Request, claimed: str | None) -> str:
-    """Never the server's own account, whose holder may have had no part in it."""
-    return storable_text((claimed or "").strip(), _NAME_CHARACTERS) or ("API" if has_bearer(request) else "dashboard")
+def _name_on_token(request: Request) -> str | None:
+    return token.name if (token := token_of(request)) else None
 
 
 class Api:
@@ -127,12 +91,14 @@ class Api:
         self._engine = engine
         self._launcher = launcher
         self._offers = offers
+        self._answering = Answering(engine, launcher)
 
     def routes(self) -> list[Route]:
         reads = {"runs": self.runs, "runs/{id}": self.run, "runs/{id}/events": self.events, "requests": self.requests}
-        reads |= {"runs/{id}/stream": self.stream, "schedules": self.schedules}
+        reads |= {"runs/{id}/stream": self.stream, "schedules": self.schedules, "limiters": self.limiters}
         acts = {
             "runs": self.start,
+            "answers": self._answering.answer_many,
             "runs/{id}/requests/{request}/answer": self.answer,
             "runs/{id}/signals/{name}": self.signal,
             "runs/{id}/stop": self.stop,
@@ -164,7 +130,7 @@ class Api:
         return response
 
     async def run(self, request: Request) -> Response:
-        return await self._report(await reading.run_id(request, self._engine))
+        return await self._report(request, await reading.run_id(request, self._engine))
 
     async def events(self, request: Request) -> Response:
         after, agent = reading.number(request, "after", least=0) or 0, reading.text(request, "agent") or None
@@ -173,15 +139,18 @@ class Api:
 
     async def stream(self, request: Request) -> Response:
         run_id = await reading.run_id(request, self._engine)
-        return streaming.respond(self._engine, run_id, streaming.offset_of(request))
+        return streaming.respond(self._engine, run_id, streaming.offset_of(request), caller_of(request).is_allowed)
 
     async def metrics(self, request: Request) -> Response:
         take_as_api(request)
         return metrics.respond(await self._engine.measure())
 
     async def requests(self, request: Request) -> Response:
-        found = await self._engine.requests(await reading.named_run(request, self._engine, "run"))
+        found = await self._engine.find_requests(await reading.request_filter(request, self._engine))
         return as_json([request_json(each, context.command) for each in found])
+
+    async def limiters(self, request: Request) -> Response:
+        return as_json([limiter.to_json() for limiter in await self._engine.limiters()])
 
     async def start(self, request: Request) -> Response:
         given, served = await reading.body(request, _Start), [*self._offers.commands, *self._offers.programs]
@@ -191,24 +160,24 @@ class Api:
         given.check(is_agent=calls.is_agent(given.target))
         flags = given.flags()
         try:
-            run_id = await self._record(given, flags)
+            run_id = await self._record(given, flags, _name_on_token(request))
         except InvalidInput as error:
             # Another process may have refused it, so the error's class doesn't tell a clash from a misfit.
             if given.id is not None and await self._engine.has_run(given.id):
                 raise Refused(str(error)) from None
             raise
-        return await self._report(run_id, carries_on=True)
+        return await self._report(request, run_id, carries_on=True)
 
-    async def _record(self, given: _Start, flags: list[str]) -> str:
+    async def _record(self, given: _Start, flags: list[str], initiator: str | None) -> str:
         if given.target in self._offers.commands:
-            named = _flags(id=given.id, name=given.name, task=given.task)
+            named = _flags(id=given.id, name=given.name, task=given.task, initiator=initiator)
             named += (f"--tag={name}={value}" for name, value in read_tags(given.tags).items())
             flags = [*flags, *named, *self._offers.commands[given.target]]
             return await self._launcher.record(given.target, flags, bytes(given.input) or None)
         program, entry = self._offers.programs[given.target]
         call = program.call(entry, JSON.load(given.input or b"{}"))
         terms: dict[str, Any] = {"timeout": given.timeout, "limits": given.read_limits(), "tags": given.tags}
-        return (await self._engine.start(call, id=given.id, name=given.name, **terms)).id
+        return (await self._engine.start(call, id=given.id, name=given.name, initiator=initiator, **terms)).id
 
     async def fire(self, served: Served, request: Request) -> Response:
         take_as_api(request)
@@ -217,47 +186,37 @@ class Api:
         # Even its GET starts a run, and a browser sends its cookie with any GET that a link or an image asks for.
         if not has_bearer(request):
             raise HTTPException(401, "A trigger takes the token only as `Authorization: Bearer TOKEN`.")
+        if refusal := refuse_if_read_only(request):
+            return refusal
         call = served.program.call_on(served.trigger, JSON.load(await reading.json_body(request, "{}")))
-        return await self._report(await self._engine.fire(served.trigger, call), carries_on=True)
+        run_id = await self._engine.fire(served.trigger, call, _name_on_token(request))
+        return await self._report(request, run_id, carries_on=True)
 
     async def answer(self, request: Request) -> Response:
-        engine, given = self._engine, await reading.body(request, _Answer)
-        run_id, (named, *others) = await reading.run_id(request, engine), expand([reading.part(request, "request")])
-        if others:
-            raise InvalidInput("Answer one request at a time, as in r1.")
-        if given.digest is not None:
-            await engine.require_digest(run_id, named, given.digest)
-        if not (given.by or "").strip() and given.approve is True:
-            await engine.allow_nameless(run_id, named)
-        who: dict[str, Any] = {"by": _signer(request, given.by), "comment": given.comment}
-        if given.approve is not UNSET:
-            new = await engine.approve(run_id, named, deny=not given.approve, roles=given.roles, **who)
-        elif given.text is not UNSET or given.value:
-            value = given.value if given.text is UNSET else TypedText(given.text)
-            new = await engine.reply(run_id, named, value, **who)
-        else:
-            way: dict[str, Any] = {"applied": given.applied} if given.applied else {}
-            new = await engine.resolve(run_id, named, retry=given.retry, fail=given.fail, **way, **who)
-        return await self._report(run_id, carries_on=given.resume, answered=new)
+        run_id, carries_on, said = await self._answering.answer_one(request)
+        return await self._report(request, run_id, carries_on=carries_on, **said)
 
     async def signal(self, request: Request) -> Response:
         value, run_id = await reading.json_body(request, "null"), await reading.run_id(request, self._engine)
         if (resume := reading.text(request, "resume")) not in ("", "true", "false"):
             raise InvalidInput(f"`resume` is true or false, not {resume!r}.")
         key = request.headers.get("idempotency-key")
-        is_new = await self._engine.signal(run_id, reading.part(request, "name"), value, key=key)
+        is_new = await self._engine.signal_as(
+            run_id, reading.part(request, "name"), value, key, _name_on_token(request)
+        )
         return await self._report(
-            run_id, carries_on=resume == "true", **({} if key is None else {"duplicate": not is_new})
+            request, run_id, carries_on=resume == "true", **({} if key is None else {"duplicate": not is_new})
         )
 
     async def stop(self, request: Request) -> Response:
         given, run_id = await reading.body(request, _Signed), await reading.run_id(request, self._engine)
-        return as_json((await self._engine.stop_as(run_id, _signer(request, given.by))).to_json())
+        await self._engine.stop_as(run_id, signer_of(request, given.by).name)
+        return await self._report(request, run_id)
 
     async def cancel(self, request: Request) -> Response:
         given, run_id = await reading.body(request, _Cancel), await reading.run_id(request, self._engine)
-        await self._launcher.cancel(run_id, clean_up=given.clean_up)
-        return await self._report(run_id)
+        await self._launcher.cancel(run_id, clean_up=given.clean_up, by=_name_on_token(request))
+        return await self._report(request, run_id)
 
     async def resume(self, request: Request) -> Response:
         flags = (await reading.body(request, _Terms)).flags()
@@ -266,31 +225,24 @@ class Api:
             await self._launcher.resume(run.id, flags)
         elif run.state != "done":
             raise Refused(f"Run {run.id} is over: it is {run.label}, and no resume undoes that.")
-        return await self._report(run.id)
+        return await self._report(request, run.id)
 
     async def schedules(self, request: Request) -> Response:
         return as_json(await self._engine.schedules.list())
 
     async def pause_schedule(self, request: Request) -> Response:
-        by = _signer(request, (await reading.body(request, _Signed)).by)
+        by = signer_of(request, (await reading.body(request, _Signed)).by).name
         return as_json(await self._engine.schedules_as(by).pause(reading.part(request, "name")))
 
     async def resume_schedule(self, request: Request) -> Response:
-        by = _signer(request, (await reading.body(request, _Signed)).by)
+        by = signer_of(request, (await reading.body(request, _Signed)).by).name
         return as_json(await self._engine.schedules_as(by).resume(reading.part(request, "name")))
 
-    async def _report(self, run_id: str, *, carries_on: bool = False, **more: object) -> Response:
+    async def _report(self, request: Request, run_id: str, *, carries_on: bool = False, **more: object) -> Response:
         try:
             if carries_on:
                 await self._launcher.carry_on(run_id)
         except JalonError as error:
             # What was asked for is recorded, and the caller must not think otherwise.
-            more["resumeError"] = for_the_api(str(error))
+            more["resumeError"] = in_callers_terms(str(error), request)
         return as_json((await self._engine.inspect(run_id)).to_json() | more)
-
-
-def for_the_api(message: str) -> str:
-    """The engine's errors advise a person at a shell. A caller of the API gets the same advice in its own terms."""
-    for ending, instead in _ENDINGS.items():
-        message = re.sub(f"{ending}$", instead, message)
-    return message

@@ -13,14 +13,17 @@ from starlette.routing import BaseRoute, Match, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from jalon.cli.web.api import Api, for_the_api
-from jalon.cli.web.guard import STATIC, Access, Guard, sign_in
+from jalon.cli.web.api import Api
+from jalon.cli.web.forms import Unfit
+from jalon.cli.web.guard import SESSION, STATIC, Access, Guard, sign_in, sign_out
 from jalon.cli.web.launcher import Launcher
 from jalon.cli.web.offers import Offers, Served
 from jalon.cli.web.pages import Pages
-from jalon.cli.web.rendering import as_json, is_api, render
+from jalon.cli.web.rendering import as_json, in_callers_terms, is_api, render
+from jalon.cli.web.run_page import RunPage
 from jalon.journal.errors import JalonError, JournalError, Unstorable
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
+from jalon.statemachine.engine import tokens_of
 from jalon.statemachine.queries import Browser
 from jalon.statemachine.schedules.service import UnknownSchedule
 from jalon.statemachine.strategies.trigger_runs import TooManyRuns
@@ -43,7 +46,8 @@ def _explain(request: Request, error: Exception) -> Response:
     if request.method == "GET" and not is_api(request):
         response = render("problem.html", status, why=why, code=status)
     else:
-        response = as_json({"error": for_the_api(why)}, status)
+        fields = {"fields": error.fields} if isinstance(error, Unfit) else {}
+        response = as_json({"error": in_callers_terms(why, request)} | fields, status)
     response.headers.update(headers or {})
     return response
 
@@ -58,19 +62,22 @@ def _route_of(served: Served, api: Api, taken: list[BaseRoute]) -> Route:
     return Route(path, functools.partial(api.fire, served), methods=[method])
 
 
-def make_app(engine: Browser, access: Access, launcher: Launcher, offers: Offers) -> ASGIApp:
-    async def open_session(request: Request) -> Response:
-        return sign_in(request, access, as_json({}))
+async def _session(request: Request) -> Response:
+    return (sign_in if request.method == "POST" else sign_out)(request, as_json({}))
 
+
+def make_app(engine: Browser, access: Access, launcher: Launcher, offers: Offers) -> ASGIApp:
     api = Api(engine, launcher, offers)
     routes: list[BaseRoute] = [
         *api.routes(),
-        *Pages(engine).routes(),
-        Route("/api/session", open_session, methods=["POST"]),
+        *Pages(engine, launcher).routes(),
+        *RunPage(engine, launcher).routes(),
+        Route(SESSION, _session, methods=["POST", "DELETE"]),
         # Resolved, since an install for development is a tree of links.
         Mount(STATIC, StaticFiles(directory=Path(__file__).resolve().with_name("static"))),
     ]
     for served in offers.triggers:
         routes.append(_route_of(served, api, routes))
     handlers = dict.fromkeys((JalonError, HTTPException, ClientDisconnect), _explain)
-    return Guard(Starlette(routes=routes, exception_handlers=handlers, max_body_size=MAX_BODY_BYTES), access)
+    app = Starlette(routes=routes, exception_handlers=handlers, max_body_size=MAX_BODY_BYTES)
+    return Guard(app, access, tokens_of(engine))

@@ -11,6 +11,7 @@ from jalon.common.times import SECOND
 from jalon.common.wording import duration
 from jalon.statemachine.audit.spans import Mark, Span
 from jalon.statemachine.audit.story import Story
+from jalon.statemachine.browsing.steps import input_of
 from jalon.statemachine.core.views.children import Child
 
 _MOST_CHILDREN: Final = 40
@@ -29,6 +30,7 @@ class Bar(NamedTuple):
     style: str
     name: str
     title: str
+    seq: int
 
 
 class Lane(NamedTuple):
@@ -41,6 +43,7 @@ class Lane(NamedTuple):
     tracks: int
     states: list[tuple[float, Mark]]
     hidden: Counter[str]
+    input: str
 
 
 class Pause(NamedTuple):
@@ -89,15 +92,30 @@ class Scale:
         x = min(self.x(start), 100 - _THINNEST)
         return x, round(max(self.x(end) - x, _THINNEST), 3)
 
-    def ticks(self) -> Iterator[tuple[float, str]]:
-        """The time since the start, at even distances within each stretch that is to scale."""
+    def ticks(self) -> list[tuple[float, str]]:
+        """The time since the start. It is given to the millisecond if rounder words would repeat themselves."""
+        places = list(self._tick_places())
+        ticks = {duration(us / SECOND) if us else "0": x for x, us in places}
+        if len(ticks) < len(places):
+            ticks = {_exactly(us): x for x, us in reversed(places) if x <= 100 - _TICK_GAP}
+        return sorted((x, text) for text, x in ticks.items())
+
+    def _tick_places(self) -> Iterator[tuple[float, int]]:
+        """At even distances within each stretch that is to scale."""
         latest = -_TICK_GAP
         for start, end in list(pairwise(self._times))[::2]:
             parts = max(int((self.x(end) - self.x(start)) / _TICK_GAP), 1)
             for at in (start + (end - start) * part // parts for part in range(parts)):
                 if latest + _TICK_GAP - 0.1 <= (x := self.x(at)) <= 100 - _TICK_GAP / 2:
                     latest = x
-                    yield x, duration((at - self.first) / SECOND) if at > self.first else "0"
+                    yield x, at - self.first
+
+
+def _exactly(us: int) -> str:
+    minutes, seconds = divmod(us // 1000 / 1000, 60)
+    hours, minutes = divmod(int(minutes), 60)
+    days, hours = divmod(hours, 24)
+    return f"{days} d " * bool(days) + f"{hours}:" * bool(days or hours) + f"{minutes:02}:{seconds:06.3f}"
 
 
 def _end(span: Span, last: int) -> int:
@@ -135,7 +153,7 @@ class Chart:
         self.lanes: list[Lane] = []
         self._add(story.run.root, 0)
         self.marks = [(self.scale.x(m.at), m) for m in story.marks if m.kind not in ("state", "park")][-_MOST_MARKS:]
-        self.cursor = None if story.at is None else self.scale.x(story.events[-1].entry.at)
+        self.cursor = None if story.at is None else self.scale.x(story.last_event.entry.at)
 
     def _add(self, machine: Child, depth: int) -> None:
         """Where there are too many children, those that need attention come first."""
@@ -147,7 +165,9 @@ class Chart:
         states = {round(x := self.scale.x(mark.at)): (x, mark) for mark in self._states[machine.path]}
         life = self.scale.stretch(own.start, _end(own, last)) if own else None
         tracks = max((bar.track + 1 for bar in bars), default=1)
-        self.lanes.append(lane := Lane(machine, depth, life, bars, tracks, list(states.values()), Counter()))
+        # A branch around a single call has no input but that call's.
+        given = next(filter(None, map(input_of, [own, *self.operations[machine.path][:1]])), "") if own else ""
+        self.lanes.append(lane := Lane(machine, depth, life, bars, tracks, list(states.values()), Counter(), given))
         for child in children:
             if child.path in kept and (len(self.lanes) < self._most_lanes or self._leads_to_chosen(child)):
                 self._add(child, depth + 1)
@@ -173,4 +193,4 @@ class Chart:
                 drawn.add(key)
                 outcome = " by ".join(filter(None, (span.outcome or "under way", span.by)))
                 title = f"{span.name}: {outcome}, {duration((end - span.start) / SECOND)}"
-                yield Bar(x, width, track % _MOST_TRACKS, style, span.name, title)
+                yield Bar(x, width, track % _MOST_TRACKS, style, span.name, title, span.seq)

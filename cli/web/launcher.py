@@ -6,22 +6,28 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Final
 
 from jalon.cli.background import own_command
+from jalon.journal.errors import JournalError
 from jalon.statemachine.core.engine.host import POLL_SECONDS
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.engine import Engine
+from jalon.statemachine.workers.worker import LEFT_AS_IT_IS
 
 _COMMANDS_AT_ONCE: Final = 4
 _PATIENCE_SECONDS: Final = 30
 _COMPLAINT_BYTES: Final = 4000
+_PROBLEMS_KEPT: Final = 10_000
 
 
 class Launcher:
     def __init__(self, engine: Engine, *, has_worker: bool) -> None:
         self._engine = engine
-        self._has_worker = has_worker
+        self.has_worker = has_worker
+        self._starting: set[asyncio.Task[None]] = set()
+        self._problems: dict[str, str] = {}
         self._turns = asyncio.Semaphore(_COMMANDS_AT_ONCE)
 
     async def record(self, target: str, flags: Sequence[str], input: bytes | None) -> str:
@@ -34,19 +40,49 @@ class Launcher:
 
     async def carry_on(self, run_id: str) -> None:
         """See that a run goes on if it is ready, lifting no stop and retrying no failure."""
-        for ready in () if self._has_worker else await self._engine.resumable([run_id]):
-            try:
-                await self._command("resume", [ready, "--lift-nothing", "--detach", "--no-wait"])
-            except Refused:
-                # Unless another process has just taken it.
-                if await self._engine.resumable([run_id]):
-                    raise
+        for ready in () if self.has_worker else await self._engine.resumable([run_id]):
+            await self._start(ready)
+
+    def carry_on_later(self, run_ids: Sequence[str]) -> None:
+        """As `carry_on`, with nobody waiting for it. What goes wrong is kept for `problem_of`."""
+
+        async def start_all() -> None:
+            with suppress(JournalError):
+                await asyncio.gather(*map(self._start, await self._engine.resumable(run_ids)), return_exceptions=True)
+
+        if run_ids and not self.has_worker:
+            self._starting.add(task := asyncio.create_task(start_all()))
+            task.add_done_callback(self._starting.discard)
+
+    async def _start(self, run_id: str) -> None:
+        self._note(run_id, None)
+        try:
+            await self._command("resume", [run_id, "--lift-nothing", "--detach", "--no-wait"])
+        except (Refused, InvalidInput) as error:
+            # Unless another process has just taken it.
+            if await self._engine.resumable([run_id]):
+                self._note(run_id, str(error))
+                raise
+
+    def hear_from_worker(self, run_id: str, news: str) -> None:
+        self._note(run_id, news.partition(": ")[2] if news.startswith(LEFT_AS_IT_IS) else None)
+
+    def _note(self, run_id: str, problem: str | None) -> None:
+        self._problems.pop(run_id, None)
+        if problem:
+            self._problems[run_id] = problem
+        if len(self._problems) > _PROBLEMS_KEPT:
+            del self._problems[next(iter(self._problems))]
+
+    def problem_of(self, *run_ids: str) -> str:
+        """Why this server's last try to start one of these runs failed. The journal has no entry for that."""
+        return next(filter(None, map(self._problems.get, run_ids)), "")
 
     async def resume(self, run_id: str, flags: Sequence[str]) -> None:
         await self._command("resume", [run_id, *flags, "--detach", "--no-wait"])
 
-    async def cancel(self, run_id: str, *, clean_up: bool) -> None:
-        await self._command("cancel", [run_id, *([] if clean_up else ["--no-clean-up"])])
+    async def cancel(self, run_id: str, *, clean_up: bool, by: str | None) -> None:
+        await self._command("cancel", [run_id, *["--no-clean-up"] * (not clean_up), *[f"--as={by}"] * bool(by)])
 
     async def _command(
         self, verb: str, arguments: Sequence[str], stdin: bytes = b"", bad_input: type[Exception] = Refused

@@ -1,22 +1,52 @@
 """Making responses. Whatever comes from a run is escaped, and its invisible characters are shown."""
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Final
 from urllib.parse import quote, urlencode
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from jalon.cli.terminal import safe
-from jalon.cli.web import subjects
+from jalon.cli.web import forms, plans, subjects
 from jalon.common.times import SECOND, to_datetime
 from jalon.common.wording import count_of, duration, zoned_time
 from jalon.journal.values.codec import JSON
+from jalon.statemachine.core.state.money import show_amount
+from jalon.statemachine.core.text import excerpt
 from jalon.statemachine.core.views import run
+from jalon.statemachine.core.views.events import describe_standing, holds_secret
+
+# How a message that advises a person at a shell ends, and what a program and a person at a page are told instead.
+_ENDINGS: Final = {
+    r"jalon workflows --all": ("GET /api/runs", "Runs"),
+    r"jalon schedule list": ("GET /api/schedules", "Schedules"),
+    r"Give more of the id\.": ("Give a whole id, or a name.",) * 2,
+    r"`jalon approve`\.": ("`approve`.",) * 2,
+    r"`jalon reply`\.": ("`text` or `value`.",) * 2,
+    r"`jalon resolve`\.": ("`applied`, `retry` or `fail`.",) * 2,
+    r"say so with --role\.": ("list it in `roles`.", "tick the box."),
+    r"with --as NAME\.": ("with their name as `by`.", 'with their name under "Answer as".'),
+    r": jalon cancel .+ --no-clean-up": (': {"cleanUp": false}', ", with the button on its page."),
+    r" Follow it with: jalon workflow .+ --watch": ("", ""),
+}
+_NUMBER: Final = re.compile(r"(\d(?:[\d.,\u00a0\u202f]| (?=\d{3}\b)){0,28}\d)")
+
+
+def has_bearer(request: Request) -> bool:
+    """Past the guard, that means that it has a token."""
+    return request.headers.get("authorization", "").partition(" ")[0].lower() == "bearer"
+
+
+def in_callers_terms(message: str, request: Request) -> str:
+    for ending, (for_a_program, for_a_page) in _ENDINGS.items():
+        message = re.sub(f"{ending}$", for_a_program if has_bearer(request) else for_a_page, message)
+    return message
 
 
 def is_api(request: Request) -> bool:
@@ -53,6 +83,14 @@ def _time(at: int | datetime, style: str = "full") -> Markup:
     return Markup('<time datetime="{}" data-style="{}">{}</time>').format(stamp, style, shown)
 
 
+def _whole_numbers(text: str) -> Markup:
+    """A number that is broken across lines reads as two."""
+    parts = enumerate(_NUMBER.split(text))
+    return Markup(
+        "".join(f'<span class="whole">{safe(part)}</span>' if at % 2 else escape(safe(part)) for at, part in parts)
+    )
+
+
 def _as_text(value: object) -> object:
     return safe(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
@@ -72,6 +110,10 @@ _TEMPLATES.globals |= {
     "label_of": run.label_of,
     "request_of": run.Request.of,
     "subjects": subjects,
+    "form_of": forms.form_of,
+    "render_plan": plans.render_plan,
+    "describe_standing": describe_standing,
+    "holds_secret": holds_secret,
 }
 _TEMPLATES.filters |= {
     "duration": duration,
@@ -82,6 +124,9 @@ _TEMPLATES.filters |= {
     "grouped": "{:,}".format,
     "segment": segment,
     "load": JSON.load,
+    "excerpt": excerpt,
+    "amount": show_amount,
+    "whole_numbers": _whole_numbers,
 }
 
 

@@ -64,13 +64,10 @@ def _link(address: str, port: int) -> str:
     return f"http://[{address}]:{port}/" if ":" in address else f"http://{address}:{port}/"
 
 
-def _log_news(run_id: str, news: str) -> None:
-    log(line(f"{run_id}: {' '.join(news.split())}"))
-
-
 async def _serve(listener: socket.socket, access: Access, offers: Offers, link: str, has_worker: bool) -> None:
     async with Browser(context.journal) as engine:
-        app = make_app(engine, access, Launcher(engine, has_worker=has_worker), offers)
+        launcher = Launcher(engine, has_worker=has_worker)
+        app = make_app(engine, access, launcher, offers)
         # No access log: the first address that a browser asks for has the token in it.
         config = uvicorn.Config(
             app,
@@ -82,6 +79,10 @@ async def _serve(listener: socket.socket, access: Access, offers: Offers, link: 
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         server = _Server(config)
+
+        def tell(run_id: str, news: str) -> None:
+            launcher.hear_from_worker(run_id, news)
+            log(line(f"{run_id}: {' '.join(news.split())}"))
 
         def end() -> None:
             server.should_exit = True
@@ -96,7 +97,7 @@ async def _serve(listener: socket.socket, access: Access, offers: Offers, link: 
         print(link, flush=True)
         tasks = [asyncio.create_task(server.serve([listener]))]
         if has_worker:
-            tasks.append(asyncio.create_task(engine.work(tell=_log_news)))
+            tasks.append(asyncio.create_task(engine.work(tell=tell)))
         # Neither goes on without the other: a page must not say that a worker will carry on when none will.
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         server.should_exit = True

@@ -1,7 +1,7 @@
 """A run's chunks as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Final
 
 import msgspec
@@ -24,21 +24,23 @@ def offset_of(request: Request) -> int:
     return int(last) if last else reading.number(request, "after", least=0) or 0
 
 
-def respond(engine: Browser, run_id: str, after: int) -> Response:
+def respond(engine: Browser, run_id: str, after: int, is_allowed: Callable[[], Awaitable[bool]]) -> Response:
     return StreamingResponse(
-        _events(engine, run_id, after), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
+        _events(engine, run_id, after, is_allowed), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
     )
 
 
-async def _events(engine: Browser, run_id: str, after: int) -> AsyncIterator[bytes]:
+async def _events(
+    engine: Browser, run_id: str, after: int, is_allowed: Callable[[], Awaitable[bool]]
+) -> AsyncIterator[bytes]:
     pages = engine.chunks(run_id, after)
     coming: asyncio.Future[Any] = asyncio.ensure_future(anext(pages, None))
     ending = asyncio.create_task(engine.draining.wait())
     try:
         while True:
             await asyncio.wait([coming, ending], timeout=_KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-            if ending.done():
-                # With no `end` event, so that the reader reconnects to the next server.
+            if ending.done() or not await is_allowed():
+                # With no `end` event, so that the reader reconnects: to the next server, or to be refused.
                 return
             if not coming.done():
                 yield b":\n\n"

@@ -3,7 +3,10 @@
 import difflib
 import json
 import re
+from collections import Counter
 from typing import Any, Final, NamedTuple
+
+from jalon.common.wording import count_of
 
 _MOST_CHARACTERS: Final = 200_000
 _MOST_PARTS: Final = 5000
@@ -98,17 +101,29 @@ def _changes(old: str, new: str) -> list[tuple[str, str]]:
     return lines
 
 
+def _extent(tool: str, subject: dict[Any, Any]) -> str:
+    """How much a change to a file does, in words."""
+    signs = Counter(line[:1] for line in str(subject["diff"]).split("\n")[2:])
+    lines = f"{count_of(signs['-'], 'line')} removed, {signs['+']:,} added"
+    if tool == "Edit":
+        return f"It replaces {count_of(subject.get('occurrences', 1), 'occurrence')}: {lines}."
+    return f"It {'replaces a file that exists' if subject.get('fileDigest') else 'makes a new file'}: {lines}."
+
+
 def call_in(kind: str, subject: object) -> Call | None:
     """Only where the subject has exactly the fields that the page will show."""
     match kind, subject:
         case "approval", {"agent": str(agent), "tool": str(tool), "input": given, "why": str(why), **rest} if (
-            rest.keys() <= {"folder", "diff", "fileDigest", "problem"}
+            rest.keys() <= {"folder", "diff", "fileDigest", "problem", "occurrences"}
+            and isinstance(rest.get("occurrences", 1), int)
         ):
             # The diff has all that the call would do to the file.
             is_diff = isinstance(given, dict) and _HUNK.search(str(rest.get("diff", "")))
             shown = {"file_path": given.get("file_path"), "change": rest["diff"]} if is_diff else given
             more = {"folder": rest.get("folder"), "note": None if is_diff else rest.get("diff") or rest.get("problem")}
-            return Call(tool, view(shown), why, {"agent": agent} | more)
+            return Call(
+                tool, view(shown), why, {"agent": agent, "extent": _extent(tool, rest) if is_diff else ""} | more
+            )
         case "doubt", {"step": str(step), "input": given, "why": str(why), **rest}:
             return Call(step, view(given), why, rest)
     return None
@@ -116,14 +131,3 @@ def call_in(kind: str, subject: object) -> Call | None:
 
 def is_plan(kind: str, subject: object) -> bool:
     return kind == "approval" and isinstance(subject, dict) and subject.keys() == {"agent", "task", "plan"}
-
-
-def choices(schema: Any) -> list[tuple[str, str]]:
-    """Where a question has few possible answers: each in words, and as JSON."""
-    if not isinstance(schema, dict):
-        return []
-    if schema.get("type") == "boolean":
-        return [("Yes", "true"), ("No", "false")]
-    options = schema.get("enum", ())
-    listed = [(option if isinstance(option, str) else json.dumps(option), json.dumps(option)) for option in options]
-    return listed if len(listed) <= _MOST_COLUMNS else []

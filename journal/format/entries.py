@@ -116,6 +116,14 @@ class Excerpt(Struct, frozen=True, array_like=True):
     is_quoted: bool
 
 
+class BatchRow(Struct, frozen=True, array_like=True):
+    """Where a run's row was when the run began. `key` is the text of its key column, if the batch has one."""
+
+    batch: str
+    line: int
+    key: str
+
+
 class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
     at: int = 0
 
@@ -153,6 +161,13 @@ class RunCreated(Entry, tag="run_created"):
     starts_at: int | None = None
     # Until it starts, another start of its workflow with this key replaces its input.
     debounce: str | None = None
+    # Who the run was started for, if that is not the system account in `user`.
+    initiator: str = ""
+    row: BatchRow | None = None
+
+    @property
+    def started_for(self) -> str:
+        return self.initiator or self.user
 
     @property
     def stops_with(self) -> list[str]:
@@ -392,7 +407,7 @@ class RequestAnnounced(Entry, tag="request_announced"):
 
 
 class RequestAnswered(Entry, tag="request_answered"):
-    """`by` and `claimed_roles` are unverified claims, and `user` is the system account that made them."""
+    """`by` and `claimed_roles` are only claims, unless a token `verified` them. `user` is the system account."""
 
     id: str
     digest: str
@@ -403,6 +418,7 @@ class RequestAnswered(Entry, tag="request_answered"):
     comment: str | None = None
     claimed_roles: tuple[str, ...] = ()
     notes: Raw = NULL
+    verified: bool = False
 
 
 class RequestClosed(Entry, tag="request_closed"):

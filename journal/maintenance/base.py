@@ -22,7 +22,7 @@ from jalon.journal.lease import ChainedEntry
 from jalon.journal.maintenance.chain_check import ChainEnd, Finding, StoredEntry
 from jalon.journal.maintenance.schema_check import Fault, IndexRows, Row, derive_rows
 from jalon.journal.sqlite.database import scratch_journal
-from jalon.journal.store.projections import SIDE_TABLES, renumber_tags, unindex
+from jalon.journal.store.projections import SIDE_TABLES, unindex
 from jalon.journal.store.store import Store
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ class Maintenance(ABC):
         return [finding for finding, _ in self._schema_faults()]
 
     def has_every_table(self) -> bool:
-        return {"entries", "pruned", "runs", "inbox", "tickets", *SIDE_TABLES} <= self.table_names()
+        return {"entries", "pruned", "runs", "inbox", "tickets", "run_texts", *SIDE_TABLES} <= self.table_names()
 
     def repair_schema(self) -> list[Finding]:
         """Repair the schema and return what was wrong. If a table that can't be rebuilt is damaged, repair nothing."""
@@ -112,6 +112,8 @@ class Maintenance(ABC):
         for _, statements in faults:
             for statement in statements:
                 self._repair(statement)
+        # A run that has lost its row gets another number, and no prune would find the text under its old one.
+        self.db.execute("DELETE FROM run_texts WHERE NOT EXISTS (SELECT 1 FROM runs WHERE number = run_texts.number)")
         return [finding for finding, _ in faults]
 
     def mentioned_ids(self) -> list[str]:
@@ -159,9 +161,9 @@ class Maintenance(ABC):
             unindex(self.db, run_id)
             if links:
                 self._insert("runs", expected.run | self._restored_columns(expected.run, links))
+        (number,) = self.db.execute("SELECT max(number) FROM runs WHERE id = ?", (run_id,)).fetchone()
         for (table, _), row in expected.others.items():
-            self._insert(table, row)
-        renumber_tags(self.db, run_id)
+            self._insert(table, row | {"number": number} if "number" in row else row)
 
     def _restored_columns(self, run: Row, links: Sequence[ChainedEntry]) -> Row:
         """For a lost row, choose its old place in the list if that is free, and an epoch that nobody holds."""

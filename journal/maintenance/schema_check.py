@@ -30,9 +30,11 @@ class IndexRows:
             for table, key in SIDE_TABLES.items()
             for row in select(db, f"SELECT * FROM {table} WHERE run_id = ?", (run_id,))
         }
-        # A tag has its run's number, which differs from one database to another, so only a difference is kept.
-        for tag in (row for row in self.others.values() if "number" in row):
-            tag["number"] -= self.run.get("number", 0)
+        for row in select(db, "SELECT run_texts.* FROM runs JOIN run_texts USING (number) WHERE id = ?", (run_id,)):
+            self.others["run_texts", run_id] = row
+        # A tag or a text has its run's number, which differs between databases, so only a difference is kept.
+        for numbered in (row for row in self.others.values() if "number" in row):
+            numbered["number"] -= self.run.get("number", 0)
         for column in _NOT_DERIVED:
             self.run.pop(column, None)
 

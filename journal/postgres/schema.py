@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Final
 
-from jalon.journal.backend import FLOW_CONTROL_INDEXES, still_in_use, too_new
+from jalon.journal import search
+from jalon.journal.backend import FLOW_CONTROL_INDEXES, Cursor, Values, still_in_use, too_new
 from jalon.journal.errors import InvalidJournal
 from jalon.journal.format.entries import FORMAT_VERSION
 from jalon.journal.limiters import tables as limiters
 from jalon.journal.location import Location
 from jalon.journal.postgres.connection import Connection
+from jalon.journal.postgres.dialect import translate
 
 # Ids are compared byte by byte, as on SQLite: a batch finds its rows by a range of them.
 _ID: Final = 'text COLLATE "C" NOT NULL'
@@ -27,6 +29,7 @@ _ADDED_TO_RUNS: Final = (
     "starts_at bigint",
     "debounce text",
     "cost double precision NOT NULL DEFAULT 0",
+    "has_cancel smallint NOT NULL DEFAULT 0",
 )
 # JSON is kept as text: jsonb would reorder its keys, and the chain is over its bytes.
 TABLES: Final = {
@@ -38,7 +41,7 @@ TABLES: Final = {
         wake_at bigint, seq bigint NOT NULL, head bytea NOT NULL, owner text, epoch bigint NOT NULL,
         key_id text NOT NULL, batch text COLLATE "C", pass_of text COLLATE "C", result_seq bigint,
         picked_epoch bigint, picked_until timestamptz, heard_until bigint, {", ".join(_ADDED_TO_RUNS)}""",
-    "requests": f"""run_id {_ID}, id text, seq bigint NOT NULL, state text NOT NULL, answer text,
+    "requests": f"""run_id {_ID}, id text, seq bigint NOT NULL, state text NOT NULL, answer text, subject text,
         PRIMARY KEY (run_id, id)""",
     "inbox": f"number {_SERIAL} PRIMARY KEY, run_id {_ID}, body text NOT NULL",
     "plans": f"batch {_ID}, number bigint, pass_id {_ID}, data bytea NOT NULL, PRIMARY KEY (batch, number)",
@@ -47,6 +50,9 @@ TABLES: Final = {
     "offers": f"""run_id {_ID} PRIMARY KEY, batch {_ID}, purpose text NOT NULL, gap_us bigint NOT NULL,
         until timestamptz NOT NULL""",
     "tags": f"run_id {_ID}, name {_ID}, value {_ID}, number bigint NOT NULL, PRIMARY KEY (run_id, name)",
+    "run_texts": """number bigint PRIMARY KEY, names text NOT NULL, input text NOT NULL,
+        status text NOT NULL DEFAULT '', error text NOT NULL DEFAULT '', cause text NOT NULL DEFAULT ''""",
+    "tokens": f"key {_ID} PRIMARY KEY, hash text NOT NULL, body text NOT NULL",
     "signal_keys": f"run_id {_ID}, key {_ID}, PRIMARY KEY (run_id, key)",
     "chunks": f"""run_id {_ID}, number bigint, path text NOT NULL, step text NOT NULL, attempt bigint NOT NULL,
         value text NOT NULL, PRIMARY KEY (run_id, number)""",
@@ -63,7 +69,7 @@ TABLES: Final = {
         state text NOT NULL, owner text, serial bigint NOT NULL, origin text, check_at bigint,
         has_begun smallint NOT NULL, PRIMARY KEY (run_id, place)""",
 }
-_ADDED_TABLES: Final = ("tags", "signal_keys", "chunks", "served", "endings", *limiters.TABLES)
+_ADDED_TABLES: Final = ("tags", "run_texts", "tokens", "signal_keys", "chunks", "served", "endings", *limiters.TABLES)
 _ADDED_INDEXES: Final = {
     "runs_by_workflow": "runs (state, workflow, wake_at, number)",
     "runs_streamed": "runs (has_chunks) WHERE has_chunks = 1",
@@ -144,8 +150,11 @@ def prepare(connection: Connection, location: Location, living: Callable[[set[st
 
 def _migrate_from_first(connection: Connection, location: Location, living: Callable[[set[str]], set[str]]) -> None:
     statements = ["DROP TABLE IF EXISTS paces", *map(create_table, _ADDED_TABLES)]
-    # A journal that has lost this table must still open, so that `verify --reindex` can rebuild it.
-    if has_runs := "runs" in table_names(connection):
+    # A journal that has lost a table must still open, so that `verify` can say so, or rebuild it.
+    lost = set(search.FORMAT_1_TABLES) - table_names(connection)
+    if "requests" not in lost:
+        statements.append("ALTER TABLE requests ADD COLUMN subject text")
+    if has_runs := "runs" not in lost:
         # No run can be claimed between this check and the commit.
         connection.execute("LOCK TABLE runs")
         if owners := living({name for (name,) in connection.execute("SELECT owner FROM runs WHERE owner IS NOT NULL")}):
@@ -153,6 +162,15 @@ def _migrate_from_first(connection: Connection, location: Location, living: Call
         statements += (f"ALTER TABLE runs ADD COLUMN {column}" for column in _ADDED_TO_RUNS)
     statements += (create_index(name) for name in _ADDED_INDEXES if has_runs or not name.startswith("runs_"))
     connection.execute(";".join([*statements, "UPDATE format SET version = 2"]).encode())
+    search.index_format_1(_Translating(connection), lost)
+
+
+class _Translating:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def execute(self, sql: str, values: Values = (), /) -> Cursor:
+        return self._connection.execute(translate(sql), values)
 
 
 def _create(connection: Connection) -> None:

@@ -1,7 +1,7 @@
 """Queries on batches. Each row of a batch is a run, and so is each pass: one attempt to work through the rows."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Final, NamedTuple
 
 import msgspec
@@ -16,6 +16,14 @@ from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
 
 _PIECE_BYTES: Final = 2**20
+_GROUPS: Final = """
+    state,
+    CASE state WHEN 'error' THEN (SELECT cause FROM run_texts WHERE number = runs.number) ELSE '' END,
+    CASE state WHEN 'running' THEN owner END,
+    CASE WHEN state = 'running' THEN EXISTS (SELECT 1 FROM requests WHERE run_id = runs.id AND state = 'open') END,
+    count(*), min(number), sum(cost)
+    FROM runs WHERE batch = :batch{}
+"""
 
 
 class KnownRow(NamedTuple):
@@ -73,10 +81,47 @@ def latest_passes(reader: Reader, *, offset: int, limit: int) -> list[RunRow]:
     return reader.select_runs(clause, (limit, offset))
 
 
-def row_errors(reader: Reader, batch: str) -> list[tuple[str, str]]:
-    """List the id and error of each of a batch's runs that is in error, oldest first."""
-    query = "SELECT id, substr(coalesce(error, ''), 1, 500) FROM runs WHERE batch = ? AND state = 'error'"
-    return [(run_id, error) for run_id, error in reader.db.execute(f"{query} ORDER BY number", (batch,))]
+def latest_pass(reader: Reader, batch: str) -> RunRow | None:
+    return next(iter(reader.select_runs("WHERE pass_of = ? ORDER BY number DESC LIMIT 1", (batch,))), None)
+
+
+class RowGroup(NamedTuple):
+    """Runs of a batch that stand alike. `first` is the number of the oldest. Only failed ones have a `cause`."""
+
+    state: State
+    cause: str
+    is_owned: bool
+    is_asking: bool
+    size: int
+    first: int
+    cost: float
+
+
+def group_rows(reader: Reader, batch: str, weights: Mapping[str, int]) -> list[RowGroup]:
+    """Count a batch's runs, pruned or not. Each counts once, unless `weights` has another number for its id."""
+    values = {"batch": batch, "end": f"{batch}~", "ids": id_list(list(weights))}
+    weighted = "id IN (SELECT value FROM json_each(:ids))"
+    plain = f" AND NOT ({weighted})" if weights else ""
+    queries = [f"SELECT NULL, {_GROUPS.format(plain)} GROUP BY 2, 3, 4, 5"]
+    queries += [f"SELECT id, {_GROUPS.format(f' AND {weighted}')} GROUP BY 1, 2, 3, 4, 5"] if weights else []
+    found = [row for query in queries for row in reader.db.execute(query, values)]
+    living = reader.db.living({owner for _, _, _, owner, *_ in found if owner})
+    groups = [
+        RowGroup(state, cause, owner in living, bool(asks), size * weights.get(id, 1), first, cost)
+        for id, state, cause, owner, asks, size, first, cost in found
+    ]
+    for (body,) in reader.db.execute("SELECT body FROM pruned WHERE run_id > :batch AND run_id < :end", values):
+        run = decode_pruned(body)
+        state: State = "done" if run.outcome == "done" else "error"
+        groups.append(RowGroup(state, "", False, False, weights.get(run.id, 1), 0, run.cost))
+    return groups
+
+
+def errors_of(reader: Reader, numbers: Sequence[int]) -> dict[int, tuple[str, str]]:
+    """Return the id and the error of the runs with these numbers."""
+    marks = ", ".join("?" * len(numbers))
+    query = f"SELECT number, id, substr(coalesce(error, ''), 1, 500) FROM runs WHERE number IN ({marks})"
+    return {number: (id, error) for number, id, error in reader.db.execute(query, numbers)} if numbers else {}
 
 
 class Booking:

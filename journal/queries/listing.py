@@ -1,25 +1,54 @@
 """Queries for browsing a journal, a page at a time. Their SQL runs unchanged on both backends."""
 
-from typing import Any, Final, get_args
+import re
+from typing import Any, Final, NamedTuple, get_args
 
 from msgspec import Struct
 
-from jalon.journal.format.entries import State
+from jalon.journal import search
+from jalon.journal.backend import id_list
+from jalon.journal.format.entries import Reason, State
 from jalon.journal.queries.scheduled import SCHEDULE
-from jalon.journal.rows import RequestRow, RunRow
+from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import UNENDED, Reader
 
-_SEARCHED: Final = ("id", "name", "workflow", "error")
+_SEARCHED: Final = ("names", "input", "status", "error")
+# The id of a batch's row is made of digests, so it would hold these by chance.
+_SHORT_HEX: Final = re.compile(r"[0-9a-f]{1,5}")
 # Enough to tell a rare tag from a common one.
 _TAGGED_COUNTED: Final = 200
 _NUMBER_OF: Final = "(SELECT number FROM runs WHERE id = :cursor)"
-_OPEN: Final = "FROM requests JOIN runs ON runs.id = requests.run_id WHERE requests.state = 'open'"
-# A batch's pass makes no requests itself, so those of the batch's rows are listed for it.
-_OF_RUN: Final = " AND (runs.id = :run OR runs.batch = (SELECT pass_of FROM runs WHERE id = :run))"
+# The flags of a `Standing`, in their order.
+_FLAGS: Final = (
+    "owner IN (SELECT value FROM json_each(:living))",
+    "state IN ('running', 'waiting') AND id IN (SELECT run_id FROM requests WHERE state = 'open')",
+    "CASE state WHEN 'pending' THEN coalesce(starts_at, 0) ELSE wake_at END <= :now",
+    "served IS NOT NULL",
+    "has_cancel = 1",
+)
+_STANDING: Final = " || ".join(
+    ["state", "coalesce(reason, '')", *(f"CASE WHEN {flag} THEN '1' ELSE '0' END" for flag in _FLAGS)]
+)
+
+
+class Standing(NamedTuple):
+    """All that a run's label depends on."""
+
+    state: State
+    reason: Reason | None
+    is_owned: bool
+    has_requests: bool
+    is_due: bool
+    is_served: bool
+    has_cancel: bool
+
+    @property
+    def code(self) -> str:
+        return "".join([self.state, self.reason or "", *("1" if flag else "0" for flag in self[2:])])
 
 
 class Filter(Struct, frozen=True):
-    """`text` is searched for in ids, names, workflows and errors. `batch`, a pass's id, selects that batch's rows."""
+    """`text` is searched for. `batch`, a pass's id, selects that batch's rows, and `cause` those that failed of it."""
 
     text: str = ""
     state: State | None = None
@@ -29,19 +58,38 @@ class Filter(Struct, frozen=True):
     # A run must have all of these.
     tags: dict[str, str] = {}
     with_ended: bool = True
+    cause: str = ""
+    # For each term of `text` that is part of a label: the standings that have such a label at the time `now`.
+    labelled: dict[str, list[Standing]] = {}
+    now: int = 0
 
 
-def _conditions(wanted: Filter) -> tuple[list[str], dict[str, Any]]:
+def _has_term(place: int, term: str, wanted: Filter, values: dict[str, Any]) -> str:
+    values[name := f"term{place}"] = term
+    in_text = " OR ".join(f"instr(texts.{column}, :{name}) > 0" for column in _SEARCHED)
+    ways = [f"number IN (SELECT number FROM run_texts AS texts WHERE {in_text})"]
+    if not _SHORT_HEX.fullmatch(term):
+        ways.append(f"batch IS NOT NULL AND instr(id, :{name}) > 0")
+    if standings := wanted.labelled.get(term):
+        ways.append(f"{_STANDING} IN (SELECT value FROM json_each(:labelled{place}))")
+        values[f"labelled{place}"] = id_list([standing.code for standing in standings])
+    return " OR ".join(ways)
+
+
+def _conditions(reader: Reader, wanted: Filter) -> tuple[list[str], dict[str, Any]]:
     # A schedule is stored as a run, but is listed separately.
     conditions, values = ["workflow <> :schedule"], dict[str, Any](schedule=SCHEDULE)
-    if wanted.text:
-        conditions.append(" OR ".join(f"lower({column}) LIKE lower(:text) ESCAPE '!'" for column in _SEARCHED))
-        values["text"] = "%" + wanted.text.translate({ord(sign): f"!{sign}" for sign in "!%_"}) + "%"
+    conditions += [_has_term(place, term, wanted, values) for place, term in enumerate(search.terms_of(wanted.text))]
+    if wanted.labelled:
+        values |= {"now": wanted.now, "living": id_list(list({row.owner or "" for row in reader.owned_runs()}))}
     if wanted.batch:
         conditions.append("batch = (SELECT pass_of FROM runs WHERE id = :batch)")
         values["batch"] = wanted.batch
     elif not wanted.with_rows:
         conditions.append("batch IS NULL")
+    if wanted.cause:
+        conditions.append("number IN (SELECT number FROM run_texts WHERE cause = :cause)")
+        values["cause"] = wanted.cause
     if wanted.workflow:
         # Naming every state lets it use the index that starts with the state.
         conditions.append(f"workflow = :workflow AND state IN {get_args(State)}")
@@ -76,7 +124,7 @@ def runs(reader: Reader, wanted: Filter, *, cursor: str | None, newer: bool, lim
 
     A run that is indexed as running may be shown in another state, so it is returned whatever state is wanted.
     """
-    conditions, values = _conditions(wanted)
+    conditions, values = _conditions(reader, wanted)
     source, number = _source(reader, wanted, conditions)
     if wanted.state:
         conditions.append("state IN (:state, 'running')")
@@ -92,7 +140,7 @@ def runs(reader: Reader, wanted: Filter, *, cursor: str | None, newer: bool, lim
 
 def count_runs(reader: Reader, wanted: Filter) -> tuple[dict[State, int], list[RunRow]]:
     """Count the matching runs in each state except `running`, and list the running ones."""
-    conditions, values = _conditions(wanted)
+    conditions, values = _conditions(reader, wanted)
     query = f"SELECT state, count(*) FROM runs {_where(conditions)} GROUP BY state"
     counts = dict(reader.db.execute(query, values).fetchall())
     running = _where([*conditions, "state = 'running'"])
@@ -106,17 +154,11 @@ def count_by_workflow(reader: Reader) -> tuple[list[tuple[str, State, int]], lis
     return counts, reader.select_runs("WHERE workflow <> ? AND state = 'running'", (SCHEDULE,))
 
 
-def count_open_requests(reader: Reader, run_id: str | None = None) -> int:
-    query = f"SELECT count(*) {_OPEN}{_OF_RUN}" if run_id else "SELECT count(*) FROM requests WHERE state = 'open'"
-    return int(reader.db.execute(query, {"run": run_id} if run_id else {}).fetchone()[0])
-
-
-def open_requests(reader: Reader, run_id: str | None, *, offset: int, limit: int) -> list[RequestRow]:
-    """List a page of open requests, starting with those of the oldest runs."""
-    query = f"SELECT run_id, requests.id {_OPEN}{_OF_RUN if run_id else ''} ORDER BY runs.number, requests.seq"
-    values = {"limit": limit, "offset": offset} | ({"run": run_id} if run_id else {})
-    found = reader.db.execute(f"{query} LIMIT :limit OFFSET :offset", values).fetchall()
-    return [row for key in found if (row := reader.request(*key))]
+def interrupted(reader: Reader) -> list[RunRow]:
+    """List the runs whose process died while it ran them, and that nobody has taken up, newest first."""
+    owned = "SELECT number FROM runs INDEXED BY runs_owned WHERE owner IS NOT NULL"
+    clause = f"WHERE number IN ({owned}) AND (state = 'running' OR reason = 'interrupted') AND workflow <> ?"
+    return [row for row in reader.select_runs(f"{clause} ORDER BY number DESC", (SCHEDULE,)) if not row.is_owned]
 
 
 def last_id(reader: Reader, prefix: str) -> str | None:

@@ -20,7 +20,7 @@ from jalon.journal.locks import Locks, WriteLock, new_owner_name
 from jalon.journal.sqlite import forks
 from jalon.journal.sqlite.coordination import SqliteCoordinator
 from jalon.journal.sqlite.guard import Guard
-from jalon.journal.sqlite.schema import has_runs_table, migrate
+from jalon.journal.sqlite.schema import has_table, migrate
 from jalon.journal.sqlite.waiting import wait_to_write
 
 _BUSY_SECONDS: Final = 60
@@ -373,7 +373,7 @@ def _open_journal(location: Location, locks: Locks, living: Callable[[set[str]],
                 db.execute("PRAGMA journal_mode = WAL")
                 with _transaction(db, "BEGIN IMMEDIATE"):
                     if _read_version(location, db) < FORMAT_VERSION:
-                        if has_runs_table(db) and (owners := living(_owners_in(db))):
+                        if has_table(db, "runs") and (owners := living(_owners_in(db))):
                             raise still_in_use(location, owners)
                         migrate(db)
     except BaseException:

@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Final
 
+from jalon.journal import search
 from jalon.journal.backend import FLOW_CONTROL_INDEXES
 from jalon.journal.format.entries import APPLICATION_ID, FORMAT_VERSION
 
@@ -62,6 +63,11 @@ _SECOND: Final = (
     "ALTER TABLE runs ADD COLUMN starts_at INTEGER",
     "ALTER TABLE runs ADD COLUMN debounce TEXT",
     "ALTER TABLE runs ADD COLUMN cost REAL NOT NULL DEFAULT 0",
+    "ALTER TABLE runs ADD COLUMN has_cancel INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE requests ADD COLUMN subject TEXT",
+    """CREATE TABLE run_texts (number INTEGER PRIMARY KEY, names TEXT NOT NULL, input TEXT NOT NULL,
+        status TEXT NOT NULL DEFAULT '', error TEXT NOT NULL DEFAULT '', cause TEXT NOT NULL DEFAULT '')""",
+    "CREATE TABLE tokens (key TEXT PRIMARY KEY, hash TEXT NOT NULL, body TEXT NOT NULL) WITHOUT ROWID",
     "CREATE INDEX runs_by_workflow ON runs (state, workflow, wake_at)",
     "CREATE INDEX runs_streamed ON runs (has_chunks) WHERE has_chunks = 1",
     """CREATE TABLE tags (run_id TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, number INTEGER NOT NULL,
@@ -91,18 +97,20 @@ _SECOND: Final = (
 _MIGRATIONS: Final = (_FIRST, _SECOND)
 
 
-def has_runs_table(connection: sqlite3.Connection) -> bool:
-    return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'runs'").fetchone())
+def has_table(connection: sqlite3.Connection, name: str) -> bool:
+    return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone())
 
 
 def migrate(connection: sqlite3.Connection) -> None:
     """Bring a journal to this format. Call it inside a transaction."""
     (version,) = connection.execute("PRAGMA user_version").fetchone()
-    # A journal that has lost this table must still open, so that `verify --reindex` can rebuild it.
-    has_lost_runs = version and not has_runs_table(connection)
+    # A journal that has lost a table must still open, so that `verify` can say so, or rebuild it.
+    lost = [table for table in search.FORMAT_1_TABLES if version and not has_table(connection, table)]
     for statements in _MIGRATIONS[version:]:
         for statement in statements:
-            if not (has_lost_runs and " runs " in statement):
+            if not any(f" {table} " in statement for table in lost):
                 connection.execute(statement)
+    if version == 1:
+        search.index_format_1(connection, lost)
     connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from jalon.journal import search
 from jalon.journal.backend import Executor, without_nul
 from jalon.journal.format import entries as e
 from jalon.journal.format.entries import is_final
@@ -37,18 +38,16 @@ def index_creation(
         " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'pending', 0, 0) ON CONFLICT (id) DO NOTHING",
         (*given, head, owner, epoch, wake_at, code.served_name, code.version, tags, *order),
     ).rowcount
-    for name, value in created.tags.items() if inserted else ():
+    if not inserted:
+        return False
+    search.index_run(db, run_id, created)
+    for name, value in created.tags.items():
         db.execute("INSERT INTO tags SELECT id, ?, ?, number FROM runs WHERE id = ?", (name, value, run_id))
-    return bool(inserted)
-
-
-def renumber_tags(db: Executor, run_id: str | None = None) -> None:
-    """A tag holds its run's place in the list, so that the newest runs with it are found without a sort."""
-    query = "UPDATE tags SET number = coalesce((SELECT number FROM runs WHERE id = run_id), 0)"
-    db.execute(query) if run_id is None else db.execute(f"{query} WHERE run_id = ?", (run_id,))
+    return True
 
 
 def unindex(db: Executor, run_id: str, *, keeps_run: bool = False) -> None:
+    search.unindex_run(db, run_id)
     if not keeps_run:
         db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
     for table in SIDE_TABLES:
@@ -66,21 +65,27 @@ def index_entry(db: Executor, run_id: str, link: ChainedEntry) -> None:
             db.execute(f"UPDATE runs SET {changes} WHERE id = ?", (served, version, run_id))
         case e.StatusSet(value=status):
             db.execute("UPDATE runs SET status = ? WHERE id = ?", (bytes(status).decode(), run_id))
+            search.index_status(db, run_id, status)
         case e.RunParked(wake_at=wake_at) | e.RunWoken(at=wake_at):
             db.execute("UPDATE runs SET wake_at = ? WHERE id = ?", (wake_at, run_id))
-        case e.InputReplaced(starts_at=starts_at, start_id=start_id):
+        case e.InputReplaced(starts_at=starts_at, start_id=start_id, input=input):
+            search.index_input(db, run_id, input)
             db.execute("INSERT INTO signal_keys VALUES (?, ?) ON CONFLICT DO NOTHING", (run_id, start_key(start_id)))
             db.execute("UPDATE runs SET wake_at = ?, starts_at = ? WHERE id = ?", (starts_at, starts_at, run_id))
         case e.CostRecorded(amount=amount):
             db.execute("UPDATE runs SET cost = cost + ? WHERE id = ?", (amount, run_id))
-        case e.RequestOpened(id=request_id):
-            db.execute("INSERT INTO requests VALUES (?, ?, ?, 'open', NULL)", (run_id, request_id, link.seq))
+        case e.RequestOpened(id=request_id, subject=subject):
+            values = (run_id, request_id, link.seq, search.fold_json(subject))
+            db.execute("INSERT INTO requests VALUES (?, ?, ?, 'open', NULL, ?)", values)
         case e.RequestClosed(id=request_id, how=how):
-            db.execute("UPDATE requests SET state = ? WHERE run_id = ? AND id = ?", (how, run_id, request_id))
+            query = "UPDATE requests SET state = ?, subject = NULL WHERE run_id = ? AND id = ?"
+            db.execute(query, (how, run_id, request_id))
         case e.RequestAnswered() | e.SignalSent() | e.CancelRequested() as message:
             index_message(db, run_id, message)
             query = "UPDATE runs SET wake_at = :at WHERE id = :id AND (wake_at IS NULL OR wake_at > :at)"
             db.execute(query, {"at": message.at, "id": run_id})
+            if isinstance(message, e.CancelRequested):
+                db.execute("UPDATE runs SET has_cancel = 1 WHERE id = ?", (run_id,))
 
 
 def start_key(start_id: str) -> str:
@@ -96,7 +101,7 @@ def index_message(db: Executor, run_id: str, message: e.Message) -> None:
     if isinstance(message, e.RequestAnswered):
         db.execute(
             "UPDATE requests SET state = CASE state WHEN 'open' THEN 'answered' ELSE state END,"
-            " answer = ? WHERE run_id = ? AND id = ? AND answer IS NULL",
+            " subject = NULL, answer = ? WHERE run_id = ? AND id = ? AND answer IS NULL",
             (e.encode_entry(message).decode(), run_id, message.id),
         )
     elif isinstance(message, e.SignalSent) and message.key is not None:
@@ -110,3 +115,5 @@ def _index_state(db: Executor, run_id: str, moved: e.Transitioned, seq: int) -> 
         "UPDATE runs SET state = ?, reason = ?, error = ?, final = ?, result_seq = ? WHERE id = ?",
         (moved.state, reason, error, int(is_final(moved)), seq if moved.state == "done" else None, run_id),
     )
+    if failure or moved.trigger == "resume":
+        search.index_error(db, run_id, error)

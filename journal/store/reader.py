@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _RUN_COLUMNS: Final = (
     "id, name, workflow, state, reason, error, final, created_at, updated_at, wake_at, seq, head, owner,"
-    " epoch, key_id, served, version, tags, status, last_chunk, priority, starts_at, cost,"
+    " epoch, key_id, served, version, tags, status, last_chunk, priority, starts_at, cost, has_cancel, batch,"
     " (SELECT count(*) FROM requests WHERE run_id = runs.id AND state = 'open')"
 )
 
@@ -102,6 +102,15 @@ class Reader:
                 return entry
         raise damaged(self.location, f"run {run_id} has lost its first entry")
 
+    def creations(self, run_ids: Sequence[str]) -> dict[str, e.RunCreated]:
+        """Return each run's first entry, leaving out any that can't be read."""
+        query = "SELECT run_id, CAST(body AS BLOB) FROM entries WHERE run_id IN (SELECT value FROM json_each(?))"
+        found = {}
+        for run_id, body in self.db.execute(f"{query} AND seq = 1", (id_list(run_ids),)):
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                found[run_id] = msgspec.json.decode(body, type=e.RunCreated)
+        return found
+
     def snapshot(self, row: RunRow) -> Snapshot:
         """Return all of a run's entries, checked against their hashes, and the messages in its inbox."""
         bodies = self._bodies(row.id, 0)
@@ -177,15 +186,7 @@ class Reader:
             f" WHERE {where} ORDER BY entries.rowid",
             values,
         )
-        return [
-            RequestRow(
-                run_id,
-                msgspec.json.decode(body, type=e.RequestOpened),
-                state,
-                answer and msgspec.json.decode(answer, type=e.RequestAnswered),
-            )
-            for run_id, state, answer, body in rows
-        ]
+        return [decode_request(*row) for row in rows]
 
     def request(self, run_id: str, request_id: str) -> RequestRow | None:
         return next(iter(self._requests("run_id = ? AND id = ?", (run_id, request_id))), None)
@@ -196,6 +197,11 @@ class Reader:
         # A batch's pass makes no requests itself, so those of the batch's rows are listed for it.
         rows = "SELECT id FROM runs WHERE batch = (SELECT pass_of FROM runs WHERE id = ?)"
         return self._requests(f"state = 'open' AND run_id IN (SELECT ? UNION ALL {rows})", (run_id, run_id))
+
+
+def decode_request(run_id: str, state: str, answer: str | None, body: str) -> RequestRow:
+    answered = msgspec.json.decode(answer, type=e.RequestAnswered) if answer else None
+    return RequestRow(run_id, msgspec.json.decode(body, type=e.RequestOpened), state, answered)
 
 
 def _belong_together(created: e.Entry, summed: e.Entry) -> bool:

@@ -24,7 +24,7 @@ from jalon.journal.values.identity import Identifier
 from jalon.journal.values.keys import find_unknown_key
 from jalon.journal.values.notes import NO_NOTE, read_back
 from jalon.journal.values.objects import MISSING, clone, is_unchanged, layout_of
-from jalon.journal.values.schemas import schemas_of
+from jalon.journal.values.schemas import add_time_formats, schemas_of
 from jalon.journal.values.shapes import Shape, decode_foreign
 
 T = TypeVar("T")
@@ -238,9 +238,16 @@ class Codec:
 
     @functools.cached_property
     def schema(self) -> Raw:
-        """The JSON Schema with which a process that lacks the code can check an answer."""
+        """Its JSON Schema. Agents' recorded prompts hold this, so it must not change."""
         [schema], definitions = schemas_of([self.shape])
         return Raw(_write(schema | {"$defs": definitions} if definitions else schema))
+
+    @functools.cached_property
+    def answer_schema(self) -> Raw:
+        """The JSON Schema with which a process that lacks the code can check an answer, or make a form for it."""
+        schema = _parse(self.schema)
+        add_time_formats(self.shape, schema, schema.get("$defs", {}), set())
+        return Raw(_write(schema))
 
 
 def object_schema(fields: Mapping[str, Codec]) -> dict[str, Any]:

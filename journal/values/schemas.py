@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import datetime, time
 from pathlib import PurePath
 from typing import Any
 
@@ -72,3 +73,28 @@ def schemas_of(shapes: Iterable[Shape]) -> tuple[list[Schema], dict[str, Schema]
         return {"type": "object", "properties": properties, "required": [p.key for p in shape.parts if p.required]}
 
     return list(map(of, shapes)), definitions
+
+
+def add_time_formats(shape: Shape, schema: Schema, definitions: dict[str, Schema], seen: set[str]) -> None:
+    """msgspec calls a time or a datetime just a string, unless it must have a zone. A form needs to know."""
+    if name := schema.get("$ref", "").rpartition("/")[2]:
+        if shape.form == "fields" and name not in seen and definitions[name].get("title") == shape.kind.__name__:
+            add_time_formats(shape, definitions[name], definitions, seen | {name})
+            return
+    elif shape.form == "leaf" and shape.kind in (datetime, time) and schema.get("type") == "string":
+        is_local = getattr(msgspec.inspect.type_info(shape.annotation), "tz", None) is False
+        schema.setdefault("format", "time" if shape.kind is time else "date-time-local" if is_local else "date-time")
+    inside: list[tuple[Shape, Any]] = []
+    if shape.form == "union":
+        # With a plain string beside it, any text will do.
+        members = [] if any(member.kind is str for member in shape.members) else shape.members
+        inside = [(member, option) for member in members for option in schema.get("anyOf", ())]
+    elif shape.form == "items":
+        inside = list(zip(shape.members, schema.get("prefixItems") or [schema.get("items")], strict=False))
+    elif shape.form == "mapping":
+        inside = [(shape.members[1], schema.get("additionalProperties"))]
+    elif shape.form == "fields":
+        inside = [(part.shape, schema.get("properties", {}).get(part.key)) for part in shape.parts]
+    for member, described in inside:
+        if isinstance(described, dict):
+            add_time_formats(member, described, definitions, seen)

@@ -47,6 +47,8 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     path: str = ""
     diff: str = ""
     undo: Undo | None = None
+    # How many places an Edit changes.
+    occurrences: int = 1
 
 
 def describe(path: Path, old: bytes | None, new: bytes, summary: str, workspace: Workspace) -> Change:

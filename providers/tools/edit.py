@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from jalon.providers.tools import changes
 from jalon.providers.tools.changes import MAX_BYTES, MAX_MIB, Change
@@ -29,7 +30,7 @@ def plan_edit(arguments: Edit, workspace: Workspace) -> Change:
     before = _load(path := workspace.locate(arguments.file_path))
     after, count = _edited(before, arguments)
     summary = f"Replaced {count} occurrence{'s' if count > 1 else ''} in {arguments.file_path}."
-    return changes.describe(path, before, after, summary, workspace)
+    return replace(changes.describe(path, before, after, summary, workspace), occurrences=count)
 
 
 def apply_edit(arguments: Edit, change: Change, workspace: Workspace) -> ToolResult:

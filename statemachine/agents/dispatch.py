@@ -106,6 +106,7 @@ class ToolDispatcher:
             shown["folder"] = self._role.setup.project.working_directory
         if planned and planned.plan:
             shown |= {"diff": planned.plan.diff, "fileDigest": planned.plan.before or None}
+            shown |= {"occurrences": planned.plan.occurrences} if planned.plan.occurrences > 1 else {}
         elif planned:
             shown["problem"] = planned.failure
         return shown

@@ -58,7 +58,7 @@ def _workflow(codec: Codec | None) -> Workflow[..., Any]:
 
 def _read(schema: dict[str, Any], data: bytes) -> object:
     value = JSON.load(data)
-    if problem := schema_problem(value, schema, formats=True):
+    if problem := schema_problem(value, schema, is_own=False):
         raise Unstorable(problem)
     return value
 

@@ -83,7 +83,7 @@ async def fork(host: Host, run_id: str, at: int, fork_id: str, changes: Sequence
     assert isinstance(original, e.RunCreated)
     now, nonce = host.clock.now(), secrets.token_hex(16)
     created = replace(original, at=now, nonce=nonce, name=None, parent=None, batch=None, fork_of=(run_id, at))
-    created.debounce = created.starts_at = None
+    created.debounce = created.starts_at = created.row = None
     entries = [replace(entry, nonce=nonce) if isinstance(entry, e.HistorySummed) else entry for entry in copied]
     history = fold([created, *entries], compact=True)
     entries += history.apply_new(itertools.chain(_opening(history, now), changes), now)

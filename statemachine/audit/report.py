@@ -83,7 +83,9 @@ def _requests(events: Sequence[Event]) -> Iterator[str]:
             case e.RequestAnswered():
                 value = "" if entry.value == e.NULL else f" Value: {_value(entry.value)}."
                 comment = f" Comment: {code(entry.comment)}." if entry.comment else ""
-                who = f"{code(entry.by)} (system account {code(entry.user)})"
+                roles = f", as {', '.join(map(code, entry.claimed_roles))}" if entry.claimed_roles else ""
+                proof = "verified by a token" if entry.verified else f"system account {code(entry.user)}"
+                who = f"{code(entry.by)} ({proof}{roles})"
                 said = f"**{_VERDICTS[entry.verdict]}** by {who} at {_when(event)}.{value}{comment}"
                 endings.setdefault(entry.id, []).append(said)
             case e.RequestClosed():

@@ -202,6 +202,7 @@ class RowDispatcher(LocalDispatcher):
     def _report(self, tally: Tally | None = None) -> Tally:
         tally = tally or Tally(dict(self._roster.counts))
         tally.ran, tally.since = self._ran, self._since
+        tally.is_one_to_one = self._roster.is_one_to_one
         tally.queued, tally.cost = self._roster.queued, from_nanos(self._roster.cost_nanos)
         self._reported = tally.counts
         report_progress(msgspec.Raw(msgspec.json.encode(tally)))

@@ -12,17 +12,21 @@ from jalon.journal.values.canonical import digest, plain, to_json
 from jalon.specs.tables import BadRow, Row
 from jalon.statemachine.batches.jobs import RowJob, cell_checker, require_column
 from jalon.statemachine.batches.spec import PassSpec, short_digest
-from jalon.statemachine.core.frontend import InvalidInput, Refused
+from jalon.statemachine.core.frontend import InvalidInput, Refused, storable_text
 from jalon.statemachine.core.runs import AnyWorkflow
 
 MOST_LISTED: Final = 20
 _KEY_DIGITS: Final = 20
 _CONTENT_DIGITS: Final = 10
+_KEY_CHARACTERS: Final = 200
 _NOTHING: Final = msgspec.Raw(b"null")
 
 
 class Item(msgspec.Struct, array_like=True, gc=False):
-    """A row. `key` and `content` are digests; one that is invalid has none, and a `problem` instead."""
+    """A row. `key` and `content` are digests; one that is invalid has none, and a `problem` instead.
+
+    `key_text` is its key as the file has it. Format 1 lacks that.
+    """
 
     line: int
     key: str
@@ -30,6 +34,7 @@ class Item(msgspec.Struct, array_like=True, gc=False):
     arguments: msgspec.Raw
     cells: msgspec.Raw
     problem: str = ""
+    key_text: str = ""
 
 
 class Heading(msgspec.Struct):
@@ -114,7 +119,10 @@ class Checker:
             return Item(row.line, "", "", _NOTHING, cells, str(error))
         except ValueError as error:
             return Item(row.line, "", "", _NOTHING, cells, f"Line {row.line}: {' '.join(str(error).split())}")
-        return Item(row.line, self._scheme + short_digest(key, _KEY_DIGITS), content[:_CONTENT_DIGITS], data, cells)
+        key, text = self._scheme + short_digest(key, _KEY_DIGITS), self._table.text(row, self._key) if self._key else ""
+        return Item(
+            row.line, key, content[:_CONTENT_DIGITS], data, cells, key_text=storable_text(text, _KEY_CHARACTERS)
+        )
 
     def _key_of(self, row: Row, column: str, arguments: dict[str, Any]) -> str:
         """As converted, if it is an argument too: `1000` and `1000.0` are then one key."""

@@ -1,6 +1,5 @@
 """Which run stands for each row of a file, and where that run stands."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Final, get_args
 
@@ -8,12 +7,12 @@ from msgspec import Struct
 
 from jalon.journal.format.entries import Reason, State
 from jalon.journal.queries.batches import KnownRow
+from jalon.journal.search import cause_of
 from jalon.statemachine.batches.plan import MOST_LISTED, Item, Plan
 from jalon.statemachine.core.frontend import to_nanos
 
-# What differs from row to row in errors that have one cause.
-_PARTICULARS: Final = re.compile(r"'[^']*'|\"[^\"]*\"|\S*[\d@/]\S*")
-_MOST_CAUSES: Final = 10
+# A report goes into the journal, so it lists only so many. The rows have them all.
+MOST_CAUSES: Final = 50
 
 
 class Entrant(Struct, gc=False):
@@ -36,19 +35,27 @@ class Entrant(Struct, gc=False):
     is_queued: bool = False
 
 
-class Cause(Struct):
-    """Failures that are alike, with the first of them."""
+class Cause(Struct, omit_defaults=True):
+    """Failures that are alike, with the first of them. `line` is 0 if it is not known.
+
+    `run` is empty if these rows failed before they could be given one.
+    """
 
     count: int
     error: str
     line: int
     run: str
 
+    @property
+    def digest(self) -> str:
+        return cause_of(self.error)
+
 
 class Tally(Struct, omit_defaults=True):
     """How a pass stands. `ran` counts the rows that this process has worked on since `since`.
 
     `queued` counts the waiting rows that are parked at a limiter. `cost` is that of all the batch's passes.
+    `runless` counts the failed rows that have no run. With `is_one_to_one`, each run stands for exactly one row.
     """
 
     counts: dict[str, int]
@@ -62,6 +69,10 @@ class Tally(Struct, omit_defaults=True):
     removed_unfinished: int = 0
     queued: int = 0
     cost: float = 0
+    runless: int = 0
+    is_one_to_one: bool = False
+    # Never stored: the pass that has taken over, if there is one.
+    later_pass: str = ""
 
     @property
     def is_finished(self) -> bool:
@@ -87,6 +98,7 @@ class Roster:
                 entrant.rows += 1
                 entrant.is_outdated = entrant.content != item.content
                 self.counts[entrant.state] += 1
+        self.is_one_to_one = not any(it.rows != 1 or it.generation or it.is_outdated for it in self.entrants.values())
         self.queued = 0
         for entrant in filter(None, map(self.find, queued)):
             self.move(entrant, entrant.state, entrant.reason, entrant.error, is_queued=True)
@@ -100,6 +112,10 @@ class Roster:
         key, content, generation = _parts(run_id)
         entrant = self.entrants.get(key)
         return entrant if entrant and (entrant.content, entrant.generation) == (content, generation) else None
+
+    def rows_for(self, run_id: str) -> int:
+        """How many of the file's rows a run stands for."""
+        return entrant.rows if (entrant := self.find(run_id)) else 0
 
     def move(
         self,
@@ -138,7 +154,8 @@ class Roster:
                 tally.outdated += 1
                 tally.outdated_lines += [item.line] * (tally.outdated <= MOST_LISTED)
         if any(entrant.state == "error" for entrant in self.entrants.values()):
-            tally.causes = commonest_causes(self._failures())
+            tally.causes = _commonest_causes(self._failures())
+            tally.runless = sum(it.rows for it in self.entrants.values() if it.state == "error" and not it.exists)
         tally.repeated = sum(entrant.rows - 1 for entrant in self.entrants.values() if entrant.rows)
         unfinished = ("running", "waiting")
         tally.removed_unfinished = sum(not e.rows and e.state in unfinished for e in self.entrants.values())
@@ -147,19 +164,15 @@ class Roster:
     def _failures(self) -> Iterator[tuple[str, str, int]]:
         for item in self._plan:
             if (entrant := self.entrants.get(item.key)) and entrant.state == "error":
-                yield self.run_id(entrant), (entrant.error or "")[:500], item.line
+                yield self.run_id(entrant) if entrant.exists else "", (entrant.error or "")[:500], item.line
 
 
-def cause_of(error: str) -> str:
-    return _PARTICULARS.sub("", error)
-
-
-def commonest_causes(failures: Iterable[tuple[str, str, int]]) -> list[Cause]:
+def _commonest_causes(failures: Iterable[tuple[str, str, int]]) -> list[Cause]:
     """Group failed rows, each a run's id, an error and a line, by what is left of the error without its particulars."""
-    causes: dict[str, Cause] = {}
+    causes: dict[tuple[str, bool], Cause] = {}
     for run_id, error, line in failures:
-        causes.setdefault(cause_of(error), Cause(0, error, line, run_id)).count += 1
-    return sorted(causes.values(), key=lambda cause: -cause.count)[:_MOST_CAUSES]
+        causes.setdefault((cause_of(error), bool(run_id)), Cause(0, error, line, run_id)).count += 1
+    return sorted(causes.values(), key=lambda cause: -cause.count)[:MOST_CAUSES]
 
 
 def _parts(run_id: str) -> tuple[str, str, int]:

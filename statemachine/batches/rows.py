@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from jalon.journal.errors import KeyNeeded, OwnershipLost
-from jalon.journal.format.entries import BY_BATCH, FINAL_REASONS
+from jalon.journal.format.entries import BY_BATCH, FINAL_REASONS, BatchRow
+from jalon.journal.search import cause_of
 from jalon.statemachine.batches.jobs import call_for
 from jalon.statemachine.batches.offers import Offers
 from jalon.statemachine.batches.plan import MOST_LISTED, Item
-from jalon.statemachine.batches.roster import Entrant, Roster, cause_of
+from jalon.statemachine.batches.roster import Entrant, Roster
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core import runs
 from jalon.statemachine.core.frontend import (
@@ -21,6 +22,7 @@ from jalon.statemachine.core.frontend import (
     is_run_ending,
     log,
     records,
+    run_history,
 )
 
 
@@ -34,6 +36,7 @@ class GoAhead(NamedTuple):
 class Rows:
     def __init__(self, spec: PassSpec, roster: Roster) -> None:
         self._pass_id = current_run_id()
+        self._pass = run_history().created
         self._host = runs.current_host()
         self.offers = Offers(spec)
         self._spec = spec
@@ -100,6 +103,8 @@ class Rows:
                 tags=self._spec.tags,
             )
             created.batch, created.priority, created.limits = self._spec.batch, self._spec.priority, self._spec.limits
+            created.row = BatchRow(self._pass.name or "", item.line, item.key_text)
+            runs.inherit_initiator(created, self._pass)
         elif self._spec.limits:
             options = replace(options, limits=self._spec.limits)
         # An offer can't carry new limits.

@@ -21,8 +21,8 @@ from jalon.journal.format import entries as e
 from jalon.journal.values.codec import JSON, Codec
 from jalon.statemachine.core.clock import Duration, to_microseconds
 from jalon.statemachine.core.engine import relocation
-from jalon.statemachine.core.engine.inbox import schema_problem
 from jalon.statemachine.core.engine.loading import import_plug_in
+from jalon.statemachine.core.engine.schemas import schema_problem
 from jalon.statemachine.core.errors import (
     Expired,
     GaveUp,

@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from jalon.common.times import SECOND, to_datetime
+from jalon.common.wording import count_of, duration
 from jalon.journal.queries import scheduled
 from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import Reader
@@ -14,9 +15,10 @@ from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.frontend import History, records
 from jalon.statemachine.core.runs import RunSummary, fold_snapshot
 from jalon.statemachine.schedules.job import ScheduledJob, is_over
-from jalon.statemachine.schedules.workflow import EDIT
+from jalon.statemachine.schedules.workflow import EDIT, MAX_AT_ONCE
 
 PREVIEW_CHARACTERS: Final = 200
+_LATE_US: Final = 60 * SECOND
 
 
 class ScheduleView(NamedTuple):
@@ -37,6 +39,22 @@ class ScheduleView(NamedTuple):
         if self.job.coming(self.previous, now) is None:
             return "completed"
         return "paused" if self.job.terms.is_paused else "active"
+
+    def held(self, due: int, now: int) -> dict[str, Any] | None:
+        """Why the next run may not start at `due`. Unless `isTimeKnown`, that time moves on with the clock."""
+        timing, progress, previous = self.job.terms.timing, self.job.progress, self.previous
+        if previous and not is_over(previous):
+            label = RunSummary.of(previous, now).label
+            when = f"{duration(timing.us / SECOND)} after" if timing.kind == "every" else "not before"
+            why = f"{when} the end of its last run, which is {label}"
+            return {"why": why, "run": previous.id, "isTimeKnown": timing.kind != "every" and due > now}
+        cap = self.job.terms.max_runs_per_day
+        if cap is not None and progress.runs_today >= cap and now < progress.day_ends_at:
+            return {"why": f"it has had its {count_of(cap, 'run')} for today", "run": None, "isTimeKnown": True}
+        if due <= now and (progress.look_at or 0) > max(due, now - _LATE_US):
+            why = f"it waits its turn, since at most {MAX_AT_ONCE} scheduled runs are busy at once"
+            return {"why": why, "run": None, "isTimeKnown": False}
+        return {"why": "late: is a worker running?", "run": None, "isTimeKnown": True} if due < now - _LATE_US else None
 
     def to_json(self, now: int, *, whole: bool) -> dict[str, Any]:
         job, terms, launch = self.job, self.job.terms, self.job.terms.launch
@@ -62,6 +80,8 @@ class ScheduleView(NamedTuple):
             "lastRun": self.previous and run_json(self.previous, now),
             "error": self.row.error if self.is_halted else None,
         }
+        if due is not None and (held := self.held(due, now)):
+            shown["held"] = held
         if whole:
             shown |= {"id": self.row.id, "target": None if kind == "shell" else target, "input": given}
             shown |= {"cwd": launch.cwd, "timeoutSeconds": terms.timeout_us and terms.timeout_us / SECOND}

@@ -20,18 +20,17 @@ def place_of(opened: e.RequestOpened) -> str:
 
 async def sign_off(stage: Stage, human: Human, subject: object) -> Any:
     """Gives the program's Approval, or raises Rejected or Expired."""
-    options, distinct = stage.options, human.distinct_from or ""
-    initiator = (options.initiator or run_history().created.user) if "initiator" in distinct else ""
-    approvers = e.Approvers(human.role or "", initiator, "previous" in distinct) if human.role or distinct else None
+    options = stage.options
 
     def answer_ahead(opened: e.RequestOpened) -> e.RequestAnswered | None:
         verdict = VERDICTS.get(options.human_decisions.get(place_of(opened), ""))
         # The host is nobody in particular, so it can't stand in for a role or a second person.
-        if verdict == "denied" or (verdict and not approvers):
+        if verdict == "denied" or (verdict and not opened.approvers):
             return e.RequestAnswered(opened.id, opened.digest, verdict, HOST, run_history().created.user)
         return None
 
-    await ApproveCall(subject, human.timeout_ms and human.timeout_ms / 1000, approvers, answer_ahead)
+    timeout = human.timeout_ms and human.timeout_ms / 1000
+    await ApproveCall(subject, timeout, human.role, human.distinct_from, options.initiator, answer_ahead)
     return await last_approval()
 
 

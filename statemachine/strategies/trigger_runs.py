@@ -15,11 +15,12 @@ class TooManyRuns(Refused):
     pass
 
 
-async def fire(host: Host, trigger: Trigger, call: WorkflowCall[Any]) -> str:
+async def fire(host: Host, trigger: Trigger, call: WorkflowCall[Any], initiator: str | None = None) -> str:
     """The id of a new pending run. The day's runs are numbered, so the count holds across servers and restarts."""
     now, most = host.now(), trigger.max_runs_per_day
     timeout = None if trigger.timeout_ms is None else trigger.timeout_ms / 1000
     created = describe_run(require_workflow(call), now, timeout=timeout)
+    created.initiator = initiator or ""
     key = sha256(f"{trigger.runs} {trigger.name}".encode()).hexdigest()[:8]
     prefix = f"request_{key}_{to_datetime(now):%Y%m%d}_"
 

@@ -20,6 +20,8 @@ from jalon.statemachine.workers.pool import Pool, check_root
 from jalon.statemachine.workers.ready_runs import ReadyRuns, check_concurrency
 
 POLL_SECONDS: Final = 0.2
+# How the news of a run begins if the run couldn't be started.
+LEFT_AS_IT_IS: Final = "left as it is"
 
 
 class Worker(Dispatcher):
@@ -105,7 +107,7 @@ class Worker(Dispatcher):
 
     def _back_off(self, run_id: str, why: str) -> None:
         seconds = self._queue.back_off(run_id)
-        self._tell(run_id, f"left as it is, to be tried again in {seconds:g} s: {why}")
+        self._tell(run_id, f"{LEFT_AS_IT_IS}, to be tried again in {seconds:g} s: {why}")
 
 
 def _creation(reader: Reader, run_id: str) -> RunCreated | str:

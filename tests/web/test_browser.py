@@ -63,7 +63,7 @@ def test_a_paused_run_is_approved_by_keyboard_and_seen_to_finish(project, ui, pa
     expect(page.locator(".request")).to_contain_text("<script>document.title = 'taken'</script>")
     page.get_by_label("Answer as").fill("ada")
     page.get_by_role("heading", name="Inbox").click()
-    for key in ("j", "Tab", "Enter"):
+    for key in ("j", "Tab", "Tab", "Enter"):
         page.keyboard.press(key)
     expect(page.locator("h1")).to_contain_text("waiting for an answer")
     page.wait_for_load_state()

@@ -103,7 +103,7 @@ async def test_a_run_can_be_seen_as_it_stood_at_every_entry(world, site):
         assert "ada: approved" in words(await client.get("/runs/run?tab=entries"))
     opened, answered = (next(each.seq for each in events if text in each.text) for text in ("r1 opened", "r1 answered"))
     assert [seq for seq, page in enumerate(seen, 1) if "Approval r1" in page] == list(range(opened, answered))
-    assert not any("Approve" in page for page in seen)
+    assert not any("Approve " in page for page in seen)
     assert "drafts 71" not in seen[opened] and "drafts 71" in seen[-2]
 
 
@@ -206,7 +206,7 @@ async def test_a_plan_at_its_gate_is_shown_as_a_plan(world, site, team):
     team.script = {"Main": ["1. Look.\n2. Leap."]}
     await world.run(team.call("Cross the gap.", plan=True))
     async with site() as client:
-        assert "Main asks to carry out a plan task Cross the gap. 1. Look. 2. Leap." in words(await client.get("/"))
+        assert "Main asks to carry out a plan task Cross the gap. Look. Leap." in words(await client.get("/"))
 
 
 @jalon.workflow

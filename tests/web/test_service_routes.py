@@ -142,4 +142,4 @@ async def test_metrics_and_a_runs_page_show_who_waits_at_a_limiter(world, site):
         measured, page = (await client.get("/metrics")).text, (await client.get("/runs/c")).text
     assert 'jalon_limiter_waiting{limiter="shown on the web"} 2.0' in measured
     assert 'jalon_limiter_permits_in_use{limiter="shown on the web"} 1.0' in measured
-    assert "waits for the limiter <code>shown on the web</code>" in page
+    assert 'waits for the limiter <a href="/limiters"><code>shown on the web</code>' in page

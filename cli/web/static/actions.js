@@ -1,80 +1,26 @@
 // What buttons do. Each is one call of the API.
 
-import { refresh, settle } from "./live.js";
+import { refresh } from "./live.js";
 
 const field = (id) => document.getElementById(id);
 
+let unsent = 0;
+addEventListener("beforeunload", (event) => unsent && event.preventDefault());
+
 export async function post(address, body, headers = {}) {
-  const options = { method: "POST", body, headers: { "Content-Type": "application/json", ...headers } };
-  const response = await fetch(address, options).catch(() => {
+  // With `keepalive` it is sent even if the page is left at once. Browsers allow that for 64 KB at a time.
+  const keepalive = body.length < 8000;
+  const options = { method: "POST", body, keepalive, headers: { "Content-Type": "application/json", ...headers } };
+  unsent += !keepalive;
+  const response = await fetch(address, options).finally(() => (unsent -= !keepalive)).catch(() => {
     const advice = address.includes("/signals/")
       ? "Look at the run's entries before you send it again: a signal sent twice counts twice."
       : "Try again: doing it twice counts once.";
     throw new Error(`The server didn't answer. ${advice}`);
   });
   const reply = await response.json().catch(() => ({ error: `${response.status} ${response.statusText}` }));
-  if (!response.ok) throw new Error(reply.error);
+  if (!response.ok) throw Object.assign(new Error(reply.error), { fields: reply.fields });
   return reply;
-}
-
-// The text itself is sent, since parsing it here would round long numbers.
-function checkedJson(input, advice) {
-  try {
-    JSON.parse(input.value);
-    return input.value;
-  } catch {
-    input.focus();
-    throw new Error(advice);
-  }
-}
-
-function bodyOf(card, button) {
-  const named = (name) => card.querySelector(`[name=${name}]`);
-  const { answer, json, text } = button.dataset;
-  if (text && !named(text).value.trim()) {
-    named(text).focus();
-    throw new Error("Write an answer first.");
-  }
-  const role = named("role");
-  if (role && !role.checked && JSON.parse(answer).approve) {
-    role.focus();
-    throw new Error("Only someone with that role may approve. If you have it, tick the box.");
-  }
-  const common = JSON.stringify({
-    digest: card.dataset.digest,
-    by: field("as-name")?.value.trim() || undefined,
-    roles: role?.checked ? [decodeURIComponent(role.dataset.role)] : undefined,
-    comment: named("comment")?.value.trim() || undefined,
-    resume: field("then-resume")?.checked,
-    text: text && named(text).value,
-  });
-  const advice = 'Give its result as JSON: "text" in quotes, a number, an object, or null for none.';
-  const own = json ? `"${json}": ${checkedJson(named(json), advice)}` : answer.slice(1, -1);
-  return own ? `{${own}, ${common.slice(1)}` : common;
-}
-
-export async function answer(button) {
-  const card = button.closest(".request");
-  const [fields, outcome] = [card.querySelector("fieldset"), card.querySelector(".outcome")];
-  try {
-    const body = bodyOf(card, button);
-    card.focus({ preventScroll: true });
-    card.setAttribute("aria-busy", "true");
-    fields.disabled = true;
-    outcome.textContent = "";
-    const run = await post(card.dataset.api, body);
-    card.classList.add("answered");
-    const isHalted = run.state === "error" && run.reason === "stopped";
-    settle(card, `${button.dataset.done}.${isHalted ? " The run stays stopped until it is resumed." : ""}`);
-    if (run.resumeError) complain(`Your answer is recorded, but the run can't go on. ${run.resumeError}`);
-  } catch (error) {
-    fields.disabled = false;
-    outcome.textContent = error.message;
-    return;
-  } finally {
-    card.removeAttribute("aria-busy");
-  }
-  await refresh();
 }
 
 function complain(text) {
@@ -97,13 +43,35 @@ async function busy(button, work) {
 }
 
 export function act(button) {
-  const body = button.form ? { cleanUp: button.form.cleanUp.checked } : {};
-  return busy(button.form ? field("cancel") ?? button : button, () => post(button.dataset.act, JSON.stringify(body)));
+  const body = button.form ? JSON.stringify({ cleanUp: button.form.cleanUp.checked }) : button.dataset.body ?? "{}";
+  return busy(button.form ? field("cancel") ?? button : button, () => post(button.dataset.act, body));
+}
+
+export function raiseAndResume(form) {
+  const [name, { value }] = [form.dataset.raises, form.elements.value];
+  const body = name === "timeout" ? { timeout: value } : { limits: { [name]: Number(value) } };
+  return busy(form.querySelector("button"), () => post(form.getAttribute("action"), JSON.stringify(body)));
+}
+
+// The text itself is sent, since parsing it here would round long numbers.
+function checkedJson(input) {
+  try {
+    JSON.parse(input.value);
+    return input.value;
+  } catch {
+    input.focus();
+    throw new Error('Give the value as JSON, such as "text" in quotes, or leave it empty.');
+  }
 }
 
 export function signal(button) {
   const input = button.previousElementSibling;
-  const advice = 'Give the value as JSON, such as "text" in quotes, or leave it empty.';
-  const value = () => (input.value.trim() ? checkedJson(input, advice) : "null");
-  return busy(button, () => post(`${button.dataset.signal}?resume=true`, value()));
+  return busy(button, () => post(`${button.dataset.signal}?resume=true`, input.value.trim() ? checkedJson(input) : "null"));
+}
+
+export function signOut() {
+  fetch("/api/session", { method: "DELETE" }).then(
+    () => location.replace("/"),
+    () => complain("The server didn't answer, so you are still signed in."),
+  );
 }

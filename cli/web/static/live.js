@@ -4,36 +4,49 @@ import { localise } from "./times.js";
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 10000;
+const MOST_FOLLOWED = 500;
+const MOVED_PIXELS = 30;
+const GUARD_MS = 500;
 const main = document.getElementById("main");
 // The address whose content is shown, and the number of the latest fetch: an earlier one that ends later is dropped.
 let shown = location.href;
 let latest = 0;
 
-export function settle(card, words) {
-  card.classList.add("settled");
-  card.querySelector("fieldset")?.setAttribute("disabled", "");
-  card.querySelector(".outcome").textContent = words;
-}
+// The latest cards on the page. The server says what has become of each, whether or not it is still on the list.
+const followed = () => [...main.querySelectorAll("[data-place]")].slice(-MOST_FOLLOWED);
 
-// A card never moves or changes under the pointer, or a click meant for one request could answer another.
-function updateQueue(queue, fresh) {
-  const open = new Set([...fresh.children].map((card) => card.id));
-  for (const card of queue.children) {
-    if (!open.has(card.id) && !card.matches(".settled, [aria-busy]")) settle(card, "No longer on this list.");
+// A card is never removed or reordered, or a click meant for one request could answer another.
+function updateQueue(queue, fresh, asked) {
+  const sent = new Set([...fresh.children].map((card) => card.id));
+  for (const card of asked.filter((card) => !sent.has(card.id))) {
+    card.classList.add("settled");
+    card.querySelector("fieldset")?.setAttribute("disabled", "");
+    card.querySelector(".outcome").textContent = "Its run is no longer in the journal.";
+    delete card.dataset.place;
   }
   for (const card of [...fresh.children]) {
     const known = document.getElementById(card.id);
-    if (!known) queue.append(card);
-    else if (known.matches(".settled:not(.answered)")) known.replaceWith(card);
+    if (known) morph(known, card);
+    else if (!("partial" in card.dataset)) queue.append(card);
   }
 }
 
-function morph(node, fresh, isNewPlace) {
+// News above a card can still push it down. For a moment it then takes no click, which was aimed at something else.
+function guardMoved(change) {
+  const answers = [...main.querySelectorAll(".answer:enabled")];
+  const tops = answers.map((each) => each.getBoundingClientRect().top);
+  change();
+  const moved = answers.filter((each, at) => Math.abs(each.getBoundingClientRect().top - tops[at]) > MOVED_PIXELS);
+  for (const each of moved) each.animate({ pointerEvents: ["none", "none"], opacity: [0.4, 1] }, GUARD_MS);
+}
+
+// `asked` has the cards whose news was asked for. It is null for another list, which replaces the one shown.
+function morph(node, fresh, asked) {
   if (node.nodeType !== Node.ELEMENT_NODE) {
     if (node.nodeValue !== fresh.nodeValue) node.nodeValue = fresh.nodeValue;
     return;
   }
-  if (node.id === "queue") return isNewPlace ? node.replaceChildren(...fresh.children) : updateQueue(node, fresh);
+  if (node.id === "queue") return asked ? updateQueue(node, fresh, asked) : node.replaceChildren(...fresh.children);
   if (node.hasAttribute("data-fixed")) return;
   for (const name of new Set([...node.getAttributeNames(), ...fresh.getAttributeNames()])) {
     if (name === "open" || name === "aria-busy") continue;
@@ -41,10 +54,10 @@ function morph(node, fresh, isNewPlace) {
     else if (node.getAttribute(name) !== fresh.getAttribute(name)) node.setAttribute(name, fresh.getAttribute(name));
   }
   if (node.type === "range" && !node.matches(":active") && !wanted) node.value = fresh.getAttribute("value");
-  morphChildren(node, fresh, isNewPlace);
+  morphChildren(node, fresh, asked);
 }
 
-function morphChildren(parent, fresh, isNewPlace) {
+function morphChildren(parent, fresh, asked) {
   const ids = new Set([...fresh.children].map((child) => child.id));
   for (const child of [...parent.children]) if (child.id && !ids.has(child.id)) child.remove();
   let at = parent.firstChild;
@@ -56,7 +69,7 @@ function morphChildren(parent, fresh, isNewPlace) {
       if (at !== known) at = parent.insertBefore(known, at);
     }
     if (at && at.nodeName === child.nodeName && (at.id || "") === (child.id || "")) {
-      morph(at, child, isNewPlace);
+      morph(at, child, asked);
       at = at.nextSibling;
     } else {
       parent.insertBefore(child, at);
@@ -67,7 +80,7 @@ function morphChildren(parent, fresh, isNewPlace) {
 
 function isAnotherQueue(from, to) {
   const [before, after] = [new URL(from), new URL(to)];
-  const keys = after.pathname === "/" ? ["page", "run"] : ["at"];
+  const keys = after.pathname === "/" ? ["page", "run", "q", "after", "before"] : ["at"];
   return keys.some((key) => before.searchParams.get(key) !== after.searchParams.get(key));
 }
 
@@ -81,7 +94,9 @@ function warn(why) {
 export async function refresh() {
   const [number, address] = [++latest, location.href];
   const patience = setTimeout(() => number === latest && warn("The server is slow to answer."), PATIENCE_MS);
-  const response = await fetch(address).catch(() => null);
+  const asked = isAnotherQueue(shown, address) ? null : followed();
+  const headers = { "Jalon-Shown": (asked ?? []).map((card) => card.dataset.place).join() };
+  const response = await fetch(address, { headers }).catch(() => null);
   const text = await response?.text().catch(() => null);
   clearTimeout(patience);
   if (number !== latest) return;
@@ -93,7 +108,7 @@ export async function refresh() {
   localise(page);
   document.title = page.title;
   morph(document.getElementById("top"), page.getElementById("top"));
-  morph(main, page.getElementById("main"), isAnotherQueue(shown, address));
+  guardMoved(() => morph(main, page.getElementById("main"), asked));
   shown = address;
   localise(main);
   document.dispatchEvent(new Event("refreshed"));

@@ -1,6 +1,7 @@
 // Wires a page's clicks and keys.
 
-import { act, answer, post, signal } from "./actions.js";
+import { act, post, raiseAndResume, signal, signOut } from "./actions.js";
+import { answer, pick, showPicked, unpickAll } from "./answers.js";
 import { go, poll, refresh, seek } from "./live.js";
 import { localise } from "./times.js";
 
@@ -14,7 +15,29 @@ function recall() {
 }
 
 function search(form) {
-  seek({ q: form.q.value.trim(), rows: form.rows?.checked && "1", before: null, after: null });
+  const first = { before: null, after: null, page: null, found: null, step: null };
+  seek({ q: form.q.value.trim(), rows: form.rows?.checked && "1", ...first });
+}
+
+function revealStep() {
+  const step = document.querySelector("[data-wanted]");
+  if (!step) return;
+  step.open = true;
+  step.scrollIntoView({ block: "center" });
+  (step.querySelector("summary") ?? step).focus({ preventScroll: true });
+}
+
+function follow(link, bar) {
+  const address = new URL(link.href);
+  if (bar) address.searchParams.set("step", bar.dataset.step);
+  const turnsPage = link.closest(".pager") && !link.closest(".inside, .card");
+  go(address).then(() => (turnsPage ? scrollTo(0, 0) : revealStep()));
+}
+
+function onSubmit(event) {
+  const form = event.target;
+  if (form.method !== "dialog") event.preventDefault();
+  if (form.dataset.raises) raiseAndResume(form);
 }
 
 function onClick(event) {
@@ -24,18 +47,20 @@ function onClick(event) {
   if (dataset.answer) answer(target);
   else if (dataset.act) act(target);
   else if (dataset.signal) signal(target);
+  else if ("unpick" in dataset) unpickAll();
+  else if (target.id === "sign-out") signOut();
   else if (dataset.opens) field(dataset.opens).showModal();
   else if (target.closest("#toast")) field("toast").hidden = true;
   else if (target.href && !(event.metaKey || event.ctrlKey || event.shiftKey || event.altKey)) {
     event.preventDefault();
-    const turnsPage = target.closest(".pager") && !target.closest(".inside");
-    go(target.href).then(() => turnsPage && scrollTo(0, 0));
+    follow(target, event.target.closest("[data-step]"));
   }
 }
 
 function onInput({ target }) {
   if (target.id === "moment") seek({ at: target.value === target.max ? null : target.value, page: null });
   else if (target.form?.id === "search") search(target.form);
+  else if ("pick" in target.dataset) pick(target);
   else if ("remember" in target.dataset) {
     localStorage.setItem(target.id, JSON.stringify(target.type === "checkbox" ? target.checked : target.value));
   }
@@ -43,7 +68,7 @@ function onInput({ target }) {
 
 // No key answers a request: that takes its own button.
 function onKey(event) {
-  const isTyping = event.target.matches("textarea, input:not([type=range], [type=checkbox])");
+  const isTyping = event.target.matches("textarea, select, input:not([type=range], [type=checkbox])");
   if (isTyping || event.metaKey || event.ctrlKey || event.altKey) return;
   if (event.key === "/" && field("search")) {
     event.preventDefault();
@@ -78,12 +103,15 @@ if (field("sign-in")) {
   document.addEventListener("input", onInput);
   document.addEventListener("keydown", onKey);
   document.addEventListener("refreshed", recall);
-  document.addEventListener("submit", (event) => event.target.id === "search" && event.preventDefault());
+  document.addEventListener("refreshed", showPicked);
+  document.addEventListener("submit", onSubmit);
   addEventListener("popstate", () => {
     if (field("search")) field("search").q.value = new URLSearchParams(location.search).get("q") ?? "";
     refresh();
   });
   localise(document);
   recall();
+  showPicked();
+  revealStep();
   setTimeout(poll, 1000);
 }

@@ -18,6 +18,7 @@ from jalon.statemachine.core.engine.owner import ClaimOptions
 from jalon.statemachine.core.errors import InvalidInput, Refused, RunOwned
 from jalon.statemachine.core.runtime.scope import GRACE_SECONDS
 from jalon.statemachine.core.state import decisions
+from jalon.statemachine.core.text import storable_text
 from jalon.statemachine.core.views.run import Run
 
 _PATIENCE_SECONDS: Final = GRACE_SECONDS + 2
@@ -63,7 +64,13 @@ async def request_resume(host: Host, run_id: str, options: ClaimOptions) -> Run[
 
 
 async def request_cancel(
-    host: Host, run_id: str, *, clean_up: bool, runs_code: bool = True, note: str = "Its clean-up was skipped."
+    host: Host,
+    run_id: str,
+    *,
+    clean_up: bool,
+    runs_code: bool = True,
+    note: str = "Its clean-up was skipped.",
+    by: str | None = None,
 ) -> bool:
     """Record a cancellation. True if the caller must now run the run's code, to clean up.
 
@@ -74,7 +81,7 @@ async def request_cancel(
         if require_run(store, run_id).reason == "cancelled":
             return None
         row, now = require_unended(store, run_id), host.clock.now()
-        message = e.CancelRequested(system_user(), at=now)
+        message = e.CancelRequested(storable_text(by or system_user(), 200), at=now)
         if row.is_owned:
             store.post(row, [message])
             return row
@@ -94,8 +101,8 @@ async def request_cancel(
     return row is not None and not row.is_owned
 
 
-async def cancel(host: Host, run_id: str, *, clean_up: bool, runs_code: bool = True) -> Run[Any]:
-    if not await request_cancel(host, run_id, clean_up=clean_up, runs_code=runs_code):
+async def cancel(host: Host, run_id: str, *, clean_up: bool, runs_code: bool = True, by: str | None = None) -> Run[Any]:
+    if not await request_cancel(host, run_id, clean_up=clean_up, runs_code=runs_code, by=by):
         return await host.inspect(run_id)
     try:
         run = await host.resume(run_id, ClaimOptions("resume"))

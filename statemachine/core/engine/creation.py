@@ -53,6 +53,17 @@ def check_name(what: str, text: object) -> None:
         )
 
 
+def read_initiator(given: object) -> str:
+    if given is not None and not (as_line(given, _MAX_NAME_CHARACTERS) or "").strip():
+        raise InvalidInput(f"initiator is a person's name, of up to {_MAX_NAME_CHARACTERS} characters: {given!r:.80}")
+    return (as_line(given, _MAX_NAME_CHARACTERS) or "").strip()
+
+
+def inherit_initiator(created: RunCreated, parent: RunCreated) -> None:
+    """A worker may be the one to record the run, under an account of its own."""
+    created.initiator = "" if parent.started_for == created.user else parent.started_for
+
+
 def read_limits(given: Limits | None) -> LimitValues:
     if given and not isinstance(given, Limits):
         raise InvalidInput(f"limits is a jalon.Limits, as in jalon.Limits(max_steps=100), not {given!r:.80}.")
@@ -210,6 +221,7 @@ def start(
         run_id = id or new_id(execution.history.created.at, current().key[:12])
         created = describe_run(other, execution.now(), name=name, parent=execution.id, tags=tags, served=host.served)
         turn.apply(created)
+        inherit_initiator(created, execution.history.created)
         if created.target.served_name or created.starts_at:
             # It takes its turn like any other, in whichever process has room.
             to_remember = None if created.target.served_name else other.workflow

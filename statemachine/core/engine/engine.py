@@ -92,17 +92,19 @@ class Engine:
         limits: Limits | None = None,
         tags: Tags | None = None,
         priority: int = 0,
+        initiator: str | None = None,
         wait: bool = False,
     ) -> Run[T]:
         """Run a workflow until it ends or parks; with `wait`, stay through its waits instead of parking.
 
         A known `id` with the same input continues or returns that run. Cancelling this call stops the run.
+        `initiator` is the person whom `distinct_from="initiator"` rules out. By default it is the system account.
         """
         host, root = self._host, creation.require_workflow(call)
         created = creation.describe_run(
             root, host.now(), name=name, timeout=timeout, limits=limits, tags=tags, served=host.served
         )
-        created.priority = creation.read_priority(priority)
+        created.priority, created.initiator = creation.read_priority(priority), creation.read_initiator(initiator)
         options = self._options("run", wait, None, limits)
         return await host.run_until_parked(host.submit(self._id(id), options, root.workflow, created=created))
 
@@ -120,6 +122,7 @@ class Engine:
         priority: int = 0,
         delay: Duration | None = None,
         debounce: creation.Debounce | None = None,
+        initiator: str | None = None,
     ) -> Run[T]:
         """Record a `pending` run, for a serving engine, a worker or `resume`. A known `id` gives that run.
 
@@ -127,7 +130,7 @@ class Engine:
         takes the `version` that was served last unless one is given.
 
         A higher `priority` goes first, and a `delay` starts it later. Starts with one `debounce` key make one run, with
-        the last input, once they have been quiet for its duration.
+        the last input, once they have been quiet for its duration. `initiator` is as for `run`.
         """
         host, workflow = self._host, None
         terms: dict[str, Any] = {"name": name, "timeout": timeout, "limits": limits, "tags": tags}
@@ -140,6 +143,7 @@ class Engine:
             created, workflow = creation.describe_run(root, host.now(), served=host.served, **terms), root.workflow
         run_id = self._id(id)
         creation.Turn.read(priority, delay, debounce).apply(created)
+        created.initiator = creation.read_initiator(initiator)
         lease = await host.create(run_id, created, workflow, own=False)
         # A debounced start may have joined another run, which has more than this one entry.
         if lease and lease.seq == 1:
@@ -208,12 +212,12 @@ class Engine:
         """Halt a run until it is resumed. A second stop doesn't wait for the running steps."""
         return await control.stop(self._host, id)
 
-    async def cancel(self, id: str, *, clean_up: bool = True) -> Run[Any]:
+    async def cancel(self, id: str, *, clean_up: bool = True, by: str | None = None) -> Run[Any]:
         """End a run for good. If nobody owns it, its clean-up steps run here, unless `clean_up` is false.
 
-        Those of a served run are left to an engine that serves it.
+        Those of a served run are left to an engine that serves it. It is recorded under the name `by`.
         """
-        return await control.cancel(self._host, id, clean_up=clean_up)
+        return await control.cancel(self._host, id, clean_up=clean_up, by=by)
 
     async def approve(
         self,
@@ -306,6 +310,9 @@ class Engine:
 
         Return False if it was dropped because the run has already had a signal with this `key`.
         """
+        return await self._signal(id, name, value, key, system_user())
+
+    async def _signal(self, id: str, name: str, value: object, key: str | None, by: str) -> bool:
         if not (isinstance(name, str) and name and name.isprintable()):
             raise InvalidInput(f"A signal's name is a line of text, not {name!r}.")
         if key is not None and (key := as_line(given := key, _MAX_KEY_CHARACTERS)) is None:
@@ -321,7 +328,7 @@ class Engine:
             # This comes first, since the signal that it repeats may have ended the run.
             if is_repeat(store):
                 return False
-            store.post(require_unended(store, id), [e.SignalSent(name, data, system_user(), notes, key, at=now)])
+            store.post(require_unended(store, id), [e.SignalSent(name, data, by, notes, key, at=now)])
             return True
 
         def check(reader: Reader) -> None:

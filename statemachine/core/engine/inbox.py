@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from msgspec import Raw
 
@@ -21,6 +21,7 @@ from jalon.journal.store.store import Store
 from jalon.journal.values.canonical import plain, to_json
 from jalon.journal.values.codec import JSON, notes_to_send
 from jalon.statemachine.core.engine.lookup import require_run
+from jalon.statemachine.core.engine.schemas import schema_problem
 from jalon.statemachine.core.errors import InvalidInput, Refused
 from jalon.statemachine.core.state.history import fold
 from jalon.statemachine.core.text import excerpt, storable_text
@@ -91,6 +92,7 @@ def answer(
     by: str | None,
     comment: str | None,
     roles: Sequence[str] = (),
+    verified: bool = False,
 ) -> dict[str, list[str]]:
     """Answer all of each run's requests or, if one refuses, none. Gives those that lacked this answer."""
     user = system_user()
@@ -112,7 +114,7 @@ def answer(
                 if _is_new(request, verdict, data, now):
                     digest = request.opened.digest
                     given = e.RequestAnswered(
-                        request_id, digest, verdict, name, user, data, comment, claimed, notes, at=now
+                        request_id, digest, verdict, name, user, data, comment, claimed, notes, verified, at=now
                     )
                     if request.opened.approvers and verdict == "approved":
                         _check_approver(request.opened.approvers, given, _answers_so_far(store, row, answers))
@@ -184,33 +186,20 @@ def _fit(value: object, opened: e.RequestOpened) -> Raw:
     return readings[problems.index(None)]
 
 
-def schema_problem(value: object, schema: Any, *, formats: bool = False) -> str | None:
-    if not schema:
-        return None
-    import jsonschema
-    import referencing
-
-    # An empty registry: a reference in a stored schema must never be fetched.
-    checker = jsonschema.FormatChecker() if formats else None
-    validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry(), format_checker=checker)
-    error = jsonschema.exceptions.best_match(validator.iter_errors(value))
-    if error is None:
-        return None
-    return storable_text(error.message, 300) + (f" (at {error.json_path})" if error.absolute_path else "")
-
-
 def _is_same(one: str, other: str) -> bool:
     return one.strip().casefold() == other.strip().casefold()
 
 
 def _check_approver(wanted: e.Approvers, given: e.RequestAnswered, earlier: Iterable[e.RequestAnswered]) -> None:
     if wanted.role and wanted.role not in given.claimed_roles:
-        raise Refused(f"{given.id} needs the role {wanted.role!r}. If you have it, say so with --role.")
+        advice = f"The token of {given.by} lacks it." if given.verified else "If you have it, say so with --role."
+        raise Refused(f"{given.id} needs the role {wanted.role!r}. {advice}")
+    someone_else = f"someone else must approve {given.id}" + ("." if given.verified else ", with --as NAME.")
     if wanted.other_than and _is_same(given.by, wanted.other_than):
-        raise Refused(f"{given.by} started this run, so someone else must approve {given.id}, with --as NAME.")
+        raise Refused(f"{given.by} started this run, so {someone_else}")
     for answer in earlier if wanted.new else ():
         if answer.verdict == "approved" and _is_same(answer.by, given.by):
-            raise Refused(f"{given.by} approved {answer.id}, so someone else must approve {given.id}, with --as NAME.")
+            raise Refused(f"{given.by} approved {answer.id}, so {someone_else}")
 
 
 class SignalChecker:

@@ -41,7 +41,8 @@ def open_doubt(
         "why": storable_text(why),
     }
     data = Raw(msgspec.json.encode(subject))
-    doubt = open_request(execution, e.RequestOpened(intent.path, intent.position, "", "doubt", data, "", result.schema))
+    opened = e.RequestOpened(intent.path, intent.position, "", "doubt", data, "", result.answer_schema)
+    doubt = open_request(execution, opened)
     execution.failure_log.doubt_opened(doubt.opened, intent.name, storable_text(why), error)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, TypeVar, cast, overload
+from typing import Any, Final, Literal, TypeVar, cast, get_args, overload
 
 from msgspec import Raw
 
@@ -17,17 +17,23 @@ from jalon.statemachine.core.errors import Expired, InvalidInput, Rejected
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.runtime.scope import Scope
-from jalon.statemachine.core.state.records import RequestRecord, SignalRecord
-from jalon.statemachine.core.text import excerpt
+from jalon.statemachine.core.state.records import RequestRecord, SignalRecord, describe_conditions
+from jalon.statemachine.core.text import as_line, excerpt
 
 T = TypeVar("T")
+DistinctFrom = Literal["initiator", "previous", "initiator_and_previous"]
+
+_MAX_ROLE_CHARACTERS: Final = 200
 
 
 @dataclasses.dataclass(frozen=True)
 class Approval:
+    """`by` is only a claim, unless it was `verified` by a token of that name."""
+
     by: str
     at: datetime
     comment: str | None = None
+    verified: bool = False
 
 
 def open_request(execution: Execution, opened: e.RequestOpened) -> RequestRecord:
@@ -73,7 +79,6 @@ def load_received(scope: Scope, position: int, codec: Codec, wait: RequestRecord
 
 class _RequestCall(Call[T]):
     kind: e.RequestKind
-    _approvers: e.Approvers | None = None
 
     def __init__(self, name: str, subject: object, timeout: Duration | None) -> None:
         self._timeout_us = optional_microseconds(timeout)
@@ -95,6 +100,9 @@ class _RequestCall(Call[T]):
     def describe(self) -> str:
         return f"{self.kind} of {excerpt(self._data or b'')}"
 
+    def _approvers(self, scope: Scope) -> e.Approvers | None:
+        return None
+
     def _is_what_was_shown(self, opened: e.RequestOpened) -> bool:
         if opened.kind != self.kind:
             return False
@@ -106,7 +114,7 @@ class _RequestCall(Call[T]):
         assert self._data is not None
         scope.begin()
         opened = e.RequestOpened(scope.path, position, "", self.kind, self._data, "", self._schema, deadline, note)
-        opened.approvers, opened.notes_digest = self._approvers, self._notes_digest
+        opened.approvers, opened.notes_digest = self._approvers(scope), self._notes_digest
         return open_request(scope.execution, opened)
 
     async def _answered(self, scope: Scope, position: int) -> tuple[RequestRecord, e.RequestAnswered]:
@@ -125,7 +133,7 @@ class _RequestCall(Call[T]):
 
 
 class ApproveCall(_RequestCall[Approval]):
-    """A front end may say which `approvers` can give it, and may answer it as soon as it opens, with `answer_ahead`."""
+    """A front end may name the `initiator` itself, and may answer it as soon as it opens, with `answer_ahead`."""
 
     kind = "approval"
 
@@ -133,12 +141,36 @@ class ApproveCall(_RequestCall[Approval]):
         self,
         subject: object,
         timeout: Duration | None,
-        approvers: e.Approvers | None = None,
+        role: str | None = None,
+        distinct_from: str | None = None,
+        initiator: str | None = None,
         answer_ahead: Callable[[e.RequestOpened], e.RequestAnswered | None] | None = None,
     ) -> None:
         super().__init__("approve", subject, timeout)
-        self._approvers = approvers
+        self._role = role or ""
+        self._distinct_from = distinct_from or ""
+        self._initiator = initiator
         self._answer_ahead = answer_ahead
+
+    def describe(self) -> str:
+        return super().describe() + describe_conditions(self._role, *self._ruled_out)
+
+    @property
+    def _ruled_out(self) -> tuple[bool, bool]:
+        return "initiator" in self._distinct_from, "previous" in self._distinct_from
+
+    def _approvers(self, scope: Scope) -> e.Approvers | None:
+        not_initiator, not_previous = self._ruled_out
+        initiator = (self._initiator or scope.history.created.started_for) if not_initiator else ""
+        return e.Approvers(self._role, initiator, not_previous) if self._role or self._distinct_from else None
+
+    def _check_approvers(self, scope: Scope, position: int) -> None:
+        """An answer that was open to anyone must not pass for one from those whom the code now asks for."""
+        request, wanted = self.recorded(scope, position, RequestRecord), self._approvers(scope)
+        if request and wanted:
+            was = request.opened.approvers or e.Approvers()
+            if wanted.role not in ("", was.role) or wanted.new > was.new or (wanted.other_than and not was.other_than):
+                raise self.mismatch(scope, position)
 
     def _open(self, scope: Scope, position: int, deadline: int | None, note: str = "") -> RequestRecord:
         request = super()._open(scope, position, deadline, note)
@@ -147,9 +179,10 @@ class ApproveCall(_RequestCall[Approval]):
         return request
 
     async def perform(self, scope: Scope, position: int) -> Approval:
+        self._check_approvers(scope, position)
         request, answer = await self._answered(scope, position)
         if answer.verdict == "approved":
-            return Approval(answer.by, to_datetime(answer.at), answer.comment)
+            return Approval(answer.by, to_datetime(answer.at), answer.comment, answer.verified)
         message = f"{answer.by} denied {request.opened.id}" + (f": {answer.comment}" if answer.comment else "")
         raise Rejected(e.Failure("rejected", message, by=answer.by, at=answer.at, comment=answer.comment))
 
@@ -158,7 +191,7 @@ class _AskCall(_RequestCall[T]):
     kind = "question"
 
     def __init__(self, prompt: object, codec: Codec, timeout: Duration | None) -> None:
-        schema = codec.schema
+        schema = codec.answer_schema
         super().__init__("ask", prompt, timeout)
         self._codec = codec
         self._schema = schema
@@ -177,9 +210,27 @@ class _AskCall(_RequestCall[T]):
             return cast(T, load_received(scope, position, self._codec, request, answer.value))
 
 
-def approve(subject: object, timeout: Duration | None = None) -> Call[Approval]:
-    """Wait for a person to approve exactly `subject`. Raises `Rejected`, or `Expired` after `timeout`."""
-    return ApproveCall(subject, timeout)
+def approve(
+    subject: object,
+    timeout: Duration | None = None,
+    *,
+    role: str | None = None,
+    distinct_from: DistinctFrom | None = None,
+) -> Call[Approval]:
+    """Wait for a person to approve exactly `subject`. Raises `Rejected`, or `Expired` after `timeout`.
+
+    The person must have `role`. `distinct_from` rules out whoever started the run, whoever has approved something
+    else in it, or both. Anyone may deny.
+    """
+    line = as_line(role, _MAX_ROLE_CHARACTERS) if isinstance(role, str) else None
+    if role is not None and not (line and line == line.strip()):
+        raise InvalidInput(f'role is one name with no space at either end, as in "finance", not {role!r:.80}.')
+    if distinct_from not in (None, *get_args(DistinctFrom)):
+        raise InvalidInput(
+            f"distinct_from is one of {', '.join(map(repr, get_args(DistinctFrom)))}, not {distinct_from!r:.80}. "
+            "To say who a run's initiator is, start it with initiator=NAME."
+        )
+    return ApproveCall(subject, timeout, line, distinct_from)
 
 
 @overload

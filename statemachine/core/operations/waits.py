@@ -31,7 +31,7 @@ class _SignalCall(Call[T]):
         if position not in scope.record.operations:
             scope.begin()
             deadline = execution.deadline_after(self._timeout_us)
-            execution.append(e.SignalAwaited(scope.path, position, self._signal, self._codec.schema, deadline))
+            execution.append(e.SignalAwaited(scope.path, position, self._signal, self._codec.answer_schema, deadline))
         record = self.recorded(scope, position, SignalRecord)
         if record is None or record.awaited.name != self._signal:
             raise self.mismatch(scope, position)

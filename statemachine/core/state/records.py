@@ -242,7 +242,9 @@ def describe(operation: Operation) -> str:
         case MachineRecord():
             return f"workflow {operation.name}({excerpt(operation.input)})"
         case RequestRecord(opened=opened):
-            return f"{opened.kind} of {excerpt(opened.subject)}"
+            wanted = opened.approvers or e.Approvers()
+            conditions = describe_conditions(wanted.role, bool(wanted.other_than), wanted.new)
+            return f"{opened.kind} of {excerpt(opened.subject)}{conditions}"
         case SignalRecord(awaited=awaited):
             return f"signal {awaited.name!r}"
         case GroupRecord(opened=opened):
@@ -252,6 +254,12 @@ def describe(operation: Operation) -> str:
         case StateRecord(state=state, trigger=trigger):
             return f"the state {state!r}" + (f", entered by {trigger!r}" if trigger else "")
     return "jalon.sleep()"
+
+
+def describe_conditions(role: str, not_initiator: bool, not_previous: bool) -> str:
+    """Who may give an approval, as code says it."""
+    ruled_out = "_and_".join(["initiator"] * not_initiator + ["previous"] * not_previous)
+    return (f", role={role!r}" if role else "") + (f", distinct_from={ruled_out!r}" if ruled_out else "")
 
 
 def describe_group(kind: str, size: int, names: tuple[str, ...]) -> str:

@@ -14,7 +14,7 @@ from jalon.journal.values.canonical import encode
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.state.history import History, fold
 from jalon.statemachine.core.state.money import show_amount
-from jalon.statemachine.core.state.records import StepRecord, describe_group
+from jalon.statemachine.core.state.records import MachineRecord, StepRecord, describe_group
 from jalon.statemachine.core.text import excerpt
 from jalon.statemachine.core.views.run import label_of
 
@@ -54,7 +54,16 @@ class Event:
 
     def concerns(self, agent: str) -> bool:
         """`agent` is a machine's name, or a path, which takes in the machines under it."""
-        return agent in (self.agent, self.path) or self.path.startswith(f"{agent.rstrip('/')}/")
+        return concerns(self.path, self.agent, agent)
+
+
+def holds_secret(opened: e.RequestOpened) -> bool:
+    """Whether an answer to it may have a secret in it, as it was typed."""
+    return _SECRET_IN_SCHEMA in bytes(opened.schema)
+
+
+def concerns(path: str, name: str, wanted: str) -> bool:
+    return wanted in (name, path) or path.startswith(f"{wanted.rstrip('/')}/")
 
 
 def _without_notes(stored: Any, but: tuple[str, ...] = _USERS_OWN) -> Any:
@@ -70,7 +79,7 @@ def _without_notes(stored: Any, but: tuple[str, ...] = _USERS_OWN) -> Any:
 
 
 class EventFormatter:
-    """Turns a run's entries into events. Give them to `tell` in order, from the first."""
+    """Turns a run's entries into events. Give them to `tell` or `skip` in order, from the first."""
 
     history: History
 
@@ -78,18 +87,26 @@ class EventFormatter:
         self.seq = 0
         self._compact = compact
 
-    def tell(self, entry: e.Entry) -> Event:
+    def skip(self, entry: e.Entry) -> None:
+        """Take an entry in without putting it in words."""
         self.seq += 1
-        left = self.history.machines[entry.path].visit if isinstance(entry, e.StateEntered) else None
-        claim = self.history.claim if isinstance(entry, e.RunClaimed) else None
         if isinstance(entry, e.RunCreated):
             self.history = fold([entry], compact=self._compact)
         else:
             self.history.apply(entry)
+
+    def machine_of(self, entry: e.Entry) -> tuple[str, MachineRecord]:
+        """The path that an entry is about, and the machine to name for it. The entry must have been taken in."""
         path: str = getattr(entry, "path", e.ROOT)
-        if isinstance(entry, e.RequestAnswered | e.RequestClosed) and entry.id in self.history.requests:
+        if isinstance(entry, (e.RequestAnswered, e.RequestClosed)) and entry.id in self.history.requests:
             path = self.history.requests[entry.id].opened.path
-        machine = self.history.machines.get(path, self.history.root)
+        return path, self.history.machines.get(path, self.history.root)
+
+    def tell(self, entry: e.Entry) -> Event:
+        left = self.history.machines[entry.path].visit if isinstance(entry, e.StateEntered) else None
+        claim = self.history.claim if isinstance(entry, e.RunClaimed) else None
+        self.skip(entry)
+        path, machine = self.machine_of(entry)
         what = self._of_run(entry) or self._of_step(entry) or _of_wait(entry) or _of_code(entry)
         if claim and claim.alone and isinstance(entry, e.RunClaimed) and claim.epoch == entry.epoch and not entry.alone:
             what = f"process {entry.pid} has other runs too"
@@ -109,7 +126,7 @@ class EventFormatter:
         if isinstance(entry, e.RequestAnswered) and entry.notes == e.NULL and entry.value != e.NULL:
             # It is stored as it was typed. The entry that takes it in shows all but the secret.
             request = self.history.requests.get(entry.id)
-            if request and _SECRET_IN_SCHEMA in bytes(request.opened.schema):
+            if request and holds_secret(request.opened):
                 return replace(entry, value=_MASK)
         return None
 
@@ -184,6 +201,15 @@ def _until(starts_at: int | None) -> str:
     return f", to start at {local_time(starts_at)}" if starts_at else ""
 
 
+def describe_standing(answer: e.RequestAnswered) -> str:
+    """What follows the name of whoever answered. A name may hold any text, so a claim is told from a fact here."""
+    roles = ", ".join(answer.claimed_roles)
+    if answer.verified:
+        return f" (verified{f', as {roles}' if roles else ''})"
+    could_mislead = "verified" in answer.by.casefold()
+    return (f", claiming to be {roles}" if roles else "") + (", a name that is only claimed" if could_mislead else "")
+
+
 def _of_wait(entry: e.Entry) -> str | None:
     match entry:
         case e.RequestOpened():
@@ -192,8 +218,7 @@ def _of_wait(entry: e.Entry) -> str | None:
             return f"{entry.id} handed to onRequest"
         case e.RequestAnswered():
             comment = f" ({entry.comment})" if entry.comment else ""
-            roles = f", claiming to be {', '.join(entry.claimed_roles)}" if entry.claimed_roles else ""
-            return f"{entry.id} answered by {entry.by}{roles}: {entry.verdict}{comment}"
+            return f"{entry.id} answered by {entry.by}{describe_standing(entry)}: {entry.verdict}{comment}"
         case e.RequestClosed():
             return f"{entry.id} {entry.how}"
         case e.SignalSent():

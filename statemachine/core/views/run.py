@@ -43,7 +43,7 @@ class Request:
     schema: Any = None
     expires_at: datetime | None = None
     note: str = ""
-    # What whoever approves must claim to be.
+    # What whoever approves must be.
     role: str | None = None
 
     @classmethod
@@ -81,8 +81,15 @@ def label_of(state: e.State, reason: e.Reason | None) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shown_status(
-    state: e.State, reason: e.Reason | None, is_owned: bool, open_requests: int, is_due: bool
+def shown_status(
+    state: e.State,
+    reason: e.Reason | None,
+    is_owned: bool,
+    open_requests: int,
+    is_due: bool,
+    served: str | None,
+    version: str | None,
+    has_cancel: bool,
 ) -> tuple[e.State, e.Reason | None, str, bool]:
     """The state, reason and label to show, and whether the run is ready: it has work to do, and no owner."""
     state, reason = shown_state(state, reason, is_owned)
@@ -90,8 +97,11 @@ def _shown_status(
         state = "waiting"
     is_ready = not is_owned and (reason == "interrupted" or (state in ("pending", "waiting") and is_due))
     label = label_of(state, reason)
-    if state == "waiting" and is_ready:
-        label = "waiting to be resumed"
+    if is_ready and served:
+        waiting = f"waiting for a process that serves {served}" + (f" version {version}" if version else "")
+        label = f"{label}, {waiting}" if reason else waiting
+    elif state == "waiting" and is_ready:
+        label = "cancelled, with its clean-up still to run" if has_cancel else "waiting to be resumed"
     elif state == "pending" and not is_due:
         label = "pending, to start later"
     elif state == "waiting" and open_requests:
@@ -101,11 +111,6 @@ def _shown_status(
 
 def _is_due(state: e.State, starts_at: int | None, wake_at: int | None, now: int) -> bool:
     return (starts_at or 0) <= now if state == "pending" else wake_at is not None and wake_at <= now
-
-
-def _awaiting_server(label: str, reason: e.Reason | None, name: str, version: str | None) -> str:
-    waiting = f"waiting for a process that serves {name}" + (f" version {version}" if version else "")
-    return f"{label}, {waiting}" if reason else waiting
 
 
 class RunSummary(Struct, gc=False):
@@ -126,10 +131,10 @@ class RunSummary(Struct, gc=False):
     @classmethod
     def of(cls, row: RunRow, now: int) -> Self:
         is_due = _is_due(row.state, row.starts_at, row.wake_at, now)
-        state, reason, label, is_ready = _shown_status(row.state, row.reason, row.is_owned, row.open_requests, is_due)
+        state, reason, label, is_ready = shown_status(
+            row.state, row.reason, row.is_owned, row.open_requests, is_due, row.served, row.version, row.has_cancel
+        )
         error = INTERRUPTED.message if reason == "interrupted" else row.error
-        if is_ready and row.served:
-            label = _awaiting_server(label, reason, row.served, row.version)
         shown = (state, reason, label, is_ready, error)
         return cls(row.id, row.name, row.workflow, *shown, row.created_at, row.tags, row.status)
 
@@ -186,12 +191,10 @@ class Run(Generic[T_co]):
         ]
         reason = root.failure.reason if root.failure else None
         is_due = _is_due(root.state, history.created.starts_at, history.wake_at, now)
-        self.is_owned = is_owned
-        self.state, self.reason, self.label, self.is_ready = _shown_status(
-            root.state, reason, is_owned, len(self.requests), is_due
+        self.is_owned, code = is_owned, (history.served, history.version)
+        self.state, self.reason, self.label, self.is_ready = shown_status(
+            root.state, reason, is_owned, len(self.requests), is_due, *code, history.cancel is not None
         )
-        if self.is_ready and history.served:
-            self.label = _awaiting_server(self.label, self.reason, history.served, history.version)
         self.version = history.version or None
         self.error = root.failure.describe() if root.failure else None
         if self.reason == "interrupted":
@@ -259,7 +262,7 @@ class Run(Generic[T_co]):
 
     @property
     def counts(self) -> dict[str, int] | None:
-        """For a pass over a batch: how many of its rows were in each state when it last said."""
+        """For a pass over a batch: how many of its rows are in each state."""
         if self._history.created.pass_of is None:
             return None
         progress = JSON.load(self._history.progress)
@@ -280,7 +283,7 @@ class Run(Generic[T_co]):
 
     @property
     def cost(self) -> float:
-        """All that its steps have said they spent. For a pass, it is that of the whole batch when it last said."""
+        """All that its steps have said they spent. For a pass, it is that of the whole batch."""
         return cost_of(self._history)
 
     @property

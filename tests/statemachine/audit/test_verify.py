@@ -76,8 +76,8 @@ async def test_an_illegal_history_is_caught_though_its_chain_was_recomputed(worl
         ("DELETE FROM runs", "`runs` is missing"),
         ("UPDATE requests SET state = 'answered'", "r1 in `requests` has state"),
         ("DELETE FROM requests", "r1 in `requests` is missing"),
-        ("INSERT INTO requests VALUES ('run', 'r2', 4, 'open', NULL)", "r2 in `requests` is extra"),
-        ("INSERT INTO requests VALUES ('nobody', 'r1', 4, 'open', NULL)", "r1 in `requests` is extra"),
+        ("INSERT INTO requests VALUES ('run', 'r2', 4, 'open', NULL, NULL)", "r2 in `requests` is extra"),
+        ("INSERT INTO requests VALUES ('nobody', 'r1', 4, 'open', NULL, NULL)", "r1 in `requests` is extra"),
         ("DROP TABLE requests", "table requests is missing"),
         ("DROP TRIGGER entries_refuse_delete", "entries_refuse_delete is missing"),
     ],
@@ -136,7 +136,7 @@ async def test_a_kept_head_passes_while_the_chain_contains_it_and_shows_a_rewrit
     outcome = await world.verify(head=early)
     assert outcome.ok and "added since" in outcome.notes[0]
     rechain(world.db, [body.replace('"amount":120', '"amount":999') for body, _ in rows_of(world.db)])
-    assert (await world.verify()).ok
+    assert (await world.verify(reindex=True)).ok
     assert first(await world.verify(head=early)) == ("head", None)
     with pytest.raises(jalon.InvalidInput, match="64 hexadecimal"):
         await world.verify(head="abc")

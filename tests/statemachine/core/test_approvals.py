@@ -1,7 +1,6 @@
 import asyncio
 import dataclasses
 import itertools
-import uuid
 from datetime import datetime
 
 import pytest
@@ -240,13 +239,13 @@ async def test_a_rejection_crosses_children_ends_the_run_and_stands(world, gated
 
 async def test_an_answer_that_fits_the_schema_but_not_the_type_is_asked_again(world):
     @jalon.workflow
-    async def main() -> uuid.UUID:
-        return await jalon.ask("Which one?", type=uuid.UUID)
+    async def main() -> bytes:
+        return await jalon.ask("Which one?", type=bytes)
 
     await world.run(main())
-    await world.reply("r1", "not a uuid")
+    await world.reply("r1", "not base 64!")
     [again] = (await world.resume()).requests
     assert (again.id, again.subject) == ("r2", "Which one?")
     assert "r1" in again.note
-    await world.reply("r2", wanted := uuid.uuid4())
+    await world.reply("r2", wanted := b"\xff")
     assert (await world.resume()).result == wanted
