@@ -7,7 +7,7 @@ SOURCE := api cli common integrations journal providers specs statemachine
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
-.PHONY: install demo demo-agents demo-enrich demo-service test test-model chaos lint format bench bench-breakdown bench-front-ends bench-batches bench-postgres bench-service bench-limiters bench-frameworks docs clean
+.PHONY: install demo demo-agents demo-enrich demo-service test test-model chaos lint format bench bench-breakdown bench-front-ends bench-batches bench-dashboard bench-postgres bench-service bench-limiters bench-frameworks docs clean
 
 # Compiled here, since PYTHONDONTWRITEBYTECODE would make each of the tests' commands do it again.
 install: $(INSTALLED)
@@ -78,6 +78,9 @@ bench-front-ends: install
 
 bench-batches: install
 	$(BIN)/python benchmarks/batches.py
+
+bench-dashboard: install
+	$(BIN)/python benchmarks/dashboard.py
 
 bench-postgres: install $(VENV)/peers/installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/postgres.py $(VENV)/peers/bin/python

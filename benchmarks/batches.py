@@ -1,22 +1,17 @@
-"""Batches, workers and the dashboard at scale, through the command line. It takes a few minutes, and needs Linux."""
+"""Batches and workers at scale, through the command line. It takes a few minutes, and needs Linux."""
 
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
-from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 
 HERE = Path(__file__).resolve().parent
 JALON = [sys.executable, "-P", "-m", "jalon.cli"]
 ROWS = 100_000
 IDLE_SECONDS = 20
-TOKEN = os.urandom(16).hex()
 FLOW = """
 import asyncio, sys
 import jalon
@@ -77,25 +72,6 @@ def idle_share() -> float:
     return share
 
 
-def page_seconds(address: str) -> float:
-    request = urllib.request.Request(address, headers={"Authorization": f"Bearer {TOKEN}"})
-    started = time.perf_counter()
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        response.read()
-    return time.perf_counter() - started
-
-
-def dashboard() -> Iterator[tuple[str, float]]:
-    command, env = [*JALON, "ui", "--port", "0"], os.environ | {"JALON_UI_TOKEN": TOKEN}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
-        try:
-            root = next(found[0] for line in server.stdout if (found := re.search(r"http://[\d.:]+", line)))
-            for path in ("/", "/runs", "/runs?q=park", "/api/runs?limit=50"):
-                yield path, median(page_seconds(root + path) for _ in range(9))
-        finally:
-            server.terminate()
-
-
 def main() -> None:
     Path("flow.py").write_text(FLOW)
     print("| Workload | Measured |\n|---|---|")
@@ -114,8 +90,6 @@ def main() -> None:
     for flags in ((), ("--json",)):
         seconds = min(measure("workflows", *flags)[0] for _ in range(3))
         print(f"| `{' '.join(('jalon workflows', *flags))}` on them, best of 3 | {seconds:.2f} s |")
-    for path, seconds in dashboard():
-        print(f"| The dashboard's `{path}` on them, median of 9 | {seconds * 1000:,.0f} ms |")
 
 
 if __name__ == "__main__":

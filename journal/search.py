@@ -29,14 +29,17 @@ _TERM: Final = re.compile(r'"[^"]+"(?!\S)|\S+')
 # What differs from row to row in errors that have one cause.
 _PARTICULARS: Final = re.compile(r"'[^']*'|\"[^\"]*\"|\S*[\d@/]\S*")
 _OF_RUN: Final = "number = (SELECT number FROM runs WHERE id = ?)"
+# A request's text, given its subject and its run's id: it is also found by the names that are shown with it.
+WITH_NAMES: Final = f"? || coalesce((SELECT names FROM run_texts WHERE {_OF_RUN}), '')"
 _ROWS_AT_ONCE: Final = 1000
 
 
 def fold(text: str) -> str:
+    """Each word is between spaces, so that whole words can be looked for."""
     if not text.isascii():
         # Turkish has two more kinds of i, which casefold() keeps apart from the usual one.
         text = unicodedata.normalize("NFKC", text).casefold().replace("i\u0307", "i").replace("\u0131", "i")
-    return " ".join(text.lower().translate(_PUNCTUATION).split())
+    return " ".join(["", *text.lower().translate(_PUNCTUATION).split(), ""])
 
 
 def fold_json(data: Raw | bytes) -> str:
@@ -45,8 +48,9 @@ def fold_json(data: Raw | bytes) -> str:
 
 
 def terms_of(query: str) -> list[str]:
-    """Its words and its quoted phrases, folded. What is looked for must have them all."""
-    terms = list(dict.fromkeys(filter(None, map(fold, _TERM.findall(query)))))
+    """What a text must have, all of it: each word even inside another, and what is in quotes as whole words."""
+    found = (fold(it) if it[0] == it[-1] == '"' else fold(it).strip() for it in _TERM.findall(query))
+    terms = list(dict.fromkeys(filter(str.strip, found)))
     # Punctuation alone must not find everything.
     return terms or without_nul(query).split()
 
@@ -92,9 +96,10 @@ def unindex_run(db: Executor, run_id: str) -> None:
 
 def index_format_1(db: Executor, lost_tables: Collection[str]) -> None:
     """Derive what format 1 didn't. A lost table, or an entry that can't be read, is left for `verify` to report."""
-    for table, index in (("runs", _index_runs), ("requests", _index_requests)):
-        if table not in lost_tables and "entries" not in lost_tables:
-            index(db)
+    if "entries" not in lost_tables and "runs" not in lost_tables:
+        _index_runs(db)
+        if "requests" not in lost_tables:
+            _index_requests(db)
 
 
 def _index_runs(db: Executor) -> None:
@@ -117,8 +122,9 @@ def _index_runs(db: Executor) -> None:
 
 def _index_requests(db: Executor) -> None:
     query = "SELECT CAST(body AS BLOB) FROM entries WHERE run_id = ? AND seq = ?"
+    update = f"UPDATE requests SET subject = {WITH_NAMES} WHERE run_id = ? AND seq = ?"
     for key in db.execute("SELECT run_id, seq FROM requests WHERE state = 'open'").fetchall():
         for (body,) in db.execute(query, key).fetchall():
             with suppress(msgspec.DecodeError, UnicodeDecodeError):
                 text = fold_json(msgspec.json.decode(body, type=e.RequestOpened).subject)
-                db.execute("UPDATE requests SET subject = ? WHERE run_id = ? AND seq = ?", (text, *key))
+                db.execute(update, (text, key[0], *key))

@@ -83,14 +83,16 @@ class Scale:
         self._places.append(self._places[-1] + by)
 
     def x(self, at: int) -> float:
-        index = min(max(bisect_right(self._times, at), 1), len(self._times) - 1)
-        (start, end), (left, right) = self._times[index - 1 : index + 1], self._places[index - 1 : index + 1]
-        share = min(max((at - start) / (end - start), 0), 1) if end > start else 1
-        return round(100 * (left + share * (right - left)) / self._places[-1], 3)
+        times, places = self._times, self._places
+        if not 0 < (after := bisect_right(times, at)) < len(times):
+            return 100.0 if after else 0.0
+        start, left = times[after - 1], places[after - 1]
+        place = left + (at - start) / (times[after] - start) * (places[after] - left)
+        return int(100_000 * place / places[-1]) / 1000
 
     def stretch(self, start: int, end: int) -> tuple[float, float]:
         x = min(self.x(start), 100 - _THINNEST)
-        return x, round(max(self.x(end) - x, _THINNEST), 3)
+        return x, max(self.x(end) - x, _THINNEST)
 
     def ticks(self) -> list[tuple[float, str]]:
         """The time since the start. It is given to the millisecond if rounder words would repeat themselves."""
@@ -166,7 +168,8 @@ class Chart:
         life = self.scale.stretch(own.start, _end(own, last)) if own else None
         tracks = max((bar.track + 1 for bar in bars), default=1)
         # A branch around a single call has no input but that call's.
-        given = next(filter(None, map(input_of, [own, *self.operations[machine.path][:1]])), "") if own else ""
+        first = next(iter(self.operations[machine.path]), None) if own and own.is_bare else own
+        given = input_of(first) if first else ""
         self.lanes.append(lane := Lane(machine, depth, life, bars, tracks, list(states.values()), Counter(), given))
         for child in children:
             if child.path in kept and (len(self.lanes) < self._most_lanes or self._leads_to_chosen(child)):
@@ -193,4 +196,4 @@ class Chart:
                 drawn.add(key)
                 outcome = " by ".join(filter(None, (span.outcome or "under way", span.by)))
                 title = f"{span.name}: {outcome}, {duration((end - span.start) / SECOND)}"
-                yield Bar(x, width, track % _MOST_TRACKS, style, span.name, title, span.seq)
+                yield Bar(x, round(width, 3), track % _MOST_TRACKS, style, span.name, title, span.seq)

@@ -84,11 +84,10 @@ class Pages(Site):
             found = await self._engine.open_places(wanted, limit=reading.MOST_PLACES)
             back = link("/", run=wanted.run, q=wanted.text)
             return RedirectResponse(f"/review?requests={','.join(map(str, found))}" if found else back, 303)
-        groups: dict[tuple[str, bytes, str], list[Card]] = {}
+        groups: dict[object, list[Card]] = {}
         for card in await self._cards(request, places):
             opened = card.opened
-            role = opened.approvers.role if opened.approvers else ""
-            groups.setdefault((opened.kind, bytes(opened.schema), role), []).append(card)
+            groups.setdefault((opened.kind, bytes(opened.schema), opened.approvers), []).append(card)
         return await self._show(request, "inbox", "review.html", groups=list(groups.values()))
 
     async def runs(self, request: Request) -> Response:

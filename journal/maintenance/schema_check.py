@@ -9,7 +9,7 @@ from jalon.journal.format import entries as e
 from jalon.journal.lease import ChainedEntry
 from jalon.journal.maintenance.chain_check import Finding
 from jalon.journal.rows import InboxMessage
-from jalon.journal.store.projections import SIDE_TABLES, index_creation, index_entry, index_message
+from jalon.journal.store.projections import INDEXED, SIDE_TABLES, index_creation, index_entry, index_message
 
 Row = dict[str, Any]
 # A table, index or trigger that is missing or changed, with the statements that repair it, if any can.
@@ -65,7 +65,8 @@ def derive_rows(
             index_creation(scratch, run_id, created, last.hash)
             scratch.execute("UPDATE runs SET seq = ?, updated_at = ?", (last.seq, last.entry.at))
         for link in links:
-            index_entry(scratch, run_id, link)
+            if type(link.entry) in INDEXED:
+                index_entry(scratch, run_id, link)
         for item in inbox:
             index_message(scratch, run_id, item.message)
         return IndexRows(scratch, run_id)

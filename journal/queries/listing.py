@@ -21,7 +21,7 @@ _NUMBER_OF: Final = "(SELECT number FROM runs WHERE id = :cursor)"
 # The flags of a `Standing`, in their order.
 _FLAGS: Final = (
     "owner IN (SELECT value FROM json_each(:living))",
-    "state IN ('running', 'waiting') AND id IN (SELECT run_id FROM requests WHERE state = 'open')",
+    "EXISTS (SELECT 1 FROM requests INDEXED BY requests_by_state WHERE state = 'open' AND run_id = runs.id)",
     "CASE state WHEN 'pending' THEN coalesce(starts_at, 0) ELSE wake_at END <= :now",
     "served IS NOT NULL",
     "has_cancel = 1",
@@ -68,11 +68,14 @@ def _has_term(place: int, term: str, wanted: Filter, values: dict[str, Any]) -> 
     values[name := f"term{place}"] = term
     in_text = " OR ".join(f"instr(texts.{column}, :{name}) > 0" for column in _SEARCHED)
     ways = [f"number IN (SELECT number FROM run_texts AS texts WHERE {in_text})"]
-    if not _SHORT_HEX.fullmatch(term):
-        ways.append(f"batch IS NOT NULL AND instr(id, :{name}) > 0")
+    if not _SHORT_HEX.fullmatch(term.strip()):
+        ways.append(f"batch IS NOT NULL AND instr(id, trim(:{name})) > 0")
     if standings := wanted.labelled.get(term):
-        ways.append(f"{_STANDING} IN (SELECT value FROM json_each(:labelled{place}))")
-        values[f"labelled{place}"] = id_list([standing.code for standing in standings])
+        # The state comes first, since it is much quicker to test.
+        states, codes = (f"IN (SELECT value FROM json_each(:{what}{place}))" for what in ("states", "codes"))
+        ways.append(f"state {states} AND {_STANDING} {codes}")
+        values[f"states{place}"] = id_list(list({standing.state for standing in standings}))
+        values[f"codes{place}"] = id_list([standing.code for standing in standings])
     return " OR ".join(ways)
 
 

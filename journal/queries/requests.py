@@ -4,15 +4,12 @@ from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 from jalon.journal import search
-from jalon.journal.backend import id_list
+from jalon.journal.backend import NO_LIMIT, id_list
 from jalon.journal.rows import RequestRow
 from jalon.journal.store.reader import Reader, decode_request
 
-_JOINED: Final = "requests JOIN runs ON runs.id = requests.run_id"
+_MANY: Final = 10_000
 _PLACE: Final = "runs.number, CAST(substr(requests.id, 2) AS BIGINT)"
-# A batch's pass makes no requests itself, so those of the batch's rows are listed for it.
-_OF_RUN: Final = "SELECT :run UNION ALL SELECT id FROM runs WHERE batch = (SELECT pass_of FROM runs WHERE id = :run)"
-_NAMED: Final = "SELECT id FROM run_texts CROSS JOIN runs WHERE runs.number = run_texts.number"
 _PLACES_AT_ONCE: Final = 250
 
 
@@ -33,39 +30,50 @@ class Wanted(NamedTuple):
     text: str = ""
 
 
-def _conditions(wanted: Wanted) -> tuple[str, dict[str, Any]]:
-    conditions, values = ["requests.state = 'open'"], dict[str, Any]()
+def _conditions(reader: Reader, wanted: Wanted) -> tuple[str, dict[str, Any]]:
+    terms, values = search.terms_of(wanted.text), dict[str, Any]()
+    # Only an open request has its subject stored, and reading the table in order is quicker than through its index.
+    conditions = [] if terms else ["requests.state = 'open'"]
     if wanted.run:
-        conditions.append(f"run_id IN ({_OF_RUN})")
-        values["run"] = wanted.run
-    for place, term in enumerate(search.terms_of(wanted.text)):
-        values[name := f"term{place}"] = term
-        conditions.append(f"(instr(subject, :{name}) > 0 OR run_id IN ({_NAMED} AND instr(names, :{name}) > 0))")
+        # A batch's pass makes no requests itself, so those of the batch's rows are listed for it. Their ids start with
+        # the batch's.
+        found = reader.db.execute("SELECT pass_of FROM runs WHERE id = ?", (wanted.run,)).fetchone()
+        batch = found and found[0]
+        conditions.append("run_id > :run || '_' AND run_id < :run || '_~'" if batch else "run_id = :run")
+        values["run"] = batch or wanted.run
+    for place, term in enumerate(terms):
+        conditions.append(f"instr(subject, :term{place}) > 0")
+        values[f"term{place}"] = term
     return " AND ".join(conditions), values
 
 
-def count_open(reader: Reader, wanted: Wanted) -> int:
-    where, values = _conditions(wanted)
-    return int(reader.db.execute(f"SELECT count(*) FROM requests WHERE {where}", values).fetchone()[0])
+def count_open(reader: Reader, wanted: Wanted, limit: int = NO_LIMIT) -> int:
+    where, values = _conditions(reader, wanted)
+    query = f"SELECT count(*) FROM (SELECT 1 FROM requests WHERE {where} LIMIT :limit) AS found"
+    return int(reader.db.execute(query, values | {"limit": limit}).fetchone()[0])
 
 
 def open_places(
     reader: Reader, wanted: Wanted, *, limit: int, offset: int = 0, cursor: Place | None = None, earlier: bool = False
 ) -> list[Place]:
     """List open requests, those of the oldest runs first: the ones after `cursor`, or `earlier` ones, nearest first."""
-    where, values = _conditions(wanted)
+    where, values = _conditions(reader, wanted)
     if cursor:
-        where += f" AND ({_PLACE}) {'<' if earlier else '>'} (:number, :request)"
+        side = "<" if earlier else ">"
+        where += f" AND runs.number {side}= :number AND ({_PLACE}) {side} (:number, :request)"
         values |= {"number": cursor.run, "request": cursor.request}
+    # A few are best sorted. Among many, going through the runs in order soon fills a page.
+    are_few = count_open(reader, wanted, _MANY) < _MANY
+    tables = "requests CROSS JOIN runs" if are_few else "runs CROSS JOIN requests"
     order = "runs.number DESC, requests.seq DESC" if earlier else "runs.number, requests.seq"
-    query = f"SELECT {_PLACE} FROM {_JOINED} WHERE {where} ORDER BY {order}"
+    query = f"SELECT {_PLACE} FROM {tables} WHERE runs.id = run_id AND {where} ORDER BY {order}"
     values |= {"limit": limit, "offset": offset}
     return [Place(*row) for row in reader.db.execute(f"{query} LIMIT :limit OFFSET :offset", values)]
 
 
 def places_in(reader: Reader, run_id: str, request_ids: Sequence[str]) -> list[Place]:
     where = "run_id = ? AND requests.id IN (SELECT value FROM json_each(?))"
-    query = f"SELECT {_PLACE} FROM {_JOINED} WHERE {where} ORDER BY requests.seq"
+    query = f"SELECT {_PLACE} FROM requests JOIN runs ON runs.id = run_id WHERE {where} ORDER BY requests.seq"
     return [Place(*row) for row in reader.db.execute(query, (run_id, id_list(request_ids)))]
 
 

@@ -75,8 +75,8 @@ def index_entry(db: Executor, run_id: str, link: ChainedEntry) -> None:
         case e.CostRecorded(amount=amount):
             db.execute("UPDATE runs SET cost = cost + ? WHERE id = ?", (amount, run_id))
         case e.RequestOpened(id=request_id, subject=subject):
-            values = (run_id, request_id, link.seq, search.fold_json(subject))
-            db.execute("INSERT INTO requests VALUES (?, ?, ?, 'open', NULL, ?)", values)
+            values = (run_id, request_id, link.seq, search.fold_json(subject), run_id)
+            db.execute(f"INSERT INTO requests VALUES (?, ?, ?, 'open', NULL, {search.WITH_NAMES})", values)
         case e.RequestClosed(id=request_id, how=how):
             query = "UPDATE requests SET state = ?, subject = NULL WHERE run_id = ? AND id = ?"
             db.execute(query, (how, run_id, request_id))

@@ -42,6 +42,11 @@ class Span(Struct, eq=False):
         return isinstance(self.entry, e.StepStarted) and self.entry.counts_toward == "max_provider_calls"
 
     @property
+    def is_bare(self) -> bool:
+        """A branch that is a single call, and no workflow."""
+        return isinstance(self.entry, e.MachineStarted) and not self.entry.digest
+
+    @property
     def owner(self) -> "Span":
         """The machine that people see it in."""
         span = self
@@ -76,11 +81,13 @@ class Tracer:
 
     def tell(self, entry: e.Entry) -> None:
         self._seq += 1
+        if isinstance(entry, e.Placed):
+            self._worked_at = entry.at
+            self._of_operation(entry)
+            return
         self._of_owner(entry)
         self._of_machine(entry)
-        if isinstance(entry, e.Placed):
-            self._of_operation(entry)
-        elif isinstance(entry, e.RequestAnswered | e.RequestClosed):
+        if isinstance(entry, e.RequestAnswered | e.RequestClosed):
             self._of_answer(entry)
         elif isinstance(entry, e.CostRecorded):
             self._of_cost(entry)

@@ -139,7 +139,9 @@ class _Rules:
             return None
         if self._history is None:
             return "a run begins with its creation"
-        if problem := self._of_machine(entry) or self._of_request(entry):
+        # Most of a long run's entries are of steps, and no rule but the history's own is about those.
+        is_of_step = type(entry) in (e.StepStarted, e.StepFinished) and not self._is_over
+        if problem := None if is_of_step else self._of_machine(entry) or self._of_request(entry):
             return problem
         try:
             self._history.apply(entry)

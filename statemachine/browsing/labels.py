@@ -24,12 +24,12 @@ def _labels() -> list[tuple[Standing, str]]:
             shown, _, label, _ = shown_status(
                 state, reason, it.is_owned, requests, it.is_due, served, "", it.has_cancel
             )
-            found.append((it, f" {shown} \n {search.fold(label.replace('for 2 ', 'for '))} "))
+            found.append((it, f" {shown} {search.fold(label.replace('for 2 ', 'for '))}"))
     return found
 
 
 def with_labels(wanted: Filter, now: int) -> Filter:
     """A label is found by whole words, or a search for someone called Don would find every run that is done."""
-    terms = search.terms_of(wanted.text)
-    found = {term: list({standing for standing, words in _labels() if f" {term} " in words}) for term in terms}
+    terms = [term for term in search.terms_of(wanted.text) if search.fold(term).strip()]
+    found = {term: list({standing for standing, words in _labels() if search.fold(term) in words}) for term in terms}
     return replace(wanted, labelled={term: them for term, them in found.items() if them}, now=now)

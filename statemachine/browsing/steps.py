@@ -28,8 +28,8 @@ def find_spans(spans: Sequence[Span], text: str, at: int | None) -> list[Span]:
     """Those with each term in their name, input, outcome, result or error, as these stood at the entry `at`."""
     terms, found = search.terms_of(text), []
     for span in spans[1:]:
-        if span.kind == "machine" and _given(span) == NULL:
-            # A branch around a single call: the call itself is found.
+        if span.is_bare:
+            # The call itself is found.
             continue
         has_ended = span.end_seq is not None and span.end_seq <= (at or span.end_seq)
         outcome = f"{span.outcome} {span.by} {span.error or ''}" if has_ended else "under way"

@@ -1,5 +1,9 @@
 """A real model calls a tool, its run is killed, and it resumes."""
 
+import json
+
+import httpx2
+from support.pages import words
 from support.project import KILLED
 
 AGENT = """\
@@ -44,3 +48,12 @@ def looked_up(city: str) -> str:
     assert project.effects == ["Paris"] and "17" in result
     assert log.count(": model started") == 2
     assert real_model.api_key.encode() not in project.db.read_bytes()
+
+    link = project.spawn("ui", "--port", 0).stdout.readline().strip()
+    with httpx2.Client(follow_redirects=True, trust_env=False) as browser:
+        page = words(browser.get(link.replace("/?", "/runs/run?tab=conversations&")))
+    entries = [json.loads(line)["entry"] for line in project.jalon("logs", "run", "--json").stdout.splitlines()]
+    usages = [it["result"]["usage"] for it in entries if it.get("tokens")]
+    sent, got = (sum(usage[side] for usage in usages) for side in ("input_tokens", "output_tokens"))
+    assert len(usages) == 2 and f"Tokens: {sent:,} in · {got:,} out" in page and f"Tokens {sent + got:,}" in page
+    assert f"get_weather city Paris Result of get_weather 17 degrees forecaster {' '.join(result.split())}" in page

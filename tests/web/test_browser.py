@@ -1,47 +1,12 @@
 """The dashboard in a real Chromium."""
 
-import asyncio
-import shutil
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
+from support.pages import on_engine
 
 import jalon
-
-OFFLINE = [f"--disable-{what}" for what in ("background-networking", "component-update", "sync", "quic", "gpu")]
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not installed (on Debian: apt-get install chromium)")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*OFFLINE, "--no-first-run"])
-
-
-@pytest.fixture
-def page(chromium):
-    with chromium.new_context() as context:
-        page, problems = context.new_page(), []
-        page.on("pageerror", problems.append)
-        page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
-        page.on("request", lambda request: "://127.0.0.1:" in request.url or problems.append(request.url))
-        yield page
-    assert not problems
-
-
-def on_engine(project, work):
-    """In a thread, since Playwright has an event loop running in this one."""
-
-    async def main():
-        async with jalon.Engine(project.db) as engine:
-            return await work(engine)
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, main()).result()
 
 
 def test_a_paused_run_is_approved_by_keyboard_and_seen_to_finish(project, ui, page):
@@ -161,8 +126,8 @@ def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
     page.get_by_role("button", name="Reply").click()
     page.get_by_role("button", name="it's here").click()
     page.get_by_role("button", name="Yes, it took effect").click()
-    expect(cards.nth(3)).to_contain_text("Give its result as JSON")
-    page.get_by_label("Its result, as JSON").fill("12345678901234567891")
+    expect(cards.nth(3)).to_contain_text("Fill this in.")
+    page.get_by_label("Its result").fill("12345678901234567891")
     page.get_by_role("button", name="Yes, it took effect").click()
     expect(page.locator(".answered")).to_have_count(3)
     assert on_engine(project, results) == ["half typed", "it's here", 12345678901234567891]
@@ -175,7 +140,7 @@ def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
     expect(cards.nth(5)).to_contain_text("tick the box")
     page.keyboard.press("Space")
     cards.nth(5).get_by_role("button", name="Approve").click()
-    expect(cards.nth(5)).to_contain_text("Approved.")
+    expect(cards.nth(5)).to_contain_text("Approved by dashboard, claiming to be r&d/é")
 
     page.set_viewport_size({"width": 360, "height": 700})
     for path in ("", "runs/e", "batches", "schedules", "runs"):

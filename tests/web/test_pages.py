@@ -1,10 +1,11 @@
 """What the pages show, and the timeline behind them."""
 
-import html
 import re
 from contextlib import suppress
 
+from formats.restoring import on_both_stores
 from support.model_server import call, reply
+from support.pages import link, words
 from support.tampering import approved_refund, refund, sql, unguarded
 from support.team import launch, use
 
@@ -15,11 +16,6 @@ from jalon.statemachine.queries import Browser
 
 TABS = ("timeline", "conversations", "entries", "details")
 MARKUP = "<img src=x>'\"\u202e"
-
-
-def words(response):
-    assert response.status_code == 200, response.text
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
 
 
 async def story_of(world):
@@ -94,6 +90,7 @@ async def test_a_death_shows_before_any_owner_has_recorded_it(world):
     assert ([mark.kind for mark in story.marks], story.spans[-1].outcome) == (["crash"], "cut short")
 
 
+@on_both_stores
 async def test_a_run_can_be_seen_as_it_stood_at_every_entry(world, site):
     await live_through(world)
     events = await world.logs()
@@ -107,6 +104,7 @@ async def test_a_run_can_be_seen_as_it_stood_at_every_entry(world, site):
     assert "drafts 71" not in seen[opened] and "drafts 71" in seen[-2]
 
 
+@on_both_stores
 async def test_text_from_a_run_stays_text_on_every_page(world, site, tmp_path):
     @jalon.step(name=MARKUP[:-1])
     async def fails(text: str) -> None:
@@ -125,6 +123,9 @@ async def test_text_from_a_run_stays_text_on_every_page(world, site, tmp_path):
         paths = [
             "/",
             "/runs",
+            "/review?requests=1.1,1.2",
+            "/?q=" + MARKUP[:-1],
+            "/runs/last?q=img",
             "/runs?q=" + MARKUP[:-1],
             "/runs/last?machine=/",
             *(f"/runs/last?tab={tab}" for tab in TABS),
@@ -217,6 +218,7 @@ async def invoice(number: int) -> None:
         await jalon.approve("Bill the fourth?")
 
 
+@on_both_stores
 async def test_a_batch_shows_its_progress_its_causes_and_its_rows(world, site, tmp_path):
     (tmp_path / "rows.csv").write_text("number\n1\n2\n3\n4\n5\n")
     await world.run(refund(1))
@@ -231,6 +233,7 @@ async def test_a_batch_shows_its_progress_its_causes_and_its_rows(world, site, t
         assert "1 open request" in inbox and "Bill the fourth?" in inbox and "refund" not in inbox
 
 
+@on_both_stores
 async def test_a_schedule_is_listed_apart_from_the_runs_and_can_be_paused(world, site):
     async with world.engine() as engine, site() as client:
         added = await engine.schedules.add("hourly", invoice(1), "every 1h")
@@ -286,3 +289,22 @@ async def test_a_doubt_asks_for_no_result_where_the_step_gives_none(world, site)
         [body] = re.findall(r"data-answer='([^']*)'[^>]*>Yes, it took effect", page)
         await client.post("/api/runs/run/requests/r1/answer", content=body)
     assert "Its result" not in page and (await world.resume()).state == "done"
+
+
+@jalon.workflow
+async def misspelt(word: str, number: int) -> None:
+    raise ValueError(f"{word} is wrong in row {number}")
+
+
+@on_both_stores
+async def test_every_cause_is_reached_and_leads_to_all_its_rows(world, site, tmp_path):
+    causes = [first + second for first in "abcdefgh" for second in "abcdefg"]
+    lines = [f"{word},{number}\n" for number, word in enumerate([*causes, "hg", "hg"])]
+    (tmp_path / "rows.csv").write_text("".join(["word,number\n", *lines]))
+    async with world.engine() as engine, site() as client:
+        await engine.batch(misspelt, tmp_path / "rows.csv", name="words", concurrency=1)
+        listed = await client.get("/batches")
+        assert "All 3" in (rows := words(await client.get(link(listed, "all 3")))) and "hg is wrong in row 57" in rows
+        first = await client.get(link(listed, "46 more failed, of other causes →"))
+        both = words(first) + words(await client.get(link(first, "Rarer causes →")))
+    assert all(f"ValueError: {word} is wrong" in both for word in causes)

@@ -249,3 +249,58 @@ async def test_an_answer_that_fits_the_schema_but_not_the_type_is_asked_again(wo
     assert "r1" in again.note
     await world.reply("r2", wanted := b"\xff")
     assert (await world.resume()).result == wanted
+
+
+async def test_an_approval_can_ask_for_a_role_and_for_someone_else(world):
+    @jalon.workflow
+    async def main() -> None:
+        await jalon.approve("First?", role="finance", distinct_from="initiator")
+        await jalon.approve("Second?", distinct_from="initiator_and_previous")
+
+    assert (await world.run(main(), initiator="Ada")).requests[0].role == "finance"
+    for request, refused, allowed in (
+        ("r1", [{"by": "bob"}, {"by": "ada", "roles": ["finance"]}], {"by": "bob", "roles": ["finance"]}),
+        ("r2", [{"by": "ada"}, {"by": "Bob"}], {"by": "eve"}),
+    ):
+        for who in refused:
+            with pytest.raises(jalon.Refused, match=r"needs the role|someone else must"):
+                await world.approve(request, **who)
+        await world.approve(request, **allowed)
+        run = await world.resume()
+    assert run.state == "done"
+
+
+async def test_a_run_that_another_starts_has_the_same_initiator(world):
+    @jalon.workflow
+    async def other() -> None:
+        await jalon.approve("Mine?", distinct_from="initiator")
+
+    @jalon.workflow
+    async def main() -> str:
+        return await jalon.start(other())
+
+    started = (await world.run(main(), initiator="ada")).result
+    async with world.engine() as engine:
+        with pytest.raises(jalon.Refused, match="ada started this run"):
+            await engine.approve(started, "r1", by="ada")
+
+
+async def test_an_approval_open_to_anyone_does_not_pass_once_the_code_asks_for_a_role(world):
+    role = None
+
+    @jalon.workflow
+    async def main() -> None:
+        await jalon.approve("Pay?", role=role)
+        world.mark("paid")
+
+    await world.run(main())
+    await world.approve("r1")
+    role = "finance"
+    run = await world.resume()
+    assert run.reason == "diverged" and "role='finance'" in run.error and not world.effects
+
+
+@pytest.mark.parametrize("given", [{"role": ""}, {"role": ["a"]}, {"role": " a"}, {"distinct_from": "initator"}])
+def test_a_condition_that_would_rule_nobody_out_is_refused(given):
+    with pytest.raises(jalon.InvalidInput, match=next(iter(given))):
+        jalon.approve("Pay?", **given)
