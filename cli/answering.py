@@ -13,13 +13,13 @@ from jalon.cli import display, foreground, inputs, recovering, running
 from jalon.cli.context import Db, Id, Json, OptionalId, context, with_engine, with_run
 from jalon.cli.foreground import Manner
 from jalon.cli.running import Detach, NoWait, Quiet
-from jalon.cli.terminal import note, show
+from jalon.cli.terminal import note, show, warning_lines
 from jalon.journal.format.entries import Verdict
 from jalon.journal.journal import journal_exists
 from jalon.statemachine.core.engine.inbox import KIND_OF, TypedText
 from jalon.statemachine.core.errors import InvalidInput, RunOwned, UnknownRun
 from jalon.statemachine.core.views.run import Request, Run, history_of
-from jalon.statemachine.engine import Engine
+from jalon.statemachine.engine import Engine, list_obstacles
 
 commands = typer.Typer()
 
@@ -56,11 +56,14 @@ def _send(
 ) -> None:
     """Record what `give` sends to a run, then resume the run here or say how it will go on."""
 
-    async def work(engine: Engine, run_id: str) -> tuple[list[str], Run[Any], list[str]]:
-        return await give(engine, run_id), await engine.inspect(run_id), await engine.resumable([run_id])
+    async def work(engine: Engine, run_id: str) -> tuple[list[str], Run[Any], list[str], list[str]]:
+        changed = await give(engine, run_id)
+        obstacles = [] if resume else await list_obstacles(engine, run_id, changed)
+        return changed, await engine.inspect(run_id), await engine.resumable([run_id]), obstacles
 
-    changed, run, ready = with_run(reference, work)
+    changed, run, ready, obstacles = with_run(reference, work)
     note(f"{done} {', '.join(changed)} of {run.id}." if changed else f"{repeat} Nothing changed.")
+    show(warning_lines(obstacles), stderr=True)
     if run.is_owned:
         note("The process that is running it will carry on.")
     elif history_of(run).served and run.state != "error":
@@ -71,6 +74,8 @@ def _send(
             running.resume_here(run.id, Manner(stays=False), lift=bool(changed))
         except RunOwned:
             note("Another process has just resumed it, and will carry on.")
+    elif display.is_cancelling(run):
+        show(display.next_step(run), stderr=True)
     elif history_of(run).created.batch and not ready:
         note("It goes on with its batch: at once if a pass is running, or else at the next.")
     elif not history_of(run).is_final:

@@ -249,6 +249,8 @@ def request_lines(request: Request, asker: str = "", *, with_commands: bool = Tr
 
 def waits(run: Run[Any], *, most: int) -> Iterator[Text]:
     history = history_of(run)
+    if is_cancelling(run):
+        return
     if run.requests:
         yield line(("Open requests:", "bold"))
     for request in run.requests[:most]:
@@ -305,6 +307,11 @@ def failure(run: Run[Any]) -> Iterator[Text]:
                 yield line("       ", (code, "bold"))
 
 
+def is_cancelling(run: Run[Any]) -> bool:
+    """Its open requests are withdrawn as soon as its clean-up starts."""
+    return run.is_ready and history_of(run).cancel is not None
+
+
 def flag_to_raise(run: Run[Any]) -> str:
     """A failure that only a higher bound can lift names the flag for it."""
     recorded = history_of(run).root.failure
@@ -316,6 +323,10 @@ def next_step(run: Run[Any]) -> Iterator[Text]:
     if not run.is_owned and not history_of(run).is_final:
         if (served := history_of(run).served) and (run.is_ready or run.state != "error"):
             yield line(f"It goes on in a process that serves {served}.")
+            return
+        if is_cancelling(run):
+            yield line("Run its clean-up with: ", (context.command("resume", run.id), "cyan"))
+            yield line("Or end it with none: ", (context.command("cancel", run.id, "--no-clean-up"), "cyan"))
             return
         if (JSON.load(history_of(run).progress) or {}).get("later_pass"):
             return
@@ -369,6 +380,8 @@ def _batch_summary(run: Run[Any]) -> Iterator[Text]:
         yield line(
             "  That is as it last said. A later pass has them now: ", (context.command("workflow", later), "cyan")
         )
+    if tally.get("has_moved_on"):
+        yield line("  Rows have been retried since this pass ended, so its error and its --out file are out of date.")
     for cause in (causes := tally.get("causes", ())):
         example = f", such as line {cause['line']}" if cause["line"] else ""
         yield line((f"  {cause['count']:,} failed", "red"), f"{example}: ", cause["error"])

@@ -12,7 +12,7 @@ from jalon.cli import calls, display, foreground, programs, running
 from jalon.cli.context import Db, Json, context, listing, with_engine
 from jalon.cli.schedule_terms import Name, Terms, Zone, changed_call, new_call, with_terms, without
 from jalon.cli.terminal import as_text, line, note, print_json, show
-from jalon.common.wording import duration, local_time
+from jalon.common.wording import duration, local_time, wall_time
 from jalon.journal.journal import journal_exists
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.engine import Engine
@@ -252,7 +252,8 @@ def _timing(shown: Shown) -> str:
 def _schedule_row(shown: Shown) -> list[display.Cell]:
     last = (shown["lastRun"] or {}).get("label", "-")
     what = f"{shown['workflow']}: {shown['preview']}".removesuffix(": {}")
-    coming = _next(shown, _local(shown["nextAt"]))
+    at = shown["nextAt"] and datetime.fromisoformat(shown["nextAt"])
+    coming = _next(shown, f"{at:%a} {wall_time(at)} {shown['tz']}") if at else "-"
     return [shown["name"], _status(shown), _timing(shown), coming, last, what[:60]]
 
 

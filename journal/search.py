@@ -26,8 +26,8 @@ FORMAT_1_TABLES: Final = ("entries", "runs", "requests")
 _PUNCTUATION: Final = str.maketrans(dict.fromkeys('"{}[]:,=\\\0', " "))
 _ESCAPE: Final = re.compile(r"\\[\\nrt]")
 _TERM: Final = re.compile(r'"[^"]+"(?!\S)|\S+')
-# What differs from row to row in errors that have one cause.
-_PARTICULARS: Final = re.compile(r"'[^']*'|\"[^\"]*\"|\S*[\d@/]\S*")
+# What differs from row to row in errors that have one cause. A status code is no such thing.
+_PARTICULARS: Final = re.compile(r"'[^']*'|\"[^\"]*\"|(?<!\S)(?<!HTTP )(?<!status )(?<!Errno )\S*[\d@/]\S*")
 _OF_RUN: Final = "number = (SELECT number FROM runs WHERE id = ?)"
 # A request's text, given its subject and its run's id: it is also found by the names that are shown with it.
 WITH_NAMES: Final = f"? || coalesce((SELECT names FROM run_texts WHERE {_OF_RUN}), '')"
@@ -39,7 +39,13 @@ def fold(text: str) -> str:
     if not text.isascii():
         # Turkish has two more kinds of i, which casefold() keeps apart from the usual one.
         text = unicodedata.normalize("NFKC", text).casefold().replace("i\u0307", "i").replace("\u0131", "i")
+        text = _straighten(text)
     return " ".join(["", *text.lower().translate(_PUNCTUATION).split(), ""])
+
+
+def _straighten(text: str) -> str:
+    """Phones and word processors curl their quotes."""
+    return text.replace("\u2019", "'").replace("\u2018", "'").replace("\u201c", '"').replace("\u201d", '"')
 
 
 def fold_json(data: Raw | bytes) -> str:
@@ -48,8 +54,9 @@ def fold_json(data: Raw | bytes) -> str:
 
 
 def terms_of(query: str) -> list[str]:
-    """What a text must have, all of it: each word even inside another, and what is in quotes as whole words."""
-    found = (fold(it) if it[0] == it[-1] == '"' else fold(it).strip() for it in _TERM.findall(query))
+    """What a text must have: each word even inside another, but `a=b` and a quotation as whole words."""
+    given = _TERM.findall(_straighten(query))
+    found = (fold(it) if it[0] == it[-1] == '"' or "=" in it[1:-1] else fold(it).strip() for it in given)
     terms = list(dict.fromkeys(filter(str.strip, found)))
     # Punctuation alone must not find everything.
     return terms or without_nul(query).split()
@@ -61,7 +68,8 @@ def cause_of(error: str) -> str:
 
 
 def index_run(db: Executor, run_id: str, created: e.RunCreated) -> None:
-    names = fold(f"{created.workflow} {created.name or ''} {created.row.key if created.row else ''}")
+    row = f"{created.row.batch} {created.row.key}" if created.row else ""
+    names = fold(f"{created.workflow} {created.name or ''} {row}")
     # The row of a run whose own row was lost may still be here.
     db.execute(
         "INSERT INTO run_texts (number, names, input) SELECT number, ?, ? FROM runs WHERE id = ? ON CONFLICT (number)"

@@ -523,6 +523,19 @@ def tokens_of(engine: Engine) -> "Tokens":
     return Tokens(engine._host)
 
 
+async def list_obstacles(engine: Engine, id: str, request_ids: Sequence[str]) -> list[str]:
+    """Why nothing will follow from the answers to these requests, if anything is known to be in the way."""
+    from jalon.journal.queries.requests import places_in
+    from jalon.statemachine.browsing.cards import read_cards
+    from jalon.statemachine.browsing.obstacles import NoteBook
+
+    host = engine._host
+    cards = await host.read(
+        lambda reader: read_cards(reader, places_in(reader, id, request_ids), NoteBook(), host.now())
+    )
+    return list(dict.fromkeys(card.obstacle for card in cards if card.obstacle))
+
+
 def own_process(engine: Engine) -> None:
     """For the command line: the process has nothing else to do, so code that blocks its loop may be ended."""
     engine._host.watchdog.allow_interrupts()

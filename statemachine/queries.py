@@ -189,7 +189,7 @@ class Browser(Engine):
 
     async def why_not_resume(self, run: Run[Any]) -> str:
         return await self._host.read(
-            lambda reader: Obstacles(reader, self._notes).to_resume(run, require_run(reader, run.id))
+            lambda reader: Obstacles(reader, self._notes, self.now()).to_resume(run, require_run(reader, run.id))
         )
 
     async def request(self, id: str, request: str) -> RequestRow | None:

@@ -43,6 +43,8 @@ class Tokens:
     async def add(self, name: str, roles: Sequence[str], *, is_read_only: bool) -> str:
         """Return the new token, which is not kept."""
         name, roles = _read("name", name), tuple(dict.fromkeys(_read("role", role) for role in roles))
+        if any("," in role for role in roles):
+            raise InvalidInput("A role has no comma in it. For several, give --role once for each.")
         if is_read_only and roles:
             raise InvalidInput("A read-only token answers nothing, so it has no use for a role. Give one or the other.")
         secret = _PREFIX + secrets.token_urlsafe(32)

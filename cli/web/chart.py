@@ -129,8 +129,10 @@ def style_of(span: Span) -> str:
         return "sleep" if span.kind in ("sleep", "backoff") else "wait"
     if span.end is None:
         return "open"
+    if span.has_failed:
+        return "failed"
     if span.outcome != "done":
-        return "failed" if span.error else "cut"
+        return "cut"
     return "model" if span.is_model_call else "step"
 
 
@@ -194,6 +196,6 @@ class Chart:
             (x, width), style = self.scale.stretch(span.start, end), style_of(span)
             if (key := (x // _THINNEST, width // _THINNEST, track % _MOST_TRACKS, style)) not in drawn:
                 drawn.add(key)
-                outcome = " by ".join(filter(None, (span.outcome or "under way", span.by)))
+                outcome = " by ".join(filter(None, (span.shown_outcome or "under way", span.by)))
                 title = f"{span.name}: {outcome}, {duration((end - span.start) / SECOND)}"
                 yield Bar(x, round(width, 3), track % _MOST_TRACKS, style, span.name, title, span.seq)

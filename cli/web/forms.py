@@ -1,20 +1,23 @@
 """A form made from a request's JSON Schema, and the value that its filled-in fields give."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from typing import Any, Final, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
+from jalon.common.durations import read_seconds
 from jalon.journal.errors import Unstorable
 from jalon.journal.values.codec import JSON
-from jalon.statemachine.core.engine.schemas import problems_by_path
+from jalon.statemachine.core.engine.schemas import problems_by_path, schema_problem
 from jalon.statemachine.core.errors import Refused
 
 _DEEPEST: Final = 3
-_INPUTS: Final = ("date", "date-time", "date-time-local", "time", "password", "decimal")
+_INPUTS: Final = ("date", "date-time", "date-time-local", "time", "password", "decimal", "duration")
 _NUMBERS: Final = {
     "integer": (re.compile(r"-?(0|[1-9][0-9]*)"), "Give a whole number in digits alone, such as 1200."),
     "number": (re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?"), "Give a number, such as 1200 or 12.5."),
@@ -22,7 +25,7 @@ _NUMBERS: Final = {
 _HINTS: Final = {
     "json": 'As JSON, such as "text", 12, [1, 2] or null',
     "lines": "One on each line",
-    "duration": "As in PT1H30M",
+    "duration": "As in 90m or 2 days",
     "date-time": "In your time zone",
 }
 _MINUTES_ONLY: Final = re.compile(r"(^|T)\d\d:\d\d(?![:\d])")
@@ -50,10 +53,9 @@ class Field(NamedTuple):
     hint: str = ""
     options: tuple[Any, ...] = ()
     parts: tuple["Field", ...] = ()
-
-    @property
-    def label(self) -> str:
-        return self.path[-1] if self.path else ""
+    label: str = ""
+    # For a decimal: the schema that it must fit as a number, though it is sent as text.
+    bounds: Any = None
 
     @property
     def choices(self) -> list[str]:
@@ -97,7 +99,7 @@ def _resolve(schema: Any, scope: Any) -> tuple[dict[str, Any], Any, bool]:
             schema = rest | options[0]
         elif [option.get("type") for option in options] == ["number", "string"]:
             # That is how pydantic describes a Decimal.
-            return rest | {"type": "string", "format": "decimal"}, scope, takes_null
+            return rest | {"type": "string", "format": "decimal", "bounds": options[0]}, scope, takes_null
         else:
             return schema, scope, takes_null
     return {}, scope, takes_null
@@ -113,6 +115,8 @@ def _field(given: Any, scope: Any, name: str, path: Path, *, is_required: bool) 
             kind, options = "choice", (only,)
         case {"type": "boolean"}:
             kind, options = "choice", (True, False)
+        case {"anyOf": [*options_of]} if all(it.get("type") in (*_NUMBERS, "string", "null") for it in options_of):
+            kind = "any"
         case {"type": "integer" | "number" as number}:
             kind = number
         case {"type": "string"}:
@@ -129,9 +133,11 @@ def _field(given: Any, scope: Any, name: str, path: Path, *, is_required: bool) 
                 kind, options, parts = "choices" if item.options else "lines", item.options, (item,)
     default = "" if schema.get("default") is None else f"Left empty, it is {_in_words(schema['default'])}"
     description = schema.get("description", "") if kind != "record" else ""
-    hints = (description, _HINTS.get(kind) or _HINTS.get(schema.get("format", "")), default)
+    hints = (description, _HINTS.get(kind), default)
     hint = ". ".join(str(it).rstrip(".") for it in hints if it)
-    return Field(name, path, kind, is_required, takes_null, hint, options, parts)
+    # The title of what it refers to is a class's name, so only its own will do.
+    label = path and str((isinstance(given, dict) and "$id" not in given and given.get("title")) or path[-1])
+    return Field(name, path, kind, is_required, takes_null, hint, options, parts, label or "", schema.get("bounds"))
 
 
 def read(form: Field, schema: Any, texts: Mapping[str, str]) -> Raw:
@@ -144,7 +150,8 @@ def read(form: Field, schema: Any, texts: Mapping[str, str]) -> Raw:
         field = next(fields[at] for end in range(len(path), -1, -1) if (at := tuple(map(str, path[:end]))) in fields)
         # A field that couldn't be read was left out, and its record's complaint of that adds nothing.
         if not any(name.startswith(f"{field.name}.") or name == field.name for name in problems):
-            problems[field.name] = problem
+            inner = (f"item {it + 1}" if isinstance(it, int) else it for it in path[len(field.path) :])
+            problems[field.name] = ": ".join(filter(None, (", ".join(inner), problem)))
     if problems:
         labels = {field.name: ".".join(field.path) for field in fields.values()}
         said = (f"{labels[name]}: {why}" if labels[name] else why for name, why in problems.items())
@@ -159,7 +166,7 @@ def _read(field: Field, texts: Mapping[str, str], problems: dict[str, str]) -> o
     if is_empty and field.takes_null:
         return None
     if field.kind == "record":
-        values = ((part.label, _read(part, texts, problems)) for part in field.parts)
+        values = ((part.path[-1], _read(part, texts, problems)) for part in field.parts)
         return {key: value for key, value in values if value is not _EMPTY}
     text = texts.get(field.name, "")
     try:
@@ -181,6 +188,14 @@ def _convert(field: Field, text: str) -> object:
         if bare not in map(str, range(len(field.options))):
             raise ValueError("Choose one.")
         return field.options[int(bare)]
+    if field.kind == "duration":
+        if (seconds := read_seconds(bare)) is None or seconds == math.inf:
+            raise ValueError("Give a length of time, such as 90m or 2 days.")
+        return timedelta(seconds=seconds)
+    if field.kind == "decimal":
+        _convert(field._replace(kind="number"), bare)
+        if problem := schema_problem(JSON.load(bare.encode()), field.bounds):
+            raise ValueError(problem)
     if field.kind in _NUMBERS and not _NUMBERS[field.kind][0].fullmatch(bare):
         raise ValueError(_NUMBERS[field.kind][1])
     if field.kind in (*_NUMBERS, "json", "any"):

@@ -6,6 +6,7 @@ from markdown_it import MarkdownIt
 from markupsafe import Markup, escape
 
 from jalon.cli.terminal import safe
+from jalon.cli.web.numbers import whole_numbers
 
 _MOST_CHARACTERS: Final = 50_000
 # A link would hide its address, and an entity could be an invisible character. Each stays as it was typed.
@@ -17,7 +18,7 @@ _MARKDOWN: Final = MarkdownIt("zero", {"breaks": True}).enable(
 def _fence(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
     """What follows the opening backticks is usually a language's name, but may be anything."""
     info = f'<p class="muted mono">{escape(tokens[at].info)}</p>' if tokens[at].info else ""
-    return f"{info}<pre>{escape(tokens[at].content)}</pre>"
+    return f"{info}<pre>{whole_numbers(tokens[at].content)}</pre>"
 
 
 def _plain(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
@@ -30,7 +31,21 @@ def _item(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
     return f'<li value="{int(tokens[at].info)}">' if tokens[at].info else "<li>"
 
 
-for _name, _rule in {"fence": _fence, "th_open": _plain, "td_open": _plain, "list_item_open": _item}.items():
+def _text(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
+    return str(whole_numbers(tokens[at].content))
+
+
+def _emphasis(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
+    """With its marks, which may be part of a name such as __init__.py or src/**/a."""
+    token = tokens[at]
+    if "_" in token.markup:
+        return str(token.markup)
+    marks = f'<span class="muted">{token.markup}</span>'
+    return f"{marks}<{token.tag}>" if token.nesting > 0 else f"</{token.tag}>{marks}"
+
+
+_RULES: Final = {"fence": _fence, "th_open": _plain, "td_open": _plain, "list_item_open": _item, "text": _text}
+for _name, _rule in (_RULES | dict.fromkeys(("em_open", "em_close", "strong_open", "strong_close"), _emphasis)).items():
     _MARKDOWN.add_render_rule(_name, _rule)
 
 

@@ -8,19 +8,20 @@ from typing import Any, Final
 from urllib.parse import quote, urlencode
 
 import jinja2
-from markupsafe import Markup, escape
+from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from jalon.cli.terminal import safe
 from jalon.cli.web import forms, plans, subjects
+from jalon.cli.web.numbers import whole_numbers
 from jalon.common.times import SECOND, to_datetime
 from jalon.common.wording import count_of, duration, zoned_time
 from jalon.journal.values.codec import JSON
 from jalon.statemachine.core.state.money import show_amount
 from jalon.statemachine.core.text import excerpt
 from jalon.statemachine.core.views import run
-from jalon.statemachine.core.views.events import describe_standing, holds_secret
+from jalon.statemachine.core.views.events import holds_secret
 
 # How a message that advises a person at a shell ends, and what a program and a person at a page are told instead.
 _ENDINGS: Final = {
@@ -35,7 +36,6 @@ _ENDINGS: Final = {
     r": jalon cancel .+ --no-clean-up": (': {"cleanUp": false}', ", with the button on its page."),
     r" Follow it with: jalon workflow .+ --watch": ("", ""),
 }
-_NUMBER: Final = re.compile(r"(\d(?:[\d.,\u00a0\u202f]| (?=\d{3}\b)){0,28}\d)")
 
 
 def has_bearer(request: Request) -> bool:
@@ -83,14 +83,6 @@ def _time(at: int | datetime, style: str = "full") -> Markup:
     return Markup('<time datetime="{}" data-style="{}">{}</time>').format(stamp, style, shown)
 
 
-def _whole_numbers(text: str) -> Markup:
-    """A number that is broken across lines reads as two."""
-    parts = enumerate(_NUMBER.split(text))
-    return Markup(
-        "".join(f'<span class="whole">{safe(part)}</span>' if at % 2 else escape(safe(part)) for at, part in parts)
-    )
-
-
 def _as_text(value: object) -> object:
     return safe(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
@@ -112,7 +104,6 @@ _TEMPLATES.globals |= {
     "subjects": subjects,
     "form_of": forms.form_of,
     "render_plan": plans.render_plan,
-    "describe_standing": describe_standing,
     "holds_secret": holds_secret,
 }
 _TEMPLATES.filters |= {
@@ -126,7 +117,7 @@ _TEMPLATES.filters |= {
     "load": JSON.load,
     "excerpt": excerpt,
     "amount": show_amount,
-    "whole_numbers": _whole_numbers,
+    "whole_numbers": whole_numbers,
 }
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
@@ -68,6 +69,7 @@ class RunPage(Site):
             run=run,
             history=history,
             chain=chain,
+            is_cancelling=display.is_cancelling(run),
             cost=display.spent(run),
             warnings=list(display.warnings(run))[:_NOTES],
             waits=list(display.other_waits(run)),
@@ -97,14 +99,19 @@ class RunPage(Site):
 
     async def _resume(self, run: Run[Any], rows_asking: int) -> Resume | None:
         """None where a resume would change nothing."""
-        history, counts = history_of(run), run.counts
-        has_rows_to_run = counts and counts["error"] + counts["pending"] + counts["waiting"] > rows_asking
+        history = history_of(run)
+        tally = as_batch(run).tally if history.created.pass_of else None
+        has_rows_to_run = tally and sum(tally.counts.values()) - tally.counts["done"] > rows_asking + tally.queued
         has_work = not history.served if run.is_ready else run.state == "error" or has_rows_to_run
         if run.is_owned or history.is_final or not has_work:
             return None
         flag, _, setting = display.flag_to_raise(run).partition(" ")
-        raises = "timeout" if flag == "--timeout" else setting.partition("=")[0]
-        return Resume(await self._engine.why_not_resume(run), raises, history.limits.get(raises))
+        is_late = history.deadline is not None and history.deadline <= self._engine.now()
+        raises = "timeout" if is_late or flag == "--timeout" else setting.partition("=")[0]
+        # A limit that the code declares is recorded only in the error.
+        declared = re.search(rf"its limit {re.escape(raises)}=([0-9.]*[0-9])", run.error or "")
+        present = history.limits.get(raises, JSON.load(declared[1].encode()) if declared else None)
+        return Resume(await self._engine.why_not_resume(run), raises, present)
 
 
 def _past(run: Run[Any]) -> dict[str, Any]:

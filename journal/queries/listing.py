@@ -59,6 +59,8 @@ class Filter(Struct, frozen=True):
     tags: dict[str, str] = {}
     with_ended: bool = True
     cause: str = ""
+    # No entry says so until the run is taken up. Give it with the state `error`, which leaves the live runs out.
+    is_cause_interruption: bool = False
     # For each term of `text` that is part of a label: the standings that have such a label at the time `now`.
     labelled: dict[str, list[Standing]] = {}
     now: int = 0
@@ -91,7 +93,8 @@ def _conditions(reader: Reader, wanted: Filter) -> tuple[list[str], dict[str, An
     elif not wanted.with_rows:
         conditions.append("batch IS NULL")
     if wanted.cause:
-        conditions.append("number IN (SELECT number FROM run_texts WHERE cause = :cause)")
+        stored = "number IN (SELECT number FROM run_texts WHERE cause = :cause)"
+        conditions.append(f"{stored} OR state = 'running'" if wanted.is_cause_interruption else stored)
         values["cause"] = wanted.cause
     if wanted.workflow:
         # Naming every state lets it use the index that starts with the state.

@@ -42,6 +42,16 @@ class Span(Struct, eq=False):
         return isinstance(self.entry, e.StepStarted) and self.entry.counts_toward == "max_provider_calls"
 
     @property
+    def has_failed(self) -> bool:
+        """A tool's failure is a result like any other to the engine, since the model is told of it."""
+        is_tool = isinstance(self.entry, e.StepStarted) and self.entry.counts_toward == "max_tool_calls"
+        return bool(self.error) or (is_tool and bytes(memoryview(self.result)[:8]) == b'"Error: ')
+
+    @property
+    def shown_outcome(self) -> str:
+        return "failed" if self.outcome == "done" and self.has_failed else self.outcome
+
+    @property
     def is_bare(self) -> bool:
         """A branch that is a single call, and no workflow."""
         return isinstance(self.entry, e.MachineStarted) and not self.entry.digest

@@ -75,6 +75,7 @@ def _count(reader: Reader, run: Run[Any], batch: str, reported: Tally, cache: _W
             counts[group.state] += group.size
         counts["pending"] += max(sum(reported.counts.values()) - counts.total(), 0)
         tally.counts = {state: counts[state] for state in get_args(State)}
+        tally.has_moved_on = run.reason == "failed" and counts["error"] != reported.counts["error"]
         tally.queued = min(len(limiters.parked_rows(reader, batch)), counts["waiting"])
         tally.cost = from_nanos(sum(to_nanos(group.cost) for group in groups))
     return tally

@@ -71,8 +71,9 @@ class Tally(Struct, omit_defaults=True):
     cost: float = 0
     runless: int = 0
     is_one_to_one: bool = False
-    # Never stored: the pass that has taken over, if there is one.
+    # Never stored: the pass that has taken over, and whether the rows have left this one's failure out of date.
     later_pass: str = ""
+    has_moved_on: bool = False
 
     @property
     def is_finished(self) -> bool:

@@ -28,7 +28,7 @@ def read_cards(reader: Reader, places: Sequence[Place], notes: NoteBook, now: in
     found = requests.at_places(reader, places)
     run_ids = list({request.run_id for request in found.values()})
     rows, creations = {row.id: row for row in reader.runs_among(run_ids)}, reader.creations(run_ids)
-    obstacles, cards = Obstacles(reader, notes), []
+    obstacles, cards = Obstacles(reader, notes, now), []
     for place, request in found.items():
         row, created = rows[request.run_id], creations.get(request.run_id)
         run, latest = RunSummary.of(row, now), obstacles.latest_pass(row.batch) if row.batch else None

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from jalon.journal import search
 from jalon.journal.format.entries import Reason, State
 from jalon.journal.queries.listing import Filter, Standing
+from jalon.statemachine.core.state.decisions import INTERRUPTED
 from jalon.statemachine.core.views.run import shown_status
 
 
@@ -32,4 +33,9 @@ def with_labels(wanted: Filter, now: int) -> Filter:
     """A label is found by whole words, or a search for someone called Don would find every run that is done."""
     terms = [term for term in search.terms_of(wanted.text) if search.fold(term).strip()]
     found = {term: list({standing for standing, words in _labels() if search.fold(term) in words}) for term in terms}
-    return replace(wanted, labelled={term: them for term, them in found.items() if them}, now=now)
+    return replace(
+        wanted,
+        labelled={term: them for term, them in found.items() if them},
+        now=now,
+        is_cause_interruption=wanted.cause == search.cause_of(INTERRUPTED.message),
+    )

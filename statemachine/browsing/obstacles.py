@@ -30,10 +30,18 @@ class Ending(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """What a run's history has that its row lacks: endings by their group's path, and effects with no outcome."""
+    """What a run's history has that its row lacks."""
 
+    # By their group's path.
     endings: dict[str, Ending]
     doubtful_steps: list[str]
+    deadline: int | None
+    # By a request's id: the last step that its machine began after it, and the request that replaced it.
+    followed_by: dict[str, str]
+    asked_again: dict[str, str]
+
+
+_NO_NOTES: Final = Notes({}, [], None, {}, {})
 
 
 class NoteBook(dict[tuple[str, bytes, int], Notes]):
@@ -44,7 +52,9 @@ class NoteBook(dict[tuple[str, bytes, int], Notes]):
         if (key := (row.id, row.head, row.open_requests)) not in self:
             history = fold_snapshot(reader.recent(row))
             doubtful = [step.intent.name for step in history.unsettled.values() if step.intent.effect == "once"]
-            self[key] = Notes(dict(_endings(history)), list(dict.fromkeys(doubtful)))
+            self[key] = Notes(
+                dict(_endings(history)), list(dict.fromkeys(doubtful)), history.deadline, *_sequels(history)
+            )
             if len(self) > _RUNS_REMEMBERED:
                 del self[next(iter(self))]
         return self[key]
@@ -65,14 +75,10 @@ def _endings(history: History) -> Iterator[tuple[str, Ending]]:
         for group in records.walk(history.root)
         if isinstance(group, records.GroupRecord) and group.opened.kind not in records.INLINE_GROUPS
     }
-    for request in history.requests.values():
-        answer, machine = request.answer, history.machines.get(request.opened.path)
-        is_unread = machine and not machine.has_outcome and machine.last_position == request.opened.position
-        if answer and answer.verdict == "denied" and is_unread:
-            what = f"{answer.by} denied {answer.id}"
-            yield from (
-                (it, Ending(at, what, False, True)) for it, at in _branches_around(request.opened.path) if it in groups
-            )
+    for answer in records.unread_answers(history.root):
+        around = _branches_around(history.requests[answer.id].opened.path) if answer.verdict == "denied" else ()
+        what = f"{answer.by} denied {answer.id}"
+        yield from ((group, Ending(branch, what, False, True)) for group, branch in around if group in groups)
     for path, group in groups.items():
         if group.decided is not None:
             branch = group.branches[group.decided]
@@ -81,11 +87,31 @@ def _endings(history: History) -> Iterator[tuple[str, Ending]]:
             yield path, Ending(branch.path, what, True, not failure or failure.stands)
 
 
+def _sequels(history: History) -> tuple[dict[str, str], dict[str, str]]:
+    followed_by, asked_again = {}, {}
+    last_steps: dict[str, tuple[int, str]] = {}
+    for path in {request.opened.path for request in history.requests.values()} & history.machines.keys():
+        for position, operation in history.machines[path].operations.items():
+            for step in records.walk(operation):
+                if isinstance(step, records.StepRecord):
+                    last_steps[path] = position, step.intent.name
+    for id, request in history.requests.items():
+        opened, machine = request.opened, history.machines.get(request.opened.path)
+        position, name = last_steps.get(opened.path, (-1, ""))
+        if position > opened.position:
+            followed_by[id] = name
+        now = machine.operations.get(opened.position) if machine and request.answer else None
+        if isinstance(now, records.RequestRecord) and now.opened.id != id:
+            asked_again[id] = now.opened.id
+    return followed_by, asked_again
+
+
 class Obstacles:
     """For one snapshot of the journal."""
 
-    def __init__(self, reader: Reader, notes: NoteBook) -> None:
+    def __init__(self, reader: Reader, notes: NoteBook, now: int) -> None:
         self._reader = reader
+        self._now = now
         self._notes = notes
         self.latest_pass = functools.cache(lambda batch: batches.latest_pass(reader, batch))
         self._has_workers = functools.cache(lambda: reader.coordinator.count_workers() > 0)
@@ -94,8 +120,21 @@ class Obstacles:
         """Why nothing will follow from an answer to this request, or may not. Empty if nothing is in the way."""
         is_halted = run.state == "error" and run.reason != "interrupted"
         error = f" {(run.error or '')[:_ERROR_CHARACTERS]}".rstrip()
-        ending = self._ending_around(request, row)
+        opened, around = request.opened, list(_branches_around(request.opened.path))
+        try:
+            # Most requests are open, in no group, and in a run that waits for nothing else. Its row says all.
+            is_plain = not (around or run.is_ready or (request.answer and opened.kind == "question"))
+            notes = _NO_NOTES if is_plain else self._notes.of(self._reader, row)
+        except JournalError as damage:
+            # One damaged run must not take the whole page with it.
+            return str(damage)
+        found = [it for group, branch in around if (it := notes.endings.get(group)) and it.branch != branch]
+        ending = max(found, key=lambda each: each.is_certain, default=None)
+        if again := notes.asked_again.get(opened.id):
+            return f"The run could not use this answer, and has asked again, as {again}."
         if ending and ending.is_certain and (ending.for_good or row.final or not is_halted):
+            if step := notes.followed_by.get(opened.id):
+                return f"This branch went on as far as the step {step}. Then its group ended: {ending.what}"
             return f"Nothing more follows in this branch, since its group has ended: {ending.what}"
         if row.final:
             is_expected = run.state == "done" or (request.answer and request.answer.verdict == "denied")
@@ -106,6 +145,8 @@ class Obstacles:
             return ""
         if row.has_cancel and run.is_ready:
             return "Nothing more follows, since the run has been cancelled."
+        if notes.deadline and notes.deadline <= self._now:
+            return "Nothing follows until someone gives the run more time, since its time-out has passed."
         if row.batch and (halted := self._halted_pass(row.batch)):
             return f"Nothing follows until someone resumes its batch, which has halted ({halted})."
         if why := self.of_code(row, created):
@@ -113,17 +154,6 @@ class Obstacles:
         if ending:
             return f"{ending.what}, in the same group. Unless the workflow handles that, this branch ends with it."
         return ""
-
-    def _ending_around(self, request: RequestRow, row: RunRow) -> Ending | None:
-        if not (around := list(_branches_around(request.opened.path))):
-            return None
-        try:
-            endings = self._notes.of(self._reader, row).endings
-        except JournalError as error:
-            # One damaged run must not take the whole page with it.
-            return Ending("", str(error), True, True)
-        found = [it for group, branch in around if (it := endings.get(group)) and it.branch != branch]
-        return max(found, key=lambda ending: ending.is_certain, default=None)
 
     def _halted_pass(self, batch: str) -> str:
         """Workers go on with the rows of a pass that has only failed, or was interrupted."""

@@ -32,7 +32,7 @@ def find_spans(spans: Sequence[Span], text: str, at: int | None) -> list[Span]:
             # The call itself is found.
             continue
         has_ended = span.end_seq is not None and span.end_seq <= (at or span.end_seq)
-        outcome = f"{span.outcome} {span.by} {span.error or ''}" if has_ended else "under way"
+        outcome = f"{span.shown_outcome} {span.by} {span.error or ''}" if has_ended else "under way"
         is_secret = isinstance(span.entry, RequestOpened) and holds_secret(span.entry)
         result = span.result if has_ended and span.result != NULL and not is_secret else b""
         parts = (f"{span.name} {outcome}".encode(errors="replace"), _given(span), result)

@@ -45,9 +45,10 @@ class ScheduleView(NamedTuple):
         timing, progress, previous = self.job.terms.timing, self.job.progress, self.previous
         if previous and not is_over(previous):
             label = RunSummary.of(previous, now).label
+            is_far = timing.kind != "every" and due > now + _LATE_US
             when = f"{duration(timing.us / SECOND)} after" if timing.kind == "every" else "not before"
-            why = f"{when} the end of its last run, which is {label}"
-            return {"why": why, "run": previous.id, "isTimeKnown": timing.kind != "every" and due > now}
+            why = f"{'only if that is after' if is_far else when} the end of its last run, which is {label}"
+            return {"why": why, "run": previous.id, "isTimeKnown": is_far}
         cap = self.job.terms.max_runs_per_day
         if cap is not None and progress.runs_today >= cap and now < progress.day_ends_at:
             return {"why": f"it has had its {count_of(cap, 'run')} for today", "run": None, "isTimeKnown": True}

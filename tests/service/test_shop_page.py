@@ -4,8 +4,8 @@
 import pytest
 from playwright.sync_api import expect
 from service.shops import SHIPPED, Shop
+from support.browser import chromium, new_page, page
 from support.liveness import wait_for
-from web.test_browser import chromium, page
 
 pytestmark = pytest.mark.chaos
 MARKUP = "<img src=x onerror=\"document.title = 'taken'\">"

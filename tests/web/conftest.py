@@ -1,9 +1,8 @@
-import shutil
 from contextlib import ExitStack, asynccontextmanager
 
 import httpx2
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from support.browser import chromium, new_page, page  # noqa: F401
 
 from jalon.cli.web.app import make_app
 from jalon.cli.web.guard import Access
@@ -13,8 +12,6 @@ from jalon.statemachine.queries import Browser
 
 TOKEN = "a-token-for-tests"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
-OFFLINE = [f"--disable-{what}" for what in ("background-networking", "component-update", "sync", "quic", "gpu")]
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
@@ -51,36 +48,3 @@ def ui(project):
             return client
 
         yield start
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not installed (on Debian: apt-get install chromium)")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*OFFLINE, "--no-first-run"])
-
-
-@pytest.fixture
-def new_page(chromium):
-    """Each page is another person's, with cookies of its own."""
-    problems = []
-    with ExitStack() as contexts:
-
-        def opened(**options):
-            page = contexts.enter_context(chromium.new_context(**options)).new_page()
-            page.on("pageerror", problems.append)
-            page.on("console", lambda said: "Content Security Policy" in said.text and problems.append(said.text))
-            page.on(
-                "request",
-                lambda sent: "://127.0.0.1:" in sent.url or sent.url.startswith("data:") or problems.append(sent.url),
-            )
-            return page
-
-        yield opened
-    assert not problems
-
-
-@pytest.fixture
-def page(new_page):
-    return new_page()

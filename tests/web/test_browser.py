@@ -132,7 +132,10 @@ def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
     expect(page.locator(".answered")).to_have_count(3)
     assert on_engine(project, results) == ["half typed", "it's here", 12345678901234567891]
 
-    cards.nth(4).evaluate("card => card.dataset.digest = 'of something else'")
+    def with_another_digest(route):
+        route.continue_(post_data=route.request.post_data.replace('"digest":"', '"digest":"0'))
+
+    page.route("**/api/answers", with_another_digest, times=1)
     cards.nth(4).get_by_role("button", name="Approve").click()
     expect(cards.nth(4)).to_contain_text("is not what was shown")
 
@@ -140,7 +143,7 @@ def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
     expect(cards.nth(5)).to_contain_text("tick the box")
     page.keyboard.press("Space")
     cards.nth(5).get_by_role("button", name="Approve").click()
-    expect(cards.nth(5)).to_contain_text("Approved by dashboard, claiming to be r&d/é")
+    expect(cards.nth(5)).to_contain_text("Approved by dashboard (only claimed, as r&d/é)")
 
     page.set_viewport_size({"width": 360, "height": 700})
     for path in ("", "runs/e", "batches", "schedules", "runs"):

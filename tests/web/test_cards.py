@@ -3,7 +3,7 @@
 import pytest
 from formats.restoring import on_both_stores
 from support.liveness import wait_for
-from support.pages import places, words
+from support.pages import link, places, words
 
 import jalon
 
@@ -87,6 +87,51 @@ async def test_a_siblings_denial_is_told_before_the_run_acts_on_it_and_after(wor
     assert "Approved by ada" in news and "its group has ended: bob denied r1" in news
 
 
+@pytest.mark.parametrize("is_denied_first", [True, False])
+async def test_answers_given_while_a_run_was_parked_apply_in_order_and_the_card_says_what_ran(
+    world, site, is_denied_first
+):
+    @jalon.step
+    async def pay() -> None:
+        world.mark("paid")
+
+    @jalon.workflow
+    async def refund(number: int) -> None:
+        await jalon.approve(number)
+        await pay()
+
+    @jalon.workflow
+    async def main() -> None:
+        await jalon.parallel(refund, range(3))
+
+    await world.run(main())
+    async with site() as client:
+        page = await client.get("/")
+        for request in ("r2", "r1") if is_denied_first else ("r1", "r2"):
+            await world.approve(request, deny=request == "r2")
+        assert (await world.resume()).reason == "rejected"
+        news = words(await news_of(client, page, 0))
+    assert world.effects == ([] if is_denied_first else ["paid"])
+    assert ("Nothing more follows" if is_denied_first else "went on as far as the step pay") in news
+
+
+@jalon.workflow
+async def asks_for_bytes() -> bytes:
+    return await jalon.ask("Key?", type=bytes)
+
+
+async def test_a_time_out_that_has_passed_and_an_answer_that_could_not_be_used_are_told(world, site):
+    await world.run(asks_for_bytes(), timeout="1h")
+    async with site() as client:
+        page = await client.get("/")
+        await world.reply("r1", "not base 64!")
+        await world.resume()
+        assert "could not use this answer, and has asked again, as r2" in words(await news_of(client, page))
+        world.clock.advance("2h")
+        assert "its time-out has passed" in words(await client.get("/"))
+        assert "More time" in words(await client.get("/runs/run"))
+
+
 @on_both_stores
 async def test_a_row_of_a_stopped_batch_says_so(world, site, tmp_path):
     (tmp_path / "rows.csv").write_text("number\n1\n")
@@ -114,6 +159,7 @@ def test_code_that_cant_be_loaded_is_told_with_none_of_it_run(project, ui):
     project.jalon("stop", "run")
     page = client.get("/runs/run")
     assert 'id="resume"' not in page.text and "It can't be resumed here" in words(page)
+    assert "Nothing follows until someone resumes" in project.jalon("approve", "run", "r1").stderr
     assert project.effects == effects
 
 
@@ -143,6 +189,7 @@ def test_a_cancelled_run_whose_code_is_gone_says_what_it_is_and_offers_an_end(pr
         assert "cancelled, with its clean-up still to run" in words(client.get(path))
     assert "End it with no clean-up" in (page := words(client.get("/runs/run"))) and "Run its clean-up Run" not in page
     assert "the run has been cancelled" in words(client.get("/"))
+    assert "--no-clean-up" in (shown := project.jalon("workflow", "run").stdout) and "jalon approve" not in shown
 
 
 @jalon.step
@@ -209,3 +256,25 @@ async def test_a_schedule_gives_the_day_and_zone_or_what_holds_it(world, site):
     assert "1 Jan" in page and "09:00:00 Asia/Tokyo" in page
     assert "Next 2.0 s after the end of its last run, which is waiting for an answer Last run" in page
     assert (held["run"], held["isTimeKnown"]) == (fired, False)
+
+
+def test_a_killed_batchs_cause_leads_to_the_rows_that_were_cut_short(project, ui):
+    project.write("""
+        @jalon.step
+        async def work(number: int) -> None:
+            probe.mark("began")
+            await asyncio.Event().wait()
+
+        @jalon.workflow
+        async def main(number: int) -> None:
+            await work(number)
+    """)
+    (project.folder / "rows.csv").write_text("number\n1\n2\n3\n")
+    running = project.spawn("batch", "flow.py:main", "rows.csv", "--concurrency=2", "-q")
+    wait_for(lambda: len(project.effects) == 2)
+    running.kill()
+    project.finish(running, -9)
+    client = ui()
+    page = client.get("/batches")
+    assert "2 failed 1 to do" in words(page)
+    assert words(client.get(link(page, "all 2"))).count("interrupted Its process ended") == 2

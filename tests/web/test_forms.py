@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import re
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
@@ -40,7 +40,7 @@ class Delivery:
 
 class Visit(pydantic.BaseModel):
     day: date
-    price: Decimal
+    price: Decimal = pydantic.Field(gt=0)
     size: Size = Size.SMALL
     pin: pydantic.SecretStr | None = None
 
@@ -101,6 +101,8 @@ async def test_each_wrong_value_is_refused_at_its_field_and_nothing_is_recorded(
         (str | None, "", None),
         (time, "09:30", time(9, 30)),
         (float, "1e3", 1000.0),
+        (timedelta, "90m", timedelta(minutes=90)),
+        (int | str, "hello", "hello"),
         (bool, "1", False),
         (Any, "plain words", "plain words"),
         (dict[str, int], '{"a": 1}', {"a": 1}),
@@ -119,6 +121,8 @@ async def test_a_pydantic_model_is_a_form_too_and_its_secret_is_on_no_page(world
     async with site() as client:
         assert 'type="password"' in (await client.get("/")).text
         assert set((await fill(client, f_0="tomorrow", f_1="1.10")).json()["fields"]) == {"0.0"}
+        for wrong in ("12,50", "-3", "NaN"):
+            assert set((await fill(client, f_0="2030-06-01", f_1=wrong)).json()["fields"]) == {"0.1"}
         await fill(client, f_0="2030-06-01", f_1="1.10", f_3="hunter2")
         assert "hunter2" not in words(await client.get("/runs/run?machine=/"))
         assert "Nothing in this run matches" in words(await client.get("/runs/run?q=hunter2"))

@@ -226,7 +226,9 @@ async def test_a_batch_shows_its_progress_its_causes_and_its_rows(world, site, t
         run = await engine.batch(invoice, tmp_path / "rows.csv", name="bills")
         for path in ("/batches", "/runs/bills"):
             page = words(await client.get(path))
-            assert "1 done 3 failed 1 waiting 5 rows Failures by cause 3 ValueError: account 1 is closed" in page
+            assert (
+                "1 done 3 failed 1 waiting 5 rows Failures by cause 3 such as ValueError: account 1 is closed" in page
+            )
         assert "All 2" in words(await client.get("/runs")) and "All 7" in words(await client.get("/runs?rows=1"))
         assert len((await client.get("/api/runs", params={"batch": run.id, "state": "error"})).json()) == 3
         inbox = words(await client.get("/", params={"run": run.id}))

@@ -38,11 +38,13 @@ async def test_runs_and_requests_are_found_in_any_alphabet_and_case(world, site)
             "ismail strasse": "i",
             "needle": "i",
             "σίσυφος": "z",
-            "RÉGION=île": "z",
+            "RÉGION=île-de-france": "z",
             "счёт ЗАКРЫТ": "f",
             "don": "f",
             "customer: c17": "s",
             "c1": "ds",
+            "customer=c1": "",
+            "\u201cC17\u201d": "s",
             '"c17"': "s",
             '"c1"': "",
             "0%_": "d",
@@ -106,6 +108,7 @@ async def test_a_row_shows_its_batch_key_and_line_and_is_found_by_its_key(world,
         [row] = await ids(client, "/api/runs", '"ö-4"')
         for path, query in (("/", {"q": '"ö-4"'}), ("/runs", {"q": '"ö-4"'}), (f"/runs/{row}", {})):
             assert "refunds · Ö-4 · line 5" in words(await client.get(path, params=query))
+        assert len(await ids(client, "/api/requests", "REFUNDS")) == 45
         # Most ids have a 7 in them.
         assert len(await ids(client, "/api/runs", "7")) == 4 + 1
         assert await ids(client, "/api/runs", row[20:34]) == [row]
@@ -131,9 +134,9 @@ async def test_answers_on_one_page_move_no_request_past_the_reader_of_the_next(w
 async def test_many_are_answered_together_each_bound_to_its_digest(world, site, refunds):
     async with world.engine() as engine, site() as client:
         await engine.batch(refund, **refunds)
-        review = await client.get("/review", params={"q": "amount=4"}, follow_redirects=True)
+        review = await client.get("/review", params={"q": "amount:4"}, follow_redirects=True)
         assert "7 approvals" in words(review) and "amount 45" in words(review)
-        listed = (await client.get("/api/requests", params={"q": "amount=4"})).json()
+        listed = (await client.get("/api/requests", params={"q": "amount:4"})).json()
         await engine.approve(listed[0]["run"], "r1", by="bob", deny=True)
         await engine.approve(listed[1]["run"], "r1", by="bob")
         listed[2]["digest"], listed[3]["run"] = listed[4]["digest"], "nobody"

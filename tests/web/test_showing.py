@@ -39,7 +39,7 @@ async def test_a_change_to_a_file_shows_what_it_replaces_and_how_much(
 def test_a_plan_is_rendered_with_nothing_active_and_nothing_hidden():
     plan = (
         "# Steps\n3. **Read** [docs](https://example.com/x) ![i](//example.com/y) <script>x</script> &#x202e; \u202e\n"
-        "7. Run\n\n[ref]: hidden\n\n```rm -rf\ncode\n```\n\n| a | b |\n|--:|---|\n| 1 | 2 |\n"
+        "7. Run __init__.py\n\n[ref]: hidden\n\n```rm -rf\ncode\n```\n\n| a | b |\n|--:|---|\n| 1 | 2 |\n"
     )
     page = render_plan(plan)
     assert set(re.findall(r"<(\w+)", page)) <= {
@@ -47,6 +47,7 @@ def test_a_plan_is_rendered_with_nothing_active_and_nothing_hidden():
         "ol",
         "li",
         "strong",
+        "span",
         "p",
         "pre",
         "table",
@@ -57,7 +58,15 @@ def test_a_plan_is_rendered_with_nothing_active_and_nothing_hidden():
         "td",
     }
     assert not re.search("href|src=|style=|\u202e", page)
-    for text in ("<strong>Read", "https://example.com/x", "&amp;#x202e;", "[ref]: hidden", "rm -rf", 'value="7"'):
+    for text in (
+        "<strong>Read",
+        "https://example.com/x",
+        "&amp;#x",
+        "[ref]: hidden",
+        "rm -rf",
+        "__init__.py",
+        'value="7"',
+    ):
         assert text in page
     assert render_plan("| a |\n|---|\n| 1 | dropped |") is None
 
@@ -70,6 +79,7 @@ async def test_a_result_is_under_its_own_call_and_an_error_is_marked(world, site
     await world.run(team.call("Read both."))
     async with site() as client:
         _, failed, read = (await client.get("/runs/run?tab=conversations")).text.split('<div class="call">')
+        assert '1 match Read {"arguments":{"file_path":"missing.txt"}} failed' in words(await client.get("/runs/run?q=failed"))
     assert "missing.txt" in failed and "tool failure" in failed and "Error from Read" in failed
     assert "the contents" in read and "failure" not in read
 

@@ -148,9 +148,12 @@ def test_on_a_phone_numbers_stay_whole_and_a_form_refuses_at_its_field(project, 
     expect(page.locator(".answered")).to_have_count(1)
     on_engine(project, lambda engine: engine.resume("run"))
 
-    for label, text in {"day": "2030-06-01", "at": "2030-06-01T09:30", "count": "ten", "note": "hello"}.items():
+    for label, text in {"day": "2030-06-01", "at": "2030-06-01T09:30", "count": "ten", "note": '"hello"'}.items():
         page.get_by_label(label, exact=True).fill(text)
     page.get_by_label("size").select_option("small")
+    page.get_by_role("button", name="Reply").click()
+    expect(page.locator('[data-field="0.4"]')).to_contain_text("The quotes would be part")
+    page.get_by_label("note").fill("hello")
     page.get_by_role("button", name="Reply").click()
     expect(page.locator('[data-field="0.3"]')).to_contain_text("Give a whole number")
     expect(page.get_by_label("count")).to_be_focused()

@@ -49,7 +49,8 @@ async def test_a_claim_made_with_the_servers_token_never_reads_as_verified(world
     await world.run(payout())
     async with site() as client:
         assert not (await answer(client, by="ada (verified)", roles=["finance"])).json()["answer"]["verified"]
-        assert "a name that is only claimed" in words(await client.get("/runs/run"))
+        assert "ada (verified) (only claimed, as finance)" in words(await client.get("/runs/run"))
+        assert "a name that is only claimed" in words(await client.get("/runs/run?tab=entries"))
 
 
 async def test_a_read_only_token_sees_everything_and_gets_403_on_every_act(world, site):

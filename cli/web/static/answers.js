@@ -8,6 +8,7 @@ const OPEN = ".request:not(.settled)";
 // The places of the requests that are ticked in the Inbox. They are kept from one page or search to the next.
 const picked = new Set();
 const MOST_PICKED = 500;
+const QUOTED = "The quotes would be part of your answer. Take them off, or send it again to keep them.";
 
 const cardsOf = (scope) => (scope.matches(".request") ? [scope] : [...scope.querySelectorAll(`${OPEN}:has([data-pick]:checked)`)]);
 
@@ -22,11 +23,20 @@ function withZone(local) {
   return `${local}${ahead < 0 ? "-" : "+"}${two(Math.abs(ahead) / 60)}:${two(Math.abs(ahead) % 60)}`;
 }
 
+// People who are used to JSON put text in quotes. They are asked once, since the quotes may be meant.
+function isNewlyQuoted(input) {
+  const isQuoted = input.closest("[data-field]").matches(".of-text") && /^\s*"[^"]*"\s*$/.test(input.value);
+  const isNew = input.dataset.asked !== input.value;
+  if (isQuoted) input.dataset.asked = input.value;
+  return isQuoted && isNew;
+}
+
 // The texts themselves are sent, since parsing them here would round long numbers.
 function formOf(controls) {
   const form = {};
   for (const input of controls.querySelectorAll("[data-field] [name]")) {
     if (input.validity.badInput) throw Object.assign(new Error(), { fields: { [input.name]: "Complete this, or clear it." } });
+    if (isNewlyQuoted(input)) throw Object.assign(new Error(), { fields: { [input.name]: QUOTED } });
     if (input.type === "checkbox") form[input.name] = (form[input.name] ?? "") + (input.checked ? `${input.value}\n` : "");
     else form[input.name] = input.value && "zoned" in input.dataset ? withZone(input.value) : input.value;
   }

@@ -11,7 +11,14 @@ from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.scheduler import Slots, StopLevel, Wait
 from jalon.statemachine.core.runtime.scope import Scope
 from jalon.statemachine.core.state import decisions
-from jalon.statemachine.core.state.records import GroupRecord, holds_slot
+from jalon.statemachine.core.state.records import GroupRecord, holds_slot, unread_answers
+
+
+def _in_order_of_answers(record: GroupRecord) -> list[int]:
+    """A denial may end the group. A branch that was approved after it must not act first, as it wouldn't have live."""
+    answers = [(it, index) for index, branch in record.branches.items() for it in unread_answers(branch)]
+    has_denial = any(answer.verdict == "denied" for answer, _ in answers)
+    return [index for _, index in sorted(answers, key=lambda each: each[0].at)] if has_denial else []
 
 
 class Branches(BranchRunner):
@@ -25,7 +32,7 @@ class Branches(BranchRunner):
         self._collects = collects
         # The branches that had a slot when the run last stopped get it back before any other starts.
         has_slot = [index for index, branch in record.branches.items() if holds_slot(branch)]
-        self._unadmitted = deque(dict.fromkeys([*has_slot, *range(len(calls))]))
+        self._unadmitted = deque(dict.fromkeys([*has_slot, *_in_order_of_answers(record), *range(len(calls))]))
         self._outcomes: dict[int, object] = {}
         self._wait: Wait | None = None
 

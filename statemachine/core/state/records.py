@@ -224,6 +224,17 @@ def holds_slot(operation: Operation) -> bool:
     return not isinstance(operation, RequestRecord)
 
 
+def unread_answers(operation: Operation | None) -> Iterator[e.RequestAnswered]:
+    """The answers that it was left waiting for, and has now had."""
+    match operation:
+        case MachineRecord(has_outcome=False):
+            yield from unread_answers(operation.operations.get(operation.last_position))
+        case GroupRecord(branches=branches):
+            yield from (answer for branch in branches.values() for answer in unread_answers(branch))
+        case RequestRecord(answer=e.RequestAnswered() as answer):
+            yield answer
+
+
 def _has_ended(operation: Operation) -> bool:
     if isinstance(operation, GroupRecord):
         return all(branch.has_outcome for branch in operation.branches.values())

@@ -201,7 +201,7 @@ def _until(starts_at: int | None) -> str:
     return f", to start at {local_time(starts_at)}" if starts_at else ""
 
 
-def describe_standing(answer: e.RequestAnswered) -> str:
+def _standing(answer: e.RequestAnswered) -> str:
     """What follows the name of whoever answered. A name may hold any text, so a claim is told from a fact here."""
     roles = ", ".join(answer.claimed_roles)
     if answer.verified:
@@ -218,7 +218,7 @@ def _of_wait(entry: e.Entry) -> str | None:
             return f"{entry.id} handed to onRequest"
         case e.RequestAnswered():
             comment = f" ({entry.comment})" if entry.comment else ""
-            return f"{entry.id} answered by {entry.by}{describe_standing(entry)}: {entry.verdict}{comment}"
+            return f"{entry.id} answered by {entry.by}{_standing(entry)}: {entry.verdict}{comment}"
         case e.RequestClosed():
             return f"{entry.id} {entry.how}"
         case e.SignalSent():

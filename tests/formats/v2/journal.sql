@@ -389,14 +389,14 @@ INSERT INTO "entries" VALUES('agent',45,'{"type":"transitioned","path":"/14.0/1"
 INSERT INTO "entries" VALUES('agent',46,'{"type":"transitioned","path":"/14.0","trigger":"wait","state":"waiting","at":1893456000000002}',X'CD5F56FE5760D58C2FCD8816CC10F30FBFB9D1083ED31266238E6FAE6A4E7F7E');
 INSERT INTO "entries" VALUES('agent',47,'{"type":"transitioned","path":"/","trigger":"wait","state":"waiting","at":1893456000000002}',X'78ECECCED7BEEEF3BF9479B9234E49412118F286382969899931D606902F9E6F');
 INSERT INTO "entries" VALUES('agent',48,'{"type":"run_parked","at":1893456000000002}',X'94DA7C6FB1608EB37EAAB063AFBF78D1BEDEF781208B91E562BCF0E2C47A6839');
-INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',1,'{"type":"run_created","workflow":"jalon.schedule","target":{"kind":"schedule","name":"schedule","module":"jalon.statemachine.schedules.firing"},"cwd":"/","input":{"data":{"name":"nightly","terms":{"launch":{"workflow":"buy","target":{"kind":"python","name":"buy","file":"flow.py","module":"flow","root":"."},"cwd":".","input":"{\"item\":\"scheduled\"}","digest":"eb5e96d88d8a94e58db4505d6d22639c88e6948690ad214de44e7902b7e8b538","source":"bb80b160f894b0790c3d87be193fafa0e82610d9956b79a837f11e7000161c5f","notes_digest":""},"timing":{"kind":"cron","text":"30 2 * * *","zone":"Europe/Paris"},"max_runs_per_day":1},"progress":{"due_at":1893461400000000},"created_at":1893456000000002,"generation":1}},"digest":"f6d7467b7c3be85a8611ff6649fc6ccdca50a465e4dd1fb587d2cae85457c520","nonce":"2bf8ffde1508256e7b25bec1699b1dee","source":"8ab468e4917e1927daa8497b8834785facfc9d2b31ca3acc3c949def23b09c62","user":"operator","notes_digest":"","at":1893456000000002}',X'EE52FB8C1BB85CC882938AED34AD9506521546FC30A9BAA11FDA22703F982860');
-INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',2,'{"type":"run_claimed","epoch":1,"pid":1,"source":"8ab468e4917e1927daa8497b8834785facfc9d2b31ca3acc3c949def23b09c62","alone":true,"lifts":true,"at":1893456000000002}',X'3CA6744C4D5E62BA2ECEBA8873E6872EE2F7A645B2B94404E8ED73CB1AD00BFC');
-INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',3,'{"type":"transitioned","path":"/","trigger":"start","state":"running","at":1893456000000002}',X'FFA578E682E451EAC04FCDD40E0414C824169B8D3841F0850F7E9A81351C7AA1');
-INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',4,'{"type":"state_entered","path":"/","position":0,"state":"waiting","changes":[{"op":"put","at":[],"value":{"name":"nightly","terms":{"launch":{"workflow":"buy","target":{"kind":"python","name":"buy","file":"flow.py","module":"flow","root":"."},"cwd":".","input":"{\"item\":\"scheduled\"}","digest":"eb5e96d88d8a94e58db4505d6d22639c88e6948690ad214de44e7902b7e8b538","source":"bb80b160f894b0790c3d87be193fafa0e82610d9956b79a837f11e7000161c5f","notes_digest":""},"timing":{"kind":"cron","text":"30 2 * * *","zone":"Europe/Paris"},"max_runs_per_day":1},"progress":{"due_at":1893461400000000},"created_at":1893456000000002,"generation":1}}],"at":1893456000000002}',X'75BEFBE59D7F29C19604020F53F58FFD0F4EBC4E632B9C19C72400D047ABD64F');
-INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',5,'{"type":"signal_awaited","path":"/","position":1,"name":"edit","schema":{},"deadline":1893461400000000,"at":1893456000000002}',X'75A1DC564A202CAE3A98C198F4F0486EEB31C804867A1D280118C0D469FBCAE5');
-INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',6,'{"type":"transitioned","path":"/","trigger":"wait","state":"waiting","at":1893456000000002}',X'9E6AF051A0A28234E9D61FA1688DE72119EA36AD1C203ADAF8BB258255F47344');
-INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',7,'{"type":"run_parked","wake_at":1893461400000000,"at":1893456000000002}',X'EF11C1556EEDA3BB6B87F3A28F3D4A42A579DF6C92808F42EE207D9D8489E201');
-INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',8,'{"type":"signal_sent","name":"edit","value":{"terms":{"launch":{"workflow":"buy","target":{"kind":"python","name":"buy","file":"flow.py","module":"flow","root":"."},"cwd":".","input":"{\"item\":\"scheduled\"}","digest":"eb5e96d88d8a94e58db4505d6d22639c88e6948690ad214de44e7902b7e8b538","source":"bb80b160f894b0790c3d87be193fafa0e82610d9956b79a837f11e7000161c5f","notes_digest":""},"timing":{"kind":"cron","text":"30 2 * * *","zone":"Europe/Paris"},"is_paused":true,"max_runs_per_day":1}},"by":"operator","at":1893456000000002}',X'6A4313E267A525FF21F18916B5AFE6B55F937992D18120E9DFF6827020B8C714');
+INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',1,'{"type":"run_created","workflow":"jalon.schedule","target":{"kind":"schedule","name":"schedule","module":"jalon.statemachine.schedules.firing"},"cwd":"/","input":{"data":{"name":"nightly","terms":{"launch":{"workflow":"buy","target":{"kind":"python","name":"buy","file":"flow.py","module":"flow","root":"."},"cwd":".","input":"{\"item\":\"scheduled\"}","digest":"eb5e96d88d8a94e58db4505d6d22639c88e6948690ad214de44e7902b7e8b538","source":"bb80b160f894b0790c3d87be193fafa0e82610d9956b79a837f11e7000161c5f","notes_digest":""},"timing":{"kind":"cron","text":"30 2 * * *","zone":"Europe/Paris"},"max_runs_per_day":1},"progress":{"due_at":1893461400000000},"created_at":1893456000000002,"generation":1}},"digest":"f6d7467b7c3be85a8611ff6649fc6ccdca50a465e4dd1fb587d2cae85457c520","nonce":"ff7f3cc87a242d1ba85c306eeca2439b","source":"8ab468e4917e1927daa8497b8834785facfc9d2b31ca3acc3c949def23b09c62","user":"operator","notes_digest":"","at":1893456000000002}',X'D254D5965BA386600511BB545C497F519E073915B2890674FFC940E85EBF1231');
+INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',2,'{"type":"run_claimed","epoch":1,"pid":1,"source":"8ab468e4917e1927daa8497b8834785facfc9d2b31ca3acc3c949def23b09c62","alone":true,"lifts":true,"at":1893456000000002}',X'CFA4B1D8103A202B76E9C82777A0DCD649F54FCC3EB6CD908A62EFA839F8ADF6');
+INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',3,'{"type":"transitioned","path":"/","trigger":"start","state":"running","at":1893456000000002}',X'ED19C1DEE7D417CCD55344E2F9795CE32AA4CA09C6ADA13F73E38349C9AB859C');
+INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',4,'{"type":"state_entered","path":"/","position":0,"state":"waiting","changes":[{"op":"put","at":[],"value":{"name":"nightly","terms":{"launch":{"workflow":"buy","target":{"kind":"python","name":"buy","file":"flow.py","module":"flow","root":"."},"cwd":".","input":"{\"item\":\"scheduled\"}","digest":"eb5e96d88d8a94e58db4505d6d22639c88e6948690ad214de44e7902b7e8b538","source":"bb80b160f894b0790c3d87be193fafa0e82610d9956b79a837f11e7000161c5f","notes_digest":""},"timing":{"kind":"cron","text":"30 2 * * *","zone":"Europe/Paris"},"max_runs_per_day":1},"progress":{"due_at":1893461400000000},"created_at":1893456000000002,"generation":1}}],"at":1893456000000002}',X'4063F65F1639AF77A368B68893B418CD0671D8F7451FEA8ACCE990C67C73564F');
+INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',5,'{"type":"signal_awaited","path":"/","position":1,"name":"edit","schema":{},"deadline":1893461400000000,"at":1893456000000002}',X'52770176B5BA6214A77D7DA1AF386AA57F7D77A6A85CB9ACEB665584E01C17CB');
+INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',6,'{"type":"transitioned","path":"/","trigger":"wait","state":"waiting","at":1893456000000002}',X'3CCF1F6C8DACFC23A3ADAB4BF033C6F6A5E7F0DF02D3E6985B465E6310C7F1F3');
+INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',7,'{"type":"run_parked","wake_at":1893461400000000,"at":1893456000000002}',X'7A2680804C0B77A11B5841AE3E4DB81DA130AE817EDED807658785EC0C3F6193');
+INSERT INTO "entries" VALUES('schedule_2a3b62b53ddb_000001',8,'{"type":"signal_sent","name":"edit","value":{"terms":{"launch":{"workflow":"buy","target":{"kind":"python","name":"buy","file":"flow.py","module":"flow","root":"."},"cwd":".","input":"{\"item\":\"scheduled\"}","digest":"eb5e96d88d8a94e58db4505d6d22639c88e6948690ad214de44e7902b7e8b538","source":"bb80b160f894b0790c3d87be193fafa0e82610d9956b79a837f11e7000161c5f","notes_digest":""},"timing":{"kind":"cron","text":"30 2 * * *","zone":"Europe/Paris"},"is_paused":true,"max_runs_per_day":1}},"by":"operator","at":1893456000000002}',X'A5BE5C8724334121E9DE85EE38D041C374389FEA440D7C211C7B8A3EF7BFE693');
 INSERT INTO "entries" VALUES('served-waiting',1,'{"type":"run_created","workflow":"order","target":{"kind":"served","name":"order","version":"2"},"cwd":"","input":{"amount":"5"},"digest":"b895f26d5b1d91f5e07ecc7d79b3bbfea394b9d9666e303a5a902b4f8b57c1f4","nonce":"61f85cb86d87877c0e12664dffb27754","source":"","user":"operator","notes_digest":"","tags":{"customer":"c1"},"is_unchecked":true,"at":1893456000000002}',X'69818FD219980225C048122AABD8974CDD466F7EAB2ADFF1875D501955EA67D9');
 INSERT INTO "entries" VALUES('served-waiting',2,'{"type":"run_claimed","epoch":1,"pid":1,"source":"e036b7bfc78b37ff5cc5a39a7fb532b257b1f3045722289b4f4f8e5b7ad4b85b","alone":true,"lifts":true,"at":1893456000000002}',X'0BEF3279729D491964DC1132A625324AF891A503628428C51BC9AAB0FEF291ED');
 INSERT INTO "entries" VALUES('served-waiting',3,'{"type":"input_checked","input":{"amount":5},"at":1893456000000002}',X'3759E8BF4794D29A13E35DFB6BE9F4C6F2BE24242B811BAB7C78046BB7B6EE80');
@@ -473,16 +473,16 @@ CREATE TABLE plans (batch TEXT NOT NULL, number INTEGER NOT NULL, pass_id TEXT N
 CREATE TABLE pruned (seq INTEGER PRIMARY KEY, run_id TEXT NOT NULL, body TEXT NOT NULL, hash BLOB NOT NULL);
 CREATE TABLE requests (run_id TEXT NOT NULL, id TEXT NOT NULL, seq INTEGER NOT NULL, state TEXT NOT NULL,
         answer TEXT, subject TEXT, PRIMARY KEY (run_id, id));
-INSERT INTO "requests" VALUES('doubt','r1',8,'open',NULL,'step charge input order amount 50 item doubt key c309963d09ef42912955bfd8d12399e7 attempt 1 why it raised outcomeunknown no reply (flow.py 1 in step)');
-INSERT INTO "requests" VALUES('approval','r1',6,'open',NULL,'item approval amount 80');
+INSERT INTO "requests" VALUES('doubt','r1',8,'open',NULL,' step charge input order amount 50 item doubt key c309963d09ef42912955bfd8d12399e7 attempt 1 why it raised outcomeunknown no reply (flow.py 1 in step)  buy ');
+INSERT INTO "requests" VALUES('approval','r1',6,'open',NULL,' item approval amount 80  approval ');
 INSERT INTO "requests" VALUES('answered','r1',6,'answered','{"type":"request_answered","id":"r1","digest":"a78ae498bbd3d45db70e8eeea184265708d812b6020855498d45fe266a1357b6","verdict":"approved","by":"operator","user":"operator","comment":"fine","at":1893456000000000}',NULL);
-INSERT INTO "requests" VALUES('stopped','r1',6,'open',NULL,'item stopped amount 70');
+INSERT INTO "requests" VALUES('stopped','r1',6,'open',NULL,' item stopped amount 70  approval ');
 INSERT INTO "requests" VALUES('cancelled','r1',6,'withdrawn',NULL,NULL);
-INSERT INTO "requests" VALUES('question','r1',4,'open',NULL,'which order?');
+INSERT INTO "requests" VALUES('question','r1',4,'open',NULL,' which order?  question ');
 INSERT INTO "requests" VALUES('groups','r1',7,'withdrawn',NULL,NULL);
 INSERT INTO "requests" VALUES('groups','r2',32,'answered','{"type":"request_answered","id":"r2","digest":"6582b40de1db32ce97434979b4cff30f66f753ec423fa68e1e7ecd5e00e6cc58","verdict":"approved","by":"operator","user":"operator","at":1893456000000001}',NULL);
 INSERT INTO "requests" VALUES('groups','r3',36,'answered','{"type":"request_answered","id":"r3","digest":"04bf56d9718590b75177a1ab071b1d9b60534238c68ad8597eef37c95bab2cf8","verdict":"denied","by":"operator","user":"operator","at":1893456000000002}',NULL);
-INSERT INTO "requests" VALUES('groups','r4',40,'open',NULL,'item ccc amount 30');
+INSERT INTO "requests" VALUES('groups','r4',40,'open',NULL,' item ccc amount 30  groups ');
 INSERT INTO "requests" VALUES('machine','r1',5,'answered','{"type":"request_answered","id":"r1","digest":"5feceb66ffc86f38d952786c6d696c79c2dbc239dd4e91b46729d73a27fb57e9","verdict":"approved","by":"operator","user":"operator","at":1893456000000002}',NULL);
 INSERT INTO "requests" VALUES('machine','r2',14,'answered','{"type":"request_answered","id":"r2","digest":"6b86b273ff34fce19d6b804eff5a3f5747ada4eaa22f1d49c01e52ddb7875b4b","verdict":"approved","by":"operator","user":"operator","at":1893456000000002}',NULL);
 INSERT INTO "requests" VALUES('machine','r3',23,'answered','{"type":"request_answered","id":"r3","digest":"d4735e3a265e16eee03f59718b9b5d03019c07d8b6c51f90da3a666eec13ab35","verdict":"approved","by":"operator","user":"operator","at":1893456000000002}',NULL);
@@ -494,66 +494,66 @@ INSERT INTO "requests" VALUES('machine','r8',69,'answered','{"type":"request_ans
 INSERT INTO "requests" VALUES('machine','r9',78,'answered','{"type":"request_answered","id":"r9","digest":"2c624232cdd221771294dfbb310aca000a0df6ac8b66b696d90ef06fdefb64a3","verdict":"approved","by":"operator","user":"operator","at":1893456000000002}',NULL);
 INSERT INTO "requests" VALUES('machine','r10',87,'answered','{"type":"request_answered","id":"r10","digest":"19581e27de7ced00ff1ce50b2047e7a567c76b1cbaebabe5ef03f7c3017bb5b7","verdict":"approved","by":"operator","user":"operator","at":1893456000000002}',NULL);
 INSERT INTO "requests" VALUES('machine','r11',96,'answered','{"type":"request_answered","id":"r11","digest":"4a44dc15364204a80fe80e9039455cc1608281820fe2b24f1e5233ade6af1dd5","verdict":"approved","by":"operator","user":"operator","at":1893456000000002}',NULL);
-INSERT INTO "requests" VALUES('machine','r12',105,'open',NULL,'11');
+INSERT INTO "requests" VALUES('machine','r12',105,'open',NULL,' 11  rounds ');
 INSERT INTO "requests" VALUES('agent','r1',15,'answered','{"type":"request_answered","id":"r1","digest":"0b091c8095e2380e3a798ee0ba01d1091bfb40cb3e8615141e7f7f72448c03d5","verdict":"approved","by":"operator","user":"operator","at":1893456000000002}',NULL);
-INSERT INTO "requests" VALUES('goal','r1',41,'open',NULL,'which branch?');
-INSERT INTO "requests" VALUES('agent','r2',44,'open',NULL,'agent shipper tool bash input command echo once >> shipped why no rule covers it folder .');
+INSERT INTO "requests" VALUES('goal','r1',41,'open',NULL,' which branch?  fixer ');
+INSERT INTO "requests" VALUES('agent','r2',44,'open',NULL,' agent shipper tool bash input command echo once >> shipped why no rule covers it folder .  main ');
 CREATE TABLE run_texts (number INTEGER PRIMARY KEY, names TEXT NOT NULL, input TEXT NOT NULL,
         status TEXT NOT NULL DEFAULT '', error TEXT NOT NULL DEFAULT '', cause TEXT NOT NULL DEFAULT '');
-INSERT INTO "run_texts" VALUES(1,'buy','done
-item done','','','');
-INSERT INTO "run_texts" VALUES(2,'buy','failed
-item failed','','charge failed valueerror declined (flow.py 1 in step)','37048c5cf6a8');
-INSERT INTO "run_texts" VALUES(3,'buy','doubt
-item doubt','','','');
-INSERT INTO "run_texts" VALUES(4,'approval','approval
-item approval','','','');
-INSERT INTO "run_texts" VALUES(5,'approval','answered
-item answered','','','');
-INSERT INTO "run_texts" VALUES(6,'approval','stopped
-item stopped','','stopped by operator','7c04a7112333');
-INSERT INTO "run_texts" VALUES(7,'approval','cancelled
-item cancelled','','cancelled by operator','97cfa441ea13');
-INSERT INTO "run_texts" VALUES(8,'question','question
-','','','');
-INSERT INTO "run_texts" VALUES(9,'signal','signal
-','','','');
-INSERT INTO "run_texts" VALUES(10,'timer','timer
-','','','');
-INSERT INTO "run_texts" VALUES(11,'delivery','retry
-item retry','','','');
-INSERT INTO "run_texts" VALUES(12,'groups','groups
-','','','');
-INSERT INTO "run_texts" VALUES(13,'rounds','machine
-data','','','');
-INSERT INTO "run_texts" VALUES(14,'buy','pending
-item pending','','','');
-INSERT INTO "run_texts" VALUES(15,'buy','interrupted
-item interrupted','','','');
-INSERT INTO "run_texts" VALUES(16,'delivery','interrupted-key
-item interrupted-key','','','');
-INSERT INTO "run_texts" VALUES(17,'main','agent
-file .jalon/agents/main.md task ship. autonomy supervised','','','');
-INSERT INTO "run_texts" VALUES(18,'fixer','goal
-file .jalon/agents/fixer.md task /goal fix.','','','');
-INSERT INTO "run_texts" VALUES(19,'jalon.schedule','schedule_2a3b62b53ddb_000001
-data name nightly terms launch workflow buy target kind python name buy file flow.py module flow root . cwd . input item scheduled digest eb5e96d88d8a94e58db4505d6d22639c88e6948690ad214de44e7902b7e8b538 source bb80b160f894b0790c3d87be193fafa0e82610d9956b79a837f11e7000161c5f notes_digest timing kind cron text 30 2 * * * zone europe/paris max_runs_per_day 1 progress due_at 1893461400000000 created_at 1893456000000002 generation 1','','','');
-INSERT INTO "run_texts" VALUES(20,'order','served-waiting customer c1
-amount 5','stage declined','','');
-INSERT INTO "run_texts" VALUES(21,'order','served-resumed customer c1
-amount 5','stage declined','','');
-INSERT INTO "run_texts" VALUES(22,'settle','served-spent
-account a text served-spent','','','');
-INSERT INTO "run_texts" VALUES(23,'settle','served-at-a-step
-account a text served-at-a-step','','','');
-INSERT INTO "run_texts" VALUES(24,'settle','served-at-the-start
-account a text served-at-the-start','','','');
-INSERT INTO "run_texts" VALUES(25,'settle','served-debounced
-account b text last','','','');
-INSERT INTO "run_texts" VALUES(26,'video','served-saved
-','','','');
-INSERT INTO "run_texts" VALUES(27,'order','served-pending
-amount 5','','','');
+INSERT INTO "run_texts" VALUES(1,' buy ',' done 
+ item done ','','','');
+INSERT INTO "run_texts" VALUES(2,' buy ',' failed 
+ item failed ','',' charge failed valueerror declined (flow.py 1 in step) ','37048c5cf6a8');
+INSERT INTO "run_texts" VALUES(3,' buy ',' doubt 
+ item doubt ','','','');
+INSERT INTO "run_texts" VALUES(4,' approval ',' approval 
+ item approval ','','','');
+INSERT INTO "run_texts" VALUES(5,' approval ',' answered 
+ item answered ','','','');
+INSERT INTO "run_texts" VALUES(6,' approval ',' stopped 
+ item stopped ','',' stopped by operator ','7c04a7112333');
+INSERT INTO "run_texts" VALUES(7,' approval ',' cancelled 
+ item cancelled ','',' cancelled by operator ','97cfa441ea13');
+INSERT INTO "run_texts" VALUES(8,' question ',' question 
+ ','','','');
+INSERT INTO "run_texts" VALUES(9,' signal ',' signal 
+ ','','','');
+INSERT INTO "run_texts" VALUES(10,' timer ',' timer 
+ ','','','');
+INSERT INTO "run_texts" VALUES(11,' delivery ',' retry 
+ item retry ','','','');
+INSERT INTO "run_texts" VALUES(12,' groups ',' groups 
+ ','','','');
+INSERT INTO "run_texts" VALUES(13,' rounds ',' machine 
+ data ','','','');
+INSERT INTO "run_texts" VALUES(14,' buy ',' pending 
+ item pending ','','','');
+INSERT INTO "run_texts" VALUES(15,' buy ',' interrupted 
+ item interrupted ','','','');
+INSERT INTO "run_texts" VALUES(16,' delivery ',' interrupted-key 
+ item interrupted-key ','','','');
+INSERT INTO "run_texts" VALUES(17,' main ',' agent 
+ file .jalon/agents/main.md task ship. autonomy supervised ','','','');
+INSERT INTO "run_texts" VALUES(18,' fixer ',' goal 
+ file .jalon/agents/fixer.md task /goal fix. ','','','');
+INSERT INTO "run_texts" VALUES(19,' jalon.schedule ',' schedule_2a3b62b53ddb_000001 
+ data name nightly terms launch workflow buy target kind python name buy file flow.py module flow root . cwd . input item scheduled digest eb5e96d88d8a94e58db4505d6d22639c88e6948690ad214de44e7902b7e8b538 source bb80b160f894b0790c3d87be193fafa0e82610d9956b79a837f11e7000161c5f notes_digest timing kind cron text 30 2 * * * zone europe/paris max_runs_per_day 1 progress due_at 1893461400000000 created_at 1893456000000002 generation 1 ','','','');
+INSERT INTO "run_texts" VALUES(20,' order ',' served-waiting customer c1 
+ amount 5 ',' stage declined ','','');
+INSERT INTO "run_texts" VALUES(21,' order ',' served-resumed customer c1 
+ amount 5 ',' stage declined ','','');
+INSERT INTO "run_texts" VALUES(22,' settle ',' served-spent 
+ account a text served-spent ','','','');
+INSERT INTO "run_texts" VALUES(23,' settle ',' served-at-a-step 
+ account a text served-at-a-step ','','','');
+INSERT INTO "run_texts" VALUES(24,' settle ',' served-at-the-start 
+ account a text served-at-the-start ','','','');
+INSERT INTO "run_texts" VALUES(25,' settle ',' served-debounced 
+ account b text last ','','','');
+INSERT INTO "run_texts" VALUES(26,' video ',' served-saved 
+ ','','','');
+INSERT INTO "run_texts" VALUES(27,' order ',' served-pending 
+ amount 5 ','','','');
 CREATE TABLE runs (number INTEGER PRIMARY KEY, id TEXT NOT NULL, name TEXT, workflow TEXT NOT NULL,
         state TEXT NOT NULL, reason TEXT, error TEXT, final INTEGER NOT NULL, created_at INTEGER NOT NULL,
         updated_at INTEGER, wake_at INTEGER, seq INTEGER NOT NULL, head BLOB NOT NULL, owner TEXT,
@@ -576,7 +576,7 @@ INSERT INTO "runs" VALUES(15,'interrupted',NULL,'buy','running',NULL,NULL,0,1893
 INSERT INTO "runs" VALUES(16,'interrupted-key',NULL,'delivery','running',NULL,NULL,0,1893456000000000,1893456000000000,NULL,4,X'73496263987D519196D6734869888F6341BBC3DB59A0A3E617FA0A267FACC506','gone',1,'',NULL,NULL,NULL,NULL,'',NULL,NULL,0,0,0,NULL,NULL,0.0,0);
 INSERT INTO "runs" VALUES(17,'agent',NULL,'Main','waiting',NULL,NULL,0,1893456000000002,1893456000000002,NULL,48,X'94DA7C6FB1608EB37EAAB063AFBF78D1BEDEF781208B91E562BCF0E2C47A6839',NULL,2,'',NULL,NULL,NULL,NULL,'',NULL,NULL,0,0,0,NULL,NULL,0.0,0);
 INSERT INTO "runs" VALUES(18,'goal',NULL,'fixer','waiting',NULL,NULL,0,1893456000000002,1893456000000002,NULL,47,X'CAA1405E17F7A3B7B408E3B15CC75AACA25C144660C9899FE4F16E550974B6AF',NULL,1,'',NULL,NULL,NULL,NULL,'',NULL,NULL,0,0,0,NULL,NULL,0.0,0);
-INSERT INTO "runs" VALUES(19,'schedule_2a3b62b53ddb_000001',NULL,'jalon.schedule','waiting',NULL,NULL,0,1893456000000002,1893456000000002,1893456000000002,8,X'6A4313E267A525FF21F18916B5AFE6B55F937992D18120E9DFF6827020B8C714',NULL,1,'',NULL,NULL,NULL,NULL,'',NULL,NULL,0,0,0,NULL,NULL,0.0,0);
+INSERT INTO "runs" VALUES(19,'schedule_2a3b62b53ddb_000001',NULL,'jalon.schedule','waiting',NULL,NULL,0,1893456000000002,1893456000000002,1893456000000002,8,X'A5BE5C8724334121E9DE85EE38D041C374389FEA440D7C211C7B8A3EF7BFE693',NULL,1,'',NULL,NULL,NULL,NULL,'',NULL,NULL,0,0,0,NULL,NULL,0.0,0);
 INSERT INTO "runs" VALUES(20,'served-waiting',NULL,'order','waiting',NULL,NULL,0,1893456000000002,1893456000000002,1893456000000002,11,X'B2CDE827E76669B34E901B907CFF111C497A7EA2583614D98A78EA8DC3A9DF1D',NULL,1,'',NULL,NULL,NULL,'order','2','{"customer":"c1"}','{"stage":"declined"}',0,0,0,NULL,NULL,0.0,0);
 INSERT INTO "runs" VALUES(21,'served-resumed',NULL,'order','waiting',NULL,NULL,0,1893456000000002,1893456000000002,1893456000000002,17,X'68DFBAB408F71EE4894DDE74285BA8D4626C4A98F982B8E970DF25A7998E7580',NULL,1,'',NULL,NULL,NULL,'order','2','{"customer":"c1"}','{"stage":"declined"}',0,0,0,NULL,NULL,0.0,0);
 INSERT INTO "runs" VALUES(22,'served-spent',NULL,'settle','done',NULL,NULL,1,1893456000000002,1893456000000002,NULL,7,X'A1FF8EACEE603C88F80C015A37B021C9C5405072B83AC18A75EE8DEF455D6168',NULL,1,'',NULL,NULL,7,'settle','',NULL,NULL,0,0,1,NULL,NULL,0.25,0);
