@@ -16,7 +16,7 @@ from jalon.journal.backend import NO_LIMIT
 from jalon.journal.errors import InvalidJournal
 from jalon.journal.format.entries import RunCreated, State
 from jalon.journal.queries import chunks, listing, requests, scheduled
-from jalon.journal.queries.batches import latest_passes
+from jalon.journal.queries.batches import latest_pass, latest_passes
 from jalon.journal.queries.listing import Filter
 from jalon.journal.queries.requests import Place, Wanted
 from jalon.journal.rows import ChunkRow, RequestRow, RunRow
@@ -184,6 +184,15 @@ class Browser(Engine):
         def query(reader: Reader) -> tuple[list[Interrupted], int]:
             rows = listing.interrupted(reader)
             return [describe(reader, row) for row in rows[:limit]], len(rows)
+
+        return await self._host.read(query)
+
+    async def are_left_to_a_pass(self, ids: Sequence[str]) -> bool:
+        """Whether any is a ready row of a batch whose pass is running."""
+
+        def query(reader: Reader) -> bool:
+            batches = {row.batch for row in reader.runs_among(ids) if RunSummary.of(row, self.now()).is_ready}
+            return any((latest := latest_pass(reader, batch)) and latest.is_owned for batch in batches if batch)
 
         return await self._host.read(query)
 

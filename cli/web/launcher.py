@@ -18,6 +18,7 @@ from jalon.statemachine.workers.worker import LEFT_AS_IT_IS
 
 _COMMANDS_AT_ONCE: Final = 4
 _PATIENCE_SECONDS: Final = 30
+_PASS_POLL_SECONDS: Final = 0.5
 _COMPLAINT_BYTES: Final = 4000
 _PROBLEMS_KEPT: Final = 10_000
 
@@ -40,6 +41,9 @@ class Launcher:
 
     async def carry_on(self, run_id: str) -> None:
         """See that a run goes on if it is ready, lifting no stop and retrying no failure."""
+        if await self._engine.are_left_to_a_pass([run_id]):
+            self.carry_on_later([run_id])
+            return
         for ready in () if self.has_worker else await self._engine.resumable([run_id]):
             await self._start(ready)
 
@@ -48,6 +52,9 @@ class Launcher:
 
         async def start_all() -> None:
             with suppress(JournalError):
+                # A pass may have had its last look for answered rows already, and be about to park.
+                while await self._engine.are_left_to_a_pass(run_ids):
+                    await asyncio.sleep(_PASS_POLL_SECONDS)
                 await asyncio.gather(*map(self._start, await self._engine.resumable(run_ids)), return_exceptions=True)
 
         if run_ids and not self.has_worker:

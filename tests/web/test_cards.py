@@ -3,7 +3,7 @@
 import pytest
 from formats.restoring import on_both_stores
 from support.liveness import wait_for
-from support.pages import link, places, words
+from support.pages import link, on_engine, places, words
 
 import jalon
 
@@ -278,3 +278,20 @@ def test_a_killed_batchs_cause_leads_to_the_rows_that_were_cut_short(project, ui
     page = client.get("/batches")
     assert "2 failed 1 to do" in words(page)
     assert words(client.get(link(page, "all 2"))).count("interrupted Its process ended") == 2
+
+
+def test_a_row_that_is_answered_as_its_pass_parks_still_goes_on(project, ui):
+    project.write(SINGLE.replace("main()", "main(number: int)"))
+    (project.folder / "rows.csv").write_text("number\n1\n")
+    project.jalon("batch", "flow.py:main", "rows.csv", "--name=rows", "--no-wait", "-q", code=3)
+    client = ui()
+
+    async def answer_while_the_pass_is_held(engine):
+        id, transact = await engine.find("rows"), engine._host.transact
+        lease = await transact(lambda store: store.claim(store.run(id)))
+        [request] = await engine.requests()
+        client.post(f"/api/runs/{request.run}/requests/r1/answer", json={"approve": True, "resume": True})
+        await transact(lambda store: store.release(lease))
+
+    on_engine(project, answer_while_the_pass_is_held)
+    wait_for(lambda: client.get("/api/runs/rows").json()["state"] == "done")

@@ -79,7 +79,9 @@ async def test_a_result_is_under_its_own_call_and_an_error_is_marked(world, site
     await world.run(team.call("Read both."))
     async with site() as client:
         _, failed, read = (await client.get("/runs/run?tab=conversations")).text.split('<div class="call">')
-        assert '1 match Read {"arguments":{"file_path":"missing.txt"}} failed' in words(await client.get("/runs/run?q=failed"))
+        assert '1 match Read {"arguments":{"file_path":"missing.txt"}} failed' in words(
+            await client.get("/runs/run?q=failed")
+        )
     assert "missing.txt" in failed and "tool failure" in failed and "Error from Read" in failed
     assert "the contents" in read and "failure" not in read
 

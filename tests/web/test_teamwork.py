@@ -34,6 +34,7 @@ def sign_in(project, link, page, name):
     page.get_by_label("Token").fill(token)
     page.keyboard.press("Enter")
     expect(page.locator(".account")).to_contain_text(name)
+    page.wait_for_load_state()
     return page
 
 
