@@ -80,7 +80,7 @@ bench-batches: install
 	$(BIN)/python benchmarks/batches.py
 
 bench-dashboard: install
-	$(BIN)/python benchmarks/dashboard.py
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python benchmarks/dashboard.py
 
 bench-postgres: install $(VENV)/peers/installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/postgres.py $(VENV)/peers/bin/python

@@ -1,12 +1,11 @@
 """The dashboard's pages and searches over HTTP, on a journal of 100,000 runs and on long runs.
 
-python dashboard.py [URL]    with a URL, on that PostgreSQL database, which must be empty
+It measures SQLite, and then a PostgreSQL server of its own.
 """
 
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
@@ -15,6 +14,7 @@ from statistics import median
 from urllib.parse import urlencode
 
 from batches import HERE, JALON
+from support.postgres import Server, query
 
 ROWS = 100_000
 ROUNDS = 9
@@ -53,7 +53,7 @@ PAGES = {
     "Batches": ("/batches", {}),
     "The batch's own page": ("/runs/refunds", {}),
     "`GET /api/runs?limit=50`": ("/api/runs", {"limit": 50}),
-    "`GET /api/requests?q=`, finding one": ("/api/requests", {"q": "A-77777"}),
+    "`GET /api/requests?q=`, finding one": ("/api/requests", {"q": "order=A-77777"}),
     "A run of 10,000 steps": ("/runs/long", {}),
     "A search in it": ("/runs/long", {"q": "number=7777"}),
     "One of its steps": ("/runs/long", {"step": 10_002}),
@@ -79,23 +79,34 @@ def page_seconds(address: str) -> float:
     return time.perf_counter() - started
 
 
-def measure() -> None:
+def measure() -> list[list[float]]:
+    """Each page's times, in milliseconds."""
     command, env = [*JALON, "ui", "--port", "0"], os.environ | {"JALON_UI_TOKEN": TOKEN}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
         try:
             root = next(found[0] for line in server.stdout if (found := re.search(r"http://[\d.:]+", line)))
-            print("| Page | Median | The first time |\n|---|---|---|")
-            for name, (path, query) in PAGES.items():
-                times = [page_seconds(f"{root}{path}?{urlencode(query)}") * 1000 for _ in range(ROUNDS)]
-                print(f"| {name} | {median(times):,.0f} ms | {times[0]:,.0f} ms |", flush=True)
+            addresses = (f"{root}{path}?{urlencode(values)}" for path, values in PAGES.values())
+            return [[page_seconds(address) * 1000 for _ in range(ROUNDS)] for address in addresses]
         finally:
             server.terminate()
 
 
+def main(folder: str) -> None:
+    os.environ["JALON_HOME"], os.environ["JALON_DB"] = folder, f"{folder}/journal.db"
+    fill()
+    on_sqlite = measure()
+    with Server(parent="/var/tmp") as server:
+        subprocess.run([*JALON, "migrate", "--to", url := server.new_database()], check=True, capture_output=True)
+        query(url, "VACUUM ANALYZE")
+        os.environ["JALON_DB"] = url
+        on_postgres = measure()
+    print("| Page | SQLite | The first time | PostgreSQL | The first time |\n|---|---|---|---|---|")
+    for name, *both in zip(PAGES, on_sqlite, on_postgres, strict=True):
+        print(f"| {name} |", *(f"{median(times):,.0f} ms | {times[0]:,.0f} ms |" for times in both))
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=HERE) as folder:
-        os.environ["JALON_DB"] = sys.argv[1] if sys.argv[1:] else f"{folder}/journal.db"
         os.chdir(folder)
-        fill()
-        measure()
+        main(folder)
         os.chdir(HERE)

@@ -3,7 +3,9 @@
 import dataclasses
 import shutil
 import socket
+import sqlite3
 import subprocess
+from contextlib import closing
 from datetime import date, datetime
 from typing import Literal
 
@@ -111,10 +113,11 @@ def test_quick_answers_are_all_recorded_and_acted_on_though_the_page_is_left(pro
     start_batch(project, range(15))
     link = ui().link
     sign_in(project, link, page, "ada")
-    page.evaluate("""() => {
-        for (const button of document.querySelectorAll(".request .primary")) button.click();
-        location.href = "/static/icon.svg";
-    }""")
+    # While the journal is busy no answer returns, so the browser has most of them still to send.
+    with closing(sqlite3.connect(project.db, isolation_level=None)) as busy:
+        busy.execute("BEGIN IMMEDIATE")
+        page.locator(".request .primary").evaluate_all("buttons => buttons.forEach((button) => button.click())")
+        page.goto("about:blank")
     wait_for(lambda: len(project.effects) == 15)
 
 

@@ -9,6 +9,7 @@ from support.liveness import wait_for
 
 import jalon
 from jalon.cli.web.offers import read_offers
+from jalon.statemachine.engine import tokens_of
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/http-api.md"
 SOURCE = f"""module shop
@@ -80,3 +81,11 @@ async def test_a_named_strategy_is_a_target_and_a_taken_path_is_refused(world, s
     with pytest.raises(jalon.InvalidInput, match="which is taken"):
         async with site(offers=read_offers([program], {}, None)):
             pass
+
+
+async def test_a_read_only_token_starts_no_run_even_by_a_get(world, site, program):
+    async with world.engine() as engine:
+        token = await tokens_of(engine).add("audit", (), is_read_only=True)
+        async with site({"Authorization": f"Bearer {token}"}, read_offers([program], {}, None)) as client:
+            assert (await client.get("/poke/{é}")).status_code == 403
+        assert await engine.runs(all=True) == []
