@@ -14,7 +14,7 @@ import msgspec
 from jalon.common.accounts import system_user
 from jalon.journal.backend import NO_LIMIT
 from jalon.journal.errors import InvalidJournal
-from jalon.journal.format.entries import RunCreated, State
+from jalon.journal.format.entries import Entry, RunCreated, State
 from jalon.journal.queries import chunks, listing, requests, scheduled
 from jalon.journal.queries.batches import latest_pass, latest_passes
 from jalon.journal.queries.listing import Filter
@@ -24,6 +24,8 @@ from jalon.journal.store.reader import Reader
 from jalon.specs.language.compiled import Trigger
 from jalon.statemachine.audit.measures import Measures, measure
 from jalon.statemachine.audit.story import Story, tell_story
+from jalon.statemachine.audit.verify import Verifier
+from jalon.statemachine.audit.verify_entries import Verification
 from jalon.statemachine.batches.counting import recount
 from jalon.statemachine.batches.roster import Tally
 from jalon.statemachine.batches.spec import PassSpec
@@ -228,11 +230,20 @@ class Browser(Engine):
     async def fire(self, trigger: Trigger, call: WorkflowCall[Any], initiator: str | None) -> str:
         return await trigger_runs.fire(self._host, trigger, call, initiator)
 
-    async def story(self, id: str, *, at: int | None = None) -> Story:
-        """A run's whole past, and the run as it stood at the entry `at`. Its chain is not checked."""
+    async def verified_story(self, id: str, at: int | None) -> tuple[Story, Verification]:
+        """The entries are read once for both."""
+        verifier = Verifier(head=None, reindex=False, allow_plain=True, now=self.now())
+        chain = await self._host.maintain(lambda maintenance: verifier.verify(maintenance, id))
+        try:
+            return await self.story(id, at=at, known=[link.entry for link in verifier.links]), chain
+        except InvalidJournal as error:
+            raise InvalidJournal(" ".join([str(error), *(finding.message for finding in chain.findings)])) from None
+
+    async def story(self, id: str, *, at: int | None = None, known: Sequence[Entry] = ()) -> Story:
+        """A run's whole past, and the run as it stood at the entry `at`. `known` are its first entries."""
 
         def read(reader: Reader) -> Any:
-            return require_run(reader, id), reader.entries(id), reader.inbox(id)
+            return require_run(reader, id), [*known, *reader.entries(id, after=len(known))], reader.inbox(id)
 
         try:
             row, entries, inbox = await self._host.read(read)

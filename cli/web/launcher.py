@@ -13,7 +13,7 @@ from jalon.cli.background import own_command
 from jalon.journal.errors import JournalError
 from jalon.statemachine.core.engine.host import POLL_SECONDS
 from jalon.statemachine.core.errors import InvalidInput, Refused
-from jalon.statemachine.engine import Engine
+from jalon.statemachine.queries import Browser
 from jalon.statemachine.workers.worker import LEFT_AS_IT_IS
 
 _COMMANDS_AT_ONCE: Final = 4
@@ -24,7 +24,7 @@ _PROBLEMS_KEPT: Final = 10_000
 
 
 class Launcher:
-    def __init__(self, engine: Engine, *, has_worker: bool) -> None:
+    def __init__(self, engine: Browser, *, has_worker: bool) -> None:
         self._engine = engine
         self.has_worker = has_worker
         self._starting: set[asyncio.Task[None]] = set()

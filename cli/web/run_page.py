@@ -15,7 +15,6 @@ from jalon.cli.web import conversations, reading
 from jalon.cli.web.chart import Chart, style_of
 from jalon.cli.web.pages import Site
 from jalon.cli.web.paging import Slice, slice_of
-from jalon.journal.errors import InvalidJournal
 from jalon.journal.queries.requests import Place, Wanted
 from jalon.journal.rows import ChunkRow
 from jalon.journal.values.codec import JSON
@@ -51,11 +50,7 @@ class RunPage(Site):
 
     async def run(self, request: Request) -> Response:
         engine, run_id = self._engine, await reading.run_id(request, self._engine)
-        chain = await engine.verify(run_id, allow_plain=True)
-        try:
-            story = await engine.story(run_id, at=reading.number(request, "at"))
-        except InvalidJournal as error:
-            raise InvalidJournal(" ".join([str(error), *(finding.message for finding in chain.findings)])) from None
+        story, chain = await engine.verified_story(run_id, reading.number(request, "at"))
         run, history = story.run, history_of(story.run)
         tab = given if (given := reading.text(request, "tab")) in _TABS else _TABS[0]
         causes = reading.number(request, "causes") or 1

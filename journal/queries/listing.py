@@ -1,6 +1,7 @@
 """Queries for browsing a journal, a page at a time. Their SQL runs unchanged on both backends."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, Final, NamedTuple, get_args
 
 from msgspec import Struct
@@ -13,8 +14,9 @@ from jalon.journal.rows import RunRow
 from jalon.journal.store.reader import UNENDED, Reader
 
 _SEARCHED: Final = ("names", "input", "status", "error")
-# The id of a batch's row is made of digests, so it would hold these by chance.
-_SHORT_HEX: Final = re.compile(r"[0-9a-f]{1,5}")
+_WITH_TEXT: Final = "number IN (SELECT number FROM run_texts AS texts WHERE {})"
+# What may be a piece of the id of a batch's row. That is made of digests, which hold any few digits by chance.
+_IN_ROW_ID: Final = re.compile(r"(?![0-9a-f]{1,5}$)[0-9a-frow_]+")
 # Enough to tell a rare tag from a common one.
 _TAGGED_COUNTED: Final = 200
 _NUMBER_OF: Final = "(SELECT number FROM runs WHERE id = :cursor)"
@@ -66,25 +68,33 @@ class Filter(Struct, frozen=True):
     now: int = 0
 
 
-def _has_term(place: int, term: str, wanted: Filter, values: dict[str, Any]) -> str:
-    values[name := f"term{place}"] = term
-    in_text = " OR ".join(f"instr(texts.{column}, :{name}) > 0" for column in _SEARCHED)
-    ways = [f"number IN (SELECT number FROM run_texts AS texts WHERE {in_text})"]
-    if not _SHORT_HEX.fullmatch(term.strip()):
-        ways.append(f"batch IS NOT NULL AND instr(id, trim(:{name})) > 0")
-    if standings := wanted.labelled.get(term):
-        # The state comes first, since it is much quicker to test.
-        states, codes = (f"IN (SELECT value FROM json_each(:{what}{place}))" for what in ("states", "codes"))
-        ways.append(f"state {states} AND {_STANDING} {codes}")
-        values[f"states{place}"] = id_list(list({standing.state for standing in standings}))
-        values[f"codes{place}"] = id_list([standing.code for standing in standings])
-    return " OR ".join(ways)
+def _having_terms(wanted: Filter, values: dict[str, Any]) -> Iterator[str]:
+    """The terms that can only be in a run's text are looked for together, in one pass over the texts."""
+    only_in_text = []
+    for place, term in enumerate(search.terms_of(wanted.text)):
+        values[name := f"term{place}"] = term
+        in_text = " OR ".join(f"instr(texts.{column}, :{name}) > 0" for column in _SEARCHED)
+        elsewhere = []
+        if _IN_ROW_ID.fullmatch(term.strip()):
+            elsewhere.append(f"batch IS NOT NULL AND instr(id, trim(:{name})) > 0")
+        if standings := wanted.labelled.get(term):
+            # The state comes first, since it is much quicker to test. In a CASE, it leads SQLite to no index and sort.
+            states, codes = (f"IN (SELECT value FROM json_each(:{what}{place}))" for what in ("states", "codes"))
+            elsewhere.append(f"CASE WHEN state {states} THEN {_STANDING} {codes} END")
+            values[f"states{place}"] = id_list(list({standing.state for standing in standings}))
+            values[f"codes{place}"] = id_list([standing.code for standing in standings])
+        if elsewhere:
+            yield " OR ".join([_WITH_TEXT.format(in_text), *elsewhere])
+        else:
+            only_in_text.append(f"({in_text})")
+    if only_in_text:
+        yield _WITH_TEXT.format(" AND ".join(only_in_text))
 
 
 def _conditions(reader: Reader, wanted: Filter) -> tuple[list[str], dict[str, Any]]:
     # A schedule is stored as a run, but is listed separately.
     conditions, values = ["workflow <> :schedule"], dict[str, Any](schedule=SCHEDULE)
-    conditions += [_has_term(place, term, wanted, values) for place, term in enumerate(search.terms_of(wanted.text))]
+    conditions += _having_terms(wanted, values)
     if wanted.labelled:
         values |= {"now": wanted.now, "living": id_list(list({row.owner or "" for row in reader.owned_runs()}))}
     if wanted.batch:

@@ -58,15 +58,17 @@ def open_places(
 ) -> list[Place]:
     """List open requests, those of the oldest runs first: the ones after `cursor`, or `earlier` ones, nearest first."""
     where, values = _conditions(reader, wanted)
+    tables = f"runs CROSS JOIN requests WHERE runs.id = run_id AND {where}"
+    # Among many, going through the runs in order soon fills a page. A few are best found first, and then sorted.
+    if count_open(reader, wanted, _MANY) < _MANY:
+        few = f"SELECT run_id, id, seq FROM requests WHERE {where} LIMIT {_MANY}"
+        tables = f"({few}) AS requests CROSS JOIN runs WHERE runs.id = run_id"
     if cursor:
         side = "<" if earlier else ">"
-        where += f" AND runs.number {side}= :number AND ({_PLACE}) {side} (:number, :request)"
+        tables += f" AND runs.number {side}= :number AND ({_PLACE}) {side} (:number, :request)"
         values |= {"number": cursor.run, "request": cursor.request}
-    # A few are best sorted. Among many, going through the runs in order soon fills a page.
-    are_few = count_open(reader, wanted, _MANY) < _MANY
-    tables = "requests CROSS JOIN runs" if are_few else "runs CROSS JOIN requests"
     order = "runs.number DESC, requests.seq DESC" if earlier else "runs.number, requests.seq"
-    query = f"SELECT {_PLACE} FROM {tables} WHERE runs.id = run_id AND {where} ORDER BY {order}"
+    query = f"SELECT {_PLACE} FROM {tables} ORDER BY {order}"
     values |= {"limit": limit, "offset": offset}
     return [Place(*row) for row in reader.db.execute(f"{query} LIMIT :limit OFFSET :offset", values)]
 

@@ -80,6 +80,8 @@ class Verifier:
         self._allow_plain = allow_plain
         self._now = now
         self._head_place: str | None = None
+        # Those of the one run that was asked for, if they are sound.
+        self.links: list[ChainedEntry] = []
 
     def verify(self, maintenance: Maintenance, run_id: str | None) -> Verification:
         outcome = Verification(f"Journal {maintenance.location}" if run_id is None else f"Run {run_id}")
@@ -92,7 +94,7 @@ class Verifier:
         for id in run_ids:
             links = self._verify_run(maintenance, id, outcome)
             if links and run_id is not None:
-                outcome.head = links[-1].hash.hex()
+                outcome.head, self.links = links[-1].hash.hex(), links
         # After the runs, so that one pruned meanwhile is found here.
         self._verify_records(maintenance, run_id, outcome)
         self._report_head(run_id, outcome)

@@ -27,6 +27,7 @@ def input_of(span: Span) -> str:
 def find_spans(spans: Sequence[Span], text: str, at: int | None) -> list[Span]:
     """Those with each term in their name, input, outcome, result or error, as these stood at the entry `at`."""
     terms, found = search.terms_of(text), []
+    longest = max((word for term in terms for word in term.split()), key=len, default="").encode(errors="replace")
     for span in spans[1:]:
         if span.is_bare:
             # The call itself is found.
@@ -36,7 +37,11 @@ def find_spans(spans: Sequence[Span], text: str, at: int | None) -> list[Span]:
         is_secret = isinstance(span.entry, RequestOpened) and holds_secret(span.entry)
         result = span.result if has_ended and span.result != NULL and not is_secret else b""
         parts = (f"{span.name} {outcome}".encode(errors="replace"), _given(span), result)
-        folded = search.fold_json(b" ".join(parts))
+        data = b" ".join(parts)
+        # Folding is what takes the time, and plain text that lacks a word needs none.
+        if data.isascii() and longest not in data.lower():
+            continue
+        folded = search.fold_json(data)
         if all(term in folded for term in terms):
             found.append(span)
     return found
