@@ -27,6 +27,10 @@ class Dead(JournalError):
     """Raised for any write after the simulated process has died."""
 
 
+class DiskFull(JournalError):
+    """A write that was made to fail."""
+
+
 class _Inline(ThreadPool):
     """Works at once, since a thread's timing would change what each commit holds from one trial to the next."""
 
@@ -42,8 +46,11 @@ class _Inline(ThreadPool):
         return done
 
 
-class _CrashableStore(Store):
+class CrashableStore(Store):
     switch: KillSwitch
+    # How many of its next transactions are to fail.
+    failures_due = 0
+    on_failure: Callable[[], object] = bool
     _written: list[tuple[str, Entry]]
 
     @contextmanager
@@ -53,6 +60,10 @@ class _CrashableStore(Store):
         self._written, changes = [], self.db.changes
         with super().writing(wait=wait):
             yield
+            if self.failures_due:
+                self.failures_due -= 1
+                self.on_failure()
+                raise DiskFull("A write failed, as the schedule says.")
             if self.db.changes == changes:
                 return
             self._pass("before")
@@ -96,8 +107,8 @@ class CrashableJournal(Journal):
     writer: _SteadyWriter
 
     def __init__(self, db: Database, switch: KillSwitch) -> None:
-        super().__init__(store := _CrashableStore(db), Reader(db.another()))
-        store.switch = switch
+        super().__init__(store := CrashableStore(db), Reader(db.another()))
+        store.switch, self.store = switch, store
         self.writer = _SteadyWriter(store)
         self._reading = _Inline()
 

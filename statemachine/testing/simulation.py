@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import logging
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -18,13 +19,14 @@ from jalon.statemachine.core.engine.claims import Submission
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.loading import AnyWorkflow
 from jalon.statemachine.core.operations.step import Step
+from jalon.statemachine.core.runtime.context import current
 from jalon.statemachine.core.runtime.failure_log import FailureLog
 from jalon.statemachine.core.runtime.threads import StepThreads
 from jalon.statemachine.core.views.run import Request
 from jalon.statemachine.testing.clock import ManualClock
-from jalon.statemachine.testing.crashable import CrashableJournal, Dead
+from jalon.statemachine.testing.crashable import CrashableJournal, CrashableStore, Dead
 from jalon.statemachine.testing.engine import Engine, RepeatableHost
-from jalon.statemachine.testing.points import Killed, KillSwitch, Point
+from jalon.statemachine.testing.points import Killed, KillSwitch, Point, name_place
 from jalon.statemachine.testing.script import Player, Resolution
 from jalon.statemachine.testing.witness import Witness
 
@@ -52,7 +54,9 @@ class Environment:
 
     def __init__(self, player: Player, resources: Any) -> None:
         self.player = player
-        self.resources = resources
+        self.resources = {} if resources is None else resources
+        # Is told the key and the name of each step that is about to start, and gives the loop's turns to hold it for.
+        self.on_step: Callable[[str, str], int] = lambda key, name: 0
         self.clock = ManualClock()
         self.witness = Witness()
         self.closures: dict[str, AnyWorkflow] = {}
@@ -102,10 +106,32 @@ class _StepThreads(StepThreads):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         self._needs_loop: Future[None] = Future()
-        work = super().submit(fn, *args, **kwargs)
-        wait([work, self._needs_loop], self._patience_seconds, FIRST_COMPLETED)  # type: ignore[arg-type]
+        self._starting: list[Future[Any]] = []
+        self._starting.append(work := super().submit(fn, *args, **kwargs))
+        self._wait_for(work)
         self.slow += [] if work.done() else [work]
         return work
+
+    def _wait_for(self, work: Future[Any]) -> None:
+        wait([work, self._needs_loop], self._patience_seconds, FIRST_COMPLETED)
+
+    def hold(self, loop: asyncio.AbstractEventLoop, turns: int) -> None:
+        """On a step's thread: let the loop take some turns, and then have it wait for this thread again."""
+        released: Future[None] = Future()
+        # The loop is still in `submit`, waiting for this thread.
+        own = self._starting
+
+        def count_down(left: int) -> None:
+            if left:
+                loop.call_soon(count_down, left - 1)
+                return
+            self._needs_loop = Future()
+            released.set_result(None)
+            self._wait_for(own[0])
+
+        loop.call_soon_threadsafe(count_down, turns)
+        self.note_waiting_for_loop()
+        released.result()
 
     def note_waiting_for_loop(self) -> None:
         with suppress(InvalidStateError):
@@ -121,9 +147,27 @@ class _CrashableHost(RepeatableHost):
         self.threads = _StepThreads(environment.thread_patience_seconds)
         self._closures = environment.closures
         self._watch = functools.partial(environment.witness.watch, switch)
+        self._on_step = environment.on_step
 
     def code_to_run(self, step: Step[Any, Any], fn: Callable[..., Any]) -> Callable[..., Any]:
-        return self._watch(step, fn)
+        watched = self._watch(step, fn)
+
+        def count_turns() -> int:
+            context = current()
+            place = name_place(context.run_id, context.scope.path, context.position)
+            return self._on_step(context.key, f"{step.name} {place}") if fn is step.fn else 0
+
+        async def awaiting(*args: Any, **kwargs: Any) -> Any:
+            for _ in range(count_turns()):
+                await asyncio.sleep(0)
+            return await watched(*args, **kwargs)
+
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            if turns := count_turns():
+                self.threads.hold(self._loop, turns)
+            return watched(*args, **kwargs)
+
+        return awaiting if inspect.iscoroutinefunction(watched) else blocking
 
     def _end(self, submission: Submission, task: "asyncio.Task[None]") -> None:
         super()._end(submission, task)
@@ -151,6 +195,10 @@ class CrashableEngine(Engine):
     async def _make_host(self) -> Host:
         self._crashable_host = _CrashableHost(self._environment, self.switch)
         return self._crashable_host
+
+    @property
+    def store(self) -> CrashableStore:
+        return self._crashable_host.journal.store
 
     def _die(self) -> None:
         self._crashable_host.journal.die()

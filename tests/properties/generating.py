@@ -4,6 +4,8 @@ from hypothesis import strategies as st
 from properties.nodes import Catch, Child, Embed, Finally, Group, Race, Raise, Request, Series, Sleep, Stages, Step
 from properties.simulation import Schedule
 
+from jalon.statemachine.testing.faults import draw_schedules
+
 
 def weighted(*choices):
     """`one_of` drops repeats, so it can't prefer one choice. Shrinking moves towards the first."""
@@ -61,16 +63,11 @@ def _trees(depth):
 
 WORKFLOWS = _trees(3)
 
-_BLOWS = st.sampled_from(
-    ["crash"] * 22
-    + ["answer"] * 5
-    + ["stop", "deploy", "failed write"] * 3
-    + ["outage", "drain", "takeover"] * 2
-    + ["cancel"]
-)
+_FAULTS = ["crash"] * 22 + ["answer"] * 5 + ["stop", "deploy", "failed write", "delay"] * 3
+_FAULTS += ["outage", "drain", "takeover"] * 2 + ["cancel"]
 SCHEDULES = st.builds(
     Schedule,
-    blows=st.lists(st.tuples(st.integers(0, 11), _BLOWS), min_size=4, max_size=16).map(tuple),
+    faults=draw_schedules(_FAULTS, st.sampled_from([None] * 6 + [1, 2, 3]), st.integers(0, 11), 4, 16).map(tuple),
     pauses=st.lists(st.sampled_from([0, 0, 0.5, 1, 2, 7]), min_size=1, max_size=5).map(tuple),
     picks=st.lists(st.integers(0, 5), min_size=1, max_size=4).map(tuple),
     stays=st.booleans(),

@@ -1,4 +1,4 @@
-"""What the process around a simulated engine does to it: busy locks, slow commits, a full disk and no threads."""
+"""What the process around a simulated engine does to it: busy locks, slow commits and no threads."""
 
 import itertools
 import math
@@ -6,14 +6,9 @@ import threading
 from contextlib import contextmanager
 from unittest import mock
 
-from jalon.journal.errors import JournalError
 from jalon.statemachine.testing.crashable import _SteadyWriter
 
 _LATE_TURNS = 3
-
-
-class DiskFull(JournalError):
-    pass
 
 
 class SimulatedWriter(_SteadyWriter):
@@ -28,8 +23,7 @@ class SimulatedWriter(_SteadyWriter):
 
     def __init__(self, store, manners, counts):
         super().__init__(store)
-        self.failures_due = 0
-        self.on_take = self.on_failure = lambda: None
+        self.on_take = lambda: None
         self._manners, self._counts = manners and itertools.cycle(manners), counts
         self._is_late = False
         self._writing, store.writing = store.writing, self._write
@@ -61,10 +55,6 @@ class SimulatedWriter(_SteadyWriter):
         self._counts["commits on the loop"] += not wait
         with self._writing(wait=wait):
             yield
-            if self.failures_due:
-                self.failures_due -= 1
-                self.on_failure()
-                raise DiskFull
 
 
 @contextmanager

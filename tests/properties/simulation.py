@@ -1,7 +1,6 @@
 """Generated workflows under one schedule, on the production engine and SQLite, with the promises watched."""
 
 import asyncio
-import contextvars
 import functools
 import itertools
 from collections import Counter
@@ -9,7 +8,7 @@ from contextlib import suppress
 
 import msgspec
 from properties import nodes, promises
-from properties.host_faults import DiskFull, SimulatedWriter, refusing_threads
+from properties.host_faults import SimulatedWriter, refusing_threads
 from properties.outside import EDITED, Broken, Outside
 from properties.people import RUN, things_to_say
 from properties.promises import require
@@ -17,26 +16,25 @@ from properties.virtual_time import LoopClock, run_in_virtual_time
 
 import jalon
 from jalon.common.times import SECOND, earliest
-from jalon.journal.errors import OwnershipLost
 from jalon.journal.queries.limiters import runs_with_tickets
-from jalon.journal.store.store import Store
 from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.owner import ClaimOptions
 from jalon.statemachine.core.engine.served import Served
 from jalon.statemachine.core.errors import RunOwned
 from jalon.statemachine.testing.clock import START
+from jalon.statemachine.testing.crashable import DiskFull
+from jalon.statemachine.testing.injecting import Injector
 from jalon.statemachine.testing.script import Player, Script
 from jalon.statemachine.testing.simulation import Environment
 
 _MAX_TURNS = 600
-_FATAL = ("crash", "outage", "deploy")
 COUNTED_ENTRIES = ("input_checked", "resume_requested", "status_set", "step_saved", "limiter_awaited", "run_woken")
 COUNTED_ENTRIES += ("keyed_call_ended", "embed_ended")
 
 
 class Schedule(msgspec.Struct, frozen=True, repr_omit_defaults=True):
-    """Each of `blows` says how many crash points to let pass, and what then happens.
+    """`faults` are as for `run_with_faults`, with more kinds.
 
     An `outage` is a crash that lasts a minute, and a `deploy` is one after which the code differs. A `takeover` is
     another owner claiming a run from a live one, and an `answer` reaches a run while it works. `pauses` are the steps'
@@ -46,7 +44,7 @@ class Schedule(msgspec.Struct, frozen=True, repr_omit_defaults=True):
     `is_exclusive`, it and its company go one at a time.
     """
 
-    blows: tuple[tuple[int, str], ...] = ()
+    faults: tuple[str, ...] = ()
     pauses: tuple[float, ...] = (0,)
     picks: tuple[int, ...] = (0,)
     stays: bool = False
@@ -149,28 +147,29 @@ class _Environment(Environment):
     thread_patience_seconds = 60
 
 
-class Simulation:
+class Simulation(Injector):
+    kinds = (*Injector.kinds, "outage", "deploy", "answer", "drain")
+    fatal_kinds = ("crash", "outage", "deploy")
+
     def __init__(self, tree, schedule):
         self.schedule = schedule
         self.subjects = [_Subject(each, number) for number, each in enumerate((tree, *schedule.company))]
         self.outside = _Watchful(self.subjects, schedule.pauses, schedule.is_exclusive)
         self._main = nodes.exclusive_main if schedule.is_exclusive else nodes.main
         self.counts = Counter()
-        self._blows = list(schedule.blows)
-        self._passed = 0
         self._picks = itertools.cycle(schedule.picks)
         self._turns = iter(range(_MAX_TURNS))
-        self._errands = []
-        self._usurper = self._engine = self._loop = self._last_blow = None
         self._has_lost_writes = False
+        super().__init__(_Environment(Player(Script()), self.outside), schedule.faults)
 
     def run(self):
-        """Raises Broken, or gives how many points were passed and how many of each blow fell."""
-        with _Environment(Player(Script()), self.outside) as self._environment:
-            self._environment.clock = LoopClock(START)
+        """Raises Broken, or gives how many points were passed and how many of each fault fell."""
+        with self.environment:
+            self.environment.clock = LoopClock(START)
             for subject in self.subjects:
-                subject.auditor = promises.Auditor(self._environment.reader.db.conn, subject.id)
+                subject.auditor = promises.Auditor(self.environment.reader.db.conn, subject.id)
             run_in_virtual_time(self._run())
+        self.counts.update(fault.kind for fault, _ in self.dealt)
         return self.counts
 
     def _pick(self, among):
@@ -178,7 +177,6 @@ class Simulation:
 
     async def _run(self):
         nodes.OUTSIDE.set(self.outside)
-        self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
         runs = await self._see_through()
         if self.schedule.retries_failure and any(run.reason in ("failed", "budget") for run in runs):
             # A retry voids calls, which may then rightly be made with other arguments.
@@ -192,18 +190,19 @@ class Simulation:
             for entry in subject.auditor.entries
             if entry["type"] in COUNTED_ENTRIES
         )
-        promises.check_none_is_held(self._environment.reader)
+        promises.check_none_is_held(self.environment.reader)
         for run in runs:
             self.counts[f"ended {run.reason or run.state}"] += 1
             if run.state == "done" or run.reason in ("rejected", "expired", "cancelled"):
                 await self._check_resume_changes_nothing(run)
 
     async def _see_through(self):
+        dealt = len(self.dealt)
         while (runs := await self._live()) is None:
             self.outside.on_loss()
-            blow, self._last_blow = self._last_blow, None
-            self._environment.clock.move_to(self._environment.clock.now() + 60 * SECOND * (blow == "outage"))
-            if blow == "deploy":
+            kinds, dealt = {fault.kind for fault, _ in self.dealt[dealt:]}, len(self.dealt)
+            self.environment.clock.move_to(self.environment.clock.now() + 60 * SECOND * ("outage" in kinds))
+            if "deploy" in kinds:
                 self._deploy()
         for subject, run in zip(self.subjects, runs, strict=True):
             promises.check_ending(subject.tree, run, subject.auditor, self.outside, subject.top)
@@ -219,50 +218,41 @@ class Simulation:
     async def _live(self):
         """One process. Gives the runs if it saw them to their ends."""
         runs, self._has_lost_writes = None, False
-        async with self._environment.process(self._is_fatal) as engine:
-            self._engine, journal = engine, engine._host.journal
+        async with self.process() as engine:
+            journal = engine._host.journal
             engine._host.near_us = Host.near_us if self.schedule.stays else 0
             engine._host.served = Served([self._main] * self.schedule.is_served)
             writer = SimulatedWriter(journal._store, self.schedule.commits, self.counts)
             journal.writer = engine._host.chunks._writer = writer
             writer.on_limiter_news = engine._host.permits._changed.set
-            writer.on_take, writer.on_failure = self.outside.on_take, self._after_failed_write
-            try:
-                with suppress(OwnershipLost), refusing_threads(self.schedule.refused_threads, self.counts):
-                    runs = await self._work(engine)
-            finally:
-                self._engine, writer.failures_due = None, 0
-                for errand in self._errands:
-                    errand.cancel()
-                await asyncio.gather(*self._errands, return_exceptions=True)
-                self._errands.clear()
-        is_usurped = self._end_takeover()
+            writer.on_take, engine.store.on_failure = self.outside.on_take, self._after_failed_write
+            with refusing_threads(self.schedule.refused_threads, self.counts):
+                runs = await self._work(engine)
+        appended = [fault for fault in self.environment.witness.faults if fault.startswith("An owner")]
+        require(not appended, 10, "an owner appended after another had taken its run")
         for fault in self.outside.faults:
             raise fault
-        return None if engine.switch.is_dead or is_usurped else runs
+        return None if self.is_process_lost else runs
 
     async def _work(self, engine):
         host = engine._host
         while True:
             require(next(self._turns, None) is not None, 12, f"after {_MAX_TURNS} turns the runs have not ended")
-            while self._errands:
-                await asyncio.wait(self._errands[:1])
-                if not (errand := self._errands.pop(0)).cancelled():
-                    errand.result()
-            if self._usurper or host.is_draining:
+            await self.finish_errands()
+            if self.usurped or host.is_draining:
                 return None
-            is_stuck = not (host.owners or engine.switch.is_dead) and self._environment.reader.owned_runs()
+            is_stuck = not (host.owners or engine.switch.is_dead) and self.environment.reader.owned_runs()
             require(not is_stuck, 13, "a run that the engine dropped is still its own")
             self._has_lost_writes = False
             if not await self._take_a_turn(engine):
                 runs = [await engine.inspect(subject.id) for subject in self.subjects]
-                if not self._errands:
+                if not self.errands:
                     return runs
-            require(self._errands or self._usurper or not host.owners, 11, "a parked run is still held")
+            require(self.errands or self.usurped or not host.owners, 11, "a parked run is still held")
 
     def _after_failed_write(self):
         self._has_lost_writes = True
-        self._errands.append(self._loop.create_task(self._poll(self._engine)))
+        self.start_errand(self._poll(self.engine))
 
     async def _poll(self, engine):
         """The part of the engine's own poll that follows a failed write. All of it would take too many turns."""
@@ -275,12 +265,12 @@ class Simulation:
 
     async def _take_a_turn(self, engine):
         """Do for every run, side by side, what a worker or a person would do next. False if all have ended."""
-        promises.check_counts(self._environment.reader.db)
+        promises.check_counts(self.environment.reader.db)
         try:
             ready = await engine.resumable()
         except DiskFull:
             return True
-        rows = {subject: self._environment.reader.run(subject.id) for subject in self.subjects}
+        rows = {subject: self.environment.reader.run(subject.id) for subject in self.subjects}
         acts = [act for subject, row in rows.items() if (act := self._act_on(engine, subject, row))]
         acts += [functools.partial(self._resume_all, engine, ready)] * bool(ready)
         parked = {s: row for s, row in rows.items() if row and row.state == "waiting" and row.id not in ready}
@@ -291,7 +281,7 @@ class Simulation:
         endings = await asyncio.gather(*(act() for act in acts), return_exceptions=True)
         for error in (ending for ending in endings if isinstance(ending, BaseException)):
             # A takeover may come between reading a run's row and resuming it.
-            if not (isinstance(error, DiskFull) or (self._usurper and isinstance(error, RunOwned))):
+            if not (isinstance(error, DiskFull) or (self.usurped and isinstance(error, RunOwned))):
                 raise error
         if parked and all(ending is False for ending in endings):
             with suppress(DiskFull):
@@ -299,11 +289,11 @@ class Simulation:
         return bool(acts)
 
     async def _let_time_pass(self, engine, parked):
-        clock, limiters = self._environment.clock, await engine._host.permits.catch_up()
+        clock, limiters = self.environment.clock, await engine._host.permits.catch_up()
         # A run that has an owner, be it another process, may yet give a permit back. An errand may have ended one.
-        if await engine.resumable() or self._environment.reader.owned_runs() or self._errands:
+        if await engine.resumable() or self.environment.reader.owned_runs() or self.errands:
             return
-        queued = runs_with_tickets(self._environment.reader)
+        queued = runs_with_tickets(self.environment.reader)
         is_stuck = any(row.wake_at is None and row.id not in queued for row in parked)
         opens_at = None if limiters.next_in_us is None else clock.now() + limiters.next_in_us
         wake_at = earliest(opens_at, *(row.wake_at for row in parked))
@@ -366,69 +356,33 @@ class Simulation:
                 await say()
         return True
 
-    def _is_fatal(self, point):
+    def is_fatal(self, point):
         self.counts["points"] += 1
         if point.name.startswith("after"):
-            taken_over = self._usurper and self._usurped.run_id
+            taken_over = self.usurped and self.usurped.run_id
             self.outside.on_loss() if self._has_lost_writes else self.outside.on_commit(taken_over)
-        self._passed += 1
-        if not self._blows or self._passed <= self._blows[0][0] or self._usurper:
-            return False
-        blow = self._blows[0][1]
-        if blow not in _FATAL and not self._deal(blow, point):
-            return False
-        self._passed, self._last_blow = 0, blow
-        del self._blows[0]
-        self.counts[blow] += 1
-        self.counts["crashes beside another run"] += blow in _FATAL and bool(self._engine) and self._has_company()
-        return blow in _FATAL
+        is_fatal = super().is_fatal(point)
+        self.counts["crashes beside another run"] += (
+            is_fatal and bool(self.engine) and len(self.engine._host.owners) > 1
+        )
+        return is_fatal
 
-    def _has_company(self):
-        return len(self._engine._host.owners) > 1
+    def choose_run(self):
+        return self._pick(self.subjects).id
 
-    def _deal(self, blow, point):
-        """Start a blow that is no crash. False if it must wait for a later point."""
-        subject = self._pick(self.subjects)
-        row = self._environment.reader.run(subject.id)
-        if row is None or self._engine is None or (blow == "takeover" and point.name.startswith("before")):
-            return False
-        if blow == "failed write":
-            self._engine._host.journal.writer.failures_due = self._pick((1, 2, 3))
-        elif blow == "takeover":
-            self._take_over(row)
-            # A stop would wait, in real time, for a new owner that never acts.
-            for errand in self._errands:
-                self._loop.call_soon_threadsafe(errand.cancel)
+    def count_failures(self):
+        return self._pick((1, 2, 3))
+
+    async def act(self, engine, run_id, kind):
+        if kind == "answer":
+            await self._say_something(engine, next(it for it in self.subjects if it.id == run_id), may_wait=False)
+        elif kind == "drain":
+            engine.drain()
         else:
-            errand = self._errand(self._engine, subject, blow)
-            self._errands.append(self._loop.create_task(errand, context=self._context.copy()))
-        return True
-
-    async def _errand(self, engine, subject, blow):
-        with suppress(jalon.Refused, DiskFull):
-            if blow == "answer":
-                await self._say_something(engine, subject, may_wait=False)
-            elif blow == "drain":
-                engine.drain()
-            else:
-                await getattr(engine, blow)(subject.id)
-
-    def _take_over(self, row):
-        self._usurper = store = Store(self._environment.connect())
-        with store.writing():
-            self._usurped = store.claim(row)
-
-    def _end_takeover(self):
-        store, self._usurper = self._usurper, None
-        if store:
-            seq = store.run(self._usurped.run_id).seq
-            store.db.die()
-            store.db.close()
-            require(seq == self._usurped.seq, 10, "an owner appended after another had taken its run")
-        return store is not None
+            await super().act(engine, run_id, kind)
 
     async def _check_resume_changes_nothing(self, run):
-        async with self._environment.process(lambda point: False) as engine:
+        async with self.environment.process(lambda point: False) as engine:
             again = await jalon.Engine.resume(engine, run.id)
         require(again.to_json() == run.to_json(), 12, f"a resume changed {run} to {again}")
 

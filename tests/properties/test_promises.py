@@ -10,7 +10,7 @@ from properties.outside import Outside
 from properties.searching import search, seeded
 from properties.simulation import COUNTED_ENTRIES, Schedule, simulate
 
-from jalon.testing import Script, crash_sweep
+from jalon.testing import Script, crash_sweep, faults, run_with_faults
 
 SEED = int(os.environ.get("SEED", 1))
 
@@ -20,7 +20,7 @@ def test_generated_workflows_keep_the_promises_whatever_befalls_them(examples):
     counts = search(SEED, examples)
     # Or a change to the generator could leave the search with nothing to find.
     assert counts["crash"] > 1.6 * examples
-    for event in ("outage", "stop", "cancel", "drain", "takeover", "answer", "retried", "deploy", "diverged"):
+    for event in ("outage", "stop", "cancel", "drain", "takeover", "delay", "answer", "retried", "deploy", "diverged"):
         assert counts[event], event
     for event in ("failed write", "refused threads", "commits on the loop", "crashes beside another run"):
         assert counts[event], event
@@ -32,14 +32,14 @@ def test_generated_workflows_keep_the_promises_whatever_befalls_them(examples):
 
 def test_a_child_that_has_begun_and_is_cancelled_as_it_waits_for_its_permit_again_cleans_up():
     child = Child((Step(),), is_exclusive=True)
-    blows = ((0, "crash"), (5, "deploy"), (7, "crash"), (2, "cancel"))
-    assert simulate(child, Schedule(blows, company=(child,)))["ended cancelled"] == 1
+    faults = ("crash at point 0", "deploy at point 5", "crash at point 7", "cancel at point 2")
+    assert simulate(child, Schedule(faults, company=(child,)))["ended cancelled"] == 1
 
 
 def test_a_run_goes_on_if_its_process_parked_it_and_died_before_parking_its_ticket():
     tree = Embed((Step(limiters=("paced",)), Step()), "timeout")
-    blows = ((7, "crash"), (7, "crash"), (6, "failed write"), (2, "crash"))
-    assert simulate(tree, Schedule(blows, pauses=(0,), picks=(0,), is_exclusive=True))["ended done"] == 1
+    faults = ("crash at point 7", "crash at point 7", "failed write at point 6", "crash at point 2")
+    assert simulate(tree, Schedule(faults, pauses=(0,), picks=(0,), is_exclusive=True))["ended done"] == 1
 
 
 def test_two_steps_do_not_swap_a_lock_for_a_permit_for_ever():
@@ -51,16 +51,14 @@ def test_two_steps_do_not_swap_a_lock_for_a_permit_for_ever():
         Finally((first, Step(reconciles=True, limiters=("single",), **locked))),
         Race((Request(kind="signal", answer=None, timeout=3600), broken)),
     )
-    blows = ((3, "crash"), (3, "crash"), (10, "crash"), (0, "takeover"), (8, "crash"))
+    faults = ("crash at point 3", "crash at point 3", "crash at point 10", "takeover at point 0", "crash at point 8")
     timing = {"pauses": (2, 0, 7, 0, 2), "picks": (2,), "stays": True, "commits": ("inline",), "refused_threads": 1}
-    schedule = Schedule(blows, company=company, is_served=True, **timing)
+    schedule = Schedule(faults, company=company, is_served=True, **timing)
     assert simulate(Embed((Step(**both), step, step), "task group", 8), schedule)["crash"] == 4
 
 
-@pytest.mark.chaos
-@seeded(SEED, 8)
-@given(WORKFLOWS)
-def test_the_sweep_raises_no_false_alarm_on_a_sound_workflow(tree):
+def as_a_user_would(tree):
+    """The call, and the options with which a user would test it."""
     labelled = {label: node for node, label in tree.walk()}
 
     def setup():
@@ -77,18 +75,33 @@ def test_the_sweep_raises_no_false_alarm_on_a_sound_workflow(tree):
 
     signals = {label: [node.said(label)] for label, node in labelled.items() if getattr(node, "answer", None)}
     script = Script(approve=answer, reply=answer, signals=signals)
-    call = nodes.main(nodes.dump(tree))
-    assert not asyncio.run(crash_sweep(call, script=script, setup=setup, check=check, crash_recovery=False)).missed
+    return nodes.main(nodes.dump(tree)), {"script": script, "setup": setup, "check": check}
+
+
+@pytest.mark.chaos
+@seeded(SEED, 8)
+@given(WORKFLOWS)
+def test_the_sweep_raises_no_false_alarm_on_a_sound_workflow(tree):
+    call, options = as_a_user_would(tree)
+    assert not asyncio.run(crash_sweep(call, **options, crash_recovery=False)).missed
+
+
+@pytest.mark.chaos
+@seeded(SEED, int(os.environ.get("EXAMPLES", 150)))
+@given(WORKFLOWS, faults(cancel=True))
+def test_run_with_faults_raises_no_false_alarm_on_a_sound_workflow(tree, schedule):
+    call, options = as_a_user_would(tree)
+    assert asyncio.run(run_with_faults(call, schedule, **options)).state in ("done", "error")
 
 
 def test_a_run_is_recovered_when_its_owner_dies_between_claiming_it_and_running_it():
-    blows = ((3, "crash"), (6, "crash"), (0, "answer"), (2, "crash"))
-    counts = simulate(Group((Step(), Step(reconciles=True))), Schedule(blows))
+    faults = ("crash at point 3", "crash at point 6", "answer at point 0", "crash at point 2")
+    counts = simulate(Group((Step(), Step(reconciles=True))), Schedule(faults))
     assert (counts["crash"], counts["ended done"]) == (3, 1)
 
 
 def test_a_race_that_a_former_owner_saw_end_may_end_otherwise_for_the_next():
-    blows = ((3, "crash"), (3, "crash"), (7, "crash"), (8, "takeover"))
-    schedule = Schedule(blows, pauses=(0, 1), picks=(1,), company=(Race((Step(), Sleep(seconds=1))),))
+    faults = ("crash at point 3", "crash at point 3", "crash at point 7", "takeover at point 8")
+    schedule = Schedule(faults, pauses=(0, 1), picks=(1,), company=(Race((Step(), Sleep(seconds=1))),))
     counts = simulate(Series((Step(), Request())), schedule)
     assert (counts["takeover"], counts["ended done"]) == (1, 2)
