@@ -2,6 +2,7 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -48,12 +49,22 @@ def measure(*arguments: str) -> tuple[float, float, bytes]:
     return time.perf_counter() - started, usage.ru_maxrss / 1000, output
 
 
-def batch(rows: int, *options: str) -> tuple[float, float]:
+def batch(rows: int, source: str = "rows.csv", *options: str) -> tuple[float, float]:
     with open("rows.csv", "w") as file:
         file.writelines(["number,name\n", *(f"{number},customer {number}\n" for number in range(rows))])
-    seconds, megabytes, output = measure("batch", "flow.py:row", "rows.csv", "--json", *options)
+    seconds, megabytes, output = measure("batch", "flow.py:row", source, "--json", "--name", "rows", *options)
     assert json.loads(output)["counts"]["done"] == rows
     return seconds, megabytes
+
+
+def compare_formats() -> None:
+    """Each pass finds every row done, so that what it takes is the reading and the writing."""
+    with sqlite3.connect("rows.sqlite") as db:
+        db.execute("CREATE TABLE rows (number INTEGER, name TEXT)")
+        db.executemany("INSERT INTO rows VALUES (?, ?)", ((it, f"customer {it}") for it in range(ROWS)))
+    for source, out in (("rows.csv", "out.csv"), ("rows.sqlite", "out.db"), ("rows.csv", "out.xlsx")):
+        seconds, megabytes = batch(ROWS, source, "--out", out)
+        print(f"| Those again, from {source} to {out} | {seconds:.1f} s, {megabytes:.0f} MB |", flush=True)
 
 
 def processor_seconds(pid: int) -> float:
@@ -82,6 +93,7 @@ def main() -> None:
         rates.append(rows / seconds)
         print(f"| {rows:,} one-step rows | {seconds:.1f} s, {rates[-1]:,.0f} rows/s, {megabytes:.0f} MB |", flush=True)
     print(f"| Time a row, at {ROWS:,} against {ROWS // 10:,} | {rates[0] / rates[1]:.2f} |")
+    compare_formats()
     seconds, megabytes = batch(ROWS + ROWS // 100)
     print(f"| Continuing with 1% more rows | {seconds:.1f} s, {megabytes:.0f} MB |", flush=True)
     os.environ["JALON_DB"] = "parked.db"

@@ -9,6 +9,8 @@ from jalon.cli import background, calls, foreground, inputs, programs
 from jalon.cli.context import Db, Json, Tag, context, with_engine
 from jalon.cli.foreground import Manner
 from jalon.cli.running import Detach, NoWait, Priority, Quiet
+from jalon.cli.terminal import show, warning_lines
+from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.views.run import Run
 from jalon.statemachine.engine import Engine
 
@@ -24,16 +26,27 @@ def _job(target: str, flags: calls.Flags) -> object:
     return call if call.target.kind != "python" else Job(call.target, call.name)
 
 
+def _read_columns(settings: list[str]) -> dict[str, str]:
+    columns: dict[str, str] = {}
+    for setting in settings:
+        name, _, header = (part.strip() for part in setting.partition("="))
+        if not (name and header) or columns.setdefault(name, header) != header:
+            raise InvalidInput(f"--column takes ARG=HEADER, once for each argument, as in 'id=Order no.': {setting!r}")
+    return columns
+
+
 @commands.command()
 @programs.with_program_flags
 def batch(
     target: Annotated[str, typer.Argument(metavar="TARGET", help="What runs on each row, as for `run`.")],
-    file: Annotated[str, typer.Argument(metavar="FILE", help="CSV, TSV, JSON Lines, a JSON array or xlsx.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="CSV, TSV, JSON Lines, a JSON array, xlsx or SQLite.")],
     key: Annotated[str | None, typer.Option(metavar="COLUMN", help="What tells rows apart. Default: content.")] = None,
     concurrency: Annotated[int, typer.Option(metavar="N", help="Rows at a time.")] = 16,
     rate: Annotated[str | None, typer.Option(metavar="10/s", help="Start rows no faster than this.")] = None,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The batch to continue.")] = None,
-    out: Annotated[str | None, typer.Option(metavar="FILE", help="Write the results, as .csv or .jsonl.")] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the results, as .csv, .jsonl, .xlsx or .db.")
+    ] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try again the rows that failed.")] = False,
     rerun_changed: Annotated[bool, typer.Option("--rerun-changed", help="Run finished rows that changed.")] = False,
     skip_invalid: Annotated[bool, typer.Option("--skip-invalid", help="Go on without rows that don't fit.")] = False,
@@ -47,6 +60,14 @@ def batch(
     ] = None,
     priority: Priority = 0,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of a text file that isn't UTF-8.")] = None,
+    delimiter: Annotated[str | None, typer.Option(metavar="CHAR", help="What separates cells, or `tab`.")] = None,
+    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The mark before a fraction.")] = None,
+    date_format: Annotated[str | None, typer.Option(metavar="%d/%m/%y", help="How dates are written.")] = None,
+    column: Annotated[
+        list[str] | None, typer.Option(metavar="ARG=HEADER", help="The column that fills an argument. Repeatable.")
+    ] = None,
+    table: Annotated[str | None, typer.Option(metavar="NAME", help="Of a SQLite file that has several.")] = None,
+    sql: Annotated[str | None, typer.Option(metavar="SELECT", help="The rows to read from a SQLite file.")] = None,
     task: Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task, with {column}s in it.")] = None,
     tag: Tag = None,
     model: calls.Model = None,
@@ -77,10 +98,16 @@ def batch(
     options |= {"out": out, "encoding": encoding, "max_failures": max_failures, "retry_failed": retry_failed}
     options |= {"rerun_changed": rerun_changed, "skip_invalid": skip_invalid, "tags": inputs.read_tags(tag)}
     options |= {"priority": priority, "limits": inputs.read_limits(limit)}
+    options |= {"delimiter": delimiter, "decimal": decimal, "date_format": date_format, "table": table, "sql": sql}
+    options["columns"] = _read_columns(column or [])
     options["max_cost"] = None if max_cost is None else inputs.read_cost(max_cost, "--max-cost")
 
     async def record(engine: Engine) -> Run[Any]:
-        return await engine.batch(job, file, queue=True, **options)
+        recorded = await engine.batch(job, file, queue=True, **options)
+        if quiet or detach:
+            # Otherwise the pass's progress shows them.
+            show(warning_lines(recorded.warnings), stderr=True)
+        return recorded
 
     if detach:
         foreground.enter_folder_of(recorded := with_engine(record))

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any, Final, NamedTuple
@@ -344,9 +344,9 @@ def next_step(run: Run[Any]) -> Iterator[Text]:
         yield line(f"{when}: ", (context.command("resume", run.id, raised), "cyan"))
 
 
-def outcome(run: Run[Any], *, most: int) -> list[Text]:
+def outcome(run: Run[Any], *, most: int, told: Collection[str] = ()) -> list[Text]:
     """What follows a run's tree: a batch's counts, warnings, its error, `most` open requests, and what to type next."""
-    warned = warning_lines(warnings(run))
+    warned = warning_lines(it for it in warnings(run) if it not in told)
     return [*_batch_summary(run), *warned, *failure(run), *waits(run, most=most), *next_step(run)]
 
 

@@ -20,7 +20,7 @@ from jalon.statemachine.core.engine.event_loop import on_signal
 from jalon.statemachine.core.engine.loading import MOVED
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runtime.threads import STEP_THREADS
-from jalon.statemachine.core.views.run import Run, history_of
+from jalon.statemachine.core.views.run import Run, history_of, input_warnings
 from jalon.statemachine.engine import Engine, is_stalled, own_process
 
 T = TypeVar("T")
@@ -152,7 +152,7 @@ def summary(run: Run[Any]) -> dict[str, Any]:
 def report(run: Run[Any], manner: Manner) -> None:
     lines = [] if manner.quiet else [line(""), display.headline(run), *display.tree(run, most=12)]
     if not (manner.quiet and manner.as_json):
-        lines += display.outcome(run, most=20)
+        lines += display.outcome(run, most=20, told=input_warnings(history_of(run)))
     log(*lines)
     if manner.as_json:
         print_json({key: value for key, value in summary(run).items() if key in (manner.json_keys or [key])})

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
@@ -243,7 +243,7 @@ class Engine(core.Engine):
     async def batch(
         self,
         target: Any,
-        file: str | os.PathLike[str],
+        file: str | os.PathLike[str] | Iterable[Any] | AsyncIterable[Any],
         *,
         task: str | None = None,
         key: str | None = None,
@@ -252,6 +252,12 @@ class Engine(core.Engine):
         rate: str | float | None = None,
         out: str | os.PathLike[str] | None = None,
         encoding: str | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        date_format: str | None = None,
+        columns: dict[str, str] | None = None,
+        table: str | None = None,
+        sql: str | None = None,
         max_failures: int | None = None,
         retry_failed: bool = False,
         rerun_changed: bool = False,
@@ -268,15 +274,20 @@ class Engine(core.Engine):
         `target` is a workflow, a `jalon.program`, or a `jalon.agent` with a `task` that names `{column}`s. Gives the
         pass, whose `counts` has the rows by state. With `queue` it is only checked and recorded, for `resume` or, ten
         seconds later, a worker. `limits` are each row's, and `max_cost` is for the whole batch, over all its passes.
+
+        In place of a file, give any iterable of dicts or records, with a `name`. `columns` maps arguments to headers.
         """
-        from jalon.statemachine.batches import passes, spec
+        from jalon.statemachine.batches import passes, records, spec
 
         job = passes.job_of(self._host, target, task)
-        is_named, name = name is not None, passes.name_of(job, _path(file), name)
+        path = _path(file) if isinstance(file, str | os.PathLike) else None
+        is_named, name = name is not None, passes.name_of(job, path, name)
+        # A program's numbers are written with a point.
+        options = spec.read_options(delimiter, decimal or (None if path else "."), date_format, columns, table, sql)
         asked = spec.PassSpec(
             spec.batch_id(name),
             job,
-            str(_path(file)),
+            str(path or ""),
             key=key,
             encoding=encoding,
             out=None if out is None else str(_path(out)),
@@ -289,10 +300,13 @@ class Engine(core.Engine):
             tags=read_tags(tags),
             priority=read_priority(priority),
             limits=read_limits(limits),
+            options=options,
         )
         if not is_named:
             await self._host.read(lambda reader: passes.refuse_if_moved(reader, asked))
-        run_id = await passes.record_pass(self._host, asked, name, Limits(max_cost=max_cost), is_reserved=True)
+        most = Limits(max_cost=max_cost)
+        rows = None if isinstance(file, str | os.PathLike) else await records.copy_rows(file)
+        run_id = await passes.record_pass(self._host, asked, name, most, rows)
         return await (self.inspect(run_id) if queue else self.resume(run_id, wait=wait, lift=False))
 
     async def work(

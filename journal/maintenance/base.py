@@ -16,12 +16,12 @@ import msgspec
 
 from jalon.journal.backend import GONE, Database
 from jalon.journal.format.chain import chain_of
-from jalon.journal.format.entries import APPLICATION_ID, RunClaimed
+from jalon.journal.format.entries import RunClaimed
 from jalon.journal.format.pruned import PrunedRun, StoredRecord, link_record
 from jalon.journal.lease import ChainedEntry
 from jalon.journal.maintenance.chain_check import ChainEnd, Finding, StoredEntry
 from jalon.journal.maintenance.schema_check import Fault, IndexRows, Row, derive_rows
-from jalon.journal.sqlite.database import scratch_journal
+from jalon.journal.sqlite.database import is_journal_file, scratch_journal
 from jalon.journal.store.projections import SIDE_TABLES, unindex
 from jalon.journal.store.store import Store
 
@@ -34,7 +34,6 @@ _BATCH_ENTRIES: Final = 2000
 _BATCH_BYTES: Final = 4 * 2**20
 # flock is not fair: without a pause this thread could take the lock back before a waiting writer wakes.
 TURN_SECONDS: Final = 0.002
-_APPLICATION_ID_BYTES: Final = slice(68, 72)
 _SIDE_FILES: Final = ("-wal", "-shm", "-journal")
 
 
@@ -266,11 +265,6 @@ class Maintenance(ABC):
         # SQLite would apply another database's log to the copy.
         if logs := [f"{file.name}{suffix}" for suffix in _SIDE_FILES if Path(f"{file}{suffix}").exists()]:
             return f"{logs[0]} is beside it, so a database of that name is in use or was not closed"
-        if file.exists() and not (file.is_file() and _is_journal(file)):
+        if file.exists() and not is_journal_file(file):
             return "it exists, and is not a Jalon journal"
         return None
-
-
-def _is_journal(file: Path) -> bool:
-    with file.open("rb") as opened:
-        return int.from_bytes(opened.read(_APPLICATION_ID_BYTES.stop)[_APPLICATION_ID_BYTES]) == APPLICATION_ID

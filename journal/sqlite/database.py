@@ -270,6 +270,16 @@ def connect(path: Path) -> sqlite3.Connection:
     return connection
 
 
+def is_journal_file(path: Path) -> bool:
+    """Told without changing the file. A new journal's mark may still be in its write-ahead log alone."""
+    if not path.is_file():
+        return False
+    mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True)) as db:
+        return bool(db.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID)
+    return False
+
+
 def scratch_journal() -> sqlite3.Connection:
     """Create an empty journal in memory."""
     connection = connect(Path(":memory:"))

@@ -1,7 +1,7 @@
 """From rows to the arguments of a target."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, Final, NamedTuple
@@ -19,6 +19,7 @@ from jalon.specs.tables.totals import Totals
 from jalon.specs.tables.values import Parser, Parsers, is_untyped, list_members
 from jalon.specs.text import InvalidFile
 
+_MOST_NAMED: Final = 10
 _UNCONSTRAINED: Final = (Any, str, int, float, Decimal, bool, date, datetime, time, timedelta, UUID)
 
 
@@ -30,15 +31,16 @@ class Field(NamedTuple):
 class Converter:
     """Gives the same values for a row however its file spells them."""
 
-    def __init__(self, table: Table, fields: Mapping[str, Field]) -> None:
+    def __init__(self, table: Table, fields: Mapping[str, Field], also_used: Collection[str] = ()) -> None:
         columns = _match_columns(table, fields)
-        unused = [column for column in table.columns if column not in columns.values()]
+        unused = [column for column in table.columns if column not in (*columns.values(), *also_used)]
         if missing := [name for name, field in fields.items() if field.required and name not in columns]:
             raise InvalidFile(
                 f"{table.path} has no column for {', '.join(map(repr, missing))}. "
-                f"Its columns are {', '.join(map(repr, table.columns))}. Rename or add one in its header."
+                f"Its columns are {', '.join(map(repr, table.columns))}. Rename or add one in its header, or give "
+                f"--column {missing[0]}=HEADER{' or --delimiter' * bool(table.separator and len(table.columns) == 1)}."
             )
-        self.warnings = table.warnings + _warn_of_misspellings(table, unused, fields, columns)
+        self.warnings = table.warnings + _warn_of_unused(table, unused, fields, columns)
         parsers = {column: Parsers(Habits(table, column)) for column in table.columns}
         self._bindings = [
             (name, column, _check(parsers[column], fields[name].annotation), fields[name].required)
@@ -51,12 +53,11 @@ class Converter:
     def convert(self, row: Row) -> dict[str, Any]:
         """Plain JSON values by field name, which decode into the annotations. BadRow if one wouldn't."""
         line, cells = row
+        self._totals.refuse(row)
         if isinstance(cells, FlawedCells):
             for flaw in cells.flaws:
                 if flaw.spoils_row or flaw.column in self._used:
                     raise BadRow(line, flaw.column, flaw.value, flaw.problem)
-        if cells:
-            self._totals.refuse(row)
         values = {}
         for name, column, parse, required in self._bindings:
             value = cells[column]
@@ -86,20 +87,29 @@ class Converter:
 def _match_columns(table: Table, fields: Mapping[str, Field]) -> dict[str, str]:
     # With fields `x` and `X`, a column spelt like one of them isn't also the other's.
     columns = {name: table.column(name) for name in fields}
-    return {name: column for name, column in columns.items() if column and (column == name or column not in fields)}
+    chosen = table.options.columns
+    return {name: it for name, it in columns.items() if it and (it == name or it not in fields or name in chosen)}
 
 
-def _warn_of_misspellings(
+def _warn_of_unused(
     table: Table, unused: list[str], fields: Mapping[str, Field], columns: Mapping[str, str]
 ) -> list[str]:
     unfilled = {fold(name): name for name in fields if name not in columns}
     filled = {fold(name): name for name in columns}
-    warnings = []
+    warnings, others = [], []
     for column in unused:
         if name := filled.get(fold(column)):
             warnings.append(f"{table.path}: column {column!r} is not used, as {name!r} is read from {columns[name]!r}.")
         elif close := difflib.get_close_matches(fold(column), unfilled, n=1, cutoff=0.75):
-            warnings.append(f"{table.path}: column {column!r} is not used. Did you mean {unfilled[close[0]]!r}?")
+            warnings.append(f"{table.path}: column {column!r} is not used. Did you mean {unfilled.pop(close[0])!r}?")
+        else:
+            others.append(column)
+    if unfilled and others:
+        names, spare = (", ".join(map(repr, list(some)[:_MOST_NAMED])) for some in (unfilled.values(), others))
+        warnings.append(
+            f"{table.path} has no column for {names}, so the default is used, and nothing reads {spare}. "
+            f"If they belong together, give --column {next(iter(unfilled.values()))}=HEADER."
+        )
     return warnings
 
 

@@ -26,6 +26,7 @@ _CERTAIN: Final = [
     )
 ]
 _EITHER_ORDER: Final = re.compile(rf"(?P<first>\d\d?)[-/](?P<second>\d\d?)[-/]{_YEAR}{_THEN_TIME}")
+_SHORT_YEAR: Final = re.compile(r"\d\d?[-/. ]\w{1,9}[-/. ]\d\d(?!\d)")
 _TIME: Final = re.compile(
     r"(?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:[.,]\d+)?)?)?\s*(?P<half>[AP]M)?\s*(?P<zone>Z|UTC|[-+]\d\d(?::?\d\d)?)?"
 )
@@ -42,25 +43,39 @@ def list_orders(text: str) -> dict[str, date]:
     return readings
 
 
-def read_date(text: str, find_order: Callable[[], str | None]) -> date:
+def read_date(text: str, find_order: Callable[[], str | None], format: str | None) -> date:
     # `fromisoformat` alone would take a week, or the first eight digits of a timestamp, for a date.
-    if text[7:8] == "-":
+    if text[7:8] == "-" and not format:
         with suppress(ValueError):
             return date.fromisoformat(text)
-    moment = read_datetime(text, find_order)
+    moment = read_datetime(text, find_order, format)
     if moment.time() != time():
         raise BadValue("has a time of day, but only a date is wanted. Remove the time.")
     return moment.date()
 
 
-def read_datetime(text: str, find_order: Callable[[], str | None]) -> datetime:
+def read_datetime(text: str, find_order: Callable[[], str | None], format: str | None) -> datetime:
     """`find_order` gives the column's order of day and month. It is asked only when both would do."""
+    if format:
+        return _read_in_format(text, format)
     # `fromisoformat` takes any character between date and time, and so reads some long numbers too.
     if text[10:11] in ("T", " "):
         with suppress(ValueError):
             return datetime.fromisoformat(text)
     day, clock = _split(text, find_order)
     return datetime.combine(day, read_time(clock) if clock else time())
+
+
+def _read_in_format(text: str, format: str) -> datetime:
+    """A time of day may follow. ISO 8601 is taken too, since that is how a sheet's or a database's own dates come."""
+    for day, clock in ((text, ""), *((text[:at], text[at + 1 :]) for at, it in enumerate(text[:40]) if it == " ")):
+        with suppress(ValueError, BadValue):
+            moment = datetime.strptime(day, format)
+            return datetime.combine(moment.date(), read_time(clock)) if clock else moment
+    with suppress(ValueError):
+        if text[4:5] == text[7:8] == "-":
+            return datetime.fromisoformat(text)
+    raise BadValue(f"is not a date in the format {format}. Correct it, or --date-format.")
 
 
 def _split(text: str, find_order: Callable[[], str | None]) -> tuple[date, str | None]:
@@ -71,12 +86,14 @@ def _split(text: str, find_order: Callable[[], str | None]) -> tuple[date, str |
                 return date(int(match["year"]), month, int(match["day"])), match["time"]
     match, readings = _EITHER_ORDER.fullmatch(text), list_orders(text)
     if not match or not readings:
-        raise BadValue("is not a date. Write it like 2024-01-31 or 2024-01-31 14:30.")
+        problem = "has a year of two digits" if _SHORT_YEAR.match(text) else "is not a date"
+        raise BadValue(f"{problem}. Write it like 2024-01-31, or say how it is written, as in --date-format %d/%m/%y.")
     order = next(iter(readings)) if len(set(readings.values())) == 1 else find_order()
     if order is None:
         raise AmbiguousValue(
             "could have the day or the month first, and its column doesn't settle which. "
-            f"Write {readings['day']} or {readings['month']}."
+            f"Write {readings['day']} or {readings['month']}, or give --date-format "
+            + " or ".join(text[match.end("first")].join(it) for it in (("%d", "%m", "%Y"), ("%m", "%d", "%Y")))
         )
     return readings[order], match["time"]
 

@@ -18,18 +18,18 @@ _NO_SEPARATOR: Final = "\x1f"
 _SEPARATOR_HINT: Final = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n?', re.IGNORECASE)
 
 
-def read_delimited(file: TextFile, expected: Sequence[str]) -> Table:
+def read_delimited(file: TextFile, expected: Sequence[str], given: str | None) -> Table:
     # The limit belongs to the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     with file.open() as stream:
         hint = _SEPARATOR_HINT.fullmatch(stream.readline())
-    separator = hint[1] if hint else _choose_separator(file, expected)
+    separator = given or (hint[1] if hint else _choose_separator(file, expected))
     read_records = partial(_read_records, file, separator, has_hint=bool(hint))
     header = find_header(read_records(), expected)
     if header is None:
         raise InvalidFile(f"{file.path} is empty. Give it a line of column names, then a line for each row.")
     table = DelimitedGrid(file.path, header, read_records)
-    table.points_may_group = separator == ";"
+    table.separator = separator
     return table
 
 

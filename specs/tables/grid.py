@@ -7,7 +7,7 @@ from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
-from jalon.specs.tables.names import fold, trim
+from jalon.specs.tables.names import fold, loosen, trim
 from jalon.specs.tables.rows import Flaw, FlawedCells, Row
 from jalon.specs.tables.table import Table
 from jalon.specs.tables.texts import to_text
@@ -133,8 +133,8 @@ def find_header(records: Iterable[Record], expected: Sequence[str]) -> Header | 
     sample = list(islice((record for record in texts if any(record[1])), SAMPLE_ROWS))
     if not sample:
         return None
-    wanted = {fold(name) for name in expected}
-    matches = [len(wanted.intersection(map(fold, filter(None, cells)))) for _, cells in sample]
+    wanted = {loosen(name) for name in expected}
+    matches = [len(wanted.intersection(map(loosen, filter(None, cells)))) for _, cells in sample]
     if any(matches):
         # "Customer: ACME" above the table can hold a name too, but is narrower than the header.
         index = max(range(len(sample)), key=lambda at: (matches[at], measure_reach(sample[at][1])))

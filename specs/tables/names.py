@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final
 
 _INVISIBLE: Final = "\ufeff\u200b\u200e\u200f\u2060"
@@ -18,14 +18,19 @@ def fold(name: str) -> str:
     return _IGNORED.sub("", unicodedata.normalize("NFKC", name).casefold())
 
 
-def number_repeats(names: Sequence[str]) -> tuple[str, ...]:
+def loosen(name: str) -> str:
+    """Equal for names that differ in punctuation too."""
+    return "".join(it for it in fold(name) if unicodedata.category(it)[0] not in "PS") or fold(name)
+
+
+def number_repeats(names: Sequence[str], key: Callable[[str], str] = str) -> tuple[str, ...]:
     """`a, a` becomes `a, a (2)`."""
-    taken = set(names)
-    unique: dict[str, None] = {}
+    taken = set(map(key, names))
+    unique: dict[str, str] = {}
     for name in names:
         candidate, count = name, 1
-        while candidate in unique or (count > 1 and candidate in taken):
+        while key(candidate) in unique or (count > 1 and key(candidate) in taken):
             count += 1
             candidate = f"{name} ({count})"
-        unique[candidate] = None
-    return tuple(unique)
+        unique[key(candidate)] = candidate
+    return tuple(unique.values())

@@ -1,6 +1,7 @@
 """Numbers as people write them."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from typing import Final
@@ -13,6 +14,22 @@ _PLAIN: Final = re.compile(r"-?(?:[1-9]\d{0,2}(?P<unsure>[.,])\d{3}|\d{1,30}(?:[
 _TO_ASCII: Final = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
     "\u2212\u2013\u00a0\u202f\u2009\u2019", "--   '"
 )
+_CODES: Final = "AUD|BRL|CAD|CHF|CNY|CZK|DKK|EUR|GBP|HKD|HUF|INR|JPY|KRW|MXN|NOK|NZD|PLN|SEK|SGD|TRY|USD|ZAR"
+# All of Unicode's currency signs are below this. A cent is left out, since it changes what the number means.
+_SIGNS: Final = "".join(it for it in map(chr, range(0x20D0)) if unicodedata.category(it) == "Sc" and it != "¢")
+_CURRENCY: Final = re.compile(
+    rf"\s*((?:[A-Z]{{1,2}})?[{_SIGNS}]|(?<![^\W\d])(?:{_CODES}|kr\.?|zł|Kč|Ft)(?![^\W\d]))\s*"
+)
+_AMOUNT: Final = re.compile(r"[-+(]?\0[^\0]+|[^\0]+\0[-)]?")
+
+
+def split_money(text: str) -> tuple[str, str]:
+    """An amount without the currency before or after it, and that currency. Other text is left as it is."""
+    ascii = text.translate(_TO_ASCII)
+    if len(parts := _CURRENCY.split(ascii)) != 3 or not _AMOUNT.fullmatch(f"{parts[0]}\0{parts[2]}"):
+        return text, ""
+    # In a spreadsheet's accounting format, a dash is zero.
+    return "0" if (amount := parts[0] + parts[2]) == "-" else amount, parts[1]
 
 
 def _compile_spelling(mark: str, grouper: str) -> re.Pattern[str]:
@@ -77,7 +94,7 @@ def _choose(text: str, find_mark: Callable[[str], str | None]) -> Decimal:
     # A fourth decimal is what tells a fraction from a group of thousands.
     raise AmbiguousValue(
         f"could be {spell_decimal(large)} or a decimal fraction, and its column doesn't settle which. "
-        f"Write {spell_decimal(large)} or {small}0."
+        f"Write {spell_decimal(large)} or {small}0, or name the mark before fractions: --decimal . or --decimal ,"
     )
 
 

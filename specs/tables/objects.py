@@ -35,10 +35,10 @@ def _read_float(text: str) -> float | str:
 decode_json: Final = msgspec.json.Decoder(float_hook=_read_float).decode
 
 
-def read_objects(file: TextFile, expected: Sequence[str]) -> Table:
+def read_objects(file: TextFile, expected: Sequence[str], *, may_be_empty: bool = False) -> Table:
     with file.open() as stream:
         start = next(filter(None, map(str.strip, iter(lambda: stream.read(4096), ""))), "")
-    if not start:
+    if not (start or may_be_empty):
         # More likely a failed export than a batch of nothing.
         raise InvalidFile(f"{file.path} is empty. Give it a JSON object for each row.")
     is_array = start.startswith("[")

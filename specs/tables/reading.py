@@ -1,39 +1,67 @@
 """Opening an input file in the format that its name gives."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from jalon.specs.tables.delimited import read_delimited
 from jalon.specs.tables.objects import read_objects
+from jalon.specs.tables.options import Options
 from jalon.specs.tables.snapshot import Snapshot, TextFile
-from jalon.specs.tables.table import Table
+from jalon.specs.tables.table import ListedTable, Table
 from jalon.specs.text import InvalidFile
 
 _JSON: Final = (".json", ".jsonl", ".ndjson")
 _WORKBOOKS: Final = (".xlsx", ".xlsm")
 _UNSUPPORTED: Final = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".pdf", ".gz", ".zip", ".xml", ".yaml", ".yml")
 _ZIP_START: Final = b"PK\x03\x04"
+_SQLITE_START: Final = b"SQLite format 3\0"
 _OLE_START: Final = b"\xd0\xcf\x11\xe0"
 
 
-def read_table(path: str | Path, *, encoding: str | None = None, expected: Sequence[str] = ()) -> Table:
-    """Open CSV, TSV, JSON Lines, a JSON array or xlsx. `expected` names help to find sheet, header and separator."""
-    path = Path(path)
+def read_table(path: str | Path, *, expected: Sequence[str] = (), rows: Snapshot | None = None, **given: Any) -> Table:
+    """`expected` names help to find sheet, header and separator, and `given` are the `Options`.
+
+    With `rows`, which are JSON Lines, the path is only a name for messages.
+    """
+    path, options = Path(path), Options(**given)
+    expected = [options.columns.get(name, name) for name in expected]
+    if rows:
+        table = read_objects(TextFile(path, rows, None), expected, may_be_empty=True)
+    else:
+        table = _read_file(path, expected, options)
+    table.options = options
+    if options.separator and not table.separator:
+        raise InvalidFile(f"--delimiter is for CSV and the like, which {path} is not. Leave it out.")
+    if (options.table, options.sql) != (None, None) and not isinstance(table, ListedTable):
+        raise InvalidFile(f"--table and --sql are for a SQLite file, which {path} is not. Leave them out.")
+    return table
+
+
+def _read_file(path: Path, expected: Sequence[str], options: Options) -> Table:
     suffix = path.suffix.lower()
     if suffix in _UNSUPPORTED:
         raise InvalidFile(f"{path} is in a format that can't be read. Save it as CSV, TSV, JSON Lines, JSON or xlsx.")
     try:
         with path.open("rb") as file:
-            snapshot = Snapshot(iter(lambda: file.read(1 << 16), b""))
+            start = file.read(len(_SQLITE_START))
+            # SQLite gives a snapshot of its own, and the file may be far larger than the rows that are wanted.
+            rest = () if start == _SQLITE_START else iter(lambda: file.read(1 << 16), b"")
+            snapshot = Snapshot(itertools.chain([start], rest))
     except OSError as error:
         raise InvalidFile(f"{path} can't be read: {error.strerror}. Check its path and permissions.") from None
-    start = snapshot.read_at(0, 4)
-    if start == _OLE_START:
+    if start == _SQLITE_START:
+        from jalon.specs.tables.database import read_database
+
+        return read_database(path, options)
+    if start.startswith(_OLE_START):
         raise InvalidFile(f"{path} is an old or password-protected workbook. Save it as .xlsx without a password.")
-    if suffix in _WORKBOOKS or start == _ZIP_START:
+    if suffix in _WORKBOOKS or start.startswith(_ZIP_START):
         from jalon.specs.tables.workbook import read_workbook
 
         return read_workbook(path, snapshot, expected)
-    is_json = suffix in _JSON or (not suffix and start.startswith((b"{", b"[")))
-    return (read_objects if is_json else read_delimited)(TextFile(path, snapshot, encoding), expected)
+    text = TextFile(path, snapshot, options.encoding)
+    if suffix in _JSON or (not suffix and start.startswith((b"{", b"["))):
+        return read_objects(text, expected)
+    return read_delimited(text, expected, options.separator)

@@ -2,6 +2,9 @@
 
 from typing import Any, Final, NamedTuple
 
+# The table or sheet that results go to, and the columns that are added to the input's.
+RESULTS: Final = "results"
+RESULT_COLUMNS: Final = ("state", "result", "error", "run")
 _SHOWN_CHARACTERS: Final = 80
 
 

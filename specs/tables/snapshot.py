@@ -1,13 +1,16 @@
 """A private copy of a file. A batch reads its input several times, hours apart, and must see the same rows."""
 
 import io
+import json
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from jalon.specs.text import InvalidFile
 
@@ -27,6 +30,17 @@ class Snapshot:
 
     def open(self) -> io.BufferedReader:
         return io.BufferedReader(_Cursor(self), 1 << 16)
+
+
+def spool(values: Iterable[Any]) -> Callable[[], Iterator[Any]]:
+    """Go through JSON values once, and give a function that reads them again from the disk."""
+    snapshot = Snapshot(msgspec.json.encode(value) + b"\n" for value in values)
+
+    def read_again() -> Iterator[Any]:
+        with snapshot.open() as stream:
+            yield from map(msgspec.json.decode, stream)
+
+    return read_again
 
 
 class _Cursor(io.RawIOBase):
@@ -57,7 +71,7 @@ class TextFile:
     def __init__(self, path: Path, snapshot: Snapshot, encoding: str | None) -> None:
         self.path = path
         self.snapshot = snapshot
-        self._encoding = encoding or "UTF-8"
+        self._encoding = encoding or json.detect_encoding(snapshot.read_at(0, 4)).upper().removesuffix("-SIG")
 
     @contextmanager
     def open(self) -> Iterator[io.TextIOWrapper]:

@@ -15,7 +15,7 @@ from msgspec import inspect as kinds
 from jalon.specs.tables.dates import read_date, read_datetime, read_duration, read_time
 from jalon.specs.tables.habits import Habits
 from jalon.specs.tables.names import fold, trim
-from jalon.specs.tables.numbers import list_readings, read_number, spell_decimal, to_whole
+from jalon.specs.tables.numbers import list_readings, read_number, spell_decimal, split_money, to_whole
 from jalon.specs.tables.objects import decode_json
 from jalon.specs.tables.rows import AmbiguousValue, BadValue
 from jalon.specs.tables.texts import to_text
@@ -65,7 +65,9 @@ class Parsers:
     def make(self, kind: kinds.Type) -> Parser:
         members = sorted((one for one in list_members(kind) if not isinstance(one, kinds.NoneType)), key=_rank)
         has_fractions = any(isinstance(member, kinds.FloatType | kinds.DecimalType) for member in members)
-        parsers = [self._make_member(member, has_fractions) for member in members] or [to_text]
+        # Where text will do, an amount keeps its currency.
+        money = not any(isinstance(member, _TEXTS) or is_untyped(member) for member in members)
+        parsers = [self._make_member(member, has_fractions, money) for member in members] or [to_text]
         if len(parsers) == 1:
             return parsers[0]
         takes_text = isinstance(members[-1], kinds.StrType)
@@ -84,38 +86,46 @@ class Parsers:
 
         return parse_union
 
-    def read_number(self, value: object) -> Decimal:
-        return read_number(value, self._habits.find_mark)
+    def read_number(self, value: object, money: bool = True, *, is_whole: bool = False) -> Decimal:
+        # Where a whole number is wanted, 1.000 is as likely to be a thousand as to be one.
+        find_mark = self._habits.find_whole_mark if is_whole else self._habits.find_mark
+        try:
+            return read_number(value, find_mark)
+        except BadValue:
+            if not (money and isinstance(value, str) and (found := split_money(value))[1]):
+                raise
+        if len(currencies := self._habits.currencies) > 1:
+            raise BadValue(f"is in a column that mixes {' and '.join(sorted(currencies))}. Give currencies a column.")
+        return read_number(found[0], lambda _: find_mark(value))
 
-    def _read_whole(self, value: object) -> int:
+    def _read_whole(self, value: object, money: bool) -> int:
         if isinstance(value, str) and value.isdecimal() and len(value) < 100:
             return int(value)
-        # Where a whole number is wanted, 1.000 is as likely to be a thousand as to be one.
-        return to_whole(read_number(value, lambda _: self._habits.find_shown_mark()), value)
+        return to_whole(self.read_number(value, money, is_whole=True), value)
 
-    def _make_member(self, kind: kinds.Type, has_fractions: bool) -> Parser:
-        find_order = self._habits.find_date_order
+    def _make_member(self, kind: kinds.Type, has_fractions: bool, money: bool) -> Parser:
+        find_order, format = self._habits.find_date_order, self._habits.date_format
         match kind:
             case _ if is_untyped(kind):
                 return lambda value: to_text(value) if isinstance(value, str) else value
             case kinds.StrType() | kinds.BytesType() | kinds.ByteArrayType():
                 return _read_text
             case kinds.IntType() if has_fractions:
-                return lambda value: to_whole(self.read_number(value), value)
+                return lambda value: to_whole(self.read_number(value, money), value)
             case kinds.IntType():
-                return self._read_whole
+                return lambda value: self._read_whole(value, money)
             case kinds.FloatType():
-                return lambda value: float(self.read_number(value)) or 0.0
+                return lambda value: float(self.read_number(value, money)) or 0.0
             case kinds.DecimalType():
-                return lambda value: spell_decimal(self.read_number(value))
+                return lambda value: spell_decimal(self.read_number(value, money))
             case kinds.BoolType():
                 return read_bool
             case kinds.DateType():
                 # Dates are slow to read, and a column repeats them.
-                spell_date = lru_cache(maxsize=4096)(lambda text: read_date(text, find_order).isoformat())
+                spell_date = lru_cache(maxsize=4096)(lambda text: read_date(text, find_order, format).isoformat())
                 return lambda value: spell_date(to_text(value))
             case kinds.DateTimeType():
-                return lambda value: msgspec.to_builtins(read_datetime(to_text(value), find_order))
+                return lambda value: msgspec.to_builtins(read_datetime(to_text(value), find_order, format))
             case kinds.TimeType():
                 return lambda value: msgspec.to_builtins(read_time(to_text(value)))
             case kinds.TimeDeltaType():
@@ -132,7 +142,7 @@ class Parsers:
         return lambda value: self._settle_parts(_read_structure(value), kind)
 
     def _read_duration(self, value: object) -> Any:
-        return msgspec.to_builtins(read_duration(to_text(value), lambda: float(self.read_number(value))))
+        return msgspec.to_builtins(read_duration(to_text(value), lambda: float(self.read_number(value, False))))
 
     def _settle_parts(self, value: list[Any] | dict[str, Any], kind: kinds.Type) -> Any:
         """Gives the parts their canonical form. Decoding and encoding again would add defaults, such as a new id."""

@@ -13,7 +13,7 @@ import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
 
 from jalon.specs.tables.grid import BrokenCell, Header, Record, SheetGrid, find_header
-from jalon.specs.tables.snapshot import Snapshot
+from jalon.specs.tables.snapshot import Snapshot, spool
 from jalon.specs.tables.table import Table
 from jalon.specs.text import InvalidFile
 
@@ -44,12 +44,7 @@ def _read_best_sheet(path: Path, workbook: "_Workbook", expected: Sequence[str])
     title = max(headers, key=lambda title: headers[title].matches)
 
     # Parsing the XML is most of the cost, so it is done once and later passes read the result.
-    parsed = Snapshot(msgspec.json.encode(record) + b"\n" for record in workbook.read_records(title))
-
-    def read_records() -> Iterator[Record]:
-        with parsed.open() as stream:
-            yield from map(msgspec.json.Decoder(Record).decode, stream)
-
+    read_records = spool(workbook.read_records(title))
     table = SheetGrid(path, headers[title], read_records, max(len(cells) for _, cells in read_records()))
     rivals = [other for other in headers if other != title and headers[other].matches == headers[title].matches]
     if rivals:

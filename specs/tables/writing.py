@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Final, TextIO
+from typing import Any, BinaryIO, Final, TextIO
 
 import msgspec
 
@@ -16,38 +16,59 @@ from jalon.common.files import open_draft, put_in_place
 from jalon.specs.tables.names import number_repeats
 from jalon.specs.text import InvalidFile
 
+MOST_SHEET_ROWS: Final = 2**20 - 1
+_FORMATS: Final = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".xlsx": "xlsx"}
+_FORMATS.update(dict.fromkeys((".db", ".sqlite", ".sqlite3"), "sqlite"))
 _FORMULA_START: Final = re.compile(r"[\t\r]|[\s\ufeff\u200b]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NEGATIVE_NUMBER: Final = re.compile(r"-[.,]?[0-9]+(?:[.,][0-9]+)*(?:[eE][-+]?[0-9]+)?")
 
 _Rows = Iterable[Sequence[Any]]
 
 
+def output_format(path: Path) -> str:
+    if found := _FORMATS.get(path.suffix.lower()):
+        return found
+    raise InvalidFile(
+        f"{path} can't be written: its extension names no output format. End it in .csv or .jsonl, .xlsx or .db."
+    )
+
+
 def check_output(path: Path) -> None:
     """Refuse now, before any work is paid for, what `write_table` would refuse."""
-    _choose_writer(path)
-    with _open_draft(path):
-        pass
+    is_database = output_format(path) == "sqlite"
+    with _open_draft(path) as (_, target):
+        if is_database and target.exists():
+            from jalon.specs.tables.database import check_database
+
+            check_database(target)
 
 
-def write_table(path: Path, columns: Sequence[str], rows: _Rows) -> None:
-    """Replace `path` with CSV or JSON Lines, wholly or not at all. A repeated name becomes `name (2)`."""
-    write = _choose_writer(path)
+def write_table(
+    path: Path, columns: Sequence[str], rows: _Rows, is_typical: Callable[[Sequence[Any]], bool] = bool
+) -> None:
+    """Replace a file, or a database's table, wholly or not at all. A repeated name becomes `name (2)`."""
+    kind, columns = output_format(path), number_repeats(columns)
     with _open_draft(path) as (draft, target):
-        write(draft, number_repeats(columns), rows)
+        if kind == "sqlite":
+            from jalon.specs.tables.database import write_database
+
+            is_new = not target.exists()
+            write_database(Path(draft.name) if is_new else target, columns, rows, is_typical)
+            if not is_new:
+                return
+        elif kind == "xlsx":
+            from jalon.specs.tables.sheet import write_sheet
+
+            write_sheet(draft, columns, rows)
+        else:
+            text = io.TextIOWrapper(draft, "utf-8", "backslashreplace", newline="")
+            (_write_csv if kind == "csv" else _write_json_lines)(text, columns, rows)
+            text.detach()
         put_in_place(draft, target)
 
 
-def _choose_writer(path: Path) -> Callable[[TextIO, Sequence[str], _Rows], None]:
-    match path.suffix.lower():
-        case ".csv":
-            return _write_csv
-        case ".jsonl" | ".ndjson":
-            return _write_json_lines
-    raise InvalidFile(f"{path} can't be written: its extension names no output format. End it in .csv or .jsonl.")
-
-
 @contextmanager
-def _open_draft(path: Path) -> Iterator[tuple[TextIO, Path]]:
+def _open_draft(path: Path) -> Iterator[tuple[BinaryIO, Path]]:
     """A new file, and the one that it is to replace. The draft is removed unless it was renamed."""
     target = Path(os.path.realpath(path))
     try:
@@ -57,9 +78,9 @@ def _open_draft(path: Path) -> Iterator[tuple[TextIO, Path]]:
             raise InvalidFile(f"{path} can't be written: it is not a regular file. Choose another name.")
         if target.exists() and not os.access(target, os.W_OK):
             raise InvalidFile(f"{path} can't be written: it is read-only. Change its permissions, or the name.")
-        with open_draft(target) as file, io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="") as draft:
+        with open_draft(target) as draft:
             with suppress(OSError):
-                shutil.copymode(target, file.name)
+                shutil.copymode(target, draft.name)
             yield draft, target
     except OSError as error:
         raise InvalidFile(

@@ -15,7 +15,7 @@ from jalon.journal.values.keys import input_keys
 from jalon.journal.values.registry import registered
 from jalon.journal.values.scalars import base_of
 from jalon.journal.values.shapes import Shape, is_pydantic_dataclass
-from jalon.specs.tables import Converter, Field, Row, Table, read_table
+from jalon.specs.tables import Converter, Field, Row, Snapshot, Table, read_table
 from jalon.statemachine.batches.spec import Job, PassSpec
 from jalon.statemachine.core.frontend import InvalidInput, WorkflowCall
 from jalon.statemachine.core.runs import AnyWorkflow
@@ -27,7 +27,7 @@ _PLACEHOLDER: Final = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
 class RowJob:
     """`arguments` gives a row's as JSON values by name, or raises BadRow."""
 
-    def __init__(self, spec: PassSpec, workflow: AnyWorkflow) -> None:
+    def __init__(self, spec: PassSpec, workflow: AnyWorkflow, rows: Snapshot | None) -> None:
         self._job = job = spec.job
         self.workflow = workflow
         self.warnings: list[str] = []
@@ -46,7 +46,12 @@ class RowJob:
             shapes = (Shape(field.annotation) for field in parameters.values())
             self._has_pydantic_dataclass = any(shape.has_pydantic_dataclass for shape in shapes)
         names = _columns_in(job.task) if job.task is not None else list(record or parameters)
-        self.table = read_table(spec.file, encoding=spec.encoding, expected=[*names, *filter(None, [spec.key])])
+        expected = [*names, *filter(None, [spec.key])]
+        for name in spec.options.get("columns", {}).keys() - {*expected, *parameters}:
+            raise InvalidInput(f"--column names {name!r}, which {job.name} doesn't take. It takes: {', '.join(names)}.")
+        options = spec.options | {"encoding": spec.encoding, "keeps_punctuation": spec.naming == 1}
+        self.table = read_table(spec.source, expected=expected, rows=rows, **options)
+        self._key = spec.key and require_column(self.table, spec.key, "The key")
         self.arguments: Callable[[Row], dict[str, Any]]
         if job.task is not None:
             self.arguments = self._from_task(job.task)
@@ -67,7 +72,9 @@ class RowJob:
                 f"Its arguments: {', '.join(fields) or 'none'}. The columns: {', '.join(self.table.columns)}."
             )
         try:
-            converter = Converter(self.table, {name: _for_cells(field) for name, field in fields.items()})
+            converter = Converter(
+                self.table, {name: _for_cells(field) for name, field in fields.items()}, [self._key or ""]
+            )
         except TypeError as error:
             raise InvalidInput(f"The arguments of {self._job.name} can't be read from cells: {error}") from None
         self.warnings = converter.warnings

@@ -8,14 +8,13 @@ from typing import Any, Final
 from jalon.journal.queries import batches
 from jalon.journal.store.reader import Reader
 from jalon.journal.values.codec import JSON
-from jalon.specs.tables import write_table
+from jalon.specs.tables import RESULT_COLUMNS, output_format, write_table
 from jalon.statemachine.batches.plan import Item, Plan
 from jalon.statemachine.batches.roster import Roster
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core.frontend import Machine, local_path
 from jalon.statemachine.core.runs import AnyWorkflow, fold_snapshot, require_run
 
-_ADDED_COLUMNS: Final = ("state", "result", "error", "run")
 _ROWS_A_READ: Final = 100
 _OUTDATED: Final = "The row has changed since this run began. Use --rerun-changed to run it as it is now."
 
@@ -23,8 +22,11 @@ _OUTDATED: Final = "The row has changed since this run began. Use --rerun-change
 def write(reader: Reader, spec: PassSpec, plan: Plan, roster: Roster, workflow: AnyWorkflow) -> None:
     assert spec.out
     # Ours keep their names, since programs read them.
-    columns = (f"{column} (input)" if column in _ADDED_COLUMNS else column for column in plan.heading.columns)
-    write_table(Path(local_path(spec.out)), (*columns, *_ADDED_COLUMNS), _rows(reader, iter(plan), roster, workflow))
+    path = Path(local_path(spec.out))
+    spell = str.casefold if output_format(path) == "sqlite" else str
+    columns = [f"{it} (input)" if spell(it) in RESULT_COLUMNS else it for it in plan.heading.columns]
+    rows = _rows(reader, iter(plan), roster, workflow)
+    write_table(path, (*columns, *RESULT_COLUMNS), rows, lambda row: row[len(columns)] != "skipped")
 
 
 def _rows(reader: Reader, items: Iterator[Item], roster: Roster, workflow: AnyWorkflow) -> Iterator[list[Any]]:

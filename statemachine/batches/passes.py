@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.format.entries import Failure, Target
 from jalon.journal.queries import batches, limiters
 from jalon.journal.rows import RunRow
+from jalon.journal.sqlite.database import is_journal_file
 from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
-from jalon.specs.tables import check_output
+from jalon.specs.tables import RESULTS, Snapshot, check_output, output_format
 from jalon.specs.text import InvalidFile
 from jalon.statemachine.agents.entry import AgentFunction
 from jalon.statemachine.batches.dispatcher import POLL_SECONDS, RowDispatcher
@@ -123,10 +125,12 @@ def job_of(host: runs.Host, target: Any, task: str | None) -> Job:
     return Job(call.target, call.name, call.cwd, {**call.given, **call.more_input, **as_data}, task)
 
 
-def name_of(job: Job, file: Path, given: str | None) -> str:
+def name_of(job: Job, file: Path | None, given: str | None) -> str:
     if given is not None:
         runs.check_name("name", given)
         return given
+    if file is None:
+        raise frontend.InvalidInput('Rows from a program need a name, by which the batch goes on: name="refunds-may".')
     what = os.path.abspath(job.fixed["file"]) if job.fixed else f"{job.target.file}:{job.name}"
     what += f":{job.name}" if job.target.kind == "program" else ""
     stem = "".join(letter if letter.isalnum() else "_" for letter in file.stem[:40])
@@ -160,15 +164,13 @@ def _spec_of(reader: Reader, row: RunRow) -> PassSpec:
     return msgspec.json.decode(reader.creation(row.id).input, type=dict[str, PassSpec])["spec"]
 
 
-async def record_pass(host: runs.Host, spec: PassSpec, name: str, limits: frontend.Limits, *, is_reserved: bool) -> str:
+async def record_pass(
+    host: runs.Host, spec: PassSpec, name: str, limits: frontend.Limits, rows: Snapshot | None
+) -> str:
     """Check every row, then record a pending pass in place of any that is unfinished."""
-    if spec.out == spec.file:
-        raise frontend.InvalidInput(f"{spec.out} is the input file. Write the results to another.")
     workflow = host.load(spec.job.target)
     run_id, now = runs.new_id(host.now()), host.now
-    call = batch_pass(spec)
-    call.target = Target("batch", "batch_pass", module=__name__, root=spec.job.target.root, needs=spec.job.target)
-    call.cwd, call.is_reserved = spec.job.cwd, is_reserved
+    spec = await host.read(lambda reader: _with_naming(reader, spec))
     await host.read(lambda reader: _earlier_passes(reader, spec, name))
 
     def record(store: Store) -> list[RunRow]:
@@ -178,6 +180,9 @@ async def record_pass(host: runs.Host, spec: PassSpec, name: str, limits: fronte
             from jalon.statemachine.agents.switching import change_model_of_rows
 
             change_model_of_rows(store, spec.batch, _spec_of(store, before[-1]).job.fixed, spec.job.fixed, now())
+        call = batch_pass(spec)
+        call.target = Target("batch", "batch_pass", module=__name__, root=spec.job.target.root, needs=spec.job.target)
+        call.cwd, call.is_reserved = spec.job.cwd, True
         created = runs.describe_run(call, now(), name=name, limits=limits, tags=spec.tags)
         created.pass_of, created.priority = spec.batch, spec.priority
         batches.save_plan(store, spec.batch, run_id, file)
@@ -186,9 +191,10 @@ async def record_pass(host: runs.Host, spec: PassSpec, name: str, limits: fronte
 
     try:
         if spec.out:
-            check_output(Path(spec.out))
+            await asyncio.to_thread(_check_out, spec, Path(spec.out))
         with tempfile.TemporaryFile() as file:
-            await asyncio.to_thread(lambda: Checker(spec, workflow).write_plan(file, run_id))
+            warnings = await asyncio.to_thread(lambda: Checker(spec, workflow, rows).write_plan(file, run_id))
+            spec = replace(spec, warnings=tuple(warnings))
             earlier = await host.transact(record)
     except InvalidFile as error:
         raise frontend.InvalidInput(str(error)) from None
@@ -197,6 +203,21 @@ async def record_pass(host: runs.Host, spec: PassSpec, name: str, limits: fronte
     for row in earlier:
         await runs.request_cancel(host, row.id, clean_up=False, note=f"The pass {run_id} took over.")
     return run_id
+
+
+def _check_out(spec: PassSpec, out: Path) -> None:
+    if is_journal_file(out):
+        raise frontend.InvalidInput(f"{out} is a Jalon journal, and was left as it is. Write the results elsewhere.")
+    is_other_table = output_format(out) == "sqlite" and (spec.options.get("table") or "").casefold() != RESULTS
+    if spec.out == spec.file and not is_other_table:
+        raise frontend.InvalidInput(f"{spec.out} is the input file. Write the results to another.")
+    check_output(out)
+
+
+def _with_naming(reader: Reader, spec: PassSpec) -> PassSpec:
+    """A batch that the first release began reads its headers as that did, or its rows would seem new and run again."""
+    known, latest = batches.any_row_id(reader, spec.batch), replace(spec, naming=2)
+    return spec if known and not known.startswith(f"{spec.batch}_{latest.scheme[0]}") else latest
 
 
 def _earlier_passes(reader: Reader, spec: PassSpec, name: str) -> list[RunRow]:

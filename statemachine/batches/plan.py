@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import IO, Any, Final
 
 import msgspec
@@ -9,7 +10,7 @@ import msgspec
 from jalon.journal.queries import batches
 from jalon.journal.store.reader import Reader
 from jalon.journal.values.canonical import digest, plain, to_json
-from jalon.specs.tables import BadRow, Row
+from jalon.specs.tables import MOST_SHEET_ROWS, BadRow, Row, Snapshot, output_format
 from jalon.statemachine.batches.jobs import RowJob, cell_checker, require_column
 from jalon.statemachine.batches.spec import PassSpec, short_digest
 from jalon.statemachine.core.frontend import InvalidInput, Refused, storable_text
@@ -73,21 +74,24 @@ class Plan:
 
 
 class Checker:
-    def __init__(self, spec: PassSpec, workflow: AnyWorkflow) -> None:
+    def __init__(self, spec: PassSpec, workflow: AnyWorkflow, rows: Snapshot | None) -> None:
         self._spec = spec
-        self._job = RowJob(spec, workflow)
+        self._job = RowJob(spec, workflow, rows)
         self._table = self._job.table
         self._key = spec.key and require_column(self._table, spec.key, "The key")
         self._key_check = cell_checker(self._table, [self._key] if self._key else [])
         self._scheme = spec.scheme
+        self._output = spec.out and output_format(Path(spec.out))
 
-    def write_plan(self, file: IO[bytes], pass_id: str) -> None:
-        """Write the plan as JSON Lines. It becomes the batch's plan only when its pass is recorded."""
+    def write_plan(self, file: IO[bytes], pass_id: str) -> list[str]:
+        """Write the plan as JSON Lines, and return the warnings. It is the batch's once its pass is recorded."""
         file.write(msgspec.json.encode(Heading(pass_id, self._table.columns, self._job.warnings)) + b"\n")
         first_lines: dict[str, int] = {}
         problems: list[str] = []
         repeats: list[str] = []
-        for row in self._table:
+        for count, row in enumerate(self._table, 1):
+            if count > MOST_SHEET_ROWS and self._output == "xlsx":
+                raise InvalidInput(f"A sheet holds {MOST_SHEET_ROWS:,} rows, so none was run. Write a .db or a .csv.")
             file.write(msgspec.json.encode(item := self._item(row)) + b"\n")
             if item.problem:
                 problems.append(item.problem if len(problems) < MOST_LISTED else "")
@@ -100,11 +104,12 @@ class Checker:
             raise self._refusal("a repeated key", repeats, "Give each row a key of its own.")
         if problems and not self._spec.skip_invalid:
             raise self._refusal("a problem", problems, "Correct the file, or leave those rows out with --skip-invalid.")
+        return self._job.warnings
 
     def _refusal(self, what: str, lines: list[str], advice: str) -> InvalidInput:
         more = [f"And {len(lines) - MOST_LISTED:,} more."] if len(lines) > MOST_LISTED else []
         rows = "1 row has" if len(lines) == 1 else f"{len(lines):,} rows have"
-        title = f"In {self._spec.file}, {rows} {what}, so none was run."
+        title = f"In {self._spec.file or self._spec.source.lower()}, {rows} {what}, so none was run."
         return InvalidInput("\n".join([title, *lines[:MOST_LISTED], *more, advice]))
 
     def _item(self, row: Row) -> Item:
@@ -119,10 +124,17 @@ class Checker:
             return Item(row.line, "", "", _NOTHING, cells, str(error))
         except ValueError as error:
             return Item(row.line, "", "", _NOTHING, cells, f"Line {row.line}: {' '.join(str(error).split())}")
+        if self._output in ("sqlite", "xlsx"):
+            # These have types, so a cell that is an argument is written as what it was read as.
+            cells = _encode([self._typed(column, row, arguments) for column in self._table.columns])
         key, text = self._scheme + short_digest(key, _KEY_DIGITS), self._table.text(row, self._key) if self._key else ""
         return Item(
             row.line, key, content[:_CONTENT_DIGITS], data, cells, key_text=storable_text(text, _KEY_CHARACTERS)
         )
+
+    def _typed(self, column: str, row: Row, arguments: dict[str, Any]) -> object:
+        value = self._job.value_in(column, arguments)
+        return value if value is not None else None if row.cells[column] == "" else row.cells[column]
 
     def _key_of(self, row: Row, column: str, arguments: dict[str, Any]) -> str:
         """As converted, if it is an argument too: `1000` and `1000.0` are then one key."""

@@ -3,10 +3,13 @@
 from hashlib import sha256
 from typing import Any, Final
 
+import msgspec
 from msgspec import Struct
 
 from jalon.common.rates import RATE_ADVICE, read_rate
 from jalon.journal.format.entries import LimitValues, Target
+from jalon.specs.tables import Options
+from jalon.specs.text import InvalidFile
 from jalon.statemachine.core.frontend import InvalidInput
 
 MAX_CONCURRENCY: Final = 1024
@@ -25,6 +28,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
 class PassSpec(Struct, frozen=True, omit_defaults=True):
     batch: str
     job: Job
+    # Empty if a program gave the rows.
     file: str
     key: str | None = None
     encoding: str | None = None
@@ -40,11 +44,22 @@ class PassSpec(Struct, frozen=True, omit_defaults=True):
     priority: int = 0
     # For each row. The bound on the whole batch's cost is among the pass's own limits, so a resume can raise it.
     limits: LimitValues = {}
+    # How to read the file, beside `encoding`: the other fields of `tables.Options`.
+    options: dict[str, Any] = {}
+    # From 2, punctuation in a header is ignored. That may fill more arguments, so a batch keeps the one it began with.
+    naming: int = 1
+    # What checking the rows found.
+    warnings: tuple[str, ...] = ()
 
     @property
     def scheme(self) -> str:
-        """Starts every row's key, so that even pruned rows show which workflow and key the batch has."""
-        return short_digest(f"{self.job.name} {''.join(filter(str.isalnum, self.key or '')).casefold()}", 4)
+        """Starts every row's key, so that even pruned rows show which workflow, key and naming the batch has."""
+        key = "".join(filter(str.isalnum, self.key or "")).casefold()
+        return "r" * (self.naming > 1) + short_digest(f"{self.job.name} {key}", 4)
+
+    @property
+    def source(self) -> str:
+        return self.file or "The given rows"
 
     def __post_init__(self) -> None:
         if not isinstance(self.key, str | None):
@@ -53,6 +68,20 @@ class PassSpec(Struct, frozen=True, omit_defaults=True):
             raise InvalidInput(f"The concurrency must be from 1 to {MAX_CONCURRENCY:,}, not {self.concurrency!r}.")
         if self.max_failures is not None and (type(self.max_failures) is not int or self.max_failures < 1):
             raise InvalidInput(f"The most failures to stop at must be 1 or more, not {self.max_failures!r}.")
+
+
+def read_options(
+    delimiter: str | None,
+    decimal: str | None,
+    date_format: str | None,
+    columns: dict[str, str] | None,
+    table: str | None,
+    sql: str | None,
+) -> dict[str, Any]:
+    try:
+        return dict(msgspec.to_builtins(Options(None, delimiter, decimal, date_format, columns or {}, table, sql)))
+    except InvalidFile as error:
+        raise InvalidInput(str(error)) from None
 
 
 def short_digest(text: str, length: int) -> str:

@@ -102,12 +102,11 @@ def test_a_cell_may_be_huge(save):
     assert len(convert(save(f"zip_code,amount\n{'x' * 500_000},1\n"))[0]["zip_code"]) == 500_000
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
-def test_another_encoding_must_be_named(save, encoding):
-    path = save("zip_code,amount\n007,1234.5\né,-2\n", encoding=encoding)
+def test_an_encoding_that_is_not_unicode_must_be_named(save):
+    path = save("zip_code,amount\n007,1234.5\né,-2\n", encoding="cp1252")
     with pytest.raises(InvalidFile, match="--encoding"):
         convert(path)
-    assert convert(path, encoding=encoding) == CLEAN
+    assert convert(path, encoding="cp1252") == CLEAN
 
 
 @pytest.mark.parametrize(
@@ -135,7 +134,7 @@ def test_repeated_and_unnamed_columns_keep_their_cells(save):
 
 
 def test_a_row_of_totals_is_refused_but_a_company_named_total_is_not(save):
-    assert "adds up the rows" in convert(save("zip_code,amount\na,1.5\nb,2\nTotal,3.50\n"))[-1]
+    assert "adds up other rows" in convert(save("zip_code,amount\na,1.5\nb,2\nTotal,3.50\n"))[-1]
     assert convert(save("zip_code,amount\na,1.5\nb,2\nTotal,4\n"))[-1] == {"zip_code": "Total", "amount": "4"}
 
 

@@ -57,7 +57,7 @@ def test_a_replaced_file_keeps_its_link_and_its_permissions(tmp_path):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("a.xlsx", r"\.csv or \.jsonl"),
+        ("a.xls", r"\.csv or \.jsonl"),
         ("missing/a.csv", "no folder"),
         ("folder.csv", "not a regular file"),
         ("x" * 300 + ".csv", "too long"),

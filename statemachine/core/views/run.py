@@ -295,6 +295,7 @@ class Run(Generic[T_co]):
     def warnings(self) -> list[str]:
         """What the run has had to do without, such as a tool, a setting or a check."""
         said = [line for machine in self._machines for line in machine.about.get("warning", "").splitlines()]
+        said += input_warnings(self._history)
         unbounded = (name for name, is_limited in self._history.unpriced.items() if is_limited)
         said += [f"max_cost can't bound {name}, whose price is not known. Use max_tokens." for name in unbounded]
         return list(dict.fromkeys(said))
@@ -330,6 +331,11 @@ class Run(Generic[T_co]):
             **({"unreadSignals": [each.to_json() for each in self.unread_signals]} if self.unread_signals else {}),
             **({"machineState": self.machine_state} if self.machine_state else {}),
         }
+
+
+def input_warnings(history: History) -> list[str]:
+    """For a pass over a batch: what checking its rows found."""
+    return list(JSON.load(history.created.input)["spec"].get("warnings", ())) if history.created.pass_of else []
 
 
 def cost_of(history: History) -> float:
