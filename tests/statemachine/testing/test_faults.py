@@ -88,6 +88,12 @@ def test_a_failure_shrinks_to_one_fault_that_can_be_pasted_back():
         holds(schedule)
 
 
+async def test_a_fault_that_its_step_has_no_point_for_is_dropped_and_moves_no_other():
+    for line in (f"crash at step 3, point {point}" for point in range(5, 12)):
+        await run_with_faults(credits(), [line, "crash at step 4, point 1"], resources=(ledger := []))
+        assert ledger == [1, 2, 3, 4, 4, 5, 6]
+
+
 @pytest.mark.parametrize("is_sync", [True, False])
 def test_the_order_in_which_branches_end_is_drawn(is_sync):
     def write(name: str) -> None:
