@@ -66,6 +66,7 @@ def batch(
     column: Annotated[
         list[str] | None, typer.Option(metavar="ARG=HEADER", help="The column that fills an argument. Repeatable.")
     ] = None,
+    no_totals: Annotated[bool, typer.Option("--no-totals", help="Rows that look like totals are data.")] = False,
     table: Annotated[str | None, typer.Option(metavar="NAME", help="Of a SQLite file that has several.")] = None,
     sql: Annotated[str | None, typer.Option(metavar="SELECT", help="The rows to read from a SQLite file.")] = None,
     task: Annotated[str | None, typer.Option(metavar="TEXT", help="An agent's task, with {column}s in it.")] = None,
@@ -99,7 +100,7 @@ def batch(
     options |= {"rerun_changed": rerun_changed, "skip_invalid": skip_invalid, "tags": inputs.read_tags(tag)}
     options |= {"priority": priority, "limits": inputs.read_limits(limit)}
     options |= {"delimiter": delimiter, "decimal": decimal, "date_format": date_format, "table": table, "sql": sql}
-    options["columns"] = _read_columns(column or [])
+    options |= {"columns": _read_columns(column or []), "no_totals": no_totals}
     options["max_cost"] = None if max_cost is None else inputs.read_cost(max_cost, "--max-cost")
 
     async def record(engine: Engine) -> Run[Any]:

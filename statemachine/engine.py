@@ -258,6 +258,7 @@ class Engine(core.Engine):
         columns: dict[str, str] | None = None,
         table: str | None = None,
         sql: str | None = None,
+        no_totals: bool = False,
         max_failures: int | None = None,
         retry_failed: bool = False,
         rerun_changed: bool = False,
@@ -277,13 +278,17 @@ class Engine(core.Engine):
 
         In place of a file, give any iterable of dicts or records, with a `name`. `columns` maps arguments to headers.
         """
-        from jalon.statemachine.batches import passes, records, spec
+        from jalon.statemachine.batches import identity, passes, records, spec
 
         job = passes.job_of(self._host, target, task)
         path = _path(file) if isinstance(file, str | os.PathLike) else None
-        is_named, name = name is not None, passes.name_of(job, path, name)
+        is_named, name = name is not None, identity.name_of(job, path, name)
         # A program's numbers are written with a point.
-        options = spec.read_options(delimiter, decimal or (None if path else "."), date_format, columns, table, sql)
+        decimal = decimal or (None if path else ".")
+        options = spec.read_options(
+            delimiter=delimiter, decimal=decimal, date_format=date_format, columns=columns or None
+        )
+        options |= spec.read_options(table=table, sql=sql, no_totals=bool(no_totals))
         asked = spec.PassSpec(
             spec.batch_id(name),
             job,
@@ -303,9 +308,9 @@ class Engine(core.Engine):
             options=options,
         )
         if not is_named:
-            await self._host.read(lambda reader: passes.refuse_if_moved(reader, asked))
+            await self._host.read(lambda reader: identity.refuse_if_moved(reader, asked))
         most = Limits(max_cost=max_cost)
-        rows = None if isinstance(file, str | os.PathLike) else await records.copy_rows(file)
+        rows = None if isinstance(file, str | os.PathLike) else await records.copy_rows(file, decimal)
         run_id = await passes.record_pass(self._host, asked, name, most, rows)
         return await (self.inspect(run_id) if queue else self.resume(run_id, wait=wait, lift=False))
 

@@ -47,6 +47,7 @@ class Converter:
             for name, column in columns.items()
         ]
         self._kinds = {name: list_members(kinds.type_info(fields[name].annotation)) for name in columns}
+        self.decimals = {columns[name] for name, found in self._kinds.items() if kinds.DecimalType() in found}
         self._used = set(columns.values())
         self._totals = Totals(table, {column: found.read_number for column, found in parsers.items()})
 

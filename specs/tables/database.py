@@ -27,7 +27,7 @@ def _open(path: Path, mode: str, doing: str) -> Iterator[Database]:
         with closing(sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, uri=True)) as connection:
             yield Database(connection, execute_plugins=False)
     except (sqlite3.Error, UnicodeError) as error:
-        raise InvalidFile(f"{path} can't be {doing}: {error}. It was left as it is.") from None
+        raise InvalidFile(f"{path} can't be {doing}: {str(error).rstrip('.')}. It was left as it is.") from None
 
 
 def read_database(path: Path, options: Options) -> Table:
@@ -40,7 +40,7 @@ def read_database(path: Path, options: Options) -> Table:
             raise InvalidFile("--sql gave no columns. Write one SELECT, as in: SELECT * FROM orders WHERE unpaid")
         # JSON has no infinity, and would make it null.
         cells = ([str(it) if it in (math.inf, -math.inf) else it for it in row] for row in rows)
-        return ListedTable(path, [column[0] for column in rows.description], spool(cells))
+        return ListedTable(path, [column[0] for column in rows.description], spool(cells), name)
 
 
 def _quoted(name: str) -> str:

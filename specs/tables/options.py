@@ -17,6 +17,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     columns: dict[str, str] = {}
     table: str | None = None
     sql: str | None = None
+    no_totals: bool = False
     # As the first release read names: `Mass (g)` is then not `mass_g`.
     keeps_punctuation: bool = False
 

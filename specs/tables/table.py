@@ -19,6 +19,8 @@ class Table(ABC):
     options = Options()
     # Empty unless the file is delimited text.
     separator = ""
+    # Its name in a database.
+    name: str | None = None
 
     def __init__(self, path: Path, names: Sequence[str]) -> None:
         self.path = path
@@ -54,8 +56,11 @@ class Table(ABC):
 class ListedTable(Table):
     """Rows that are lists of values, as a query gives them. Each one's number stands for its line."""
 
-    def __init__(self, path: Path, names: Sequence[str], read_rows: Callable[[], Iterator[list[Any]]]) -> None:
+    def __init__(
+        self, path: Path, names: Sequence[str], read_rows: Callable[[], Iterator[list[Any]]], name: str | None
+    ) -> None:
         super().__init__(path, names)
+        self.name = name
         self._read_rows = read_rows
 
     def __iter__(self) -> Iterator[Row]:

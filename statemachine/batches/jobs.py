@@ -31,6 +31,7 @@ class RowJob:
         self._job = job = spec.job
         self.workflow = workflow
         self.warnings: list[str] = []
+        self.decimal_columns: set[str] = set()
         self._record = ""
         self._field_of: dict[str | None, str] = {}
         self._program = None
@@ -77,7 +78,7 @@ class RowJob:
             )
         except TypeError as error:
             raise InvalidInput(f"The arguments of {self._job.name} can't be read from cells: {error}") from None
-        self.warnings = converter.warnings
+        self.warnings, self.decimal_columns = converter.warnings, converter.decimals
         self._field_of = {self.table.column(name): name for name in fields}
         return converter.convert
 

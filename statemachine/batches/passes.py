@@ -2,30 +2,27 @@
 
 import asyncio
 import itertools
-import os
-import shlex
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.format.entries import Failure, Target
 from jalon.journal.queries import batches, limiters
 from jalon.journal.rows import RunRow
 from jalon.journal.sqlite.database import is_journal_file
-from jalon.journal.store.reader import Reader
 from jalon.journal.store.store import Store
 from jalon.specs.tables import RESULTS, Snapshot, check_output, output_format
 from jalon.specs.text import InvalidFile
 from jalon.statemachine.agents.entry import AgentFunction
+from jalon.statemachine.batches import identity
 from jalon.statemachine.batches.dispatcher import POLL_SECONDS, RowDispatcher
 from jalon.statemachine.batches.plan import MOST_LISTED, Checker, Plan
 from jalon.statemachine.batches.roster import Roster, Tally
 from jalon.statemachine.batches.rows import GoAhead
-from jalon.statemachine.batches.spec import Job, PassSpec, short_digest
+from jalon.statemachine.batches.spec import Job, PassSpec
 from jalon.statemachine.core import frontend, runs
 
 
@@ -125,61 +122,24 @@ def job_of(host: runs.Host, target: Any, task: str | None) -> Job:
     return Job(call.target, call.name, call.cwd, {**call.given, **call.more_input, **as_data}, task)
 
 
-def name_of(job: Job, file: Path | None, given: str | None) -> str:
-    if given is not None:
-        runs.check_name("name", given)
-        return given
-    if file is None:
-        raise frontend.InvalidInput('Rows from a program need a name, by which the batch goes on: name="refunds-may".')
-    what = os.path.abspath(job.fixed["file"]) if job.fixed else f"{job.target.file}:{job.name}"
-    what += f":{job.name}" if job.target.kind == "program" else ""
-    stem = "".join(letter if letter.isalnum() else "_" for letter in file.stem[:40])
-    return f"{stem}-{short_digest(f'{what} {file}', 8)}"
-
-
-def refuse_if_moved(reader: Reader, spec: PassSpec) -> None:
-    """For a batch that is named after its paths. Under a new name, all that it had paid for would run again."""
-    if batches.any_row_id(reader, spec.batch):
-        return
-    for row in batches.every_pass(reader):
-        was = _spec_of(reader, row)
-        if (was.job.name, Path(was.file).name) != (spec.job.name, Path(spec.file).name) or was.batch == spec.batch:
-            continue
-        # If the rows' file is the same one, it is the code that may have moved.
-        old, new = (_code_of(was.job), _code_of(spec.job)) if was.file == spec.file else (was.file, spec.file)
-        is_gone = old != new and (not os.path.exists(old) or os.path.realpath(old) == os.path.realpath(new))
-        if is_gone and (not row.final or batches.any_row_id(reader, was.batch)):
-            raise frontend.InvalidInput(
-                f"This looks like the batch {row.name}, which ran with {old}, and that file has moved. As a new batch, "
-                f"every row would run again. To continue that one, add: --name {shlex.quote(row.name or '')}\n"
-                "To start afresh, give a --name that is new."
-            )
-
-
-def _code_of(job: Job) -> str:
-    return os.path.join(job.cwd or "", job.fixed.get("file") or job.target.file)
-
-
-def _spec_of(reader: Reader, row: RunRow) -> PassSpec:
-    return msgspec.json.decode(reader.creation(row.id).input, type=dict[str, PassSpec])["spec"]
-
-
 async def record_pass(
     host: runs.Host, spec: PassSpec, name: str, limits: frontend.Limits, rows: Snapshot | None
 ) -> str:
     """Check every row, then record a pending pass in place of any that is unfinished."""
     workflow = host.load(spec.job.target)
     run_id, now = runs.new_id(host.now()), host.now
-    spec = await host.read(lambda reader: _with_naming(reader, spec))
-    await host.read(lambda reader: _earlier_passes(reader, spec, name))
+    spec = await host.read(lambda reader: identity.with_naming(reader, spec))
+    await host.read(lambda reader: identity.earlier_passes(reader, spec, name))
 
     def record(store: Store) -> list[RunRow]:
         store.lock_batch(spec.batch)
-        earlier = _earlier_passes(store, spec, name)
+        earlier = identity.earlier_passes(store, spec, name)
         if spec.job.fixed and (before := batches.passes(store, spec.batch)):
             from jalon.statemachine.agents.switching import change_model_of_rows
 
-            change_model_of_rows(store, spec.batch, _spec_of(store, before[-1]).job.fixed, spec.job.fixed, now())
+            change_model_of_rows(
+                store, spec.batch, identity.spec_of(store, before[-1]).job.fixed, spec.job.fixed, now()
+            )
         call = batch_pass(spec)
         call.target = Target("batch", "batch_pass", module=__name__, root=spec.job.target.root, needs=spec.job.target)
         call.cwd, call.is_reserved = spec.job.cwd, True
@@ -193,8 +153,11 @@ async def record_pass(
         if spec.out:
             await asyncio.to_thread(_check_out, spec, Path(spec.out))
         with tempfile.TemporaryFile() as file:
-            warnings = await asyncio.to_thread(lambda: Checker(spec, workflow, rows).write_plan(file, run_id))
-            spec = replace(spec, warnings=tuple(warnings))
+            spec = await asyncio.to_thread(lambda: Checker(spec, workflow, rows).write_plan(file, run_id))
+            if last := await host.read(
+                lambda it: [identity.spec_of(it, row) for row in batches.passes(it, spec.batch)[-1:]]
+            ):
+                await asyncio.to_thread(identity.refuse_other_reading, name, last[0], spec, workflow, rows)
             earlier = await host.transact(record)
     except InvalidFile as error:
         raise frontend.InvalidInput(str(error)) from None
@@ -212,28 +175,3 @@ def _check_out(spec: PassSpec, out: Path) -> None:
     if spec.out == spec.file and not is_other_table:
         raise frontend.InvalidInput(f"{spec.out} is the input file. Write the results to another.")
     check_output(out)
-
-
-def _with_naming(reader: Reader, spec: PassSpec) -> PassSpec:
-    """A batch that the first release began reads its headers as that did, or its rows would seem new and run again."""
-    known, latest = batches.any_row_id(reader, spec.batch), replace(spec, naming=2)
-    return spec if known and not known.startswith(f"{spec.batch}_{latest.scheme[0]}") else latest
-
-
-def _earlier_passes(reader: Reader, spec: PassSpec, name: str) -> list[RunRow]:
-    """Those that would go on. Refuses what would run this batch's rows a second time, or pass them off as run."""
-    passes = batches.passes(reader, spec.batch)
-    for row in passes:
-        # One that is only recorded can be taken over: if its command still lives, it finds that it was.
-        if row.is_owned:
-            raise runs.RunOwned(f"The batch {name} is being run. Follow it with: jalon workflow {row.id} --watch")
-    known = batches.any_row_id(reader, spec.batch)
-    if known and not known.startswith(f"{spec.batch}_{spec.scheme}"):
-        how = "another workflow or --key"
-        if passes:
-            was = _spec_of(reader, passes[-1])
-            how = f"{was.job.name} and {f'--key {was.key}' if was.key else 'no --key'}"
-        raise frontend.InvalidInput(
-            f"The batch {name} began with {how}, so all would run again. Keep to that, or rename it."
-        )
-    return [row for row in passes if row.state not in ("done", "error")]

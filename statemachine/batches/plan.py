@@ -2,6 +2,8 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any, Final
 
@@ -83,8 +85,11 @@ class Checker:
         self._scheme = spec.scheme
         self._output = spec.out and output_format(Path(spec.out))
 
-    def write_plan(self, file: IO[bytes], pass_id: str) -> list[str]:
-        """Write the plan as JSON Lines, and return the warnings. It is the batch's once its pass is recorded."""
+    def keys(self) -> set[str]:
+        return {self._item(row).key for row in self._table} - {""}
+
+    def write_plan(self, file: IO[bytes], pass_id: str) -> PassSpec:
+        """Write the plan as JSON Lines, and return the spec with what was found. It is the batch's once recorded."""
         file.write(msgspec.json.encode(Heading(pass_id, self._table.columns, self._job.warnings)) + b"\n")
         first_lines: dict[str, int] = {}
         problems: list[str] = []
@@ -104,7 +109,8 @@ class Checker:
             raise self._refusal("a repeated key", repeats, "Give each row a key of its own.")
         if problems and not self._spec.skip_invalid:
             raise self._refusal("a problem", problems, "Correct the file, or leave those rows out with --skip-invalid.")
-        return self._job.warnings
+        options = self._spec.options | ({"table": self._table.name} if self._table.name else {})
+        return msgspec.structs.replace(self._spec, warnings=tuple(self._job.warnings), options=options)
 
     def _refusal(self, what: str, lines: list[str], advice: str) -> InvalidInput:
         more = [f"And {len(lines) - MOST_LISTED:,} more."] if len(lines) > MOST_LISTED else []
@@ -134,6 +140,10 @@ class Checker:
 
     def _typed(self, column: str, row: Row, arguments: dict[str, Any]) -> object:
         value = self._job.value_in(column, arguments)
+        if self._output == "xlsx" and column in self._job.decimal_columns and isinstance(value, str):
+            # People add amounts up in a sheet, which has only floats.
+            with suppress(ArithmeticError):
+                return float(value) if Decimal(value) == Decimal(f"{float(Decimal(value)):.15g}") else value
         return value if value is not None else None if row.cells[column] == "" else row.cells[column]
 
     def _key_of(self, row: Row, column: str, arguments: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 import tempfile
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
+from decimal import Decimal
 from typing import Any, Final
 
 import msgspec
@@ -17,14 +18,14 @@ _ROWS_A_TURN: Final = 500
 _MASKED: Final = b'"**********"'
 
 
-async def copy_rows(rows: Iterable[Any] | AsyncIterable[Any]) -> Snapshot:
+async def copy_rows(rows: Iterable[Any] | AsyncIterable[Any], decimal: str | None) -> Snapshot:
     """As JSON Lines. They are read on the caller's thread, since a database's cursor may work on no other."""
     if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable | AsyncIterable):
         raise InvalidInput(f"A batch takes a file's path, or an iterable of dicts or records, not {rows!r:.80}.")
     with tempfile.TemporaryFile() as file:
         number = 0
         async for row in rows if isinstance(rows, AsyncIterable) else _in_turns(rows):
-            file.write(_encode(row, number := number + 1) + b"\n")
+            file.write(_encode(row, number := number + 1, decimal) + b"\n")
         file.seek(0)
         return Snapshot(file)
 
@@ -36,8 +37,11 @@ async def _in_turns(rows: Iterable[Any]) -> AsyncIterator[Any]:
             await asyncio.sleep(0)
 
 
-def _encode(row: Any, number: int) -> bytes:
+def _encode(row: Any, number: int, decimal: str | None) -> bytes:
     given = dict(row) if isinstance(row, Mapping | sqlite3.Row) else row._asdict() if hasattr(row, "_asdict") else row
+    # It is where `csv.DictReader` puts them.
+    if isinstance(given, dict) and None in given:
+        raise InvalidInput(f"Row {number} has more cells than there are columns. Correct it. Nothing was run.")
     try:
         fields = plain(given)
     except Unstorable as error:
@@ -47,6 +51,10 @@ def _encode(row: Any, number: int) -> bytes:
             f"Row {number} is {row!r:.80}, and not a dict or a record, so nothing was run. "
             'For a DataFrame, give frame.to_dict("records").'
         )
+    for name, text in fields.items() if decimal == "," else ():
+        # A Decimal has become text, which will be read by that mark.
+        if isinstance(given.get(name) if isinstance(given, dict) else getattr(given, name, None), Decimal):
+            fields[name] = text.replace(".", ",")
     data = msgspec.json.encode(fields)
     if _MASKED in data and "Secret" in repr(given):
         raise InvalidInput(f"Row {number} holds a secret, which would reach its run masked. Give it in `resources`.")

@@ -59,7 +59,7 @@ class PassSpec(Struct, frozen=True, omit_defaults=True):
 
     @property
     def source(self) -> str:
-        return self.file or "The given rows"
+        return self.file or "The input"
 
     def __post_init__(self) -> None:
         if not isinstance(self.key, str | None):
@@ -70,16 +70,9 @@ class PassSpec(Struct, frozen=True, omit_defaults=True):
             raise InvalidInput(f"The most failures to stop at must be 1 or more, not {self.max_failures!r}.")
 
 
-def read_options(
-    delimiter: str | None,
-    decimal: str | None,
-    date_format: str | None,
-    columns: dict[str, str] | None,
-    table: str | None,
-    sql: str | None,
-) -> dict[str, Any]:
+def read_options(**given: Any) -> dict[str, Any]:
     try:
-        return dict(msgspec.to_builtins(Options(None, delimiter, decimal, date_format, columns or {}, table, sql)))
+        return dict(msgspec.to_builtins(Options(**{name: it for name, it in given.items() if it is not None})))
     except InvalidFile as error:
         raise InvalidInput(str(error)) from None
 

@@ -13,7 +13,7 @@ import pytest
 from support.tampering import sql
 
 import jalon
-from jalon.statemachine.batches import passes
+from jalon.statemachine.batches import identity
 
 SEEN = []
 
@@ -101,10 +101,34 @@ async def test_what_has_two_readings_is_refused_with_the_flag_that_settles_it(re
         ("id,value\n1,A\n2,B\n3,Total\n4,C\n", "ABTotalC"),
         ("value,amount\nA,10\nTotal,10\nB,5\n", "ATotalB"),
         ("value,amount\nA,10\nB,20\nTotal,31\nC,\n", "ABTotalC"),
+        ("value,amount\nA,10\nEast Total,10\nB,5\nC,7\nWest Total,12\nGrand Total,22\n", "ABC"),
+        ("value,n\nA,5\nB,7\nW Total,12\nC,10\nE Total,10\nD,3\nE,4\nN Total,7\nGrand Total,29\n", "ABCDE"),
+        ("value,amount\nA,50\nTotal Wine,50\nB,5\nTotal,105\n", "ATotal WineB"),
+        ("value,amount\nA,10.33\nB,20.33\nC,30.33\nTotal refunds for the period 1 May to 31 May,61.00\n", "ABC"),
+        ("value,amount\nA,10\nB,25\nTOTAL_ALL,35\nVAT 20%,7\nCount,2\n", "AB"),
+        ("value,amount\nA,10\nB,25\n合計,35\n", "AB"),
+        ("value,amount\nA,1\nB,2\nTotal,3\n", "AB"),
+        ("value,amount\nA,10\nB,25\nSubtotal,35\nC,7\n", "ABC"),
+        ("id,value,amount\n1,A,10\n2,B,25\n3,Total,7\n", "ABTotal"),
     ],
 )
 async def test_totals_and_the_notes_after_them_are_bad_rows_but_a_company_is_not(read, text, values):
     assert "".join(await read(text, str, skip_invalid=True)) == values
+
+
+async def test_a_row_that_only_looks_like_a_total_can_be_said_to_be_data(read):
+    with pytest.raises(jalon.InvalidInput, match="--no-totals"):
+        await read(text := "value,amount\nA,50\nTotal Wine,50\n", str)
+    assert await read(text, str, no_totals=True) == ["A", "Total Wine"]
+
+
+async def test_a_flag_that_would_make_rows_run_again_is_refused_and_one_that_adds_rows_is_not(read):
+    text, how = "id,value\na,2024-05-06\nb,01/02/24\n", {"name": "dues"}
+    assert await read(text, date, skip_invalid=True, **how) == [date(2024, 5, 6)]
+    assert await read(text, date, date_format="%d/%m/%y", **how) == [date(2024, 2, 1)]
+    with pytest.raises(jalon.InvalidInput, match="differed in --date-format, so 1 of its rows"):
+        await read(text, date, date_format="%m/%d/%y", **how)
+    assert await read(text, date, date_format="%m/%d/%y", rerun_changed=True, **how) == [date(2024, 1, 2)]
 
 
 PENGUINS = """
@@ -137,7 +161,7 @@ async def test_a_batch_of_the_first_release_reads_headers_as_it_did_and_so_runs_
     (file := tmp_path / "rows.csv").write_text("id,Body Mass (g)\n1,3750\n")
     async with world.engine() as engine:
         with monkeypatch.context() as first_release:
-            first_release.setattr(passes, "_with_naming", lambda reader, spec: spec)
+            first_release.setattr(identity, "with_naming", lambda reader, spec: spec)
             await engine.batch(weigh, file)
         await engine.prune("0s")
         assert "Body Mass (g)" in (await engine.batch(weigh, file)).warnings[0]
@@ -209,6 +233,16 @@ async def test_a_query_keeps_its_order_and_can_change_nothing(world, shop_db, tm
     assert shop_db.read_bytes() == content and not (tmp_path / "copy").exists()
 
 
+async def test_the_rows_of_another_table_dont_pass_for_those_that_ran(world, shop_db):
+    async with world.engine() as engine:
+        await engine.batch(bill, shop_db)
+        sql(shop_db, 'CREATE TABLE june AS SELECT * FROM "my orders"')
+        await engine.batch(bill, shop_db, table="MY ORDERS")
+        with pytest.raises(jalon.InvalidInput, match=r"is of the table my orders\. Give june a --name"):
+            await engine.batch(bill, shop_db, table="june")
+    assert len(SEEN) == 2
+
+
 async def test_an_out_that_would_lose_something_is_refused_before_any_row_runs(world, shop_db, tmp_path):
     sql(theirs := tmp_path / "theirs.db", "CREATE TABLE Results (score)")
     (text := tmp_path / "text.db").write_text("not a database, and long enough to tell " * 9)
@@ -262,6 +296,14 @@ async def test_text_stays_text_in_a_sheet(world, tmp_path):
     assert len(cells[6][3].value) == 32_767 and "cut short" in cells[6][3].value
 
 
+async def test_an_amount_is_a_number_in_a_sheet_unless_that_would_change_it(world, tmp_path):
+    rows = [{"id": 1, "amount": "$1,200.10"}, {"id": 2, "amount": "0.12345678901234567"}]
+    async with world.engine() as engine:
+        await engine.batch(bill, rows, name="amounts", out=tmp_path / "out.xlsx")
+    cells = openpyxl.load_workbook(tmp_path / "out.xlsx")["results"]["B"]
+    assert [cell.value for cell in cells] == ["amount", 1200.1, "0.12345678901234567"]
+
+
 class AsTuple(NamedTuple):
     id: int
     amount: Decimal
@@ -289,8 +331,9 @@ async def test_any_iterable_of_dicts_or_records_is_the_same_batch(world, shop_db
                 coming(),
             ):
                 assert (await engine.batch(bill, rows, name="orders")).counts["done"] == 1
+            assert (await engine.batch(bill, [Order(1, amount)], name="commas", decimal=",")).counts["done"] == 1
             assert (await engine.batch(bill, [], name="none")).state == "done"
-    assert [Order(1, amount)] == SEEN
+    assert [Order(1, amount)] * 2 == SEEN
 
 
 @pytest.mark.parametrize(
@@ -301,7 +344,8 @@ async def test_any_iterable_of_dicts_or_records_is_the_same_batch(world, shop_db
         ([{"id": 1, "amount": 1}, (2, 3)], "a", r"Row 2 is \(2, 3\)"),
         ([{"id": 1, "amount": float("nan")}], "a", "Row 1 can't be stored"),
         ([{"id": 1, "amount": 1, "note": pydantic.SecretStr("x")}], "a", "holds a secret"),
-        ([{"id": "one", "amount": 1}], "a", "In the given rows, 1 row has a problem"),
+        ([{"id": 1, "amount": 1, None: ["200"]}], "a", "more cells than there are columns"),
+        ([{"id": "one", "amount": 1}], "a", "In the input, 1 row has a problem"),
     ],
 )
 async def test_rows_that_cant_be_used_are_named(world, rows, name, said):
