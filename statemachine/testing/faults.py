@@ -20,7 +20,7 @@ _AT_A_POINT: Final = re.compile(r"(?P<kind>[a-z ]+?) at (?:step (?P<step>[0-9]{1
 _DELAYED: Final = re.compile(rf"(?P<kind>{DELAY}) step (?P<step>[0-9]{{1,9}}) by (?P<size>[0-9]{{1,2}})")
 # The simplest comes first, since shrinking moves towards it.
 _USUAL: Final = ("crash",) * 4 + (DELAY,) * 3 + ("stop", "takeover", "failed write")
-_MOST_FAULTS: Final = 6
+_MOST_FAULTS: Final = 12
 _LONGEST_DELAY: Final = 4
 
 

@@ -57,8 +57,9 @@ async def run_with_faults(
             trial = await _see_through(injector, call, limits)
         finally:
             _note(f"The faults that fell, and where:\n{report()}")
-    is_unscripted = (clean or trial).run.state == "waiting" and not (trial.faults or trial.is_in_doubt)
-    if is_unscripted:
+    # A doubt that a fault left is rightly open. One that needs none would excuse every run from its checks.
+    is_excused = trial.faults or (not clean and trial.is_in_doubt and injector.dealt)
+    if (clean or trial).run.state == "waiting" and not is_excused:
         raise InvalidInput(f"The run is left {describe((clean or trial).run)}. Answer that in script=Script(...).")
 
     def fail(problem: str) -> RecoveryFailed:
@@ -86,7 +87,7 @@ async def _see_through(injector: Injector, call: Call[Any], limits: Limits | Non
                 has_ended = False
                 while not (has_ended or injector.usurped):
                     has_ended = await _take_a_turn(injector, engine, call, limits, trial)
-                if has_ended and trial.run.reason != "diverged":
+                if has_ended:
                     await _check_replay(engine, trial)
             if not injector.is_process_lost:
                 trial.read_decisions(environment)
@@ -121,6 +122,7 @@ async def _take_a_turn(
 
 
 async def _check_replay(engine: CrashableEngine, trial: Trial) -> None:
-    """No fault may have fallen late enough to make the workflow replay what varies."""
-    if not trial.faults and (divergence := (await engine.replay(MAIN_RUN)).divergence):
-        trial.faults.append(not_deterministic(divergence.rstrip(".")))
+    """No fault may have fallen late enough to make a workflow replay what varies."""
+    for run in trial.runs.values():
+        if not trial.faults and run.reason != "diverged" and (divergence := (await engine.replay(run.id)).divergence):
+            trial.faults.append(not_deterministic(divergence.rstrip(".")))

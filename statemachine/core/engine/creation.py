@@ -13,6 +13,7 @@ from msgspec import Raw
 
 from jalon.common.accounts import system_user
 from jalon.common.times import SECOND
+from jalon.journal.errors import JournalError
 from jalon.journal.format.entries import NULL, SERVED, LimitValues, RunCreated, Target
 from jalon.journal.values.canonical import digest, to_json
 from jalon.journal.values.codec import JSON, notes_to_send
@@ -216,6 +217,14 @@ def start(
         check_name("id", id)
 
     async def start_run(workflow: str, digest: str, id: str | None) -> str:
+        try:
+            return await create_run()
+        except JournalError as error:
+            # The journal failed, and not the step, so this run ends as after any failed write, and can go on.
+            current_scope().execution.report_loss(error)
+            raise
+
+    async def create_run() -> str:
         execution, host = current_scope().execution, current_host()
         # Made from what is recorded, so that a second attempt finds the run that the first one made.
         run_id = id or new_id(execution.history.created.at, current().key[:12])

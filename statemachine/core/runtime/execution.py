@@ -167,11 +167,13 @@ class Execution:
 
     async def confirm_ownership(self) -> None:
         """Check that the run is still ours. If it is not, its owner is told, as it is after a failed write."""
-        writer = self.recorder.writer
         try:
-            await writer.transact(lambda store: store.confirm(self.lease))
+            await self.recorder.writer.transact(lambda store: store.confirm(self.lease))
         except JournalError as error:
-            writer.report_loss(self.lease, error)
+            self.report_loss(error)
+
+    def report_loss(self, error: JournalError) -> None:
+        self.recorder.writer.report_loss(self.lease, error)
 
     def flush(self) -> "asyncio.Future[None]":
         """Done once every entry appended so far is on disk, or the run has been lost."""

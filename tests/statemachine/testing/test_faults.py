@@ -163,6 +163,38 @@ async def test_it_checks_what_the_sweep_checks():
         await crash_sweep(lies())
 
 
+async def test_a_run_that_starts_another_goes_on_after_any_failed_write():
+    @jalon.workflow
+    async def main() -> None:
+        await jalon.start(refund(5))
+
+    for step, point in itertools.product(range(2), range(4)):
+        schedule = [f"failed write at step {step}, point {point}"]
+        run = await run_with_faults(main(), schedule, script=APPROVES, resources=(bank := []))
+        assert (run.state, sorted(bank)) == ("done", [1, 5])
+
+
+async def test_a_started_run_is_replayed_too_and_a_doubt_that_needs_no_fault_is_refused():
+    counter = itertools.count()
+
+    @jalon.workflow
+    async def varies() -> None:
+        await pay(next(counter))
+
+    @jalon.step
+    def unsure() -> None:
+        raise jalon.OutcomeUnknown
+
+    @jalon.workflow
+    async def main(is_sure: bool) -> None:
+        await (jalon.start(varies()) if is_sure else unsure())
+
+    with pytest.raises(RecoveryFailed, match="not deterministic"):
+        await run_with_faults(main(True), [], resources=[])
+    with pytest.raises(jalon.InvalidInput, match="left waiting for the doubt"):
+        await run_with_faults(main(False), [])
+
+
 async def test_mistakes_are_named(monkeypatch):
     for schedule, options, problem in (
         (faults(), {}, "A schedule is a list"),
