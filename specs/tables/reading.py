@@ -1,7 +1,8 @@
 """Opening an input file in the format that its name gives."""
 
-import itertools
+import sqlite3
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Final
 
@@ -16,7 +17,7 @@ _JSON: Final = (".json", ".jsonl", ".ndjson")
 _WORKBOOKS: Final = (".xlsx", ".xlsm")
 _UNSUPPORTED: Final = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".pdf", ".gz", ".zip", ".xml", ".yaml", ".yml")
 _ZIP_START: Final = b"PK\x03\x04"
-_SQLITE_START: Final = b"SQLite format 3\0"
+_SMALLEST_DATABASE: Final = 512
 _OLE_START: Final = b"\xd0\xcf\x11\xe0"
 
 
@@ -39,25 +40,35 @@ def read_table(path: str | Path, *, expected: Sequence[str] = (), rows: Snapshot
     return table
 
 
+def _is_database(path: Path) -> bool:
+    """SQLite is asked, since to open and close the file here would drop the locks that the program holds on it."""
+    if not path.is_file() or path.stat().st_size < _SMALLEST_DATABASE:
+        return False
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)) as db:
+            db.execute("PRAGMA schema_version")
+    except sqlite3.Error as error:
+        return error.sqlite_errorcode == sqlite3.SQLITE_CORRUPT
+    return True
+
+
 def _read_file(path: Path, expected: Sequence[str], options: Options) -> Table:
     suffix = path.suffix.lower()
     if suffix in _UNSUPPORTED:
         raise InvalidFile(f"{path} is in a format that can't be read. Save it as CSV, TSV, JSON Lines, JSON or xlsx.")
     try:
+        if _is_database(path):
+            from jalon.specs.tables.database import read_database
+
+            return read_database(path, options)
         with path.open("rb") as file:
-            start = file.read(len(_SQLITE_START))
-            # SQLite gives a snapshot of its own, and the file may be far larger than the rows that are wanted.
-            rest = () if start == _SQLITE_START else iter(lambda: file.read(1 << 16), b"")
-            snapshot = Snapshot(itertools.chain([start], rest))
+            snapshot = Snapshot(iter(lambda: file.read(1 << 16), b""))
     except OSError as error:
         raise InvalidFile(f"{path} can't be read: {error.strerror}. Check its path and permissions.") from None
-    if start == _SQLITE_START:
-        from jalon.specs.tables.database import read_database
-
-        return read_database(path, options)
-    if start.startswith(_OLE_START):
+    start = snapshot.read_at(0, 4)
+    if start == _OLE_START:
         raise InvalidFile(f"{path} is an old or password-protected workbook. Save it as .xlsx without a password.")
-    if suffix in _WORKBOOKS or start.startswith(_ZIP_START):
+    if suffix in _WORKBOOKS or start == _ZIP_START:
         from jalon.specs.tables.workbook import read_workbook
 
         return read_workbook(path, snapshot, expected)

@@ -1,7 +1,9 @@
 """Batches on files as people save them, on SQLite tables, and on a program's own rows."""
 
+import asyncio
 import dataclasses
 import sqlite3
+import sys
 from contextlib import closing
 from datetime import date, datetime
 from decimal import Decimal
@@ -231,6 +233,18 @@ async def test_a_query_keeps_its_order_and_can_change_nothing(world, shop_db, tm
     assert sql(out, "SELECT id, state FROM results") == [("bad", "skipped"), (2, "done"), (1, "done")]
     assert sql(out, "PRAGMA table_info(results)")[0][2] == "INTEGER"
     assert shop_db.read_bytes() == content and not (tmp_path / "copy").exists()
+
+
+async def test_reading_a_database_that_the_program_has_open_costs_it_no_lock(world, shop_db):
+    with closing(sqlite3.connect(shop_db, isolation_level=None)) as ours:
+        ours.execute("PRAGMA journal_mode=wal")
+        ours.execute('DELETE FROM "my orders" WHERE id = 13')
+        async with world.engine() as engine:
+            await engine.batch(bill, shop_db, out=shop_db)
+        # A process that finds itself the last to have it open removes the log, from under any that has lost its lock.
+        visit = "import sqlite3, sys; db = sqlite3.connect(sys.argv[1]); db.execute('PRAGMA table_info(x)'); db.close()"
+        await (await asyncio.create_subprocess_exec(sys.executable, "-c", visit, shop_db)).wait()
+        assert shop_db.with_name(f"{shop_db.name}-wal").exists() and len(SEEN) == 2
 
 
 async def test_the_rows_of_another_table_dont_pass_for_those_that_ran(world, shop_db):
