@@ -9,6 +9,7 @@ from formats.restoring import on_both_stores, restore
 
 import jalon
 from jalon.journal.format.entries import Target
+from jalon.statemachine.batches import identity
 from jalon.statemachine.core.engine import loading
 from jalon.testing import Engine, Script
 
@@ -46,6 +47,8 @@ def test_a_loop_over_a_set_keeps_the_order_that_its_fixed_hash_seed_gave_it(flow
     assert project.effects == []
 
 
-async def test_rows_keep_their_keys(flow):
+async def test_rows_keep_their_keys(flow, monkeypatch):
+    # As for a batch that version 1 began. The keys of a new one have a mark in front, for how it reads headers.
+    monkeypatch.setattr(identity, "with_naming", lambda reader, spec: spec)
     async with Engine("rows.db") as engine:
         assert await make_values.row_ids(engine, flow) == json.loads((FOLDER / "row_ids.json").read_text())
