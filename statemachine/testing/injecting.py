@@ -2,12 +2,14 @@
 
 import asyncio
 import contextvars
+import threading
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, ClassVar, Final
 
 from jalon.journal.errors import OwnershipLost
 from jalon.journal.lease import Lease
+from jalon.journal.rows import RunRow
 from jalon.journal.store.store import Store
 from jalon.statemachine.core.errors import Refused
 from jalon.statemachine.testing.crashable import DiskFull
@@ -46,6 +48,7 @@ class Injector:
     async def process(self) -> AsyncIterator[CrashableEngine]:
         """One process. Afterwards `is_process_lost` says whether it died, or had a run taken from it."""
         self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
+        self._thread = threading.current_thread()
         try:
             async with self.environment.process(self.is_fatal) as engine:
                 self.engine = engine
@@ -113,14 +116,25 @@ class Injector:
         if kind == "failed write":
             engine.store.failures_due = self.count_failures()
         elif kind == "takeover":
-            self._usurper = Store(self.environment.connect())
-            with self._usurper.writing():
-                self.usurped = self._usurper.claim(row)
-            # A stop would wait, in real time, for a new owner that never acts.
-            for errand in self.errands:
-                self._loop.call_soon_threadsafe(errand.cancel)
+            return self._take_over(row)
         else:
             self.start_errand(self._try_to_act(engine, row.id, kind))
+        return True
+
+    def _take_over(self, row: RunRow) -> bool:
+        store = Store(self.environment.connect())
+        try:
+            # A step's thread mustn't wait for a commit, since the commit's own point waits for that thread.
+            with store.writing(wait=threading.current_thread() is self._thread):
+                # It is read again, since a commit may have come between.
+                self.usurped = store.claim(store.run(row.id) or row)
+        except BlockingIOError:
+            store.db.close()
+            return False
+        self._usurper = store
+        # A stop would wait, in real time, for a new owner that never acts.
+        for errand in self.errands:
+            self._loop.call_soon_threadsafe(errand.cancel)
         return True
 
     async def _try_to_act(self, engine: CrashableEngine, run_id: str, kind: str) -> None:

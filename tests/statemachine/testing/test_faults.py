@@ -64,6 +64,13 @@ async def test_each_kind_of_fault_really_falls(kind, trace, monkeypatch):
     assert trace in " ".join(events)
 
 
+async def test_a_takeover_on_a_slow_steps_thread_doesnt_deadlock_with_a_commit(monkeypatch):
+    monkeypatch.setattr("jalon.statemachine.testing.simulation.Environment.thread_patience_seconds", 0)
+    for _ in range(30):
+        await run_with_faults(refund(5), ["takeover at step 2, point 0"], script=APPROVES, resources=(bank := []))
+        assert sorted(bank) == [1, 5]
+
+
 @jalon.step(effect="idempotent")
 async def credit(number: int) -> None:
     # It says that it is idempotent, and only the fourth is not.
