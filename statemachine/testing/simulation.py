@@ -126,8 +126,11 @@ class _StepThreads(StepThreads):
                 loop.call_soon(count_down, left - 1)
                 return
             self._needs_loop = Future()
+            # Callbacks run in order, so by this one the loop has been told of the step's end.
+            told: Future[None] = Future()
+            own[0].add_done_callback(lambda _: told.set_result(None))
             released.set_result(None)
-            self._wait_for(own[0])
+            self._wait_for(told)
 
         loop.call_soon_threadsafe(count_down, turns)
         self.note_waiting_for_loop()
