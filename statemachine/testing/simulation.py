@@ -168,6 +168,9 @@ class _CrashableHost(RepeatableHost):
         def blocking(*args: Any, **kwargs: Any) -> Any:
             if turns := count_turns():
                 self.threads.hold(self._loop, turns)
+                # It was given up while it was held, as a race's loser is, so it never starts.
+                if current().is_over:
+                    return None
             return watched(*args, **kwargs)
 
         return awaiting if inspect.iscoroutinefunction(watched) else blocking

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from properties import nodes
 from properties.generating import WORKFLOWS
-from properties.nodes import Child, Embed, Finally, Group, Race, Request, Series, Sleep, Step
+from properties.nodes import Catch, Child, Embed, Finally, Group, Race, Request, Series, Sleep, Step
 from properties.outside import Outside
 from properties.searching import search, seeded
 from properties.simulation import COUNTED_ENTRIES, Schedule, simulate
@@ -105,3 +105,11 @@ def test_a_race_that_a_former_owner_saw_end_may_end_otherwise_for_the_next():
     schedule = Schedule(faults, pauses=(0, 1), picks=(1,), company=(Race((Step(), Sleep(seconds=1))),))
     counts = simulate(Series((Step(), Request())), schedule)
     assert (counts["takeover"], counts["ended done"]) == (1, 2)
+
+
+def test_a_delayed_sync_step_that_has_lost_its_race_is_not_started():
+    late = Series((Step(effect="none", is_sync=True), Step()))
+    tree = Race((Request(), Race((Request(), Request(timeout=1), late))))
+    faults = ("crash at point 0", "crash at point 3", "crash at point 11", "delay step 2 by 1")
+    company = (Catch((Step(reconciles=True, refusals=1), Step())),)
+    assert simulate(tree, Schedule(faults=faults, pauses=(0,), picks=(0,), stays=True, company=company))["delay"]
