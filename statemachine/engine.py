@@ -286,9 +286,14 @@ class Engine(core.Engine):
         # A program's numbers are written with a point.
         decimal = decimal or (None if path else ".")
         options = spec.read_options(
-            delimiter=delimiter, decimal=decimal, date_format=date_format, columns=columns or None
+            delimiter=delimiter,
+            decimal=decimal,
+            date_format=date_format,
+            columns=columns or None,
+            table=table,
+            sql=sql,
+            no_totals=bool(no_totals),
         )
-        options |= spec.read_options(table=table, sql=sql, no_totals=bool(no_totals))
         asked = spec.PassSpec(
             spec.batch_id(name),
             job,

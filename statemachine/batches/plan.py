@@ -144,7 +144,9 @@ class Checker:
             # People add amounts up in a sheet, which has only floats.
             with suppress(ArithmeticError):
                 return float(value) if Decimal(value) == Decimal(f"{float(Decimal(value)):.15g}") else value
-        return value if value is not None else None if row.cells[column] == "" else row.cells[column]
+        if value is not None:
+            return value
+        return None if row.cells[column] == "" else row.cells[column]
 
     def _key_of(self, row: Row, column: str, arguments: dict[str, Any]) -> str:
         """As converted, if it is an argument too: `1000` and `1000.0` are then one key."""

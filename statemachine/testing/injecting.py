@@ -82,8 +82,9 @@ class Injector:
             if self._due and self._due[0].step == len(self._steps):
                 self._passed = 0
         # Each attempt of it is late, or a crash would undo the delay.
-        if delay := self._delays.get(self._steps[key]):
-            self.dealt += [(delay, name)] * ((delay, name) not in self.dealt)
+        delay = self._delays.get(self._steps[key])
+        if delay and (delay, name) not in self.dealt:
+            self.dealt.append((delay, name))
         return delay.size * _TURNS_A_DELAY if delay else 0
 
     def is_fatal(self, point: Point) -> bool:
