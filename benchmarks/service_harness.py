@@ -1,6 +1,7 @@
 """What both engines' service benchmarks share: a client in this process, and a server in another.
 
-python service_on_jalon.py FILE|URL    prints one JSON object
+python service_on_jalon.py FILE|URL            prints one JSON object
+python service_on_jalon.py FILE|URL SERVERS    the same, for queued runs alone, with that many serving processes
 """
 
 import asyncio
@@ -12,7 +13,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any, Protocol
@@ -79,32 +80,37 @@ async def _queued_by_tasks(client: Client) -> float:
         return now() - began
 
 
-def _processor_seconds(pid: int) -> float:
+def processor_seconds(pid: int) -> float:
     return sum(int(file.read_text().split()[0]) for file in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
 
 def _idle_share(pid: int) -> float:
-    before = _processor_seconds(pid)
+    before = processor_seconds(pid)
     time.sleep(IDLE_SECONDS)
-    return (_processor_seconds(pid) - before) / IDLE_SECONDS
+    return (processor_seconds(pid) - before) / IDLE_SECONDS
+
+
+def _start_server(db: str) -> subprocess.Popen[bytes]:
+    server = subprocess.Popen([sys.executable, sys.argv[0], db, "serve"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert server.stdout and b"ready\n" in iter(server.stdout.readline, b"")
+    return server
 
 
 def main(serve: Callable[[str], None], connect: Callable[[str], Client]) -> None:
     db, *role = sys.argv[1:]
-    if role:
+    if role == ["serve"]:
         return serve(db)
-    with subprocess.Popen(
-        [sys.executable, *sys.argv, "serve"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as server:
-        assert server.stdout and b"ready\n" in iter(server.stdout.readline, b"")
-        client = connect(db)
-        measures = {
-            "start": median(_wait_after_start(client, f"start-{trial}") for trial in range(TRIALS)),
-            "signal": median(_wait_after_signal(client, f"signal-{trial}") for trial in range(TRIALS)),
-            "idle": _idle_share(server.pid),
-            "queued": _queued(client, 1),
-            "queued_by_threads": _queued(client, THREADS),
-            "queued_by_tasks": asyncio.run(_queued_by_tasks(client)),
-        }
+    with ExitStack() as stack:
+        servers = [stack.enter_context(_start_server(db)) for _ in range(int(role[0]) if role else 1)]
+        client, measures = connect(db), {}
+        if not role:
+            measures = {
+                "start": median(_wait_after_start(client, f"start-{trial}") for trial in range(TRIALS)),
+                "signal": median(_wait_after_signal(client, f"signal-{trial}") for trial in range(TRIALS)),
+                "idle": _idle_share(servers[0].pid),
+                "queued": _queued(client, 1),
+                "queued_by_threads": _queued(client, THREADS),
+            }
+        measures["queued_by_tasks"] = asyncio.run(_queued_by_tasks(client))
     print(json.dumps(measures), flush=True)
     os._exit(0)

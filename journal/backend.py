@@ -79,6 +79,13 @@ class Coordinator:
 
     def announce_message(self, owner: str) -> None: ...
 
+    def join_workers(self, kind: str) -> None:
+        """Take turns to be on duty with the workers of this kind, which can run the same things."""
+
+    def has_been_on_duty(self) -> bool:
+        """Whether this worker has had a turn to look for the runs of dead owners, since it last asked."""
+        return True
+
     def set_inbox_watermark(self, run_id: str, now: int) -> None:
         """Record that the inbox was read up to `now`, so that a slower clock can't date a later answer before that."""
 
@@ -136,8 +143,6 @@ class Database(ABC):
     fails_fast = False
     # True while such a wait has lasted longer than STALL_SECONDS.
     is_stalled = False
-    # Selects a run's entries, newest first, going back at least to the entry before its last summary.
-    newest_first = "SELECT seq, CAST(body AS BLOB), hash FROM entries WHERE run_id = :run ORDER BY seq DESC"
 
     @classmethod
     @abstractmethod

@@ -140,6 +140,13 @@ class Journal:
         for notification in self._notifications.values():
             notification.set()
 
+    def join_workers(self, kind: str) -> None:
+        """Take turns to be on duty with the workers of this kind. Call it before listening for work."""
+        self._store.coordinator.join_workers(kind)
+
+    def has_been_on_duty(self) -> bool:
+        return self._store.coordinator.has_been_on_duty()
+
     async def pick(self, rows: Sequence[RunRow], most: int) -> list[RunRow]:
         """Choose up to `most` of these runs to claim, skipping those that another worker is about to claim."""
         if not self.is_distributed:

@@ -1,5 +1,6 @@
 """The hash chain: each link is SHA-256, or its HMAC, over the link before it and the entry's stored JSON."""
 
+import functools
 import hmac
 import os
 from collections.abc import Iterable
@@ -39,13 +40,16 @@ class Chain:
         return None if link == head else count + 1
 
 
+_chain_with: Final = functools.lru_cache(maxsize=4)(Chain)
+
+
 def chain_for_new_runs() -> Chain:
-    return Chain(os.fsencode(os.environ.get(KEY_VARIABLE, "")))
+    return _chain_with(os.fsencode(os.environ.get(KEY_VARIABLE, "")))
 
 
 def chain_of(run_id: str, key_id: str) -> Chain:
     """Return the chain, keyed or plain, that a run began with. Raises KeyNeeded if this process lacks its key."""
-    chain = chain_for_new_runs() if key_id else Chain()
+    chain = chain_for_new_runs() if key_id else _chain_with(b"")
     if chain.key_id != key_id:
         raise KeyNeeded(ask_for_key(f"Run {run_id}", key_id))
     return chain

@@ -72,6 +72,7 @@ class PostgresMaintenance(Maintenance):
     def _forget_leftovers(self) -> None:
         self.db.execute("DELETE FROM commits WHERE at < now() - interval '30 days'")
         self.db.execute("DELETE FROM offers WHERE until < now() - interval '1 day'")
+        self.db.execute("DELETE FROM duties WHERE taken_at < now() - interval '1 day'")
 
     def _copy_to(self, draft: Path) -> int:
         def copy_all() -> int:

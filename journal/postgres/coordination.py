@@ -49,6 +49,12 @@ class PostgresCoordinator(Coordinator):
     def announce_message(self, owner: str) -> None:
         self._db.execute("SELECT pg_notify('jalon_letters', ?)", (owner,))
 
+    def join_workers(self, kind: str) -> None:
+        self._heartbeat.duty.join(kind)
+
+    def has_been_on_duty(self) -> bool:
+        return self._heartbeat.duty.has_been_on()
+
     def set_inbox_watermark(self, run_id: str, now: int) -> None:
         self._db.execute("UPDATE runs SET heard_until = ? WHERE id = ?", (now, run_id))
 
@@ -57,8 +63,8 @@ class PostgresCoordinator(Coordinator):
         return max((at or 0 for (at,) in self._db.execute(query, (id_list(run_ids),))), default=0)
 
     def pick(self, rows: Sequence[RunRow], most: int) -> list[RunRow]:
-        # The same notification woke the other workers, so leave them their share.
-        share = min(most, math.ceil(len(rows) / max(self.count_workers(), 1)))
+        # The same notification woke the others on duty, so leave them their share.
+        share = min(most, math.ceil(len(rows) / (self._heartbeat.duty.others + 1)))
         values = {"ids": [row.id for row in rows], "epochs": [row.epoch for row in rows], "most": share}
         picked = {run_id for (run_id,) in self._db.execute(_PICK, values)}
         return [row for row in rows if row.id in picked]

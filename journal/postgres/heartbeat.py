@@ -17,6 +17,7 @@ from jalon.journal.errors import JournalError
 from jalon.journal.lease import uptime
 from jalon.journal.locks import Locks, new_owner_name
 from jalon.journal.postgres.connection import Connection
+from jalon.journal.postgres.duty import Duty
 from jalon.journal.postgres.errors import NoHeartbeat
 from jalon.journal.postgres.outage import TICK_SECONDS, Outage
 from jalon.journal.postgres.reconnect import QUIET_SECONDS, ReconnectingConnection
@@ -44,6 +45,7 @@ class Heartbeat:
         # Each owner also holds a file lock, so that processes on its machine see its death at once and for certain.
         self.locks = Locks(Path(f"{server.location.path}.locks"))
         self.owner: str | None = None
+        self.duty = Duty()
         self.is_closed = False
         self._outage = Outage(lambda: self.is_closed)
         # A silent connection must be noticed while there is still time to renew the lease on a new one.
@@ -137,18 +139,23 @@ class Heartbeat:
     def _serve(self, connection: Connection, wakeups: socket.socket) -> None:
         connection.is_listening = True
         topics: set[Topic] = set()
+        # A new session subscribes to everything at first, which also gives a worker's session its name.
+        self.duty.is_on = True
         while not self.is_closed:
-            for topic in self._listeners.copy().keys() - topics:
+            wanted = {topic for topic in self._listeners.copy() if self.duty.is_on or HEARD_AS[topic] != "work"}
+            for topic in wanted - topics:
                 self._subscribe(connection, topic)
-                topics.add(topic)
-            delay = self._renew_if_due(connection)
+            for topic in topics - wanted:
+                connection.execute(f"UNLISTEN {_CHANNELS[topic]}".encode())
+            topics, was_on_duty = wanted, self.duty.is_on
+            delay = min(self._renew_if_due(connection), self.duty.ask_if_due(connection))
             self._outage.end(is_over=True)
             self._reconnecting.timeout_factor = 1
             for notice in connection.notifies(timeout=0):
                 for topic in topics:
                     if notice.channel == _CHANNELS[topic] and (topic != "letters" or notice.payload == self.owner):
                         self._listeners[topic]()
-            _sleep(wakeups, delay, connection)
+            _sleep(wakeups, delay if self.duty.is_on == was_on_duty else 0, connection)
 
     def _subscribe(self, connection: Connection, topic: Topic) -> None:
         connection.execute(f"LISTEN {_CHANNELS[topic]}".encode())

@@ -46,6 +46,8 @@ TABLES: Final = {
     "inbox": f"number {_SERIAL} PRIMARY KEY, run_id {_ID}, body text NOT NULL",
     "plans": f"batch {_ID}, number bigint, pass_id {_ID}, data bytea NOT NULL, PRIMARY KEY (batch, number)",
     "owners": "name text PRIMARY KEY, renewed_at timestamptz NOT NULL, lease interval NOT NULL",
+    "duties": """kind text, place smallint, holder text NOT NULL, taken_at timestamptz NOT NULL,
+        PRIMARY KEY (kind, place)""",
     "commits": "writer text PRIMARY KEY, number bigint NOT NULL, at timestamptz NOT NULL",
     "offers": f"""run_id {_ID} PRIMARY KEY, batch {_ID}, purpose text NOT NULL, gap_us bigint NOT NULL,
         until timestamptz NOT NULL""",
@@ -69,7 +71,17 @@ TABLES: Final = {
         state text NOT NULL, owner text, serial bigint NOT NULL, origin text, check_at bigint,
         has_begun smallint NOT NULL, PRIMARY KEY (run_id, place)""",
 }
-_ADDED_TABLES: Final = ("tags", "run_texts", "tokens", "signal_keys", "chunks", "served", "endings", *limiters.TABLES)
+_ADDED_TABLES: Final = (
+    "tags",
+    "run_texts",
+    "tokens",
+    "signal_keys",
+    "chunks",
+    "served",
+    "endings",
+    "duties",
+    *limiters.TABLES,
+)
 _ADDED_INDEXES: Final = {
     "runs_by_workflow": "runs (state, workflow, wake_at, number)",
     "runs_streamed": "runs (has_chunks) WHERE has_chunks = 1",

@@ -52,18 +52,29 @@ _FOR_EVER: Final = 2**62
 
 
 def ready(
-    reader: Reader, now: int, *, limit: int = NO_LIMIT, takes_reserved: bool = True, with_served: bool = False
+    reader: Reader,
+    now: int,
+    *,
+    limit: int = NO_LIMIT,
+    takes_reserved: bool = True,
+    with_served: bool = False,
+    with_interrupted: bool = True,
 ) -> list[RunRow]:
     """List the interrupted runs, then at most `limit` due ones. A pass that can continue replaces its batch's rows."""
     values = {"now": now, "limit": limit, "free": _FOR_EVER if takes_reserved else now}
     due = _due(reader, "batch IS NULL" + ("" if with_served else " AND served IS NULL"), "runs_by_state", values)
-    rows = (row for row in (*left_unfinished(reader, now), *due) if with_served or not row.served)
+    unfinished = left_unfinished(reader, now, with_interrupted=with_interrupted)
+    rows = (row for row in (*unfinished, *due) if with_served or not row.served)
     return list({row.id: row for row in rows if not row.is_owned}.values())
 
 
-def left_unfinished(reader: Reader, now: int) -> list[RunRow]:
-    """List the ready runs that no wake time leads to: those whose owner died, and the work that batches have."""
-    under_way = _select(reader, f"{_UNDER_WAY} UNION {_PASSES_TO_WAKE}", {"now": now})
+def left_unfinished(reader: Reader, now: int, *, with_interrupted: bool = True) -> list[RunRow]:
+    """List the ready runs that no wake time leads to: those whose owner died, and the work that batches have.
+
+    To find the interrupted ones, it reads every run that is under way.
+    """
+    numbers = f"{_UNDER_WAY} UNION {_PASSES_TO_WAKE}" if with_interrupted else _PASSES_TO_WAKE
+    under_way = _select(reader, numbers, {"now": now})
     return [row for row in (*under_way, *_unwatched_rows(reader, now)) if not row.is_owned]
 
 
@@ -156,7 +167,7 @@ def offered(reader: Reader) -> list[RunRow]:
 def _unwatched_rows(reader: Reader, now: int) -> Iterator[RunRow]:
     """Yield the rows with work to do that their batch's latest pass won't notice, since it is parked or has ended."""
     for batch, state in reader.db.execute(_IDLE_BATCHES, {"now": now}).fetchall():
-        rows = row_news(reader, batch, now, None)
+        rows = row_news(reader, batch, now)
         yield from (row for row in rows if state != "waiting" or row.state == "running")
 
 
@@ -167,8 +178,11 @@ def passes_over(reader: Reader, run_ids: Sequence[str]) -> list[str]:
     return [run_id for (run_id,) in reader.db.execute(f"SELECT id FROM runs WHERE pass_of IN ({batches})", (given,))]
 
 
-def row_news(reader: Reader, batch: str, now: int, since: int | None) -> list[RunRow]:
-    """List a batch's rows that are under way or due and, unless `since` is None, those that changed after it."""
-    values = {"batch": batch, "now": now, "since": since, "free": _FOR_EVER}
-    changed = "" if since is None else "UNION SELECT number FROM runs WHERE batch = :batch AND updated_at > :since"
-    return _select(reader, f"{_UNDER_WAY} UNION {_DUE} {changed}", values)
+def row_news(reader: Reader, batch: str, now: int) -> list[RunRow]:
+    """List a batch's rows that are under way or due."""
+    return _select(reader, f"{_UNDER_WAY} UNION {_DUE}", {"batch": batch, "now": now, "free": _FOR_EVER})
+
+
+def changed_rows(reader: Reader, batch: str, since: int) -> Iterator[str]:
+    """Yield the ids of a batch's rows that changed after a time."""
+    return (id for (id,) in reader.db.execute("SELECT id FROM runs WHERE batch = ? AND updated_at > ?", (batch, since)))

@@ -34,6 +34,9 @@ _LOG_PAGES: Final = 450
 # A commit of this many entries would fill that log at once, so that every page was written twice.
 _MANY_ROWS: Final = 200
 _LONG_LOG_PAGES: Final = 4000
+# A commit of this many entries changes more pages than SQLite caches, and would write some of them several times.
+_VERY_MANY_ROWS: Final = 2000
+_LARGE_CACHE_KIB: Final = 16_000
 # Pages are small because one step's commit writes about four of them, however little of each it changes.
 _PAGE_BYTES: Final = 2048
 # Rows are inserted in groups, since each statement pays to set up its trigger and to take the GIL back.
@@ -63,7 +66,7 @@ class SqliteDatabase(Database):
         self._usual_sync: int | None = None
         # Commits that don't sync would otherwise bring the checkpoints closer, and each of those syncs three times.
         self._has_skipped_sync = False
-        self._is_closed = self._has_long_log = False
+        self._is_closed = self._has_long_log = self._has_large_cache = False
         self._guard = Guard.acquire(location.path)
         try:
             self.conn = _open_journal(location, locks, self.living) if is_first else connect(location.path)
@@ -79,7 +82,7 @@ class SqliteDatabase(Database):
     def open(cls, location: Location) -> Self:
         locks = Locks(Path(f"{location.path}.locks"))
         forks.require_usable(location.path)
-        with _explaining_errors(location):
+        with _explaining_errors(location), forks.held_off(locks, location.path):
             _ensure_file(location, locks)
             db = cls(location, locks, is_first=True)
             try:
@@ -90,7 +93,7 @@ class SqliteDatabase(Database):
         return db
 
     def another(self, cancelled: threading.Event | None = None) -> Self:
-        with self.explaining_errors():
+        with self.explaining_errors(), forks.held_off(object(), self.location.path):
             self.require_same_files()
             return type(self)(self.location, self.locks, is_first=False)
 
@@ -98,12 +101,12 @@ class SqliteDatabase(Database):
         if self._is_closed:
             return
         self._is_closed = True
-        forks.end(self)
         self.coordinator.close()
-        with suppress(JournalError, OSError):
-            self.require_same_files()
-        self._guard.drop_owner(self.owner or "")
-        self._guard.release(self.conn.close)
+        with forks.held_off(self, self.location.path):
+            with suppress(JournalError, OSError):
+                self.require_same_files()
+            self._guard.drop_owner(self.owner or "")
+            self._guard.release(self.conn.close)
         self._write_lock.disown()
         if self._is_first:
             self.locks.close()
@@ -138,16 +141,15 @@ class SqliteDatabase(Database):
     @contextmanager
     def reading(self) -> Iterator[None]:
         self.require_same_files()
-        try:
-            forks.begin(self, self.location.path)
-            with _transaction(self.conn, "BEGIN"):
-                yield
-        finally:
-            forks.end(self)
+        with forks.held_off(self, self.location.path), _transaction(self.conn, "BEGIN"):
+            yield
 
     def writing(self, *, wait: bool = True) -> AbstractContextManager[None]:
         if self._guard.problem:
             self.require_same_files()
+        return _Writing(self, self._write_lock, wait)
+
+    def begin_writing(self, wait: bool) -> None:
         if wait != self._waits:
             # With no write-ahead log, even a commit waits for readers. With one, only BEGIN waits, and is retried.
             patience_ms = _BRIEFLY_MS if self._guard.has_log else _BUSY_SECONDS * 1000
@@ -155,7 +157,7 @@ class SqliteDatabase(Database):
             self._waits = wait
         if (self.must_sync or not self._guard.has_log) != (self._usual_sync is None):
             self._switch_sync()
-        return _Writing(self, self._write_lock, wait)
+        self.conn.execute("BEGIN IMMEDIATE")
 
     def _switch_sync(self) -> None:
         """NORMAL never damages a write-ahead log. A power cut may only lose its last commits."""
@@ -186,6 +188,9 @@ class SqliteDatabase(Database):
         if self._has_long_log != (is_many := len(rows) >= _MANY_ROWS or self._has_skipped_sync):
             self.conn.execute(f"PRAGMA wal_autocheckpoint = {_LONG_LOG_PAGES if is_many else _LOG_PAGES}").fetchall()
             self._has_long_log = is_many
+        if len(rows) >= _VERY_MANY_ROWS and not self._has_large_cache:
+            self.conn.execute(f"PRAGMA cache_size = -{_LARGE_CACHE_KIB}")
+            self._has_large_cache = True
         for start in range(0, len(rows), _ROWS_PER_INSERT):
             values: list[object] = []
             for run_id, seq, body, link in (some := rows[start : start + _ROWS_PER_INSERT]):
@@ -320,7 +325,7 @@ class _Writing:
             return False
         try:
             forks.begin(self._db, self._db.location.path)
-            self._db.conn.execute("BEGIN IMMEDIATE")
+            self._db.begin_writing(self._wait)
         except sqlite3.OperationalError as error:
             # An ordinary SQLite client knows nothing of our lock, and may stay in its transaction for long.
             if _code_of(error) != sqlite3.SQLITE_BUSY:

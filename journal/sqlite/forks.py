@@ -1,12 +1,15 @@
-"""Making `fork` wait until no transaction is open.
+"""Making `fork` wait until no thread is using a journal's connection.
 
 SQLite remembers which locks its process holds. A child that was forked during a transaction believes for ever that the
-lock is taken, so its own connections to that file would wait for a writer that doesn't exist.
+lock is taken, so its own connections to that file would wait for a writer that doesn't exist. One that was
+forked during any other call into SQLite may inherit a mutex that nobody will release.
 """
 
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Final
 
@@ -15,7 +18,7 @@ from jalon.journal.errors import JournalError
 _PATIENCE_SECONDS: Final = 1.0
 _PAUSE_SECONDS: Final = 0.0002
 
-# The connections that are in a transaction. No lock guards these, since an interrupt could leave one held.
+# The connections that are in use. No lock guards these, since an interrupt could leave one held.
 _busy: dict[object, Path] = {}
 # The threads that are about to fork, each with the journals whose transactions didn't end in time.
 _forking: dict[int, set[Path]] = {}
@@ -32,6 +35,15 @@ def begin(connection: object, journal: Path) -> None:
 
 def end(connection: object) -> None:
     _busy.pop(connection, None)
+
+
+@contextmanager
+def held_off(connection: object, journal: Path) -> Iterator[None]:
+    try:
+        begin(connection, journal)
+        yield
+    finally:
+        end(connection)
 
 
 def require_usable(journal: Path) -> None:

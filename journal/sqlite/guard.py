@@ -52,6 +52,7 @@ class Guard:
         self._paths = [path, f"{path}-wal", f"{path}-shm"]
         self._descriptors = [os.open(path, os.O_RDONLY)]
         self._identities = [_identify(self._descriptors[0])]
+        self._file_set: int | None = None
         self._connections = 0
         self._owners: set[str] = set()
         self._seen: tuple[object, object] = (None, None)
@@ -85,7 +86,7 @@ class Guard:
             )
 
     def _reset(self, path: str) -> None:
-        self.problem, self.must_leave_log, self._seen = None, False, (None, None)
+        self.problem, self.must_leave_log, self._seen, self._file_set = None, False, (None, None), None
         self._paths = [path, f"{path}-wal", f"{path}-shm"]
         if self._identities[1:] != list(map(_identify, self._paths[1:])):
             while self.has_log:
@@ -94,10 +95,19 @@ class Guard:
 
     def _is_mixed(self) -> bool:
         """Whether another process has one of these three files open, but with others than are now on disk beside it."""
-        locked = [_find_lock(self._descriptors[0], _FILE_SETS)]
-        with suppress(OSError), open(self._paths[1], "rb") as log:
-            locked.append(_find_lock(log.fileno(), _FILE_SETS))
-        return bool(set(locked) - {None, _byte_for(list(map(_identify, self._paths)), _FILE_SETS)[0]})
+        locked = {_find_lock(self._descriptors[0], _FILE_SETS), self._file_set_of_log()}
+        return bool(locked - {None, _byte_for(list(map(_identify, self._paths)), _FILE_SETS)[0]})
+
+    def _file_set_of_log(self) -> int | None:
+        """The byte that is locked in the log which is now on disk. It says which three files that log is open with."""
+        try:
+            log = os.open(self._paths[1], os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            return None
+        try:
+            return _find_lock(log, _FILE_SETS)
+        finally:
+            os.close(log)
 
     @property
     def has_log(self) -> bool:
@@ -117,6 +127,7 @@ class Guard:
             ours = _byte_for(self._identities, _FILE_SETS)
             for descriptor, where in ((file, _CONNECTED), (index, _INDEX_IN_USE), (file, ours), (log, ours)):
                 _set_lock(descriptor, where, fcntl.F_RDLCK)
+            self._file_set = ours[0]
             # Only now can nobody delete it.
             self._refuse_if_index_is_stale()
             self.check()
@@ -127,18 +138,22 @@ class Guard:
             return self.problem
         # The checkpoints are read first, so that one which changes the file is never taken for one already seen.
         (was, checkpoints_then), checkpoints = self._seen, self._read_checkpoints()
-        statuses = [_stat(path) for path in self._paths[: len(self._identities)]]
-        for path, status, identity in zip(self._paths, statuses, self._identities, strict=False):
+        file = _stat(self._paths[0])
+        for place, identity in enumerate(self._identities):
+            # Since Linux 6.13, a write that follows a `stat` must log a finer timestamp, which adds a tenth to a step.
+            if place == 1 and self._file_set is not None and self._file_set == self._file_set_of_log():
+                continue
+            status = _stat(self._paths[place]) if place else file
             if not status or (status.st_dev, status.st_ino) != identity:
                 self.must_leave_log = not os.fstat(self._descriptors[0]).st_nlink
-                self.problem = f"{path} was {'replaced' if status else 'deleted or moved'}"
+                self.problem = f"{self._paths[place]} was {'replaced' if status else 'deleted or moved'}"
                 return self.problem
-        assert statuses[0]
-        self._seen = (content := (statuses[0].st_size, statuses[0].st_mtime_ns)), checkpoints
+        assert file
+        self._seen = (content := (file.st_size, file.st_mtime_ns)), checkpoints
         # Only a checkpoint should write to the file, and it updates the log's index before and after it does.
         if content != was and (checkpoints := self._read_checkpoints()):
             _, copied, attempted = checkpoints
-            if not statuses[0].st_size or (checkpoints == checkpoints_then and copied == attempted):
+            if not file.st_size or (checkpoints == checkpoints_then and copied == attempted):
                 self.problem, self.must_leave_log = f"{self._paths[0]} was written over or touched", True
         return self.problem
 
@@ -230,9 +245,11 @@ def _set_lock(descriptor: int, where: Range, kind: int) -> bool:
 
 def _find_lock(descriptor: int, where: Range) -> int | None:
     """Return the start of a lock in this range that is held through another descriptor, if there is one."""
-    with suppress(OSError):
-        if _GET_LOCK:
-            found = fcntl.fcntl(descriptor, _GET_LOCK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, *where, 0))
-            kind, _, start, _, _ = _FLOCK.unpack(found)
-            return None if kind == fcntl.F_UNLCK else int(start)
-    return None
+    if not _GET_LOCK:
+        return None
+    try:
+        found = fcntl.fcntl(descriptor, _GET_LOCK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, *where, 0))
+    except OSError:
+        return None
+    kind, _, start, _, _ = _FLOCK.unpack(found)
+    return None if kind == fcntl.F_UNLCK else int(start)

@@ -21,7 +21,7 @@ SIDE_TABLES = {"requests": "id", "tags": "name", "signal_keys": "key"}
 def index_creation(
     db: Executor, run_id: str, created: e.RunCreated, head: bytes, owner: str | None = None, epoch: int = 0
 ) -> bool:
-    """Give a run its row, before its first entry. False if the id is taken."""
+    """Give a run its row, as of its first entry, whose hash is `head`. False if the id is taken."""
     workflow = without_nul(created.workflow)
     given = (run_id, created.name, workflow, created.at, created.key_id, created.batch, created.pass_of)
     code, tags = (
@@ -34,9 +34,9 @@ def index_creation(
     )
     inserted = db.execute(
         "INSERT INTO runs (id, name, workflow, created_at, key_id, batch, pass_of, head, owner, epoch, wake_at, served,"
-        " version, tags, priority, starts_at, debounce, state, final, seq)"
-        " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'pending', 0, 0) ON CONFLICT (id) DO NOTHING",
-        (*given, head, owner, epoch, wake_at, code.served_name, code.version, tags, *order),
+        " version, tags, priority, starts_at, debounce, updated_at, state, final, seq)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'pending', 0, 1) ON CONFLICT (id) DO NOTHING",
+        (*given, head, owner, epoch, wake_at, code.served_name, code.version, tags, *order, created.at),
     ).rowcount
     if not inserted:
         return False

@@ -1,7 +1,7 @@
 """Reading runs, entries, requests and inboxes from a journal."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -24,8 +24,13 @@ _RUN_COLUMNS: Final = (
 
 UNENDED: Final = """(state IN ('pending', 'running', 'waiting') OR reason = 'interrupted'
     OR id IN (SELECT run_id FROM requests WHERE state = 'open'))"""
-_SUMMARY: Final = b'{"type":"history_summed"'
-_SUMMARY_BYTES: Final = len(_SUMMARY)
+_SUMMARY: Final = '{"type":"history_summed"'
+# It begins with the entry before the summary, whose hash the summary's follows from.
+_FROM_LAST_SUMMARY: Final = f"""
+    SELECT seq, CAST(body AS BLOB), hash FROM entries WHERE run_id = :run AND seq >= coalesce((
+        SELECT seq - 1 FROM entries WHERE run_id = :run AND substr(body, 1, {len(_SUMMARY)}) = '{_SUMMARY}'
+        ORDER BY seq DESC LIMIT 1), 0) ORDER BY seq
+"""
 
 
 class Reader:
@@ -135,13 +140,11 @@ class Reader:
 
     def _since_summary(self, run_id: str) -> tuple[list[tuple[bytes, bytes]], tuple[int, bytes] | None]:
         """Return the entries from the last summary on, and the number and hash of the entry before them."""
-        bodies: list[tuple[bytes, bytes]] = []
-        with closing(self.db.execute(self.db.newest_first, {"run": run_id})) as newest_first:
-            for _, body, link in newest_first:
-                bodies.append((body, link))
-                if body[:_SUMMARY_BYTES] == _SUMMARY and (before := newest_first.fetchone()):
-                    return bodies[::-1], (before[0], before[2])
-        return bodies[::-1], None
+        rows = self.db.execute(_FROM_LAST_SUMMARY, {"run": run_id}).fetchall()
+        bodies = [(body, link) for _, body, link in rows]
+        if len(rows) > 1 and bodies[1][0].startswith(_SUMMARY.encode()):
+            return bodies[1:], (rows[0][0], bodies[0][1])
+        return bodies, None
 
     def _check(
         self, row: RunRow, bodies: list[tuple[bytes, bytes]], head: bytes, before: tuple[int, bytes] | None = None

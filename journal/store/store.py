@@ -134,6 +134,7 @@ class Store(Reader):
         created.key_id = chain.key_id
         lease = Lease(run_id, int(own), 0, chain.first_link(run_id), chain)
         lease.owner = self.db.take_owner() if own else None
+        lease.add(created)
         is_new = index_creation(self.db, run_id, created, lease.head, lease.owner, lease.epoch)
         # Only now, since the insertion may have waited for a prune of this very id.
         if pruned := self.pruned_run(run_id):
@@ -142,8 +143,7 @@ class Store(Reader):
             raise RunPruned(f"{pruned.describe()} An id never runs twice: if this is new work, give it another id.")
         if not is_new:
             return None
-        lease.add(created)
-        self.append([lease.take()])
+        self.db.insert_entries([(run_id, link.seq, link.body, link.hash) for link in lease.take().links])
         if not (own or created.reserved_until or created.batch):
             self.coordinator.announce("work")
             if created.priority > 0:

@@ -95,8 +95,11 @@ class Writer:
         lease.add(entry, message_number)
         self._next.leases[lease] = None
         if not self._is_lingering:
-            self._is_lingering = True
-            self._linger(self._next)
+            self._start_lingering()
+
+    @property
+    def has_one_run(self) -> bool:
+        return len(self._on_loss) <= 1
 
     def expect_more(self) -> None:
         """A run's code is at work, and its next intent may soon share the commit of what is queued."""
@@ -118,19 +121,24 @@ class Writer:
         return waiter
 
     def transact(
-        self, job: Callable[[Store], T], *, is_brief: bool = False, must_sync: bool = True
+        self, job: Callable[[Store], T], *, is_brief: bool = False, must_sync: bool = True, may_linger: bool = False
     ) -> "asyncio.Future[T]":
         """Run `job` in the next commit, after its entries. A job that refuses must do so before it writes.
 
         If the commit is lost on its way, the job is run again: it must change nothing outside the journal.
         One that `is_brief` may be run on the event loop. Unless it `must_sync`, it may be committed ahead of the
-        entries, with no wait for the disk.
+        entries, with no wait for the disk. One that `may_linger` waits briefly to share the commit of what comes next.
         """
         result: asyncio.Future[T] = self._loop.create_future()
         self._next.is_brief = is_brief and not self._next.jobs
         self._next.jobs.append((job, result))
         self._next.must_sync |= must_sync
-        self._schedule()
+        if not may_linger:
+            self._schedule()
+            return result
+        self.expect_more()
+        if not self._is_lingering:
+            self._start_lingering()
         return result
 
     async def close(self) -> None:
@@ -141,6 +149,10 @@ class Writer:
         if group.appends or group.jobs:
             await asyncio.wrap_future(self.thread.submit(self._commit, group, wait=True))
         self._report(group)
+
+    def _start_lingering(self) -> None:
+        self._is_lingering = True
+        self._linger(self._next)
 
     def _linger(self, group: CommitGroup) -> None:
         # Never cancelled: a timer for each commit would cost more than a tenth of a step.
@@ -154,7 +166,7 @@ class Writer:
                 return
             group.must_sync = True
             self._schedule()
-        elif self._next.leases:
+        elif self._next.leases or self._next.jobs:
             self._linger(self._next)
             return
         self._is_lingering = False
@@ -167,7 +179,7 @@ class Writer:
 
     def _is_alone(self) -> bool:
         """A run that is alone has nothing else to do during a commit, and is spared two thread switches."""
-        return self._disk_is_quick and len(self._on_loss) <= 1
+        return self._disk_is_quick and self.has_one_run
 
     def _begin(self) -> None:
         self._scheduled = False

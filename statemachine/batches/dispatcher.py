@@ -11,6 +11,7 @@ import msgspec
 from jalon.common.times import SECOND
 from jalon.journal.queries import ready
 from jalon.journal.rows import RunRow
+from jalon.journal.store.reader import Reader
 from jalon.statemachine.batches import output
 from jalon.statemachine.batches.permits import RowPermits
 from jalon.statemachine.batches.plan import Item, Plan
@@ -35,13 +36,15 @@ class RowDispatcher(LocalDispatcher):
         self._spec = spec
         self._plan = plan
         self._roster = roster
-        self._rows = Rows(spec, roster)
+        self._rows = Rows(spec, roster, self._free_slot)
         self._permits = RowPermits(spec, self.changed.set)
         # The rows that the file has yet to be read for, and those that it has been read for and have not started.
         self._due: Iterator[tuple[Item, Purpose]] = iter(())
         self._read: dict[str, tuple[Item, Purpose]] = {}
         # Rows last seen running in other processes, by id. Those that are `True` take a slot.
         self._elsewhere: dict[str, bool] = {}
+        # Rows that are done, and need no slot while that is committed.
+        self._finishing: set[str] = set()
         self._has_swept = False
         self._ran = self._failures = 0
         self._expects_permits = False
@@ -106,7 +109,11 @@ class RowDispatcher(LocalDispatcher):
 
     @property
     def slots_used(self) -> int:
-        return len(self.running) + sum(self._elsewhere.values())
+        return len(self.running) - len(self._finishing) + sum(self._elsewhere.values())
+
+    def _free_slot(self, key: str) -> None:
+        self._finishing.add(key)
+        self.changed.set()
 
     def has_slot(self) -> bool:
         # A slot is needed only once there is a row for it.
@@ -139,6 +146,7 @@ class RowDispatcher(LocalDispatcher):
         try:
             await self._rows.work_on(entrant, item, purpose, alone)
         finally:
+            self._finishing.discard(key)
             if entrant.state == "running":
                 self._elsewhere[self._roster.run_id(entrant)] = True
         self._ran += entrant.rows * (entrant.state != "waiting")
@@ -173,9 +181,14 @@ class RowDispatcher(LocalDispatcher):
         since = self._polled_at - _OVERLAP_US if for_changes else None
         was_running, elsewhere = set(self.running), list(self._elsewhere)
         await self._rows.offers.look_for_workers()
-        rows = await self.host.read(
-            lambda reader: [*ready.row_news(reader, self._spec.batch, now, since), *reader.runs_among(elsewhere)]
-        )
+
+        def read(reader: Reader) -> list[RunRow]:
+            changed = () if since is None else ready.changed_rows(reader, self._spec.batch, since)
+            # Nearly all of those are rows that this process has seen to their end.
+            unknown = [run_id for run_id in changed if not self._roster.is_done(run_id)]
+            return [*ready.row_news(reader, self._spec.batch, now), *reader.runs_among([*unknown, *elsewhere])]
+
+        rows = await self.host.read(read)
         for run_id in elsewhere:
             self._elsewhere.pop(run_id, None)
         self._polled_at = now if for_changes else self._polled_at

@@ -114,6 +114,9 @@ class Roster:
         entrant = self.entrants.get(key)
         return entrant if entrant and (entrant.content, entrant.generation) == (content, generation) else None
 
+    def is_done(self, run_id: str) -> bool:
+        return (entrant := self.find(run_id)) is not None and entrant.state == "done"
+
     def rows_for(self, run_id: str) -> int:
         """How many of the file's rows a run stands for."""
         return entrant.rows if (entrant := self.find(run_id)) else 0

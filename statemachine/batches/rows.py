@@ -1,5 +1,7 @@
 """What a pass does about one row: start its run, take it up again, replace it, or leave it."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -14,6 +16,7 @@ from jalon.statemachine.batches.roster import Entrant, Roster
 from jalon.statemachine.batches.spec import PassSpec
 from jalon.statemachine.core import runs
 from jalon.statemachine.core.frontend import (
+    History,
     InvalidInput,
     Refused,
     current,
@@ -34,7 +37,8 @@ class GoAhead(NamedTuple):
 
 
 class Rows:
-    def __init__(self, spec: PassSpec, roster: Roster) -> None:
+    def __init__(self, spec: PassSpec, roster: Roster, free_slot: Callable[[str], None]) -> None:
+        self._free_slot = free_slot
         self._pass_id = current_run_id()
         self._pass = run_history().created
         self._host = runs.current_host()
@@ -62,8 +66,17 @@ class Rows:
         try:
             if item and entrant.is_outdated and await self._retire(entrant):
                 roster.renew(entrant, item)
-            options = runs.ClaimOptions(purpose, alone=alone, dispatched_by=self._pass_id, gives_way=True)
-            run = await self._run(entrant, item, options)
+            # A row that has failed counts only once that is committed, and no row must start past --max-failures.
+            on_done = functools.partial(self._on_done, entrant) if self._spec.max_failures is None else None
+            options = runs.ClaimOptions(
+                purpose, alone=alone, dispatched_by=self._pass_id, gives_way=True, on_done=on_done
+            )
+            try:
+                run = await self._run(entrant, item, options)
+            except BaseException:
+                # It may have been counted as done.
+                roster.move(entrant, "running")
+                raise
         except (runs.RunOwned, OwnershipLost):
             return
         except (Refused, InvalidInput, KeyNeeded) as error:
@@ -71,12 +84,19 @@ class Rows:
         else:
             self._note(entrant, run)
 
+    def _on_done(self, entrant: Entrant, history: History) -> None:
+        """The next row need not wait for this one's end to be committed, since its own first commit includes that."""
+        self._roster.charge(entrant, runs.cost_of(history))
+        self._roster.move(entrant, "done")
+        self._free_slot(entrant.key)
+
     def _note(self, entrant: Entrant, run: runs.Run[Any]) -> None:
         self._roster.charge(entrant, run.cost)
         if run.reason == "interrupted" or (run.is_owned and run.state != "error"):
             # It is, or was, at work in another process. The next look tells what became of it.
             return
-        self.offers.row_seconds.append(run.seconds)
+        if self.offers.is_portable:
+            self.offers.row_seconds.append(run.seconds)
         self._pass_on_warnings(run)
         # A row that its pass stopped has not failed: the next pass goes on with it.
         is_put_off = run.reason == "stopped" and is_run_ending()

@@ -23,12 +23,12 @@ from jalon.statemachine.core.errors import RunOwned
 from jalon.statemachine.core.runtime.permit_batch import Permit
 from jalon.statemachine.core.runtime.permits import PATIENCE_US
 from jalon.statemachine.core.state.decisions import INTERRUPTED, Purpose, stopped
-from jalon.statemachine.core.views.run import Run, RunSummary, describe_approvers, history_of
+from jalon.statemachine.core.views.run import Run, RunSummary, cost_of, describe_approvers, history_of
 
 __all__ = [
     "INTERRUPTED", "PATIENCE_US", "RESERVED_US", "AnyWorkflow", "ClaimOptions", "Clock", "Engine", "Host",
     "LocalDispatcher", "Permit", "Purpose", "Run", "RunOwned", "RunSummary", "answer", "cancel", "check_name",
-    "current_host", "describe_approvers", "describe_run", "fold_snapshot", "history_of", "inherit_initiator", "new_id",
-    "read_tags", "refuse_if_owned", "request_cancel", "require_run", "require_unended", "require_workflow", "stop",
-    "stopped", "target_of",
+    "cost_of", "current_host", "describe_approvers", "describe_run", "fold_snapshot", "history_of", "inherit_initiator",
+    "new_id", "read_tags", "refuse_if_owned", "request_cancel", "require_run", "require_unended", "require_workflow",
+    "stop", "stopped", "target_of",
 ]  # fmt: skip

@@ -8,7 +8,7 @@ from typing import Any, Final, ParamSpec, TypeVar
 
 from jalon.journal.backend import Database, Topic
 from jalon.journal.errors import JournalError
-from jalon.journal.format.entries import Entry, Placed
+from jalon.journal.format.entries import Entry, Placed, RunCreated
 from jalon.journal.journal import Journal
 from jalon.journal.lease import Append, Lease
 from jalon.journal.store.reader import Reader
@@ -72,6 +72,11 @@ class CrashableStore(Store):
     def append(self, appends: Sequence[Append]) -> list[Lease]:
         self._written += [(append.lease.run_id, link.entry) for append in appends for link in append.links]
         return super().append(appends)
+
+    def create(self, run_id: str, created: RunCreated, *, own: bool) -> Lease | None:
+        if lease := super().create(run_id, created, own=own):
+            self._written.append((run_id, created))
+        return lease
 
     def _pass(self, side: str) -> None:
         # A commit goes by its last name, and an operation of the workflow says more than a change of state.

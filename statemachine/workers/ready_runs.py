@@ -1,5 +1,6 @@
 """The runs that are ready in the journal, as one process reads them ahead and takes its share."""
 
+import math
 import time
 from collections.abc import Callable, Collection
 from typing import Final
@@ -14,18 +15,22 @@ _LONGEST_BACKOFF_SECONDS: Final = 60.0
 _READ_AHEAD: Final = 200
 _STALE_SECONDS: Final = 1.0
 
-# Lists ready runs, given the time and how many are wanted. It is called on the reader's thread.
-Query = Callable[[Reader, int, int], list[RunRow]]
+# Lists ready runs, given the time, how many are wanted, and whether to look for those whose owner died. It is called on
+# the reader's thread, maybe more than once.
+Query = Callable[[Reader, int, int, bool], list[RunRow]]
 
 
 class ReadyRuns:
-    def __init__(self, host: Host, query: Query, busy: Callable[[], Collection[str]]) -> None:
+    """No notification comes when an owner dies, so a worker on duty looks for its runs every `recovery_seconds`."""
+
+    def __init__(self, host: Host, query: Query, busy: Callable[[], Collection[str]], recovery_seconds: float) -> None:
         self._host = host
         self._query = query
         self._busy = busy
         self._polled: list[RunRow] = []
         self._polled_at = 0.0
-        self._is_stale = False
+        self._is_stale = self._knows_of_death = False
+        self._recovery_seconds, self._recovered_at = recovery_seconds, -math.inf
         # For each run that couldn't be started: when to try it again, and how long that delay is.
         self._backoffs: dict[str, tuple[float, float]] = {}
 
@@ -49,6 +54,10 @@ class ReadyRuns:
         """A run may have become ready that should go before those read ahead."""
         self._is_stale = True
 
+    def note_death(self) -> None:
+        """An owner is known to have died, so the next read looks for its runs."""
+        self._knows_of_death = True
+
     @property
     def has_read_ahead(self) -> bool:
         return bool(self._polled)
@@ -70,7 +79,10 @@ class ReadyRuns:
         busy = set(self._busy())
         now, limit = self._host.now(), _READ_AHEAD + len(busy) + len(self._backoffs)
         skipped = busy | {run_id for run_id, (until, _) in self._backoffs.items() if until > time.monotonic()}
-        rows = await self._host.read(lambda reader: self._query(reader, now, limit))
+        is_due = time.monotonic() > self._recovered_at + self._recovery_seconds
+        if recovers := self._knows_of_death or (is_due and self._host.journal.has_been_on_duty()):
+            self._knows_of_death, self._recovered_at = False, time.monotonic()
+        rows = await self._host.read(lambda reader: self._query(reader, now, limit, recovers))
         self._polled = list({row.id: row for row in rows if row.id not in skipped}.values())
         self._polled_at = time.monotonic()
         return True

@@ -26,7 +26,6 @@ from jalon.statemachine.schedules.status import read_schedule
 from jalon.statemachine.workers.pacing import Pacer
 from jalon.statemachine.workers.ready_runs import ReadyRuns
 
-# No notification comes when an owner dies, so such runs are looked for this often.
 _RECOVERY_SECONDS: Final = 1.0
 _PAUSE_AFTER_ERROR_SECONDS: Final = 1.0
 _SHORT_ENTRIES: Final = 32
@@ -50,17 +49,17 @@ async def announce(host: Host) -> None:
 class Server(LocalDispatcher):
     def __init__(self, host: Host, concurrency: int) -> None:
         super().__init__(host, concurrency)
+        host.journal.join_workers(repr(sorted((workflow.name, workflow.version) for workflow in host.served)))
         # Not `changed`, which is cleared at each start: a look for work is made only after this has been set.
         self._news = host.journal.notification("served")
         self._must_look = True
         self._names = list(dict.fromkeys(workflow.name for workflow in host.served))
         self._versions = [(workflow.name, workflow.version) for workflow in host.served if workflow.version]
-        self._queue = ReadyRuns(host, self._query, self.running.keys)
+        self._queue = ReadyRuns(host, self._query, self.running.keys, _RECOVERY_SECONDS)
         self._pacer = Pacer(self._versions)
         self._taken: dict[str, RunRow] = {}
         self._next_look = -math.inf
         self._lone_seconds: dict[str, float] = {}
-        self._recovered_at = -math.inf
         # The ready runs that are not ours, each with the number of its last entry when it was judged.
         self._foreign: dict[str, int] = {}
 
@@ -139,11 +138,8 @@ class Server(LocalDispatcher):
         """A busy service is never empty. The host doesn't blame a suspect that has company."""
         return self.slots_used < self.concurrency
 
-    def _query(self, reader: Reader, now: int, limit: int) -> list[RunRow]:
-        rows = []
-        if is_whole := time.monotonic() > self._recovered_at + _RECOVERY_SECONDS:
-            self._recovered_at = time.monotonic()
-            rows = ready.left_unfinished(reader, now)
+    def _query(self, reader: Reader, now: int, limit: int, recovers: bool) -> list[RunRow]:
+        rows = ready.left_unfinished(reader, now) if recovers else []
         paced = self._pacer.workflows
         names = [name for name in (*self._names, SCHEDULE, _PASS) if name not in paced]
         rows += ready.due_by_name(reader, now, names, self._versions, limit + len(self._foreign))
@@ -152,7 +148,7 @@ class Server(LocalDispatcher):
             rows += self._pacer.due(reader, now, paced, len(self._foreign))
             rows.sort(key=lambda row: -row.priority)
         foreign = {row.id: row.seq for row in rows if not self._is_ours(reader, row)}
-        self._foreign = foreign if is_whole else self._foreign | foreign
+        self._foreign = foreign if recovers else self._foreign | foreign
         return [row for row in rows if row.id not in foreign]
 
     def _is_ours(self, reader: Reader, row: RunRow) -> bool:

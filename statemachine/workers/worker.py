@@ -36,10 +36,11 @@ class Worker(Dispatcher):
         self._picked: dict[str, RunCreated] = {}
         self._offered: set[str] = set()
         self._pool = Pool(host.journal.location, root and check_root(root), self._on_report)
+        host.journal.join_workers("any code")
         self.changed = host.journal.notification("work")
         # How many processes have died with each run. The journal can't count one that died before claiming it.
         self._deaths: Counter[str] = Counter()
-        self._queue = ReadyRuns(host, self._query, lambda: self._pool.busy_ids)
+        self._queue = ReadyRuns(host, self._query, lambda: self._pool.busy_ids, POLL_SECONDS)
 
     async def work(self) -> None:
         try:
@@ -84,15 +85,16 @@ class Worker(Dispatcher):
                 self.add(row.id, may_have_crashed=has_died)
         return True
 
-    def _query(self, reader: Reader, now: int, limit: int) -> list[RunRow]:
+    def _query(self, reader: Reader, now: int, limit: int, recovers: bool) -> list[RunRow]:
         offered = queue.offered(reader)
         self._offered = {row.id for row in offered}
-        return [*offered, *queue.ready(reader, now, limit=limit, takes_reserved=False)]
+        return [*offered, *queue.ready(reader, now, limit=limit, takes_reserved=False, with_interrupted=recovers)]
 
     def _on_report(self, run_id: str, report: Report | None) -> None:
         self.changed.set()
         if report is None:
             self._deaths[run_id] += 1
+            self._queue.note_death()
             if not self.host.is_draining:
                 self._tell(run_id, "its process died")
             if self._deaths[run_id] > MAX_LONE_DEATHS + 1:

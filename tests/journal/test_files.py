@@ -15,7 +15,7 @@ from support.project import KILLED
 from support.world import until
 
 import jalon
-from jalon.journal.sqlite import guard, waiting
+from jalon.journal.sqlite import forks, guard, waiting
 
 PAYS = """
     @jalon.step
@@ -248,6 +248,28 @@ async def test_a_writer_names_a_client_in_a_long_transaction_and_then_goes_on(wo
             running = asyncio.ensure_future(engine.run(main()))
             await until(lambda: f"Process {os.getpid()} " in caplog.text)
         assert (await running).state == "done"
+
+
+async def test_a_fork_is_held_off_during_every_statement(world, monkeypatch):
+    def connect(*given, **options):
+        (connection := real_connect(*given, **options)).set_trace_callback(
+            lambda sql: (outside, held)[bool(forks._busy)].append(sql)
+        )
+        return connection
+
+    @jalon.step
+    async def tick(): ...
+
+    @jalon.workflow
+    async def main():
+        await jalon.gather(tick(), tick())
+
+    real_connect, held, outside = sqlite3.connect, [], []
+    monkeypatch.setattr(sqlite3, "connect", connect)
+    async with world.engine() as engine:
+        await engine.run(main())
+        await asyncio.gather(engine.run(main()), engine.run(main()), engine.runs())
+    assert "COMMIT" in held and outside == []
 
 
 def test_a_child_forked_beside_commits_can_open_the_journal_itself(project):

@@ -221,7 +221,8 @@ async def test_a_pass_offers_no_more_rows_once_they_prove_quick(world, tmp_path,
     (tmp_path / "rows.csv").write_text("number\n1\n2\n3\n4\n")
     async with world.engine() as engine:
         assert (await engine.batch(tick, tmp_path / "rows.csv", concurrency=1)).counts["done"] == 4
-    assert len(offered) == 1
+    # The second row starts while the first one's end is being committed.
+    assert len(offered) == 2
 
 
 async def test_an_answer_timed_by_a_slow_clock_cannot_cross_a_deadline_that_the_owner_has_passed(world):

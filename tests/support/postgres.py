@@ -54,12 +54,12 @@ def query(url, sql, values=None):
 class Server:
     """With `fsync=False` it still loses nothing when it is killed, only when the machine is."""
 
-    def __init__(self, *, fsync=False, parent=None, standby_of=None):
+    def __init__(self, *, fsync=False, parent=None, standby_of=None, connections=200):
         self._primary = standby_of
         self.port = free_port()
         self._folder = Path(tempfile.mkdtemp(prefix="jalon-postgres-", dir=parent))
         self._names = itertools.count()
-        self._settings = f"-p {self.port} -h 127.0.0.1 -k '' -N 200 -c fsync={fsync}"
+        self._settings = f"-p {self.port} -h 127.0.0.1 -k '' -N {connections} -c fsync={fsync}"
 
     def __enter__(self):
         (self._folder / "password").write_text(PASSWORD)
@@ -91,6 +91,10 @@ class Server:
     def restart(self):
         self.crash()
         self.start()
+
+    @property
+    def pid(self):
+        return int((self._folder / "data/postmaster.pid").read_text().split()[0])
 
     def promote(self):
         self._run("pg_ctl", "promote")

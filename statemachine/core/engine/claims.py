@@ -36,17 +36,28 @@ class Submission:
 
     task: "asyncio.Task[None]"
     owner: RunOwner | None = None
+    _has_claim_ended = False
+    _claim_ended: asyncio.Event | None = None
 
     def __init__(self, run_id: str, loop: asyncio.AbstractEventLoop) -> None:
         self.run_id = run_id
         self.outcome: asyncio.Future[Run[Any] | None] = loop.create_future()
-        # Done once the claim has succeeded or failed.
-        self.claim_ended: asyncio.Future[None] = loop.create_future()
         self._postponed: tuple[Callable[[RunOwner], None], ...] = ()
+
+    def end_claim(self) -> None:
+        self._has_claim_ended = True
+        if self._claim_ended:
+            self._claim_ended.set()
+
+    async def wait_for_claim(self) -> None:
+        """Return once the claim has succeeded or failed."""
+        if not self._has_claim_ended:
+            self._claim_ended = self._claim_ended or asyncio.Event()
+            await self._claim_ended.wait()
 
     async def wait_until_claimed(self) -> None:
         """Raises if the claim failed."""
-        await asyncio.shield(self.claim_ended)
+        await self.wait_for_claim()
         if self.owner is None:
             await asyncio.shield(self.outcome)
 

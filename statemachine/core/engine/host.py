@@ -238,7 +238,7 @@ class Host:
     ) -> None:
         run_id = submission.run_id
         while earlier := self._claiming.get(run_id):
-            await asyncio.shield(earlier.claim_ended)
+            await earlier.wait_for_claim()
         self._claiming[run_id] = submission
         try:
             # A dispatcher keeps its runs' workflow itself, and may make very many.
@@ -251,7 +251,7 @@ class Host:
                 await self._claim(submission, options, workflow, admit)
         finally:
             del self._claiming[run_id]
-            submission.claim_ended.set_result(None)
+            submission.end_claim()
         if submission.owner is None:
             submission.outcome.set_result(None)
         elif self.running.get(run_id) is submission:
@@ -316,8 +316,7 @@ class Host:
 
     def _end(self, submission: Submission, task: "asyncio.Task[None]") -> None:
         self._forget(submission)
-        if not submission.claim_ended.done():
-            submission.claim_ended.set_result(None)
+        submission.end_claim()
         if not submission.outcome.done():
             error = None if task.cancelled() else task.exception()
             submission.outcome.set_exception(error) if error else submission.outcome.cancel()

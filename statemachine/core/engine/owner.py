@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
@@ -51,6 +52,8 @@ class ClaimOptions(Struct, frozen=True):
     is_short: bool = False
     # It has one of a dispatcher's slots, and gives that up rather than wait behind its key's backlog at a limiter.
     gives_way: bool = False
+    # Called once the run is done, before that is committed. The commit then waits briefly for another run to start.
+    on_done: Callable[[History], None] | None = None
 
 
 class OwnerHost(Services, Protocol):
@@ -141,9 +144,7 @@ class RunOwner:
                 )
             return
         execution = Execution(self._host, self._recorder)
-        supervisor = self._supervisor = Supervisor(
-            execution, self._read_inbox, self._report_stuck, stays=self._stays, near_us=self._host.near_us
-        )
+        supervisor = self._supervisor = Supervisor(execution, self, stays=self._stays, near_us=self._host.near_us)
         execution.gives_way = self._options.gives_way
         if self._parks_at_any_wait:
             supervisor.park_at_any_wait()
@@ -165,7 +166,7 @@ class RunOwner:
             self._parked_at = execution.parked_at
         if root_record.failure and root_record.failure is not earlier and not execution.crash:
             execution.failure_log.run_failed(root_record.failure)
-        if execution.cache.made:
+        if execution.used_cache:
             await self._await_uncancelled(asyncio.create_task(execution.cache.aclose()))
         if execution.crash:
             raise execution.crash
@@ -226,7 +227,7 @@ class RunOwner:
             recorder.extend(decisions.halt(history.root, failure))
             return None
 
-    def _report_stuck(self, execution: Execution) -> None:
+    def report_stuck(self, execution: Execution) -> None:
         """The run stays ours while the thread lives, so that nobody doubts a step that may yet succeed."""
 
         def report(_: object) -> None:
@@ -235,7 +236,7 @@ class RunOwner:
 
         execution.flush().add_done_callback(report)
 
-    def _read_inbox(self) -> "asyncio.Future[list[InboxMessage]]":
+    def read_inbox(self) -> "asyncio.Future[list[InboxMessage]]":
         def deliver(reading: "asyncio.Future[list[InboxMessage]]") -> None:
             self._lose(error) if (error := reading.exception()) else self.deliver(reading.result())
 
@@ -249,7 +250,11 @@ class RunOwner:
         self._is_releasing = True
         if self._has_tickets:
             self._host.permits.flush()
-        inbox = await self._await_uncancelled(self._writer.transact(self._release_in, is_brief=True))
+        on_done = self._options.on_done if self._history.root.state == "done" else None
+        releasing = self._writer.transact(self._release_in, is_brief=True, may_linger=on_done is not None)
+        if on_done:
+            on_done(self._history)
+        inbox = await self._await_uncancelled(releasing)
         if self._crash:
             raise self._crash
         if inbox:

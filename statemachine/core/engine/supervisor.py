@@ -1,8 +1,7 @@
 """Runs one execution of a run's code, wakes its waits in time order, and parks it when everything in it waits."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, Protocol
 
 from jalon.common.times import SECOND, earliest
 from jalon.journal.format import entries as e
@@ -16,12 +15,19 @@ from jalon.statemachine.core.state import decisions
 _LONGEST_TIMER_US: Final = 60 * SECOND
 
 
+class Owner(Protocol):
+    def read_inbox(self) -> "asyncio.Future[Any]":
+        """Deliver every message that has been accepted so far."""
+
+    def report_stuck(self, execution: Execution) -> None:
+        """A stop has left nothing but threads to wait for."""
+
+
 class Supervisor:
     """It has no task. Its checks are callbacks, so a run that only goes from step to step causes none.
 
     Unless it `stays`, it parks the run, except for a timer that is less than `near_us` away or a short wait at a
-    limiter. `read_inbox` delivers every message accepted so far. `on_stuck` is called if a stop leaves nothing but
-    threads to wait for.
+    limiter.
     """
 
     _wake_at: int | None = None
@@ -32,21 +38,12 @@ class Supervisor:
     has_parked_idle = False
     _branches_ended: "asyncio.Future[None] | None" = None
 
-    def __init__(
-        self,
-        execution: Execution,
-        read_inbox: Callable[[], "asyncio.Future[Any]"],
-        on_stuck: Callable[[Execution], None],
-        *,
-        stays: bool,
-        near_us: int,
-    ) -> None:
+    def __init__(self, execution: Execution, owner: Owner, *, stays: bool, near_us: int) -> None:
         self.root = Scope(execution, None, execution.history.root)
         self._execution = execution
         self._scheduler = execution.scheduler
         self._scheduler.notify = self._notify
-        self._read_inbox = read_inbox
-        self._on_stuck = on_stuck
+        self._owner = owner
         self._stays = stays
         self._near_us = near_us
 
@@ -84,7 +81,7 @@ class Supervisor:
         execution, scheduler, root = self._execution, self._scheduler, self.root
         if scheduler.has_only_threads and not self._has_recorded_end:
             self.record_end()
-            self._on_stuck(execution)
+            self._owner.report_stuck(execution)
         now = execution.now()
         alarm = earliest(*(check_time(budget) for budget, check_time in list(execution.timed.items())))
         first = scheduler.waits.first()
@@ -116,7 +113,7 @@ class Supervisor:
             self._notify()
 
         self._is_reading = True
-        self._read_inbox().add_done_callback(resume)
+        self._owner.read_inbox().add_done_callback(resume)
 
     def receive(self, message: e.Message) -> None:
         """Act on a message that has been recorded."""

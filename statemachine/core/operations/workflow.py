@@ -130,10 +130,12 @@ class WorkflowCall(Call[T]):
         super().__init__(workflow.name)
         self.workflow = workflow
         self.given = given
+        self._arguments: Arguments | None = None
 
-    @functools.cached_property
+    @property
     def arguments(self) -> Arguments:
-        return self.workflow.signature.prepare(self.given)
+        self._arguments = self._arguments or self.workflow.signature.prepare(self.given)
+        return self._arguments
 
     def prepare(self) -> None:
         _ = self.arguments

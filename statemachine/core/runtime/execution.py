@@ -121,6 +121,8 @@ class Execution:
     is_limited = False
     # Whether it has a dispatcher's slot, and so should park rather than wait behind its key's backlog.
     gives_way = False
+    # It is made at its first use.
+    used_cache: ResourceCache | None = None
 
     def __init__(self, services: Services, recorder: Recorder, mode: Mode = "live") -> None:
         self.services = services
@@ -130,16 +132,31 @@ class Execution:
         self.id = recorder.lease.run_id
         self.history = recorder.history
         self.clock = recorder.clock
-        self.append, self.extend, self.now = recorder.append, recorder.extend, recorder.clock.now
+        self.append = recorder.append
         self.threads = services.threads
         self.scheduler = Scheduler(self.append)
         # For each budget with a time limit: the function that halts its scope if the time has run out.
         self.timed: dict[Budget, Callable[[Budget], int | None]] = {}
         # Why nothing more can be recorded.
         self.crash: BaseException | None = None
-        self.cache = ResourceCache()
         self._host_limits = {name: int(limit) for name, limit in self.history.limits.items() if name in HOST_LIMITS}
         self.external_calls = Semaphore(self.host_limit("max_external_calls"))
+
+    def extend(self, entries: Iterable[Entry]) -> None:
+        self.recorder.extend(entries)
+
+    def now(self) -> int:
+        return self.clock.now()
+
+    @property
+    def cache(self) -> ResourceCache:
+        self.used_cache = self.used_cache or ResourceCache()
+        return self.used_cache
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the engine has no other task at work, in this run or another."""
+        return self.scheduler.root.busy == 1 and self.recorder.writer.has_one_run
 
     @functools.cached_property
     def locks(self) -> defaultdict[str, Semaphore]:

@@ -106,7 +106,8 @@ class Invocation(Struct, eq=False):
         self._in_thread = True
         scheduler.threads += 1
         try:
-            error, value = await threads.run(step.key, step.run_id, step.effect, lambda: _by_value(invoke))
+            work = functools.partial(_by_value, invoke)
+            error, value = await threads.run(step.key, step.run_id, step.effect, work, is_alone=self.execution.is_alone)
         finally:
             self._in_thread = False
             scheduler.threads -= 1

@@ -31,6 +31,7 @@ Origin = tuple[str, CodeType, int]
 
 # How long a step with an effect may go on after a stop or a time-out. Interrupting it leaves a doubt.
 GRACE_SECONDS: Final = 3.0
+_NO_BUCKETS: Final[frozenset[str]] = frozenset()
 _LATE_SPEND: Final = "Run %s had ended or parked when its step %s spent %s, so that is not recorded."
 
 
@@ -58,7 +59,7 @@ class Scope(TaskCounter):
         # The scopes, from the root down to this one, whose limits hold here.
         self.budgets: tuple[tuple[Scope, Budget], ...] = parent.budgets if parent else ()
         # The limiters' buckets in which it or a workflow above it holds one of a bounded number of permits.
-        self.held_buckets: frozenset[str] = parent.held_buckets if parent else frozenset()
+        self.held_buckets: frozenset[str] = parent.held_buckets if parent else _NO_BUCKETS
         # Under an undecided race, even answers that have already come are taken in the order of their times.
         self.racing: bool = parent.racing if parent else False
 

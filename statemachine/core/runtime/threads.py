@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
@@ -15,6 +16,7 @@ STEP_THREADS: Final = "jalon-step"
 _MAX_THREADS: Final = 1024
 # Room may also come from outside the engine, with no notice.
 _RETRY_SECONDS: Final = 0.25
+_BRIEF_SECONDS: Final = 0.0005
 
 
 class StepThreads(ThreadPool):
@@ -40,8 +42,11 @@ class StepThreads(ThreadPool):
         if waiter.cancel():
             self._waiters.remove(waiter)
 
-    async def run(self, key: str, run_id: str, effect: Effect, work: Callable[[], Any]) -> Any:
-        """Run `work` in a thread, once any thread of the step's earlier attempt has ended."""
+    async def run(self, key: str, run_id: str, effect: Effect, work: Callable[[], Any], *, is_alone: bool) -> Any:
+        """Run `work` in a thread, once any thread of the step's earlier attempt has ended.
+
+        If the step `is_alone` in its engine, the event loop first waits for it briefly, to spare being woken.
+        """
         earlier = self._by_key.get(key)
 
         def in_turn() -> Any:
@@ -52,7 +57,11 @@ class StepThreads(ThreadPool):
         thread = self._by_key[key] = self.submit(contextvars.copy_context().run, in_turn)
         self.track(thread, run_id, effect)
         try:
-            return await asyncio.wrap_future(thread)
+            if not (is_alone and _ends_soon(thread)):
+                return await asyncio.wrap_future(thread)
+            # What the step has left for the loop, such as its chunks and its spending, comes before its outcome.
+            await asyncio.sleep(0)
+            return thread.result()
         finally:
             thread.add_done_callback(lambda _: self._by_key.get(key) is thread and self._by_key.pop(key, None))
             if self._waiters:
@@ -64,3 +73,10 @@ class StepThreads(ThreadPool):
     def track(self, thread: futures.Future[Any], run_id: str, effect: Effect) -> None:
         self.running[thread] = run_id, effect
         thread.add_done_callback(self.running.pop)
+
+
+def _ends_soon(thread: futures.Future[Any]) -> bool:
+    # The future's own wait would wake this thread while the other still has callbacks to run, and holds the GIL.
+    (ended := threading.Lock()).acquire()
+    thread.add_done_callback(lambda _: ended.release())
+    return ended.acquire(timeout=_BRIEF_SECONDS)

@@ -1,12 +1,8 @@
 """The one table of legal transitions, for a run and for every machine in it."""
 
-import functools
-from typing import TYPE_CHECKING, Any, Final, cast, get_args
+from typing import Any, Final
 
 from jalon.journal.format.entries import State
-
-if TYPE_CHECKING:
-    from transitions import Machine
 
 TRANSITIONS: Final[list[Any]] = [
     {"trigger": "start", "source": "pending", "dest": "running"},
@@ -20,24 +16,18 @@ TRANSITIONS: Final[list[Any]] = [
     {"trigger": "cancel", "source": ["pending", "running", "waiting", "error"], "dest": "error"},
     {"trigger": "resume", "source": "error", "dest": "running"},
 ]
+_DESTINATIONS: Final[dict[tuple[str, str], State]] = {
+    (source, row["trigger"]): row["dest"]
+    for row in TRANSITIONS
+    for source in ([row["source"]] if isinstance(row["source"], str) else row["source"])
+}
+_TRIGGERS_TO_RUN: Final = {source: trigger for (source, trigger), dest in _DESTINATIONS.items() if dest == "running"}
 
 
-@functools.cache
-def table() -> "Machine":
-    """Shared by all runs, since a Machine for each would cost more than a step does."""
-    from transitions import Machine
-
-    states = list(get_args(State))
-    return Machine(None, states, "pending", TRANSITIONS, auto_transitions=False)
-
-
-@functools.cache
 def next_state(state: State, trigger: str) -> State | None:
     """None if the table forbids it."""
-    found = table().get_transitions(trigger, state)
-    return cast(State, found[0].dest) if found else None
+    return _DESTINATIONS.get((state, trigger))
 
 
-@functools.cache
 def trigger_to_run(state: State) -> str:
-    return next(name for name in table().get_triggers(state) if next_state(state, name) == "running")
+    return _TRIGGERS_TO_RUN[state]
