@@ -143,6 +143,8 @@ class Database(ABC):
     fails_fast = False
     # True while such a wait has lasted longer than STALL_SECONDS.
     is_stalled = False
+    # Selects a run's entries, newest first, going back at least to the entry before its last summary.
+    newest_first = "SELECT CAST(body AS BLOB), hash FROM entries WHERE run_id = :run ORDER BY seq DESC"
 
     @classmethod
     @abstractmethod

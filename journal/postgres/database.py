@@ -73,6 +73,11 @@ _LIVING: Final = """
 
 class PostgresDatabase(Database):
     changes = 0
+    newest_first = """
+        SELECT CAST(body AS BLOB), hash FROM entries WHERE run_id = :run AND seq >= coalesce((
+            SELECT seq - 1 FROM entries WHERE run_id = :run AND substr(body, 1, 24) = '{"type":"history_summed"'
+            ORDER BY seq DESC LIMIT 1), 0) ORDER BY seq DESC
+    """
 
     def __init__(self, location: Location, first: Self | None = None, cancelled: threading.Event | None = None) -> None:
         """The connection is opened when it is first used."""

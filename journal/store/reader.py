@@ -1,7 +1,7 @@
 """Reading runs, entries, requests and inboxes from a journal."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -24,13 +24,7 @@ _RUN_COLUMNS: Final = (
 
 UNENDED: Final = """(state IN ('pending', 'running', 'waiting') OR reason = 'interrupted'
     OR id IN (SELECT run_id FROM requests WHERE state = 'open'))"""
-_SUMMARY: Final = '{"type":"history_summed"'
-# It begins with the entry before the summary, whose hash the summary's follows from.
-_FROM_LAST_SUMMARY: Final = f"""
-    SELECT seq, CAST(body AS BLOB), hash FROM entries WHERE run_id = :run AND seq >= coalesce((
-        SELECT seq - 1 FROM entries WHERE run_id = :run AND substr(body, 1, {len(_SUMMARY)}) = '{_SUMMARY}'
-        ORDER BY seq DESC LIMIT 1), 0) ORDER BY seq
-"""
+_SUMMARY: Final = b'{"type":"history_summed"'
 
 
 class Reader:
@@ -124,12 +118,12 @@ class Reader:
 
     def recent(self, row: RunRow) -> Snapshot:
         """Like `snapshot`, but it skips from the run's first entry to its last summary."""
-        bodies, before = self._since_summary(row.id)
+        bodies, links, before = self._since_summary(row)
         first = self._bodies(row.id, 0, limit=1) if before else []
         if first:
             self._check(row, first, first[0][1])
-        is_checked = self._check(row, bodies, row.head, before)
-        texts = [body for body, _ in first + bodies]
+        is_checked = self._check(row, zip(bodies, links, strict=True), row.head, before)
+        texts = [body for body, _ in first] + bodies
         entries = list(map(decode_entry, texts))
         # The hashes tie a summary to its run only if they are checked from the start, so compare the nonces.
         if before and not _belong_together(*entries[:2]):
@@ -138,16 +132,21 @@ class Reader:
         inbox = self.inbox(row.id)
         return Snapshot(row, entries, inbox, is_whole=False, bytes_since_summary=unsummed, is_checked=is_checked)
 
-    def _since_summary(self, run_id: str) -> tuple[list[tuple[bytes, bytes]], tuple[int, bytes] | None]:
-        """Return the entries from the last summary on, and the number and hash of the entry before them."""
-        rows = self.db.execute(_FROM_LAST_SUMMARY, {"run": run_id}).fetchall()
-        bodies = [(body, link) for _, body, link in rows]
-        if len(rows) > 1 and bodies[1][0].startswith(_SUMMARY.encode()):
-            return bodies[1:], (rows[0][0], bodies[0][1])
-        return bodies, None
+    def _since_summary(self, row: RunRow) -> tuple[list[bytes], list[bytes], tuple[int, bytes] | None]:
+        """Return the entries from the last summary on, their hashes, and the number and hash of the entry before."""
+        # Not a list of pairs, which the garbage collector would walk again and again.
+        bodies, links, before = [], [], None
+        with closing(self.db.execute(self.db.newest_first, {"run": row.id})) as newest_first:
+            for body, link in newest_first:
+                bodies.append(body)
+                links.append(link)
+                if body.startswith(_SUMMARY) and (earlier := newest_first.fetchone()):
+                    before = row.seq - len(bodies), earlier[1]
+                    break
+        return bodies[::-1], links[::-1], before
 
     def _check(
-        self, row: RunRow, bodies: list[tuple[bytes, bytes]], head: bytes, before: tuple[int, bytes] | None = None
+        self, row: RunRow, bodies: Iterable[tuple[bytes, bytes]], head: bytes, before: tuple[int, bytes] | None = None
     ) -> bool:
         """Raise if a hash is wrong. Return False if the key is missing, when a run can be read but not added to."""
         with suppress(KeyNeeded):

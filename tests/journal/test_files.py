@@ -78,6 +78,10 @@ def replace_with_a_backup(project):
     os.replace(project.folder / "copy.db", project.db)
 
 
+def replace_the_log_with_its_copy(project):
+    os.replace(shutil.copy(f"{project.db}-wal", project.folder / "copy"), f"{project.db}-wal")
+
+
 def copy_a_backup_over(project):
     project.jalon("backup", "copy.db")
     shutil.copyfile(project.folder / "copy.db", project.db)
@@ -89,6 +93,7 @@ def copy_a_backup_over(project):
         (lambda project: project.db.unlink(), "journal.db was deleted or moved"),
         (lambda project: os.unlink(f"{project.db}-wal"), "journal.db-wal was deleted or moved"),
         (lambda project: os.unlink(f"{project.db}-shm"), "journal.db-shm was deleted or moved"),
+        (replace_the_log_with_its_copy, "journal.db-wal was replaced"),
         (replace_with_a_backup, "journal.db was replaced"),
         (copy_a_backup_over, "journal.db was written over"),
         (lambda project: project.db.write_bytes(project.db.read_bytes()), "journal.db was written over"),

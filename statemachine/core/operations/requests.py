@@ -1,6 +1,7 @@
 """Approvals and questions. Each is one occurrence, bound to the digest of all that it shows."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, Final, Literal, TypeVar, cast, get_args, overload
@@ -10,6 +11,7 @@ from msgspec import Raw
 from jalon.common.times import to_datetime
 from jalon.journal.errors import Unstorable
 from jalon.journal.format import entries as e
+from jalon.journal.values import waivers
 from jalon.journal.values.canonical import digest, only_adds_defaults, plain, to_json
 from jalon.journal.values.codec import JSON, Codec, digest_of_subject
 from jalon.statemachine.core.clock import Duration, optional_microseconds
@@ -74,7 +76,7 @@ def record_received(scope: Scope, position: int, codec: Codec, data: Raw, value:
 def load_received(scope: Scope, position: int, codec: Codec, wait: RequestRecord | SignalRecord, data: Raw) -> Any:
     if wait.notes != e.NULL:
         return scope.load(position, codec.load, wait.completed, wait.notes)
-    return scope.load(position, codec.reread, wait.completed or data)
+    return scope.load(position, functools.partial(waivers.waiving, codec.reread), wait.completed or data)
 
 
 class _RequestCall(Call[T]):

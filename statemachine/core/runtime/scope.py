@@ -15,7 +15,6 @@ from msgspec import Raw
 from jalon.journal.errors import Unstorable
 from jalon.journal.format import entries as e
 from jalon.journal.store.writer import defer_interrupt
-from jalon.journal.values import waivers
 from jalon.statemachine.core.errors import Cancelled, InvalidInput, Unwind
 from jalon.statemachine.core.runtime.execution import Execution
 from jalon.statemachine.core.runtime.scheduler import StopLevel, TaskCounter, Topic, Wait
@@ -225,7 +224,7 @@ class Scope(TaskCounter):
     def load(self, position: int, decode: Callable[..., Any], data: Raw, *notes: Raw) -> Any:
         """Decode a recorded result. Code that no longer can has diverged."""
         try:
-            return waivers.waiving(decode, data, *notes)
+            return decode(data, *notes)
         except Unstorable as error:
             raise self.diverge(position, f"can no longer read its result, {excerpt(data)}: {error}") from None
 

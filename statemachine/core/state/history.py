@@ -405,5 +405,5 @@ def fold(entries: list[e.Entry], *, compact: bool = False) -> History:
     code = created.target.needs or created.target
     history.served, history.version = code.served_name, code.version
     for entry in entries[1:]:
-        history.apply(entry)
+        _RULES[type(entry)](history, entry)
     return history

@@ -371,3 +371,20 @@ async def test_a_damaged_run_fails_no_result_that_is_read_with_it(world):
             db.execute("UPDATE runs SET head = x'00' WHERE id = 'damaged'")
         results = await asyncio.gather(*map(engine.result, ("damaged", "unknown", "whole")), return_exceptions=True)
     assert "is damaged" in str(results[0]) and (type(results[1]), results[2]) == (jalon.UnknownRun, "whole")
+
+
+async def test_what_a_quick_sync_step_emits_and_spends_comes_before_its_outcome(world, monkeypatch):
+    @jalon.step
+    def speak() -> None:
+        jalon.current().emit("word")
+        jalon.current().spend(2)
+
+    @jalon.workflow
+    async def main():
+        await speak()
+
+    # The event loop waits for the thread, so it has yet to hear of either when the step ends.
+    monkeypatch.setattr("jalon.statemachine.core.runtime.threads._BRIEF_SECONDS", 30)
+    async with world.engine() as engine:
+        run = await engine.run(main())
+        assert (run.cost, [chunk["value"] async for chunk in engine.stream(run.id)]) == (2, ["word"])
