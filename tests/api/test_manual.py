@@ -4,11 +4,15 @@ import json
 import re
 import runpy
 import shlex
+import sys
+import textwrap
+import tomllib
 from pathlib import Path
 
 import pytest
 import typer.main
 from support.commands import in_process
+from support.liveness import wait_for
 
 import jalon.testing
 from jalon.cli.app import MODULES, build
@@ -39,6 +43,33 @@ def test_the_readmes_first_workflow_runs_as_it_says(project):
         words = shlex.split(line, comments=True)[1:]
         output = project.jalon(*words, code=3 if "exits 3" in line else 0, fresh=True).stdout
     assert output == "paid 120\n"
+
+
+def test_the_readmes_script_service_and_framework_agent_run(project):
+    flow, script, service, agent = blocks("README.md", "python")
+    for block in (flow, script, agent.replace("openai:gpt-5", "test")):
+        (project.folder / block.split()[1]).write_text(block)
+    assert project.python("script.py", fresh=False).stdout == "waiting\n"
+    project.jalon("approve", "refund-17", "r1")
+    assert project.python("script.py", fresh=False).stdout == "done\n"
+
+    serving = textwrap.indent(f"{service}    print(await engine.result('refund-18'))\n", "    ")
+    project.write(f"from flow import refund\nasync def main():\n{serving}asyncio.run(main())", "service.py")
+    process = project.spawn("service.py", program=(sys.executable,))
+    wait_for(lambda: project.count("requests WHERE run_id = 'refund-18'"))
+    project.jalon("approve", "refund-18", "r1")
+    assert project.finish(process).stdout == "paid 120\n"
+
+    project.jalon("run", "support.py", "--input", '{"question": "Hello?"}')
+    assert project.json("workflow", "last")["tokens"]
+
+
+def test_the_readme_names_every_extra_and_only_targets_that_make_has():
+    readme = (ROOT / "README.md").read_text()
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert {extra for extra in extras if f"`{extra}`" not in readme} <= {"dev", "docs"}
+    targets = set(re.findall(r"(?:^|`)make ([\w-]+)", readme, re.MULTILINE))
+    assert {"demo", "test"} <= targets <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
 
 
 def test_the_code_of_the_workflows_page_runs(project):
@@ -151,7 +182,7 @@ def test_the_readmes_other_commands_and_those_of_the_batches_page_run(here, proj
     (project.folder / "refunds.csv").write_text("order,amount\nA1,5\nA2,7\n")
     replies = {"Main": ["Built."], "Main:verifier": ['{"complete": true}'], "Sorter": ["Sorted."]}
     (project.folder / "replies.json").write_text(json.dumps(replies))
-    new, goal, changes, program, batch, schedule, _ = commands_in(blocks("README.md", "sh")[-1])
+    batch, new, goal, changes, program, schedule, _ = commands_in("".join(blocks("README.md", "sh")[2:]))
     here(new)
     (project.folder / "Makefile").write_text("docs:\n")
     assert here(f"{goal} --model scripted:replies.json").stdout == "Built.\n"
