@@ -7,33 +7,48 @@ SOURCE := api cli common integrations journal providers specs statemachine
 FILES := $(shell find $(SOURCE) -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
-.PHONY: install demo demo-agents demo-enrich demo-service test test-model chaos lint format bench bench-breakdown bench-front-ends bench-batches bench-dashboard bench-postgres bench-service bench-limiters bench-frameworks docs clean
+PIP := -m pip install --quiet --disable-pip-version-check
+EDITABLE := --config-settings editable_mode=strict --editable
+# The demos have an environment of their own, with only what they run.
+DEMO := .venv-demo
+
+.PHONY: install demo demo-agents demo-enrich demo-service test test-model soak chaos lint format docs clean
+.PHONY: bench bench-peers bench-service bench-limiters bench-frameworks
+.PHONY: bench-breakdown bench-front-ends bench-batches bench-dashboard bench-postgres bench-workers
 
 # Compiled here, since PYTHONDONTWRITEBYTECODE would make each of the tests' commands do it again.
 install: $(INSTALLED)
 	@$(BIN)/python -m compileall -q build/__editable__*
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(BIN)/python $(DEMO)/bin/python: %/bin/python:
+	$(PYTHON) -m venv $*
 
 $(INSTALLED): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check \
-		--editable '.[dev]' --config-settings editable_mode=strict
+	$(BIN)/python $(PIP) $(EDITABLE) '.[dev]'
 	@rm -f $(VENV)/installed-*
 	@touch $@
 
-demo: install
-	@$(BIN)/python examples/incidents/demo.py
+$(DEMO)/installed-$(FILES): pyproject.toml | $(DEMO)/bin/python
+	$(DEMO)/bin/python $(PIP) --no-compile $(EDITABLE) .
+	@rm -f $(DEMO)/installed-*
+	@touch $@
 
-demo-agents: install
-	@$(BIN)/python examples/release_check/demo.py
+$(DEMO)/installed-for-service: $(DEMO)/installed-$(FILES)
+	$(DEMO)/bin/python $(PIP) --no-compile fastapi $(EDITABLE) '.[sqlalchemy,ui]'
+	@touch $@
 
-demo-enrich: install
-	@$(BIN)/python examples/enrich/demo.py
+demo: $(DEMO)/installed-$(FILES)
+	@$(DEMO)/bin/python examples/incidents/demo.py
+
+demo-agents: $(DEMO)/installed-$(FILES)
+	@$(DEMO)/bin/python examples/release_check/demo.py
+
+demo-enrich: $(DEMO)/installed-$(FILES)
+	@$(DEMO)/bin/python examples/enrich/demo.py
 
 # Serves until Ctrl-C. Option: PORT=8001.
-demo-service: install
-	@$(BIN)/python examples/shop/demo.py $(PORT)
+demo-service: $(DEMO)/installed-for-service
+	@$(DEMO)/bin/python examples/shop/demo.py $(PORT)
 
 # One worker more than there are cores, since many tests wait for a process.
 test: install
@@ -44,7 +59,6 @@ test-model: install
 	$(BIN)/pytest -q --timeout 1200 tests/real_model
 
 # Options: JOBS=4 processes, SEED=17 to repeat one, CRASHES=5000 for a shorter one.
-.PHONY: soak
 soak: install
 	PYTHONPATH=tests $(BIN)/python -m properties.soak \
 		$(if $(JOBS),--jobs $(JOBS)) $(if $(SEED),--seed $(SEED)) $(if $(CRASHES),--crashes $(CRASHES))
@@ -66,8 +80,12 @@ format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+# One at a time, even under `make -j`.
+bench:
+	@$(MAKE) --no-print-directory -j1 bench-peers bench-service bench-limiters bench-frameworks
+
 # Installs the peers into an environment of their own the first time.
-bench: install $(VENV)/peers/installed
+bench-peers: install $(VENV)/peers/installed
 	$(BIN)/python benchmarks/compare.py $(VENV)/peers/bin/python
 
 bench-breakdown: install
@@ -85,6 +103,9 @@ bench-dashboard: install
 bench-postgres: install $(VENV)/peers/installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/postgres.py $(VENV)/peers/bin/python
 
+bench-workers: install $(VENV)/peers/installed
+	PYTHONPATH=tests $(BIN)/python benchmarks/workers.py $(VENV)/peers/bin/python
+
 bench-service: install $(VENV)/peers/installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/service.py $(VENV)/peers/bin/python
 
@@ -96,11 +117,12 @@ bench-frameworks: install $(VENV)/peers/installed
 
 $(VENV)/peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv $(VENV)/peers
-	$(VENV)/peers/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	$(VENV)/peers/bin/python $(PIP) --requirement $<
 	@touch $@
 
 docs: install
 	$(BIN)/python docs/make_commands.py
+	$(BIN)/mkdocs build --strict
 
 clean:
-	rm -rf $(VENV) build *.egg-info
+	rm -rf $(VENV) $(DEMO) build site *.egg-info
