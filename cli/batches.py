@@ -48,7 +48,9 @@ def batch(
         str | None, typer.Option(metavar="FILE", help="Write the results, as .csv, .jsonl, .xlsx or .db.")
     ] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try again the rows that failed.")] = False,
-    rerun_changed: Annotated[bool, typer.Option("--rerun-changed", help="Run finished rows that changed.")] = False,
+    rerun_changed: Annotated[
+        bool, typer.Option("--rerun-changed", help="Run rows that changed after finishing or having an effect.")
+    ] = False,
     skip_invalid: Annotated[bool, typer.Option("--skip-invalid", help="Go on without rows that don't fit.")] = False,
     max_failures: Annotated[int | None, typer.Option(metavar="N", help="Start no more rows after N fail.")] = None,
     max_cost: Annotated[

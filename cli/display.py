@@ -241,7 +241,9 @@ def request_lines(request: Request, asker: str = "", *, with_commands: bool = Tr
     if len(subject) > _MAX_SUBJECT_CHARACTERS:
         whole = context.command("requests", request.run, "--json")
         yield line((f"    Cut short, of {len(subject):,} characters. Read it all first: {whole}", "bold red"))
-    if request.kind != "approval" and request.schema and request.schema != {"type": "string"}:
+    if request.schema and (
+        request.kind == "doubt" or (request.kind == "question" and request.schema != {"type": "string"})
+    ):
         yield line(("    The value must fit: ", "dim"), " ".join(as_text(request.schema).split()))
     for command in answer_commands(request, context.command) if with_commands else ():
         yield line("    ", (command, "cyan"))
@@ -330,6 +332,8 @@ def next_step(run: Run[Any]) -> Iterator[Text]:
             return
         if (JSON.load(history_of(run).progress) or {}).get("later_pass"):
             return
+        if run.counts and run.counts["pending"] and run.reason == "stopped":
+            yield line(f"To run the {run.counts['pending']:,} rows that are left, give the same command again.")
         if run.counts and run.counts["error"] and run.reason not in ("budget", "interrupted"):
             if any(
                 "BudgetExceeded" in cause["error"] for cause in JSON.load(history_of(run).progress).get("causes", ())
@@ -392,7 +396,8 @@ def _batch_summary(run: Run[Any]) -> Iterator[Text]:
     if count := tally.get("outdated"):
         lines = ", ".join(map(str, tally["outdated_lines"])) + (", …" if count > len(tally["outdated_lines"]) else "")
         yield line(
-            f"  {count:,} changed after running, and left as they ran (line {lines}). --rerun-changed runs them."
+            f"  {count:,} changed after running, and left as they ran (line {lines}). "
+            "--rerun-changed runs them from the start, which repeats their effects."
         )
     if count := tally.get("repeated"):
         yield line(

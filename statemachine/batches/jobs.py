@@ -128,7 +128,10 @@ def call_for(
 def require_column(table: Table, name: str, who: str) -> str:
     if column := table.column(name):
         return column
-    raise InvalidInput(f"{who} names {name!r}, which {table.path} lacks. Its columns: {', '.join(table.columns)}.")
+    raise InvalidInput(
+        f"{who} names {name!r}, which {table.path} lacks. Its columns: {', '.join(table.columns)}. "
+        f"Name one of those, or give it this name with --column {name}=COLUMN."
+    )
 
 
 def cell_checker(table: Table, columns: Iterable[str]) -> Converter:

@@ -148,16 +148,21 @@ class Rows:
             submission.stop(BY_BATCH) if is_run_ending() and not is_lost() else submission.drain()
 
     async def _retire(self, entrant: Entrant) -> bool:
-        """End a changed row's earlier run, unless it is part-way through effects that a new one would repeat."""
+        """End a changed row's earlier run, unless it has finished or had an effect, which a new run would repeat."""
         if entrant.is_pruned:
             return True
         history = runs.history_of(await self._host.inspect(run_id := self._roster.run_id(entrant)))
-        if history.is_final:
-            return history.root.state != "done" or self._spec.rerun_changed
-        has_failed = history.root.has_outcome and not history.unsettled
-        has_acted = any(
-            isinstance(step, records.StepRecord) and step.intent.effect != "none" for step in records.walk(history.root)
-        )
-        if (has_acted or history.root.irrevocable) and not has_failed and not self._spec.rerun_changed:
+        if (history.root.state == "done" or _may_have_acted(history)) and not self._spec.rerun_changed:
             return False
-        return (await runs.cancel(self._host, run_id, clean_up=True)).reason == "cancelled"
+        return history.is_final or (await runs.cancel(self._host, run_id, clean_up=True)).reason == "cancelled"
+
+
+def _may_have_acted(history: History) -> bool:
+    """Once a run has ended, a step that failed is taken to have had no effect, as it is when that run is resumed."""
+    operations = list(records.walk(history.root))
+    effects = (it for it in operations if isinstance(it, records.StepRecord) and it.intent.effect != "none")
+    return (
+        any(step.status == "done" or not history.root.has_outcome for step in effects)
+        or any(isinstance(it, records.MachineRecord) and it.irrevocable for it in operations)
+        or bool(history.unsettled)
+    )

@@ -18,12 +18,16 @@ _RESOLUTIONS: Final = '{"applied": result}, {"retry": True} or {"fail": True}'
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Script:
-    """What people and other systems will say to a run.
+    """The answers that people and other systems give to a run in a test.
 
-    `approve`, `reply` and `resolve` are each a list, used in the order of the requests, or a function of the
-    `jalon.Request`. None, or the end of the list, leaves a request open. `approve` may also be one bool for all.
-    A resolution is `{"applied": result}`, `{"retry": True}` or `{"fail": True}`. `signals` lists the values of
-    each name: the next is sent whenever the run waits for one.
+    `approve`, `reply` and `resolve` each take a list of answers, which are used in the order of the requests, or a
+    function that receives the `jalon.Request`. An answer of None, or the end of the list, leaves a request open.
+
+    Attributes:
+        approve: True or False for each approval. A single bool answers every approval.
+        reply: A value for each question.
+        resolve: `{"applied": result}`, `{"retry": True}` or `{"fail": True}` for each doubt.
+        signals: A list of values for each signal's name. The next value is sent whenever the run waits for that signal.
     """
 
     approve: bool | Sequence[bool | None] | Callable[[Request], bool | None] = ()
@@ -67,7 +71,7 @@ class Player:
             if answer is None and request.kind == "doubt":
                 answer = truth(request)
             if answer is not None:
-                given += await _give(engine, request, answer)
+                given += await _give(engine, request, answer, history_of(run).requests[request.id].opened.approvers)
         return bool(given)
 
     def _choose(self, run: Run[Any], request: Request) -> Any:
@@ -112,11 +116,13 @@ def describe_waits(run: Run[Any]) -> str:
     return f"waiting for {' and '.join([*requests, *signals])}"
 
 
-async def _give(engine: Engine, request: Request, answer: Any) -> list[str]:
+async def _give(engine: Engine, request: Request, answer: Any, wanted: e.Approvers | None) -> list[str]:
     if request.kind == "question":
         return await engine.reply(request.run, request.id, answer, by=_BY)
     if request.kind == "approval" and isinstance(answer, bool):
-        return await engine.approve(request.run, request.id, deny=not answer, by=_BY)
+        # The script stands in for everyone, so it is whoever the approval asks for.
+        by, roles = f"{_BY} {request.id}" if wanted and wanted.new else _BY, [request.role] if request.role else []
+        return await engine.approve(request.run, request.id, deny=not answer, by=by, roles=roles)
     if request.kind == "doubt" and isinstance(answer, Mapping) and answer.keys() <= {"applied", "retry", "fail"}:
         return await engine.resolve(request.run, request.id, **answer, by=_BY)
     fitting = "True or False" if request.kind == "approval" else _RESOLUTIONS

@@ -114,6 +114,33 @@ async def test_with_a_key_a_changed_row_runs_again_only_if_it_had_failed_or_is_a
         await shop.go()
 
 
+@pytest.mark.parametrize("ending", ["failed", "rejected"])
+async def test_a_corrected_row_that_had_paid_before_it_failed_pays_again_only_if_asked_to(world, ending):
+    @jalon.step
+    async def pay(order: str):
+        world.mark(f"paid {order}")
+
+    @jalon.workflow
+    async def refund(order: str, address: str):
+        await pay(order)
+        if "@" not in address:
+            assert ending == "rejected"
+            await jalon.approve(address)
+
+    async def go(address, **options):
+        run = await engine.batch(refund, [{"order": "a", "address": address}], key="order", name="refunds", **options)
+        return run.counts["done"], world.effects
+
+    async with world.engine() as engine:
+        await go("nowhere")
+        for request in await engine.requests():
+            await engine.approve(request.run, request.id, deny=True)
+            await engine.resume(request.run)
+        assert await go("a@example.org") == (0, ["paid a"])
+        assert await go("a@example.org", retry_failed=True) == (0, ["paid a"])
+        assert await go("a@example.org", rerun_changed=True) == (1, ["paid a", "paid a"])
+
+
 async def test_every_row_is_checked_before_the_first_effect(world, shop):
     shop.write("a,1,", "b,lots,", "c,3,", "a,4,")
     with pytest.raises(jalon.InvalidInput, match=r"(?s)Line 3.*amount.*lots.*--skip-invalid"):
@@ -363,8 +390,9 @@ def test_a_batch_ended_halfway_goes_on_with_the_same_command_and_pays_for_nothin
     if ending == signal.SIGINT:
         wait_for(lambda: project.count("entries WHERE body LIKE '%stop_requested%'") == 9)
     project.touch("release")
-    project.finish(process, code)
+    said = project.finish(process, code).stderr
     assert len(project.effects) < 200
+    assert ("rows that are left, give the same command again" in said) == (ending == signal.SIGINT)
     report = project.json(*COMMAND)
     assert (list(report), report["state"]) == (["id", "state", "counts"], "done")
     assert report["counts"] == {"pending": 0, "running": 0, "waiting": 0, "done": 200, "error": 0}

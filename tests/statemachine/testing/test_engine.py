@@ -143,3 +143,14 @@ def test_the_kit_needs_no_test_framework():
     code = "import jalon.testing, sys; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"pytest", "hypothesis"} & set(loaded.split())
+
+
+async def test_a_script_is_whoever_an_approval_asks_for():
+    @jalon.workflow
+    async def release() -> list[str]:
+        first = await jalon.approve("pay", role="finance", distinct_from="initiator")
+        second = await jalon.approve("pay", role="finance", distinct_from="initiator_and_previous")
+        return [first.by, second.by]
+
+    async with Engine(script=Script(approve=True)) as engine:
+        assert (await engine.run(release())).result == ["script", "script r2"]
