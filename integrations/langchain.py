@@ -23,7 +23,10 @@ __all__ = ["Durable", "run"]
 
 
 def run(agent: _graphs.Graph, input: Any, *, stream: bool = False, **options: Any) -> jalon.Call[Any]:
-    """In a workflow: `agent.ainvoke(input, **options)`, durably. With `stream`, its text goes to the run's stream."""
+    """Return a durable call of `agent.ainvoke(input, **options)`, for a workflow to await.
+
+    The agent must have the `Durable` middleware. With `stream=True`, the model's text goes to the run's stream.
+    """
     if not isinstance(agent, CompiledStateGraph) or _graphs.AGENT_MARK not in agent.nodes:
         raise jalon.InvalidInput(
             "run takes a LangChain agent with the Durable middleware, as in create_agent(..., middleware=[Durable()])."
@@ -32,9 +35,12 @@ def run(agent: _graphs.Graph, input: Any, *, stream: bool = False, **options: An
 
 
 class Durable(AgentMiddleware[Any, Any, Any]):
-    """Makes each model call and tool call a step. A tool's effect is `once`, unless `effects` gives its name another.
+    """Middleware that makes each of a LangChain agent's model calls and tool calls a step.
 
-    Put it last, so that each attempt of the other middleware's retries and fallbacks is a step of its own.
+    Put it last in the list, so that each attempt of another middleware's retry or fallback is a separate step.
+
+    Args:
+        effects: Effects by tool name, such as `{"lookup": "none"}`. Any other tool's effect is `"once"`.
     """
 
     def __init__(self, effects: _agents.Effects | None = None) -> None:

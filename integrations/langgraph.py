@@ -26,10 +26,14 @@ def run(
     stream: bool = False,
     **options: Any,
 ) -> jalon.Call[Any]:
-    """In a workflow: `graph.compile().ainvoke(input, **options)`, durably. `interrupt(value)` opens a question.
+    """Return a durable call of `graph.compile().ainvoke(input, **options)`, for a workflow to await.
 
-    The effect of a node, or of a tool in a `ToolNode`, is `once` unless `effects` gives its name another. With
-    `stream`, the text of models goes to the run's stream.
+    In the graph, `interrupt(value)` opens a Jalon question.
+
+    Args:
+        graph: A `StateGraph`, compiled or not.
+        effects: Effects by the name of a node, or of a tool in a `ToolNode`. Any other's effect is `"once"`.
+        stream: Send the models' text to the run's stream.
     """
     if not isinstance(graph, StateGraph | CompiledStateGraph):
         raise jalon.InvalidInput(f"run takes a LangGraph StateGraph, not {graph!r:.80}.")

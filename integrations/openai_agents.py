@@ -43,9 +43,11 @@ def run(
     stream: bool = False,
     **options: Any,
 ) -> jalon.Call[agents.RunResult]:
-    """In a workflow: `Runner.run(agent, prompt, **options)`, durably.
+    """Return a durable call of `Runner.run(agent, prompt, **options)`, for a workflow to await.
 
-    A tool's effect is `once`, unless `effects` gives its name another. With `stream`, text goes to the run's stream.
+    Args:
+        effects: Effects by tool name, such as `{"lookup": "none"}`. Any other tool's effect is `"once"`.
+        stream: Send the model's text to the run's stream.
     """
     if not isinstance(agent, agents.Agent):
         raise jalon.InvalidInput(f"run takes an Agent of the OpenAI Agents SDK, not {agent!r:.80}.")

@@ -34,7 +34,10 @@ Output = TypeVar("Output")
 def run(
     agent: AbstractAgent[Any, Output], prompt: Any = None, *, stream: bool = False, **options: Any
 ) -> jalon.Call[AgentRunResult[Output]]:
-    """In a workflow: `agent.run(prompt, **options)`, durably. With `stream`, its text goes to the run's stream."""
+    """Return a durable call of `agent.run(prompt, **options)`, for a workflow to await.
+
+    The agent must have the `Durable` capability. With `stream=True`, the model's text goes to the run's stream.
+    """
     if not isinstance(agent, AbstractAgent) or (capability := Durable.from_agent(agent)) is None:
         raise jalon.InvalidInput(
             "run takes a Pydantic AI agent that has the Durable capability, as in Agent(..., capabilities=[Durable()])."
@@ -51,9 +54,11 @@ async def _read_all(ctx: RunContext[Any], events: AsyncIterable[parts.AgentStrea
 
 
 class Durable(durable.BaseDurabilityCapability[Any]):
-    """Makes each model call and tool call a step. A tool's effect is `once`, unless `effects` gives its name another.
+    """A capability that makes each of a Pydantic AI agent's model calls and tool calls a step.
 
-    The other options are those of Pydantic AI's durability capabilities: `models`, `event_stream_handler` and `name`.
+    Args:
+        effects: Effects by tool name, such as `{"lookup": "none"}`. Any other tool's effect is `"once"`.
+        **options: The options of Pydantic AI's durability capabilities: `models`, `event_stream_handler` and `name`.
     """
 
     engine_spec = durable.DurabilityEngineSpec(

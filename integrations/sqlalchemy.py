@@ -33,6 +33,10 @@ AnyEngine = sa.Engine | AsyncEngine
 _Work = Callable[[sa.Connection], object]
 
 metadata: Final = sa.MetaData()
+"""The SQLAlchemy metadata of the table `jalon_steps`, for your own migrations.
+
+Without a migration, Jalon creates that table in your database at first use.
+"""
 _STEPS: Final = sa.Table(
     "jalon_steps",
     metadata,
@@ -63,11 +67,13 @@ def transaction(
     name: str | None = None,
     raises: Sequence[type[Exception]] = (),
 ) -> _Decorator:
-    """Make a step of a function whose first argument is a connection in a transaction. Callers leave that one out.
+    """Decorate a function to make it a step whose changes to your database commit exactly once.
 
-    `engine` is a SQLAlchemy engine, or a function that finds one in the Jalon engine's resources. If the function
-    raises, the transaction is rolled back and the step fails. The other options are those of `jalon.step`, except that
-    an attempt whose outcome is unknown is retried even with no `retries`.
+    The function's first argument is a connection in a transaction, and callers leave that argument out. If the function
+    raises, the transaction is rolled back and the step fails.
+
+    `engine` is a SQLAlchemy engine, or a function that receives the Jalon engine's resources and returns one. The other
+    options are those of `jalon.step`, except that an attempt with an unknown outcome is retried even without `retries`.
     """
     if not (isinstance(engine, AnyEngine) or callable(engine)):
         # Not the value itself, which may be a URL with a password.

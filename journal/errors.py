@@ -2,11 +2,11 @@
 
 
 class JalonError(Exception):
-    """An error whose message names its cause and the next step."""
+    """The base class of Jalon's errors. The message says what happened and what to try next."""
 
 
 class JournalError(JalonError):
-    """The journal can't be read or written. Whatever was already committed is safe."""
+    """The journal can't be read or written. Whatever was already committed is safe. A `JalonError`."""
 
 
 class InvalidJournal(JournalError):

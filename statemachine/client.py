@@ -105,10 +105,10 @@ def _blocking(
 
 
 class Client:
-    """Starts, follows and answers runs, and blocks until each call is done. `db` is as for `Engine`.
+    """Starts, follows and answers runs from synchronous code. Each call blocks until it is done.
 
-    It connects at its first call, and again after a fork. Threads may share one. Use it with `with`, or keep it for the
-    life of the process.
+    `db` is the same as for `Engine`. A client runs no workflow code. It connects at its first call and again after a
+    fork, and threads may share it. Use it in a `with` block, or keep it for the life of the process.
     """
 
     def __init__(self, db: Address | None = None) -> None:
@@ -127,6 +127,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Close the connection to the journal, as leaving the `with` block does. Later calls raise `InvalidInput`."""
         with self._lock:
             session, self._session, self._is_closed = self._session, None, True
         if session:
@@ -171,11 +172,14 @@ class Client:
     limiters = _blocking(Engine.limiters)
 
     def cancel(self, id: str, *, clean_up: bool = True, by: str | None = None) -> Run[Any]:
-        """End a run for good. Its clean-up steps are left to its owner, a serving engine or a worker."""
+        """End a run permanently, and return it, as `Engine.cancel` does.
+
+        Its clean-up steps are left to the process that is running it, a serving engine or a worker.
+        """
         return self._call(lambda engine: control.cancel(engine._host, id, clean_up=clean_up, runs_code=False, by=by))
 
     def stream(self, id: str, after: int = 0) -> Iterator[Chunk]:
-        """Yield what the run's steps emit, from past the offset `after`, until the run ends or parks."""
+        """Yield the chunks that a run's steps emit, until the run ends or parks, as `Engine.stream` does."""
 
         async def next_page(engine: Engine) -> list[Chunk] | None:
             async with aclosing(engine._follower.pages(id, after)) as pages:

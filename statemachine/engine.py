@@ -66,13 +66,20 @@ SERVING_CONCURRENCY: Final = 100
 
 
 class Engine(core.Engine):
-    """Runs workflows on one journal: `db`, else $JALON_DB, else `journal.db` in $JALON_HOME.
+    """Runs workflows on one journal, and manages their runs. Open it with `async with`.
 
-    `db` is a file's path or a PostgreSQL URL. Use it with `async with`. Steps find `resources` in `jalon.current()`;
-    they are never recorded.
+    A method's `id` must be a run's complete id, which `find` can look up.
 
-    While it is open, it runs the ready runs of the workflows, machines and modules in `serve`, `concurrency` at a time.
-    Leaving the block then drains. `on_event` hears of each request that it opens and each run that it ends.
+    Args:
+        db: The journal, as a SQLite file's path or a PostgreSQL URL. The default is `$JALON_DB`, or else `journal.db`
+            in `$JALON_HOME`.
+        resources: Any object that steps need, such as clients or secrets. Steps find it in `jalon.current().resources`,
+            and it is never recorded.
+        clock: Leave this unset. For a clock that you control, use `jalon.testing.Engine`.
+        serve: Workflows, machines and modules. While the engine is open, it executes their ready runs in the
+            background. Leaving the block then drains the engine.
+        concurrency: How many served runs execute at a time. The default is 100.
+        on_event: A sync or async function. It receives a `RunEvent` whenever this engine opens a request or ends a run.
     """
 
     def __init__(
@@ -139,7 +146,11 @@ class Engine(core.Engine):
             serving.result()
 
     async def find(self, reference: str) -> str:
-        """The id meant by an id, a unique piece of one, a name (the latest run with it), or `last`."""
+        """Return the complete id for an id, a unique part of an id, a run's name, or `"last"`.
+
+        A name means the latest run with that name. Raises `UnknownRun` if no run matches, if several match, or if the
+        run was pruned.
+        """
         text = read_id(reference)
         # Or `order-1`, once pruned, would be taken for a piece of `order-17`.
         if pruned := await self._host.read(lambda reader: reader.pruned_run(text)):
@@ -156,7 +167,7 @@ class Engine(core.Engine):
         return ids[0]
 
     async def inspect(self, id: str) -> Run[Any]:
-        """Where a run stands. Runs none of its code."""
+        """Return a snapshot of a run. This reads the journal, and runs none of the run's code."""
         run = await super().inspect(id)
         if history_of(run).created.pass_of:
             from jalon.statemachine.batches.counting import recount
@@ -174,10 +185,15 @@ class Engine(core.Engine):
         limit: int | None = None,
         before: str | None = None,
     ) -> list[RunSummary]:
-        """List runs, newest first. `before` is the id of the last run of the page before.
+        """Return a list of runs, newest first.
 
-        It leaves out those that are over, unless it is given `all`, `tags`, a `state` or a `workflow`. Schedules are
-        listed by `schedules.list`.
+        Each item has the `id`, `name`, `workflow`, `created_at`, `state`, `reason`, `label`, `error`, `tags` and
+        `status` of a `Run`. To list schedules, use `schedules.list`.
+
+        Args:
+            all: Whether to include finished runs. By default they are included only if you filter by `tags`, `state` or
+                `workflow`.
+            before: The id of the last run on the previous page.
         """
         if state not in (None, *get_args(State)):
             raise InvalidInput(f"state is one of {', '.join(get_args(State))}, not {state!r}.")
@@ -193,21 +209,26 @@ class Engine(core.Engine):
         return [run for run, _ in await self._host.read(lambda reader: list_runs(reader, wanted, now, limit, before))]
 
     async def resumable(self, ids: Sequence[str] | None = None) -> list[str]:
-        """The ids of the runs (among `ids`) that are interrupted or ready. Schedules are left to workers."""
+        """Return the ids of the runs that are interrupted or ready to continue, among `ids` if you give them.
+
+        A batch's pass is listed in place of its rows. Schedules are left out, because workers run them.
+        """
         return [id for id in await super().resumable(ids) if not scheduled.is_schedule(id)]
 
     @property
     def schedules(self) -> "Schedules":
-        """What workers run at set times, with a method for each verb of `jalon schedule`."""
+        """The journal's schedules, which start runs at set times. It has a method for each `jalon schedule` command."""
         from jalon.statemachine.schedules.service import Schedules
 
         return Schedules(self._host)
 
     async def tell(self, id: str, text: str, *, by: str | None = None) -> str | None:
-        """Say something to a run's agent, at its next turn. Gives the id of the goal's question that it answered.
+        """Send a message to a run's agent, which receives it at its next turn, and return None.
 
-        If the agent's run is done, it records a new run that continues the conversation, for `resume` or a worker,
-        and gives that run's id.
+        If the agent's goal is blocked on a question, the message answers it, and this returns the question's id.
+
+        If the run is `done`, this records a new run that continues the conversation, and returns that run's id. Execute
+        the new run with `resume` or a worker.
         """
         from jalon.statemachine.agents import linked, steering
 
@@ -216,25 +237,38 @@ class Engine(core.Engine):
         return await steering.tell(self._host, id, text, by)
 
     async def change_model(self, id: str, model: str | None = None, options: dict[str, Any] | None = None) -> None:
-        """Have all of a run's later calls go to `model`, with more `options`. No process may be running it."""
+        """Send all of a run's later model calls to `model`, add `options` to them, or both.
+
+        Raises `Refused` if a process is running the run, or if the run has finished.
+        """
         from jalon.statemachine.agents import switching
 
         await switching.change_model(self._host, id, switching.checked_change(model, options))
 
     async def changes(self, id: str) -> "Changes":
-        """What the run's agents have changed with Write and Edit. What their commands did is not covered."""
+        """Return the changes that a run's agents made with the Write and Edit tools, listed in the result's `files`.
+
+        Changes made by Bash, custom tools or MCP tools are not covered.
+        """
         from jalon.statemachine.agents import undoing
 
         return await undoing.list_changes(self._host, id, restore=False)
 
     async def undo(self, id: str) -> "Changes":
-        """Put back the files that `changes` lists, except those that something else has changed since."""
+        """Restore the files that `changes` lists, except those that something else has changed since.
+
+        The result's `files` says what happened to each file.
+        """
         from jalon.statemachine.agents import undoing
 
         return await undoing.list_changes(self._host, id, restore=True)
 
     async def side(self, id: str, text: str, *, wait: bool = False, queue: bool = False) -> Run[Any]:
-        """Run a request beside an agent's run: it sees that run's work, and only reads. `queue` is as for `batch`."""
+        """Ask a run's agent something in a separate, read-only run, and return that new run.
+
+        The new run sees the first run's task and recent work. `wait` is the same as for `run`. With `queue=True`, the
+        new run is only recorded, for `resume` or a worker to execute.
+        """
         from jalon.statemachine.agents import linked
 
         run_id = await linked.record_side(self._host, id, text, self._id(None))
@@ -270,13 +304,36 @@ class Engine(core.Engine):
         wait: bool = False,
         queue: bool = False,
     ) -> Run[Any]:
-        """Make a pass over a file, with a run of `target` for each row that no earlier pass has finished.
+        """Run `target` once for each row of a file, skipping the rows that an earlier call has finished.
 
-        `target` is a workflow, a `jalon.program`, or a `jalon.agent` with a `task` that names `{column}`s. Gives the
-        pass, whose `counts` has the rows by state. With `queue` it is only checked and recorded, for `resume` or, ten
-        seconds later, a worker. `limits` are each row's, and `max_cost` is for the whole batch, over all its passes.
+        Each call is a *pass* over the batch, and a pass is itself a run. Returns that run, whose `counts` has the
+        number of rows in each state. Every row is checked before any row runs.
 
-        In place of a file, give any iterable of dicts or records, with a `name`. `columns` maps arguments to headers.
+        Args:
+            target: A workflow, a `jalon.program` or a `jalon.agent`.
+            file: A file's path, or any sync or async iterable of dicts or records. An iterable needs a `name`.
+            task: For an agent, the template of each row's task, such as `"Summarise {url}"`.
+            key: The column that identifies a row. Without it, a row is identified by its arguments.
+            name: Identifies the batch. Without it, the batch is identified by the paths of its target and its file.
+            concurrency: How many rows run at once.
+            rate: How fast rows start, such as `"10/s"`.
+            out: A file for the results. Its extension chooses the format.
+            encoding: The text's encoding, if it isn't UTF-8 or UTF-16.
+            delimiter: What separates cells: one character, or `"tab"`.
+            decimal: The decimal mark, `"."` or `","`.
+            date_format: How dates are written, in `strptime` codes.
+            columns: Maps argument names to column headers.
+            table: The table or view to read from a SQLite file.
+            sql: A query that selects the rows from a SQLite file.
+            no_totals: Treat rows that look like totals as data.
+            max_failures: Start no more rows after this many new failures.
+            retry_failed: Retry the rows that failed in earlier passes.
+            rerun_changed: Run a changed row again, even if it has finished or had an effect.
+            skip_invalid: Skip invalid rows, instead of refusing the whole file.
+            limits: The limits of each row.
+            max_cost: The most that the whole batch may spend, over all its passes.
+            wait: Wait for rows that are waiting, instead of parking.
+            queue: Only check and record the pass. You can then `resume` it, or a worker takes it after ten seconds.
         """
         from jalon.statemachine.batches import identity, passes, records, spec
 
@@ -326,10 +383,14 @@ class Engine(core.Engine):
         root: str | os.PathLike[str] | None = None,
         tell: Callable[[str, str], None] = lambda id, news: None,
     ) -> None:
-        """Take up whatever is pending, ready or interrupted, until `drain`. `tell` gets each run's id and news.
+        """Run a worker until you call `drain`. It executes every run that is pending, ready or interrupted.
 
-        Each project's runs go to a process of their own, so they don't get this engine's `resources`.
-        `root` is the project's folder on this machine, if its runs were recorded with another.
+        Each project's runs execute in a separate process, so they don't get this engine's `resources`.
+
+        Args:
+            concurrency: How many runs are active at once.
+            root: The project's folder on this machine, if its runs were started in another folder.
+            tell: A function that receives a run's id and a line of text about its progress.
         """
         from jalon.statemachine.workers.worker import Worker
 
@@ -348,7 +409,16 @@ class Engine(core.Engine):
     async def verify(
         self, id: str | None = None, *, head: str | None = None, reindex: bool = False, allow_plain: bool = False
     ) -> "Verification":
-        """Check one run, given as to `find`, or the whole journal. It writes nothing unless `reindex` is set."""
+        """Check that one run, or the whole journal, is unaltered.
+
+        Returns a report with `ok`, `findings` and a `verdict`, which is `"intact"`, `"broken"` or `"unchecked"`.
+
+        Args:
+            id: The run to check, in any form that `find` accepts. The default is the whole journal.
+            head: A hash that you saved earlier from `run.head`. The chain must still contain it.
+            reindex: Also repair the index tables and the triggers. Without this, nothing is written.
+            allow_plain: Accept runs that aren't keyed, although `JALON_AUDIT_KEY` is set.
+        """
         from jalon.statemachine.audit import verify
 
         verifier = verify.Verifier(head=head, reindex=reindex, allow_plain=allow_plain, now=self._clock.now())
@@ -361,20 +431,30 @@ class Engine(core.Engine):
     async def verify_bundle(
         folder: str | os.PathLike[str], *, head: str | None = None, allow_plain: bool = False
     ) -> "Verification":
-        """Check a folder made by `export`. It needs no journal, so call it on the class if you have none."""
+        """Check a folder that `export` wrote, and return a report as `verify` does.
+
+        This needs no journal, so you can call it on the class. `head` is the run's head or the export's seal.
+        """
         from jalon.statemachine.audit import verify_bundle
 
         return await asyncio.to_thread(verify_bundle.verify_bundle, _path(folder), head=head, allow_plain=allow_plain)
 
     async def export(self, id: str, out: str | os.PathLike[str]) -> "Bundle":
-        """Write a run as it stands into a folder that is new, empty, or holds an earlier export of it."""
+        """Write a run, finished or not, to a folder that can be read and verified without the journal.
+
+        `out` must be new, empty, or an unmodified earlier export of the same run. The result has the run's `id` and
+        `head`, and the export's `folder`, `files` and `seal`.
+        """
         from jalon.statemachine.audit import bundle
 
         folder, now = _path(out), self._clock.now()
         return await self._host.maintain(lambda maintenance: bundle.export(maintenance, id, folder, now))
 
     async def export_trace(self, id: str, url: str) -> "Sent":
-        """Send a run as it stands to an OpenTelemetry collector, by OTLP over HTTP. It needs the `otel` extra."""
+        """Send a run, finished or not, to an OpenTelemetry collector, with OTLP over HTTP.
+
+        This needs the `otel` extra. The result has the `trace_id` and the number of `spans`.
+        """
         from jalon.statemachine.audit import traces
 
         return await traces.export(self._host, id, url)
@@ -388,9 +468,17 @@ class Engine(core.Engine):
         failed: bool = False,
         dry_run: bool = False,
     ) -> "Pruning":
-        """Remove the finished runs that have been over for this long, are among `ids`, and have all the `tags`.
+        """Remove finished runs from the journal. A pruned id never runs again.
 
-        Give at least one of the three. With `failed`, runs that a resume could retry go too.
+        Give at least one of `older_than`, `ids` and `tags`. A run must meet every condition that you give. The result
+        has `removed`, `freed_bytes` and `kept`, which maps the id of each run that was kept to the reason.
+
+        Args:
+            older_than: How long ago the run must have ended, such as `"30d"`.
+            ids: The complete ids of the runs to remove.
+            tags: Tags that the run must all have.
+            failed: Also remove failed runs that a resume could retry.
+            dry_run: Only report what would be removed.
         """
         from jalon.statemachine.audit import prune
 
@@ -406,42 +494,61 @@ class Engine(core.Engine):
         )
 
     async def pruned(self) -> list[PrunedRun]:
-        """The record of every run that was pruned, in the order of their removal."""
+        """Return a record of each pruned run, in order of removal, with its `id`, `workflow`, `outcome` and `head`."""
         from jalon.statemachine.audit import prune
 
         return await self._host.maintain(prune.list_pruned)
 
     async def backup(self, file: str | os.PathLike[str], *, replace: bool = False) -> "Backup":
-        """Copy the journal as it is at one instant. `replace` allows an earlier copy to be replaced."""
+        """Copy the journal, as it is at one instant, to a SQLite file.
+
+        An existing file is never overwritten, unless it is an earlier backup and you pass `replace=True`. The result
+        has `file`, `runs` and `size_bytes`.
+        """
         from jalon.statemachine.audit import copying
 
         path = _path(file)
         return await self._host.maintain(lambda maintenance: copying.back_up(maintenance, path, replace=replace))
 
     async def migrate(self, to: str) -> "Migration":
-        """Copy the journal to a PostgreSQL database that has no runs. Nothing may be using the journal."""
+        """Copy the journal to the PostgreSQL database at the URL `to`, which must have no runs.
+
+        Nothing else may be using the journal. The result's `runs` is the number of runs copied.
+        """
         from jalon.statemachine.audit import copying
 
         copy, now = locate(to), self._clock.now()
         return await self._host.maintain(lambda maintenance: copying.migrate(maintenance, copy, now))
 
     async def checkpoints(self, id: str, *, all: bool = False) -> "list[Place]":
-        """The entries of a run that are worth a look or a fork, or `all` of them."""
+        """Return a run's main journal entries, or every entry with `all=True`.
+
+        Pass an entry's `seq` to `inspect_at` or `fork`. If a fork can't start at an entry, its `obstacle` says why.
+        """
         from jalon.statemachine.audit import places
 
         return list(places.list_places((await places.read_whole(self._host, id)).entries, every_entry=all))
 
     async def inspect_at(self, id: str, seq: int) -> "Moment":
-        """A run's states, data and open requests as they stood at an entry. Runs none of its code."""
+        """Return a run as it was just after the journal entry `seq`. This runs none of the run's code.
+
+        The result has the `run` with its states and open requests, its `input`, its `steps`, and the `data` of each
+        `Machine`.
+        """
         from jalon.statemachine.audit import places
 
         return await places.moment(self._host, id, seq)
 
     async def replay(self, id: str, *, as_resume: bool = False, serve: Sequence[Servable] = ()) -> "Replayed":
-        """Run today's code against a run's journal, with no effect and no write.
+        """Check the current code against a run's journal. This runs no step, and writes nothing.
 
-        It enters finished children and past states too, unless it goes `as_resume` would. `serve` is the code of
-        served runs. It is only checked, and not served.
+        Returns a report whose `verdict` is `"identical"` or `"diverged"`. Its `divergence` shows the first difference,
+        and `resumable` says whether the current code can resume the run.
+
+        Args:
+            as_resume: Check only what a resume would replay. By default, finished children and a machine's past states
+                are checked too.
+            serve: The code to check a served run against. Nothing is actually served.
         """
         from jalon.statemachine.audit import replay
 
@@ -450,7 +557,10 @@ class Engine(core.Engine):
     async def replay_all(
         self, *, as_resume: bool = False, serve: Sequence[Servable] = ()
     ) -> "dict[str, Replayed | JalonError]":
-        """Replay every unfinished run. One whose code or entries can't be loaded gives the error that says why."""
+        """Replay every unfinished run, and return the reports by run id. The arguments are those of `replay`.
+
+        If a run's code or entries can't be loaded, its value is the error that says why.
+        """
         reports: dict[str, Replayed | JalonError] = {}
         for id in await list_unfinished(self):
             try:
@@ -460,7 +570,7 @@ class Engine(core.Engine):
         return reports
 
     async def fork_effects(self, id: str, *, at: int) -> "list[Repeat]":
-        """The effects that a fork at this entry may repeat."""
+        """Return the effects that a fork at the entry `at` may repeat: those that the run started after it."""
         from jalon.statemachine.audit import fork
 
         return await fork.repeats(self._host, id, at)
@@ -474,9 +584,10 @@ class Engine(core.Engine):
         model: str | None = None,
         model_options: dict[str, Any] | None = None,
     ) -> Run[Any]:
-        """Record a new run that is a copy of this one up to an entry, for `resume`, a worker or a server.
+        """Copy a run's entries up to the entry `at` into a new run, and return the new run.
 
-        `model` and `model_options` are as for `change_model`.
+        Continue the new run with `resume`, a worker or a serving engine. It may repeat the effects that `fork_effects`
+        lists. `fork_id` sets its id, and `model` and `model_options` work as in `change_model`.
         """
         from jalon.statemachine.audit import fork
 
@@ -489,7 +600,7 @@ class Engine(core.Engine):
         return await self.inspect(fork_id)
 
     async def diagram(self, subject: str | Machine[Any]) -> str:
-        """Mermaid text for a machine's table, or for the way that the run with this id took."""
+        """Return a Mermaid diagram, as text. Pass a `Machine` to draw its table, or a run's id to draw what it did."""
         from jalon.statemachine.audit import diagram
 
         return await diagram.draw(self._host, subject)
@@ -509,7 +620,11 @@ def run(
     wait: bool = False,
     resources: Any = None,
 ) -> Run[T]:
-    """The blocking form of `Engine.run`, for scripts."""
+    """Run a workflow from synchronous code until it ends or parks, and return the run.
+
+    This opens an `Engine` with `db` and `resources`, and passes the other arguments to `Engine.run`. Raises
+    `InvalidInput` if you call it from async code.
+    """
     core.refuse_while_importing()
     try:
         asyncio.get_running_loop()

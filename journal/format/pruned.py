@@ -12,7 +12,7 @@ from jalon.journal.format.chain import Chain
 
 
 class RunPruned(JalonError):
-    """A run with this id has ended and been pruned. It is not run again, and its result is gone."""
+    """The run with this id has ended and been pruned. It can't run again, and its result is gone. A `JalonError`."""
 
 
 class PrunedRun(Struct, frozen=True, omit_defaults=True):

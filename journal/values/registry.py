@@ -31,10 +31,14 @@ REGISTERED: Final[dict[type, Conversion]] = {}
 
 
 def register_type(cls: type[T], *, encode: Callable[[T], Any], decode: Callable[[Any], T]) -> None:
-    """Let steps and workflows take and return a `cls`, such as a DataFrame.
+    """Let steps and workflows take and return instances of `cls`, such as a DataFrame.
 
-    `encode` gives a value that Jalon can store, the same each time, and `decode` turns that into a `cls` again.
-    Call it at the top level of a module that the workflow's file imports, so that a resume calls it too.
+    Call this at the top level of a module that the workflow's file imports, so that a resume calls it too. Raises a
+    `JalonError` for a class that Jalon has its own way to store, such as a dataclass.
+
+    Args:
+        encode: Converts an instance to a value that Jalon can store. It must return the same value each time.
+        decode: Converts that value back to an instance.
     """
     if not isinstance(cls, type) or not callable(encode) or not callable(decode):
         raise Unstorable("register_type takes a class and two functions, as in register_type(C, encode=f, decode=g).")

@@ -48,11 +48,18 @@ def agent(
     model_options: dict[str, Any] | None = None,
     check: str | None = None,
 ) -> Any:
-    """The agent in a Markdown file. Calling it with a task builds a durable call, like a workflow's.
+    """Return a function that runs the agent in a Markdown file. Calling it with a task returns a `Call`.
 
-    With `output`, its answer is of that type; one that doesn't fit goes back to the model, twice at most.
-    `plan` arms or disarms the plan gate, which otherwise follows the tier if someone chose one.
-    `model_options` go into each request, and `check` is a command that must pass before a `/goal` is complete.
+    Args:
+        path: The agent's file. A relative path starts from the run's working directory.
+        output: The type of the agent's answer. An answer that doesn't fit is sent back to the model, at most twice.
+        model: The model to use, as for `jalon run --model`.
+        permission_mode: What happens to tool calls that need approval: `"wait"`, `"deny"` or `"allow"`.
+        autonomy: The tier: `"assisted"`, `"supervised"`, `"bounded_autonomous"` or `"long_autonomous"`.
+        plan: Whether the agent needs an approved plan. By default this follows the tier, if someone chose one.
+        max_rounds: The most rounds of a `/goal` or a `/loop`.
+        model_options: Options to add to each request to the model.
+        check: A command that must succeed before a `/goal` is complete.
     """
     from jalon.statemachine.agents.launch import from_python
 

@@ -13,11 +13,11 @@ from jalon.journal.format.entries import Cause, Failure, Reason
 
 
 class InvalidInput(JalonError, ValueError):
-    """A target, an argument or an option doesn't fit. Nothing was recorded for it."""
+    """An argument or an option is invalid, and nothing was recorded for it. A `JalonError` and a `ValueError`."""
 
 
 class UnknownRun(InvalidInput):
-    """No run has this id."""
+    """No run has this id. A subclass of `InvalidInput`."""
 
 
 class NotServed(InvalidInput):
@@ -25,7 +25,7 @@ class NotServed(InvalidInput):
 
 
 class Refused(JalonError):
-    """The run's state doesn't allow this. The run is untouched."""
+    """The run's state forbids the action, and the run is unchanged. A `JalonError`."""
 
 
 class RunOwned(Refused):
@@ -33,11 +33,11 @@ class RunOwned(Refused):
 
 
 class NotApplied(Exception):
-    """Raised by a step or its `reconcile`: the effect certainly did not happen, so it may be tried again."""
+    """Raise this in a step or its `reconcile` if the effect certainly didn't happen, so it may be tried again."""
 
 
 class OutcomeUnknown(Exception):
-    """Raised by a step or its `reconcile`: the effect may have happened, and a person must find out."""
+    """Raise this in a step or its `reconcile` if the effect may have happened, and a person must find out."""
 
 
 class GaveUp(Exception):
@@ -45,7 +45,10 @@ class GaveUp(Exception):
 
 
 class Cancelled(BaseException):
-    """The run was cancelled. Raised once in each machine, which may then run clean-up steps."""
+    """Raised once in each unfinished workflow and branch of a cancelled run, which can then run clean-up steps.
+
+    It is a `BaseException`, so `except Exception` doesn't catch it.
+    """
 
 
 class SimulatedCrash(BaseException):
@@ -69,7 +72,13 @@ class OperationFailed(JalonError):
 
 
 class StepFailed(OperationFailed):
-    """A step or child workflow failed. `step` names the call that was awaited."""
+    """Raised in a workflow when a step or a child workflow has failed. A `JalonError`.
+
+    Attributes:
+        step (str): The name of the step or child workflow that was awaited.
+        type (str): The original exception's class name, or a code such as `"StepBudgetExceeded"`.
+        message (str): The original exception's message.
+    """
 
     def __init__(self, failure: Failure | str = "", step: str = "") -> None:
         super().__init__(failure)
@@ -81,31 +90,34 @@ class StepFailed(OperationFailed):
         return replace(self.failure, step=self.step, trace=()).describe()
 
     def matches(self, cls: builtins.type[BaseException] | tuple[builtins.type[BaseException], ...]) -> bool:
-        """Whether what was first raised was an instance of `cls`."""
+        """Return whether the original exception was an instance of `cls`, which may be a tuple of classes."""
         kinds = cls if isinstance(cls, tuple) else (cls,)
         return any(stored_class_name(kind) in self.failure.classes for kind in kinds)
 
 
 class Rejected(OperationFailed):
-    """A person denied the approval."""
+    """Raised by `jalon.approve` when a person denies the request. A `JalonError`."""
 
     _reason = "rejected"
 
     @property
     def by(self) -> str:
+        """Who denied the request."""
         return self.failure.by
 
     @property
     def at(self) -> datetime:
+        """When the request was denied."""
         return to_datetime(self.failure.at)
 
     @property
     def comment(self) -> str | None:
+        """The comment that came with the denial, if any."""
         return self.failure.comment
 
 
 class Expired(OperationFailed):
-    """The time-out passed before the answer or the signal came."""
+    """Raised in a workflow when a time-out passes before the answer or the signal arrives. A `JalonError`."""
 
     _reason = "expired"
 

@@ -21,7 +21,13 @@ _log: Final = logging.getLogger("jalon")
 
 @dataclasses.dataclass(frozen=True)
 class RunEvent:
-    """`run` is the run just after the commit. `request` is None for an `end`."""
+    """What an engine's `on_event` function receives when the engine opens a request or ends a run.
+
+    Attributes:
+        kind: `"request"` or `"end"`.
+        run: The run, just after the event was committed.
+        request: The request that was opened, or None for an `"end"`.
+    """
 
     kind: Literal["request", "end"]
     run: Run[Any]
@@ -29,6 +35,7 @@ class RunEvent:
 
     @property
     def run_id(self) -> str:
+        """The run's id."""
         return self.run.id
 
 

@@ -25,10 +25,15 @@ def program(
     initiator: str | None = None,
     source_root: File | Sequence[File] | None = None,
 ) -> Call[Any]:
-    """A durable call of a `.tb` program's strategy, from its source or its compiled form. Its result is JSON.
+    """Return a `Call` that runs a `.tb` program. Run it by itself, or await it in a workflow. Its result is JSON data.
 
-    The options are those of `jalon run`. Paths start from the run's working directory. `source_root` is one folder or
-    several.
+    The options have the names of the flags of `jalon run`. Relative paths start from the run's working directory.
+
+    Args:
+        path: The program's source file or compiled file.
+        entry: The strategy, skill or function to run. The default is the one strategy that nothing uses.
+        inputs: Its arguments, by name.
+        source_root: A folder of imported modules, or a list of such folders.
     """
     options = {name: value for name, value in locals().items() if name not in ("path", "entry", "inputs")}
     from jalon.statemachine.strategies.launch import LazyCall, read_options

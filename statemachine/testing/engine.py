@@ -64,11 +64,13 @@ class RepeatableHost(Host):
 
 
 class Engine(production.Engine):
-    """A `jalon.Engine` for tests, on a temporary journal unless given `db`.
+    """A `jalon.Engine` for tests, with a clock that you advance and answers that you script.
 
-    Its clock stands at 2030-01-01 00:00 UTC until `advance` moves it, so a run parks at any timer or wait
-    between retries. `run`, `resume`, `result` and `advance` go on for as long as `script` has answers. The runs of
-    what it is to `serve` go on in those calls alone, and never in the background.
+    It uses a temporary journal unless you pass `db`. Its clock starts at 2030-01-01 00:00 UTC and doesn't move by
+    itself, so a run parks at every timer and between retries.
+
+    `run`, `resume`, `result` and `advance` continue a run for as long as `script` has answers. Served workflows execute
+    only during such calls, never in the background.
     """
 
     def __init__(
@@ -109,19 +111,23 @@ class Engine(production.Engine):
 
     @property
     def now(self) -> datetime:
-        """What the clock shows."""
+        """The time on the test clock."""
         return to_datetime(self._clock.now())
 
     async def run(self, call: Call[T], *, wait: bool = False, **options: Any) -> Run[T]:
-        """Like `jalon.Engine.run`, with the script's answers. `wait` advances the clock until the run ends."""
+        """Run a workflow as `jalon.Engine.run` does, with the script's answers.
+
+        With `wait=True`, this also advances the clock until the run ends, and raises `Refused` if it would wait
+        forever.
+        """
         return await self._go_on((await super().run(call, **options)).id, wait)
 
     async def resume(self, id: str, *, wait: bool = False, **options: Any) -> Run[Any]:
-        """Like `jalon.Engine.resume`, with the script's answers. `wait` advances the clock until the run ends."""
+        """Continue a run as `jalon.Engine.resume` does, with the script's answers. `wait` is the same as for `run`."""
         return await self._go_on((await super().resume(id, **options)).id, wait)
 
     async def result(self, id: str, timeout: Duration | None = None) -> Any:
-        """Like `jalon.Engine.result`. It advances the clock until the run ends, or by at most `timeout`."""
+        """Continue a run and return its result, advancing the clock until the run ends or by at most `timeout`."""
         if timeout is None:
             await self._go_on(id, wait=True)
         else:
@@ -129,14 +135,14 @@ class Engine(production.Engine):
         return await super().result(id, 0)
 
     async def stream(self, id: str, after: int = 0) -> AsyncIterator[Chunk]:
-        """Like `jalon.Engine.stream`, once the run has gone as far as it can without the clock moving."""
+        """Continue a run as far as it can go without moving the clock, and then yield the chunks that it emitted."""
         if (run := await self._go_on(id, wait=False)).is_ready:
             raise Refused(f"Run {id} would be {run.label} for ever. Give its workflow to Engine(serve=[...]).")
         async for chunk in super().stream(id, after):
             yield chunk
 
     async def resumable(self, ids: Sequence[str] | None = None) -> list[str]:
-        """Schedules too, so that `advance` fires them."""
+        """Return the ids of the runs that are interrupted or ready, including schedules, for `advance` to fire."""
         return await control.recoverable(self._host, ids)
 
     async def _go_on(self, id: str, wait: bool) -> Run[Any]:
@@ -164,7 +170,10 @@ class Engine(production.Engine):
             self._last_spoken_to[id] = self._clock.now()
 
     async def advance(self, duration: Duration | None = None) -> None:
-        """Move the clock by `duration`, or else until no deadline is left. Runs go on at each one on the way."""
+        """Move the clock forward by `duration`, and resume runs at each deadline on the way.
+
+        With no duration, this continues until no deadline is left.
+        """
         end = None if duration is None else self._clock.now() + to_microseconds(duration)
         await self._play_until(end, None)
         if end is not None:

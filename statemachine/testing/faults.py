@@ -72,10 +72,14 @@ def _mostly_low(*limits: int) -> list[int]:
 
 
 def faults(*, cancel: bool = False, steps: int | None = None) -> "SearchStrategy[list[str]]":
-    """A Hypothesis strategy of schedules for `run_with_faults`. It needs the `hypothesis` extra.
+    """Return a Hypothesis strategy that generates schedules of faults for `run_with_faults`.
 
-    It draws crashes, stops, takeovers, failed writes, and delays that change the order in which branches end. With
-    `cancel` it draws cancellations too. Most faults fall in a run's first steps, unless `steps` says how many it has.
+    The faults are crashes, stops, takeovers, failed writes, and delays that change the order in which branches end.
+    This needs the `hypothesis` extra.
+
+    Args:
+        cancel: Also generate cancellations.
+        steps: About how many steps the run has. Without it, most faults are placed in the first few steps.
     """
     try:
         from hypothesis import strategies as st

@@ -17,7 +17,7 @@ _BRIEF.maxlist = _BRIEF.maxdict = _BRIEF.maxtuple = 20
 
 
 class RecoveryFailed(AssertionError):
-    """A fault changed what a workflow did."""
+    """A fault changed what a workflow did. An `AssertionError`."""
 
 
 @dataclasses.dataclass

@@ -33,11 +33,16 @@ async def run_with_faults(
     compare: Callable[[T], object] | None = None,
     limits: Limits | None = None,
 ) -> Run[T]:
-    """Drive a run to its end through the faults of a `schedule` from `faults()`, and return it.
+    """Run a workflow to its end while injecting the faults in `schedule`, and return the run.
 
-    Raises `RecoveryFailed` if a `once` effect repeats or is lost, a reconcile lies, or the workflow is not
-    deterministic. With `setup` in place of `resources`, it first makes a run with no fault, and this one must end like
-    it. `check` and `compare` are as for `crash_sweep`.
+    Raises `RecoveryFailed` if a `once` effect is repeated or lost, a `reconcile` function is wrong, or a replay
+    diverges. `script`, `check`, `compare` and `limits` are the same as for `crash_sweep`.
+
+    Args:
+        schedule: A list from `faults()`, or your own, such as `["crash at step 1, point 1"]`.
+        resources: The steps' resources.
+        setup: A function that returns fresh resources, to give instead of `resources`. Jalon then makes a clean run
+            first, and the run with faults must end the same way. `compare` needs `setup`.
     """
     call, judge, player = require_workflow(call), Judge(setup, check, compare), Player(require_script(script))
     if (setup and resources is not None) or (compare and not setup):

@@ -22,7 +22,12 @@ _THEN: Final = ", then "
 
 
 class SweepFailed(RecoveryFailed):
-    """A crash changed what a workflow did. `point`, given to the sweep as `only`, repeats that trial alone."""
+    """A crash in `crash_sweep` changed what a workflow did. A subclass of `RecoveryFailed`.
+
+    Attributes:
+        point (str | None): The crash point. Pass it to the sweep as `only` to repeat just that trial. It is None if the
+            workflow failed with no crash.
+    """
 
     def __init__(self, point: str | None, problem: str) -> None:
         self.point = point
@@ -34,10 +39,13 @@ class SweepFailed(RecoveryFailed):
 
 @dataclasses.dataclass(frozen=True)
 class SweepReport(Generic[T]):
-    """`run` is the clean run, and `points` names the crashes of each trial that passed.
+    """What `crash_sweep` returns when every trial passes.
 
-    `uncompared` lists those among them whose crash rightly changed the result. `missed` lists the points that
-    a trial did not reach, because real threads or sockets took it another way.
+    Attributes:
+        run: The clean run, which had no crash.
+        points: The crash points of the trials that passed.
+        uncompared: Those among `points` where the crash could legitimately change the result.
+        missed: The points that a trial never reached, because real threads or sockets changed its course.
     """
 
     run: Run[T]
@@ -57,11 +65,19 @@ async def crash_sweep(
     crash_recovery: bool = True,
     only: str | None = None,
 ) -> SweepReport[T]:
-    """Crash a workflow before and after each commit and inside each step, and again while it recovers.
+    """Check that a workflow ends the same way wherever its process dies, and return a `SweepReport`.
 
-    Raises `SweepFailed` unless each trial ends like the clean run, with no `once` effect repeated or lost.
-    `setup()` resets the outside world before each trial, and gives the steps' resources. `check(run, resources)`
-    asserts on it afterwards. Both may be async. `compare` picks the part of a result that must be the same.
+    The sweep makes a clean run, and then one trial for each crash point: before and after each commit, and inside each
+    step. Raises `SweepFailed` if a trial ends differently from the clean run, repeats or loses a `once` effect, or
+    fails `check`.
+
+    Args:
+        script: The answers to the run's requests and signals.
+        setup: Resets the outside world before each trial, and returns the steps' resources. May be async.
+        check: Receives the run and the resources after each trial, and asserts on them. May be async.
+        compare: Receives a result, and returns the part of it that must stay the same.
+        crash_recovery: Whether to crash each recovery too. False is several times faster.
+        only: A crash point that a failure named, to run only that trial.
     """
     sweep = _Sweep(require_workflow(call), limits, Player(require_script(script)), Judge(setup, check, compare))
     await sweep.run_clean()

@@ -206,9 +206,11 @@ def start(
     delay: Duration | None = None,
     debounce: Debounce | None = None,
 ) -> Call[str]:
-    """Start an independent run, once, and give its id. It has its own budgets, and outlives this one.
+    """In a workflow, start an independent run. Awaiting the call returns the new run's id.
 
-    With a `delay` or a `debounce`, as for `Engine.start`, it is left to a worker or a serving engine.
+    The run is started only once, however often the workflow is replayed. It has its own budgets, and can outlive this
+    run. The options are those of `Engine.start`. With `delay` or `debounce`, the run is left to a worker or a serving
+    engine.
     """
     other = require_workflow(call)
     other.prepare()

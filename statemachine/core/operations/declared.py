@@ -81,10 +81,16 @@ class Table:
 
 
 class Machine(Workflow[[D], D]):
-    """A workflow whose every transition is a checkpoint: a resume starts at the last one.
+    """A workflow written as a table of states. Each transition is a checkpoint, and a resume starts at the last one.
 
-    `transitions` lists (trigger, source, destination). Calling the machine with its `data` builds a durable
-    call, whose result is the data with which it enters a final state: one that has no way out.
+    Calling the machine with its data returns a `Call`, as calling a workflow does. The result is the data with which
+    the machine enters a *final* state, one with no outgoing transition. `limits`, `version` and `limiter` are the same
+    as for `jalon.workflow`.
+
+    Args:
+        data: The type of the data that passes from state to state.
+        initial: The first state.
+        transitions: Tuples of `(trigger, source, destination)`. A source may be a list of states.
     """
 
     def __init__(
@@ -129,7 +135,11 @@ class Machine(Workflow[[D], D]):
     @overload
     def state(self, /, *, name: str) -> Callable[[Handler[D]], Handler[D]]: ...
     def state(self, fn: Handler[D] | None = None, /, *, name: str | None = None) -> Any:
-        """Give the state that `fn` is named after its code, which returns a trigger and the data to carry on."""
+        """Decorate the async function that runs in a state. Every state that isn't final needs one.
+
+        The function takes the data, and returns a trigger and the data for the next state. The state is the one with
+        the function's name, unless you write `@machine.state(name=...)`.
+        """
         return (lambda fn: self._add_handler(fn, name)) if fn is None else self._add_handler(fn, name)
 
     def _add_handler(self, fn: Handler[D], name: str | None) -> Handler[D]:

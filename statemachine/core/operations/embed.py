@@ -41,10 +41,10 @@ class _EmbedCall(Call[T]):
 
 
 def embed(coroutine: Coroutine[Any, Any, T]) -> Call[T]:
-    """In a workflow: run async code that makes its own tasks, and whose durable calls go through `jalon.keyed`.
+    """In a workflow, run async code that creates its own asyncio tasks. Awaiting the call returns the code's result.
 
-    A resume runs the code again, and hands it the recorded results in their recorded order. What it returns is not
-    stored, so it may be any object.
+    The code makes its durable calls through `jalon.keyed`. A resume runs the code again, and delivers the recorded
+    outcomes in their original order. The code's result is not stored, so it may be any object.
     """
     if isinstance(coroutine, Call):
         coroutine.close()
@@ -55,9 +55,10 @@ def embed(coroutine: Coroutine[Any, Any, T]) -> Call[T]:
 
 
 def keyed(key: str, call: Call[T]) -> Coroutine[Any, Any, T]:
-    """In any task under `jalon.embed`: make a durable call that is known by `key`, and not by its position.
+    """Make a durable call from any task under `jalon.embed`. Await it for the call's result.
 
-    A key may be used again once its last call has ended.
+    Jalon identifies the call by `key` instead of by its order. A key is text of up to 1,000 characters, and you can
+    reuse it once its last call has ended.
     """
     if not isinstance(call, Call):
         if inspect.iscoroutine(call):

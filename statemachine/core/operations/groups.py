@@ -109,9 +109,13 @@ def parallel(
     max_items: int | None = None,
     errors: Literal["raise", "collect"] = "raise",
 ) -> Call[list[Any]]:
-    """Run a step or workflow on each item, `max_concurrency` at a time. Results come in the items' order.
+    """Run a step or a workflow on each item concurrently. Awaiting the call returns the results in the items' order.
 
-    With `errors="collect"`, a failed item's place holds its exception and the others go on.
+    Args:
+        max_concurrency: How many items run at a time.
+        max_items: If there are more items than this, raise `InvalidInput` and start none.
+        errors: With `"raise"`, no new items start after one fails, and its error is raised once the running steps end.
+            With `"collect"`, a failed item's result is its exception, and the others continue.
     """
     if type(max_concurrency) is not int or max_concurrency < 1:
         raise InvalidInput(f"max_concurrency must be a whole number from 1, not {max_concurrency!r}.")
@@ -126,12 +130,18 @@ def parallel(
 
 
 def gather(*calls: Call[T]) -> Call[list[T]]:
-    """Run different calls side by side. Results come in the calls' order."""
+    """Run several calls concurrently. Awaiting the call returns their results in the order given.
+
+    If one fails, its error is raised once the running steps end.
+    """
     return GroupCall("gather", calls, len(calls))
 
 
 def race(*calls: Call[T]) -> Call[tuple[int, T]]:
-    """The index and value of the first call to end. The others start nothing new and stop waiting."""
+    """Run several calls concurrently. Awaiting the call returns the index and the result of the first to end.
+
+    If that call failed, its error is raised. The other calls start nothing new, and their waits are withdrawn.
+    """
     if not calls:
         raise InvalidInput("jalon.race needs at least one call.")
     return GroupCall("race", calls, len(calls))

@@ -21,10 +21,15 @@ DECLARED: Final[dict[str, Declaration]] = {}
 
 
 class Limiter:
-    """Bounds attempts of steps, or runs of workflows, across all the runs and processes of a journal.
+    """Limits the attempts of steps, or the runs of workflows, across all runs and processes that share a journal.
 
-    At most `concurrency` go at once, and at most `rate` (such as `20/s`) begin in any window of that length. With `by`,
-    an argument's name or a function of the arguments, each key has bounds of its own.
+    Pass it as the `limiter` of a step, a workflow or a machine. It needs a `rate`, a `concurrency` or both.
+
+    Args:
+        name: Identifies the limiter. Declaring one name with different settings in a process raises `InvalidInput`.
+        rate: How many may start in any window of time, such as `"20/s"` or `"5/10s"`.
+        concurrency: How many may run at once.
+        by: An argument's name, or a function of the arguments. The limits then apply to each of its values separately.
     """
 
     def __init__(

@@ -19,7 +19,10 @@ _fields = msgspec.json.Decoder(dict[str, Raw] | None).decode
 
 
 def log(message: object) -> Done:
-    """Record a line for `jalon logs`, once however often it is replayed. Takes no position."""
+    """Record a line for `jalon logs`, from a workflow or a step. A replay doesn't repeat it.
+
+    You don't need to await this. Adding or removing it never makes a paused run diverge.
+    """
     running = RUNNING.get()
     redact = running.redact if isinstance(running, StepContext) else str
     text = storable_text(redact(str(message)), _MAX_LOG_CHARACTERS)
@@ -42,7 +45,10 @@ def _log_from_step(step: StepContext, text: str) -> None:
 
 
 def status(**fields: Any) -> Done:
-    """Say where the run stands, from a workflow or a step. The fields are merged into `run.status`."""
+    """Merge JSON fields into `run.status`, from a workflow or a step. The whole status can hold 4 KiB.
+
+    You don't need to await this. Adding or removing it never makes a paused run diverge.
+    """
     running = RUNNING.get()
     if isinstance(running, StepContext):
         # The step may change the values once this has returned, so they are encoded now.
@@ -91,4 +97,8 @@ def _add_run(record: logging.LogRecord) -> bool:
 
 
 logger: Final = logging.getLogger("jalon.workflow")
+"""A standard logger, named `jalon.workflow`, for your own messages in workflows and steps.
+
+It is silent during a replay. It adds the run's id to each message, and to the log record as `run_id`.
+"""
 logger.addFilter(_add_run)

@@ -30,7 +30,14 @@ _MAX_ROLE_CHARACTERS: Final = 200
 
 @dataclasses.dataclass(frozen=True)
 class Approval:
-    """`by` is only a claim, unless it was `verified` by a token of that name."""
+    """What `jalon.approve` returns when a person approves.
+
+    Attributes:
+        by: The approver's name.
+        at: When they approved.
+        comment: Their comment, if any.
+        verified: Whether the name came from that person's access token. Otherwise, nothing has checked the name.
+    """
 
     by: str
     at: datetime
@@ -219,10 +226,15 @@ def approve(
     role: str | None = None,
     distinct_from: DistinctFrom | None = None,
 ) -> Call[Approval]:
-    """Wait for a person to approve exactly `subject`. Raises `Rejected`, or `Expired` after `timeout`.
+    """Wait for a person to approve exactly `subject`. Awaiting the call returns an `Approval`.
 
-    The person must have `role`. `distinct_from` rules out whoever started the run, whoever has approved something
-    else in it, or both. Anyone may deny.
+    Raises `Rejected` if the request is denied, which anyone may do, or `Expired` if `timeout` passes first.
+
+    Args:
+        subject: What the person sees. It should hold everything that the decision depends on.
+        role: A role that the approver must have.
+        distinct_from: Who may not approve. `"initiator"` is whoever started the run, `"previous"` is anyone who has
+            approved something else in it, and `"initiator_and_previous"` is both.
     """
     line = as_line(role, _MAX_ROLE_CHARACTERS) if isinstance(role, str) else None
     if role is not None and not (line and line == line.strip()):
@@ -242,5 +254,8 @@ def ask(prompt: object, type: type[T], timeout: Duration | None = None) -> Call[
 @overload
 def ask(prompt: object, type: Any, timeout: Duration | None = None) -> Call[Any]: ...
 def ask(prompt: object, type: Any = str, timeout: Duration | None = None) -> Call[Any]:
-    """Wait for a person's answer, of the given type. Raises `Expired` after `timeout`."""
+    """Ask a person a question. Awaiting the call returns their answer, as a value of `type`.
+
+    Raises `Expired` if `timeout` passes first.
+    """
     return _AskCall(prompt, answer_codec(type), timeout)

@@ -13,10 +13,17 @@ _DAY_US: Final = _DAY_SECONDS * SECOND
 
 @dataclasses.dataclass(frozen=True)
 class Retry:
-    """Up to `retries` further attempts after an error that is one of `on`.
+    """A retry policy, for the `retries` option of a step.
 
-    The first comes after `wait`, and each later wait is `factor` times longer, plus up to `jitter`, and at
-    most `max_wait`. An error with a `retry_after` attribute, in seconds, gets at least that.
+    If the error has a `retry_after` attribute, in seconds, Jalon waits at least that long, up to a day.
+
+    Attributes:
+        retries: The most attempts to make after the first.
+        wait: The wait before the first retry.
+        factor: Each later wait is this many times longer than the one before.
+        max_wait: The longest wait.
+        jitter: A random time of up to this much is added to each wait.
+        on: The exception class or classes to retry. `NotApplied` is always included.
     """
 
     retries: int = 3

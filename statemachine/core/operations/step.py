@@ -32,11 +32,14 @@ _UNPREPARED: Final = Arguments({}, "", NULL)
 
 
 class Step(Decorated, Generic[P, T]):
-    """Calling it builds a durable call; `fn` is the plain function.
+    """A function decorated with `@jalon.step`. Calling it returns a `Call` for a workflow to await.
 
-    For front ends: `counts_toward` names a limit that each call uses a unit of, and `tokens` reads from a
-    result or an error how many it spent.
+    Attributes:
+        fn: The plain function, for unit tests.
     """
+
+    # For front ends: `counts_toward` names a limit that each call uses a unit of, and `tokens` reads from a
+    # result or an error how many it spent.
 
     def __init__(
         self,
@@ -90,9 +93,10 @@ class Step(Decorated, Generic[P, T]):
         return self._bound_to(instance, owner)
 
     def reconcile(self, fn: F) -> F:
-        """Register what finds out whether a doubtful attempt took effect.
+        """Decorate a function that finds out whether an attempt with an unknown outcome took effect.
 
-        It takes the step's arguments, and returns the step's result or raises `jalon.NotApplied`.
+        The function takes the step's arguments. It returns the step's result if the effect happened, and raises
+        `NotApplied` if it didn't. If it can't tell, it raises `OutcomeUnknown`.
         """
         function = unwrap(fn)[0]
         self.signature.check_same_arguments(function, function.__name__)
@@ -172,13 +176,24 @@ def step(
     limiter: LimiterOption = None,
     counts_toward: CountsToward | None = None,
 ) -> Any:
-    """Make a function a step. Its intent is on disk before it runs, and once recorded it never runs again.
+    """Make a function a step, and return it as a `Step`. Use it as `@jalon.step` or `@jalon.step(...)`.
 
-    `effect` says what may be done when a crash leaves its outcome unknown: `"none"` runs again,
-    `"idempotent"` runs again with the same key, and `"once"` asks its `reconcile`, or else a person.
-    An exception that is listed in `raises` reaches the workflow as itself, and any other as `StepFailed`.
-    Each attempt first waits for a permit from `limiter`, which may be a list. `counts_toward` names a limit of
-    agents that bounds the step too.
+    Jalon records each attempt on disk before it starts. Once a call's result is recorded, that call never runs again. A
+    sync step runs in a thread, and an async step runs on the event loop.
+
+    Args:
+        effect: What happens if an interruption leaves the outcome unknown. `"none"` runs the step again. `"idempotent"`
+            runs it again with the same `jalon.current().key`. `"once"` calls its `reconcile` function, or else asks a
+            person.
+        retries: The number of further attempts after a failure, or a `Retry`. A `"once"` step is retried only after it
+            or its `reconcile` raises `NotApplied`.
+        timeout: The time allowed for each attempt. An async step is then cancelled, but a sync step's thread can't be.
+        lock: Within a run, steps with the same lock name run one at a time.
+        name: The name to record. The default is the function's name.
+        raises: Exception classes that reach the workflow as themselves. Any other exception arrives as `StepFailed`.
+        limiter: A `Limiter` or a list of them. Each attempt first waits for a permit from each.
+        counts_toward: An agent limit that also applies to this step: `"max_provider_calls"`, `"max_tool_calls"` or
+            `"max_tokens"`.
     """
     if counts_toward not in (None, *get_args(CountsToward)):
         raise InvalidInput(f"counts_toward is one of {', '.join(get_args(CountsToward))}, not {counts_toward!r:.80}.")

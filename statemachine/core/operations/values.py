@@ -41,12 +41,12 @@ class ValueCall(Call[T]):
 
 
 def now() -> Call[datetime]:
-    """The time, in UTC, at which the run first got here."""
+    """Await this in a workflow for the current time in UTC. The time is recorded, so a replay gets the same one."""
     return ValueCall("now", _DATETIME, lambda scope: (to_datetime(scope.execution.now()), ""))
 
 
 def uuid() -> Call[uuids.UUID]:
-    """A random UUID, the same on every replay."""
+    """Await this in a workflow for a random UUID. The UUID is recorded, so a replay gets the same one."""
     return ValueCall("uuid", _UUID, lambda scope: (scope.execution.new_uuid(scope.path, scope.position), ""))
 
 
@@ -73,5 +73,9 @@ class _Patched:
 
 
 def patched(name: str) -> _Patched:
-    """False in a machine that had already gone past this line, and True in any other. Takes no position."""
+    """Guard a change to a workflow that has unfinished runs, as in `if await jalon.patched("ask first"):`.
+
+    The result is False if this workflow or branch had already passed this point before the change, and True otherwise.
+    Adding the check itself never makes a run diverge.
+    """
     return _Patched(storable_text(name))

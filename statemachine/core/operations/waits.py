@@ -91,12 +91,18 @@ def signal(name: str, type: type[T], timeout: Duration | None = None) -> Call[T]
 @overload
 def signal(name: str, type: Any = Any, timeout: Duration | None = None) -> Call[Any]: ...
 def signal(name: str, type: Any = Any, timeout: Duration | None = None) -> Call[Any]:
-    """Wait for an outside event; one that was sent early is kept. Raises `Expired` after `timeout`."""
+    """Wait for a signal sent with `Engine.signal`. Awaiting the call returns its value, as a value of `type`.
+
+    Signals that arrive early are kept in order. Raises `Expired` if `timeout` passes first.
+    """
     if not isinstance(name, str) or not name.isprintable() or not name:
         raise InvalidInput(f"A signal's name is a line of text, not {name!r}.")
     return _SignalCall(name, answer_codec(type), optional_microseconds(timeout))
 
 
 def sleep(duration: Duration) -> Call[None]:
-    """Wait for some seconds, a timedelta, or text such as `30m`, counting the time that no process runs."""
+    """Wait for a number of seconds, a `timedelta`, or a duration such as `"30m"`.
+
+    The deadline is recorded, so time counts even while no process is running.
+    """
     return _SleepCall(to_microseconds(duration))

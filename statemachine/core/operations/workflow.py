@@ -242,10 +242,17 @@ def workflow(
     version: str | None = None,
     limiter: LimiterOption = None,
 ) -> Any:
-    """Make an async function a workflow. A resume replays it, so it leaves all that may vary to steps.
+    """Make an async function a workflow. Use it as `@jalon.workflow` or `@jalon.workflow(...)`.
 
-    A run that begins on a `version` goes on only with code of that version. It holds a permit of `limiter` from its
-    start to its end, waits included.
+    Calling the workflow returns a `Call`, which you pass to an engine or await in another workflow. A resume runs the
+    function again from the top, so it must make the same calls in the same order. Use the clock, random numbers, files
+    and the network only in steps.
+
+    Args:
+        limits: Limits on the workflow and everything that it calls.
+        name: The name to record and to serve it under. The default is the function's name.
+        version: One word, such as `"2"`. A run that begins on a version continues only with code of that version.
+        limiter: A `Limiter` or a list of them. The workflow holds a permit from start to end, including waits.
     """
     make = functools.partial(Workflow, limits=limits, name=name, version=version, limiter=limiter)
     return make if fn is None else make(fn)

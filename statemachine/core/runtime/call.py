@@ -46,10 +46,14 @@ _FOREIGN_CANCEL: Final = e.Failure(
 
 
 class Call(Coroutine[Any, Any, T_co]):
-    """A durable operation that has not run yet. A subclass implements `perform`.
+    """A durable call that has not run yet. Calling a step, a workflow or a function such as `jalon.sleep` returns one.
 
-    It is a coroutine only so that asyncio accepts it as a task, and we can then say what to use instead.
+    Await it in a workflow, or pass it to a group such as `jalon.gather`. You can also pass a workflow's call to
+    `Engine.run`. A call runs only once. If a workflow builds a call and never runs it, the workflow fails.
     """
+
+    # A subclass implements `perform`.
+    # It is a coroutine only so that asyncio accepts it as a task, and we can then say what to use instead.
 
     # The scope that built it, until it is run. `__del__` reads this even if a subclass's constructor has raised.
     _builder: Scope | None = None

@@ -241,7 +241,11 @@ RUNNING: Final[ContextVar[Scope | StepContext | None]] = ContextVar("jalon", def
 
 
 def current() -> StepContext:
-    """Inside a step: its `run_id`, `key`, `attempt`, `resources`, `emit`, `save`, `spend`. In a workflow: `run_id`."""
+    """Return the context of the running step or workflow. Raises `InvalidInput` anywhere else.
+
+    In a step, the context has `run_id`, `key`, `attempt` and `resources`, and methods such as `emit`, `save` and
+    `spend`. In a workflow, it has only `run_id` and `is_embedded`.
+    """
     running = RUNNING.get()
     if running is None:
         raise InvalidInput(

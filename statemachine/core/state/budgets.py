@@ -39,7 +39,26 @@ _CODES: Final = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Bounds on a workflow and all that it calls. The last four are for whoever starts the run."""
+    """Limits on a workflow and everything that it calls.
+
+    Give them to `@jalon.workflow`, or when you start or resume a run. The last four apply to a whole run, so a workflow
+    can't declare them.
+
+    Attributes:
+        max_steps: Steps. A retried step counts once.
+        max_tool_calls: Agents' calls to tools.
+        max_agent_invocations: Launches of agents.
+        max_provider_calls: Calls to models and to programs' decision providers.
+        max_tokens: Tokens. This is checked before each model call, so calls in progress can exceed it.
+        max_cost: Money. This is checked before each attempt of a step, so attempts in progress can exceed it.
+        max_run_ms: Milliseconds, not counting time spent waiting.
+        max_rounds: Rounds of an agent's goal or loop.
+        max_branches: Live branches, including nested ones. The default is 1,024.
+        max_external_calls: Steps in progress at once. Further steps wait their turn. The default is 16, which a wider
+            group raises.
+        max_group_entries: The journal entries of one group.
+        max_group_bytes: The size of one group's journal entries.
+    """
 
     max_steps: int | None = None
     max_tool_calls: int | None = None

@@ -32,7 +32,19 @@ _REASON_LABELS: Final[dict[e.Reason, str]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """An open request. `digest` covers all of `subject`; `schema` is what a reply or result must fit."""
+    """An approval, a question or a doubt that is waiting for an answer.
+
+    Attributes:
+        id: Its id within the run, such as `"r1"`.
+        run: The run's id.
+        kind: `"approval"`, `"question"` or `"doubt"`.
+        path: The path of the workflow or branch that opened it. The top workflow is `"/"`.
+        subject: What is being asked about, as JSON data.
+        digest: The SHA-256 of the whole subject.
+        schema: The JSON Schema that a reply or a step's result must fit.
+        expires_at: When it expires, if it has a time-out.
+        role: The role that the approver must have, if any.
+    """
 
     id: str
     run: str
@@ -171,7 +183,22 @@ def _iso_time(second: int) -> str:
 
 
 class Run(Generic[T_co]):
-    """`state` is one of the five, `reason` says why it is `error`, and `label` puts both in words."""
+    """A snapshot of a run, which never changes. For a newer one, call `Engine.inspect`.
+
+    Attributes:
+        id (str): The run's id.
+        name (str | None): The name that it was started with.
+        workflow (str): The name of its workflow.
+        version (str | None): The version of the workflow that it is pinned to.
+        created_at (datetime): When it was recorded.
+        state (str): `"pending"`, `"running"`, `"waiting"`, `"done"` or `"error"`.
+        reason (str | None): Why the state is `"error"`, such as `"failed"`, `"stopped"` or `"diverged"`.
+        label (str): The state and the reason, in words for people.
+        error (str | None): The error's message.
+        requests (list[Request]): Its open requests.
+        machine_state (str | None): For a `Machine`, the state in its table that it has reached.
+        head (str): The last hash of its hash chain, which you can save for `Engine.verify`.
+    """
 
     def __init__(
         self, run_id: str, history: History, head: bytes, *, is_owned: bool, now: int, codec: Codec = JSON
@@ -210,7 +237,10 @@ class Run(Generic[T_co]):
 
     @functools.cached_property
     def result(self) -> T_co:
-        """Raises unless the run is `done`. Plain JSON in a process that hasn't loaded the workflow."""
+        """The workflow's result. Raises `Refused` unless the run is `done`.
+
+        In a process that hasn't loaded the workflow, the result is plain JSON data.
+        """
         if self.state != "done":
             why = f": {self.error}" if self.error else "."
             raise Refused(f"Run {self.id} has no result, since it is {self.label}{why}")
@@ -224,16 +254,21 @@ class Run(Generic[T_co]):
 
     @property
     def tags(self) -> dict[str, str]:
+        """The tags that the run was started with."""
         return dict(self._history.created.tags)
 
     @property
     def status(self) -> dict[str, Any]:
-        """All that the run has said with `jalon.status`, merged."""
+        """The fields that the run has set with `jalon.status`, merged into one dict."""
         return JSON.load(self._stored_status) or {}
 
     @functools.cached_property
     def waiting_for(self) -> list[Wait]:
-        """The signals, timers, limiters and requests that it waits on."""
+        """What the run is waiting for, as dicts with `kind`, `name` and `until`.
+
+        `kind` is `"signal"`, `"timer"`, `"request"` or `"limiter"`. For a step that is waiting to be retried, `why`
+        holds its last error.
+        """
         starts_at = self._history.created.starts_at
         if self.state == "pending" and starts_at and starts_at > self._now:
             return [Wait(kind="timer", name=self.workflow, until=to_datetime(starts_at))]
@@ -248,12 +283,15 @@ class Run(Generic[T_co]):
 
     @property
     def agents(self) -> list[Child]:
-        """The run's child machines, parents first. One that has yet to start is `pending`."""
+        """The run's child workflows, agents and branches, parents first.
+
+        Each has a `path`, a `name` and a `state`, which is `pending` if it has yet to start.
+        """
         return self._machines[1:]
 
     @functools.cached_property
     def unread_signals(self) -> list[Signal]:
-        """Those that the run had not read when it ended or failed, oldest first."""
+        """The signals that were unread when the run ended, oldest first. Each has `name`, `value`, `by` and `at`."""
         history = self._history
         if not history.root.has_outcome:
             return []
@@ -262,7 +300,7 @@ class Run(Generic[T_co]):
 
     @property
     def counts(self) -> dict[str, int] | None:
-        """For a pass over a batch: how many of its rows are in each state."""
+        """For the run that `Engine.batch` returns, the number of rows in each state. None for any other run."""
         if self._history.created.pass_of is None:
             return None
         progress = JSON.load(self._history.progress)
@@ -270,6 +308,7 @@ class Run(Generic[T_co]):
 
     @property
     def seconds(self) -> float:
+        """The time from the run's start to its end, or to this snapshot if it is still running or waiting."""
         return self._machines[0].seconds
 
     @property
@@ -279,21 +318,22 @@ class Run(Generic[T_co]):
 
     @property
     def tokens(self) -> int:
+        """The tokens that the run's model calls have used, including those of its children."""
         return sum(machine.tokens for machine in self._machines)
 
     @property
     def cost(self) -> float:
-        """All that its steps have said they spent. For a pass, it is that of the whole batch."""
+        """The money that the run's steps have recorded as spent. For a batch's pass, the cost of the whole batch."""
         return cost_of(self._history)
 
     @property
     def unpriced(self) -> list[str]:
-        """The models, or other things, that it has used at an unknown price. `cost` leaves them out."""
+        """The models or other items that the run used at an unknown price. `cost` leaves them out."""
         return list(self._history.unpriced)
 
     @property
     def warnings(self) -> list[str]:
-        """What the run has had to do without, such as a tool, a setting or a check."""
+        """Messages about what the run has had to do without, such as a tool, a setting or a check."""
         said = [line for machine in self._machines for line in machine.about.get("warning", "").splitlines()]
         said += input_warnings(self._history)
         unbounded = (name for name, is_limited in self._history.unpriced.items() if is_limited)
@@ -302,9 +342,11 @@ class Run(Generic[T_co]):
 
     @property
     def priority(self) -> int:
+        """The priority that the run was started with."""
         return self._history.created.priority
 
     def to_json(self) -> dict[str, Any]:
+        """Return the run as the JSON data that `jalon workflow --json` prints."""
         return {
             "id": self.id,
             "name": self.name,
