@@ -28,6 +28,11 @@ def _cell(text: str) -> str:
     return text.replace("|", "\\|")
 
 
+def _code_cell(text: str) -> str:
+    # Between backticks, the site would show the backslash that GitHub needs before a bar.
+    return f"<code>{_cell(text)}</code>" if "|" in text else f"`{text}`"
+
+
 def _rows(command: Any) -> Iterator[tuple[str, str]]:
     for parameter in command.params:
         if parameter.hidden or "--db" in parameter.opts:
@@ -52,7 +57,7 @@ def render() -> str:
         rows = list(_rows(command))
         # A program's flags are many, and the same wherever they are taken.
         shared = [row for row in rows if row[1].startswith(".tb:") and first_with.setdefault(row, name) != name]
-        lines = [f"| `{_cell(flag)}` | {_cell(text)} |\n" for flag, text in rows if (flag, text) not in shared]
+        lines = [f"| {_code_cell(flag)} | {_cell(text)} |\n" for flag, text in rows if (flag, text) not in shared]
         if shared:
             flags = ", ".join(f"`{flag.split()[0]}`" for flag, _ in shared)
             lines.append(f"| {flags} | As for `{first_with[shared[0]]}`. |\n")
