@@ -1,5 +1,7 @@
 site_name: Jalon
 site_description: A durable workflow engine for agents.
+# So that links work when a page is opened from disk. The search needs a server.
+use_directory_urls: false
 
 nav:
   - Getting started:
@@ -63,8 +65,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 
-# The site asks no other host for anything. So there are no web fonts and no `repo_url`, and Mermaid diagrams are shown
-# as their source.
+# The site asks no other host for anything. So there are no web fonts and no `repo_url`.
 theme:
   name: material
   font: false
@@ -82,9 +83,6 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
-extra:
-  polyfills:
-    - assets/iframe-worker.js
 extra_css:
   - assets/site.css
 
@@ -100,8 +98,6 @@ plugins:
   - search:
       # Also split at dots and brackets, so that `resume_all` finds `engine.resume_all(ids)`.
       separator: '[\s\-.,:=()\[\]"/]+'
-  # Makes links and the search work when site/index.html is opened from disk.
-  - offline
   - mkdocstrings:
       handlers:
         python:

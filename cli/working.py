@@ -14,6 +14,7 @@ import typer
 from jalon.cli.context import Db, context
 from jalon.cli.running import Root
 from jalon.cli.terminal import line, log
+from jalon.common.signatures import signature_of
 from jalon.common.wording import local_time
 from jalon.journal.errors import Unreachable
 from jalon.journal.location import DB_VARIABLE
@@ -99,7 +100,7 @@ def _load_app(reference: str) -> Callable[[], Any]:
     if not callable(function):
         raise InvalidInput(f"{place} has no function {name}. {_AN_APP}")
     try:
-        inspect.signature(function).bind()
+        signature_of(function).bind()
     except TypeError:
         raise InvalidInput(f"{reference} needs arguments. {_AN_APP}") from None
     return cast(Callable[[], Any], function)

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, Concatenate, Final, ParamSpec, Protocol, TypeVar, overload
@@ -114,7 +115,13 @@ def _retrying_unknown(retries: int | jalon.Retry | None, *, has_timeout: bool) -
 
 
 def _without_connection(fn: Callable[..., Any]) -> inspect.Signature:
-    signature = inspect.signature(fn)
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        # An annotation may name a class that is defined further down.
+        signature = inspect.signature(fn, annotation_format=annotationlib.Format.FORWARDREF)
+    else:
+        signature = inspect.signature(fn)
     parameters = list(signature.parameters.values())
     first = parameters[0] if parameters else None
     if first is None or first.name in ("self", "cls") or first.kind > first.POSITIONAL_OR_KEYWORD:

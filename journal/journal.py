@@ -7,6 +7,7 @@ from concurrent import futures
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from jalon.common.futures import shield
 from jalon.common.wording import missing_extra
 from jalon.journal.backend import Database, Topic
 from jalon.journal.errors import InvalidJournal, JournalError, NoThread
@@ -160,7 +161,7 @@ class Journal:
         finally:
             closing = self.start_closing(outlasting)
         if not outlasting:
-            await asyncio.shield(asyncio.wrap_future(closing))
+            await shield(asyncio.wrap_future(closing))
 
     def start_closing(self, outlasting: Sequence[futures.Future[Any]]) -> futures.Future[None]:
         """Close without an event loop. Each connection is closed by its own thread, which may still be using it."""

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jalon.common.futures import shield
 from jalon.providers import supervisor
 
 KEPT_BYTES = 1 << 20
@@ -113,7 +114,7 @@ async def run_process(
     watching = asyncio.get_running_loop().run_in_executor(thread, _watch, process, timeout_seconds, *outputs)
     thread.shutdown(wait=False)
     try:
-        return await asyncio.shield(watching)
+        return await shield(watching)
     except asyncio.CancelledError:
         process.terminate()
         await outlast_cancellation(watching)

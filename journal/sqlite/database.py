@@ -362,7 +362,8 @@ def sole_writer(location: Location, locks: Locks) -> Iterator[None]:
     """Hold the write lock, for a change that is not an ordinary transaction."""
     lock = locks.write_lock()
     try:
-        wait_to_write(location.path, lock.take)
+        with forks.allowed(locks):
+            wait_to_write(location.path, lock.take)
         yield
     finally:
         lock.release()

@@ -46,6 +46,15 @@ def held_off(connection: object, journal: Path) -> Iterator[None]:
         end(connection)
 
 
+@contextmanager
+def allowed(connection: object) -> Iterator[None]:
+    """Around a wait for another process, during which SQLite isn't called."""
+    journal = _busy.pop(connection, None)
+    yield
+    if journal:
+        begin(connection, journal)
+
+
 def require_usable(journal: Path) -> None:
     if journal in _unusable:
         raise JournalError(

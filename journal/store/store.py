@@ -133,7 +133,9 @@ class Store(Reader):
         chain = chain_for_new_runs()
         created.key_id = chain.key_id
         lease = Lease(run_id, int(own), 0, chain.first_link(run_id), chain)
-        lease.owner = self.db.take_owner() if own else None
+        if own:
+            lease.owner = self.db.take_owner()
+            lease.valid_until = self.db.valid_until(lease.owner)
         lease.add(created)
         is_new = index_creation(self.db, run_id, created, lease.head, lease.owner, lease.epoch)
         # Only now, since the insertion may have waited for a prune of this very id.

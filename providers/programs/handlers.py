@@ -1,6 +1,5 @@
 """Calling a tool's handler: a process, with one JSON line in and one out, or a Python function."""
 
-import inspect
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any, Final, Literal, NamedTuple
 
 import msgspec
 
+from jalon.common.signatures import signature_of
 from jalon.providers.processes import Finished, NotStarted, run_process
 from jalon.providers.programs.vault import Vault
 from jalon.providers.text import storable_json
@@ -105,14 +105,14 @@ def _no_reply(finished: Finished, problem: str, timeout_ms: int, vault: Vault) -
 def call_function(fn: Callable[..., Any], request: Mapping[str, Any], vault: Vault) -> Any:
     """It gets the tool's arguments by name and, if it asks for `context`, the rest of what a process would."""
     arguments = request["arguments"]
-    if _CONTEXT in arguments or _CONTEXT not in inspect.signature(fn).parameters:
+    if _CONTEXT in arguments or _CONTEXT not in signature_of(fn).parameters:
         return fn(**arguments)
     return fn(**arguments, context={**request, "secrets": vault.values(request["secret_handles"])})
 
 
 def misfit(fn: Callable[..., Any], parameters: list[str]) -> str | None:
     """Why it can't be called for a tool with these parameters. Known beforehand, this is no doubtful effect."""
-    signature = inspect.signature(fn)
+    signature = signature_of(fn)
     try:
         signature.bind(**dict.fromkeys([*parameters, *{_CONTEXT} & signature.parameters.keys()]))
     except TypeError as error:

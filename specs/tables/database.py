@@ -24,7 +24,7 @@ _BUSY_SECONDS: Final = 60
 def _open(path: Path, mode: str, doing: str) -> Iterator[Database]:
     try:
         address = f"{path.absolute().as_uri()}?mode={mode}"
-        with closing(sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, uri=True)) as connection:
+        with closing(sqlite3.connect(address, timeout=_BUSY_SECONDS, isolation_level=None, uri=True)) as connection:
             yield Database(connection, execute_plugins=False)
     except (sqlite3.Error, UnicodeError) as error:
         raise InvalidFile(f"{path} can't be {doing}: {str(error).rstrip('.')}. It was left as it is.") from None

@@ -74,6 +74,9 @@ def _open_draft(path: Path) -> Iterator[tuple[BinaryIO, Path]]:
     try:
         if not target.parent.is_dir():
             raise InvalidFile(f"{path} can't be written: there is no folder {target.parent}. Create it first.")
+        # Not `exists`, which from Python 3.14 hides every error, such as a name that is too long.
+        with suppress(FileNotFoundError):
+            target.stat()
         if target.exists() and not target.is_file():
             raise InvalidFile(f"{path} can't be written: it is not a regular file. Choose another name.")
         if target.exists() and not os.access(target, os.W_OK):

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from typing import Final
 
+from jalon.common.futures import shield
 from jalon.journal.backend import OFFER_SECONDS, Offer
 from jalon.journal.format.entries import BY_BATCH, RunCreated
 from jalon.journal.queries import batches
@@ -118,7 +119,7 @@ class Offers:
     async def _next_look(self, run_id: str) -> RunRow | None:
         """From a read that begins after this call, and serves every row that is out."""
         self._look = self._look or asyncio.create_task(self._read_awaited())
-        return (await asyncio.shield(self._look)).get(run_id)
+        return (await shield(self._look)).get(run_id)
 
     async def _read_awaited(self) -> dict[str, RunRow]:
         await asyncio.sleep(self._look_seconds)

@@ -59,14 +59,14 @@ class Schedules:
 
     @staticmethod
     def shell(command: str) -> Call[str]:
-        """A call to schedule, which runs a line in bash and gives its output."""
+        """Return a call that you can schedule, which runs a command in bash and returns its output."""
         from jalon.statemachine.schedules.shell import shell_call
 
         return shell_call(command)
 
     @staticmethod
     def next(when: str, *, tz: str | None = None, after: str | None = None, count: int = 5) -> Times:
-        """The coming times, in ISO 8601. It needs no journal."""
+        """Return the next times at which a schedule would fire, in ISO 8601. This needs no journal."""
         _check_count("The number of times", count)
         with _as_invalid_input():
             timing = read_timing(when, tz)
@@ -153,7 +153,7 @@ class Schedules:
         return await self._edit(name, update)
 
     async def pause(self, name: str) -> Shown:
-        """Start no more runs. One that has started goes on."""
+        """Start no more runs. A run that has already started continues."""
 
         def pause(view: ScheduleView, now: int) -> Edit:
             terms = _require_uncompleted(view, now)
@@ -212,7 +212,7 @@ class Schedules:
         return await self._edit(name, note)
 
     async def remove(self, name: str) -> Shown:
-        """End the schedule. Its runs stay in the journal, and one that has started goes on."""
+        """End the schedule. Its runs stay in the journal, and a run that has already started continues."""
         shown = await self.show(name)
         try:
             await request_cancel(self._host, shown["id"], clean_up=False, note="The schedule was removed.")
@@ -226,7 +226,7 @@ class Schedules:
         return shown | {"status": "removed", "nextAt": None}
 
     async def list(self) -> Listed:
-        """All schedules, sorted by name, with previews in place of long texts."""
+        """Return all schedules, sorted by name, with previews in place of long texts."""
 
         def read(reader: Reader) -> Listed:
             keys = {row.id.split("_")[1] for row in scheduled.unended_schedules(reader)}
@@ -236,7 +236,7 @@ class Schedules:
         return sorted(await self._host.read(read), key=lambda shown: shown["name"])
 
     async def show(self, name: str) -> Shown:
-        """One schedule in full, with its last run's result."""
+        """Return one schedule in full, with its last run's result."""
         view = await self._host.read(lambda reader: self._require(reader, name))
         shown = view.to_json(self._host.now(), whole=True)
         if view.previous:
@@ -245,7 +245,7 @@ class Schedules:
         return shown
 
     async def runs(self, name: str, *, limit: int = 20) -> Listed:
-        """A schedule's latest runs, newest first, even after its removal. Each has a `preview` of its result."""
+        """Return a schedule's latest runs, newest first, even if it was removed. Each has a `preview` of its result."""
         _check_count("The number of runs", limit)
 
         def read(reader: Reader) -> Listed:

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Final, TypeVar
 
+from jalon.common.futures import shield
 from jalon.common.times import earliest, to_datetime
 from jalon.journal.errors import JalonError
 from jalon.journal.format.entries import RunCreated
@@ -60,7 +61,7 @@ class RepeatableHost(Host):
         """Wait until the runs that `jalon.start` began have ended or parked."""
         for run_id in self.started_by_runs:
             if owner := self.owners.get(run_id):
-                await asyncio.shield(owner.outcome)
+                await shield(owner.outcome)
 
 
 class Engine(production.Engine):

@@ -9,6 +9,7 @@ from typing import Final
 
 import msgspec
 
+from jalon.common.futures import shield
 from jalon.journal.errors import JalonError, JournalError
 from jalon.journal.format.entries import SERVED
 from jalon.journal.queries import ready, served
@@ -176,7 +177,7 @@ class Server(LocalDispatcher):
         )
         try:
             # Shielded, since a cancellation here only means that the process is ending. Nobody has asked for a stop.
-            run = await asyncio.shield(self.host.submit(key, options, workflow).outcome)
+            run = await shield(self.host.submit(key, options, workflow).outcome)
         except RunOwned:
             return
         except (Exception, SimulatedCrash) as error:

@@ -1,5 +1,6 @@
 """On PostgreSQL only a few workers of each kind are woken by a start, or look for the runs of dead owners."""
 
+import functools
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -59,7 +60,7 @@ def places_stay_taken(monkeypatch):
 async def test_a_few_workers_of_each_kind_are_on_duty_and_the_others_get_their_turn(
     world, monkeypatch, places_stay_taken
 ):
-    monkeypatch.setattr(duty, "_TURN_SECONDS", 0)
+    monkeypatch.setattr(duty, "_TURN_SECONDS", (0, 0))
     await world.run(common())
     with psycopg.connect(world.db, autocommit=True, options="-c search_path=jalon") as connection:
 
@@ -79,6 +80,32 @@ async def test_a_few_workers_of_each_kind_are_on_duty_and_the_others_get_their_t
             assert ask(workers) == [True] * PLACES + [False] * PLACES
         # One that had no room during its turn still looks once.
         assert [many[-1].has_been_on(), many[-1].has_been_on()] == [True, False]
+
+
+async def test_workers_that_ask_together_drift_apart_so_that_none_keeps_its_place_for_ever(world):
+    await world.run(common())
+    with psycopg.connect(world.db, autocommit=True, options="-c search_path=jalon") as connection:
+        workers = [Duty() for _ in range(40)]
+        turns = [worker.join("common") or worker.ask_if_due(connection) for worker in workers]
+    assert max(turns) - min(turns) > 0.25
+
+
+@pytest.mark.parametrize(("trouble", "warnings"), [("LOCK TABLE duties", 0), ("DROP TABLE duties; COMMIT", 1)])
+async def test_a_worker_that_cannot_ask_is_on_duty_and_keeps_its_connection(
+    world, monkeypatch, caplog, trouble, warnings
+):
+    monkeypatch.setattr(duty, "_TURN_SECONDS", (0, 0))
+    await world.run(common())
+    (worker := Duty()).join("common")
+    connect = functools.partial(psycopg.connect, world.db, options="-c search_path=jalon")
+    with connect(autocommit=True) as connection, connect() as other:
+        other.execute(trouble)
+        for _ in range(2):
+            worker.is_on = False
+            worker.ask_if_due(connection)
+            assert worker.is_on
+        assert connection.execute("SHOW lock_timeout").fetchall() == [("0",)]
+    assert caplog.text.count("can't take turns") == warnings
 
 
 async def test_workers_that_are_off_duty_hear_of_no_start_and_read_no_running_run_yet_find_work(

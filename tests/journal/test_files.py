@@ -277,6 +277,17 @@ async def test_a_fork_is_held_off_during_every_statement(world, monkeypatch):
     assert "COMMIT" in held and outside == []
 
 
+async def test_a_fork_need_not_wait_while_an_engine_waits_to_create_its_journal(world, monkeypatch):
+    def note(journal, take):
+        held.append(dict(forks._busy))
+        take()
+
+    held = []
+    monkeypatch.setattr("jalon.journal.sqlite.database.wait_to_write", note)
+    async with jalon.Engine(world.db.with_name("new.db")):
+        assert held == [{}, {}]
+
+
 def test_a_child_forked_beside_commits_can_open_the_journal_itself(project):
     project.write("""
         import multiprocessing, signal

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from jalon.common.futures import shield
 from jalon.journal.backend import damaged
 from jalon.journal.format.entries import RunCreated
 from jalon.journal.lease import Lease
@@ -59,7 +60,7 @@ class Submission:
         """Raises if the claim failed."""
         await self.wait_for_claim()
         if self.owner is None:
-            await asyncio.shield(self.outcome)
+            await shield(self.outcome)
 
     def stop(self, by: str) -> None:
         self._tell(lambda owner: owner.stop(by))

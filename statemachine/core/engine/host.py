@@ -12,6 +12,7 @@ from typing import Any, Final, Protocol, TypeVar
 from msgspec.structs import replace
 
 from jalon.common.accounts import system_user
+from jalon.common.futures import shield
 from jalon.common.times import SECOND
 from jalon.journal.errors import JournalError
 from jalon.journal.format.entries import RunCreated, Target
@@ -191,7 +192,7 @@ class Host:
         """Being cancelled stops the run, and each further cancellation is a further stop."""
         outcome = submission.outcome
         try:
-            return await asyncio.shield(outcome) or await self.inspect(submission.run_id)
+            return await shield(outcome) or await self.inspect(submission.run_id)
         except asyncio.CancelledError:
             submission.stop(system_user())
             outcome.add_done_callback(lambda _: outcome.cancelled() or outcome.exception())
@@ -260,7 +261,7 @@ class Host:
             finally:
                 self._forget(submission)
         else:
-            submission.outcome.set_result(await asyncio.shield(submission.owner.outcome))
+            submission.outcome.set_result(await shield(submission.owner.outcome))
 
     async def _claim(
         self, submission: Submission, options: ClaimOptions, workflow: AnyWorkflow | None, admit: Admit | None

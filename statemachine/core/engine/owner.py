@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from jalon.common.futures import shield
 from jalon.journal.errors import taken_over
 from jalon.journal.format import entries as e
 from jalon.journal.lease import Lease
@@ -175,7 +176,7 @@ class RunOwner:
         """A step may have kept hold of this task, and cancel it late. Only the host's own end interrupts the owner."""
         while True:
             try:
-                return await asyncio.shield(future)
+                return await shield(future)
             except asyncio.CancelledError:
                 self._host.abort_if_cancelled()
                 if future.cancelled() or isinstance(self._crash, asyncio.CancelledError):

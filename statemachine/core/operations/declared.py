@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar, cast, overload
 
+from jalon.common.signatures import signature_of
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.operations.checkpoints import Checkpoints
 from jalon.statemachine.core.operations.limiter import LimiterOption
@@ -157,7 +158,7 @@ class Machine(Workflow[[D], D]):
         if state in self._handlers:
             raise InvalidInput(f"The state {state!r} of {self.name} has two functions. Remove one.")
         try:
-            inspect.signature(fn).bind(None)
+            signature_of(fn).bind(None)
         except TypeError:
             raise InvalidInput(f"The state {state!r} of {self.name} must take one argument: the data.") from None
         self._handlers[state] = fn

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from jalon.common.rates import RATE_ADVICE, read_rate
+from jalon.common.signatures import signature_of
 from jalon.journal.limiters.records import BATCH_PREFIX, Settings, bucket_id
 from jalon.journal.values.canonical import digest, plain, to_json
 from jalon.statemachine.core.errors import InvalidInput
@@ -140,11 +141,11 @@ def _key_finder(limiter: Limiter, signature: Signature, owner: str) -> Callable[
 def _named_parameters(by: Callable[..., object], names: Sequence[str]) -> list[str]:
     """The arguments that a function asks for by name, if those are all that it needs. It then suits several steps."""
     try:
-        parameters = inspect.signature(by).parameters
+        parameters = signature_of(by).parameters
         kinds = {each.kind for each in parameters.values()}
         takes_any = inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds
         wanted = [name for name in names if takes_any or name in parameters]
-        inspect.signature(by).bind(**dict.fromkeys(wanted))
+        signature_of(by).bind(**dict.fromkeys(wanted))
     except (TypeError, ValueError):
         return []
     return wanted

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any, Final
 
+from jalon.common.signatures import signature_of
 from jalon.journal.errors import Unstorable
 from jalon.journal.values.canonical import class_name, plain
 from jalon.journal.values.codec import Copy
@@ -24,7 +25,7 @@ def unwrap(declared: Any) -> tuple[Any, str, bool]:
     fn = declared.__func__ if kind in (staticmethod, classmethod) else declared
     if not inspect.isfunction(fn) or kind is staticmethod:
         return fn, "", False
-    first = next(iter(inspect.signature(fn).parameters), "")
+    first = next(iter(signature_of(fn).parameters), "")
     is_in_a_class = fn.__qualname__.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
     receiver = first if kind is classmethod or (is_in_a_class and first in _RECEIVERS) else ""
     return fn, receiver, kind is classmethod or receiver == "cls"

@@ -8,6 +8,7 @@ from typing import Any, Final, Self
 import msgspec
 from msgspec import Raw
 
+from jalon.common.signatures import annotations_of, signature_of
 from jalon.journal.errors import Unstorable
 from jalon.journal.format.entries import NULL
 from jalon.journal.values import hints
@@ -50,7 +51,7 @@ class Signature:
         self._fn = fn
         self._name = name
         self._namespace: dict[str, Any] = namespace or getattr(inspect.unwrap(fn), "__globals__", {})
-        self._signature = inspect.signature(fn)
+        self._signature = signature_of(fn)
         self._parameters = self._signature.parameters
         self.names = tuple(self._parameters)
         self._takes_names = all(parameter.kind in _BY_NAME for parameter in self._parameters.values())
@@ -74,7 +75,7 @@ class Signature:
     @functools.cached_property
     def _codecs(self) -> dict[str, Codec]:
         """Made at the first call, since an annotation may name a class that is defined further down."""
-        owner, annotations = self._owner, getattr(self._fn, "__annotations__", {})
+        owner, annotations = self._owner, annotations_of(self._fn)
         local = {it.__name__: it for it in getattr(self._fn, "__type_params__", ())}
         if owner:
             classes = {name: it for name, it in vars(owner).items() if isinstance(it, type)}
@@ -140,7 +141,7 @@ class Signature:
         """Refuse now a function, such as a `reconcile`, that would only turn out not to fit much later."""
         bound = self._bound({name: {} for name in self._parameters})
         try:
-            inspect.signature(other).bind(*bound.args, **bound.kwargs)
+            signature_of(other).bind(*bound.args, **bound.kwargs)
         except (TypeError, ValueError) as error:
             raise InvalidInput(f"{what} must take the same arguments as {self._name}: {error}.") from None
 

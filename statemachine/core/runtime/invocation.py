@@ -13,6 +13,7 @@ from typing import Any, Final, Literal, NoReturn
 
 from msgspec import Struct
 
+from jalon.common.futures import shield
 from jalon.journal.format.entries import Effect
 from jalon.journal.threads import fulfil
 from jalon.statemachine.core.failures import is_interrupt
@@ -193,7 +194,7 @@ class _Watched:
         step.offloaded.add(future)
         future.add_done_callback(step.offloaded.discard)
         # Shielded, so that it stays pending for as long as its thread runs.
-        return asyncio.shield(future)
+        return shield(future)
 
     def _run_or_refuse(
         self, step: StepContext, executor: futures.Executor | None, work: Callable[[], Any]

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import Final
 
+from jalon.common.futures import shield
 from jalon.common.times import SECOND
 from jalon.journal.errors import JournalError
 from jalon.journal.journal import Journal
@@ -279,7 +280,7 @@ class Permits:
         """Wait until all that is due has been committed. Raises if that fails."""
         self.flush()
         for committing in list(self._in_flight):
-            await asyncio.shield(committing)
+            await shield(committing)
 
     def close(self) -> None:
         self.flush()
