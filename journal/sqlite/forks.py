@@ -1,8 +1,8 @@
 """Making `fork` wait until no thread is using a journal's connection.
 
 SQLite remembers which locks its process holds. A child that was forked during a transaction believes for ever that the
-lock is taken, so its own connections to that file would wait for a writer that doesn't exist. One that was
-forked during any other call into SQLite may inherit a mutex that nobody will release.
+lock is taken, so its own connections to that file would wait for a writer that doesn't exist. A child that was forked
+during any other call into SQLite may inherit a mutex that nobody will release.
 """
 
 import os

@@ -221,6 +221,8 @@ class Simulation(Injector):
         async with self.process() as engine:
             journal = engine._host.journal
             engine._host.near_us = Host.near_us if self.schedule.stays else 0
+            # It watches real time, and its thread would take the refusals that are meant for steps.
+            engine._host.watchdog.start = lambda: True
             engine._host.served = Served([self._main] * self.schedule.is_served)
             writer = SimulatedWriter(journal._store, self.schedule.commits, self.counts)
             journal.writer = engine._host.chunks._writer = writer

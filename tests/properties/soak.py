@@ -1,6 +1,7 @@
 """Crash generated workflows until a promise breaks or enough crashes have been survived. Run by `make soak`."""
 
 import argparse
+import gc
 import itertools
 import logging
 import os
@@ -28,10 +29,15 @@ def crashes_in(counts):
     return counts["crash"] + counts["outage"] + counts["deploy"]
 
 
+def collect_seldom():
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 def soak(seed, crashes, jobs):
     """Batch n has the seed `seed + n`, so a failing one can be run alone."""
     counts, seeds = Counter(), itertools.count(seed)
-    with ProcessPoolExecutor(jobs) as pool:
+    with ProcessPoolExecutor(jobs, initializer=collect_seldom) as pool:
         batches = {}
         while batches or crashes_in(counts) < crashes:
             while len(batches) < jobs and crashes_in(counts) < crashes:
