@@ -29,7 +29,9 @@ def crashes_in(counts):
     return counts["crash"] + counts["outage"] + counts["deploy"]
 
 
-def collect_seldom():
+def prepare_process():
+    # The engine warns of each thread that it is refused.
+    logging.disable(logging.WARNING)
     gc.freeze()
     gc.set_threshold(20_000)
 
@@ -37,7 +39,7 @@ def collect_seldom():
 def soak(seed, crashes, jobs):
     """Batch n has the seed `seed + n`, so a failing one can be run alone."""
     counts, seeds = Counter(), itertools.count(seed)
-    with ProcessPoolExecutor(jobs, initializer=collect_seldom) as pool:
+    with ProcessPoolExecutor(jobs, initializer=prepare_process) as pool:
         batches = {}
         while batches or crashes_in(counts) < crashes:
             while len(batches) < jobs and crashes_in(counts) < crashes:
@@ -63,8 +65,6 @@ def main():
     where = "in memory" if tempfile.gettempdir() == _MEMORY_FOLDER else "in the temporary folder"
     print(f"Seed {options.seed}, {options.jobs} at a time. Journals are {where}, and no commit waits for fsync.")
     print(f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}, {os.cpu_count()} cores", flush=True)
-    # The engine warns of each thread that it is refused.
-    logging.disable(logging.WARNING)
     began = time.monotonic()
     counts = soak(options.seed, options.crashes, options.jobs)
     seconds, crashes = time.monotonic() - began, crashes_in(counts)
