@@ -3,8 +3,10 @@
 import asyncio
 import functools
 import itertools
+import sqlite3
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from unittest import mock
 
 import msgspec
 from properties import nodes, promises
@@ -17,6 +19,7 @@ from properties.virtual_time import LoopClock, run_in_virtual_time
 import jalon
 from jalon.common.times import SECOND, earliest
 from jalon.journal.queries.limiters import runs_with_tickets
+from jalon.journal.sqlite.guard import Guard
 from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.engine.host import Host
 from jalon.statemachine.core.engine.owner import ClaimOptions
@@ -142,9 +145,39 @@ class _Watchful(Outside):
         self._queued[label] = outcome
 
 
+class _Reusable(sqlite3.Connection):
+    def close(self):
+        self.rollback()
+        self.on_close(self)
+
+
 class _Environment(Environment):
     # In virtual time, a thread that is still at work would be taken for a hang.
     thread_patience_seconds = 60
+
+    @contextmanager
+    def empty_journal(self):
+        """Each process takes over the SQLite connections of the last, since opening them is a fifth of a trial."""
+        idle, connect = [], sqlite3.connect
+
+        def reuse(path, **options):
+            if path != location.path:
+                return connect(path, **options)
+            connection = idle.pop() if idle else connect(path, factory=_Reusable, **options)
+            connection.on_close = idle.append
+            return connection
+
+        with (
+            super().empty_journal() as location,
+            mock.patch.object(sqlite3, "connect", reuse),
+            # Nothing here touches the journal's files, so they need no check at each transaction.
+            mock.patch.object(Guard, "check", lambda guard: None),
+        ):
+            try:
+                yield location
+            finally:
+                for connection in idle:
+                    sqlite3.Connection.close(connection)
 
 
 class Simulation(Injector):
