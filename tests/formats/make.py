@@ -1,6 +1,7 @@
 """Write `vN/journal.sql` for today's format, from the workflows in that folder and the earlier ones.
 
-Run it only until that format is released: afterwards the file stands for journals that users have.
+Formats 1 and 2 are released, and their files stand for journals that users have. Those files are only added to: none
+is changed or written again, whatever today's code would write. So this writes only a file that is not there yet.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ import shutil
 import sqlite3
 import sys
 import tempfile
-from contextlib import chdir, closing, suppress
+from contextlib import chdir, closing, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -112,10 +113,13 @@ async def relative_setup(file: str, model: str | None = None, skill: str | None 
     return msgspec.json.decode(text.replace(f"{here}/", "").replace(here, "."), type=Setup)
 
 
-def copy_project(version, folder):
-    ignored = shutil.ignore_patterns("journal.sql", "__pycache__")
-    for each in range(1, version + 1):
-        shutil.copytree(HERE / f"v{each}", folder, ignore=ignored, dirs_exist_ok=True)
+def copy_project(name, folder):
+    """A fixture such as `v2_values` has the files of `v1_values` too."""
+    version, mark, kind = name.removeprefix("v").partition("_")
+    ignored = shutil.ignore_patterns("*.sql", "__pycache__")
+    for each in range(1, int(version) + 1):
+        if (files := HERE / f"v{each}{mark}{kind}").exists():
+            shutil.copytree(files, folder, ignore=ignored, dirs_exist_ok=True)
 
 
 def dump(db):
@@ -129,9 +133,9 @@ def dump(db):
         return "\n".join([*pragmas, "PRAGMA journal_mode = WAL;", *connection.iterdump(), ""])
 
 
-def make():
-    """The journal's text, with nothing in it of this machine, its user or the hour."""
-    flow, service = (import_plug_in(str(HERE / file)) for file in (f"v1/{FILE}", "v2/service.py"))
+@contextmanager
+def anonymous_copy_of(*names):
+    """Work in a copy of these fixtures' projects, where a journal gets nothing of this machine or its user."""
     with (
         tempfile.TemporaryDirectory() as folder,
         chdir(folder),
@@ -140,14 +144,30 @@ def make():
         mock.patch("jalon.common.accounts._name_of", return_value="operator"),
         mock.patch("os.getpid", return_value=1),
         mock.patch("jalon.statemachine.core.failures.user_frames", return_value=(f"{FILE}:1 in step\nraise",)),
+    ):
+        for name in names:
+            copy_project(name, Path(folder))
+        yield
+
+
+def make(name):
+    flow, service = (import_plug_in(str(HERE / file)) for file in (f"v1/{FILE}", "v2/service.py"))
+    with (
+        anonymous_copy_of(name),
         mock.patch("jalon.statemachine.core.engine.loading.loaded", lambda target: getattr(flow, target.name, None)),
     ):
-        copy_project(FORMAT_VERSION, folder)
-        asyncio.run(record_runs(Path(folder) / "journal.db", flow))
-        asyncio.run(record_served_runs(Path(folder) / "journal.db", service))
-        return dump(Path(folder) / "journal.db")
+        asyncio.run(record_runs("journal.db", flow))
+        asyncio.run(record_served_runs("journal.db", service))
+        add_file(f"{name}/journal.sql", dump("journal.db"))
+
+
+def add_file(name, text):
+    """Raises FileExistsError rather than replace one."""
+    (HERE / name).parent.mkdir(exist_ok=True)
+    with open(HERE / name, "x", encoding="utf-8") as file:
+        file.write(text)
 
 
 if __name__ == "__main__":
     sys.dont_write_bytecode = True
-    (HERE / f"v{FORMAT_VERSION}/journal.sql").write_text(make())
+    make(f"v{FORMAT_VERSION}")

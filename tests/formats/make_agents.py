@@ -2,6 +2,8 @@
 
 Its imports are that release's, and stay as they are when modules move. With that release installed in RELEASE:
 PYTHONPATH=RELEASE/tests RELEASE/.venv/bin/python tests/formats/make_agents.py
+
+`make_version_2.py` records the same runs in format 2, whose files are only added to.
 """
 
 import asyncio
@@ -16,7 +18,6 @@ from unittest import mock
 from formats.make import dump, relative_setup
 
 import jalon
-from jalon.journal.chain import KEY_VARIABLE
 from jalon.statemachine.agents.setup import read_setup
 from jalon.testing import Engine
 
@@ -34,6 +35,8 @@ async def record_runs():
 
 
 if __name__ == "__main__":
+    from jalon.journal.chain import KEY_VARIABLE
+
     sys.dont_write_bytecode = True
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -2,6 +2,8 @@
 
 Its imports are that release's, and stay as they are when modules move. With that release installed in RELEASE:
 PYTHONPATH=RELEASE/tests RELEASE/.venv/bin/python tests/formats/make_front_ends.py
+
+`make_version_2.py` records the same runs in format 2, whose files are only added to.
 """
 
 import asyncio
@@ -17,10 +19,7 @@ from unittest import mock
 from formats.make import FILE, dump, relative_setup
 
 import jalon
-from jalon.journal.chain import KEY_VARIABLE
-from jalon.journal.entries import Target
 from jalon.statemachine.agents.setup import read_setup
-from jalon.statemachine.core.targets import import_plug_in
 from jalon.testing import Engine
 
 FOLDER = Path(__file__).absolute().parent / "v1_front_ends"
@@ -33,10 +32,6 @@ def agent(name):
 
 def program(entry, **inputs):
     return jalon.program("shop.tb", entry, inputs, manifest="manifest.json")
-
-
-def target_of(workflow):
-    return Target("python", workflow.name, FILE, "flow", ".")
 
 
 def relative(path):
@@ -104,6 +99,13 @@ async def record_runs(flow):
 
 
 def make():
+    from jalon.journal.chain import KEY_VARIABLE
+    from jalon.journal.entries import Target
+    from jalon.statemachine.core.targets import import_plug_in
+
+    def target_of(workflow):
+        return Target("python", workflow.name, FILE, "flow", ".")
+
     flow = import_plug_in(str(FOLDER / FILE))
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -1,6 +1,8 @@
 """Write `v1_values/`'s journal and row ids. They stand for what users have, so only the first release may run it.
 
 From `tests/`, in an environment that has that release: PYTHONHASHSEED=1 python -m formats.make_values
+
+`make_version_2.py` records the same runs in format 2, whose files are only added to.
 """
 
 import asyncio

@@ -4,7 +4,6 @@ import re
 import sys
 
 import pytest
-from formats import make
 from formats.restoring import HERE, on_both_stores, restore
 
 from jalon.journal.format.entries import FORMAT_VERSION
@@ -23,7 +22,6 @@ def journal(version, tmp_path, url, monkeypatch):
     # Loading a run's code adds to both.
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "flow", raising=False)
-    make.copy_project(version, tmp_path)
     yield restore(f"v{version}", tmp_path, url)
     sys.modules.pop("flow", None)
 
@@ -135,20 +133,7 @@ async def test_its_served_runs_go_on_with_all_that_they_had(journal):
 
 
 @on_both_stores
-def test_version_1_resumes_from_the_command_line(project, url):
-    restore("v1", project.folder, url)
+def test_it_resumes_from_the_command_line(project, version, url):
+    restore(f"v{version}", project.folder, url)
     project.jalon("signal", "signal", "awaited", "2")
     assert project.json("resume", "signal", "--no-wait")["result"] == [1, 2, 3]
-
-
-def test_every_format_has_a_journal_and_none_tells_where_it_was_made():
-    texts = [(HERE / f"v{version}/journal.sql").read_text() for version in range(1, FORMAT_VERSION + 1)]
-    for version, text in [
-        *enumerate(texts, 1),
-        (1, (HERE / "v1_values/journal.sql").read_text()),
-        (1, (HERE / "v1_front_ends/journal.sql").read_text()),
-        (FORMAT_VERSION, make.make()),
-    ]:
-        assert f"PRAGMA user_version = {version};" in text
-        assert not re.search(r"(?<!\w)/(?!goal )[a-zA-Z]", text)
-        assert set(re.findall(r'"(?:by|user)":"(.*?)"', text)) == {"operator"}

@@ -1,4 +1,4 @@
-"""A journal of format 1 becomes one of format 2 when it is opened: whole, or not at all."""
+"""A journal of an earlier format becomes one of the latest when it is opened: whole, or not at all."""
 
 import sqlite3
 from contextlib import closing
@@ -95,3 +95,19 @@ def test_it_is_refused_while_an_older_jalon_has_a_run_live(old, store):
 
     old.query("UPDATE owners SET lease = '0'") if store == "postgres" else locks.disown()
     assert old.json("workflow", "interrupted")["reason"] == "interrupted"
+
+
+def test_a_journal_of_format_2_has_the_shape_of_a_new_one_once_it_is_opened(project, url, request):
+    if url:
+        query(url, (HERE / "v2_features/postgres.sql").read_text())
+    else:
+        restore("v2_features", project.folder)
+    entries = project.query(ENTRIES)
+    project.jalon("workflows")
+    shape = shape_of(project)
+    assert project.query(ENTRIES) == entries
+
+    project.db = request.getfixturevalue("server").new_database() if url else project.folder / "new.db"
+    with jalon.Client(project.db) as client:
+        client.runs()
+    assert shape_of(project) == shape

@@ -1,4 +1,4 @@
-"""The names that format 1 stores, as its release spelt them. More may be added, but none renamed or removed.
+"""The names that each format stores, as its release spelt them. More may be added, but none renamed or removed.
 
 A key is a tag, or the way from a tag to something with none. Its value lists the fields there, or the allowed words.
 """
@@ -86,6 +86,52 @@ SUMMARY = {
     "StateRecord": "position state trigger number patches",
     "GroupRecord": "opened branches decided",
 }
+ADDED_ENTRIES_2 = {
+    "run_created": "notes notes_digest tags is_unchecked priority starts_at debounce initiator row",
+    "run_created.target": "version",
+    "run_created.row": "batch line key",
+    "input_replaced": "start_id input digest starts_at notes notes_digest is_unchecked at",
+    "input_checked": "input notes at",
+    "run_claimed": "version served",
+    "resume_requested": "by limits deadline at",
+    "run_woken": "at",
+    "machine_started": "notes_digest key after_us",
+    "transitioned": "notes",
+    "transitioned.failure": "fields",
+    "failure_lifted": "branch",
+    "step_started": "notes_digest",
+    "step_finished": "notes",
+    "step_saved": "path position value notes at",
+    "turn_recorded": (
+        "path position agent messages conversation input_tokens output_tokens excerpts model provider "
+        "cache_read_tokens cache_write_tokens at"
+    ),
+    "turn_recorded.excerpts": "path position start end is_quoted",
+    "cost_recorded": "path step amount unpriced is_limited at",
+    "model_changed": "model options by at",
+    "limiter_awaited": "path position name limiters at",
+    "request_opened": "notes_digest",
+    "request_answered": "notes verified",
+    "signal_sent": "notes key",
+    "value_completed": "notes",
+    "status_set": "path value at",
+    "group_opened.kind": "embed",
+    "keyed_call_ended": "path position branch is_cancelled after_us at",
+    "embed_ended": "path position has_failed after_us at",
+    "state_entered": "notes",
+}
+ADDED_SUMMARY_2 = {
+    "summary": (
+        "served version checked_input status is_resume_requested replaced_input has_awaited_limiter unpriced "
+        "model_change"
+    ),
+    "MachineRecord": "notes_digest notes note_changes awaited key after_us",
+    "StepRecord": "notes saved run_status",
+    "RequestRecord": "notes",
+    "SignalRecord": "notes",
+    "GroupRecord": "endings ended",
+    "GroupRecord.endings": "branch calls_before is_cancelled after_us",
+}
 # Each is stored as `jalon:Name`. Left out: those of `jalon.testing`, and private ones that never leave their module.
 EXCEPTIONS = (
     "JalonError JournalError InvalidJournal Unreachable KeyNeeded OwnershipLost Unstorable RunPruned "
@@ -96,7 +142,8 @@ EXCEPTIONS = (
     "InvalidInput UnknownRun Refused RunOwned NotApplied OutcomeUnknown GaveUp Cancelled Unwind "
     "OperationFailed StepFailed Rejected Expired "
     "OutputDoesNotFit VerificationFailed RowsFailed UnknownSchedule CommandFailed TooManyRuns "
-    "Fault Lasting BusinessFault AuthorityFault ProviderFault HandlerFault Stopped _Lost"
+    "Fault Lasting BusinessFault AuthorityFault ProviderFault HandlerFault Stopped _Lost "
+    "NotServed NoThread NoSandbox StaleReasoning Unavailable"
 )
 
 
@@ -134,8 +181,18 @@ def follow(kinds, key):
     return kind
 
 
+def joined(*pins):
+    return {key: " ".join(each.get(key, "") for each in pins) for pinned in pins for key in pinned}
+
+
 @pytest.mark.parametrize(
-    ("decode", "pinned"), [(decode_entry, ENTRIES), (_decode_summary, SUMMARY)], ids=["entries", "summary"]
+    ("decode", "pinned"),
+    [
+        pytest.param(decode_entry, ENTRIES, id="entries-1"),
+        pytest.param(_decode_summary, SUMMARY, id="summary-1"),
+        pytest.param(decode_entry, joined(ENTRIES, ADDED_ENTRIES_2), id="entries-2"),
+        pytest.param(_decode_summary, joined(SUMMARY, ADDED_SUMMARY_2), id="summary-2"),
+    ],
 )
 def test_every_stored_tag_field_and_word_is_still_read(decode, pinned):
     kinds = readable_by(decode)
@@ -145,8 +202,10 @@ def test_every_stored_tag_field_and_word_is_still_read(decode, pinned):
             assert names <= set(kind.values), key
         else:
             assert names <= {field.encode_name for field in kind.fields}, key
-            # What the first release wrote lacks any later field, so that needs a default.
+            # What a release wrote lacks any later field, so that needs a default.
             assert {field.encode_name for field in kind.fields if field.required} <= names, key
+            if kind.array_like:
+                assert [field.encode_name for field in kind.fields][: len(names)] == text.split(), key
 
 
 def test_every_stored_name_of_an_exception_still_belongs_to_a_class():

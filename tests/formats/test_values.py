@@ -1,11 +1,12 @@
-"""Runs that the first release left paused, with models and sets in them, go on with the digests that it gave them."""
+"""Runs that a release left paused, with models and sets in them, go on with the digests that it gave them."""
 
 import json
 import sys
 
 import pytest
 from formats import make_values
-from formats.restoring import on_both_stores, restore
+from formats.restoring import HERE, on_both_stores, restore
+from msgspec.structs import replace
 
 import jalon
 from jalon.journal.format.entries import Target
@@ -13,12 +14,12 @@ from jalon.statemachine.batches import identity
 from jalon.statemachine.core.engine import loading
 from jalon.testing import Engine, Script
 
-FOLDER = make_values.FOLDER
+pytestmark = pytest.mark.parametrize("version", [1, 2])
 
 
 @pytest.fixture
-def flow(project, url, monkeypatch):
-    restore("v1_values", project.folder, url)
+def flow(version, project, url, monkeypatch):
+    restore(f"v{version}_values", project.folder, url)
     monkeypatch.chdir(project.folder)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "flow", raising=False)
@@ -30,6 +31,7 @@ def flow(project, url, monkeypatch):
 @on_both_stores
 async def test_what_was_recorded_is_replayed_as_it_was_and_what_is_new_is_kept_whole(flow, project):
     async with Engine(project.db, script=Script(approve=True)) as engine:
+        assert (await engine.verify()).ok
         models = await engine.run(make_values.calls_of(flow)["models"], id="models", wait=True)
         machine = await engine.resume("machine", wait=True)
         assert models.result == [{"name": "D"}, ["name", "tags"]]
@@ -41,14 +43,16 @@ async def test_what_was_recorded_is_replayed_as_it_was_and_what_is_new_is_kept_w
 
 
 @on_both_stores
-def test_a_loop_over_a_set_keeps_the_order_that_its_fixed_hash_seed_gave_it(flow, project):
-    env = {"PYTHONHASHSEED": "1"}
+def test_a_loop_over_a_set_keeps_the_order_that_it_had(flow, version, project):
+    # Format 1 relies on the hash seed that it was made with. Format 2 must not.
+    env = {"PYTHONHASHSEED": str(version)}
     assert project.jalon("approve", "sets", "r1", "--resume", env=env, fresh=True).stdout.endswith("5\n")
     assert project.effects == []
 
 
-async def test_rows_keep_their_keys(flow, monkeypatch):
-    # As for a batch that version 1 began. The keys of a new one have a mark in front, for how it reads headers.
-    monkeypatch.setattr(identity, "with_naming", lambda reader, spec: spec)
+async def test_rows_keep_their_keys(flow, version, monkeypatch):
+    # As for a batch that this version began. Keys have a mark in front, for how their batch reads headers.
+    monkeypatch.setattr(identity, "with_naming", lambda reader, spec: replace(spec, naming=version))
+    stored = json.loads((HERE / f"v{version}_values/row_ids.json").read_text())
     async with Engine("rows.db") as engine:
-        assert await make_values.row_ids(engine, flow) == json.loads((FOLDER / "row_ids.json").read_text())
+        assert await make_values.row_ids(engine, flow) == stored

@@ -1,7 +1,7 @@
-"""Programs, batches, schedules and agents that the first release left paused go on, wherever their code is by now.
+"""Programs, batches, schedules and agents that a release left paused go on, wherever their code is by now.
 
 Their runs name that release's modules, so only public names are used here. Each effect is a line in the file
-`effects`, which starts with the lines that the first release wrote.
+`effects`, which starts with the lines that the release wrote.
 """
 
 import csv
@@ -9,13 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from formats.restoring import HERE, on_both_stores, restore
+from formats.restoring import HERE, restore
 
 import jalon
 from jalon.testing import Engine, Script
 
-NAME = "v1_front_ends"
-BEFORE = (HERE / NAME / "effects").read_text().splitlines()
+# Each format's file has the same lines.
+BEFORE = (HERE / "v1_front_ends/effects").read_text().splitlines()
 SCHEDULES = {
     "shell-schedule": ("shell-schedule ran", "shell-schedule ran"),
     "agent-schedule": ("agent-schedule looked", "All is well."),
@@ -23,16 +23,19 @@ SCHEDULES = {
     "workflow-schedule": ("workflow-schedule reported", "workflow-schedule reported"),
 }
 
-pytestmark = on_both_stores
+pytestmark = pytest.mark.parametrize(
+    ("store", "version"),
+    [("sqlite", 1), ("postgres", 1), ("sqlite", 2), pytest.param("postgres", 2, marks=pytest.mark.chaos)],
+)
 
 
 @pytest.fixture
-def db(project, url, monkeypatch):
+def db(version, project, url, monkeypatch):
     monkeypatch.chdir(project.folder)
     # Loading a run's code adds to both.
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "flow", raising=False)
-    yield restore(NAME, project.folder, url)
+    yield restore(f"v{version}_front_ends", project.folder, url)
     sys.modules.pop("flow", None)
 
 
@@ -132,9 +135,9 @@ async def test_each_schedule_fires_at_its_next_time_and_not_before(db):
     assert sorted(new_effects()) == sorted(effect for effect, _ in SCHEDULES.values())
 
 
-def test_a_new_process_finds_the_code_of_a_batch_and_of_its_program(project, url):
+def test_a_new_process_finds_the_code_of_a_batch_and_of_its_program(version, project, url):
     """In the tests' own process, every module may have been imported already."""
-    file = restore(NAME, project.folder)
+    file = restore(f"v{version}_front_ends", project.folder)
     if url:
         project.jalon("migrate", "--to", url, env={"JALON_DB": str(file)})
     (project.folder / "seen.json").write_text(project.jalon("requests", "orders", "--json").stdout)

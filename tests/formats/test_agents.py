@@ -1,21 +1,28 @@
-"""Agents that the first release left waiting to write go on."""
+"""Agents that a release left waiting to write go on."""
 
 from pathlib import Path
 
 import pytest
-from formats.restoring import restore
+from formats.restoring import on_postgres_in_chaos, restore
 
+from jalon.statemachine.core.engine import relocation
 from jalon.testing import Engine, Script
+
+pytestmark = [on_postgres_in_chaos, pytest.mark.parametrize("version", [1, 2])]
 
 
 @pytest.fixture
-def db(tmp_path, monkeypatch):
+def db(version, tmp_path, url, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return restore("v1_agents", tmp_path)
+    if version > 1:
+        # As `--root` does. The paths of its planned writes are recorded from `.`.
+        monkeypatch.setattr(relocation, "current", relocation.Relocation(".", str(tmp_path)))
+    return restore(f"v{version}_agents", tmp_path, url)
 
 
-async def test_its_open_write_goes_on_and_its_next_is_bound_to_the_file(db):
+async def test_its_open_write_goes_on_and_its_next_is_bound_to_the_file(db, version):
     async with Engine(db) as engine:
+        assert (await engine.verify()).ok
         await engine.approve("writer", "r1")
         [request] = (await engine.resume("writer")).requests
         assert "-first\n+second" in request.subject["diff"]
@@ -25,7 +32,13 @@ async def test_its_open_write_goes_on_and_its_next_is_bound_to_the_file(db):
         assert (await engine.replay("writer")).divergence is None
         changes = await engine.changes("writer")
     assert (Path("asked.txt").read_text(), Path("free.txt").read_text()) == ("mine\n", "b\n")
-    assert (changes.unrecorded, len(changes.files)) == (2, 1)
+    assert (changes.unrecorded, len(changes.files)) == {1: (2, 1), 2: (0, 2)}[version]
+
+
+async def test_what_it_wrote_can_be_undone_from_format_2_on(db, version):
+    async with Engine(db) as engine:
+        await engine.undo("writer")
+    assert Path("free.txt").exists() == (version == 1)
 
 
 @pytest.mark.parametrize("is_edited", [False, True])
