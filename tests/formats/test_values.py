@@ -14,7 +14,10 @@ from jalon.statemachine.batches import identity
 from jalon.statemachine.core.engine import loading
 from jalon.testing import Engine, Script
 
-pytestmark = pytest.mark.parametrize("version", [1, 2])
+
+@pytest.fixture(params=[1, 2])
+def version(request):
+    return request.param
 
 
 @pytest.fixture
@@ -40,6 +43,15 @@ async def test_what_was_recorded_is_replayed_as_it_was_and_what_is_new_is_kept_w
         with pytest.raises(jalon.InvalidInput, match="other input"):
             await engine.run(flow.models(flow.Change(name="other"), flow.Order(2, flow.Change())), id="models")
     assert project.effects == ["send ['name']", "draft E"]
+
+
+@pytest.mark.parametrize("version", [1])
+async def test_a_step_whose_annotation_is_now_refused_still_runs_in_an_earlier_run(flow, project):
+    async with Engine(project.db) as engine:
+        entries = await engine._host.read(lambda reader: reader.entries("models"))
+        [before] = (seq for seq, entry in enumerate(entries) if getattr(entry, "name", "") == "connect")
+        await engine.fork("models", at=before, fork_id="before")
+        assert [request.kind for request in (await engine.resume("before")).requests] == ["question"]
 
 
 @on_both_stores

@@ -128,8 +128,10 @@ class StepCall(Call[T]):
     def perform(self, scope: Scope, position: int) -> Awaitable[T]:
         record, arguments = self.recorded(scope, position, StepRecord), self.arguments
         if record is None:
-            # A recorded step is not checked: a paused run may be past it, or in doubt about its result.
-            self.step.signature.check_result()
+            # A recorded step is not checked: a paused run may be past it, or in doubt about its result. Nor is a
+            # run of the first release, whose code may rely on never returning the type that can't be stored.
+            if not scope.history.began_on_format_1:
+                self.step.signature.check_result()
         elif record.intent.digest != arguments.digest or record.intent.name != self.name:
             raise self.mismatch(scope, position)
         elif record.intent.notes_digest != arguments.notes_digest:

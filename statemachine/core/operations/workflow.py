@@ -168,7 +168,8 @@ class WorkflowCall(Call[T]):
             raise InvalidInput(
                 f"{self.name} can't start: machines nest at most {MAX_NESTING} deep. Use a loop, not recursion."
             )
-        self.workflow.signature.check_result()
+        if not parent.history.began_on_format_1:
+            self.workflow.signature.check_result()
         parent.begin(*((self.counts_toward,) if self.counts_toward else ()))
         arguments = self.arguments
         return MachineStarted(
@@ -196,7 +197,7 @@ class WorkflowCall(Call[T]):
         values, earlier = self.arguments.values, self.arguments.format_1_values
         if earlier is not None:
             # A machine that the first release began must see what it saw then, or it may make other calls.
-            is_earlier = history.created.notes_digest is None and not record.notes_digest
+            is_earlier = history.began_on_format_1 and not record.notes_digest
             values = earlier if is_earlier else clone(values, sorts=True, shares=True)
         body = functools.partial(workflow.signature.invoke, workflow.fn, values)
         if workflow.limiters:

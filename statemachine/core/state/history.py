@@ -43,9 +43,13 @@ class History(records.RunState, eq=False):
         # Whoever starts a run by name has no source to record.
         return digest != (self.claim or self.created).source and not (self.created.is_unchecked and not self.claim)
 
+    @property
+    def began_on_format_1(self) -> bool:
+        return self.created.notes_digest is None
+
     def has_same_notes(self, recorded: str, now: str) -> bool:
         """Whether a call's `notes_digest` is the recorded one, as far as the journal can tell."""
-        return recorded == now or (not recorded and self.created.notes_digest is None)
+        return recorded == now or (not recorded and self.began_on_format_1)
 
     def _operation(self, entry: e.Placed, kind: type[R]) -> R:
         self.worked_at = entry.at
