@@ -144,7 +144,8 @@ class RowDispatcher(LocalDispatcher):
         entrant = self._roster.entrants[key]
         item, purpose = self._read.pop(key, None) or (None, "recover")
         try:
-            await self._rows.work_on(entrant, item, purpose, alone)
+            if not await self._rows.work_on(entrant, item, purpose, alone):
+                return
         finally:
             self._finishing.discard(key)
             if entrant.state == "running":

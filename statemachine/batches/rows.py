@@ -50,7 +50,8 @@ class Rows:
 
     def purpose(self, entrant: Entrant, go_ahead: GoAhead) -> runs.Purpose | None:
         """Why the row needs a turn in this sweep, other than that it has news."""
-        is_replaceable = entrant.state != "done" or self._spec.rerun_changed
+        # Nothing says any more what effects a pruned row had.
+        is_replaceable = self._spec.rerun_changed or not (entrant.state == "done" or entrant.is_pruned)
         is_new = not entrant.exists or (entrant.is_outdated and is_replaceable)
         is_held = entrant.state == "error" and not entrant.is_pruned and entrant.reason not in FINAL_REASONS
         if is_held and entrant.changed_at <= go_ahead.at:
@@ -60,12 +61,18 @@ class Rows:
             is_new |= entrant.reason == "diverged" or (entrant.reason == "budget" and bool(self._spec.limits))
         return "run" if is_new else None
 
-    async def work_on(self, entrant: Entrant, item: Item | None, purpose: runs.Purpose, alone: bool) -> None:
-        roster, earlier_reason = self._roster, entrant.reason
+    async def work_on(self, entrant: Entrant, item: Item | None, purpose: runs.Purpose, alone: bool) -> bool:
+        """Return False if the row was left as it had failed."""
+        roster, earlier_reason, earlier_error = self._roster, entrant.reason, entrant.error
         roster.move(entrant, "running")
         try:
-            if item and entrant.is_outdated and await self._retire(entrant):
-                roster.renew(entrant, item)
+            if item and entrant.is_outdated:
+                if await self._retire(entrant):
+                    roster.renew(entrant, item)
+                elif earlier_reason not in (None, "stopped", "interrupted"):
+                    # A retry would act on the data that has just been corrected.
+                    roster.move(entrant, "error", earlier_reason, earlier_error)
+                    return False
             # A row that has failed counts only once that is committed, and no row must start past --max-failures.
             on_done = functools.partial(self._on_done, entrant) if self._spec.max_failures is None else None
             options = runs.ClaimOptions(
@@ -78,11 +85,12 @@ class Rows:
                 roster.move(entrant, "running")
                 raise
         except (runs.RunOwned, OwnershipLost):
-            return
+            pass
         except (Refused, InvalidInput, KeyNeeded) as error:
             roster.move(entrant, "error", earlier_reason or "failed", str(error))
         else:
             self._note(entrant, run)
+        return True
 
     def _on_done(self, entrant: Entrant, history: History) -> None:
         """The next row need not wait for this one's end to be committed, since its own first commit includes that."""
@@ -158,7 +166,7 @@ class Rows:
 
 
 def _may_have_acted(history: History) -> bool:
-    """Once a run has ended, a step that failed is taken to have had no effect, as it is when that run is resumed."""
+    """Once a run has ended, a step that failed is taken to have had no effect. One that can't tell is in doubt."""
     operations = list(records.walk(history.root))
     effects = (it for it in operations if isinstance(it, records.StepRecord) and it.intent.effect != "none")
     return (

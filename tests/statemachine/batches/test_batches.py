@@ -141,6 +141,36 @@ async def test_a_corrected_row_that_had_paid_before_it_failed_pays_again_only_if
         assert await go("a@example.org", rerun_changed=True) == (1, ["paid a", "paid a"])
 
 
+@pytest.mark.parametrize("pruned", [False, True])
+async def test_a_corrected_row_that_is_held_back_does_nothing_and_holds_up_no_other(world, pruned):
+    down = {"old"}
+
+    @jalon.step
+    async def act(what: str):
+        assert what not in down
+        world.mark(what)
+
+    @jalon.workflow
+    async def refund(order: str, address: str):
+        await act(order)
+        await act(address)
+
+    async def go(*rows, **options):
+        rows = [{"order": order, "address": address} for order, address in rows]
+        run = await engine.batch(refund, rows, key="order", name="refunds", concurrency=1, **options)
+        return run.counts["done"], run.counts["error"], world.effects
+
+    async with world.engine() as engine:
+        await go(("a", "old"))
+        down.clear()
+        if pruned:
+            await engine.prune("0s", failed=True)
+        rows = ("a", "new"), ("b", "other")
+        assert await go(*rows, max_failures=1) == (1, 1, ["a", "b", "other"])
+        assert await go(*rows, retry_failed=True) == (1, 1, ["a", "b", "other"])
+        assert await go(*rows, rerun_changed=True) == (2, 0, ["a", "b", "other", "a", "new"])
+
+
 async def test_every_row_is_checked_before_the_first_effect(world, shop):
     shop.write("a,1,", "b,lots,", "c,3,", "a,4,")
     with pytest.raises(jalon.InvalidInput, match=r"(?s)Line 3.*amount.*lots.*--skip-invalid"):
