@@ -192,7 +192,7 @@ def _resume_from_pointer(
 def resume(
     id: OptionalId = None,
     all: Annotated[
-        bool, typer.Option("--all", help="Every run that is interrupted or ready. Retries no failure, lifts no stop.")
+        bool, typer.Option("--all", help="Every run that is interrupted or ready, but not failed or stopped.")
     ] = False,
     timeout: Timeout = None,
     limit: Limit = None,

@@ -19,7 +19,9 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name, 
 Zone = Annotated[str | None, typer.Option("--tz", metavar="ZONE", help="Such as Europe/Paris. Default: UTC.")]
 _Cron = Annotated[str | None, typer.Option(metavar="EXPR", help="Five fields; six with seconds; seven with the year.")]
 _Every = Annotated[str | None, typer.Option(metavar="5m", help="An interval, counted from the end of each run.")]
-_Plan = Annotated[bool | None, typer.Option("--plan/--no-plan", help="Arm or lift the plan gate. Default: the tier's.")]
+_Plan = Annotated[
+    bool | None, typer.Option("--plan/--no-plan", help="Require an approved plan, or don't. Default: the tier's.")
+]
 _PerDay = Annotated[int | None, typer.Option(metavar="N", help="Start no more runs than this in a day.")]
 
 

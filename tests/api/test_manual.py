@@ -189,7 +189,7 @@ def test_the_readmes_other_commands_and_those_of_the_batches_page_run(here, proj
     assert "No change by Write or Edit" in here(changes).stderr
     assert here(f"{program} --model scripted:replies.json").stdout == "Sorted.\n"
     [keyed] = commands_in(blocks("docs/batches.md", "sh")[0])
-    assert project.json(*shlex.split(batch), "--no-wait", code=3)["counts"]["waiting"] == 2
+    assert project.json(*shlex.split(batch), code=3)["counts"]["waiting"] == 2
     assert project.json(*shlex.split(keyed), "--name", "keyed", "--no-wait", code=3)["counts"]["waiting"] == 2
     assert project.json(*shlex.split(schedule))["status"] == "active"
 

@@ -1,5 +1,6 @@
 """A journal of an earlier format becomes one of the latest when it is opened: whole, or not at all."""
 
+import re
 import sqlite3
 from contextlib import closing
 
@@ -62,6 +63,17 @@ def shape_of(project):
     if isinstance(project.db, str):
         return project.query("SELECT version FROM format"), project.query(POSTGRES_SCHEMA)
     return project.query("PRAGMA user_version"), project.query("SELECT name, sql FROM sqlite_master ORDER BY 1")
+
+
+def test_the_upgrading_pages_trial_leaves_it_alone_and_its_check_migrates_it(old):
+    page = (HERE.parents[1] / "docs/upgrading.md").read_text()
+    trial, verify, *_ = (line.split() for line in re.findall(r"^ +new/bin/jalon (.*)", page, re.MULTILINE))
+    with closing(sqlite3.connect(old.folder / "trial.db")) as copy:
+        copy.executescript((HERE / "v1/journal.sql").read_text())
+    old.jalon(*trial)
+    assert shape_of(old)[0] == [(1,)]
+    old.jalon(*verify)
+    assert shape_of(old)[0] == [(2,)]
 
 
 def test_a_kill_leaves_it_as_it_was_and_the_next_to_open_it_migrates_it_with_its_chains_unchanged(old, store, request):
