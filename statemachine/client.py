@@ -13,6 +13,9 @@ from typing import Any, Concatenate, Final, ParamSpec, Self, TypeVar
 
 from jalon.journal.errors import JournalError, NoThread
 from jalon.journal.location import Address, Location, locate
+
+# Hooks run before a fork in reverse order, so this one is registered first: it would block ours from disconnecting.
+from jalon.journal.sqlite import forks  # noqa: F401
 from jalon.journal.threads import start_thread
 from jalon.statemachine.core.engine import control
 from jalon.statemachine.core.engine.engine import refuse_while_importing

@@ -104,6 +104,8 @@ def test_a_child_process_connects_again_and_leaves_its_parents_connection_whole(
         children = []
         for number in range(3):
             if not (pid := os.fork()):
+                inherited = [os.path.realpath(f"/proc/self/fd/{it}") for it in os.listdir("/proc/self/fd")]
+                assert not [it for it in inherited if it.endswith("journal.db")]
                 client.start("order", id=f"child {number}")
                 raise SystemExit
             children.append(pid)
