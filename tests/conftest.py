@@ -84,7 +84,13 @@ def store():
 
 @pytest.fixture
 def url(store, request):
-    return request.getfixturevalue("server").new_database() if store == "postgres" else None
+    if store != "postgres":
+        yield None
+        return
+    server = request.getfixturevalue("server")
+    yield (made := server.new_database())
+    # Or gigabytes would pile up, to be written to the disk and take minutes to delete at the end.
+    server.drop_database(made)
 
 
 @pytest.fixture

@@ -106,6 +106,9 @@ class Server:
         query(self.url(), f"CREATE DATABASE {(name := f'test_{next(self._names)}')} {options}")
         return self.url(name)
 
+    def drop_database(self, url):
+        query(self.url(), f"DROP DATABASE IF EXISTS {url.rpartition('/')[2]} WITH (FORCE)")
+
 
 class Relay:
     """Passes connections on to the server. `fate()` says of each write's COMMIT whether to cut "before" or "after"."""
