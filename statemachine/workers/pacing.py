@@ -29,6 +29,7 @@ class Pacer:
         self._parked_at: dict[str, float] = {}
         self._has_long_queue = False
         self._newest_seen: dict[str, int] = {}
+        self._early_ids: list[str] = []
 
     @property
     def workflows(self) -> list[str]:
@@ -47,9 +48,15 @@ class Pacer:
         self.next_at = time.monotonic() + _LEAST_GAP_SECONDS
         rows = ready.due_by_name(reader, now, workflows, self._versions, limit)
         self._has_long_queue = len(rows) > limit // 2
-        # The newest few start early, once each, so that another key's runs don't wait behind the whole queue.
-        for name in workflows if len(rows) == limit and rows[-1].priority <= 0 else ():
+        return self._early(reader, workflows) + rows if len(rows) == limit and rows[-1].priority <= 0 else rows
+
+    def _early(self, reader: Reader, workflows: list[str]) -> list[RunRow]:
+        """The newest few start early, so that another key's runs don't wait behind the whole queue."""
+        # A busy process may read the journal again before it has taken them, so they are listed until they start.
+        rows = [row for row in reader.runs_among(self._early_ids) if row.state == "pending" and not row.is_owned]
+        for name in workflows:
             seen = self._newest_seen.get(name, 0)
             self._newest_seen[name], newest = ready.newest(reader, name, self._versions, seen, _NEWEST)
             rows += newest
+        self._early_ids = [row.id for row in rows[-_AT_A_TIME:]]
         return rows
