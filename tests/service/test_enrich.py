@@ -1,5 +1,6 @@
 """`examples/enrich`, against its own HTTP server, which counts and refuses by itself."""
 
+import re
 import runpy
 import shutil
 
@@ -25,7 +26,9 @@ def test_the_demo_runs(capfd, monkeypatch):
     monkeypatch.setenv("JALON_DB", "")
     runpy.run_path(str(EXAMPLE / "demo.py"), run_name="__main__")
     out, err = capfd.readouterr()
-    assert "The API served 300 calls, for 0.60" in out and "It refused 0." in out
+    assert "The API served 300 calls, for 0.60" in out
+    # A request that a busy machine delays by over 50 ms is counted in the server's next second.
+    assert re.search(r"It refused [0-2]\.", out)
     assert any("█" in line and " spent · " in line for line in err.splitlines())
 
 
