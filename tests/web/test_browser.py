@@ -129,7 +129,8 @@ def test_the_inbox_stays_still_while_requests_come_and_go(project, ui, page):
     expect(cards.nth(3)).to_contain_text("Fill this in.")
     page.get_by_label("Its result").fill("12345678901234567891")
     page.get_by_role("button", name="Yes, it took effect").click()
-    expect(page.locator(".answered")).to_have_count(3)
+    # These three, and the one that was answered elsewhere.
+    expect(page.locator(".answered")).to_have_count(4)
     assert on_engine(project, results) == ["half typed", "it's here", 12345678901234567891]
 
     def with_another_digest(route):
