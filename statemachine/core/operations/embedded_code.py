@@ -13,6 +13,7 @@ from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runtime.activity import EMBEDDED, Activity
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.scope import GRACE_SECONDS, Scope
+from jalon.statemachine.core.runtime.suspension import suspend_for_good
 from jalon.statemachine.core.state.records import GroupRecord
 
 PENDING: Final = object()
@@ -81,11 +82,10 @@ class EmbeddedCode(Activity):
             self.error = error
 
     async def ask(self, key: str, call: Call[Any]) -> Any:
-        loop = self.scope.scheduler.loop
         if self._is_over:
             self._calls_after_end += 1
             # Code that swallows every cancellation must not hold the event loop.
-            await (loop.create_future() if self._calls_after_end > _MOST_CALLS_AFTER_END else asyncio.sleep(0))
+            await (suspend_for_good() if self._calls_after_end > _MOST_CALLS_AFTER_END else asyncio.sleep(0))
             raise asyncio.CancelledError
         keyed = self.awaited[key] = self._prepare(key, call)
         self._tell("asked", keyed)

@@ -20,6 +20,7 @@ from jalon.statemachine.core.runtime.context import RUNNING
 from jalon.statemachine.core.runtime.raises import Raises, as_declared
 from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope, never_run
+from jalon.statemachine.core.runtime.suspension import suspend_for_good
 from jalon.statemachine.core.state import decisions
 
 T_co = TypeVar("T_co", covariant=True)
@@ -210,8 +211,9 @@ async def _block_if_swallowing_unwinds(scope: Scope) -> None:
     if scope.unwinds > _MAX_UNWINDS:
         scope.root.end_with(_SWALLOWS_UNWIND, StopLevel.HALT)
         scope.scheduler.threads += 1
+        scope.scheduler.suspended += 1
         scope.root.force()
-        await scope.scheduler.loop.create_future()
+        await suspend_for_good()
 
 
 def _note_error(scope: Scope, position: int, error: BaseException) -> None:

@@ -267,3 +267,45 @@ def test_a_workflow_that_swallows_every_unwind_fails_instead_of_hanging(project)
                     continue
     """)
     assert "except Exception" in project.run(code=1)["error"]
+
+
+@pytest.mark.parametrize(
+    ("body", "state"),
+    [
+        ("insist(lambda call: call)", "error"),
+        ("jalon.gather(child(), child())", "error"),
+        ("jalon.embed(insist(lambda call: jalon.keyed('k', call)))", "waiting"),
+    ],
+)
+def test_code_that_swallows_everything_lets_its_script_end_and_is_never_collected(project, body, state):
+    project.write(f"""
+        import gc
+        from jalon.statemachine.core.engine import event_loop
+        from jalon.statemachine.core.operations import embedded_code
+
+        embedded_code.GRACE_SECONDS = event_loop._CANCELLATION_SECONDS = 0.01
+
+        async def insist(keyed, leave=os._exit):
+            while True:
+                try:
+                    return await keyed(jalon.approve("x"))
+                except GeneratorExit:
+                    # A bare `except:` would go on for ever, in the collector's thread.
+                    leave(7)
+                except BaseException:
+                    continue
+
+        @jalon.workflow
+        async def child():
+            await insist(lambda call: call)
+
+        @jalon.workflow
+        async def main():
+            await {body}
+
+        if __name__ == "__main__":
+            print(jalon.run(main(), id="run").state)
+            gc.collect()
+    """)
+    assert project.python("flow.py").stdout == f"{state}\n"
+    assert project.json("workflow", "run")["state"] == state
