@@ -84,6 +84,7 @@ async def credits() -> None:
         await credit(number)
 
 
+@pytest.mark.chaos
 def test_a_failure_shrinks_to_one_fault_that_can_be_pasted_back():
     def holds(schedule):
         asyncio.run(run_with_faults(credits(), schedule, resources=(ledger := [])))
