@@ -285,6 +285,7 @@ async def test_outside_a_workflow_a_step_given_as_a_tool_is_its_plain_function(w
 
 
 @pytest.mark.chaos
+@pytest.mark.timeout(600)  # A sweep takes over a minute of CPU, and twice as long on a busy machine.
 async def test_the_crash_sweep_passes(kind, model):
     async def lookup(order: str) -> str:
         return order
