@@ -108,13 +108,15 @@ def logs(
 ) -> None:
     """Print what happened in a run, entry by entry.
 
+    Entries that only keep an embed's calls in order are left out, except with --json.
+
     Example: jalon logs last -f
     """
 
     def put(events: list[Event]) -> None:
         for event in events if as_json else ():
             print_json(event.to_json())
-        show(display.event_line(event, whole=True) for event in events if not as_json)
+        show(display.event_line(event, whole=True) for event in events if not (as_json or event.is_bookkeeping))
 
     async def work(engine: Engine, run_id: str) -> None:
         feed = engine.logs(run_id, agent)

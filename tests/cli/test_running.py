@@ -73,6 +73,30 @@ def test_a_run_stays_in_the_foreground_through_a_wait(flow):
     assert "r1 answered by ops: approved (seen)" in log and "Run run: done" in page
 
 
+def test_a_log_leaves_out_what_only_orders_an_embeds_calls_and_its_json_does_not(project):
+    project.write("""
+        @jalon.step(effect="none")
+        async def look(city: str) -> str:
+            return city
+
+        async def agent():
+            await jalon.keyed("first", look("Oslo"))
+            waiting = asyncio.create_task(jalon.keyed("second", jalon.sleep("1h")))
+            await jalon.keyed("third", look("Lima"))
+            waiting.cancel()
+            await asyncio.wait([waiting])
+
+        @jalon.workflow
+        async def main():
+            await jalon.embed(agent())
+    """)
+    project.run()
+    log, whole = (project.jalon("logs", "run", *flags).stdout for flags in ((), ("--json",)))
+    assert all(text in log for text in ('look started: {"city":"Oslo"}', "look done in", "code cancelled call"))
+    for text in ("with the key first", "look call done", "took the outcome of call 0"):
+        assert text in whole and text not in log
+
+
 def test_a_command_that_waits_says_so_and_one_that_parks_does_not(flow):
     assert "another shell" not in flow.jalon("run", "flow.py", *GATED, "--id", "run", "--no-wait", code=3).stderr
     owner = flow.spawn("resume", "run")

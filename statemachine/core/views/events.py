@@ -42,6 +42,8 @@ class Event:
     entry: e.Entry
     # What to show in the place of an entry whose JSON has a secret in it.
     _masked: e.Entry | None = dataclasses.field(default=None, repr=False)
+    # It only keeps an embed's calls in order, and the call's own entries tell a person the rest.
+    is_bookkeeping: bool = False
 
     @property
     def text(self) -> str:
@@ -117,7 +119,8 @@ class EventFormatter:
         masked = self._mask(entry)
         data = next((getattr(masked or entry, field) for field in _DATA_FIELDS if hasattr(entry, field)), e.NULL)
         detail = "" if data == e.NULL else excerpt(data, _EXCERPT_BYTES)
-        return Event(self.seq, to_datetime(entry.at), path, machine.shown_name, what, detail, entry, masked)
+        at, is_bookkeeping = to_datetime(entry.at), _is_bookkeeping(entry, machine)
+        return Event(self.seq, at, path, machine.shown_name, what, detail, entry, masked, is_bookkeeping)
 
     def _mask(self, entry: e.Entry) -> e.Entry | None:
         if self.history.created.target.kind in HOLDS_INPUTS:
@@ -195,6 +198,13 @@ class EventFormatter:
                 retry = f"; retry at {local_time(entry.retry_at)}" if entry.retry_at else ""
                 return entry.failure.describe() + retry
         return f"{intent.name} had no effect: {entry.why}"
+
+
+def _is_bookkeeping(entry: e.Entry, machine: MachineRecord) -> bool:
+    if isinstance(entry, e.KeyedCallEnded):
+        return not entry.is_cancelled
+    is_routine = isinstance(entry, e.MachineStarted) or (isinstance(entry, e.Transitioned) and not entry.failure)
+    return is_routine and bool(machine.inline_in and machine.key)
 
 
 def _until(starts_at: int | None) -> str:
