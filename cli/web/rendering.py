@@ -31,8 +31,8 @@ _ENDINGS: Final = {
     r"`jalon approve`\.": ("`approve`.",) * 2,
     r"`jalon reply`\.": ("`text` or `value`.",) * 2,
     r"`jalon resolve`\.": ("`applied`, `retry` or `fail`.",) * 2,
-    r"say so with --role\.": ("list it in `roles`.", "tick the box."),
-    r"with --as NAME\.": ("with their name as `by`.", 'with their name under "Answer as".'),
+    r"say so with --role, or with roles= in Python\.": ("list it in `roles`.", "tick the box."),
+    r"with --as NAME, or with by= in Python\.": ("with their name as `by`.", 'with their name under "Answer as".'),
     r": jalon cancel .+ --no-clean-up": (': {"cleanUp": false}', ", with the button on its page."),
     r" Follow it with: jalon workflow .+ --watch": ("", ""),
 }

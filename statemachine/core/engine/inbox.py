@@ -192,9 +192,11 @@ def _is_same(one: str, other: str) -> bool:
 
 def _check_approver(wanted: e.Approvers, given: e.RequestAnswered, earlier: Iterable[e.RequestAnswered]) -> None:
     if wanted.role and wanted.role not in given.claimed_roles:
-        advice = f"The token of {given.by} lacks it." if given.verified else "If you have it, say so with --role."
+        claim_it = "If you have it, say so with --role, or with roles= in Python."
+        advice = f"The token of {given.by} lacks it." if given.verified else claim_it
         raise Refused(f"{given.id} needs the role {wanted.role!r}. {advice}")
-    someone_else = f"someone else must approve {given.id}" + ("." if given.verified else ", with --as NAME.")
+    how = "" if given.verified else ", with --as NAME, or with by= in Python"
+    someone_else = f"someone else must approve {given.id}{how}."
     if wanted.other_than and _is_same(given.by, wanted.other_than):
         raise Refused(f"{given.by} started this run, so {someone_else}")
     for answer in earlier if wanted.new else ():

@@ -67,7 +67,7 @@ class GroupCall(Call[T]):
         if self._width > limit and self._kind in ("gather", "race"):
             raise InvalidInput(
                 f"jalon.{self._kind} of {self._width:,} calls is past the limit of {limit:,} live branches. "
-                "Use jalon.parallel, or raise the limit with --limit max_branches=N."
+                "Use jalon.parallel, or raise the limit with --limit max_branches=N or jalon.Limits(max_branches=N)."
             )
         if scope.depth >= MAX_NESTING and any(isinstance(call, WorkflowCall) for call in self._calls):
             raise InvalidInput(f"jalon.{self._kind} can't start: machines nest at most {MAX_NESTING} deep.")

@@ -263,7 +263,7 @@ async def test_an_approval_can_ask_for_a_role_and_for_someone_else(world):
         ("r2", [{"by": "ada"}, {"by": "Bob"}], {"by": "eve"}),
     ):
         for who in refused:
-            with pytest.raises(jalon.Refused, match=r"needs the role|someone else must"):
+            with pytest.raises(jalon.Refused, match=r"needs the role.* roles= |someone else must.* by= "):
                 await world.approve(request, **who)
         await world.approve(request, **allowed)
         run = await world.resume()
