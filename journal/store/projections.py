@@ -56,8 +56,9 @@ def unindex(db: Executor, run_id: str, *, keeps_run: bool = False) -> None:
 
 def index_entry(db: Executor, run_id: str, link: ChainedEntry) -> None:
     match link.entry:
-        case e.Transitioned(path=e.ROOT) as moved:
-            _index_state(db, run_id, moved, link.seq)
+        case e.Transitioned() as moved:
+            if moved.path == e.ROOT:
+                _index_state(db, run_id, moved, link.seq)
         case e.RunClaimed(served=None, version=None):
             db.execute("UPDATE runs SET wake_at = NULL WHERE id = ? AND wake_at IS NOT NULL", (run_id,))
         case e.RunClaimed(served=served, version=version):

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Awaitable, Coroutine, Generator
 from contextlib import suppress
-from typing import Any, Final, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Generic, NoReturn, TypeVar
 
 from jalon.journal.format import entries as e
 from jalon.journal.values import waivers
@@ -45,8 +45,14 @@ _FOREIGN_CANCEL: Final = e.Failure(
     note="Use the call's own timeout=, or jalon.race with jalon.sleep, in place of asyncio's time-outs",
 )
 
+if TYPE_CHECKING:
+    _Coroutine = Coroutine[Any, Any, T_co]
+else:
+    # Its methods alone make it a Coroutine. An abstract base would slow every `isinstance` of a kind of call.
+    _Coroutine = Generic
 
-class Call(Coroutine[Any, Any, T_co]):
+
+class Call(_Coroutine[T_co]):
     """A durable call that has not run yet. Calling a step, a workflow or a function such as `jalon.sleep` returns one.
 
     Await it in a workflow, or pass it to a group such as `jalon.gather`. You can also pass a workflow's call to

@@ -16,7 +16,7 @@ _MOST: Final = 10**15
 
 
 def read_amount(given: object, what: str) -> float:
-    is_number = isinstance(given, Real | Decimal) and not isinstance(given, bool)
+    is_number = isinstance(given, (float, Decimal, Real)) and not isinstance(given, bool)
     try:
         amount = float(given) if is_number else math.nan  # type: ignore[arg-type]
     except (OverflowError, ValueError):
