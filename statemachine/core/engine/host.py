@@ -391,10 +391,10 @@ class Host:
             if is_interrupted:
                 self.journal.fail_fast()
                 await end_lost_tasks()
-            while left := [self.running[id] for id, owner in self.owners.items() if not owner.will_never_end]:
+            while self.running:
                 for owner in self.owners.values():
                     owner.park_when_idle()
-                await asyncio.wait([each.task if each.outcome.done() else each.outcome for each in left])
+                await asyncio.wait([submission.task for submission in self.running.values()])
             await self.await_background()
         finally:
             self._abort()

@@ -237,12 +237,6 @@ class RunOwner:
 
         execution.flush().add_done_callback(report)
 
-    @property
-    def will_never_end(self) -> bool:
-        """Whether its end is recorded, and all that is left of it is code that catches every Unwind."""
-        scheduler = self._supervisor.root.scheduler if self._supervisor and self.outcome.done() else None
-        return scheduler is not None and 0 < scheduler.threads == scheduler.suspended
-
     def read_inbox(self) -> "asyncio.Future[list[InboxMessage]]":
         def deliver(reading: "asyncio.Future[list[InboxMessage]]") -> None:
             self._lose(error) if (error := reading.exception()) else self.deliver(reading.result())

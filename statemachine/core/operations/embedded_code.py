@@ -13,7 +13,7 @@ from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runtime.activity import EMBEDDED, Activity
 from jalon.statemachine.core.runtime.call import Call
 from jalon.statemachine.core.runtime.scope import GRACE_SECONDS, Scope
-from jalon.statemachine.core.runtime.suspension import suspend_for_good
+from jalon.statemachine.core.runtime.suspension import never_free, suspend_task
 from jalon.statemachine.core.state.records import GroupRecord
 
 PENDING: Final = object()
@@ -85,7 +85,7 @@ class EmbeddedCode(Activity):
         if self._is_over:
             self._calls_after_end += 1
             # Code that swallows every cancellation must not hold the event loop.
-            await (suspend_for_good() if self._calls_after_end > _MOST_CALLS_AFTER_END else asyncio.sleep(0))
+            await (suspend_task() if self._calls_after_end > _MOST_CALLS_AFTER_END else asyncio.sleep(0))
             raise asyncio.CancelledError
         keyed = self.awaited[key] = self._prepare(key, call)
         self._tell("asked", keyed)
@@ -153,6 +153,9 @@ class EmbeddedCode(Activity):
                 if not self._task.done():
                     await asyncio.wait([self._task], timeout=GRACE_SECONDS)
                     self._task.cancel()
+            # The last cancellation takes effect at the next turn.
+            if not self._task.done() and (await asyncio.wait([self._task], timeout=0))[1]:
+                never_free(self._task)
 
 
 class Raised(Struct):

@@ -12,6 +12,7 @@ from jalon.statemachine.core.failures import as_recorded, capture, cause_of, is_
 from jalon.statemachine.core.operations import doubts
 from jalon.statemachine.core.runtime.context import RUNNING
 from jalon.statemachine.core.runtime.scope import Scope
+from jalon.statemachine.core.runtime.suspension import detachable
 from jalon.statemachine.core.state import decisions
 from jalon.statemachine.core.state.records import MachineRecord
 from jalon.statemachine.core.text import excerpt, excerpts_apart
@@ -32,7 +33,7 @@ async def conclude(scope: Scope, body: Callable[[], Awaitable[object]], result: 
     ending: object
     scope.is_in_own_code = True
     try:
-        ending = await body()
+        ending = await (detachable(body()) if result else body())
         scope.check_for_mistakes()
     except (Cancelled, Unwind) as error:
         ending = error

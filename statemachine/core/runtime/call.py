@@ -20,7 +20,7 @@ from jalon.statemachine.core.runtime.context import RUNNING
 from jalon.statemachine.core.runtime.raises import Raises, as_declared
 from jalon.statemachine.core.runtime.scheduler import StopLevel
 from jalon.statemachine.core.runtime.scope import Scope, never_run
-from jalon.statemachine.core.runtime.suspension import suspend_for_good
+from jalon.statemachine.core.runtime.suspension import detach
 from jalon.statemachine.core.state import decisions
 
 T_co = TypeVar("T_co", covariant=True)
@@ -31,7 +31,6 @@ OTHER_NOTES: Final = (
 )
 _CORE_FOLDER: Final = os.path.dirname(errors.__file__) + os.sep
 _POSITIONS_PER_TURN: Final = 256
-_MAX_UNWINDS: Final = 10_000
 _SWALLOWS_UNWIND: Final = e.Failure(
     "failed",
     "The workflow catches BaseException and goes on, so it can neither park nor stop",
@@ -125,7 +124,9 @@ class Call(_Coroutine[T_co]):
         scope.is_in_own_code = False
         try:
             if scope.unwinding or (scope.stop_level and scope.is_halted):
-                await _block_if_swallowing_unwinds(scope)
+                if not scope.count_refusal():
+                    scope.root.end_with(_SWALLOWS_UNWIND, StopLevel.HALT)
+                    await detach()
                 raise scope.unwind()
             if scope.mistake:
                 raise scope.mistake
@@ -209,17 +210,6 @@ class Call(_Coroutine[T_co]):
             f"{self.name} was awaited inside the step {running.name}, and a step can't make durable calls. "
             "Await it in the workflow (with jalon.gather, to run several at once), or call a step's `.fn`."
         )
-
-
-async def _block_if_swallowing_unwinds(scope: Scope) -> None:
-    """Code that catches every Unwind would hold the event loop for ever. Suspend it, and count it as a stuck thread."""
-    scope.unwinds += 1
-    if scope.unwinds > _MAX_UNWINDS:
-        scope.root.end_with(_SWALLOWS_UNWIND, StopLevel.HALT)
-        scope.scheduler.threads += 1
-        scope.scheduler.suspended += 1
-        scope.root.force()
-        await suspend_for_good()
 
 
 def _note_error(scope: Scope, position: int, error: BaseException) -> None:

@@ -51,8 +51,6 @@ class Scheduler:
         self.live_branches = 0
         # Busy tasks that no stop can end, because they wait for a thread.
         self.threads = 0
-        # Those of them that have no thread, and are suspended because they catch every Unwind.
-        self.suspended = 0
         # Set while a wait is due, which the supervisor ends only once the run is quiet.
         self.wants_quiet = False
 

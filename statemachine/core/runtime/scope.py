@@ -30,6 +30,9 @@ Origin = tuple[str, CodeType, int]
 
 # How long a step with an effect may go on after a stop or a time-out. Interrupting it leaves a doubt.
 GRACE_SECONDS: Final = 3.0
+# How many durable calls code may make while it is being unwound, and how many more once it has been cancelled too.
+_MOST_REFUSALS: Final = 10_000
+_MOST_REFUSALS_ONCE_FORCED: Final = 10
 _NO_BUCKETS: Final[frozenset[str]] = frozenset()
 _LATE_SPEND: Final = "Run %s had ended or parked when its step %s spent %s, so that is not recorded."
 
@@ -44,7 +47,7 @@ class Scope(TaskCounter):
     __slots__ = (
         "budgets", "children", "depth", "execution", "failed_at", "fault", "forced_out", "held_buckets", "history",
         "invocation", "is_catching_up", "is_in_own_code", "logged", "mistake", "overrun", "patches", "path", "position",
-        "racing", "root", "task", "unrun", "unwinding", "unwinds",
+        "racing", "refusals_left", "root", "task", "unrun", "unwind_timer", "unwinding",
     )  # fmt: skip
 
     def __init__(self, execution: Execution, parent: "Scope | None", record: MachineRecord) -> None:
@@ -82,7 +85,8 @@ class Scope(TaskCounter):
         self.fault: e.Failure | None = None
         self.mistake: Exception | None = None
         self.unwinding = self.forced_out = False
-        self.unwinds = 0
+        self.refusals_left = _MOST_REFUSALS
+        self.unwind_timer: asyncio.TimerHandle | None = None
         if parent:
             parent.children[self] = None
         else:
@@ -257,6 +261,13 @@ class Scope(TaskCounter):
         self.unwinding = True
         return Unwind()
 
+    def count_refusal(self) -> bool:
+        """Its code has made a call while being unwound. False if it has made so many that it will never end."""
+        # It may be pausing between its calls.
+        self.unwind_timer = self.unwind_timer or self.scheduler.loop.call_later(GRACE_SECONDS, self._force_out)
+        self.refusals_left -= 1
+        return self.refusals_left >= 0
+
     def end_with(self, fault: e.Failure, how: StopLevel) -> None:
         if self.fault is None or how > self.stop_level:
             self.fault = fault
@@ -289,10 +300,15 @@ class Scope(TaskCounter):
         for scope in self.subtree():
             if scope.invocation:
                 scope.invocation.interrupt()
-            elif scope.is_in_own_code and scope.task and not scope.forced_out:
-                # It awaits something of asyncio's, which knows nothing of stops.
-                scope.forced_out = scope.task.cancel()
+            else:
+                scope._force_out()
         self.scheduler.notify()
+
+    def _force_out(self) -> None:
+        """Cancel its code if that awaits something of asyncio's, which knows nothing of stops."""
+        if self.is_in_own_code and self.task and not self.forced_out:
+            self.forced_out = self.task.cancel()
+            self.refusals_left = min(self.refusals_left, _MOST_REFUSALS_ONCE_FORCED)
 
     def subtree(self) -> list["Scope"]:
         found = [self]
@@ -303,6 +319,8 @@ class Scope(TaskCounter):
     def close(self) -> None:
         """Its code has ended. It stays in the tree while a race's loser under it runs, so that a stop reaches that."""
         self.closed = True
+        if self.unwind_timer:
+            self.unwind_timer.cancel()
         for owner, budget in self.budgets:
             if owner is self:
                 self.execution.timed.pop(budget, None)

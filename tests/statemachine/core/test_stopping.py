@@ -1,7 +1,9 @@
 import asyncio
+import itertools
 import json
 import signal
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 from support.liveness import wait_for
@@ -275,6 +277,8 @@ def test_a_workflow_that_swallows_every_unwind_fails_instead_of_hanging(project)
         ("insist(lambda call: call)", "error"),
         ("jalon.gather(child(), child())", "error"),
         ("jalon.embed(insist(lambda call: jalon.keyed('k', call)))", "waiting"),
+        ("insist(lambda call: call, pause=0.05)", "error"),
+        ("jalon.embed(insist(lambda call: jalon.keyed('k', call), pause=0.05))", "waiting"),
     ],
 )
 def test_code_that_swallows_everything_lets_its_script_end_and_is_never_collected(project, body, state):
@@ -282,12 +286,15 @@ def test_code_that_swallows_everything_lets_its_script_end_and_is_never_collecte
         import gc
         from jalon.statemachine.core.engine import event_loop
         from jalon.statemachine.core.operations import embedded_code
+        from jalon.statemachine.core.runtime import scope
 
-        embedded_code.GRACE_SECONDS = event_loop._CANCELLATION_SECONDS = 0.01
+        scope.GRACE_SECONDS = embedded_code.GRACE_SECONDS = event_loop._CANCELLATION_SECONDS = 0.01
 
-        async def insist(keyed, leave=os._exit):
+        async def insist(keyed, pause=0, leave=os._exit):
             while True:
                 try:
+                    if pause:
+                        await asyncio.sleep(pause)
                     return await keyed(jalon.approve("x"))
                 except GeneratorExit:
                     # A bare `except:` would go on for ever, in the collector's thread.
@@ -309,3 +316,55 @@ def test_code_that_swallows_everything_lets_its_script_end_and_is_never_collecte
     """)
     assert project.python("flow.py").stdout == f"{state}\n"
     assert project.json("workflow", "run")["state"] == state
+
+
+async def test_a_run_that_swallows_every_unwind_is_released_and_goes_on_in_the_same_engine_once_mended(world):
+    caught, paid = [BaseException], []
+    is_paying, has_given_up = asyncio.Event(), asyncio.Event()
+
+    @jalon.step
+    async def pay() -> None:
+        is_paying.set()
+        await has_given_up.wait()
+        paid.append(1)
+
+    @jalon.step(effect="none")
+    async def win() -> None:
+        await is_paying.wait()
+
+    @jalon.workflow
+    async def insist() -> None:
+        for tries in itertools.count():
+            if tries > 100:
+                # The loop gets no turn, and so the payment can't end, until Jalon has given up on this code.
+                has_given_up.set()
+            with suppress(*caught):
+                await jalon.approve("x")
+
+    @jalon.workflow
+    async def main() -> int:
+        return (await jalon.race(insist(), win(), pay()))[0]
+
+    async with jalon.Engine(world.db) as engine:
+        run = await engine.run(main(), id="run")
+        assert "except Exception" in run.error and not run.is_owned
+        caught[:] = [Exception]
+        assert (await engine.resume("run")).result == 1
+    assert paid == [1]
+
+
+async def test_a_loop_that_swallows_unwinds_and_pauses_between_tries_still_parks(world, monkeypatch):
+    monkeypatch.setattr("jalon.statemachine.core.runtime.scope.GRACE_SECONDS", 0.01)
+
+    @jalon.workflow
+    async def main() -> None:
+        for tries in itertools.count():
+            try:
+                await jalon.approve("x")
+                return
+            except BaseException:
+                await asyncio.sleep(3600 * tries)
+
+    assert (await world.run(main())).state == "waiting"
+    await world.approve("r1")
+    assert (await world.resume()).state == "done"
