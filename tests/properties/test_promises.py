@@ -113,3 +113,10 @@ def test_a_delayed_sync_step_that_has_lost_its_race_is_not_started():
     faults = ("crash at point 0", "crash at point 3", "crash at point 11", "delay step 2 by 1")
     company = (Catch((Step(reconciles=True, refusals=1), Step())),)
     assert simulate(tree, Schedule(faults=faults, pauses=(0,), picks=(0,), stays=True, company=company))["delay"]
+
+
+def test_a_stop_that_a_cancellation_follows_at_once_drops_no_ticket_that_the_clean_up_takes():
+    crashes = ("crash at point 5", "crash at point 5", "crash at point 9")
+    faults = (*crashes, "stop at point 0", "cancel at point 0", "delay step 1 by 1")
+    tree = Race((Step(), Step(reconciles=True, limiters=("paced",))))
+    assert simulate(tree, Schedule(faults, pauses=(0,), picks=(0,)))["ended cancelled"] == 1

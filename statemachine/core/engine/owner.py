@@ -116,6 +116,8 @@ class RunOwner:
             except Refused as error:
                 refusal = error
             while self._must_run_again or not await self._release():
+                # The commit of an end drops the run's tickets at limiters, so it must come before the next are taken.
+                await self._await_uncancelled(self._writer.flush())
                 # In a task of its own, so that the code doesn't find context variables as it left them.
                 again = asyncio.create_task(self._work(ClaimOptions("recover")), context=context.copy())
                 await self._await_uncancelled(again)
