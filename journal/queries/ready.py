@@ -10,11 +10,12 @@ from jalon.journal.store.projections import start_key
 from jalon.journal.store.reader import Reader
 
 # Besides running runs, this finds those whose owner died while the run waited, leaving no wake time, or died just after
-# recording the previous owner's death.
+# recording the previous owner's death, or left a cancellation or another message unhandled in a run that is in error.
 _UNDER_WAY: Final = """
     SELECT number FROM runs WHERE {batch} AND state = 'running'
     UNION SELECT number FROM runs INDEXED BY runs_owned
-        WHERE owner IS NOT NULL AND {batch} AND (state = 'waiting' OR reason = 'interrupted')
+        WHERE owner IS NOT NULL AND {batch} AND (state = 'waiting' OR reason = 'interrupted'
+            OR state = 'error' AND final = 0 AND (has_cancel = 1 OR id IN (SELECT run_id FROM inbox)))
 """
 # A pending run's wake time is the end of its delay, or of its reservation for the command that created it.
 _DUE_WHEN: Final = (

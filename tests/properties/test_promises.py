@@ -120,3 +120,9 @@ def test_a_stop_that_a_cancellation_follows_at_once_drops_no_ticket_that_the_cle
     faults = (*crashes, "stop at point 0", "cancel at point 0", "delay step 1 by 1")
     tree = Race((Step(), Step(reconciles=True, limiters=("paced",))))
     assert simulate(tree, Schedule(faults, pauses=(0,), picks=(0,)))["ended cancelled"] == 1
+
+
+def test_a_failed_run_whose_owner_dies_just_after_recording_a_cancellation_is_recovered():
+    faults = ("answer at point 0", "answer at point 0", "cancel at point 3", "crash at point 9")
+    counts = simulate(Series((Step(), Step(is_broken=True))), Schedule(faults, pauses=(0,), picks=(0,)))
+    assert (counts["crash"], counts["ended cancelled"]) == (1, 1)

@@ -11,6 +11,7 @@ from support.project import KILLED
 from support.world import Crash, until
 
 import jalon
+from jalon.journal.format.entries import CancelRequested
 
 LEAVES = 8
 
@@ -368,3 +369,21 @@ async def test_a_loop_that_swallows_unwinds_and_pauses_between_tries_still_parks
     assert (await world.run(main())).state == "waiting"
     await world.approve("r1")
     assert (await world.resume()).state == "done"
+
+
+async def test_a_cancellation_that_a_failed_runs_owner_left_unread_is_carried_out_by_recovery(world):
+    @jalon.workflow
+    async def main() -> None:
+        raise ValueError
+
+    def die_with_a_cancellation_in_the_inbox(store):
+        lease = store.claim(store.run("run"))
+        store.post(store.run("run"), [CancelRequested("ada", at=1)])
+        store.abandon(lease)
+
+    async with jalon.Engine(world.db) as engine:
+        await engine.run(main(), id="run")
+        assert await engine.resume_all() == {}
+        await engine._host.transact(die_with_a_cancellation_in_the_inbox)
+        assert (await engine.resume_all())["run"].reason == "cancelled"
+        assert await engine.resumable() == []
