@@ -97,14 +97,9 @@ def _write(context: object, name: str, value: object) -> bytes:
 def _fields(context: Any) -> dict[str, Any]:
     if isinstance(context, dict | list | set):
         return {_WHOLE: context}
-    if (names := _dataclass_fields(typing.cast(Any, type(context)))) is not None:
-        return {name: getattr(context, name, None) for name in names}
+    if dataclasses.is_dataclass(context):
+        return {field.name: getattr(context, field.name, None) for field in dataclasses.fields(context)}
     return dict(getattr(context, "__dict__", {}))
-
-
-@functools.lru_cache(maxsize=4096)
-def _dataclass_fields(kind: type) -> tuple[str, ...] | None:
-    return tuple(field.name for field in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else None
 
 
 def _is_plain(value: Any) -> bool:
