@@ -7,6 +7,7 @@ what is recorded there is the same call, and returns the recorded outcome if the
 import asyncio
 import os
 import sys
+import weakref
 from collections.abc import Awaitable, Coroutine, Generator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final, Generic, NoReturn, TypeVar
@@ -158,6 +159,9 @@ class Call(_Coroutine[T_co]):
             if scope.stop_level or execution.history.cancel:
                 _raise_if_stopped(scope, position)
             return result
+        except Unwind as unwind:
+            scope.last_unwind = weakref.ref(unwind)
+            raise
         finally:
             scope.is_in_own_code = True
 

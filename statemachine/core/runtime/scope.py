@@ -5,6 +5,7 @@ Scopes form a tree, with the run's own workflow at the root. The journal's recor
 
 import asyncio
 import logging
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from types import CodeType
@@ -30,9 +31,10 @@ Origin = tuple[str, CodeType, int]
 
 # How long a step with an effect may go on after a stop or a time-out. Interrupting it leaves a doubt.
 GRACE_SECONDS: Final = 3.0
-# How many durable calls code may make while it is being unwound, and how many more once it has been cancelled too.
+# How many durable calls code may make while it is being unwound.
 _MOST_REFUSALS: Final = 10_000
-_MOST_REFUSALS_ONCE_FORCED: Final = 10
+# How many Unwinds it may swallow once it has been cancelled too.
+_MOST_SWALLOWED_ONCE_FORCED: Final = 10
 _NO_BUCKETS: Final[frozenset[str]] = frozenset()
 _LATE_SPEND: Final = "Run %s had ended or parked when its step %s spent %s, so that is not recorded."
 
@@ -46,8 +48,8 @@ class RunningStep(Protocol):
 class Scope(TaskCounter):
     __slots__ = (
         "budgets", "children", "depth", "execution", "failed_at", "fault", "forced_out", "held_buckets", "history",
-        "invocation", "is_catching_up", "is_in_own_code", "logged", "mistake", "overrun", "patches", "path", "position",
-        "racing", "refusals_left", "root", "task", "unrun", "unwind_timer", "unwinding",
+        "invocation", "is_catching_up", "is_in_own_code", "last_unwind", "logged", "mistake", "overrun", "patches",
+        "path", "position", "racing", "refusals_left", "root", "task", "unrun", "unwind_timer", "unwinding",
     )  # fmt: skip
 
     def __init__(self, execution: Execution, parent: "Scope | None", record: MachineRecord) -> None:
@@ -86,6 +88,7 @@ class Scope(TaskCounter):
         self.mistake: Exception | None = None
         self.unwinding = self.forced_out = False
         self.refusals_left = _MOST_REFUSALS
+        self.last_unwind: weakref.ref[Unwind] | None = None
         self.unwind_timer: asyncio.TimerHandle | None = None
         if parent:
             parent.children[self] = None
@@ -263,9 +266,13 @@ class Scope(TaskCounter):
 
     def count_refusal(self) -> bool:
         """Its code has made a call while being unwound. False if it has made so many that it will never end."""
-        # It may be pausing between its calls.
-        self.unwind_timer = self.unwind_timer or self.scheduler.loop.call_later(GRACE_SECONDS, self._force_out)
-        self.refusals_left -= 1
+        # Clean-up keeps the Unwind, to raise it again, and may take its time. `sys.exception()` can't tell us that,
+        # since an AsyncExitStack keeps it in a variable.
+        has_swallowed = self.last_unwind is not None and self.last_unwind() is None
+        if has_swallowed and not self.unwind_timer:
+            # It may be pausing between its calls.
+            self.unwind_timer = self.scheduler.loop.call_later(GRACE_SECONDS, self._force_out)
+        self.refusals_left -= _MOST_REFUSALS // _MOST_SWALLOWED_ONCE_FORCED if has_swallowed and self.forced_out else 1
         return self.refusals_left >= 0
 
     def end_with(self, fault: e.Failure, how: StopLevel) -> None:
@@ -308,7 +315,6 @@ class Scope(TaskCounter):
         """Cancel its code if that awaits something of asyncio's, which knows nothing of stops."""
         if self.is_in_own_code and self.task and not self.forced_out:
             self.forced_out = self.task.cancel()
-            self.refusals_left = min(self.refusals_left, _MOST_REFUSALS_ONCE_FORCED)
 
     def subtree(self) -> list["Scope"]:
         found = [self]
