@@ -47,6 +47,7 @@ _IDLE_BATCHES: Final = """
     WHERE number IN (SELECT max(number) FROM runs INDEXED BY runs_passes WHERE pass_of IS NOT NULL GROUP BY pass_of)
     AND owner IS NULL AND (state IN ('waiting', 'done') OR reason = 'failed') AND (
         EXISTS (SELECT 1 FROM runs WHERE batch = pass.pass_of AND state = 'running')
+        OR EXISTS (SELECT 1 FROM runs INDEXED BY runs_owned WHERE owner IS NOT NULL AND batch = pass.pass_of)
         OR EXISTS (SELECT 1 FROM runs WHERE batch = pass.pass_of AND state = 'waiting' AND wake_at <= :now))
 """
 _FOR_EVER: Final = 2**62
@@ -169,7 +170,7 @@ def _unwatched_rows(reader: Reader, now: int) -> Iterator[RunRow]:
     """Yield the rows with work to do that their batch's latest pass won't notice, since it is parked or has ended."""
     for batch, state in reader.db.execute(_IDLE_BATCHES, {"now": now}).fetchall():
         rows = row_news(reader, batch, now)
-        yield from (row for row in rows if state != "waiting" or row.state == "running")
+        yield from (row for row in rows if state != "waiting" or row.state in ("running", "error"))
 
 
 def passes_over(reader: Reader, run_ids: Sequence[str]) -> list[str]:

@@ -14,6 +14,7 @@ from support.project import KILLED
 from support.world import until
 
 import jalon
+from jalon.journal.format.entries import CancelRequested
 
 
 @dataclasses.dataclass
@@ -225,6 +226,27 @@ async def test_an_answered_row_goes_on_after_its_pass_is_over_and_only_the_lates
         await engine.answer_all(await engine.requests(), "approved")
         await engine.resume_all()
     assert world.effects == ["a 1", "removed 2"]
+
+
+@pytest.mark.parametrize(("asks", "pass_state"), [("", "error"), ("yes", "waiting")])
+async def test_a_cancellation_left_by_a_failed_rows_dead_owner_is_carried_out(world, shop, asks, pass_state):
+    shop.write("a,1,", f"b,2,{asks}")
+    shop.declined = {"a"}
+    await shop.go()
+
+    def die_with_a_cancellation_in_the_inbox(store):
+        (row,) = store.select_runs("WHERE batch IS NOT NULL AND state = 'error'", ())
+        lease = store.claim(row)
+        store.post(store.run(row.id), [CancelRequested("ada", at=1)])
+        store.abandon(lease)
+        return row.id
+
+    async with world.engine() as engine:
+        assert ((await engine.inspect(shop.last.id)).state, await engine.resumable()) == (pass_state, [])
+        id = await engine._host.transact(die_with_a_cancellation_in_the_inbox)
+        assert (await engine.resume_all())[id].reason == "cancelled"
+        assert await engine.resumable() == []
+    assert world.effects.count("a 1") == 1
 
 
 async def test_a_declared_machines_data_is_its_rows_result_and_a_key_is_compared_as_converted(world, shop):
