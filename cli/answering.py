@@ -19,7 +19,8 @@ from jalon.journal.journal import journal_exists
 from jalon.statemachine.core.engine.inbox import KIND_OF, TypedText
 from jalon.statemachine.core.errors import InvalidInput, RunOwned, UnknownRun
 from jalon.statemachine.core.views.run import Request, Run, history_of
-from jalon.statemachine.engine import Engine, list_obstacles
+from jalon.statemachine.engine import Engine
+from jalon.statemachine.engine_access import list_obstacles
 
 commands = typer.Typer()
 

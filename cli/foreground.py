@@ -21,7 +21,8 @@ from jalon.statemachine.core.engine.loading import MOVED
 from jalon.statemachine.core.errors import InvalidInput
 from jalon.statemachine.core.runtime.threads import STEP_THREADS
 from jalon.statemachine.core.views.run import Run, history_of, input_warnings
-from jalon.statemachine.engine import Engine, is_stalled, own_process
+from jalon.statemachine.engine import Engine
+from jalon.statemachine.engine_access import is_stalled, own_process
 
 T = TypeVar("T")
 

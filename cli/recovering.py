@@ -12,7 +12,8 @@ from jalon.cli.terminal import complain, note, print_json
 from jalon.journal.errors import JalonError
 from jalon.statemachine.core.engine import relocation
 from jalon.statemachine.core.views.run import Run, history_of
-from jalon.statemachine.engine import Engine, list_woken
+from jalon.statemachine.engine import Engine
+from jalon.statemachine.engine_access import list_woken
 from jalon.statemachine.workers import pool
 
 

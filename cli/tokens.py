@@ -10,7 +10,7 @@ from jalon.cli.terminal import note, print_json, show
 from jalon.common.times import to_datetime
 from jalon.common.wording import local_time
 from jalon.journal.queries.tokens import Token
-from jalon.statemachine.engine import tokens_of
+from jalon.statemachine.engine_access import tokens_of
 
 commands = typer.Typer()
 token = typer.Typer(

@@ -21,7 +21,8 @@ from jalon.journal.location import DB_VARIABLE
 from jalon.statemachine.core.engine import loading
 from jalon.statemachine.core.engine.event_loop import run_loop
 from jalon.statemachine.core.errors import InvalidInput
-from jalon.statemachine.engine import Engine, serving_task
+from jalon.statemachine.engine import Engine
+from jalon.statemachine.engine_access import serving_task
 
 commands = typer.Typer()
 

@@ -23,7 +23,7 @@ from jalon.cli.web.rendering import as_json, in_callers_terms, is_api, render
 from jalon.cli.web.run_page import RunPage
 from jalon.journal.errors import JalonError, JournalError, Unstorable
 from jalon.statemachine.core.errors import InvalidInput, UnknownRun
-from jalon.statemachine.engine import tokens_of
+from jalon.statemachine.engine_access import tokens_of
 from jalon.statemachine.queries import Browser
 from jalon.statemachine.schedules.service import UnknownSchedule
 from jalon.statemachine.strategies.trigger_runs import TooManyRuns

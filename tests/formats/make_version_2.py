@@ -38,7 +38,7 @@ from jalon.statemachine.browsing import answers
 from jalon.statemachine.core import runs
 from jalon.statemachine.core.engine import loading, relocation
 from jalon.statemachine.core.errors import SimulatedCrash as Crash
-from jalon.statemachine.engine import tokens_of
+from jalon.statemachine.engine_access import tokens_of
 from jalon.statemachine.testing.clock import START, ManualClock
 from jalon.testing import Engine
 

@@ -18,7 +18,7 @@ from support.liveness import wait_for
 from support.postgres import query
 
 import jalon
-from jalon.statemachine.engine import tokens_of
+from jalon.statemachine.engine_access import tokens_of
 from jalon.statemachine.testing.clock import START, ManualClock
 from jalon.statemachine.tokens import session_of
 from jalon.testing import Engine, Script

@@ -9,7 +9,7 @@ from support.liveness import wait_for
 from support.pages import words
 
 import jalon
-from jalon.statemachine.engine import tokens_of
+from jalon.statemachine.engine_access import tokens_of
 
 
 @jalon.workflow

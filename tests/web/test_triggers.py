@@ -9,7 +9,7 @@ from support.liveness import wait_for
 
 import jalon
 from jalon.cli.web.offers import read_offers
-from jalon.statemachine.engine import tokens_of
+from jalon.statemachine.engine_access import tokens_of
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/http-api.md"
 SOURCE = f"""module shop
