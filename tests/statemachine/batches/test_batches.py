@@ -9,12 +9,12 @@ import uuid
 from decimal import Decimal
 
 import pytest
+from support.dead_owner import die_with_a_cancellation_in_the_inbox
 from support.liveness import wait_for
 from support.project import KILLED
 from support.world import until
 
 import jalon
-from jalon.journal.format.entries import CancelRequested
 
 
 @dataclasses.dataclass
@@ -234,17 +234,12 @@ async def test_a_cancellation_left_by_a_failed_rows_dead_owner_is_carried_out(wo
     shop.declined = {"a"}
     await shop.go()
 
-    def die_with_a_cancellation_in_the_inbox(store):
-        (row,) = store.select_runs("WHERE batch IS NOT NULL AND state = 'error'", ())
-        lease = store.claim(row)
-        store.post(store.run(row.id), [CancelRequested("ada", at=1)])
-        store.abandon(lease)
-        return row.id
-
     async with world.engine() as engine:
         assert ((await engine.inspect(shop.last.id)).state, await engine.resumable()) == (pass_state, [])
-        id = await engine._host.transact(die_with_a_cancellation_in_the_inbox)
-        assert (await engine.resume_all())[id].reason == "cancelled"
+        failed = "WHERE batch IS NOT NULL AND state = 'error'"
+        (row,) = await engine._host.read(lambda reader: reader.select_runs(failed, ()))
+        await die_with_a_cancellation_in_the_inbox(engine, row.id)
+        assert (await engine.resume_all())[row.id].reason == "cancelled"
         assert await engine.resumable() == []
     assert world.effects.count("a 1") == 1
 

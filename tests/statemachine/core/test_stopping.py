@@ -4,12 +4,12 @@ import signal
 from collections import Counter
 
 import pytest
+from support.dead_owner import die_with_a_cancellation_in_the_inbox
 from support.liveness import wait_for
 from support.project import KILLED
 from support.world import Crash, until
 
 import jalon
-from jalon.journal.format.entries import CancelRequested
 
 LEAVES = 8
 
@@ -262,14 +262,9 @@ async def test_a_cancellation_that_a_failed_runs_owner_left_unread_is_carried_ou
     async def main() -> None:
         raise ValueError
 
-    def die_with_a_cancellation_in_the_inbox(store):
-        lease = store.claim(store.run("run"))
-        store.post(store.run("run"), [CancelRequested("ada", at=1)])
-        store.abandon(lease)
-
     async with jalon.Engine(world.db) as engine:
         await engine.run(main(), id="run")
         assert await engine.resume_all() == {}
-        await engine._host.transact(die_with_a_cancellation_in_the_inbox)
+        await die_with_a_cancellation_in_the_inbox(engine, "run")
         assert (await engine.resume_all())["run"].reason == "cancelled"
         assert await engine.resumable() == []

@@ -26,32 +26,25 @@ async def in_finally_blocks(wait, close, release, depth=30):
         await release()
 
 
-async def in_context_managers(wait, close, release):
-    @asynccontextmanager
-    async def resource():
-        try:
-            yield
-        finally:
-            await close()
-            await release()
+async def resource(close, release):
+    try:
+        yield
+    finally:
+        await close()
+        await release()
 
+
+async def in_context_managers(wait, close, release):
     async with AsyncExitStack() as stack:
         for _ in range(30):
-            await stack.enter_async_context(resource())
+            await stack.enter_async_context(asynccontextmanager(resource)(close, release))
         await wait()
 
 
 async def in_generators(wait, close, release):
-    async def pages():
-        try:
-            yield
-        finally:
-            await close()
-            await release()
-
     async with AsyncExitStack() as stack:
         for _ in range(30):
-            await anext(await stack.enter_async_context(aclosing(pages())))
+            await anext(await stack.enter_async_context(aclosing(resource(close, release))))
         await wait()
 
 
