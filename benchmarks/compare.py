@@ -18,6 +18,8 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from harness import TRACE_FSYNCS
+
 HERE = Path(__file__).resolve().parent
 NAMES = {"jalon": "Jalon", "burr": "Burr", "dbos": "DBOS", "langgraph": "LangGraph"}
 EVERY_PEER = ("burr", "dbos", "langgraph")
@@ -130,8 +132,7 @@ def print_fsyncs(bench: Bench) -> None:
     if not shutil.which("strace"):
         print("\nfsyncs are not counted, since strace is missing.")
         return
-    strace = ("strace", "-f", "-e", "trace=fsync,fdatasync")
-    counts = (f"{NAMES[e]} {bench.measure(e, 'sequence', 1000, strace)['fsyncs'] / 1000:.3f}" for e in NAMES)
+    counts = (f"{NAMES[e]} {bench.measure(e, 'sequence', 1000, TRACE_FSYNCS)['fsyncs'] / 1000:.3f}" for e in NAMES)
     print(f"\nfsyncs a step, in sequence: {', '.join(counts)}")
 
 

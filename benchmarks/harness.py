@@ -16,6 +16,8 @@ from typing import Any
 
 STEPS_PER_RUN = 10
 CONCURRENCY = 16
+# Without the filter, strace stops at every system call. The steps then get so slow that timers make extra commits.
+TRACE_FSYNCS = ("strace", "-f", "--seccomp-bpf", "-e", "trace=fsync,fdatasync")
 _SYNCHRONOUS_FULL = 2
 
 Measures = dict[str, float]

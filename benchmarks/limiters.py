@@ -1,4 +1,4 @@
-"""What limiters cost, how they scale, and how much of a real server's rate they use. It takes about 25 minutes.
+"""What limiters cost, how they scale, and how much of a real server's rate they use. It takes about 20 minutes.
 
 To run a part, name it: `cost`, `scale` or `server`, and optionally `SQLite` or `PostgreSQL`.
 """
@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+from harness import TRACE_FSYNCS
 from support.postgres import Server
 from support.throttled import share_the_api
 
@@ -93,8 +94,7 @@ def print_cost(store: str, new_db) -> None:
     plain, limited = (median(each) / STEPS * 1000 for each in zip(*rounds, strict=True))
     print(f"{store}: a step takes {plain:.2f} ms, and {limited:.2f} with a free limiter: {limited / plain:.2f} times")
     if store == "SQLite" and shutil.which("strace"):
-        strace = ("strace", "-f", "-e", "trace=fsync,fdatasync")
-        counts = [measure("sequence", new_db(), it, under=strace)["fsyncs"] / STEPS for it in ("", "limited")]
+        counts = [measure("sequence", new_db(), it, under=TRACE_FSYNCS)["fsyncs"] / STEPS for it in ("", "limited")]
         print("{}: {:.2f} fsyncs a step, and {:.2f} with it".format(store, *counts))
 
 
