@@ -47,7 +47,7 @@ def test_the_readmes_first_workflow_runs_as_it_says(project):
 
 def test_the_readmes_script_service_and_framework_agent_run(project):
     flow, script, service, agent = blocks("README.md", "python")
-    for block in (flow, script, agent.replace("openai:gpt-5", "test")):
+    for block in (flow, script, agent.replace("openai:gpt-6.1-sol", "test")):
         (project.folder / block.split()[1]).write_text(block)
     assert project.python("script.py", fresh=False).stdout == "waiting\n"
     project.jalon("approve", "refund-17", "r1")
