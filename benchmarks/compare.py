@@ -6,7 +6,6 @@ python compare.py PEERS_PYTHON [--rounds N] [--only WORKLOAD...]
 import argparse
 import json
 import platform
-import re
 import shutil
 import sqlite3
 import subprocess
@@ -18,7 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from harness import TRACE_FSYNCS
+from harness import TRACE_FSYNCS, count_fsyncs
 
 HERE = Path(__file__).resolve().parent
 NAMES = {"jalon": "Jalon", "burr": "Burr", "dbos": "DBOS", "langgraph": "LangGraph"}
@@ -71,7 +70,7 @@ class Bench:
         )
         if done.returncode:
             sys.exit(f"{name} failed on {engine}:\n{done.stderr}")
-        fsyncs = len(re.findall(r"f(?:data)?sync[(]", done.stderr))
+        fsyncs = count_fsyncs(done.stderr)
         return json.loads(done.stdout or "{}") | {"process_seconds": time.perf_counter() - started, "fsyncs": fsyncs}
 
     def measure(self, engine: str, name: str, size: int, under: tuple[str, ...] = ()) -> Measures:

@@ -6,6 +6,7 @@ python on_jalon.py WORKLOAD SIZE FOLDER|URL    prints one JSON object
 import json
 import os
 import random
+import re
 import sqlite3
 import sys
 import time
@@ -57,6 +58,11 @@ def disk_bytes(db: Path) -> Measures:
     with closing(sqlite3.connect(db)) as connection:
         connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     return {"bytes": db.stat().st_size}
+
+
+def count_fsyncs(stderr: str) -> int:
+    """For a command that was run under `TRACE_FSYNCS`."""
+    return len(re.findall(r"f(?:data)?sync[(]", stderr))
 
 
 def _peak_bytes() -> int:

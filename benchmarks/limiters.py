@@ -5,7 +5,6 @@ To run a part, name it: `cost`, `scale` or `server`, and optionally `SQLite` or 
 
 import asyncio
 import json
-import re
 import resource
 import shutil
 import subprocess
@@ -15,7 +14,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from harness import TRACE_FSYNCS
+from harness import TRACE_FSYNCS, count_fsyncs
 from support.postgres import Server
 from support.throttled import share_the_api
 
@@ -86,7 +85,7 @@ async def drain(db: str, count: str) -> dict[str, float]:
 def measure(*arguments: object, under: tuple[str, ...] = ()) -> dict[str, float]:
     done = subprocess.run([*under, sys.executable, __file__, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout) | {"fsyncs": len(re.findall(r"f(?:data)?sync[(]", done.stderr))}
+    return json.loads(done.stdout) | {"fsyncs": count_fsyncs(done.stderr)}
 
 
 def print_cost(store: str, new_db) -> None:
